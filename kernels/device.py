@@ -1,0 +1,37 @@
+"""What the launchers need to know about the chip."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import triton
+
+
+class Chip(NamedTuple):
+    processors: int
+    shared_memory: int  # bytes that one program may use
+    fp8: frozenset[torch.dtype]  # the formats that it converts in hardware
+
+
+_OCP_FP8 = frozenset({torch.float8_e4m3fn, torch.float8_e5m2})
+
+# Few processors, so that small inputs are split as large ones are on a GPU.
+INTERPRETER = Chip(processors=4, shared_memory=227 * 1024, fp8=_OCP_FP8)
+
+
+@cache
+def chip_of(device: torch.device) -> Chip:
+    if device.type == "cpu":
+        if not triton.knobs.runtime.interpret:
+            raise ValueError(
+                "the tensors are on the CPU: move them to a GPU, or call "
+                "kvgate.interpreter.enable() before anything imports triton"
+            )
+        return INTERPRETER
+    properties = triton.runtime.driver.active.utils.get_device_properties(device.index)
+    converts = torch.version.hip is None and torch.cuda.get_device_capability(device) >= (9, 0)
+    return Chip(
+        properties["multiprocessor_count"],
+        properties["max_shared_mem"],
+        _OCP_FP8 if converts else frozenset(),
+    )

@@ -1,0 +1,85 @@
+"""From running sums to results: merge the parts of split tiles, add the sink, normalise."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from kvgate.kernels.addressing import row_at
+from kvgate.kernels.schedule import RECORD
+
+LOG2E = tl.constexpr(1.4426950408889634)
+_PARTS = tl.constexpr(32)  # merged at once
+
+
+class Partials(NamedTuple):
+    """Per part, KV head and row. Peak and total stay apart: one LSE would round at large scores."""
+
+    acc: Any
+    stats: Any
+
+
+class Results(NamedTuple):
+    output: Any
+    lse: Any
+    sinks: Any
+    v_scale: Any
+
+
+@triton.jit
+def finish(acc, peak, total, token, head, live, results, SPEC: tl.constexpr):
+    """Store rows, given acc = sum(2^(logit - peak) * v) and total = sum(2^(logit - peak))."""
+    kept = 1.0
+    if results.sinks is not None:
+        sink = tl.load(results.sinks + head) * LOG2E
+        new_peak = tl.maximum(peak, sink)
+        shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)
+        kept = tl.exp2(peak - shift)
+        total = total * kept + tl.exp2(sink - shift)
+        peak = new_peak
+    total = tl.where(total == 0, 1.0, total)  # no visible key: output 0 and LSE -inf
+    factor = kept / total
+    if results.v_scale is not None:
+        factor *= tl.load(results.v_scale)
+
+    channel = tl.arange(0, SPEC.channels)[None, :]
+    target = row_at(results.output, token, head)[:, None] + channel
+    tl.store(target, acc * factor[:, None], mask=live[:, None] & (channel < SPEC.head_size))
+    if results.lse is not None:
+        index = token.to(tl.int64) * (SPEC.kv_heads * SPEC.ratio) + head
+        tl.store(results.lse + index, (peak + tl.log2(total)) / LOG2E, mask=live)
+
+
+@triton.jit
+def merge(merges, partials, results, SPEC: tl.constexpr):
+    record, kv_head = merges + tl.program_id(0) * RECORD, tl.program_id(1)
+    first_token, rows, first_row = tl.load(record), tl.load(record + 1), tl.load(record + 2)
+    first_partial, parts = tl.load(record + 3), tl.load(record + 4)
+    if rows == 0:
+        return
+
+    channel = tl.arange(0, SPEC.channels)[None, :]
+    for tile_row in range(
+        tl.program_id(2), tl.minimum(rows - first_row, SPEC.rows), tl.num_programs(2)
+    ):
+        acc = tl.full([1, SPEC.channels], 0.0, tl.float32)
+        peak = tl.full([1], float("-inf"), tl.float32)
+        total = tl.full([1], 0.0, tl.float32)
+        for start in range(0, parts, _PARTS):
+            part = start + tl.arange(0, _PARTS)
+            exists = part < parts
+            index = ((first_partial + part) * SPEC.kv_heads + kv_head) * SPEC.rows + tile_row
+            peaks = tl.load(partials.stats + index * 2, mask=exists, other=float("-inf"))
+            totals = tl.load(partials.stats + index * 2 + 1, mask=exists, other=0.0)
+            accs = tl.load(
+                partials.acc + index[:, None] * SPEC.channels + channel, exists[:, None], other=0.0
+            )
+            new_peak = tl.maximum(peak, tl.max(peaks, 0))
+            shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)
+            decay, weights = tl.exp2(peak - shift), tl.exp2(peaks - shift)
+            acc = acc * decay[:, None] + tl.sum(accs * weights[:, None], 0)[None, :]
+            total = total * decay + tl.sum(totals * weights, 0)
+            peak = new_peak
+        row = first_row + tile_row + tl.arange(0, 1)
+        token, head = first_token + row // SPEC.ratio, kv_head * SPEC.ratio + row % SPEC.ratio
+        finish(acc, peak, total, token, head, row < rows, results, SPEC)

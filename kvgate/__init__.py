@@ -1,0 +1,10 @@
+"""Check paged-attention and KV-cache kernels against a float64 oracle."""
+
+from kvgate.core.backend import Backend
+from kvgate.core.batch import Batch
+from kvgate.core.capabilities import Capabilities, Precision
+from kvgate.core.case import Case
+from kvgate.core.gate import gate
+
+__all__ = ["Backend", "Batch", "Capabilities", "Case", "Precision", "gate"]
+__version__ = "0.1.0"

@@ -1,0 +1,3 @@
+from kvgate.cli import main
+
+main(prog_name="kvgate")

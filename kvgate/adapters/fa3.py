@@ -1,0 +1,69 @@
+"""The target `fa3`: the FlashAttention 3 library in vLLM's wheel. It needs a Hopper GPU."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvgate import Backend, Batch, Capabilities
+from kvgate.adapters import vllm_source
+from kvgate.core import vocabulary
+from kvgate.core.errors import CannotRun
+
+
+class FlashAttention3(Backend):
+    # With an fp8 cache it wants fp8 queries too. It loads whole tiles of V and multiplies the
+    # surplus by zero, so unused slots must be finite.
+    capabilities = Capabilities(
+        attn_types=vocabulary.ATTN_TYPES,
+        head_sizes=lambda size: size % 8 == 0 and size <= 256,
+        features={"window", "softcap", "sinks", "non_causal", "lse"},
+        assumes={"finite_unused_slots"},
+    )
+
+    def __init__(self, source: str | None = None) -> None:
+        if not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] != 9:
+            raise CannotRun("FlashAttention 3 needs a Hopper GPU")
+        library = vllm_source.locate(source) / "vllm_flash_attn" / "_vllm_fa3_C.abi3.so"
+        if not library.exists():
+            raise CannotRun(f"{library} is missing: use an unpacked wheel, not a bare checkout")
+        torch.ops.load_library(str(library))
+        self.ops = torch.ops._vllm_fa3_C
+
+    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        lse = self.call("fwd", self.arguments(batch))[1].T
+        # FlashAttention marks a row without keys by an LSE of either infinity.
+        return batch.output, lse.masked_fill(lse == torch.inf, -torch.inf)
+
+    def call(self, name: str, arguments: dict[str, Any]) -> Any:
+        """Optional tensors have no defaults in the operator's schema, so fill in None."""
+        operator = getattr(self.ops, name).default
+        names = [argument.name for argument in operator._schema.arguments]
+        if missing := sorted(arguments.keys() - set(names)):
+            raise CannotRun(f"{name} takes no {', '.join(missing)}; {vllm_source.KNOWN}")
+        return operator(*(arguments.get(name) for name in names))
+
+    def arguments(self, batch: Batch) -> dict[str, Any]:
+        b, reach = batch, -1 if batch.window is None else batch.window - 1
+        keys: dict[str, Any] = {"k": b.key, "v": b.value, "cu_seqlens_k": b.query_start_loc}
+        if b.attn_type not in vocabulary.UNCACHED:
+            keys = {"k": b.key_cache, "v": b.value_cache}
+            keys |= {"page_table": b.block_table, "seqused_k": b.seq_lens}
+        return keys | {
+            "q": b.query[: b.num_actual_tokens],
+            "out": b.output[: b.num_actual_tokens],
+            "cu_seqlens_q": b.query_start_loc,
+            "max_seqlen_q": b.max_query_len,
+            "max_seqlen_k": b.max_seq_len,
+            "softmax_scale": b.scale,
+            "is_causal": b.causal,
+            "window_size_left": reach,
+            "window_size_right": 0 if b.causal and b.window else reach,
+            "softcap": b.softcap or 0.0,
+            "s_aux": None if b.sinks is None else b.sinks.bfloat16(),
+            "is_rotary_interleaved": True,
+            "num_splits": 0,
+            "sm_margin": 0,
+            "cp_world_size": 1,
+            "cp_rank": 0,
+        }

@@ -1,0 +1,99 @@
+"""From a target's name to a backend. This runs the user's code, so it belongs in a worker."""
+
+import importlib
+import importlib.util
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+
+from kvgate.core.backend import Backend
+from kvgate.core.capabilities import Capabilities
+from kvgate.core.errors import CannotRun, unknown
+from kvgate.core.gate import gated
+
+# Each built-in target: its class, and whether that takes the folder of a peer's source.
+BUILT_IN = {
+    "triton": ("kvgate.adapters.own_triton:Triton", False),
+    "reference": ("kvgate.adapters.oracle:Reference", False),
+    "vllm-triton": ("kvgate.adapters.vllm_triton:VllmTriton", True),
+    "fa3": ("kvgate.adapters.fa3:FlashAttention3", True),
+}
+
+
+def load(target: str, source: str | None = None) -> Backend:
+    spec, takes_source = BUILT_IN.get(target, (target, False))
+    where, _, name = spec.rpartition(":")
+    if not where or not name:
+        hint = ", or FILE.py:NAME, or MODULE:NAME"
+        raise CannotRun(unknown("target", target, BUILT_IN) + hint)
+    if source and not takes_source:
+        if target in BUILT_IN:
+            raise CannotRun(f"--source does not apply to the target {target}")
+        sys.path.insert(0, source)  # so that the target imports its kernels from there
+    try:
+        found: object = (
+            _import_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
+        )
+        for part in name.split("."):
+            if not hasattr(found, part):
+                raise CannotRun(f"{where}: {unknown('target', part, _targets_in(found))}")
+            found = getattr(found, part)
+        found = gated(found) or found
+        if isinstance(found, str) and found in BUILT_IN:
+            return load(found, source)
+        if isinstance(found, type) and issubclass(found, Backend):
+            found = found(*[source] * takes_source)
+    except CannotRun:
+        raise
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == "triton":
+            raise CannotRun(f"{target} needs Triton, which is not installed") from None
+        frames = [
+            f
+            for f in traceback.extract_tb(error.__traceback__)[1:]
+            if "importlib" not in f.filename
+        ]
+        at = f" ({Path(frames[-1].filename).name}:{frames[-1].lineno})" if frames else ""
+        raise CannotRun(f"cannot load {target}: {type(error).__name__}: {error}{at}") from None
+    if not isinstance(found, Backend):
+        raise CannotRun(f"{target} is not a kvgate.Backend, and not decorated with @kvgate.gate")
+    if not isinstance(found.capabilities, Capabilities):
+        raise CannotRun(f"the capabilities of {target} are not a kvgate.Capabilities")
+    return found
+
+
+def _targets_in(owner: object) -> list[str]:
+    def is_target(x: object) -> bool:
+        is_class = isinstance(x, type) and issubclass(x, Backend) and x is not Backend
+        return is_class or isinstance(x, Backend) or gated(x) is not None
+
+    return [name for name, value in getattr(owner, "__dict__", {}).items() if is_target(value)]
+
+
+def _import_file(path: Path) -> ModuleType:
+    """As Python would run it: its siblings, or its package, can be imported."""
+    if not path.is_file():
+        raise CannotRun(f"{path}: no such file")
+    path = path.absolute()
+    root, parts = path.parent, [path.stem]
+    while (root / "__init__.py").exists() and root.name.isidentifier():
+        root, parts = root.parent, [root.name, *parts]
+    if str(root) not in sys.path:
+        sys.path.insert(0, str(root))
+    name = ".".join(parts)
+    if len(parts) > 1:
+        return importlib.import_module(name)
+    while name in sys.modules:
+        if getattr(sys.modules[name], "__file__", None) == str(path):
+            return sys.modules[name]
+        name += "_"  # some other module has the name
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module

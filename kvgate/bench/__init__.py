@@ -1,0 +1,1 @@
+"""Time kernels beside their peers, checking every output that is timed."""

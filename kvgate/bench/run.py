@@ -1,0 +1,81 @@
+"""Run the workloads on one GPU, every kernel in the same process."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from kvgate.adapters.loading import load
+from kvgate.bench import contenders, timing, verify, workloads
+from kvgate.core.backend import Backend, why_not
+from kvgate.core.batch import Batch
+from kvgate.core.case import Case
+from kvgate.core.errors import CannotRun
+from kvgate.core.timings import Benchmark, Time, Workload
+
+PEERS = ("vllm-triton", "fa3")
+
+
+def run(
+    target: str, source: str | None, names: list[str], report: Callable[[str], None]
+) -> Benchmark:
+    torch.set_grad_enabled(False)
+    backends, missing = {target: load(target, source if target in PEERS else None)}, {}
+    for peer in PEERS:
+        try:
+            backends.setdefault(peer, load(peer, source))
+        except CannotRun as error:
+            missing[peer] = str(error)
+    limits, rows = timing.limits(), []
+    for name in names:
+        report(name)
+        case = (workloads.ATTENTION | workloads.WRITES)[name]
+        batch = workloads.build(case, "cuda")
+        moved, operations = workloads.least_work(case)
+        if case.property == "write":
+            floor, timer = moved / limits.copy, _time_write
+        else:
+            floor = max(moved / limits.read, operations / limits.matmul)
+            timer = partial(_time_attention, check=verify.AttentionCheck(case, batch))
+        times = {
+            who: timer(backend, batch)
+            for who, backend in backends.items()
+            if _takes(backend, case, is_peer=who in PEERS)
+        }
+        rows.append(Workload(name, case.property != "write", 1e6 * floor, times))
+    return Benchmark(
+        target=target,
+        device=torch.cuda.get_device_name(),
+        limits={"read": limits.read, "copy": limits.copy, "matmul": limits.matmul},
+        workloads=rows,
+        missing=missing,
+    )
+
+
+def _takes(backend: Backend, case: Case, is_peer: bool) -> bool:
+    """The peers' kernels take more shapes than their adapters declare; the outputs are checked."""
+    if why_not(backend, case.property):
+        return False
+    c = backend.capabilities
+    return is_peer or not (
+        c.layout != "nhd" or c.reads_new_kv or c.reasons_against(case) or backend.unsupported(case)
+    )
+
+
+def _time_attention(backend: Backend, batch: Batch, check: verify.AttentionCheck) -> Time:
+    times = []
+    for setting in contenders.settings(backend, batch):
+        batch.output.fill_(torch.nan)
+        taken = timing.microseconds(setting.run)
+        planning = timing.microseconds(setting.plan) if setting.plan else None
+        times.append(
+            Time(taken, setting.name, check.problem(setting.precision), check.error(), planning)
+        )
+    return min(times, key=lambda time: (time.wrong is not None, time.microseconds))
+
+
+def _time_write(backend: Backend, batch: Batch) -> Time:
+    for cache in (batch.key_cache, batch.value_cache):
+        cache.view(torch.uint8).zero_()
+    taken = timing.microseconds(partial(backend.update_cache, batch))
+    return Time(taken, "", verify.write_problem(batch))

@@ -1,0 +1,48 @@
+"""Times on the device, and the hardware's own limits, measured the same way."""
+
+import statistics
+from collections.abc import Callable
+from functools import cache
+
+import msgspec
+import torch
+
+REPLAYS = 25
+
+
+class Limits(msgspec.Struct):
+    read: float  # bytes a second
+    copy: float  # bytes read and written, a second
+    matmul: float  # bf16 operations a second
+
+
+@cache
+def _ballast() -> torch.Tensor:
+    return torch.zeros(2**26, device="cuda")
+
+
+def microseconds(function: Callable[[], object]) -> float:
+    """The median of a CUDA graph's replays, each from a cold L2 cache."""
+    function()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        function()
+    spans = [(torch.cuda.Event(True), torch.cuda.Event(True)) for _ in range(REPLAYS)]
+    for start, end in spans:
+        # Reading evicts the inputs and, unlike writing, leaves nothing to be written back.
+        _ballast().sum()
+        start.record()
+        graph.replay()
+        end.record()
+    torch.cuda.synchronize()
+    return 1000 * statistics.median(start.elapsed_time(end) for start, end in spans)
+
+
+def limits() -> Limits:
+    data, other = torch.randn(2**29, device="cuda"), torch.empty(2**29, device="cuda")
+    matrix = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
+    return Limits(
+        read=1e6 * data.nbytes / microseconds(data.sum),
+        copy=2e6 * data.nbytes / microseconds(lambda: other.copy_(data)),
+        matmul=2e6 * 8192**3 / microseconds(lambda: matrix @ matrix),
+    )

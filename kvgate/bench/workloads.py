@@ -1,0 +1,99 @@
+"""The serving shapes that are timed, and the least work that each needs."""
+
+from itertools import accumulate
+
+import torch
+
+from kvgate.core.batch import Batch
+from kvgate.core.case import Case
+from kvgate.core.vocabulary import element_bytes
+from kvgate.properties.fixture import metadata
+from kvgate.properties.placement import place
+
+
+def _shape(seqs: list[tuple[int, int]], heads: tuple[int, int, int], **layer: object) -> Case:
+    """Sequences are (queries, keys); heads are (query, KV, size)."""
+    case = Case(property="accuracy", inputs="randn", dtype="bfloat16", hazards=("shuffled_pages",))
+    sizes = {"kv_heads": heads[1], "gqa_ratio": heads[0] // heads[1], "head_size": heads[2]}
+    return case.but(seqs=tuple(seqs), **sizes, **layer)
+
+
+_FP8 = "float8_e4m3fn"
+ATTENTION = {
+    "decode": _shape([(1, 4096)] * 64, (64, 8, 128)),
+    "decode-fp8": _shape([(1, 4096)] * 64, (64, 8, 128), kv_dtype=_FP8),
+    "decode-long": _shape([(1, 32768)], (32, 8, 128)),
+    "decode-skew": _shape([(1, 65536)] + [(1, 512)] * 63, (32, 8, 128)),
+    "decode-p1": _shape([(1, 4096)] * 64, (32, 8, 128), page_size=1),
+    "decode-544": _shape([(1, 8192)] * 32, (16, 2, 256), page_size=544),
+    "spec": _shape([(4, 4096)] * 32, (32, 8, 128)),
+    "window": _shape([(1, 8192)] * 128, (64, 8, 64), window=128),
+    "prefill": _shape([(8192, 8192)], (32, 8, 128)),
+    "prefill-1024": _shape([(8192, 8192)], (32, 8, 128), page_size=1024),
+    "prefill-fp8": _shape([(2048, 8192)] * 2, (64, 8, 128), kv_dtype=_FP8),
+    "prefill-544": _shape([(4096, 8192)], (16, 2, 256), page_size=544),
+    "mixed": _shape([(1, 2048)] * 63 + [(1024, 4096)], (32, 8, 128)),
+    "encoder": _shape([(512, 512)] * 32, (16, 16, 64), attn_type="encoder_only", causal=False),
+}
+WRITES = {
+    "write": _shape([(16384, 16384)], (8, 8, 128), property="write"),
+    "write-fp8": _shape([(16384, 16384)], (8, 8, 128), property="write", kv_dtype=_FP8),
+}
+
+
+def least_work(case: Case) -> tuple[int, int]:
+    """Bytes that must move, and tensor-core operations."""
+    row, stored = case.kv_heads * case.head_size, element_bytes(case.cache_dtype)
+    if case.property == "write":
+        return 2 * case.tokens * row * (element_bytes(case.dtype) + stored), 0
+    reach, pairs, keys = case.window or case.max_seq_len, 0, 0
+    for q, n in case.seqs:
+        keys += min(n, reach + q - 1)
+        pairs += sum(min(p + 1, reach) for p in range(n - q, n)) if case.causal else q * n
+    queries = case.tokens * case.heads * case.head_size * element_bytes(case.dtype)
+    return 2 * (keys * row * stored + queries), 4 * pairs * case.heads * case.head_size
+
+
+def build(case: Case, device: str) -> Batch:
+    """Random values in shuffled pages, made on the device: these are too large for a fixture."""
+    generator = torch.Generator(device).manual_seed(0)
+    dtype, placement = getattr(torch, case.dtype), place(case)
+
+    def random(*shape: int) -> torch.Tensor:
+        return torch.randn(*shape, case.head_size, device=device, dtype=dtype, generator=generator)
+
+    def cache() -> torch.Tensor:
+        if not case.paged:
+            return torch.empty(0, dtype=dtype, device=device)
+        return random(placement.pool, case.page_size, case.kv_heads).to(
+            getattr(torch, case.cache_dtype)
+        )
+
+    starts = [0, *accumulate(queries for queries, _ in case.seqs)]
+    slots = torch.full((case.tokens,), -1)
+    for seq, own in enumerate(placement.slots if case.paged else []):
+        slots[starts[seq] : starts[seq + 1]] = torch.from_numpy(own[case.context(seq) :])
+    query = random(case.tokens, case.heads)
+    return Batch(
+        query=query,
+        output=torch.empty_like(query),
+        key=random(case.tokens, case.kv_heads),
+        value=random(case.tokens, case.kv_heads),
+        slot_mapping=slots.to(device),
+        key_cache=cache(),
+        value_cache=cache(),
+        **{name: x.to(device) for name, x in metadata(case, placement.table).items()},
+        num_actual_tokens=case.tokens,
+        max_query_len=case.max_query_len,
+        max_seq_len=case.max_seq_len,
+        page_size=case.page_size,
+        attn_type=case.attn_type,
+        causal=case.causal,
+        scale=case.softmax_scale,
+        window=case.window,
+        softcap=None,
+        alibi_slopes=None,
+        sinks=None,
+        k_scale=torch.tensor(case.k_scale, device=device),
+        v_scale=torch.tensor(case.v_scale, device=device),
+    )

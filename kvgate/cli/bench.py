@@ -1,0 +1,42 @@
+"""`kvgate bench`."""
+
+import sys
+from pathlib import Path
+
+import click
+import msgspec
+
+from kvgate.cli import options
+from kvgate.core.errors import CannotRun, unknown
+from kvgate.reports import bench as report
+from kvgate.reports.files import write_atomically
+
+
+@click.command()
+@click.argument("target", default="triton")
+@click.option("--workload", "names", multiple=True, help="Time only this one. May be repeated.")
+@options.common
+def bench(
+    target: str, names: tuple[str, ...], device: str, source: str | None, out: Path, timeout: float
+) -> None:
+    """Time TARGET on a GPU, beside vLLM's Triton kernel and FlashAttention 3 if they are found."""
+    with options.exit_two_on_error():
+        from kvgate.bench import run, workloads
+        from kvgate.runner.server import choose_device
+
+        known = workloads.ATTENTION | workloads.WRITES
+        for name in set(names) - set(known):
+            raise CannotRun(unknown("workload", name, known))
+        if choose_device(device) == "cpu":
+            raise CannotRun("bench needs a GPU: the interpreter's times mean nothing")
+        result = run.run(
+            target, source, list(names or known), lambda name: click.echo(name, err=True)
+        )
+        write_atomically(out / "bench.json", msgspec.json.format(msgspec.json.encode(result)))
+        report.show(result)
+        times = [
+            workload.times[target] for workload in result.workloads if target in workload.times
+        ]
+        if not times:
+            raise CannotRun(f"{target} supports none of the workloads")
+    sys.exit(int(any(time.wrong for time in times)))

@@ -1,0 +1,65 @@
+"""The options and the error handling that the commands share."""
+
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import click
+
+from kvgate.core.errors import CannotRun
+
+_OPTIONS = (
+    click.option(
+        "--device", default="auto", help="cpu, cuda or cuda:N. Default: a GPU if there is one."
+    ),
+    click.option(
+        "--source",
+        type=click.Path(exists=True, file_okay=False),
+        help="The folder that holds the peer's package, such as vllm/.",
+    ),
+    click.option(
+        "--out",
+        type=click.Path(file_okay=False, path_type=Path),
+        default=".kvgate",
+        show_default=True,
+        help="The folder for results.",
+    ),
+    click.option(
+        "--timeout",
+        type=click.FloatRange(0, 10**6, min_open=True),
+        default=20.0,
+        show_default=True,
+        help="Seconds for a case, compiling excluded. Large cases on a CPU get more.",
+    ),
+)
+strict = click.option("--strict", is_flag=True, help="Ignore the target's `assumes`.")
+
+
+def common(command: Callable[..., Any]) -> Callable[..., Any]:
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+@contextmanager
+def exit_two_on_error(record: Callable[[str], None] = lambda reason: None) -> Iterator[None]:
+    """Exit code 1 is kept for a kernel's failure, so nothing else may end that way."""
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # for MODULE:NAME
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except (Exception, KeyboardInterrupt) as error:
+        reason = "interrupted" if isinstance(error, KeyboardInterrupt) else str(error)
+        if not isinstance(error, CannotRun | KeyboardInterrupt | OSError):
+            traceback.print_exc()
+        click.echo(f"error: {reason}", err=True)
+        try:
+            record(reason)
+        finally:
+            sys.exit(2)

@@ -1,0 +1,1 @@
+"""The types that every layer shares. Importing them loads neither torch nor triton."""

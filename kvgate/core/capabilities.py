@@ -1,0 +1,132 @@
+"""What a backend says that it supports. What is declared is tested, and nothing else is."""
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, fields
+from typing import Any
+
+from kvgate.core import vocabulary
+from kvgate.core.case import Case
+from kvgate.core.errors import unknown
+from kvgate.core.hazards import HAZARDS
+
+Sizes = Collection[int] | Callable[[int], bool] | None
+
+_ROUNDINGS = (*vocabulary.DTYPES, "tfloat32", "float8_e4m3fn")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Precision:
+    """Formats that a kernel rounds to, where they are coarser than the default.
+
+    By default Q, K, the softmax weights and split partials may be rounded to the query's dtype,
+    and everything else is fp32. The judges' limits follow from this.
+    """
+
+    operands: str | None = None  # Q, K, V and the weights; "tfloat32" is tl.dot's default for fp32
+    query: str | None = None
+    weights: str | None = None
+    scores: str | None = None  # also "query": whichever dtype the query has
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            known = (*_ROUNDINGS, "query") if field.name == "scores" else _ROUNDINGS
+            if getattr(self, field.name) not in (None, *known):
+                raise ValueError(unknown("precision", getattr(self, field.name), known))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    attn_types: Collection[str] = ("decoder",)
+    dtypes: Collection[str] = ("float16", "bfloat16")
+    kv_dtypes: Collection[str] = ("auto",)
+    page_sizes: Sizes = None
+    head_sizes: Sizes = None
+    gqa_ratios: Sizes = None
+    max_query_len: int | None = None
+    layout: str = "nhd"
+    features: Collection[str] = ()
+    precision: Precision = Precision()
+    assumes: Collection[str] = ()
+    bitwise: Collection[str] = ()  # the relations that hold bit for bit
+    forward_writes_cache: bool = False
+    reads_new_kv: bool = False
+
+    def __post_init__(self) -> None:
+        named: dict[str, Iterable[str]] = {
+            "attn_types": vocabulary.ATTN_TYPES,
+            "dtypes": vocabulary.DTYPES,
+            "kv_dtypes": vocabulary.KV_DTYPES,
+            "features": vocabulary.FEATURES,
+            "assumes": vocabulary.ASSUMPTIONS,
+            "bitwise": vocabulary.BITWISE,
+        }
+        for field, known in named.items():
+            object.__setattr__(self, field, _names(field, getattr(self, field), known))
+        for field in ("page_sizes", "head_sizes", "gqa_ratios"):
+            object.__setattr__(self, field, _sizes(field, getattr(self, field)))
+        for field in ("attn_types", "dtypes", "kv_dtypes"):
+            if not getattr(self, field):
+                raise ValueError(f"{field} is empty, which leaves nothing to check")
+        if self.layout not in vocabulary.LAYOUTS:
+            raise ValueError(unknown("layout", self.layout, vocabulary.LAYOUTS))
+        if self.max_query_len is not None and not _positive(self.max_query_len):
+            raise ValueError(f"max_query_len must be a positive int, not {self.max_query_len!r}")
+        if not isinstance(self.precision, Precision):
+            raise ValueError(f"precision must be a kvgate.Precision, not {self.precision!r}")
+
+    def reasons_against(self, case: Case) -> list[str]:
+        """Why a backend with these capabilities must not be given `case`; empty if it may."""
+        declared = {
+            f"attn_type {case.attn_type}": case.attn_type in self.attn_types,
+            f"dtype {case.dtype}": case.dtype in self.dtypes,
+            f"kv_dtype {case.kv_dtype}": not case.paged or case.kv_dtype in self.kv_dtypes,
+            f"page_size {case.page_size}": not case.paged
+            or allows(self.page_sizes, case.page_size),
+            f"head_size {case.head_size}": allows(self.head_sizes, case.head_size),
+            f"gqa_ratio {case.gqa_ratio}": allows(self.gqa_ratios, case.gqa_ratio),
+            f"a query length of {case.max_query_len}": case.max_query_len
+            <= (self.max_query_len or case.max_query_len),
+            **{f"the feature {name}": name in self.features for name in sorted(case.features)},
+        }
+        reasons = [f"{what} is not declared" for what, yes in declared.items() if not yes]
+        if case.paged:
+            x = 16 // vocabulary.element_bytes(case.cache_dtype)
+            if self.layout in ("vectorized", "rocm") and case.head_size % x:
+                reasons.append(f"the {self.layout} layout needs a head_size that {x} divides")
+            if self.layout == "vectorized" and case.page_size % x:
+                reasons.append(f"the vectorized layout needs a page_size that {x} divides")
+        if case.has_empty_rows and "no_empty_rows" in self.assumes:
+            reasons.append("empty rows are assumed away by no_empty_rows")
+        reasons += [
+            f"the hazard {name} is assumed away" for name in case.hazards if self.waives(name)
+        ]
+        return reasons
+
+    def waives(self, hazard: str) -> bool:
+        return any(name in self.assumes for name in HAZARDS[hazard].waived_by)
+
+
+def allows(sizes: Sizes, size: int) -> bool:
+    return sizes is None or bool(sizes(size) if callable(sizes) else size in sizes)
+
+
+def _names(field: str, given: Any, known: Iterable[str]) -> frozenset[str]:
+    if not isinstance(given, Iterable) or isinstance(given, str):
+        given = [given]
+    names = frozenset(str(name).removeprefix("torch.") for name in given)
+    for name in sorted(names - set(known)):
+        raise ValueError(f"{field}: {unknown('name', name, known)}")
+    return names
+
+
+def _sizes(field: str, given: Any) -> Sizes:
+    if given is None or callable(given):
+        return given
+    sizes = list(given) if isinstance(given, Iterable) else [given]
+    if not sizes or not all(map(_positive, sizes)):
+        raise ValueError(f"{field} must be positive ints or a predicate, not {given!r}")
+    return tuple(sorted(set(sizes)))
+
+
+def _positive(value: Any) -> bool:
+    return type(value) is int and value > 0

@@ -1,0 +1,72 @@
+"""The decorator that turns a kernel into pytest tests."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any
+
+from kvgate.core.backend import Backend
+from kvgate.core.batch import Batch
+from kvgate.core.capabilities import Capabilities
+from kvgate.core.errors import unknown
+
+Gated = str | Backend | type[Backend]
+
+
+class _Function(Backend):
+    def __init__(self, function: Callable[[Batch], Any], capabilities: Capabilities) -> None:
+        self.function, self.capabilities = function, capabilities
+
+    def forward(self, batch: Batch) -> Any:
+        return self.function(batch)
+
+
+def gate(target: Any = None, /, **capabilities: Any) -> Any:
+    """Make one pytest test for each property. The keywords are those of `Capabilities`.
+
+    @kvgate.gate(page_sizes=[16], features={"window"})
+    def test_my_kernel(batch): ...
+
+    test_my_backend = kvgate.gate(MyBackend)  # or an instance, or a built-in target's name
+    """
+    known = [field.name for field in fields(Capabilities)]
+    for name in capabilities.keys() - known:
+        raise TypeError(unknown("capability", name, known))
+    declared = Capabilities(**capabilities)
+
+    def decorate(kernel: Any) -> Any:
+        is_class = isinstance(kernel, type) and issubclass(kernel, Backend)
+        if is_class or isinstance(kernel, str | Backend):
+            if capabilities:
+                raise TypeError("a backend declares its own capabilities: give gate() none")
+            return _marked(_stand_in(), kernel)
+        if not inspect.isfunction(kernel):
+            raise TypeError(
+                f"gate() takes a function, a Backend or a target's name, not {kernel!r}"
+            )
+        parameters = inspect.signature(kernel).parameters.values()
+        if [p.name for p in parameters if p.default is p.empty] != ["batch"]:
+            raise TypeError(
+                f"{kernel.__qualname__} must take `batch` and need nothing else: it runs in a "
+                "worker process, away from self, fixtures and parameters"
+            )
+        return _marked(kernel, _Function(kernel, declared))
+
+    return decorate if target is None else decorate(target)
+
+
+def gated(candidate: object) -> Gated | None:
+    """What `gate` was applied to, if it made `candidate`."""
+    return getattr(candidate, "_kvgate", None) if inspect.isfunction(candidate) else None
+
+
+def _stand_in() -> Callable[[Batch], None]:
+    def test(batch: Batch) -> None:
+        raise TypeError("this test is run by kvgate's pytest plugin")
+
+    return test
+
+
+def _marked(function: Any, target: Gated) -> Any:
+    function._kvgate = target
+    return function

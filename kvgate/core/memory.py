@@ -1,0 +1,14 @@
+"""Address space without memory behind it, and the extent of guarded buffers."""
+
+import mmap
+import sys
+
+# For each buffer of the running case, by its storage's address: the bytes between its guard bands.
+GUARDED: dict[int, tuple[int, int]] = {}
+
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+
+
+def reserve(size: int, sharing: int = mmap.MAP_PRIVATE) -> mmap.mmap:
+    """Zeroed memory that costs nothing until it is written, even if it exceeds the machine's."""
+    return mmap.mmap(-1, size, flags=sharing | mmap.MAP_ANONYMOUS | _NO_RESERVE)

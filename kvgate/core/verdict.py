@@ -1,0 +1,62 @@
+"""What a judge says about one case."""
+
+from typing import Literal
+
+import msgspec
+
+Status = Literal["passed", "failed", "refused", "inconclusive"]
+
+# Each code, and the symptom that it belongs to. One bug often shows as several codes of one
+# symptom, so shrinking may move between them.
+SYMPTOMS = {
+    "wrong-output": "output",
+    "non-finite-output": "output",
+    "unwritten-output": "output",
+    "imprecise-output": "output",
+    "answer-changed": "output",
+    "bits-changed": "bits",
+    "wrong-lse": "lse",
+    "bad-return": "return",
+    "wrong-write": "write",
+    "stray-write": "write",
+    "modified-input": "input",
+    "out-of-bounds": "bounds",
+    "race": "race",
+    "raised": "raised",
+    "crashed": "crashed",
+    "hung": "hung",
+}
+
+
+class Row(msgspec.Struct, frozen=True):
+    seq: int
+    query: int
+    head: int
+
+
+class Failure(msgspec.Struct, frozen=True):
+    code: str
+    message: str
+    location: str = ""  # the kernel's file and line, where known
+    row: Row | None = None
+    statistical: bool = False  # could be chance, so it must repeat on fresh values
+
+    @property
+    def symptom(self) -> tuple[str, str]:
+        return SYMPTOMS[self.code], self.location
+
+
+class Verdict(msgspec.Struct, frozen=True):
+    status: Status
+    failures: tuple[Failure, ...] = ()
+    reason: str = ""  # why it was refused or inconclusive
+    margins: dict[str, float] = {}  # each judge's worst error over its limit
+    caveats: tuple[str, ...] = ()
+
+    def failure_like(self, failure: Failure) -> Failure | None:
+        return next((own for own in self.failures if own.symptom == failure.symptom), None)
+
+
+class Diagnosis(msgspec.Struct, frozen=True):
+    cause: str | None = None  # a stable name, or None where the cause is not known
+    lines: tuple[str, ...] = ()

@@ -1,0 +1,56 @@
+"""The names that capabilities and case files may use. Defaults come first."""
+
+ATTN_TYPES = ("decoder", "encoder", "encoder_only", "encoder_decoder")
+UNCACHED = ("encoder", "encoder_only")
+DTYPES = ("float16", "bfloat16", "float32")
+KV_DTYPES = ("auto", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2")
+LAYOUTS = ("nhd", "hnd", "vectorized", "rocm")
+FEATURES = ("window", "softcap", "alibi", "sinks", "non_causal", "lse", "cuda_graph")
+
+ASSUMPTIONS = {
+    "finite_unused_slots": "no NaN or infinity where no query may read",
+    "padded_block_table": "valid columns reach 256 keys past the longest sequence",
+    "no_empty_rows": "every query sees a key",
+    "dense_strides": "every tensor is contiguous",
+    "dense_heads": "a token's heads are adjacent in key and value",
+    "matching_kv_strides": "the two caches have the same strides",
+}
+
+# Each property, and what it claims.
+PROPERTIES = {
+    "visibility": "each query reads exactly its own keys, once",
+    "needles": "a query that matches one key returns that key's value",
+    "accuracy": "errors on dense inputs are no more than rounding explains",
+    "extremes": "very large and very small numbers are handled",
+    "poison": "NaN in memory that no query owns never reaches the output",
+    "addressing": "page ids past 2^16 and offsets past 2^31 are reached",
+    "write": "writes are exact and touch nothing else",
+    "immutability": "inputs are not modified, whatever their strides",
+    "encoder": "encoder attention never touches the cache",
+    "reuse": "new lengths in the same buffers, or in a captured graph, are obeyed",
+    "repeat": "a second run gives the same answer",
+    "placement": "the answer does not depend on which pages are used",
+    "page_size": "the answer does not depend on the page size",
+    "neighbours": "the answer does not depend on the rest of the batch",
+    "chunking": "a prefill in two chunks equals one in a single step",
+    "split_merge": "two ranges of keys, merged by their LSE, equal the whole",
+}
+BITWISE = ("repeat", "placement", "page_size", "neighbours", "chunking")
+
+CENSUS_INPUTS = ("census", "keyed_census")
+DENSE_INPUTS = ("randn", "peaked", "mean_v")
+EXTREME_INPUTS = {
+    "high_scores": "scores above 100, where exp overflows",
+    "highest_scores": "the largest scores that the inputs allow",
+    "low_scores": "rows wholly below -100, where exp underflows",
+    "lowest_scores": "rows wholly below any finite stand-in for minus infinity",
+    "near_cap": "scores near the softcap",
+    "loud_sinks": "sinks far above or below every score",
+    "large_values": "large values of one sign",
+    "small_values": "values near the bottom of the dtype's range",
+}
+INPUTS = (*CENSUS_INPUTS, "needles", *DENSE_INPUTS, *EXTREME_INPUTS, "rounding_edges")
+
+
+def element_bytes(dtype: str) -> int:
+    return 4 if dtype == "float32" else 2 if dtype in DTYPES else 1

@@ -1,0 +1,40 @@
+"""Triton's interpreter, corrected to compute what a GPU computes, and watched by a sanitizer.
+
+Everything that hooks Triton's private internals lives in this package.
+"""
+
+import os
+import sys
+from functools import cache
+
+from kvgate.core.errors import CannotRun
+
+
+@cache
+def enable() -> None:
+    """Run every Triton kernel of this process on the CPU. Call it before importing triton."""
+    if "triton" in sys.modules and os.environ.get("TRITON_INTERPRET") != "1":
+        raise CannotRun("kvgate.interpreter.enable() must be called before triton is imported")
+    os.environ["TRITON_INTERPRET"] = "1"
+    import triton
+
+    try:
+        from kvgate.interpreter import language, launch, numerics, sanitizer, selfcheck, shortcuts
+
+        for part in (numerics, language, launch, sanitizer, shortcuts):
+            part.install()
+        wrong = selfcheck.failures()
+    except Exception as error:
+        wrong = [repr(error)]
+    if not wrong:
+        return
+
+    def refuse(*_: object) -> None:
+        raise CannotRun(
+            f"Triton {triton.__version__}'s interpreter cannot be corrected ({', '.join(wrong)}). "
+            "Install Triton 3.6 to 3.9, or use a GPU."
+        )
+
+    # A caller that carries on, for the sake of targets without Triton, must not get wrong answers.
+    triton.runtime.KernelInterface.__getitem__ = refuse
+    refuse()

@@ -1,0 +1,136 @@
+"""Python constructs and library calls that mean something else in compiled code."""
+
+import ast
+import builtins
+import inspect
+from collections.abc import Callable, Iterator
+from functools import partial, reduce
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton.language.extra import libdevice
+from triton.language.extra.cuda import libdevice as cuda_libdevice
+from triton.runtime import interpreter as stock
+
+from kvgate.core.errors import CannotRun
+from kvgate.interpreter.numerics import EMULATED, Handle, decode, encode
+
+_AS_IN_NUMPY = "abs ceil cos exp exp2 expm1 floor isinf isnan log log1p log2 rint sin sqrt tanh"
+_LIBDEVICE: dict[str, Callable[..., np.ndarray]] = {
+    **{name: getattr(np, name) for name in _AS_IN_NUMPY.split()},
+    "div_rn": np.divide,
+    "fast_dividef": np.divide,
+    "fast_expf": np.exp,
+    "fast_logf": np.log,
+    "fast_tanhf": np.tanh,
+    "nearbyint": np.rint,
+    "pow": np.power,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+}
+
+
+def scalar(value: float, dtype: Any) -> Any:
+    if dtype.is_floating():
+        return tl.tensor(encode(np.array([value]), dtype), dtype)
+    return tl.tensor(Handle(np.array([value], stock._get_np_dtype(dtype)), dtype), dtype)
+
+
+def _loop(make_range: Callable[..., range], *bounds: Any, **options: Any) -> Iterator[Any]:
+    """A loop variable is a machine integer, and overflows like one."""
+    wide = any(isinstance(x, tl.tensor) and x.dtype.primitive_bitwidth == 64 for x in bounds)
+    for index in make_range(*bounds, **options):
+        yield scalar(index, tl.int64 if wide or index >= 2**31 else tl.int32)
+
+
+def _logical(is_and: bool, *operands: Callable[[], Any]) -> Any:
+    """`and` and `or` act on each element of a tensor; only constants short-circuit."""
+    tensors = []
+    for operand in operands:
+        value = operand()
+        if isinstance(value, tl.tensor):
+            tensors.append(value)
+        elif bool(value) != is_and:
+            return value
+    combine = tl.tensor.logical_and if is_and else tl.tensor.logical_or
+    return reduce(combine, tensors) if tensors else value
+
+
+def _negate(x: Any) -> Any:
+    return x == 0 if isinstance(x, tl.tensor) else not x
+
+
+def _extreme(name: str, *values: Any, **options: Any) -> Any:
+    if any(isinstance(x, tl.tensor) for x in values):
+        return reduce(partial(getattr(tl, f"{name}imum"), **options), values)
+    return getattr(builtins, name)(*values, **options)
+
+
+class _AsCompiled(ast.NodeTransformer):
+    """Route those constructs to the helpers above."""
+
+    def visit_For(self, node: ast.For) -> ast.AST:
+        self.generic_visit(node)
+        call = node.iter
+        if isinstance(call, ast.Call) and ast.unparse(call.func).split(".")[-1] == "range":
+            node.iter = _helper("loop", call, [call.func, *call.args], call.keywords)
+        return node
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
+        self.generic_visit(node)
+        nothing = ast.arguments([], [], None, [], [], None, [])
+        operands = [ast.Lambda(nothing, value) for value in node.values]
+        return _helper("logical", node, [ast.Constant(isinstance(node.op, ast.And)), *operands], [])
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        self.generic_visit(node)
+        return _helper("negate", node, [node.operand], []) if isinstance(node.op, ast.Not) else node
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(node.func, ast.Name) and node.func.id in ("min", "max"):
+            return _helper("extreme", node, [ast.Constant(node.func.id), *node.args], node.keywords)
+        return node
+
+
+def _helper(name: str, at: ast.expr, args: list[ast.expr], keywords: list[ast.keyword]) -> ast.expr:
+    function = ast.Attribute(ast.Name("_kvgate", ast.Load()), name, ast.Load())
+    return ast.copy_location(ast.Call(function, args, keywords), at)
+
+
+def _library_call(name: str, *args: Any, **_: Any) -> Any:
+    if name not in _LIBDEVICE:
+        _unsupported(f"libdevice.{name}")
+    x, *others = (stock.interpreter_semantic.to_tensor(arg) for arg in args)
+    for other in others:
+        x = stock.interpreter_semantic.broadcast_impl_value(x, other)[0]
+    values = _LIBDEVICE[name](decode(x.handle), *(decode(other.handle) for other in others))
+    dtype = tl.int1 if values.dtype == bool else x.dtype
+    result_type = x.type.with_element_ty(dtype) if x.type.is_block() else dtype
+    return tl.tensor(encode(values, dtype), result_type)
+
+
+def _unsupported(what: str, *args: Any, **kwargs: Any) -> None:
+    raise CannotRun(f"the kernel uses {what}, which the interpreter cannot run: use a GPU")
+
+
+def install() -> None:
+    # The stock interpreter swaps the language in and out around every call. A process that
+    # never compiles can leave it in.
+    stock._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    tl.tensor.__index__ = lambda self: int(self.handle.data.item())
+    to_ir = tl.dtype.to_ir
+    tl.dtype.to_ir = lambda self, builder: self if self.name in EMULATED else to_ir(self, builder)
+
+    # The rewriter copies its module's globals into the kernel's.
+    stock._kvgate = SimpleNamespace(loop=_loop, logical=_logical, negate=_negate, extreme=_extreme)
+    rewrite = stock.FunctionRewriter.ast_transformer.visit
+    stock.FunctionRewriter.ast_transformer = SimpleNamespace(
+        visit=lambda tree: rewrite(_AsCompiled().visit(tree))
+    )
+
+    for module in (libdevice, cuda_libdevice):
+        for name, _ in inspect.getmembers(module, inspect.isfunction):
+            setattr(module, name, partial(_library_call, name))
+    tl.inline_asm_elementwise = partial(_unsupported, "inline assembly")

@@ -1,0 +1,85 @@
+"""Launch a kernel: type its arguments as the compiler would, then run its programs in turn."""
+
+import inspect
+import itertools
+import warnings
+from functools import cache
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton.runtime import Autotuner
+from triton.runtime import interpreter as stock
+from triton.runtime.jit import KernelParam, mangle_type
+
+from kvgate.interpreter import sanitizer
+from kvgate.interpreter.language import scalar
+
+caveats: set[str] = set()  # what interpreting has left unchecked since this was last cleared
+
+
+@cache
+def _parameters(function: Any) -> tuple[inspect.Signature, dict[str, Any]]:
+    signature = inspect.signature(function)
+    return signature, {
+        name: KernelParam(index, parameter, False, False)
+        for index, (name, parameter) in enumerate(signature.parameters.items())
+    }
+
+
+def _argument(name: str, value: Any, annotation: str = "") -> Any:
+    if isinstance(value, tuple):
+        labels = getattr(value, "_fields", range(len(value)))
+        items = [_argument(f"{name}.{label}", x) for label, x in zip(labels, value, strict=True)]
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+    if isinstance(value, bool | int | float):
+        # `stride: tl.int64` is how a kernel asks for 64-bit arithmetic. Stock ignores it.
+        return scalar(value, tl.str_to_ty(annotation or mangle_type(value), None))
+    converted = stock._implicit_cvt(value)
+    sanitizer.tag(name, value, converted)
+    return converted
+
+
+def _run(self: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+    if warmup:
+        return
+    signature, parameters = _parameters(self.fn)
+    kwargs = {name: value for name, value in kwargs.items() if name in parameters}
+    for hook in self.pre_run_hooks:
+        hook(*args, **kwargs)
+    bound = signature.bind(*args, **kwargs)
+    bound.apply_defaults()
+    grid = grid(bound.arguments) if callable(grid) else grid
+    grid = (*map(int, grid), 1, 1)[:3]
+
+    sanitizer.begin_launch()
+    arguments = {
+        name: value
+        if parameters[name].is_constexpr
+        else _argument(name, value, parameters[name].annotation_type)
+        for name, value in bound.arguments.items()
+    }
+    kernel, builder = self.rewrite(), stock.interpreter_builder
+    builder.set_grid_dim(*grid)
+    caveats.add("Triton kernels were interpreted, not compiled")
+    with (
+        np.errstate(all="ignore"),
+        warnings.catch_warnings(action="ignore", category=RuntimeWarning),
+    ):
+        for program in itertools.product(*map(range, grid)):
+            builder.set_grid_idx(*program)
+            sanitizer.begin_program()
+            kernel(**arguments)
+
+
+def _untimed(*args: Any, **kwargs: Any) -> list[float]:
+    caveats.add("autotuned kernels ran their first configuration only")
+    return [0.0] * 3
+
+
+def install() -> None:
+    stock.InterpretedFunction.run = _run
+    stock.InterpretedFunction.__call__ = lambda self, *args, **kwargs: self.rewrite()(
+        *args, **kwargs
+    )
+    Autotuner._bench = _untimed

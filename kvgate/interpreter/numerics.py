@@ -1,0 +1,99 @@
+"""bf16 and fp8 as numbers. The stock interpreter computes on their raw bits and misrounds casts."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter as stock
+
+Handle = stock.TensorHandle
+
+# The formats that numpy lacks, by Triton's names. Handles hold them as unsigned integers.
+EMULATED = {
+    "bf16": torch.bfloat16,
+    "fp8e4nv": torch.float8_e4m3fn,
+    "fp8e4b8": torch.float8_e4m3fnuz,
+    "fp8e5": torch.float8_e5m2,
+    "fp8e5b16": torch.float8_e5m2fnuz,
+}
+_FP8_VALUES = {
+    name: torch.arange(256, dtype=torch.uint8).view(dtype).float().numpy()
+    for name, dtype in EMULATED.items()
+    if dtype.itemsize == 1
+}
+
+
+def decode(x: Any) -> np.ndarray:
+    """A handle's values, in a dtype that numpy can compute with."""
+    name = x.dtype.scalar.name
+    if name == "bf16":
+        return (x.data.astype(np.uint32) << 16).view(np.float32)
+    return _FP8_VALUES[name][x.data] if name in _FP8_VALUES else x.data
+
+
+def encode(values: np.ndarray, dtype: Any) -> Any:
+    """Round to nearest even. As on a GPU, fp8 saturates."""
+    dtype = dtype.scalar
+    if dtype.name not in EMULATED:
+        return Handle(values.astype(stock._get_np_dtype(dtype)), dtype)
+    target, x = EMULATED[dtype.name], torch.from_numpy(np.array(values, dtype=np.float32))
+    if target.itemsize == 2:
+        return Handle(x.to(target).view(torch.uint16).numpy(), dtype)
+    largest = torch.finfo(target).max
+    return Handle(x.clamp(-largest, largest).to(target).view(torch.uint8).numpy(), dtype)
+
+
+def install() -> None:
+    builder = stock.InterpreterBuilder
+    binary, unary, convert = builder.binary_op, builder.unary_op, builder.create_fp_to_fp
+    reduce = stock.ReduceOps.apply_impl
+
+    def binary_op(self: Any, a: Any, b: Any, op: Callable[..., np.ndarray]) -> Any:
+        if a.dtype.scalar.name in EMULATED:
+            values = op(decode(a), decode(b))
+            return Handle(values, tl.int1) if values.dtype == bool else encode(values, a.dtype)
+        result = binary(self, a, b, op)
+        if result.data.dtype == bool:
+            result.dtype = tl.int1
+        return result
+
+    def unary_op(self: Any, x: Any, op: Callable[..., np.ndarray]) -> Any:
+        emulated = x.dtype.scalar.name in EMULATED
+        return encode(op(decode(x)), x.dtype) if emulated else unary(self, x, op)
+
+    def fp_to_fp(self: Any, x: Any, dtype: Any, rounding: Any) -> Any:
+        if rounding == stock._ir.ROUNDING_MODE.RTZ:
+            return convert(self, x, dtype, rounding)
+        return encode(decode(x), dtype)
+
+    def fma(_: Any, x: Any, y: Any, z: Any) -> Any:
+        return encode(decode(x).astype(np.float64) * decode(y) + decode(z), z.dtype)
+
+    def dot(_: Any, a: Any, b: Any, total: Any, *precision: Any) -> Any:
+        wide = np.promote_types(total.data.dtype, np.float32 if total.dtype.is_floating() else "i4")
+        product = decode(a).astype(wide, copy=False) @ decode(b).astype(wide, copy=False)
+        return encode(product + decode(total), total.dtype)
+
+    def clamp(self: Any, x: Any, low: Any, high: Any, nans: Any) -> Any:
+        keeps_nan = nans == stock._ir.PROPAGATE_NAN.ALL
+        above, below = (np.maximum, np.minimum) if keeps_nan else (np.fmax, np.fmin)
+        return binary_op(self, binary_op(self, x, low, above), high, below)
+
+    def apply_reduction(self: Any, inputs: Any) -> Any:
+        x = inputs[0]
+        if len(inputs) > 1 or x.dtype.name not in EMULATED:
+            return reduce(self, inputs)
+        result = reduce(self, (self.to_tensor(decode(x.handle), tl.float32),))
+        result = result[0] if isinstance(result, list) else result
+        dtype = result.type.with_element_ty(x.dtype) if result.type.is_block() else x.dtype
+        return tl.tensor(encode(result.handle.data, x.dtype), dtype)
+
+    builder.binary_op, builder.unary_op, builder.create_fp_to_fp = binary_op, unary_op, fp_to_fp
+    builder.create_fma, builder.create_dot, builder.create_clampf = fma, dot, clamp
+    builder.cast_impl = lambda _, x, dtype: encode(decode(x), dtype)
+    builder.get_bf16 = lambda _, value: encode(np.array([value]), tl.bfloat16)
+    builder.create_minnumf = lambda self, a, b: binary_op(self, a, b, np.fmin)
+    builder.create_maxnumf = lambda self, a, b: binary_op(self, a, b, np.fmax)
+    stock.ReduceOps.apply_impl = apply_reduction

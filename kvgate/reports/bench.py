@@ -1,0 +1,61 @@
+"""A benchmark as a table."""
+
+from rich.table import Table
+
+from kvgate.core.timings import Benchmark, Time
+from kvgate.reports.terminal import console
+
+
+def _time(time: Time | None) -> str:
+    if time is None:
+        return "-"
+    return (
+        "WRONG" if time.wrong else f"{time.microseconds:,.1f}" + "*" * ("fp8 query" in time.setting)
+    )
+
+
+def show(benchmark: Benchmark) -> None:
+    target, out = benchmark.target, console()
+    out.width = max(out.width, 120)
+    peers = list(
+        dict.fromkeys(who for w in benchmark.workloads for who in w.times if who != target)
+    )
+    table = Table("workload", box=None, pad_edge=False)
+    headings = [
+        f"{target} µs",
+        "of limit",
+        "plan µs",
+        *(x for p in peers for x in (f"{p} µs", "speedup")),
+    ]
+    for heading in headings:
+        table.add_column(heading, justify="right")
+    for workload in benchmark.workloads:
+        ours = workload.times.get(target)
+        cells = [
+            _time(ours),
+            f"{workload.floor / ours.microseconds:.0%}" if ours and not ours.wrong else "-",
+            f"{ours.planning:.1f}" if ours and ours.planning else "-",
+        ]
+        for peer in peers:
+            ratio = benchmark.speedup(peer, workload)
+            cells += [_time(workload.times.get(peer)), f"{ratio:.2f}x" if ratio else "-"]
+        table.add_row(workload.name, *cells)
+
+    read, copy, matmul = (benchmark.limits[name] / 1e12 for name in ("read", "copy", "matmul"))
+    out.print(
+        f"{benchmark.device}: reads {read:.2f} TB/s, copies {copy:.2f} TB/s, {matmul:.0f} TFLOP/s"
+    )
+    out.print(table)
+    for peer in peers:
+        if mean := benchmark.mean_speedup(peer):
+            out.print(f"geometric mean over {mean[1]} attention workloads: {mean[0]:.2f}x {peer}")
+    for workload in benchmark.workloads:
+        for who, time in workload.times.items():
+            if time.wrong:
+                out.print(f"WRONG  {who} on {workload.name}: {time.wrong}", style="red")
+            elif "fp8 query" in time.setting:
+                out.print(
+                    f"* {who} on {workload.name} rounds the query to fp8: error {time.error:.2%}"
+                )
+    for peer, reason in benchmark.missing.items():
+        out.print(f"note: {peer} was not timed: {reason}", style="yellow")

@@ -1,0 +1,92 @@
+"""A finding in plain text, for a terminal and for pytest alike."""
+
+import shlex
+
+from kvgate.core.case import Case
+from kvgate.runner.result import Finding, Result
+
+
+def count(number: int, noun: str) -> str:
+    plural = f"{noun[:-1]}ies" if noun.endswith("ry") else f"{noun}s"
+    return f"{number:,} {noun if number == 1 else plural}"
+
+
+def layer(case: Case) -> str:
+    parts = [
+        case.attn_type,
+        case.dtype,
+        case.fp8 and f"{case.kv_dtype} cache (scales {case.k_scale:g}, {case.v_scale:g})",
+        case.paged and f"page {case.page_size}",
+        f"heads {case.heads}/{case.kv_heads}/{case.head_size}",
+        "non_causal" in case.features and "non-causal",
+        case.window and f"window {case.window}",
+        case.softcap and f"softcap {case.softcap:g}",
+        case.alibi and "ALiBi",
+        case.sinks and "sinks",
+        case.scale and f"scale {case.scale:g}",
+    ]
+    return ", ".join(part for part in parts if isinstance(part, str))
+
+
+def step(case: Case) -> str:
+    shown = [f"{count(q, 'query')} on {count(n, 'key')}" for q, n in case.seqs[:4]]
+    if len(case.seqs) > 4:
+        shown.append(f"... ({count(len(case.seqs), 'sequence')})")
+    extras = [count(case.padding, "padding row")] * bool(case.padding) + list(case.hazards)
+    return "; ".join([" + ".join(shown), f"{case.inputs} inputs", *extras])
+
+
+def replay_command(result: Result, finding: Finding) -> str:
+    words = ["kvgate", "replay", result.target, finding.file]
+    words += ["--source", result.source] if result.source else []
+    return shlex.join(words + ["--strict"] * result.strict)
+
+
+def lines(result: Result, finding: Finding) -> list[str]:
+    """The first is the headline, without its FAIL."""
+    case, failure, original = finding.case, finding.failure, finding.original
+    size = step(case)
+    if original and original != case:
+        before = f"{count(len(original.seqs), 'sequence')} / {count(original.keys, 'key')}"
+        size += f"  (shrunk from {before})"
+    where = f"{failure.location}: " if failure.location else ""
+    body = [
+        size,
+        *f"{failure.code}: {where}{failure.message}".splitlines(),
+        *finding.diagnosis.lines,
+    ]
+    if finding.diagnosis.cause is None:
+        body.append("the cause is not known")
+    if finding.cures:
+        body.append("passes " + "; ".join(finding.cures))
+    if finding.occurrences > 1:
+        body.append(f"{count(finding.occurrences, 'case')} failed alike")
+    body += [*finding.remarks, replay_command(result, finding)]
+    return [f"{case.property}   {layer(case)}", *(f"  {_printable(line)}" for line in body)]
+
+
+def limits(result: Result) -> list[str]:
+    """Whatever was skipped, assumed or only interpreted."""
+    skipped: dict[str, list[str]] = {}
+    for name, reason in result.skipped.items():
+        skipped.setdefault(reason, []).append(name)
+    notes = [
+        *(f"skipped {', '.join(names)}: {reason}" for reason, names in skipped.items()),
+        *(
+            f"refused {count(n, 'case')}: {reason}"
+            for reason, n in list(result.refused.items())[:8]
+        ),
+        *(
+            f"inconclusive, {count(n, 'case')}: {reason}"
+            for reason, n in result.inconclusive.items()
+        ),
+        *[f"assumed, so not tested (see --strict): {', '.join(result.assumed)}"]
+        * bool(result.assumed),
+        *result.caveats,
+    ]
+    return [_printable(note) for note in notes]
+
+
+def _printable(text: str) -> str:
+    """A kernel's own words must not drive the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -1,0 +1,179 @@
+"""Inside a worker: set the device up, load targets, and answer requests."""
+
+import dataclasses
+import importlib.util
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+
+import msgspec
+import torch
+
+from kvgate import interpreter
+from kvgate.adapters.loading import load
+from kvgate.core import vocabulary
+from kvgate.core.backend import Backend, why_not
+from kvgate.core.case import Case
+from kvgate.core.errors import CannotRun
+from kvgate.core.verdict import Failure, Verdict
+from kvgate.properties import sizes
+from kvgate.properties.diagnosis.explain import explain
+from kvgate.properties.evaluate import evaluate
+from kvgate.properties.strategies import in_order
+from kvgate.properties.subject import Subject
+from kvgate.properties.suite import PROFILES, suite
+from kvgate.runner import protocol
+
+_EFFORT_PER_TIMEOUT = 200  # on a CPU, a larger case gets that much longer
+
+
+class Server:
+    def __init__(self, device: str, send: Callable[[protocol.Event], None]) -> None:
+        self._wanted, self._send = device, send
+        self._device, self._interpreting = "", False
+        self._backends: dict[tuple[str, str | None], Backend] = {}
+        self._allowance: float | None = None
+
+    def answer(self, request: protocol.Request) -> protocol.Event:
+        try:
+            self._device = self._device or self._start()
+            subject = self._subject(request.target)
+            match request:
+                case protocol.Describe():
+                    return self._describe(subject)
+                case protocol.Draw(_, property, name, seed):
+                    profile = PROFILES[name, self._device != "cpu"]
+                    drawn = suite(
+                        subject.capabilities, subject.backend.unsupported, property, profile, seed
+                    )
+                    return protocol.Drawn(drawn.cases, drawn.edges, dict(drawn.refusals))
+                case protocol.Run(_, case):
+                    return self._run(subject, case)
+                case protocol.Explain(_, case, failure, witnesses, needs):
+                    return protocol.Explained(explain(subject, case, failure, witnesses, needs))
+        except CannotRun as error:
+            return protocol.Unable(str(error))
+        except Exception:
+            return protocol.Unable(f"an error outside the kernel:\n{traceback.format_exc()}")
+
+    def _start(self) -> str:
+        torch.set_num_threads(1)
+        torch.set_grad_enabled(False)
+        device = choose_device(self._wanted)
+        if importlib.util.find_spec("triton") is None:
+            return device
+        if device == "cpu":
+            with suppress(CannotRun):  # raised again if a Triton kernel is launched
+                interpreter.enable()
+                self._interpreting = True
+        else:
+            os.environ.pop("TRITON_INTERPRET", None)
+            self._stop_clock_while_compiling()
+        return device
+
+    def _stop_clock_while_compiling(self) -> None:
+        from triton import knobs
+
+        def compiled(**_: object) -> None:
+            self._send(protocol.Clock(self._allowance))
+
+        knobs.runtime.jit_cache_hook = lambda **_: self._send(protocol.Clock(None))
+        knobs.runtime.jit_post_compile_hook = compiled
+
+    def _subject(self, target: protocol.Target) -> Subject:
+        key = target.name, target.source
+        if key not in self._backends:
+            self._backends[key] = load(*key)
+        capabilities = self._backends[key].capabilities
+        if target.strict:
+            capabilities = dataclasses.replace(capabilities, assumes=())
+        return Subject(
+            self._backends[key], capabilities, self._device, partial(self._clock, target.timeout)
+        )
+
+    @contextmanager
+    def _clock(self, timeout: float, case: Case) -> Iterator[None]:
+        slowdown = max(1, case.effort / _EFFORT_PER_TIMEOUT) if self._device == "cpu" else 1
+        self._allowance = timeout * slowdown
+        self._send(protocol.Clock(self._allowance))
+        try:
+            yield
+        finally:
+            self._send(protocol.Clock(None, in_target=False))
+
+    def _run(self, subject: Subject, case: Case) -> protocol.Judged:
+        verdict = _interpreted(subject, case) if self._interpreting else evaluate(subject, case)
+        return protocol.Judged(verdict, spent=verdict.status == "failed" and not self._healthy())
+
+    def _healthy(self) -> bool:
+        try:
+            return self._device == "cpu" or torch.ones(1, device=self._device).item() == 1
+        except RuntimeError:
+            return False
+
+    def _describe(self, subject: Subject) -> protocol.Description:
+        c, gpu = subject.capabilities, self._device != "cpu"
+        reasons = {name: why_not(subject.backend, name) for name in vocabulary.PROPERTIES}
+        if not any(reason is None for reason in reasons.values()):
+            raise CannotRun("the target defines neither forward nor update_cache")
+        named = {
+            "attn_type": in_order(vocabulary.ATTN_TYPES, c.attn_types),
+            "dtype": in_order(vocabulary.DTYPES, c.dtypes),
+            "kv_dtype": in_order(vocabulary.KV_DTYPES, c.kv_dtypes),
+        }
+        listed = {"page_size": c.page_sizes, "head_size": c.head_sizes, "gqa_ratio": c.gqa_ratios}
+        modules = [
+            sys.modules[name] for name in ("kvgate", "torch", "triton") if name in sys.modules
+        ]
+        return protocol.Description(
+            device=torch.cuda.get_device_name() if gpu else "cpu",
+            gpu=gpu,
+            versions={module.__name__: str(module.__version__) for module in modules},
+            assumes=in_order(vocabulary.ASSUMPTIONS, c.assumes),
+            skipped={name: reason for name, reason in reasons.items() if reason},
+            declared={
+                **named,
+                **{name: [*map(str, x)] for name, x in listed.items() if isinstance(x, tuple)},
+                "features": in_order(vocabulary.FEATURES, set(c.features) - {"lse", "cuda_graph"}),
+            },
+            simplest={
+                **{name: list(values) for name, values in named.items()},
+                "page_size": list(sizes.page_sizes(c)),
+                "head_size": list(sizes.head_sizes(c)),
+                "gqa_ratio": list(sizes.gqa_ratios(c)),
+            },
+        )
+
+
+def _interpreted(subject: Subject, case: Case) -> Verdict:
+    """A verdict that also says what interpreting left unchecked, and settles conflicting stores."""
+    from kvgate.interpreter import launch, sanitizer
+
+    launch.caveats.clear()
+    sanitizer.conflicts.clear()
+    verdict = evaluate(subject, case)
+    if sanitizer.conflicts:
+        conflict = sanitizer.conflicts[0]
+        with sanitizer.first_store_wins():
+            other = evaluate(subject, case)
+        if {verdict.status, other.status} == {"passed", "failed"}:
+            message = f"{conflict.message}; the result is right in one order only"
+            verdict = Verdict("failed", (Failure("race", message, conflict.location),))
+        elif verdict.status == "passed":
+            launch.caveats.add(
+                f"stores at {conflict.location} overlap, with a right result in either order"
+            )
+    return msgspec.structs.replace(verdict, caveats=tuple(sorted(launch.caveats)))
+
+
+def choose_device(wanted: str) -> str:
+    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
+        return "cpu"
+    index = int(wanted.partition(":")[2] or 0)
+    if index >= torch.cuda.device_count():
+        raise CannotRun(f"--device {wanted}: torch sees {torch.cuda.device_count()} GPUs")
+    torch.cuda.set_device(index)
+    return f"cuda:{index}"

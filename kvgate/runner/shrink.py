@@ -1,0 +1,143 @@
+"""Make a failing case as small as it can be while it fails in the same way.
+
+This works on the case itself, not on Hypothesis's record of how it was drawn, so it also shrinks
+named edge cases and crashes, and it changes the layer, which may need compiling, only by plan.
+"""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+
+from kvgate.core.case import Case
+from kvgate.core.hazards import HAZARDS
+from kvgate.core.verdict import Failure, Verdict
+from kvgate.core.vocabulary import INPUTS
+from kvgate.runner.traits import Simplest, traits, with_inputs
+
+_LADDER = (1, 2, 3, 4, *(2**power + 1 for power in range(2, 21)))
+
+
+class Shrinker:
+    def __init__(
+        self,
+        run: Callable[[list[Case]], list[Verdict]],
+        width: int,
+        simplest: Simplest,
+        seconds: float,
+    ) -> None:
+        """`run` takes up to `width` cases at once; the outcome does not depend on the width."""
+        self._run, self._width, self._simplest = run, width, simplest
+        self._deadline = time.monotonic() + seconds
+        self._seen: dict[Case, Verdict] = {}
+
+    @property
+    def out_of_time(self) -> bool:
+        return time.monotonic() > self._deadline
+
+    def shrink(self, case: Case, failure: Failure) -> tuple[Case, Failure]:
+        moves = (_fewer_sequences, self._fewer_traits, _shorter, self._plainer_values)
+        before = None
+        while case != before:
+            before = case
+            for move in moves:
+                while smaller := self._first_failing(move(case), failure):
+                    case, failure = smaller
+        return case, failure
+
+    def verdicts(self, cases: list[Case]) -> list[Verdict]:
+        fresh = [case for case in dict.fromkeys(cases) if case not in self._seen]
+        self._seen.update(zip(fresh, self._run(fresh), strict=True))
+        return [self._seen[case] for case in cases]
+
+    def _first_failing(
+        self, cases: Iterable[Case], failure: Failure
+    ) -> tuple[Case, Failure] | None:
+        valid = (_tidied(case) for case in cases if case.seqs and not _tidied(case).contradiction())
+        while not self.out_of_time and (batch := list(islice(valid, self._width))):
+            for case, verdict in zip(batch, self.verdicts(batch), strict=True):
+                if again := verdict.failure_like(failure):
+                    return case, again
+        return None
+
+    def _fewer_traits(self, case: Case) -> Iterator[Case]:
+        if len(case.hazards) > 1:
+            yield case.but(hazards=())
+        yield from (trait.without for trait in traits(case, self._simplest))
+
+    def _plainer_values(self, case: Case) -> Iterator[Case]:
+        """For the traits that cannot go altogether."""
+        for inputs in INPUTS[: min(INPUTS.index(case.inputs), 6)]:
+            yield with_inputs(case, inputs)
+        if (renamed := with_inputs(case, case.inputs)) != case:
+            yield renamed
+        for field in ("attn_type", "kv_dtype", "dtype"):
+            order, value = self._simplest[field], getattr(case, field)
+            earlier = order[: order.index(value)] if value in order else []
+            yield from (case.but(**{field: other}) for other in earlier)
+        for field in ("gqa_ratio", "head_size"):
+            order, value = self._simplest[field], getattr(case, field)
+            if value != order[0]:
+                yield from (case.but(**{field: size}) for size in sorted(order) if size < value)
+        yield from (case.but(kv_heads=heads) for heads in _below(case.kv_heads))
+        yield from (case.but(padding=rows) for rows in _below(case.padding))
+        pages, old = self._simplest["page_size"], case.page_size
+        for page in map(
+            int, [pages[0], *sorted(p for p in pages if int(p) < old)] * (old != pages[0])
+        ):
+            # Keep each length's place among the pages.
+            seqs = tuple(
+                (q, max(min(q, n), n // old * page + min(n % old, page - 1))) for q, n in case.seqs
+            )
+            if page < old:
+                yield case.but(page_size=page, seqs=seqs)
+
+
+def _tidied(case: Case) -> Case:
+    return case.but(hazards=tuple(name for name in case.hazards if HAZARDS[name].applies(case)))
+
+
+def _below(value: int, least: int = 1) -> list[int]:
+    """Smaller values, the boldest first. Long cases are slow, so they get few small steps."""
+    steps = [2**power for power in reversed(range(value.bit_length()))]
+    steps = steps if value <= 2100 else steps[:4]
+    smaller = [least, *_LADDER, *(value - step for step in steps)]
+    return [x for x in dict.fromkeys(smaller) if least <= x < value]
+
+
+def _fewer_sequences(case: Case) -> Iterator[Case]:
+    seqs = case.seqs
+    if 1 < len(seqs) <= 8:
+        yield from (case.but(seqs=(seq,)) for seq in seqs)
+    for count in _below(len(seqs)):
+        yield case.but(seqs=seqs[:count])
+        if count <= 8:
+            yield case.but(seqs=seqs[-count:])
+    if len(seqs) <= 8:
+        yield from (case.but(seqs=seqs[:i] + seqs[i + 1 :]) for i in range(len(seqs)))
+
+
+def _shorter(case: Case) -> Iterator[Case]:
+    if len(case.seqs) > 8:
+        for cap in (n for n in (1, 2, 17) if n < case.max_seq_len):
+            yield case.but(seqs=tuple((min(q, cap), min(n, cap)) for q, n in case.seqs))
+        return
+    for window in _below(case.window or 0):
+        yield case.but(window=window)
+        cut = (case.window or 0) - window
+        yield case.but(
+            window=window, seqs=tuple((q, max(min(q, n), n - cut)) for q, n in case.seqs)
+        )
+    for index, (queries, keys) in enumerate(case.seqs):
+        fewer = _below(queries)
+        lengths = [(q, q) for q in fewer if keys] + [(q, keys) for q in fewer]
+        lengths += [(q, keys - queries + q) for q in fewer if keys >= queries]
+        least = queries if case.attn_type == "decoder" else 1
+        pages = [
+            n for n in (keys % case.page_size + case.page_size, keys - case.page_size) if n >= least
+        ]
+        lengths += [
+            (queries, n) for n in (*_below(keys, least), *pages[: 1 + (keys <= 2100)]) if n < keys
+        ]
+        yield from (
+            case.but(seqs=(*case.seqs[:index], seq, *case.seqs[index + 1 :])) for seq in lengths
+        )

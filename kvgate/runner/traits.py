@@ -1,0 +1,94 @@
+"""The ways in which a case can be more than the simplest one, and how to take each away.
+
+Shrinking removes traits. Those that are left are what the failure needs, and they tell one
+failure from another.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from kvgate.core.case import Case
+from kvgate.core.vocabulary import EXTREME_INPUTS, INPUTS
+
+Simplest = dict[str, list[int | str]]
+
+# The property under which each kind of input is judged on its own.
+PLAIN_PROPERTY = {
+    **dict.fromkeys(("census", "keyed_census"), "visibility"),
+    "needles": "needles",
+    **dict.fromkeys(("randn", "peaked", "mean_v"), "accuracy"),
+    **dict.fromkeys(EXTREME_INPUTS, "extremes"),
+}
+_PLAIN = {*PLAIN_PROPERTY.values(), "poison", "addressing", "immutability", "encoder", "write"}
+
+
+class Trait(NamedTuple):
+    name: str
+    cure: str  # completes "it passes ..."
+    without: Case
+
+
+def traits(case: Case, simplest: Simplest) -> list[Trait]:
+    """Those that `case` has, in the order in which to try removing them."""
+    return [trait for trait in _removals(case, simplest) if trait.without != case]
+
+
+def names(case: Case, simplest: Simplest) -> frozenset[str]:
+    found = {trait.name for trait in traits(case, simplest)}
+    return frozenset(found | {"non-causal"} if not case.causal else found)
+
+
+def with_inputs(case: Case, inputs: str) -> Case:
+    if case.property in _PLAIN - {"write"}:
+        nan = any(name.startswith("nan_") for name in case.hazards)
+        return case.but(inputs=inputs, property="poison" if nan else PLAIN_PROPERTY[inputs])
+    return case.but(inputs=inputs)
+
+
+def _removals(case: Case, simplest: Simplest) -> Iterator[Trait]:
+    def change(name: str, cure: str, **fields: object) -> Trait:
+        return Trait(name, cure, case.but(**fields))
+
+    if case.property not in _PLAIN:
+        yield change(case.property, "in a single step", property=PLAIN_PROPERTY[case.inputs])
+    for hazard in case.hazards:
+        yield change(
+            hazard, f"without {hazard}", hazards=tuple(h for h in case.hazards if h != hazard)
+        )
+    yield change("window", "with the window off", window=None)
+    yield change("softcap", "with the softcap off", softcap=None)
+    yield change("alibi", "with ALiBi off", alibi=False)
+    yield change("sinks", "with sinks off", sinks=False)
+    if "decoder" in simplest["attn_type"]:
+        seqs = tuple((min(q, n) if n else q, n) for q, n in case.seqs)
+        decoder = {"attn_type": "decoder", "cached": False, "seqs": seqs}
+        if case.attn_type != "decoder":
+            kind = "cross-attention" if case.paged else "encoder"
+            yield change(kind, "as a decoder", **decoder)
+        yield change("non-causal", "when causal", **decoder, causal=True)
+    yield change("cached", "on the first cross-attention step", cached=False)
+    if "auto" in simplest["kv_dtype"]:
+        yield change("fp8", "with an unquantised cache", kv_dtype="auto", k_scale=1.0, v_scale=1.0)
+    yield change("k_scale", "with k_scale=1", k_scale=1.0)
+    yield change("v_scale", "with v_scale=1", v_scale=1.0)
+    yield change("scale", "with the default scale", scale=None)
+    yield change("padding", "without padding rows", padding=0)
+    yield change("empty rows", "without empty rows", seqs=tuple((q, n) for q, n in case.seqs if n))
+    yield change(
+        "idle sequences",
+        "when every sequence has a query",
+        seqs=tuple(s for s in case.seqs if s[0]),
+    )
+    longest = max(case.seqs, key=lambda seq: (seq[0] > 0, seq[1]))
+    yield change("sequences", "with one sequence", seqs=(longest,))
+    if case.paged:
+        yield change("queries", "with one query", seqs=tuple((min(q, 1), n) for q, n in case.seqs))
+    if case.attn_type == "decoder":
+        yield change(
+            "context", "with no cached context", seqs=tuple((q, min(q, n)) for q, n in case.seqs)
+        )
+    yield change("kv_heads", "with one KV head", kv_heads=1)
+    for field in ("gqa_ratio", "head_size", "page_size", "dtype"):
+        yield change(field, f"with {field}={simplest[field][0]}", **{field: simplest[field][0]})
+    if case.inputs != INPUTS[0]:
+        yield Trait("inputs", "on plainer inputs", with_inputs(case, INPUTS[0]))

@@ -1,0 +1,198 @@
+"""From many failing cases to a few distinct findings, each shrunk and explained."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import msgspec
+
+from kvgate.core.case import Case
+from kvgate.core.errors import CannotRun
+from kvgate.core.hazards import HAZARDS
+from kvgate.core.verdict import SYMPTOMS, Failure, Verdict
+from kvgate.core.vocabulary import EXTREME_INPUTS
+from kvgate.runner import protocol, traits
+from kvgate.runner.pool import Lost, Pool
+from kvgate.runner.result import Finding
+from kvgate.runner.shrink import Shrinker
+
+_MOST_SHRINKS = 12
+_SECONDS = 30.0  # for shrinking one failure
+_ALL_SECONDS = 90.0
+_HANG_TIMEOUT = 1.5  # while shrinking a hang; the result is confirmed at the full timeout
+_RECHECKS = 24
+_FEATURES = ("window", "softcap", "alibi", "sinks", "non-causal", "fp8")
+# Causes too general to show that two failures are the same.
+_GENERAL = (None, "dropped-key", "masked-key", "foreign-slot", "wrong-slot", "modified-input")
+
+Failing = tuple[Case, Failure]
+
+
+@dataclass
+class _Group:
+    finding: Finding
+    needs: list[frozenset[str]]  # any one of these sets of traits brings the failure about
+    members: list[Case] = field(default_factory=list)
+
+
+class Triage:
+    def __init__(
+        self,
+        pool: Pool,
+        target: protocol.Target,
+        simplest: traits.Simplest,
+        report: Callable[[str], None],
+    ) -> None:
+        self._pool, self._target, self._simplest, self._report = pool, target, simplest, report
+        self._groups: list[_Group] = []
+        self._shrinks, self._seconds = 0, 0.0
+        self.ungrouped = 0
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [group.finding for group in self._groups]
+
+    def would_kill(self, case: Case) -> bool:
+        """Whether a case has all that a known crash or hang needs."""
+        fatal = (g for g in self._groups if g.finding.failure.code in ("crashed", "hung", "raised"))
+        return any(need <= self._traits(case) for group in fatal for need in group.needs)
+
+    def add(self, failing: list[Failing], only_first: bool = False) -> None:
+        pending = self._unexplained(failing)
+        while pending:
+            start = time.monotonic()
+            # Take next whatever is least like the failures that are known.
+            case, failure = chosen = min(pending, key=self._familiarity)
+            pending.remove(chosen)
+            if self._shrinks >= _MOST_SHRINKS or self._seconds > _ALL_SECONDS:
+                if self._familiarity(chosen)[0]:
+                    self.ungrouped += len(pending) + 1
+                    return
+                self._groups.append(
+                    _Group(Finding(case, failure, remarks=["not shrunk"]), [frozenset()])
+                )
+            else:
+                self._report(f"shrinking {failure.code}")
+                group = self._investigate(case, failure, pending)
+                pending = self._unexplained(pending)
+                if only_first:
+                    return
+                pending += self._unexplained(self._hidden_behind(group), count=False)
+            self._seconds += time.monotonic() - start
+
+    def _traits(self, case: Case) -> frozenset[str]:
+        kind = {case.inputs} if case.inputs in EXTREME_INPUTS else set()
+        return traits.names(case, self._simplest) | kind
+
+    def _alike(self, failure: Failure) -> list[_Group]:
+        return [group for group in self._groups if group.finding.failure.symptom == failure.symptom]
+
+    def _unexplained(self, failing: list[Failing], count: bool = True) -> list[Failing]:
+        rest = []
+        for case, failure in failing:
+            has = self._traits(case)
+            group = next((g for g in self._alike(failure) if any(n <= has for n in g.needs)), None)
+            if group is None:
+                rest.append((case, failure))
+            elif count:
+                group.members.append(case)
+                group.finding.occurrences += 1
+        return rest
+
+    def _familiarity(self, failing: Failing) -> tuple[bool, float, bool, int]:
+        case, failure = failing
+        needs = [need for group in self._alike(failure) for need in group.needs]
+        shared = max(
+            (len(need & self._traits(case)) / max(1, len(need)) for need in needs), default=0
+        )
+        return bool(needs), shared, failure.statistical, case.effort
+
+    def _run(self, cases: list[Case], timeout: float | None = None) -> list[Verdict]:
+        target = msgspec.structs.replace(self._target, timeout=timeout or self._target.timeout)
+        return self._pool.map(lambda worker, case: worker.run(target, case)[0], cases)
+
+    def _investigate(self, original: Case, failure: Failure, pending: list[Failing]) -> _Group:
+        self._shrinks += 1
+        timeout = min(_HANG_TIMEOUT, self._target.timeout) if failure.code == "hung" else None
+        shrinker = Shrinker(
+            lambda cases: self._run(cases, timeout), self._pool.size, self._simplest, _SECONDS
+        )
+        case, shrunk = shrinker.shrink(original, failure)
+        finding = Finding(case, shrunk, original=original)
+        if shrinker.out_of_time:
+            finding.remarks.append("shrinking ran out of time")
+        if not self._run([case])[0].failure_like(failure):
+            finding = Finding(
+                original, failure, remarks=["it does not fail every time, so it was not shrunk"]
+            )
+            return self._file(_Group(finding, [frozenset()]))
+
+        left = traits.traits(case, self._simplest)
+        left = [trait for trait in left if trait.without.seqs and not trait.without.contradiction()]
+        verdicts = shrinker.verdicts([trait.without for trait in left])
+        cures = [t for t, verdict in zip(left, verdicts, strict=True) if verdict.status == "passed"]
+        finding.cures = [trait.cure for trait in cures]
+        need = self._traits(case) - {
+            t.name
+            for t, verdict in zip(left, verdicts, strict=True)
+            if verdict.failure_like(failure)
+        }
+        if failure.code not in ("crashed", "hung"):
+            alike = [
+                c for c, f in pending if f.symptom == failure.symptom and need <= self._traits(c)
+            ]
+            request = protocol.Explain(
+                self._target, case, shrunk, _witnesses([original, *alike]), [t.name for t in cures]
+            )
+            try:
+                finding.diagnosis = self._pool.ask(request, protocol.Explained).diagnosis
+            except Lost:
+                finding.remarks.append("the kernel crashed or hung while it was being diagnosed")
+            except CannotRun:  # a GPU fault while probing must not cost the finding
+                finding.remarks.append("it could not be diagnosed")
+                self._pool.replace_servers()
+        return self._file(_Group(finding, [need], [original]))
+
+    def _file(self, new: _Group) -> _Group:
+        """Merge with a finding that has the same cause, or needs no more than this one does."""
+        cause = new.finding.diagnosis.cause
+        located = new.finding.failure.location != ""
+        for group in self._alike(new.finding.failure):
+            theirs = group.finding.diagnosis.cause
+            same_cause = cause == theirs and cause not in _GENERAL
+            if same_cause or located or any(need <= new.needs[0] for need in group.needs):
+                group.needs += new.needs
+                group.members += new.members
+                group.finding.occurrences += 1
+                return group
+            if all(new.needs[0] < need for need in group.needs) and cause == theirs:
+                new.finding.occurrences += group.finding.occurrences
+                self._groups.remove(group)
+        self._groups.append(new)
+        return new
+
+    def _hidden_behind(self, group: _Group) -> list[Failing]:
+        """Rerun a finding's cases without a feature that it needs. What still fails is new."""
+        members, group.members = sorted(group.members, key=lambda case: case.effort)[:_RECHECKS], []
+        needed = [name for name in _FEATURES if all(name in need for need in group.needs)]
+        if not needed or SYMPTOMS[group.finding.failure.code] in ("hung", "crashed"):
+            return []
+        cases = [
+            trait.without
+            for case in members
+            for trait in traits.traits(case, self._simplest)
+            if trait.name == needed[0]
+        ]
+        verdicts = zip(cases, self._run(cases), strict=True)
+        return [(case, failure) for case, verdict in verdicts for failure in verdict.failures]
+
+
+def _witnesses(cases: list[Case]) -> list[Case]:
+    """A few cases that are rich enough to tell mistakes apart, and cheap enough to retry."""
+    cheap = [
+        case
+        for case in dict.fromkeys(cases)
+        if case.tokens <= 48 and case.keys <= 2000 and case.inputs not in EXTREME_INPUTS
+        if all(HAZARDS[name].kind != "addresses" for name in case.hazards)
+    ]
+    return cheap[:: 1 + len(cheap) // 6]

@@ -1,0 +1,108 @@
+"""Tensors laid out with chosen strides between guard bands, and watched for changes."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvgate.core.memory import reserve
+from kvgate.reference.cache import bits
+
+GUARD = 4096  # elements on each side
+
+
+class View(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+
+    @property
+    def end(self) -> int:
+        last = sum(
+            (size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)
+        )
+        return self.offset + (0 if 0 in self.shape else last + 1)
+
+
+def laid_out(shape: tuple[int, ...], *, gap: int = 0, swap: tuple[int, int] = (0, 0)) -> View:
+    """Contiguous, but for a gap after each innermost row and two axes swapped in memory."""
+    order, strides, step = list(range(len(shape))), [0] * len(shape), 1
+    if shape:
+        order[swap[0]], order[swap[1]] = order[swap[1]], order[swap[0]]
+    for axis in reversed(order):
+        strides[axis] = step
+        step = step * max(1, shape[axis]) + (gap if axis == order[-1] else 0)
+    return View(shape, tuple(strides))
+
+
+class Change(NamedTuple):
+    name: str
+    element: tuple[int, ...] | None  # None: the element belongs to no tensor
+    offset: int  # from the tensor's first element
+
+
+class Buffer:
+    """One allocation, and the named tensors that are views of it."""
+
+    def __init__(
+        self,
+        views: dict[str, View],
+        fill: Tensor,
+        device: str,
+        spans: list[tuple[int, int]] | None = None,
+    ) -> None:
+        """With `spans`, only those ranges of elements are filled and watched: the rest is huge."""
+        self.views, self.size = views, max(view.end for view in views.values())
+        total, word = self.size + 2 * GUARD, bits(fill)
+        if spans is None:
+            self._spans = [(0, total)]
+            self.memory = torch.full((total,), int(word), dtype=word.dtype, device=device)
+        else:
+            self._spans = [(start, min(stop + 2 * GUARD, total)) for start, stop in spans]
+            self.memory = _untouched(total, word.dtype, device)
+            for start, stop in self._spans:
+                self.memory[start:stop] = int(word)
+        self.tensors = {
+            name: self.memory.view(fill.dtype).as_strided(shape, strides, GUARD + offset)
+            for name, (shape, strides, offset) in views.items()
+        }
+
+    @property
+    def between_guards(self) -> tuple[int, int]:
+        start = self.memory.data_ptr() + GUARD * self.memory.element_size()
+        return start, start + self.size * self.memory.element_size()
+
+    def remember(self) -> None:
+        self._before = [self.memory[start:stop].clone() for start, stop in self._spans]
+
+    def undo_change(self) -> Change | None:
+        """The first element that differs from what was remembered. All of them are put back."""
+        first = None
+        for (start, stop), before in zip(self._spans, self._before, strict=True):
+            now = self.memory[start:stop]
+            if not _equal(now, before):
+                first = first or self._locate(start + int((now != before).nonzero()[0]) - GUARD)
+                now.copy_(before)
+        return first
+
+    def _locate(self, element: int) -> Change:
+        for name, view in self.views.items():
+            index, rest = [0] * len(view.shape), element - view.offset
+            for axis in np.argsort(view.strides, kind="stable")[::-1]:
+                if view.shape[axis] > 1:
+                    index[axis], rest = divmod(rest, view.strides[axis])
+            inside = all(0 <= i < size for i, size in zip(index, view.shape, strict=True))
+            if inside and rest == 0 and view.end > view.offset:
+                return Change(name, tuple(index), element - view.offset)
+        return Change(next(iter(self.views)), None, element)
+
+
+def _equal(a: Tensor, b: Tensor) -> bool:
+    return torch.equal(a, b) if a.is_cuda else np.array_equal(a.numpy(), b.numpy())
+
+
+def _untouched(count: int, dtype: torch.dtype, device: str) -> Tensor:
+    if device == "cpu":
+        return torch.frombuffer(reserve(count * dtype.itemsize), dtype=dtype)
+    return torch.zeros(count, dtype=dtype, device=device)

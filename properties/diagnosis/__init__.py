@@ -1,0 +1,1 @@
+"""Why a shrunk case fails, in a kernel author's words."""

@@ -1,0 +1,149 @@
+"""Name the key that a row dropped, doubled or took from elsewhere.
+
+With V zero everywhere but for a 1 in one channel of some slots, the kernel's output is the weight
+that it gave those slots. A few such runs narrow any number of slots down to one.
+"""
+
+import numpy as np
+import torch
+
+from kvgate.core.case import Case
+from kvgate.core.hazards import HAZARDS
+from kvgate.core.verdict import Diagnosis, Row
+from kvgate.properties.inputs import storable
+from kvgate.properties.judges import name_row
+from kvgate.properties.step import Step
+from kvgate.properties.subject import Subject
+from kvgate.reference.attention import attend
+
+_EXHAUSTIVE_RUNS = 8
+_FAINT = 1e-4  # of the heaviest key: a lighter one may underflow in a sound kernel
+
+
+class _Scales:
+    """Weighs groups of slots as one row of the kernel does. Without pages, a slot is a row."""
+
+    def __init__(self, subject: Subject, case: Case, row: Row) -> None:
+        self.case, self.row = case, row
+        self.step = step = Step(subject, case).run()
+        placement, first = step.fixture.placement, step.fixture.first_rows
+        if case.paged:
+            self.slots = placement.slots
+            self.every = (
+                placement.present[:, None] * case.page_size + np.arange(case.page_size)
+            ).ravel()
+        else:
+            self.slots = [np.arange(first[seq], first[seq + 1]) for seq in range(len(case.seqs))]
+            self.every = np.arange(case.tokens + case.padding)
+        query, key, value = step.stored[row.seq]
+        pos = torch.tensor([len(key) - len(query) + row.query])
+        truth = attend(query[row.query : row.query + 1], key, value, pos, step.inputs.options)
+        self.visible = np.flatnonzero(truth.logits[0, row.head].isfinite().numpy())
+        self.weights = (truth.logits[0, row.head] - truth.lse[0, row.head]).exp().numpy()
+
+    def weigh(self, groups: list[np.ndarray], signs: list[np.ndarray] | None = None) -> np.ndarray:
+        case, fixture = self.case, self.step.fixture
+        unit = storable(1, case.v_scale)
+        values = torch.zeros(len(self.every), case.kv_heads, case.head_size)
+        for channel, group in enumerate(groups):
+            sign = torch.from_numpy(signs[channel]).float()[:, None] if signs else 1
+            values[np.searchsorted(self.every, group), :, channel] = unit * sign
+        values = values.to(fixture.new["value"].dtype)
+        if case.paged:
+            every = torch.from_numpy(self.every).to(fixture.device)
+            fixture.caches["value"].write(every, values.to(fixture.device))
+            rows = self.step.live_rows
+            fixture.new["value"][rows] = values[
+                np.searchsorted(self.every, fixture.slot_mapping[rows])
+            ]
+        else:
+            fixture.new["value"] = values
+        if not case.cached:
+            fixture.tensors["value"].copy_(fixture.new["value"])
+        token = sum(queries for queries, _ in case.seqs[: self.row.seq]) + self.row.query
+        return self.step.run().output[token, self.row.head, : len(groups)].numpy() / unit
+
+    def place(self, slot: int) -> str:
+        page, offset = divmod(int(slot), self.case.page_size)
+        return f"page {page:,}, offset {offset}" if self.case.paged else f"row {slot} of key"
+
+
+def _intruder(scales: _Scales) -> tuple[str, str] | None:
+    """A slot that the row must not read, and did."""
+    case, seq = scales.case, scales.row.seq
+    suspects = np.setdiff1d(scales.every, scales.slots[seq][scales.visible])
+    while len(suspects):
+        groups = np.array_split(suspects, min(len(suspects), max(2, case.head_size)))
+        weights = scales.weigh(groups[: case.head_size])
+        if not (np.isfinite(weights).all() and (weights > 0).any()):
+            return None
+        suspects = groups[int((weights > 0).argmax())]
+        if len(suspects) == 1:
+            break
+    else:
+        return None
+    slot, place = suspects[0], scales.place(suspects[0])
+    for owner in (seq, *range(len(case.seqs))):
+        for key in np.flatnonzero(scales.slots[owner] == slot):
+            if owner == seq:
+                return "masked-key", f"read key {key:,}, which it must not see: {place}"
+            return "foreign-slot", f"read key {key:,} of sequence {owner}: {place}"
+    regions = {
+        "tail": "past the end of a sequence",
+        "expired": "a page before the window",
+        "spare": "a page that only a spare table column names",
+    }
+    unowned = scales.step.fixture.placement.unowned if case.paged else {}
+    where = next(
+        (regions[r] for r in regions if slot in unowned.get(r, ())), "which no sequence owns"
+    )
+    return "foreign-slot", f"read {place}, {where}"
+
+
+def _misweighed(scales: _Scales) -> tuple[str, str] | None:
+    """A key that the row must read once, and did not."""
+    size, slots, weights = scales.case.head_size, scales.slots[scales.row.seq], scales.weights
+    keys = scales.visible[weights[scales.visible] > _FAINT * weights.max(initial=0)]
+    while len(keys) > _EXHAUSTIVE_RUNS * size > _EXHAUSTIVE_RUNS:
+        groups = np.array_split(keys, size)
+        # Plain sums show many keys lost. Signs that alternate by weight cancel, and show one.
+        alternating = [
+            1.0 - 2 * (weights[group].argsort(kind="stable").argsort() % 2) for group in groups
+        ]
+        surprise = np.zeros(size)
+        for signs in ([np.ones(len(group)) for group in groups], alternating):
+            wanted = np.array(
+                [weights[group] @ sign for group, sign in zip(groups, signs, strict=True)]
+            )
+            got = scales.weigh([slots[group] for group in groups], signs)
+            missing = np.where(got == 0, 10, 1)
+            surprise += missing * np.abs(got - wanted) / (0.05 * np.abs(wanted) + weights.max())
+        keys = groups[int(np.nan_to_num(surprise).argmax())]
+    if not len(keys):
+        return None
+    runs = [keys[start : start + size] for start in range(0, len(keys), size)]
+    ratio = (
+        np.concatenate([scales.weigh(list(slots[run][:, None])) for run in runs]) / weights[keys]
+    )
+    if not np.isfinite(ratio).all():
+        return None
+
+    def naming(culprits: np.ndarray) -> str:
+        more = f" (and {len(culprits) - 1} more, up to {culprits[-1]:,})" * (len(culprits) > 1)
+        return f"key {culprits[0]:,}{more}: {scales.place(slots[culprits[0]])}"
+
+    if (ratio == 0).any():
+        return "dropped-key", f"never read {naming(keys[ratio == 0])}"
+    twice, once = (np.abs(ratio / ratio.min() - times) < 0.05 * times for times in (2, 1))
+    if twice.any() and (twice | once).all():
+        return "doubled-key", f"twice read {naming(keys[twice])}"
+    return None
+
+
+def name_token(subject: Subject, case: Case, row: Row) -> Diagnosis:
+    # NaN would drown the measurement.
+    case = case.but(hazards=tuple(name for name in case.hazards if HAZARDS[name].kind != "nan"))
+    scales = _Scales(subject, case, row)
+    found = [finding for finding in (_misweighed(scales), _intruder(scales)) if finding]
+    lines = tuple(f"{name_row(case, row)} {words}" for _, words in found)
+    return Diagnosis("wrong-slot" if len(found) == 2 else found[0][0] if found else None, lines)

@@ -1,0 +1,86 @@
+"""Known mistakes of a cache write, named only if making them gives the codes that were stored."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from kvgate.properties.diagnosis.mistakes import Mistake
+from kvgate.properties.fixture import PARTS
+from kvgate.properties.step import Step, exact_codes
+from kvgate.reference import fp8
+from kvgate.reference.cache import bits
+
+# Given the stored codes, the rows, their scale and the other part's: which codes it explains.
+_Explains = Callable[[Tensor, Tensor, float, float], Tensor]
+
+
+def _mistake(cause: str, says: str, explains: _Explains) -> Mistake:
+    def reproduces(step: Step) -> bool:
+        fixture, wrong = step.fixture, False
+        for part, other in (PARTS, PARTS[::-1]):
+            got, rows = step.written[part], fixture.new[part][step.live_rows]
+            if not exact_codes(got, rows, fixture.scales[part]).all():
+                wrong = True
+                if not explains(got, rows, fixture.scales[part], fixture.scales[other]).all():
+                    return False
+        return wrong
+
+    return Mistake(cause, says, reproduces)
+
+
+def _except(where: Callable[[Tensor, Tensor, Tensor], Tensor]) -> _Explains:
+    """Right, except `where`, given the stored value, the exact one and the rounded one."""
+
+    def explains(got: Tensor, rows: Tensor, scale: float, _: float) -> Tensor:
+        rounded = fp8.quantize(rows, got.dtype, scale)
+        adjacent = (bits(got).int() - bits(rounded).int()).abs() == 1
+        return exact_codes(got, rows, scale) | where(got, rows.double() / scale, adjacent)
+
+    return explains
+
+
+def _other_format(got: Tensor, rows: Tensor, scale: float, _: float) -> Tensor:
+    formats = [dtype for dtype in fp8.FORMATS if dtype.itemsize == got.element_size()]
+    matches = (exact_codes(got.view(dtype), rows, scale).all() for dtype in formats)
+    return torch.tensor(any(matches))
+
+
+WRITE_MISTAKES = (
+    _mistake(
+        "kv-scale-ignored",
+        "the scale is not applied",
+        lambda got, x, s, _: exact_codes(got, x, 1.0),
+    ),
+    _mistake(
+        "kv-scale-inverted",
+        "rows are multiplied by the scale, not divided",
+        lambda got, x, s, _: exact_codes(got, x, 1 / s),
+    ),
+    _mistake(
+        "kv-scales-swapped",
+        "the other cache's scale is used",
+        lambda got, x, _, other: exact_codes(got, x, other),
+    ),
+    _mistake("fp8-format", "the codes are those of another fp8 format", _other_format),
+    _mistake(
+        "fp8-saturation",
+        "values beyond the format's range are not clamped to its largest",
+        _except(lambda got, x, _: x.abs() > torch.finfo(got.dtype).max),
+    ),
+    _mistake(
+        "fp8-underflow",
+        "subnormals, or values that round to zero, are stored wrongly",
+        _except(lambda got, x, _: x.abs() < torch.finfo(got.dtype).tiny),
+    ),
+    _mistake(
+        "rounding",
+        "values are truncated toward zero, not rounded to nearest",
+        _except(lambda got, x, adjacent: adjacent & (got.double().abs() < x.abs())),
+    ),
+    _mistake(
+        "rounding",
+        "some values go to the wrong neighbour: ties not to even, or two roundings in a row",
+        _except(lambda got, x, adjacent: adjacent),
+    ),
+)

@@ -1,0 +1,190 @@
+"""Named edge cases, which always run. Each is a wish that is fitted to what a backend declares.
+
+Large cases stay cheap because everything else about them is as small as the backend allows.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from kvgate.core import vocabulary
+from kvgate.core.capabilities import Capabilities, allows
+from kvgate.core.case import Case
+from kvgate.core.hazards import HAZARDS
+from kvgate.properties import sizes
+from kvgate.properties.strategies import adapted, in_order
+
+Wish = dict[str, Any]
+
+_MIXED = [(1, 70), (5, 37), (20, 20), (1, 1), (18, 150)]
+_FP8 = {"k_scale": 0.037, "v_scale": 0.3}
+
+
+def _wish(
+    property: str, inputs: str, seqs: list[tuple[int, int]], *hazards: str, **layer: Any
+) -> Wish:
+    return {"property": property, "inputs": inputs, "seqs": seqs, "hazards": hazards, **layer}
+
+
+def _census(seqs: list[tuple[int, int]], *hazards: str, **layer: Any) -> Wish:
+    return _wish("visibility", "census", seqs, *hazards, **layer)
+
+
+def _fp8_formats(c: Capabilities) -> list[str]:
+    return in_order(vocabulary.KV_DTYPES[1:], c.kv_dtypes)
+
+
+def page_edges(c: Capabilities) -> Iterator[Wish]:
+    for page in sizes.page_sizes(c)[: None if isinstance(c.page_sizes, tuple) else 6]:
+        layer: Wish = {"page_size": page, "kv_heads": 2}
+        across = [(3, page + 1), (1, 2 * page + 1)]
+        yield _census([(1, max(1, page - 1)), (1, page), (1, page + 1)], **layer)
+        yield _wish("visibility", "keyed_census", across, **layer)
+        yield _wish("write", "randn", [*across, (page + 2, page + 2)], **layer)
+
+
+def every_head_shape(c: Capabilities) -> Iterator[Wish]:
+    for size in sizes.head_sizes(c):  # small pages under large heads: a tile spans many pages
+        yield _wish("accuracy", "randn", [(1, 110), (9, 40)], head_size=size, kv_heads=2)
+    for ratio in sizes.gqa_ratios(c):
+        yield _wish("accuracy", "randn", [(1, 20), (3, 7)], gqa_ratio=ratio, kv_heads=2)
+    yield _wish("accuracy", "randn", [(1, 20)], kv_heads=9)
+    yield _wish("write", "randn", [(3, 20)], kv_heads=40, head_size=128)
+
+
+def long_contexts(c: Capabilities) -> Iterator[Wish]:
+    yield _census([(1, 2**16 + 18)])
+    yield _wish("visibility", "keyed_census", [(2, 2**15 + 3)], page_size=544)
+    yield _census([(2, 2**16 + 5)], window=100)
+    yield _census([(2, 4200)], window=4096)
+    yield _census([(1, 9000), *[(1, 20)] * 7], page_size=1)
+    yield _wish("accuracy", "randn", [(2, 2**15 + 70)], alibi=True)
+    yield _wish("accuracy", "mean_v", [(1, 2**14 + 1)], dtype="bfloat16", gqa_ratio=4)
+    yield _wish("accuracy", "peaked", [(1, 5000)], sinks=True, gqa_ratio=4)
+    yield _wish("accuracy", "peaked", [(1, 3000), (1, 1100)], gqa_ratio=4, kv_heads=2)
+    yield _wish("extremes", "large_values", [(1, 4100)], dtype="float16")
+    for format in _fp8_formats(c)[:1]:
+        yield _wish("accuracy", "mean_v", [(1, 2**14 + 1)], kv_dtype=format, gqa_ratio=4, **_FP8)
+
+
+def large_batches(c: Capabilities) -> Iterator[Wish]:
+    yield _census([(1, 1 + seq % 19) for seq in range(520)])
+    yield _census([(1 + seq % 3, 3 + seq % 7) for seq in range(140)], "tight_table")
+    yield _census([(530, 530)])
+    yield _census([(1, 200), (140, 300), (1, 9), (70, 70)], gqa_ratio=3)
+    yield _census([(66, 2100)])
+    yield _wish("write", "randn", [(2100, 2200), *[(1, 2)] * 300], "skipped_slots", padding=5)
+    yield _wish("neighbours", "randn", [(1, 2100), *[(1, 700)] * 3])
+
+
+def windows(c: Capabilities) -> Iterator[Wish]:
+    for window, causal in itertools.product((1, 2, 33), (True, False)):
+        yield _census([(3, 3), (1, 300), (70, 200)], window=window, causal=causal)
+    for hazard in ("nan_expired", "stale_ids", "null_page"):
+        yield _wish(
+            "poison", "census", [(1, 18), (1, 300), (5, 100)], hazard, "nan_output", window=2
+        )
+
+
+def attention_types(c: Capabilities) -> Iterator[Wish]:
+    for name in vocabulary.UNCACHED:
+        yield _wish("encoder", "census", [(5, 5), (1, 1), (140, 140)], attn_type=name, padding=2)
+        yield _wish("encoder", "census", [(9, 9), (70, 70)], attn_type=name, window=3)
+    for cached in (False, True):
+        seqs = [(1, 150), (9, 3), (2, 17), (1, 0)]
+        yield _wish(
+            "poison", "census", seqs, "nan_tail", attn_type="encoder_decoder", cached=cached
+        )
+
+
+def idle_rows(c: Capabilities) -> Iterator[Wish]:
+    for sinks in (False, True):
+        yield _census([(1, 700), (1, 0), (0, 9), (1, 5), (1, 0)], sinks=sinks, padding=3)
+        yield _census([(0, 0), (20, 40), (1, 0)], "short_slot_mapping", sinks=sinks, padding=3)
+    yield _census([(1, 0)])
+
+
+def each_hazard(c: Capabilities) -> Iterator[Wish]:
+    homes = {"nan": "poison", "addresses": "addressing", "strides": "immutability"}
+    for name, hazard in HAZARDS.items():
+        property = "write" if name == "skipped_slots" else homes.get(hazard.kind, "visibility")
+        for seqs in ([(1, 70), (1, 35)], [(2, 70), (20, 55)]):
+            yield _wish(property, "keyed_census", seqs, name, kv_heads=2, padding=2)
+
+
+def precision(c: Capabilities) -> Iterator[Wish]:
+    """Enough outputs to measure a small error of scale, or of rounding direction."""
+    for dtype, inputs in itertools.product(vocabulary.DTYPES, vocabulary.DENSE_INPUTS):
+        for seqs in ([(32, 200)], [(1, 600), (1, 90), (1, 200)]):
+            yield _wish("accuracy", inputs, seqs, dtype=dtype, head_size=128, gqa_ratio=8)
+    for format in _fp8_formats(c):
+        yield _wish("accuracy", "peaked", [(32, 90)], kv_dtype=format, head_size=128, **_FP8)
+        for scales in ({}, _FP8):
+            yield _wish("write", "rounding_edges", [(200, 200)], kv_dtype=format, **scales)
+
+
+def extreme_values(c: Capabilities) -> Iterator[Wish]:
+    for inputs, seqs in itertools.product(vocabulary.EXTREME_INPUTS, ([(1, 600)], _MIXED)):
+        layer: Wish = {"near_cap": {"softcap": 30.0}, "loud_sinks": {"sinks": True, "kv_heads": 5}}
+        widest = {"head_size": 256, "scale": 1.0} if inputs.endswith("est_scores") else {}
+        yield _wish("extremes", inputs, seqs, **layer.get(inputs, widest))
+    yield _wish("extremes", "highest_scores", _MIXED, softcap=30.0)
+    yield _wish("extremes", "lowest_scores", _MIXED, softcap=30.0)
+    yield _wish("extremes", "small_values", _MIXED, dtype="bfloat16")
+
+
+EDGES = (
+    page_edges,
+    every_head_shape,
+    windows,
+    attention_types,
+    idle_rows,
+    each_hazard,
+    precision,
+    extreme_values,
+    large_batches,
+    long_contexts,
+)
+
+
+def edge_cases(
+    c: Capabilities, property: str, accepts: Callable[[Case], bool], seed: int
+) -> list[Case]:
+    wishes = [wish for edge in EDGES for wish in edge(c) if wish["property"] == property]
+    granted = (
+        next(filter(accepts, _ways(wish, c, seed + n)), None) for n, wish in enumerate(wishes)
+    )
+    return [case for case in granted if case]
+
+
+def _ways(wish: Wish, c: Capabilities, seed: int) -> Iterator[Case]:
+    """Cases that grant a wish, the closest first. Sizes may bend; features and hazards do not."""
+
+    def nearest(field: str, options: tuple[int, ...]) -> list[int]:
+        wanted = wish.get(field)
+        if wanted is None:
+            return list(options[:4])
+        exact = [wanted] if allows(getattr(c, f"{field}s"), wanted) else []
+        return [*exact, *sorted(options, key=lambda size: abs(size - wanted))[:3]]
+
+    def named(field: str, known: tuple[str, ...]) -> list[str]:
+        return [wish[field]] if field in wish else in_order(known, getattr(c, f"{field}s"))
+
+    choices: dict[str, list[Any]] = {
+        "attn_type": named("attn_type", vocabulary.ATTN_TYPES)[:1],
+        "kv_dtype": named("kv_dtype", vocabulary.KV_DTYPES),
+        "gqa_ratio": nearest("gqa_ratio", sizes.gqa_ratios(c)),
+        "head_size": nearest("head_size", sizes.head_sizes(c)),
+        "page_size": nearest("page_size", sizes.page_sizes(c)),
+        "dtype": named("dtype", vocabulary.DTYPES),
+    }
+    for values in itertools.product(*choices.values()):
+        case = Case(**{**wish, **dict(zip(choices, values, strict=True)), "seed": seed})
+        case = case.but(causal=case.causal and case.attn_type == "decoder")
+        if not case.paged:
+            case = case.but(kv_dtype="auto", k_scale=1.0, v_scale=1.0)
+        case = case.but(seqs=adapted(case.seqs, case, c))
+        if not case.tokens or not all(HAZARDS[name].applies(case) for name in case.hazards):
+            return
+        hazards = {*case.hazards, *["shuffled_pages"] * case.paged}
+        yield case.but(hazards=tuple(in_order(HAZARDS, hazards)))

@@ -1,0 +1,141 @@
+"""The same tokens, presented in another way, give the same answer.
+
+These compare runs with each other. Rounding may differ unless the backend declares `bitwise`.
+"""
+
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvgate.core.case import Case
+from kvgate.core.verdict import Failure
+from kvgate.properties.inputs import Inputs, Sequence
+from kvgate.properties.judges import Judgement, excess, hard_limit, name_row, worst_element
+from kvgate.properties.sizes import page_sizes
+from kvgate.properties.step import Step
+from kvgate.properties.subject import Inconclusive, Subject
+
+
+class _Answer(NamedTuple):
+    output: Tensor
+    truth: Tensor  # differs between runs only where an fp8 cache rounds a token in one of them
+    limit: Tensor
+
+
+def _answer(step: Step) -> _Answer:
+    return _Answer(step.output, step.expected.output, hard_limit(step.case, step.expected))
+
+
+def _joined(steps: list[Step]) -> _Answer:
+    return _Answer(*map(torch.cat, zip(*map(_answer, steps), strict=True)))
+
+
+def _rerun(first: Step, sequences: list[Sequence] | None = None, **changes: object) -> Step:
+    """The first step's numbers, or some of them, under a changed case."""
+    case = first.case.but(**changes)
+    if sequences is not None or "page_size" in changes:
+        case = case.but(hazards=tuple(h for h in case.hazards if h != "shared_prefix"))
+    if sequences is not None:
+        case = case.but(seqs=tuple((len(s.query), len(s.key)) for s in sequences))
+    if reason := case.contradiction() or first.subject.refusal(case):
+        raise Inconclusive(f"the second run is not possible: {reason}")
+    inputs = Inputs(sequences or first.inputs.sequences, first.inputs.options)
+    return Step(first.subject, case, inputs).run()
+
+
+def _compare(first: Step, others: list[Step], other: _Answer, how: str) -> Judgement:
+    case, one = first.case, _answer(first)
+    apart = (one.truth - other.truth).abs()
+    ratio = excess(one.output, other.output, one.limit + other.limit + apart)
+    code = "answer-changed"
+    result = Judgement([failure for step in (first, *others) for failure in step.failures])
+    result.margins["relation"] = float(ratio.max())
+    if ratio.max() <= 1 and case.property in first.capabilities.bitwise:
+        same_inputs = (apart <= 1e-9 * one.truth.abs() + 1e-13).all(-1, keepdim=True)
+        code, ratio = "bits-changed", 2.0 * ((one.output != other.output) & same_inputs)
+    if ratio.max() > 1:
+        row, at = worst_element(case, ratio)
+        values = f"{float(one.output[at]):.8g}, but {float(other.output[at]):.8g} {how}"
+        result.failures.append(Failure(code, f"{name_row(case, row)} gives {values}", row=row))
+    return result
+
+
+def repeats(subject: Subject, case: Case) -> Judgement:
+    first = Step(subject, case).run()
+    second = _rerun(first)
+    return _compare(first, [second], _answer(second), "on a second run")
+
+
+def ignores_placement(subject: Subject, case: Case) -> Judgement:
+    first = Step(subject, case).run()
+    second = _rerun(first, seed=case.seed + 1, hazards=tuple({*case.hazards, "shuffled_pages"}))
+    return _compare(first, [second], _answer(second), "in other pages")
+
+
+def ignores_page_size(subject: Subject, case: Case) -> Judgement:
+    others = (size for size in page_sizes(subject.capabilities) if size != case.page_size)
+    size = next((size for size in others if not subject.refusal(case.but(page_size=size))), None)
+    if size is None:
+        raise Inconclusive("no other page size is supported")
+    first = Step(subject, case).run()
+    second = _rerun(first, page_size=size)
+    return _compare(first, [second], _answer(second), f"with page size {size}")
+
+
+def ignores_neighbours(subject: Subject, case: Case) -> Judgement:
+    if len(case.seqs) == 1:
+        raise Inconclusive("the batch has one sequence")
+    first = Step(subject, case).run()
+    alone = [
+        _rerun(first, [sequence]) for sequence in first.inputs.sequences if len(sequence.query)
+    ]
+    return _compare(first, alone, _joined(alone), "in a batch of its own")
+
+
+def ignores_chunking(subject: Subject, case: Case) -> Judgement:
+    if not case.causal or not any(queries > 1 and keys for queries, keys in case.seqs):
+        raise Inconclusive("there is no causal prefill to cut")
+    first = Step(subject, case).run()
+    early, late = [], []
+    for query, key, value in first.inputs.sequences:
+        cut = len(query) // 2
+        end = max(0, len(key) - len(query) + cut)
+        if cut:
+            early.append(Sequence(query[:cut], key[:end], value[:end]))
+        if len(query):
+            late.append(Sequence(query[cut:], key, value))
+    chunks = [_rerun(first, early), _rerun(first, late)]
+    # The rows of both chunks, put back in the order of the whole.
+    starts = [0, *accumulate(queries for queries, _ in case.seqs)]
+    is_late = torch.ones(case.tokens, dtype=torch.bool)
+    for start, (queries, _) in zip(starts, case.seqs, strict=False):
+        is_late[start : start + queries // 2] = False
+    order = is_late.int().argsort(stable=True).argsort()
+    return _compare(first, chunks, _Answer(*(x[order] for x in _joined(chunks))), "in two chunks")
+
+
+def merges(subject: Subject, case: Case) -> Judgement:
+    """As cascade attention does: attend to two ranges of keys, and weigh them by their LSE."""
+    if case.features - {"softcap", "non_causal"} or any(q != 1 or n < 2 for q, n in case.seqs):
+        raise Inconclusive("only plain decodes of two keys or more can be split")
+    first = Step(subject, case).run()
+    cuts = [(sequence, len(sequence.key) // 3 + 1) for sequence in first.inputs.sequences]
+    halves = [
+        _rerun(first, [Sequence(q, k[:cut], v[:cut]) for (q, k, v), cut in cuts]),
+        _rerun(first, [Sequence(q, k[cut:], v[cut:]) for (q, k, v), cut in cuts]),
+    ]
+    weights = torch.stack([step.lse[..., None] for step in halves if step.lse is not None]).softmax(
+        0
+    )
+    true_weights = torch.stack([step.expected.lse for step in halves]).softmax(0)
+    output, truth, limit = map(torch.stack, zip(*map(_answer, halves), strict=True))
+    drift = torch.stack([step.expected.lse_limit for step in halves]).sum(0).expm1()
+    reweighed = drift * true_weights.prod(0) * (1 + drift) * (truth[0] - truth[1]).abs()
+    merged = _Answer(
+        (weights * output).sum(0),
+        (true_weights * truth).sum(0),
+        (true_weights * limit).sum(0) * (1 + drift) + reweighed,
+    )
+    return _compare(first, halves, merged, "when two ranges of its keys are merged by their LSE")

@@ -1,0 +1,36 @@
+"""Random numbers that are the same on every machine and library version.
+
+numpy guarantees the stream of raw bits, but not its distributions, so these are built from the
+bits by exact arithmetic. A longer draw begins with the shorter one, which steadies shrinking.
+"""
+
+import math
+import zlib
+
+import numpy as np
+
+
+class Stream:
+    def __init__(self, seed: int, name: str, index: int = 0) -> None:
+        self._bits = np.random.PCG64([seed, zlib.crc32(name.encode()), index])
+
+    def _raw(self, shape: tuple[int, ...]) -> np.ndarray:
+        return self._bits.random_raw(math.prod(shape)).reshape(shape)
+
+    def integers(self, below: int, *shape: int) -> np.ndarray:
+        return (self._raw(shape) >> np.uint64(1)).astype(np.int64) % below
+
+    def signs(self, *shape: int) -> np.ndarray:
+        return 1.0 - 2 * self.integers(2, *shape)
+
+    def uniform(self, *shape: int) -> np.ndarray:
+        return self.integers(2**32, *shape) / 2**32
+
+    def normal(self, *shape: int) -> np.ndarray:
+        """The sum of four uniforms: mean 0, variance 1, within +-3.5."""
+        parts = self._raw(shape).reshape(-1).view(np.uint16).astype(np.float32)
+        total = parts[0::4] + parts[1::4] + parts[2::4] + parts[3::4]
+        return ((total - np.float32(2 * 65535)) * np.float32(math.sqrt(3) / 65536)).reshape(shape)
+
+    def permutation(self, count: int) -> np.ndarray:
+        return np.argsort(self._raw((count,)), kind="stable")

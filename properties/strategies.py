@@ -1,0 +1,227 @@
+"""Hypothesis strategies for cases. They draw shapes and settings, never tensor elements.
+
+A layer is what a kernel is compiled for; a step is lengths, numbers and hazards for a layer.
+"""
+
+from collections.abc import Callable, Collection, Iterable
+from typing import NamedTuple, TypeVar
+
+from hypothesis import strategies as st
+
+from kvgate.core import vocabulary
+from kvgate.core.capabilities import Capabilities, Sizes, allows
+from kvgate.core.case import Case
+from kvgate.core.hazards import HAZARDS
+from kvgate.properties import sizes
+
+T = TypeVar("T")
+Seqs = tuple[tuple[int, int], ...]
+
+_TILES = (8, 16, 32, 64, 128, 256)
+_WINDOWS = (1, 2, 3, 5, 8, 16, 17, 31, 32, 33, 64, 100, 128, 257)
+_CACHE_SCALES = (1.0, 0.5, 0.037, 2.0, 0.3, 0.0625, 1.7, 0.0213)
+_MAX_POOL = 2**22  # elements; filling and watching more would dominate a case's time
+
+
+class Recipe(NamedTuple):
+    """What a property draws."""
+
+    cases: int  # in the quick profile
+    inputs: tuple[str, ...] = ("keyed_census", "randn")
+    needs: str | None = None  # a kind of hazard that every case has
+    suits: Callable[[Case], bool] = lambda layer: True
+    min_seqs: int = 1
+    min_queries: int = 1
+
+
+def _paged(layer: Case) -> bool:
+    return layer.paged
+
+
+RECIPES = {
+    "visibility": Recipe(260, vocabulary.CENSUS_INPUTS),
+    "needles": Recipe(70, ("needles",)),
+    "accuracy": Recipe(130, vocabulary.DENSE_INPUTS),
+    "extremes": Recipe(90, tuple(vocabulary.EXTREME_INPUTS)),
+    "poison": Recipe(120, ("census", "randn"), "nan"),
+    "addressing": Recipe(10, ("census",), "addresses", _paged),
+    "write": Recipe(130, ("randn", "rounding_edges"), suits=_paged),
+    "immutability": Recipe(40, ("randn",), "strides"),
+    "encoder": Recipe(30, suits=lambda layer: not layer.paged),
+    "reuse": Recipe(20, ("census",), min_seqs=2),
+    "repeat": Recipe(10, ("randn",)),
+    "placement": Recipe(10, suits=_paged),
+    "page_size": Recipe(12, suits=_paged),
+    "neighbours": Recipe(12, min_seqs=2),
+    "chunking": Recipe(14, suits=lambda layer: layer.causal, min_queries=2),
+    "split_merge": Recipe(
+        10, suits=lambda layer: layer.paged and layer.features <= {"softcap", "non_causal"}
+    ),
+}
+
+
+def in_order(known: Iterable[str], declared: Collection[str]) -> list[str]:
+    return [name for name in known if name in declared]
+
+
+def _pick(draw: st.DrawFn, options: Iterable[T]) -> T:
+    """Uniform, so that repeating an option gives it more weight."""
+    options = list(options)
+    return options[draw(st.integers(0, len(options) - 1))]
+
+
+def _sometimes(draw: st.DrawFn, one_in: int) -> bool:
+    return draw(st.integers(1, one_in)) == one_in
+
+
+def _size(draw: st.DrawFn, chosen: tuple[int, ...], declared: Sizes, universe: range) -> int:
+    if _sometimes(draw, 6):
+        others = (
+            declared
+            if isinstance(declared, tuple)
+            else [x for x in universe if allows(declared, x)]
+        )
+        return _pick(draw, others or chosen)
+    return _pick(draw, chosen)
+
+
+@st.composite
+def layers(draw: st.DrawFn, capabilities: Capabilities) -> Case:
+    c = capabilities
+    types = in_order(vocabulary.ATTN_TYPES, c.attn_types)
+    attn_type = _pick(draw, types + ["decoder"] * 6 * ("decoder" in types))
+    paged, cross = attn_type not in vocabulary.UNCACHED, attn_type == "encoder_decoder"
+    kv_dtypes = in_order(vocabulary.KV_DTYPES, c.kv_dtypes)
+    kv_dtypes += ["auto"] * ("auto" in kv_dtypes)
+    page_size = _size(draw, sizes.page_sizes(c), c.page_sizes, sizes.EVERY_PAGE)
+    head_size = _size(draw, sizes.head_sizes(c), c.head_sizes, sizes.EVERY_HEAD)
+    ratio = _size(draw, sizes.gqa_ratios(c), c.gqa_ratios, sizes.EVERY_RATIO)
+    light = page_size * head_size <= 2**14 and ratio <= 8
+
+    def on(feature: str) -> bool:
+        return feature in c.features and _sometimes(draw, 3)
+
+    windows = [*_WINDOWS, *([page_size, page_size + 1] if paged else [])]
+    return Case(
+        attn_type=attn_type,
+        dtype=_pick(draw, in_order(vocabulary.DTYPES, c.dtypes)),
+        kv_dtype=_pick(draw, kv_dtypes) if paged else "auto",
+        kv_heads=_pick(draw, (1, 2, 2, 3, 4) if light else (1, 2)),
+        gqa_ratio=ratio,
+        head_size=head_size,
+        page_size=page_size if paged else sizes.page_sizes(c)[0],
+        causal=attn_type == "decoder" and not on("non_causal"),
+        window=_pick(draw, windows) if not cross and on("window") else None,
+        softcap=_pick(draw, (30.0, 1.0, 5.0, 50.0)) if on("softcap") else None,
+        alibi=not cross and on("alibi"),
+        sinks=on("sinks"),
+    )
+
+
+def _length(draw: st.DrawFn, units: Iterable[int], small: int) -> int:
+    """Short, or next to a multiple of a page, a tile or the window, or anything."""
+    kind = draw(st.integers(0, 4))
+    if kind in (0, 4):
+        return draw(st.integers(1, small if kind == 0 else 12 * small))
+    return max(1, _pick(draw, units) * _pick(draw, (1, 1, 2, 3)) + _pick(draw, (1, 0, -1, 2)))
+
+
+def _sequence(draw: st.DrawFn, layer: Case, min_queries: int) -> tuple[int, int]:
+    units = [*_TILES, *[layer.page_size] * 4, *[layer.window or layer.page_size] * 2]
+    kind = _pick(draw, ("decode", "decode", "speculative", "prefill", "chunk"))
+    if kind == "decode":
+        queries = 1
+    elif kind == "speculative":
+        queries = draw(st.integers(2, 9))
+    else:
+        queries = _length(draw, [max(1, tile // layer.gqa_ratio) for tile in _TILES[1:5]], 6)
+    queries = max(queries, min_queries)
+    if kind == "prefill":
+        return queries, queries
+    # Either the whole length or the context before this step falls near an edge.
+    return queries, _length(draw, units, 24) + queries * (kind != "decode" and draw(st.booleans()))
+
+
+def adapted(seqs: Iterable[tuple[int, int]], layer: Case, capabilities: Capabilities) -> Seqs:
+    """The nearest lengths that mean something for this layer and backend."""
+    result = []
+    for queries, keys in seqs:
+        if not layer.paged:
+            queries = keys = min(queries if queries > 1 else keys, 300)
+        queries = min(queries, capabilities.max_query_len or queries)
+        if not layer.paged:
+            keys = queries
+        elif layer.attn_type == "decoder" and keys:
+            keys = max(keys, queries)
+        if keys or "no_empty_rows" not in capabilities.assumes:
+            result.append((queries, keys))
+    return tuple(result)
+
+
+def _affordable(case: Case, effort: int, recipe: Recipe) -> Case:
+    """Cut the costliest sequence down until the case is cheap, keeping the lengths' remainders."""
+    seqs = list(case.seqs)
+    while (cut := case.but(seqs=tuple(seqs))).effort > effort or cut.pool_elements > _MAX_POOL:
+        index = max(range(len(seqs)), key=lambda i: case.but(seqs=(seqs[i],)).effort)
+        queries, keys = seqs[index]
+        crowded = cut.pool_elements > _MAX_POOL and len(seqs) > recipe.min_seqs
+        if queries > max(3, recipe.min_queries) and not crowded:
+            fewer = queries // 2 + 1
+            seqs[index] = fewer, fewer if keys == queries else keys
+        elif sum(q > 0 < n for q, n in seqs) > recipe.min_seqs:
+            seqs.pop(index)
+        elif case.paged and keys > max(2 * case.page_size, 128):
+            seqs[index] = queries, keys - keys // 2 // case.page_size * case.page_size
+        else:
+            break
+    return case.but(seqs=tuple(seqs))
+
+
+def _hazards(draw: st.DrawFn, case: Case, capabilities: Capabilities, needs: str | None) -> Case:
+    usable = [n for n, h in HAZARDS.items() if h.applies(case) and not capabilities.waives(n)]
+    chosen = set()
+    # Each kind: one case in how many has it, and how many of its hazards at most.
+    for kind, (one_in, most) in {"table": (2, 2), "strides": (3, 3), "other": (2, 2)}.items():
+        if kind != needs and _sometimes(draw, one_in):
+            chosen |= _some(draw, usable, kind, most)
+    if needs:
+        chosen |= _some(draw, usable, needs, 1 if needs == "addresses" else 4)
+    if case.paged and not _sometimes(draw, 5):
+        chosen.add("shuffled_pages")
+    return case.but(hazards=tuple(in_order(HAZARDS, chosen)))
+
+
+def _some(draw: st.DrawFn, usable: list[str], kind: str, most: int) -> set[str]:
+    names = [name for name in usable if HAZARDS[name].kind == kind]
+    return {_pick(draw, names) for _ in range(most)} if names else set()
+
+
+@st.composite
+def steps(
+    draw: st.DrawFn, layer: Case, capabilities: Capabilities, property: str, effort: int
+) -> Case:
+    """A case of `property` for this layer, costing at most about `effort`."""
+    recipe = RECIPES[property]
+    count = max(recipe.min_seqs, _pick(draw, (1, 1, 2, 2, 3, 4, 6)))
+    seqs = [_sequence(draw, layer, recipe.min_queries) for _ in range(count)]
+    if property == "split_merge":
+        seqs = [(1, max(keys, 2)) for _, keys in seqs]
+    elif _sometimes(draw, 4):
+        idle = _pick(draw, [(1, 0), (0, 0), (0, seqs[0][1]), (1, 0), (2, 0)])
+        seqs.insert(draw(st.integers(0, len(seqs))), idle)
+
+    unusable = {"near_cap": not layer.softcap, "loud_sinks": not layer.sinks}
+    case = layer.but(
+        property=property,
+        inputs=_pick(draw, [name for name in recipe.inputs if not unusable.get(name)]),
+        scale=_pick(draw, (None, None, 1.0, 0.05, 0.3)),
+        k_scale=_pick(draw, _CACHE_SCALES) if layer.fp8 else 1.0,
+        v_scale=_pick(draw, _CACHE_SCALES) if layer.fp8 else 1.0,
+        seqs=adapted(seqs, layer, capabilities),
+        padding=_pick(draw, (0, 0, 1, 3, 17)),
+        cached=layer.attn_type == "encoder_decoder" and property != "write" and draw(st.booleans()),
+        seed=draw(st.integers(0, 2**16)),
+    )
+    # A write runs no attention, so its lengths cost little.
+    case = _affordable(case, effort * (20 if property == "write" else 1), recipe)
+    return _hazards(draw, case, capabilities, recipe.needs)

@@ -1,0 +1,77 @@
+"""How the hazards lay tensors out. Each function gives the views of one or more allocations.
+
+Gaps are multiples of 16 elements, which keeps the alignment that vector loads rely on.
+"""
+
+import math
+
+import torch
+
+from kvgate.core.case import Case
+from kvgate.properties.buffers import View, laid_out
+from kvgate.properties.placement import Placement
+from kvgate.reference import layouts
+
+_GAP = 16
+Allocation = dict[str, View]
+
+
+def activations(case: Case, new_rows: int) -> list[Allocation]:
+    """Query, key, value and output."""
+    hazards, size = case.hazards, case.head_size
+    shape = case.tokens + case.padding, case.heads, size
+    query = laid_out(shape, gap=_GAP * ("strided_query" in hazards))
+    output = {"output": laid_out(shape, gap=2 * _GAP * ("strided_output" in hazards))}
+    if case.cached:
+        return [{"query": query}, output]
+    swap = (0, 1) if "head_major_rows" in hazards else (0, 0)
+    key = laid_out((new_rows, case.kv_heads, size), gap=_GAP * ("head_gaps" in hazards), swap=swap)
+    value = _spread(key, 0) if "uneven_kv" in hazards and swap == (0, 0) else key
+    views = {"query": query, "key": key, "value": value}
+    if "fused_qkv" in hazards and case.attn_type != "encoder_decoder" and swap == (0, 0):
+        return [_side_by_side(views), output]
+    return [*({name: view} for name, view in views.items()), output]
+
+
+def caches(case: Case, placement: Placement, layout: str) -> list[Allocation]:
+    hazards, dtype = case.hazards, getattr(torch, case.cache_dtype)
+    sizes = placement.pool, case.page_size, case.kv_heads, case.head_size
+    plain = layout in ("nhd", "hnd")  # the other layouts fix the strides within a head
+
+    def view(part: layouts.Part) -> View:
+        shape = layouts.shape(layout, part, dtype, *sizes)
+        swap = (1, 2) if plain and "head_major_cache" in hazards else (0, 0)
+        result = laid_out(shape, gap=_GAP * (plain and "padded_cache" in hazards), swap=swap)
+        if "padded_cache" in hazards:
+            result = _spread(result, 0)
+        if part == "value" and "uneven_kv" in hazards:
+            result = _spread(laid_out(shape, gap=2 * _GAP * plain), 0)
+        return result
+
+    views = {"key_cache": view("key"), "value_cache": view("value")}
+    if (
+        "huge_pool" in hazards or "high_pages" in hazards
+    ):  # gaps would multiply an already huge pool
+        parts: tuple[layouts.Part, ...] = ("key", "value")
+        return [{f"{p}_cache": laid_out(layouts.shape(layout, p, dtype, *sizes))} for p in parts]
+    if "far_strides" in hazards:
+        return [_side_by_side(views, math.ceil(2**31 / int(placement.present[1]) / 256) * 256)]
+    if "interleaved_kv" in hazards:
+        return [_side_by_side(views)]
+    return [{name: view} for name, view in views.items()]
+
+
+def _spread(view: View, axis: int) -> View:
+    strides = list(view.strides)
+    strides[axis] += _GAP
+    return view._replace(strides=tuple(strides))
+
+
+def _side_by_side(views: Allocation, at_least: int = 0) -> Allocation:
+    """One allocation, in which each token or page of the first is followed by that of the next."""
+    stride = max(at_least, sum(view.strides[0] for view in views.values()))
+    joined, offset = {}, 0
+    for name, view in views.items():
+        joined[name] = View(view.shape, (stride, *view.strides[1:]), offset)
+        offset += view.strides[0]
+    return joined

@@ -1,0 +1,97 @@
+"""The backend under test, called under a clock, with whatever it raises turned into a failure."""
+
+import resource
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kvgate.core import errors
+from kvgate.core.backend import Backend
+from kvgate.core.capabilities import Capabilities
+from kvgate.core.case import Case
+from kvgate.core.verdict import Failure
+
+_HUGE_POOL_ALLOWANCE = 2**30  # bytes that a backend may allocate beside a huge pool
+_NO_GPU = ("not compiled with CUDA", "no NVIDIA driver", "0 active drivers", "No CUDA GPUs")
+
+
+class Stopped(Exception):
+    """The backend raised, or the sanitizer stopped it."""
+
+    def __init__(self, failure: Failure, earlier: Iterable[Failure] = ()) -> None:
+        self.failure, self.earlier = failure, earlier
+
+
+class Inconclusive(Exception):
+    """The case could not tell a sound kernel from a faulty one."""
+
+
+@dataclass(frozen=True)
+class Subject:
+    backend: Backend
+    capabilities: Capabilities  # the backend's, less its assumptions in a strict run
+    device: str = "cpu"
+    clock: Callable[[Case], AbstractContextManager[None]] = lambda case: nullcontext()
+
+    def refusal(self, case: Case) -> str | None:
+        reasons = self.capabilities.reasons_against(case)
+        return reasons[0] if reasons else self.backend.unsupported(case) or None
+
+    def call(self, case: Case, function: Callable[[], Any]) -> Any:
+        huge = "huge_pool" in case.hazards or "high_pages" in case.hazards
+        try:
+            with self.clock(case), _allowance(huge and self.device == "cpu"):
+                result = function()
+                if self.device != "cpu":
+                    torch.cuda.synchronize()
+                return result
+        except errors.CannotRun:
+            raise
+        except ModuleNotFoundError as error:
+            raise errors.CannotRun(f"the target needs a module that is missing: {error}") from None
+        except errors.Violation as error:
+            raise Stopped(Failure(error.code, error.message, error.location)) from None
+        except (Exception, SystemExit) as error:
+            text = str(error).strip()
+            if huge and (
+                isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate" in text
+            ):
+                raise Inconclusive("the target copies the whole pool, which is too large") from None
+            if self.device == "cpu" and any(phrase in text for phrase in _NO_GPU):
+                raise errors.CannotRun(f"the target needs a GPU: {text}") from None
+            raise Stopped(_raised(error)) from None
+
+
+def _raised(error: BaseException) -> Failure:
+    frames = list(traceback.walk_tb(error.__traceback__))
+    location = [errors.place(*at) for at in frames if not errors.is_library(at[0])][-1]
+    lines = [line for line in str(error).splitlines() if line.strip()]
+    # A CUDA error surfaces at some later call, so its line says nothing.
+    if "CUDA error" in str(error) or "[CUDA]" in str(error):
+        location, lines = "", lines[:1]
+    text = "\n".join(lines[-12:])[-2000:]
+    return Failure("raised", f"{type(error).__name__}: {text}".removesuffix(": "), location)
+
+
+@contextmanager
+def _allowance(limited: bool) -> Iterator[None]:
+    """Make a copy of a huge pool fail at once, instead of exhausting the machine."""
+    if not limited or sys.platform != "linux":
+        yield
+        return
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    used = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
+    limit = used + _HUGE_POOL_ALLOWANCE
+    resource.setrlimit(
+        resource.RLIMIT_DATA, (limit if before[1] < 0 else min(limit, before[1]), before[1])
+    )
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)

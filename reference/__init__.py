@@ -1,0 +1,1 @@
+"""The oracle: what a cache write and paged attention mean, in float64 PyTorch."""

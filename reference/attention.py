@@ -1,0 +1,116 @@
+"""Attention: the formula for one sequence, then the loop over a batch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvgate.reference.cache import Cache, slots_of
+from kvgate.reference.masks import positions, visible
+
+SCORES_AT_ONCE = 2**22  # bounds memory: a float64 score matrix of this size takes 32 MiB
+
+
+@dataclass(frozen=True)
+class Options:
+    scale: float
+    causal: bool = True
+    window: int | None = None
+    softcap: float | None = None
+    alibi_slopes: Tensor | None = None  # [heads]
+    sinks: Tensor | None = None  # [heads]
+
+    def for_heads(self, heads: slice) -> "Options":
+        slopes, sinks = (x if x is None else x[heads] for x in (self.alibi_slopes, self.sinks))
+        return replace(self, alibi_slopes=slopes, sinks=sinks)
+
+
+class Attention(NamedTuple):
+    output: Tensor  # [queries, heads, head_size]
+    lse: Tensor  # [queries, heads]
+    logits: Tensor  # [queries, heads, keys], -inf where masked
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, pos: Tensor, options: Options) -> Attention:
+    """Queries [queries, heads, d] at positions `pos` over one sequence's [keys, kv_heads, d]."""
+    groups = (key.shape[1], query.shape[1] // key.shape[1])  # head h reads KV head h // ratio
+    key_pos = torch.arange(len(key), device=key.device)
+
+    dots = torch.einsum("qhgd,khd->qhgk", query.double().unflatten(1, groups), key.double())
+    logits = options.scale * dots.flatten(1, 2)
+    if options.softcap is not None:
+        logits = options.softcap * torch.tanh(logits / options.softcap)
+    if options.alibi_slopes is not None:
+        distance = (pos[:, None, None] - key_pos).abs()
+        logits = logits - options.alibi_slopes.double()[:, None] * distance
+    mask = visible(pos, key_pos, causal=options.causal, window=options.window)
+    logits = logits.masked_fill(~mask[:, None], -torch.inf)
+
+    lse = logits.logsumexp(-1)
+    if options.sinks is not None:  # one more logit, whose value is zero
+        lse = torch.logaddexp(lse, options.sinks.double())
+    weights = torch.where(mask[:, None], (logits - lse[..., None]).exp(), 0)
+
+    # A key that no query reads may hold NaN, which a zero weight would not cancel.
+    value = torch.where(mask.any(0)[:, None, None], value.double(), 0)
+    output = torch.einsum("qhgk,khd->qhgd", weights.unflatten(1, groups), value)
+    return Attention(output.flatten(1, 2), lse, logits)
+
+
+def paged_attention(
+    query: Tensor,
+    keys: Cache,
+    values: Cache,
+    block_table: Tensor,
+    query_start_loc: Tensor,
+    seq_lens: Tensor,
+    options: Options,
+) -> tuple[Tensor, Tensor]:
+    """Output and LSE of decoder or cross-attention over a cache that already holds this step."""
+
+    def tokens(seq: int, head: slice) -> tuple[Tensor, Tensor]:
+        slots = slots_of(block_table[seq], int(seq_lens[seq]), keys.page_size)
+        return keys.read(slots, head), values.read(slots, head)
+
+    return _over_batch(query, query_start_loc, keys.cells.shape[3], tokens, options)
+
+
+def unpaged_attention(
+    query: Tensor, key: Tensor, value: Tensor, query_start_loc: Tensor, options: Options
+) -> tuple[Tensor, Tensor]:
+    """Output and LSE of encoder attention: each sequence reads its own rows of key and value."""
+
+    def tokens(seq: int, head: slice) -> tuple[Tensor, Tensor]:
+        start, end = query_start_loc[seq : seq + 2].tolist()
+        return key[start:end, head], value[start:end, head]
+
+    return _over_batch(query, query_start_loc, key.shape[1], tokens, options)
+
+
+def _over_batch(
+    query: Tensor,
+    query_start_loc: Tensor,
+    kv_heads: int,
+    tokens: Callable[[int, slice], tuple[Tensor, Tensor]],
+    options: Options,
+) -> tuple[Tensor, Tensor]:
+    """One KV head and a few queries at a time. Padding rows get output 0 and LSE -inf."""
+    ratio = query.shape[1] // kv_heads
+    output = query.new_zeros(query.shape, dtype=torch.float64)
+    lse = query.new_full(query.shape[:2], -torch.inf, dtype=torch.float64)
+    for seq, (start, end) in enumerate(pairwise(query_start_loc.tolist())):
+        for kv_head in range(kv_heads):
+            heads = slice(kv_head * ratio, (kv_head + 1) * ratio)
+            key, value = tokens(seq, slice(kv_head, kv_head + 1))
+            pos = positions(end - start, len(key), query.device)
+            step = max(1, SCORES_AT_ONCE // max(1, ratio * len(key)))
+            for first in range(0, end - start, step):
+                at = slice(start + first, min(start + first + step, end)), heads
+                result = attend(
+                    query[at], key, value, pos[first : first + step], options.for_heads(heads)
+                )
+                output[at], lse[at] = result.output, result.lse
+    return output, lse
