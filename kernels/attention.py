@@ -123,7 +123,7 @@ def paged_attention(
         )
         if len(merges):
             grid = len(merges), shape.kv_heads, min(live_rows, 16)
-            merge[grid](merges, partials, results, spec)
+            merge[grid](merges, partials, results, spec, PARTS=32 if parts > 16 else 8)
     return output
 
 

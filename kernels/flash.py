@@ -67,8 +67,9 @@ def attend(
     row = first_row + tl.arange(0, SPEC.rows)
     token, head = first_token + row // SPEC.ratio, kv_head * SPEC.ratio + row % SPEC.ratio
     channel = tl.arange(0, SPEC.channels)[None, :]
-    live = (row < rows)[:, None] & (channel < SPEC.head_size)
-    q = tl.load(row_at(queries, token, head)[:, None] + channel, mask=live, other=0.0)
+    live = row < rows
+    at = row_at(queries, token, head)[:, None] + channel
+    q = tl.load(at, mask=live[:, None] & (channel < SPEC.head_size), other=0.0)
     q, gain = _prepare(q, scoring, SPEC, FORMAT)
 
     # Key tiles in [inner_start, inner_end) are wholly visible to every row and need no mask.
@@ -105,14 +106,12 @@ def attend(
         )
 
     if partial < 0:
-        finish(acc, peak, total, token, head, row < rows, results, SPEC)
+        finish(acc, peak, total, token, head, live, results, SPEC)
     else:
         index = (partial * SPEC.kv_heads + kv_head) * SPEC.rows + tl.arange(0, SPEC.rows)
-        tl.store(
-            partials.acc + index[:, None] * SPEC.channels + channel, acc, (row < rows)[:, None]
-        )
-        tl.store(partials.stats + index * 2, peak, row < rows)
-        tl.store(partials.stats + index * 2 + 1, total, row < rows)
+        tl.store(partials.acc + index[:, None] * SPEC.channels + channel, acc, mask=live[:, None])
+        tl.store(partials.stats + index * 2, peak)
+        tl.store(partials.stats + index * 2 + 1, total)
 
 
 @triton.jit
@@ -143,7 +142,7 @@ def _pages(start, where, source, SPEC: tl.constexpr):
     if SPEC.page_size == 0:
         page = first_token + start + tl.arange(0, SPEC.keys)
     else:  # past the end, repeat the last page: the table may have no further column
-        key = tl.minimum(_runs(start, SPEC), (key_end - 1).to(tl.uint32))
+        key = tl.minimum(_runs(start, SPEC), key_end - 1)
         page = tl.load(source.block_table + table_row + key // SPEC.page_size, key_end > 0, other=0)
     return page
 

@@ -9,7 +9,6 @@ from kvgate.kernels.addressing import row_at
 from kvgate.kernels.schedule import RECORD
 
 LOG2E = tl.constexpr(1.4426950408889634)
-_PARTS = tl.constexpr(32)  # merged at once
 
 
 class Partials(NamedTuple):
@@ -51,7 +50,8 @@ def finish(acc, peak, total, token, head, live, results, SPEC: tl.constexpr):
 
 
 @triton.jit
-def merge(merges, partials, results, SPEC: tl.constexpr):
+def merge(merges, partials, results, SPEC: tl.constexpr, PARTS: tl.constexpr):
+    """Each program takes some rows of one split tile, PARTS partial results at a time."""
     record, kv_head = merges + tl.program_id(0) * RECORD, tl.program_id(1)
     first_token, rows, first_row = tl.load(record), tl.load(record + 1), tl.load(record + 2)
     first_partial, parts = tl.load(record + 3), tl.load(record + 4)
@@ -65,8 +65,8 @@ def merge(merges, partials, results, SPEC: tl.constexpr):
         acc = tl.full([1, SPEC.channels], 0.0, tl.float32)
         peak = tl.full([1], float("-inf"), tl.float32)
         total = tl.full([1], 0.0, tl.float32)
-        for start in range(0, parts, _PARTS):
-            part = start + tl.arange(0, _PARTS)
+        for start in range(0, parts, PARTS):
+            part = start + tl.arange(0, PARTS)
             exists = part < parts
             index = ((first_partial + part) * SPEC.kv_heads + kv_head) * SPEC.rows + tile_row
             peaks = tl.load(partials.stats + index * 2, mask=exists, other=float("-inf"))
@@ -80,6 +80,6 @@ def merge(merges, partials, results, SPEC: tl.constexpr):
             acc = acc * decay[:, None] + tl.sum(accs * weights[:, None], 0)[None, :]
             total = total * decay + tl.sum(totals * weights, 0)
             peak = new_peak
-        row = first_row + tile_row + tl.arange(0, 1)
+        row = tl.full([1], first_row + tile_row, tl.int32)
         token, head = first_token + row // SPEC.ratio, kv_head * SPEC.ratio + row % SPEC.ratio
-        finish(acc, peak, total, token, head, row < rows, results, SPEC)
+        finish(acc, peak, total, token, head, tl.full([1], 1, tl.int1), results, SPEC)

@@ -15,6 +15,7 @@ from kvgate.core.gate import gated
 from kvgate.core.vocabulary import PROPERTIES
 
 if TYPE_CHECKING:
+    from kvgate.runner.pool import Pool
     from kvgate.runner.result import Result
 
 _POOL: pytest.StashKey[Pool] = pytest.StashKey()

@@ -34,6 +34,15 @@ def _fp8_formats(c: Capabilities) -> list[str]:
     return in_order(vocabulary.KV_DTYPES[1:], c.kv_dtypes)
 
 
+def split_keys(c: Capabilities) -> Iterator[Wish]:
+    """Just long enough that a kernel may split the keys, beside sequences that it will not."""
+    grouped: Wish = {"kv_heads": 2, "gqa_ratio": 3}
+    yield _wish("visibility", "keyed_census", [(1, 1100), (3, 600), (1, 9), (1, 0)], **grouped)
+    yield _wish("accuracy", "peaked", [(1, 30), (50, 1100)], gqa_ratio=3)
+    yield _wish("extremes", "high_scores", [(1, 3000)])
+    yield _wish("needles", "needles", [(2, 1500)], window=700, **grouped)
+
+
 def page_edges(c: Capabilities) -> Iterator[Wish]:
     for page in sizes.page_sizes(c)[: None if isinstance(c.page_sizes, tuple) else 6]:
         layer: Wish = {"page_size": page, "kv_heads": 2}
@@ -80,6 +89,9 @@ def large_batches(c: Capabilities) -> Iterator[Wish]:
 def windows(c: Capabilities) -> Iterator[Wish]:
     for window, causal in itertools.product((1, 2, 33), (True, False)):
         yield _census([(3, 3), (1, 300), (70, 200)], window=window, causal=causal)
+    for causal in (True, False):  # wide enough to hold whole tiles of keys and of queries
+        yield _census([(150, 450), (3, 600)], window=257, causal=causal)
+        yield _census([(20, 290), (1, 300)], window=100, causal=causal, gqa_ratio=2)
     for hazard in ("nan_expired", "stale_ids", "null_page"):
         yield _wish(
             "poison", "census", [(1, 18), (1, 300), (5, 100)], hazard, "nan_output", window=2
@@ -101,15 +113,16 @@ def idle_rows(c: Capabilities) -> Iterator[Wish]:
     for sinks in (False, True):
         yield _census([(1, 700), (1, 0), (0, 9), (1, 5), (1, 0)], sinks=sinks, padding=3)
         yield _census([(0, 0), (20, 40), (1, 0)], "short_slot_mapping", sinks=sinks, padding=3)
-    yield _census([(1, 0)])
+    yield _census([(1, 0)], "tight_table")
 
 
 def each_hazard(c: Capabilities) -> Iterator[Wish]:
     homes = {"nan": "poison", "addresses": "addressing", "strides": "immutability"}
     for name, hazard in HAZARDS.items():
         property = "write" if name == "skipped_slots" else homes.get(hazard.kind, "visibility")
-        for seqs in ([(1, 70), (1, 35)], [(2, 70), (20, 55)]):
-            yield _wish(property, "keyed_census", seqs, name, kv_heads=2, padding=2)
+        for seqs, page in (([(1, 70), (1, 32)], 16), ([(2, 70), (20, 55)], 7)):
+            shape: Wish = {"kv_heads": 3, "page_size": page, "padding": 2 * (name != "far_tokens")}
+            yield _wish(property, "keyed_census", seqs, name, **shape)
 
 
 def precision(c: Capabilities) -> Iterator[Wish]:
@@ -134,6 +147,7 @@ def extreme_values(c: Capabilities) -> Iterator[Wish]:
 
 
 EDGES = (
+    split_keys,
     page_edges,
     every_head_shape,
     windows,

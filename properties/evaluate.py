@@ -67,6 +67,6 @@ def room_for(case: Case, device: str) -> Iterator[None]:
         try:
             yield
         except torch.OutOfMemoryError:
-            raise Inconclusive("the GPU has no room for a pool of 2^31 elements") from None
+            raise Inconclusive("the GPU has no room for offsets past 2^31") from None
         finally:
             torch.cuda.empty_cache()

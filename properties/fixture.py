@@ -50,6 +50,13 @@ class Fixture:
         self.buffers.append(Buffer(views, fill, self.device, spans))
         self.tensors |= self.buffers[-1].tensors
 
+    def _spaced(
+        self, allocations: list[strides.Allocation], axes: dict[str, int]
+    ) -> list[tuple[strides.Allocation, list[tuple[int, int]] | None]]:
+        for hazard in axes.keys() & self.case.hazards:
+            return [strides.flung(allocations, axes[hazard])]
+        return [(views, None) for views in allocations]
+
     def _add(self, name: str, content: Tensor, fill: float, gap: int = 0) -> None:
         view = laid_out(tuple(content.shape), gap=gap)
         self._allocate({name: view}, torch.tensor(fill, dtype=content.dtype))
@@ -70,12 +77,14 @@ class Fixture:
         counts = [n if case.attn_type == "encoder_decoder" else q for q, n in case.seqs]
         self.first_rows = [0, *accumulate(0 if case.cached else count for count in counts)]
         rows = 0 if case.cached else self.first_rows[-1] + case.padding
-        for views in strides.activations(case, rows):
+        *sources, output = strides.activations(case, rows)
+        axes = {"far_tokens": 0, "far_heads": 1}
+        for views, spans in [*self._spaced(sources, axes), *self._spaced([output], axes)]:
             if "output" in views:
                 fill = torch.nan if "nan_output" in case.hazards else OUTPUT_POISON
             else:
                 fill = self._poison("padding", "key" if [*views] == ["key"] else "value")
-            self._allocate(views, torch.tensor(fill, dtype=dtype))
+            self._allocate(views, torch.tensor(fill, dtype=dtype), spans)
         self.tensors["query"][: case.tokens] = torch.cat([s.query for s in self.inputs.sequences])
 
         self.slot_mapping = torch.full((rows,), -1)
@@ -109,11 +118,12 @@ class Fixture:
         def code(region: str, part: Part) -> Tensor:
             return fp8.quantize(torch.tensor(self._poison(region, part)), dtype, self.scales[part])
 
-        for views in strides.caches(case, placement, layout):
+        axes = {"far_slots": 1, "far_heads": 2} if layout == "nhd" else {}
+        for views, spans in self._spaced(strides.caches(case, placement, layout), axes):
             # Between K and V the gaps take the smaller poison, which is in range for both.
             parts = [part for part in PARTS if f"{part}_cache" in views]
             fill = min((code("padding", part) for part in parts), key=lambda x: float(x.float()))
-            self._allocate(views, fill, self._spans(views))
+            self._allocate(views, fill, spans or self._spans(views))
         row = case.kv_heads, case.head_size
         for part in PARTS:
             cache = Cache.of(self.tensors[f"{part}_cache"], part, self.scales[part], layout)

@@ -75,7 +75,7 @@ def _first_page(case: Case, count: int) -> int:
     if "high_pages" in case.hazards:
         return 2**16
     if "far_strides" in case.hazards:
-        return 4 * count  # so that the pool spans little more than the 2^31 elements it must
+        return 4 * count  # so that the pool spans little more than the 2^32 elements it must
     return int("null_page" in case.hazards)
 
 

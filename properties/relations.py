@@ -47,13 +47,13 @@ def _rerun(first: Step, sequences: list[Sequence] | None = None, **changes: obje
 
 def _compare(first: Step, others: list[Step], other: _Answer, how: str) -> Judgement:
     case, one = first.case, _answer(first)
-    apart = (one.truth - other.truth).abs()
-    ratio = excess(one.output, other.output, one.limit + other.limit + apart)
+    apart = one.truth - other.truth
+    ratio = excess(one.output, other.output + apart, one.limit + other.limit)
     code = "answer-changed"
     result = Judgement([failure for step in (first, *others) for failure in step.failures])
     result.margins["relation"] = float(ratio.max())
     if ratio.max() <= 1 and case.property in first.capabilities.bitwise:
-        same_inputs = (apart <= 1e-9 * one.truth.abs() + 1e-13).all(-1, keepdim=True)
+        same_inputs = (apart.abs() <= 1e-9 * one.truth.abs() + 1e-13).all(-1, keepdim=True)
         code, ratio = "bits-changed", 2.0 * ((one.output != other.output) & same_inputs)
     if ratio.max() > 1:
         row, at = worst_element(case, ratio)

@@ -35,6 +35,7 @@ class Step:
         mapping = self.fixture.slot_mapping
         self.live_rows = (mapping >= 0).nonzero()[:, 0]
         self._slots = mapping[self.live_rows].to(subject.device)
+        self.previous: dict[Part, Tensor] = {}  # what the live rows' slots held before the write
         self.written: dict[Part, Tensor] = {}  # the codes that the backend wrote for the live rows
         self._held: dict[Part, Tensor] = {}  # those, with any wrong ones put right
 
@@ -71,7 +72,7 @@ class Step:
         """What may change is put back afterwards, so that any difference left is a fault."""
         fixture = self.fixture
         caches = fixture.caches if writes else {}
-        previous = {part: cache.stored(self._slots) for part, cache in caches.items()}
+        self.previous |= {part: cache.stored(self._slots) for part, cache in caches.items()}
         blank = fixture.tensors["output"].clone()
         for buffer in fixture.buffers:
             buffer.remember()
@@ -84,7 +85,7 @@ class Step:
             fixture.tensors["output"].copy_(blank)
         for part, cache in caches.items():
             self.written[part] = cache.stored(self._slots).cpu()
-            cache.store(self._slots, previous[part])
+            cache.store(self._slots, self.previous[part])
         changes = [change for buffer in fixture.buffers if (change := buffer.undo_change())]
         self.failures += [self._blame(phase, change, writes) for change in changes]
         for part, cache in caches.items():

@@ -49,16 +49,29 @@ def caches(case: Case, placement: Placement, layout: str) -> list[Allocation]:
         return result
 
     views = {"key_cache": view("key"), "value_cache": view("value")}
-    if (
-        "huge_pool" in hazards or "high_pages" in hazards
-    ):  # gaps would multiply an already huge pool
+    # Gaps would multiply an already huge pool.
+    if "huge_pool" in hazards or "high_pages" in hazards:
         parts: tuple[layouts.Part, ...] = ("key", "value")
         return [{f"{p}_cache": laid_out(layouts.shape(layout, p, dtype, *sizes))} for p in parts]
     if "far_strides" in hazards:
-        return [_side_by_side(views, math.ceil(2**31 / int(placement.present[1]) / 256) * 256)]
+        return [_side_by_side(views, math.ceil(2**32 / int(placement.present[1]) / 256) * 256)]
     if "interleaved_kv" in hazards:
         return [_side_by_side(views)]
     return [{name: view} for name, view in views.items()]
+
+
+def flung(allocations: list[Allocation], axis: int) -> tuple[Allocation, list[tuple[int, int]]]:
+    """One allocation in which the last index of `axis` is 2^31 elements out, and its used spans."""
+    shapes = {name: view.shape for views in allocations for name, view in views.items()}
+    size = max(shape[axis] for shape in shapes.values())
+    # Past 2^32 an unsigned offset wraps too. That is 8 GiB on a GPU, so only one tensor goes as far.
+    reach = 2**32 if axis == 1 and "key_cache" in shapes else 2**31
+    stride, joined, used = math.ceil(reach / (size - 1) / 256) * 256, {}, 0
+    for name, shape in shapes.items():
+        slab = laid_out((*shape[:axis], 1, *shape[axis + 1 :]))
+        joined[name] = View(shape, (*slab.strides[:axis], stride, *slab.strides[axis + 1 :]), used)
+        used += math.ceil(slab.end / _GAP) * _GAP
+    return joined, [(index * stride, index * stride + used) for index in range(size)]
 
 
 def _spread(view: View, axis: int) -> View:

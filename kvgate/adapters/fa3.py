@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvgate import Backend, Batch, Capabilities
+from kvgate import Backend, Batch, Capabilities, Case
 from kvgate.adapters import vllm_source
 from kvgate.core import vocabulary
 from kvgate.core.errors import CannotRun
@@ -30,10 +30,15 @@ class FlashAttention3(Backend):
         torch.ops.load_library(str(library))
         self.ops = torch.ops._vllm_fa3_C
 
+    def unsupported(self, case: Case) -> str | None:
+        return (
+            "FlashAttention 3 takes sinks for at most 64 heads"
+            if case.sinks and case.heads > 64
+            else None
+        )
+
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        lse = self.call("fwd", self.arguments(batch))[1].T
-        # FlashAttention marks a row without keys by an LSE of either infinity.
-        return batch.output, lse.masked_fill(lse == torch.inf, -torch.inf)
+        return batch.output, self.call("fwd", self.arguments(batch))[1].T
 
     def call(self, name: str, arguments: dict[str, Any]) -> Any:
         """Optional tensors have no defaults in the operator's schema, so fill in None."""

@@ -14,7 +14,7 @@ class Triton(Backend):
         attn_types=vocabulary.ATTN_TYPES,
         dtypes=vocabulary.DTYPES,
         kv_dtypes=vocabulary.KV_DTYPES,
-        features={"window", "softcap", "alibi", "sinks", "non_causal", "lse", "cuda_graph"},
+        features=vocabulary.FEATURES,
         bitwise={"repeat", "placement"},
     )
 

@@ -57,8 +57,8 @@ def _ours(b: Batch) -> Iterator[Setting]:
     }
     plan = partial(plan_attention, b.query, keys, b.query_start_loc, lengths, **mask)
     tensors = b.query, keys, values, table, b.query_start_loc, lengths
-    rest = mask | {"k_scale": b.k_scale, "v_scale": b.v_scale, "output": b.output, "plan": plan()}
-    yield Setting("", lambda: paged_attention(*tensors, **rest), plan=plan)
+    rest: dict[str, Any] = {"k_scale": b.k_scale, "v_scale": b.v_scale, "plan": plan(), **mask}
+    yield Setting("", lambda: paged_attention(*tensors, output=b.output, **rest), plan=plan)
 
 
 def _vllm(backend: VllmTriton, b: Batch) -> Iterator[Setting]:

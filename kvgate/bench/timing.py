@@ -41,8 +41,9 @@ def microseconds(function: Callable[[], object]) -> float:
 def limits() -> Limits:
     data, other = torch.randn(2**29, device="cuda"), torch.empty(2**29, device="cuda")
     matrix = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
+    # A captured copy_ would run on the copy engine, which is slower than a kernel.
     return Limits(
         read=1e6 * data.nbytes / microseconds(data.sum),
-        copy=2e6 * data.nbytes / microseconds(lambda: other.copy_(data)),
+        copy=2e6 * data.nbytes / microseconds(lambda: torch.neg(data, out=other)),
         matmul=2e6 * 8192**3 / microseconds(lambda: matrix @ matrix),
     )

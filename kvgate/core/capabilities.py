@@ -98,12 +98,18 @@ class Capabilities:
         if case.has_empty_rows and "no_empty_rows" in self.assumes:
             reasons.append("empty rows are assumed away by no_empty_rows")
         reasons += [
-            f"the hazard {name} is assumed away" for name in case.hazards if self.waives(name)
+            f"the hazard {name} is assumed away or not declared"
+            for name in case.hazards
+            if self.waives(name)
         ]
         return reasons
 
     def waives(self, hazard: str) -> bool:
-        return any(name in self.assumes for name in HAZARDS[hazard].waived_by)
+        waivers, feature = HAZARDS[hazard].waived_by, HAZARDS[hazard].feature
+        return any(name in self.assumes for name in waivers) or feature not in (
+            None,
+            *self.features,
+        )
 
 
 def allows(sizes: Sizes, size: int) -> bool:

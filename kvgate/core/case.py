@@ -182,10 +182,11 @@ class Case(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             yield "property must be write for rounding_edges and skipped_slots"
         if self.property == "write" and (self.cached or not self.paged):
             yield "property is write, but this step has nothing to write"
-        if "high_pages" in self.hazards and not HAZARDS["high_pages"].applies(self):
-            yield "hazards: high_pages needs pages of at most 2^15 elements"
-        if sum(HAZARDS[name].kind == "addresses" for name in self.hazards) > 1:
-            yield "hazards: high_pages, huge_pool and far_strides exclude each other"
+        far = [name for name in self.hazards if HAZARDS[name].kind == "addresses"]
+        if len(far) > 1:
+            yield f"hazards: {' and '.join(far)} exclude each other"
+        if far and not HAZARDS[far[0]].applies(self):
+            yield f"hazards: {far[0]} does not fit these shapes"
         queries = (self.tokens + self.padding) * self.heads * self.head_size
         table = len(self.seqs) * self.max_seq_len // self.page_size
         if max(queries, table, self.pool_elements) > MAX_ELEMENTS:

@@ -14,6 +14,7 @@ class Hazard(NamedTuple):
     means: str
     applies: Callable[[Case], bool]
     waived_by: tuple[str, ...] = ()
+    feature: str | None = None  # generated only for a backend that declares this
 
 
 def _always(case: Case) -> bool:
@@ -89,7 +90,32 @@ HAZARDS = {
     "strided_table": Hazard("strides", "the block table is a slice of a wider one", _paged, _DENSE),
     "high_pages": Hazard("addresses", "page ids exceed 2^16", _fits_high_pages),
     "huge_pool": Hazard("addresses", "offsets exceed 2^31 in a large pool", _paged),
-    "far_strides": Hazard("addresses", "offsets exceed 2^31 through large strides", _paged, _DENSE),
+    "far_strides": Hazard(
+        "addresses", "offsets exceed 2^32 through a large page stride", _paged, _DENSE
+    ),
+    "far_tokens": Hazard(
+        "addresses",
+        "the last token is 2^31 elements from the first",
+        lambda case: (
+            case.attn_type != "encoder_decoder" and 3 <= case.tokens <= 64 and not case.padding
+        ),
+        _DENSE,
+        "wide_strides",
+    ),
+    "far_heads": Hazard(
+        "addresses",
+        "the last head is 2^31 elements from the first",
+        lambda case: case.kv_heads == case.heads >= 3,
+        _HEADS,
+        "wide_strides",
+    ),
+    "far_slots": Hazard(
+        "addresses",
+        "a page's last slot is 2^32 elements from its first",
+        lambda case: case.paged and 3 <= case.page_size <= 64,
+        _DENSE,
+        "wide_strides",
+    ),
     "loud_keys": Hazard("other", "unowned slots hold very large keys", _always),
     "idle_scales": Hazard(
         "other", "an unquantised cache comes with scales other than 1", lambda case: not case.fp8

@@ -5,7 +5,16 @@ UNCACHED = ("encoder", "encoder_only")
 DTYPES = ("float16", "bfloat16", "float32")
 KV_DTYPES = ("auto", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2")
 LAYOUTS = ("nhd", "hnd", "vectorized", "rocm")
-FEATURES = ("window", "softcap", "alibi", "sinks", "non_causal", "lse", "cuda_graph")
+FEATURES = (
+    "window",
+    "softcap",
+    "alibi",
+    "sinks",
+    "non_causal",
+    "lse",
+    "cuda_graph",
+    "wide_strides",
+)
 
 ASSUMPTIONS = {
     "finite_unused_slots": "no NaN or infinity where no query may read",

@@ -35,6 +35,7 @@ class Settings:
     seed: int = 0
     properties: Collection[str] = tuple(PROPERTIES)
     fail_fast: bool = False
+    shrink: bool = True
 
 
 def begin(pool: Pool, target: protocol.Target) -> tuple[Result, protocol.Description]:
@@ -57,7 +58,7 @@ def check(
     progress.stage("drawing cases")
     cases = _draw(pool, target, settings, result)
 
-    triage = Triage(pool, target, about.simplest, progress.stage)
+    triage = Triage(pool, target, about.simplest, progress.stage, settings.shrink)
     planned, judged = len(cases), 0
     for _ in range(_ROUNDS):
         progress.stage("checking", len(cases))

@@ -63,6 +63,9 @@ class Server:
         torch.set_num_threads(1)
         torch.set_grad_enabled(False)
         device = choose_device(self._wanted)
+        if device == "cpu":
+            # Fills torch.empty with NaN, so that reading unwritten scratch memory fails every time.
+            torch.set_deterministic_debug_mode("warn")
         if importlib.util.find_spec("triton") is None:
             return device
         if device == "cpu":
@@ -137,7 +140,9 @@ class Server:
             declared={
                 **named,
                 **{name: [*map(str, x)] for name, x in listed.items() if isinstance(x, tuple)},
-                "features": in_order(vocabulary.FEATURES, set(c.features) - {"lse", "cuda_graph"}),
+                "features": in_order(
+                    vocabulary.FEATURES, set(c.features) - {"lse", "cuda_graph", "wide_strides"}
+                ),
             },
             simplest={
                 **{name: list(values) for name, values in named.items()},

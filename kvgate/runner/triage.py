@@ -42,10 +42,11 @@ class Triage:
         target: protocol.Target,
         simplest: traits.Simplest,
         report: Callable[[str], None],
+        shrink: bool = True,
     ) -> None:
         self._pool, self._target, self._simplest, self._report = pool, target, simplest, report
         self._groups: list[_Group] = []
-        self._shrinks, self._seconds = 0, 0.0
+        self._shrinks_left, self._seconds = _MOST_SHRINKS * shrink, 0.0
         self.ungrouped = 0
 
     @property
@@ -64,7 +65,7 @@ class Triage:
             # Take next whatever is least like the failures that are known.
             case, failure = chosen = min(pending, key=self._familiarity)
             pending.remove(chosen)
-            if self._shrinks >= _MOST_SHRINKS or self._seconds > _ALL_SECONDS:
+            if not self._shrinks_left or self._seconds > _ALL_SECONDS:
                 if self._familiarity(chosen)[0]:
                     self.ungrouped += len(pending) + 1
                     return
@@ -112,7 +113,7 @@ class Triage:
         return self._pool.map(lambda worker, case: worker.run(target, case)[0], cases)
 
     def _investigate(self, original: Case, failure: Failure, pending: list[Failing]) -> _Group:
-        self._shrinks += 1
+        self._shrinks_left -= 1
         timeout = min(_HANG_TIMEOUT, self._target.timeout) if failure.code == "hung" else None
         shrinker = Shrinker(
             lambda cases: self._run(cases, timeout), self._pool.size, self._simplest, _SECONDS

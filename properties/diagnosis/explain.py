@@ -16,7 +16,18 @@ from kvgate.properties.step import Step
 from kvgate.properties.subject import Inconclusive, Stopped, Subject
 
 # Failures whose own message is the explanation.
-_EVIDENT = ("out-of-bounds", "race", "modified-input", "unwritten-output", "bad-return", "raised")
+_EVIDENT = (
+    "stray-write",
+    "out-of-bounds",
+    "race",
+    "modified-input",
+    "unwritten-output",
+    "bad-return",
+    "raised",
+)
+_IMPRECISE = Diagnosis(
+    "precision", ("the error is small: something is rounded more coarsely than declared",)
+)
 
 
 def explain(
@@ -24,24 +35,40 @@ def explain(
 ) -> Diagnosis:
     """`witnesses` are larger cases that fail alike; the case passes without any of `needs`."""
     symptom, mistake, token = SYMPTOMS[failure.code], Diagnosis(), Diagnosis()
-    with suppress(Stopped, Inconclusive), room_for(case, subject.device):
-        if failure.code == "wrong-write":
-            mistake = _best(WRITE_MISTAKES, _failing(subject, [case, *witnesses], failure))
-        elif symptom in ("output", "lse") and (
-            steps := _failing(subject, [case, *witnesses], failure)
-        ):
-            known = [*mistakes.OUTPUT_MISTAKES, *mistakes.fitted(steps)]
-            mistake = _best(mistakes.LSE_MISTAKES if symptom == "lse" else known, steps)
-            if symptom == "output" and failure.row and not failure.statistical:
-                token = name_token(subject, case, failure.row)
     circumstance = _circumstance(case, failure, needs)
+    # A failure that needs a hazard or extreme numbers is no mistake in the formula.
+    decisive = circumstance.cause in {*HAZARDS, *EXTREME_INPUTS, "empty-row"} - {"shuffled_pages"}
+    with suppress(Stopped, Inconclusive), room_for(case, subject.device):
+        others = [] if decisive else [*_grown(subject, case), *witnesses]
+        if failure.code == "wrong-write":
+            mistake = _best(WRITE_MISTAKES, _failing(subject, [case, *others], failure))
+        elif symptom == "lse":
+            mistake = _best(mistakes.LSE_MISTAKES, _failing(subject, [case, *others], failure))
+        elif symptom == "output" and (steps := _failing(subject, [case, *others], failure)):
+            if not decisive:
+                mistake = _best([*mistakes.OUTPUT_MISTAKES, *mistakes.fitted(steps)], steps)
+            if failure.row and not failure.statistical and case.inputs not in EXTREME_INPUTS:
+                token = name_token(subject, case, failure.row)
+            if not (mistake.cause or token.cause or circumstance.cause) and all(map(_close, steps)):
+                circumstance = _IMPRECISE
 
-    lines = token.lines + mistake.lines + circumstance.lines
-    vague = circumstance.cause == "shuffled_pages"
-    order = (
-        (mistake, token, circumstance) if vague and token.cause else (mistake, circumstance, token)
-    )
-    return Diagnosis(next((part.cause for part in order if part.cause), None), lines)
+    order = (circumstance,) if decisive else (mistake, token, circumstance)
+    cause = next((part.cause for part in order if part.cause), None)
+    unneeded = circumstance is _IMPRECISE and mistake.cause is not None
+    return Diagnosis(cause, token.lines + mistake.lines + (() if unneeded else circumstance.lines))
+
+
+def _grown(subject: Subject, case: Case) -> list[Case]:
+    """A shrunk case is too small to tell mistakes apart, so give it more queries and keys."""
+    cases = []
+    for seed, (queries, keys) in enumerate(
+        [(2, 0), (0, 0), (3, 6), (0, 9), (11, 12)], case.seed + 1
+    ):
+        seqs = [(q + queries, n + (keys if case.paged else queries)) for q, n in case.seqs]
+        inputs = "peaked" if seed % 2 and case.inputs != "census" else case.inputs
+        cases.append(case.but(seqs=tuple(seqs), seed=seed, inputs=inputs))
+    cases = [other for other in cases if not (other.contradiction() or subject.refusal(other))]
+    return cases if case.effort < 200 else cases[:1]
 
 
 def _failing(subject: Subject, cases: list[Case], failure: Failure) -> list[Step]:
@@ -62,13 +89,28 @@ def _failing(subject: Subject, cases: list[Case], failure: Failure) -> list[Step
 
 
 def _best(known: Iterable[mistakes.Mistake], steps: list[Step]) -> Diagnosis:
-    """A tiny case fits many mistakes. The larger ones must agree, and choose among them."""
-    fits = [mistake for mistake in known if steps and mistake.reproduces(steps[0])]
-    votes = [sum(mistake.reproduces(step) for step in steps[1:]) for mistake in fits]
-    if not fits or 4 * max(votes) < 3 * (len(steps) - 1):
-        return Diagnosis()
-    best = fits[votes.index(max(votes))]
-    return Diagnosis(best.cause, (f"reproduced by this mistake: {best.says}",))
+    """The mistake that reproduces the most steps, if it fails on no more than a quarter."""
+    best, most = Diagnosis(), 0
+    for mistake in known:
+        agree = disagree = 0
+        for step in steps:
+            if mistake.reproduces(step):
+                agree += 1
+            elif not HAZARDS["nan_expired"].applies(step.case):  # a wider window reads poison there
+                disagree += 1
+            if 4 * disagree > len(steps):
+                break
+        if agree > most and agree >= 3 * disagree:
+            best, most = (
+                Diagnosis(mistake.cause, (f"reproduced by this mistake: {mistake.says}",)),
+                agree,
+            )
+    return best
+
+
+def _close(step: Step) -> bool:
+    truth = step.expected.output
+    return bool((step.output - truth).norm() < 0.03 * truth.norm())
 
 
 def _circumstance(case: Case, failure: Failure, needs: list[str]) -> Diagnosis:
@@ -98,8 +140,4 @@ def _circumstance(case: Case, failure: Failure, needs: list[str]) -> Diagnosis:
         )
     if failure.code == "bits-changed":
         return because("not-bitwise", f"the backend declares bitwise={{{case.property!r}}}")
-    if failure.statistical:
-        return because(
-            "precision", "something is rounded more coarsely than the declared precision"
-        )
-    return Diagnosis()
+    return _IMPRECISE if failure.statistical else Diagnosis()

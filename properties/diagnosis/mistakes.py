@@ -26,7 +26,9 @@ def _output(cause: str, says: str, make: Callable[[Step, Sequence], bounds.Expec
         # Where the mistake leaves a row with no keys, a kernel may return anything.
         lost = (expected.top_weight == 0) & (step.expected.top_weight > 0)
         output = torch.where(lost, 0, step.output)
-        return not judge_output(step.case, output, expected, step.roundoff).failures
+        return (
+            not lost.all() and not judge_output(step.case, output, expected, step.roundoff).failures
+        )
 
     return Mistake(cause, says, reproduces)
 
@@ -103,6 +105,14 @@ def _softmax_scale(cause: str, says: str, scale: Callable[[Step], float]) -> Mis
     return _output(cause, says, lambda step, sequence: _expect(step, sequence, scale=scale(step)))
 
 
+def _channels(says: str, used: Callable[[int], int]) -> Mistake:
+    def make(step: Step, sequence: Sequence) -> bounds.Expected:
+        kept = torch.arange(step.case.head_size) < used(step.case.head_size)
+        return _expect(step, sequence._replace(key=sequence.key * kept))
+
+    return _output("channels-dropped", says, make)
+
+
 def _by_kv_head(step: Step, x: Tensor) -> Tensor:
     return x[torch.arange(len(x)) // step.case.gqa_ratio]
 
@@ -112,6 +122,7 @@ def _within_group(step: Step, x: Tensor) -> Tensor:
 
 
 OUTPUT_MISTAKES = (
+    _option("causal-ignored", "the causal mask is not applied", causal=False),
     _window("window-off-by-one", "the window is one key too wide", 1),
     _window("window-off-by-one", "the window is one key too narrow", -1),
     _option("window-ignored", "the window is ignored", window=None),
@@ -121,7 +132,6 @@ OUTPUT_MISTAKES = (
     ),
     _mask("causal-off-by-one", "each query also sees the key after it", ahead=1),
     _mask("causal-off-by-one", "each query misses its own key", ahead=-1),
-    _option("causal-ignored", "the causal mask is not applied", causal=False),
     _option("causal-forced", "a causal mask is applied to non-causal attention", causal=True),
     _option("softcap-ignored", "the softcap is ignored", softcap=None),
     _option("alibi-ignored", "ALiBi is ignored", alibi_slopes=None),
@@ -145,6 +155,9 @@ OUTPUT_MISTAKES = (
         for times in (2, 3, 4, 8, 16)
     ),
     _heads("head h reads KV head h % kv_heads, not h // ratio", lambda h, count: h % count),
+    _channels("q.k stops at a power of two of channels", lambda size: 1 << size.bit_length() - 1),
+    _channels("q.k stops at a multiple of 16 channels", lambda size: max(8, size // 16 * 16)),
+    _channels("q.k stops at 128 channels", lambda size: 128),
     _heads("every head reads KV head 0", lambda h, count: h * 0),
     _scaled("kv-scale-ignored", "k_scale and v_scale are not applied", lambda k, v: (1 / k, 1 / v)),
     _scaled("kv-scale-ignored", "k_scale is not applied", lambda k, v: (1 / k, 1)),
@@ -170,7 +183,7 @@ def fitted(steps: list[Step]) -> Iterator[Mistake]:
     step = max(steps, key=lambda step: step.output.numel() * min(step.case.max_seq_len, 8))
     output, truth = step.output.nan_to_num(0, 0, 0), step.expected.output
     gain = float((output * truth).sum() / truth.square().sum())
-    if gain > 0:
+    if gain > 0 and abs(gain - 1) > step.roundoff.output:  # less than that is a way of rounding
         yield _output(
             "output-factor",
             f"the output is {gain:.4g} times what it should be",

@@ -46,7 +46,17 @@ def _other_format(got: Tensor, rows: Tensor, scale: float, _: float) -> Tensor:
     return torch.tensor(any(matches))
 
 
+def _unwritten(step: Step) -> bool:
+    for part in PARTS:
+        got, rows = step.written[part], step.fixture.new[part][step.live_rows]
+        untouched = bits(got) == bits(step.previous[part].cpu())
+        if not (untouched | exact_codes(got, rows, step.fixture.scales[part])).all():
+            return False
+    return True
+
+
 WRITE_MISTAKES = (
+    Mistake("unwritten-slot", "the write never reaches some of its slots", _unwritten),
     _mistake(
         "kv-scale-ignored",
         "the scale is not applied",

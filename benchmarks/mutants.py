@@ -1,0 +1,60 @@
+"""Mutate kvgate's own kernels, and count how many mutants the quick profile kills."""
+
+import sys
+import tomllib
+from functools import cache
+from pathlib import Path
+
+import click
+
+from benchmarks.mutation import Mutant, mutants
+from kvgate.runner.check import Settings, check
+from kvgate.runner.pool import Pool
+from kvgate.runner.protocol import Target
+from tests.faults.edited import KERNELS, Edited
+
+FILES = ("flash.py", "merge.py", "schedule.py", "cache_write.py", "addressing.py", "fp8.py")
+SURVIVORS = Path(__file__).with_name("survivors.toml")
+
+
+@cache
+def every_mutant() -> list[Mutant]:
+    return [each for file in FILES for each in mutants(file, (KERNELS / file).read_text())]
+
+
+def __getattr__(name: str) -> type[Edited]:
+    """The targets `benchmarks.mutants:mutant_0` and so on."""
+    if not name.startswith("mutant_"):
+        raise AttributeError(name)
+    mutant = every_mutant()[int(name.removeprefix("mutant_"))]
+    return type(name, (Edited,), {"sources": lambda self: {mutant.name.split()[0]: mutant.source}})
+
+
+@click.command(help=__doc__)
+@click.option("--explained/--no-explained", default=True, help="Also run the explained survivors.")
+@click.option("-n", "--workers", type=int)
+@click.argument("numbers", nargs=-1, type=int)
+def main(explained: bool, workers: int | None, numbers: tuple[int, ...]) -> None:
+    reasons = tomllib.loads(SURVIVORS.read_text())
+    known = {name for group in reasons.values() for name in group["mutants"]}
+    chosen = [n for n, m in enumerate(every_mutant()) if explained or m.name not in known]
+    chosen, survivors = list(numbers) or chosen, []
+    with Pool("cpu", workers) as pool:
+        for number in chosen:
+            target = Target(f"benchmarks.mutants:mutant_{number}", timeout=5)
+            result = check(pool, target, Settings(fail_fast=True, shrink=False))
+            if result.error:
+                raise click.ClickException(result.error)
+            name = every_mutant()[number].name
+            survivors += [name] * result.passed
+            fate = "SURVIVED" if result.passed else result.findings[0].failure.code
+            click.echo(f"{number} {fate} after {result.cases} cases: {name}")
+    killed = len(chosen) - len(survivors)
+    click.echo(f"{killed} of {len(chosen)} killed ({killed / len(chosen):.1%})")
+    unexplained = [name for name in survivors if name not in known]
+    click.echo(f"{len(survivors) - len(unexplained)} survivors are explained in {SURVIVORS.name}")
+    sys.exit(bool(unexplained))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,60 @@
+"""Every planted fault under the quick profile, beside the two methods that peers use."""
+
+import sys
+from collections import defaultdict
+
+import click
+from rich.table import Table
+
+from kvgate import interpreter
+from kvgate.reports.terminal import console
+from kvgate.runner.check import Settings, check
+from kvgate.runner.pool import Pool
+from kvgate.runner.protocol import Target
+from tests.faults.registry import every_fault
+
+
+@click.command(help=__doc__)
+@click.option("--seeds", default=5, show_default=True)
+@click.option("--first-seed", default=0)
+@click.option("--peers/--no-peers", default=True)
+@click.option("-n", "--workers", type=int)
+@click.argument("names", nargs=-1)
+def main(
+    seeds: int, first_seed: int, peers: bool, workers: int | None, names: tuple[str, ...]
+) -> None:
+    faults = {name: fault for name, fault in every_fault().items() if not names or name in names}
+    # For each fault and seed: whether it was caught, and whether its cause was named.
+    runs: dict[str, list[tuple[bool, bool]]] = defaultdict(list)
+    with Pool("cpu", workers) as pool:
+        for seed in range(first_seed, first_seed + seeds):
+            for name, fault in faults.items():
+                result = check(pool, Target(fault.target), Settings(seed=seed, fail_fast=True))
+                cause = result.findings[0].diagnosis.cause if result.findings else "MISSED"
+                runs[name].append((bool(result.findings), cause in fault.causes))
+                verdict = "" if cause in fault.causes else f"  (wanted {fault.causes[0]})"
+                took = f"after {result.cases} cases, {result.seconds} s"
+                click.echo(f"seed {seed} {name}: {cause} {took}{verdict}", err=True)
+
+    by_peers = _peer_methods({name: f.target for name, f in faults.items()}) if peers else {}
+    table = Table("kind", "faults", "kvgate", "named", "vLLM's test", "2x rule", box=None)
+    for kind in [*sorted({fault.kind for fault in faults.values()}), "all"]:
+        some = [name for name, fault in faults.items() if kind in (fault.kind, "all")]
+        scores = [sum(all(run[i] for run in runs[name]) for name in some) for i in (0, 1)]
+        scores += [sum(by_peers[name][i] for name in some) for i in (0, 1) if peers]
+        table.add_row(kind, *map(str, (len(some), *scores)))
+    console().print(table, f"A fault counts for kvgate only if it holds on each of {seeds} seeds.")
+    sys.exit(not all(caught for each in runs.values() for caught, _ in each))
+
+
+def _peer_methods(targets: dict[str, str]) -> dict[str, tuple[bool, bool]]:
+    interpreter.enable()
+    from benchmarks.peer_methods import catches
+    from kvgate.adapters.loading import load
+
+    assert catches(load("tests.faults.sound:Online")) == (False, False)
+    return {name: catches(load(target)) for name, target in targets.items()}
+
+
+if __name__ == "__main__":
+    main()

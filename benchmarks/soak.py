@@ -1,0 +1,63 @@
+"""Count false alarms: run sound kernels on fresh seeds until enough cases have been checked."""
+
+import itertools
+import sys
+from collections import Counter
+from pathlib import Path
+
+import click
+
+from kvgate.reports import files, findings
+from kvgate.runner.check import Settings, check
+from kvgate.runner.pool import Pool
+from kvgate.runner.protocol import Target
+
+
+@click.command(help=__doc__)
+@click.option("--cases", default=100_000, show_default=True)
+@click.option("--first-seed", default=100, show_default=True)
+@click.option("--profile", default="quick", show_default=True)
+@click.option("--device", default="cpu", show_default=True)
+@click.option("--source")
+@click.option("-n", "--workers", type=int)
+@click.argument("targets", nargs=-1)
+def main(
+    cases: int,
+    first_seed: int,
+    profile: str,
+    device: str,
+    source: str | None,
+    workers: int | None,
+    targets: tuple[str, ...],
+) -> None:
+    if not targets:
+        from tests.faults.sound import SOUND
+
+        targets = tuple(f"{kernel.__module__}:{kernel.__name__}" for kernel in SOUND)
+    checked, alarms, margins = 0, 0, Counter[str]()
+    with Pool(device, workers) as pool:
+        for turn, name in enumerate(itertools.cycle(targets)):
+            # Drawing cases is slow, so a few kernels in a row share a seed.
+            settings = Settings(profile, first_seed + turn // min(4, len(targets)))
+            result = check(pool, Target(name, source), settings)
+            if result.error:
+                raise click.ClickException(result.error)
+            checked, alarms = checked + result.cases, alarms + len(result.findings)
+            margins |= Counter(result.margins)
+            closest = max(result.margins, key=result.margins.__getitem__)
+            click.echo(
+                f"{checked:,} cases; {name}, seed {settings.seed}, {result.seconds} s: "
+                f"closest to its limit is {closest}, {result.margins[closest]:.2f}"
+            )
+            files.save_cases(result, Path(".kvgate"))
+            for finding in result.findings:
+                click.echo("ALARM " + "\n".join(findings.lines(result, finding)))
+            if checked >= cases:
+                break
+    click.echo(f"{alarms} alarms in {checked:,} cases. Worst error over limit, by judge:")
+    click.echo(", ".join(f"{name} {margin:.2f}" for name, margin in sorted(margins.items())))
+    sys.exit(alarms > 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Kernels that are wrong on purpose, and kernels that are right in different ways."""

@@ -1,0 +1,26 @@
+"""The list of planted faults: what kind each is, and what a right diagnosis may call it."""
+
+from typing import NamedTuple
+
+
+class Fault(NamedTuple):
+    target: str
+    kind: str
+    causes: tuple[str, ...]
+
+
+FAULTS: dict[str, Fault] = {}
+
+
+def fault(kind, *causes):
+    def register(backend):
+        FAULTS[backend.__name__] = Fault(f"{backend.__module__}:{backend.__name__}", kind, causes)
+        return backend
+
+    return register
+
+
+def every_fault():
+    from tests.faults import in_memory, in_numerics, in_triton, in_visibility, in_writes  # noqa: F401
+
+    return FAULTS
