@@ -64,7 +64,7 @@ def flung(allocations: list[Allocation], axis: int) -> tuple[Allocation, list[tu
     """One allocation in which the last index of `axis` is 2^31 elements out, and its used spans."""
     shapes = {name: view.shape for views in allocations for name, view in views.items()}
     size = max(shape[axis] for shape in shapes.values())
-    # Past 2^32 an unsigned offset wraps too. That is 8 GiB on a GPU, so only one tensor goes as far.
+    # Past 2^32 an unsigned offset wraps too. That is 8 GiB on a GPU, so only slots go as far.
     reach = 2**32 if axis == 1 and "key_cache" in shapes else 2**31
     stride, joined, used = math.ceil(reach / (size - 1) / 256) * 256, {}, 0
     for name, shape in shapes.items():

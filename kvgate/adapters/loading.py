@@ -47,7 +47,7 @@ def load(target: str, source: str | None = None) -> Backend:
     except CannotRun:
         raise
     except (Exception, SystemExit) as error:
-        if isinstance(error, ModuleNotFoundError) and error.name == "triton":
+        if isinstance(error, ModuleNotFoundError) and (error.name or "").startswith("triton"):
             raise CannotRun(f"{target} needs Triton, which is not installed") from None
         frames = [
             f

@@ -51,7 +51,10 @@ class Triage:
 
     @property
     def findings(self) -> list[Finding]:
-        return [group.finding for group in self._groups]
+        """A mistake in the scores shows in the LSE too, which is not a second failure."""
+        found = [group.finding for group in self._groups]
+        named = {f.diagnosis.cause for f in found if f.failure.symptom[0] == "output"} - {*_GENERAL}
+        return [f for f in found if f.failure.code != "wrong-lse" or f.diagnosis.cause not in named]
 
     def would_kill(self, case: Case) -> bool:
         """Whether a case has all that a known crash or hang needs."""

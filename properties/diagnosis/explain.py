@@ -39,18 +39,16 @@ def explain(
     # A failure that needs a hazard or extreme numbers is no mistake in the formula.
     decisive = circumstance.cause in {*HAZARDS, *EXTREME_INPUTS, "empty-row"} - {"shuffled_pages"}
     with suppress(Stopped, Inconclusive), room_for(case, subject.device):
-        others = [] if decisive else [*_grown(subject, case), *witnesses]
-        if failure.code == "wrong-write":
-            mistake = _best(WRITE_MISTAKES, _failing(subject, [case, *others], failure))
-        elif symptom == "lse":
-            mistake = _best(mistakes.LSE_MISTAKES, _failing(subject, [case, *others], failure))
-        elif symptom == "output" and (steps := _failing(subject, [case, *others], failure)):
-            if not decisive:
-                mistake = _best([*mistakes.OUTPUT_MISTAKES, *mistakes.fitted(steps)], steps)
-            if failure.row and not failure.statistical and case.inputs not in EXTREME_INPUTS:
-                token = name_token(subject, case, failure.row)
-            if not (mistake.cause or token.cause or circumstance.cause) and all(map(_close, steps)):
-                circumstance = _IMPRECISE
+        if failure.code == "wrong-write" or symptom in ("output", "lse"):
+            others = [] if decisive else [*_grown(subject, case), *witnesses]
+            failing, passing = _evidence(subject, [case, *others], failure)
+            if failing and not (decisive and failure.code != "wrong-write"):
+                mistake = _best(_suspects(failure, failing), failing, passing)
+            if failing and symptom == "output":
+                if failure.row and not failure.statistical and case.inputs not in EXTREME_INPUTS:
+                    token = name_token(subject, case, failure.row)
+                if not (token.cause or circumstance.cause) and all(map(_close, failing)):
+                    circumstance = _IMPRECISE
 
     order = (circumstance,) if decisive else (mistake, token, circumstance)
     cause = next((part.cause for part in order if part.cause), None)
@@ -71,40 +69,53 @@ def _grown(subject: Subject, case: Case) -> list[Case]:
     return cases if case.effort < 200 else cases[:1]
 
 
-def _failing(subject: Subject, cases: list[Case], failure: Failure) -> list[Step]:
-    """The cases that show the failure in one plain step; none, unless the first does."""
-    steps: list[Step] = []
+def _evidence(
+    subject: Subject, cases: list[Case], failure: Failure
+) -> tuple[list[Step], list[Step]]:
+    """Which cases fail alike in one plain step, and which pass. None, unless the first fails."""
+    writes = failure.code == "wrong-write"
+    failing: list[Step] = []
+    passing: list[Step] = []
     for case in cases:
-        step, found = Step(subject, case), []
+        step = Step(subject, case)
         try:
-            step.run(attend=case.property != "write" and failure.code != "wrong-write")
-            found = judge_step(step).failures if hasattr(step, "output") else step.failures
+            found = step.run(attend=False).failures if writes else judge_step(step.run()).failures
         except Stopped:
             found = step.failures
-        if any(own.symptom == failure.symptom for own in found):
-            steps.append(step)
-        if not steps:
-            break
-    return steps
+        # With one key, a wrong score shows only in the LSE.
+        if any(own.code == failure.code if writes else own.row for own in found):
+            failing.append(step)
+        elif not writes and not found and hasattr(step, "output"):
+            passing.append(step)
+        if not failing:
+            return [], []
+    return failing, passing
 
 
-def _best(known: Iterable[mistakes.Mistake], steps: list[Step]) -> Diagnosis:
-    """The mistake that reproduces the most steps, if it fails on no more than a quarter."""
+def _suspects(failure: Failure, failing: list[Step]) -> Iterable[mistakes.Mistake]:
+    if failure.code == "wrong-write":
+        return WRITE_MISTAKES
+    of_lse = mistakes.LSE_MISTAKES if failure.code == "wrong-lse" else ()
+    return [*of_lse, *mistakes.OUTPUT_MISTAKES, *mistakes.fitted(failing)]
+
+
+def _best(known: Iterable[mistakes.Mistake], failing: list[Step], passing: list[Step]) -> Diagnosis:
+    """The mistake that reproduces the most failures, if it misses no more than a quarter."""
     best, most = Diagnosis(), 0
     for mistake in known:
         agree = disagree = 0
-        for step in steps:
+        for step in failing:
             if mistake.reproduces(step):
                 agree += 1
             elif not HAZARDS["nan_expired"].applies(step.case):  # a wider window reads poison there
                 disagree += 1
-            if 4 * disagree > len(steps):
+            if 4 * disagree > len(failing):
                 break
-        if agree > most and agree >= 3 * disagree:
-            best, most = (
-                Diagnosis(mistake.cause, (f"reproduced by this mistake: {mistake.says}",)),
-                agree,
-            )
+        # A kernel may err on one path only, so passing cases count against a mistake, but lightly.
+        likely = agree > most and agree >= 3 * disagree
+        if likely and agree >= sum(not mistake.reproduces(step) for step in passing):
+            most = agree
+            best = Diagnosis(mistake.cause, (f"reproduced by this mistake: {mistake.says}",))
     return best
 
 

@@ -26,8 +26,12 @@ def _output(cause: str, says: str, make: Callable[[Step, Sequence], bounds.Expec
         # Where the mistake leaves a row with no keys, a kernel may return anything.
         lost = (expected.top_weight == 0) & (step.expected.top_weight > 0)
         output = torch.where(lost, 0, step.output)
+        if lost.all() or judge_output(step.case, output, expected, step.roundoff).failures:
+            return False
         return (
-            not lost.all() and not judge_output(step.case, output, expected, step.roundoff).failures
+            step.lse is None
+            or bool(lost.any())
+            or not judge_lse(step.case, step.lse, expected).failures
         )
 
     return Mistake(cause, says, reproduces)

@@ -1,0 +1,45 @@
+"""Picks the device and the Hypothesis profile.
+
+pytest -n 2                                  # a GPU if there is one, else the interpreter
+pytest --kvgate-device cpu --kvgate-profile full
+"""
+
+import importlib.util
+
+import hypothesis
+import pytest
+
+pytest_plugins = ["kvgate.plugin"]  # for a checkout that is not installed
+
+hypothesis.settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True)
+hypothesis.settings.register_profile("full", max_examples=1000, deadline=None)
+
+
+def pytest_configure(config):
+    import torch
+
+    from kvgate import interpreter
+
+    option = config.option
+    option.kvgate_device = option.kvgate_device or ("cuda" if torch.cuda.is_available() else "cpu")
+    chosen = option.kvgate_profile or getattr(option, "hypothesis_profile", None)
+    option.kvgate_profile = "full" if chosen == "full" else "quick"
+    if not getattr(option, "hypothesis_profile", None):
+        hypothesis.settings.load_profile(option.kvgate_profile)
+    torch.set_num_threads(1)
+    if option.kvgate_device == "cpu" and importlib.util.find_spec("triton"):
+        interpreter.enable()
+
+
+@pytest.fixture(scope="session")
+def device(pytestconfig):
+    return pytestconfig.option.kvgate_device
+
+
+@pytest.fixture(scope="session")
+def pool():
+    """One CPU worker, for tests that run the gate on other kernels."""
+    from kvgate.runner.pool import Pool
+
+    with Pool("cpu", workers=1) as workers:
+        yield workers

@@ -1,0 +1,114 @@
+"""What the gate does not reach: the launchers' own options, and their errors."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from kvgate.kernels import fp8
+from kvgate.kernels.attention import paged_attention
+from kvgate.kernels.cache_write import write_cache
+from kvgate.kernels.device import Chip
+from kvgate.kernels.plan import plan_attention
+from kvgate.reference import attention as oracle
+from kvgate.reference.cache import Cache, bits
+from kvgate.reference.fp8 import FORMATS, quantize
+
+
+@pytest.fixture
+def step(device):
+    def ints(*x):
+        return torch.tensor(x, dtype=torch.int32, device=device)
+
+    return {
+        "query": torch.randn(71, 2, 16, device=device),
+        "key_cache": torch.randn(80, 16, 1, 16, device=device),
+        "value_cache": torch.randn(80, 16, 1, 16, device=device),
+        "block_table": torch.randperm(80, device=device).view(2, 40).int(),
+        "query_start_loc": ints(0, 1, 71),
+        "seq_lens": ints(600, 90),
+    }
+
+
+def truth(step):
+    query, keys, values, *table = step.values()
+    caches = Cache.of(keys, "key"), Cache.of(values, "value")
+    return oracle.paged_attention(query, *caches, *table, oracle.Options(0.25))[0].float()
+
+
+@pytest.mark.parametrize("hint", [None, 1, 30, 70, 5000])
+def test_max_query_len_is_only_a_hint(step, hint):
+    torch.testing.assert_close(paged_attention(**step, max_query_len=hint), truth(step))
+
+
+def test_layers_share_a_plan_that_fits_them(step):
+    plan = plan_attention(
+        step["query"], step["key_cache"], step["query_start_loc"], step["seq_lens"]
+    )
+    for _ in range(2):
+        step["query"].normal_()
+        torch.testing.assert_close(paged_attention(**step, plan=plan), truth(step))
+    with pytest.raises(ValueError, match="the plan was made for"):
+        paged_attention(**step, plan=plan, window=3)
+
+
+def test_a_skewed_batch_is_cut_into_items_of_similar_size(device):
+    lengths = torch.tensor([512] * 7 + [2**20], dtype=torch.int32, device=device)
+    query = torch.empty(8, 1, 128, dtype=torch.float16, device=device)
+    starts = torch.arange(9, dtype=torch.int32, device=device)
+    (schedule,) = plan_attention(query, query[None], starts, lengths, max_query_len=1).schedules
+    items = schedule.items[schedule.items[:, 2] > 0]
+    sizes = items[:, 6] - items[:, 5]
+    assert sizes.sum() == lengths.sum()
+    assert sizes.max() <= 1.2 * lengths.sum() / schedule.partials
+
+
+def test_empty_steps_do_nothing(step):
+    empty = step | {"query": step["query"][:0], "query_start_loc": step["query_start_loc"] * 0}
+    assert paged_attention(**empty).shape == (0, 2, 16)
+    before, rows = step["key_cache"].clone(), step["query"][:0, :1]
+    write_cache(rows, rows, step["key_cache"], step["value_cache"], step["seq_lens"][:0].long())
+    assert step["key_cache"].equal(before)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda s: {"window": 0}, "window must be at least 1"),
+        (lambda s: {"scale": -1.0}, "must be positive"),
+        (lambda s: {"seq_lens": None}, "give both block_table and seq_lens"),
+        (lambda s: {"seq_lens": s["seq_lens"][:1]}, "seq_lens must be a dense vector of 2"),
+        (lambda s: {"sinks": s["query"][0, 0]}, "sinks must be a dense vector of 2"),
+        (lambda s: {"query": s["query"].half()}, "the keys the same or fp8"),
+        (lambda s: {"query": s["query"][..., ::2]}, "dense last dimension"),
+        (lambda s: {"value_cache": s["value_cache"][:9]}, "do not match"),
+        (lambda s: {"output": s["query"][:9]}, "output must be"),
+    ],
+)
+def test_bad_arguments_are_named(step, change, message):
+    with pytest.raises(ValueError, match=message):
+        paged_attention(**step | change(step))
+
+
+def test_a_write_refuses_more_slots_than_rows(step):
+    rows = step["query"][:1, :1]
+    with pytest.raises(ValueError, match="2 slots do not fit"):
+        write_cache(rows, rows, step["key_cache"], step["value_cache"], step["seq_lens"].long())
+
+
+@triton.jit
+def _round_trip(x, codes, back, FORMAT: tl.constexpr):
+    at = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+    code = fp8.encode(tl.load(x + at).to(tl.float32), tl.uint8, FORMAT)
+    tl.store(codes + at, code)
+    tl.store(back + at, fp8.decode(code, FORMAT))
+
+
+@pytest.mark.parametrize("dtype", FORMATS, ids=str)
+def test_software_fp8_matches_the_oracle_on_every_half(dtype, device):
+    x = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=device).view(torch.float16)
+    codes, back = torch.empty_like(x, dtype=torch.uint8), torch.empty_like(x)
+    _round_trip[(64,)](x, codes, back, fp8.format_of(dtype, Chip(1, 0, frozenset())))
+    wanted = quantize(x, dtype, 1.0)
+    assert codes[~x.isnan()].equal(bits(wanted)[~x.isnan()])
+    torch.testing.assert_close(back, wanted.half(), rtol=0, atol=0, equal_nan=True)

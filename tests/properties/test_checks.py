@@ -1,0 +1,164 @@
+"""Each check, on its own, passes a sound kernel and fails one made to break it."""
+
+import pytest
+import torch
+
+import kvgate
+from kvgate import Case
+from kvgate.adapters.oracle import Reference
+from kvgate.core.vocabulary import LAYOUTS
+from tests.faults import in_memory, in_numerics, in_visibility, in_writes
+from tests.faults.model import EVERYTHING, Model
+from tests.helpers import codes, verdict
+
+SHUFFLED = ("shuffled_pages",)
+
+
+class IgnoresTheTable(Model):
+    def pages(self, b, seq, column):
+        return column
+
+
+class ReadsTheFirstSequence(Model):
+    def pages(self, b, seq, column):
+        return super().pages(b, 0, column)
+
+
+class Drifts(Model):
+    calls = 0
+
+    def store(self, b, rows, output, keys):
+        self.calls += 1
+        super().store(b, rows, output * self.calls, keys)
+
+
+@pytest.mark.parametrize(
+    ("fault", "case", "code"),
+    [
+        (Drifts, Case(property="repeat"), "answer-changed"),
+        (IgnoresTheTable, Case(property="placement", seqs=((1, 99),)), "answer-changed"),
+        (
+            in_visibility.PageOffsetByBitMask,
+            Case(property="page_size", page_size=7, seqs=((1, 6),)),
+            "answer-changed",
+        ),
+        (
+            ReadsTheFirstSequence,
+            Case(property="neighbours", seqs=((1, 3), (1, 3))),
+            "answer-changed",
+        ),
+        (in_visibility.TopLeftCausal, Case(property="chunking", seqs=((4, 4),)), "answer-changed"),
+        (in_numerics.LseInBaseTwo, Case(property="split_merge", seqs=((1, 30),)), "answer-changed"),
+        (in_visibility.PlanKeptFromWarmUp, Case(property="reuse", seqs=((1, 30),)), "wrong-output"),
+        (
+            in_visibility.SeesTheNextToken,
+            Case(property="needles", inputs="needles", seqs=((30, 30),)),
+            "wrong-output",
+        ),
+        (
+            in_writes.NoEncoderGuard,
+            Case(property="encoder", attn_type="encoder", causal=False),
+            "raised",
+        ),
+        (
+            in_memory.ScalesTheQueryInPlace,
+            Case(property="immutability", inputs="randn"),
+            "modified-input",
+        ),
+        (in_memory.StoresAWholeTileOfRows, Case(), "out-of-bounds"),
+        (
+            in_writes.MinusOneWrapsAround,
+            Case(property="write", inputs="randn", padding=1, hazards=("nan_padding",)),
+            "stray-write",
+        ),
+    ],
+)
+def test_a_property_has_a_fault_that_only_it_needs_to_see(fault, case, code):
+    assert verdict(Model(), case).status == "passed"
+    assert code in codes(fault(), case)
+
+
+@pytest.mark.parametrize(
+    ("judge", "inputs", "spoil"),
+    [
+        ("element", "randn", lambda x: x.flatten()[:1].add_(0.008)),
+        ("aggregate", "randn", lambda x: x.add_(0.0015 * torch.randn(x.shape).sign())),
+        ("output factor", "mean_v", lambda x: x.mul_(1.008)),
+        ("truncation", "mean_v", lambda x: x.mul_(0.9975)),
+    ],
+)
+def test_each_statistical_judge_sees_what_the_worst_case_cannot(judge, inputs, spoil):
+    class Spoilt(Model):
+        def store(self, b, rows, output, keys):
+            output = output.contiguous()
+            spoil(output)
+            super().store(b, rows, output, keys)
+
+    case = Case(property="accuracy", inputs=inputs, dtype="bfloat16", seqs=((64, 300),))
+    result = verdict(Spoilt(), case)
+    assert [failure.code for failure in result.failures] == ["imprecise-output"]
+    assert result.margins["worst case"] < 1 < result.margins[judge]
+
+
+def test_a_statistical_failure_that_does_not_repeat_is_chance():
+    class OnceUnlucky(Model):
+        factor = 1.008
+
+        def store(self, b, rows, output, keys):
+            super().store(b, rows, output * self.factor, keys)
+            self.factor = 1
+
+    case = Case(property="accuracy", inputs="mean_v", dtype="bfloat16", seqs=((64, 300),))
+    assert verdict(OnceUnlucky(), case).status == "passed"
+
+
+def test_a_case_that_zeros_would_pass_does_not_count():
+    case = Case(property="extremes", inputs="lowest_scores", sinks=True)
+    assert verdict(Model(), case).status == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    "returned",
+    [
+        lambda o, lse: o,
+        lambda o, lse: (o.float(), lse),
+        lambda o, lse: (o, lse.T),
+        lambda o, lse: (1, 2),
+    ],
+)
+def test_a_wrong_kind_of_result_fails(returned):
+    class Careless(Model):
+        def forward(self, b):
+            return returned(*super().forward(b))
+
+    assert codes(Careless(), Case(gqa_ratio=2)) == ["bad-return"]
+
+
+def test_a_backend_that_copies_a_huge_pool_is_not_blamed_for_it():
+    class Copies(Model):
+        def gather(self, b, cache, page, offset):
+            return cache.float()[page, offset]
+
+    result = verdict(Copies(), Case(property="addressing", hazards=("huge_pool",)))
+    assert (result.status, "copies the whole pool" in result.reason) == ("inconclusive", True)
+    assert (
+        verdict(Copies(), Case(property="addressing", hazards=("far_strides",))).status == "passed"
+    )
+
+
+def test_declared_precision_decides_what_passes():
+    class Declared(in_numerics.ScoresRoundedToSixteenBits):
+        capabilities = kvgate.Capabilities(**EVERYTHING, precision=kvgate.Precision(scores="query"))
+
+    case = Case(property="accuracy", inputs="peaked", dtype="bfloat16", seqs=((64, 300),))
+    assert codes(in_numerics.ScoresRoundedToSixteenBits(), case) == ["imprecise-output"]
+    assert verdict(Declared(), case).status == "passed"
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("hazard", ["interleaved_kv", "padded_cache", "uneven_kv", "huge_pool"])
+def test_batches_are_built_in_every_layout(layout, hazard):
+    backend = Reference()
+    backend.capabilities = kvgate.Capabilities(**EVERYTHING, layout=layout)
+    case = Case(kv_dtype="float8_e5m2", kv_heads=2, seqs=((3, 40),), hazards=(*SHUFFLED, hazard))
+    assert verdict(backend, case).status == "passed"

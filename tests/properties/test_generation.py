@@ -1,0 +1,139 @@
+"""What is drawn: everything declared, nothing else, and the same again for a seed."""
+
+import hashlib
+from functools import cache
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kvgate import Capabilities, Case
+from kvgate.core import vocabulary
+from kvgate.core.hazards import HAZARDS
+from kvgate.properties import inputs, strategies, suite
+from kvgate.properties.fixture import Fixture
+from kvgate.reference.cache import bits
+from tests.faults.model import EVERYTHING
+
+ALL = Capabilities(**EVERYTHING | {"features": vocabulary.FEATURES})
+QUICK = suite.PROFILES["quick", False]
+
+
+@cache
+def quick(capabilities):
+    suites = (
+        suite.suite(capabilities, lambda case: None, name, QUICK, 0)
+        for name in vocabulary.PROPERTIES
+    )
+    return [case for each in suites for case in each.cases]
+
+
+def test_the_quick_profile_reaches_every_edge():
+    cases = quick(ALL)
+    assert {1, 7, 16, 544, 1024} <= {case.page_size for case in cases}
+    assert {8, 40, 72, 80, 96, 256} <= {case.head_size for case in cases}
+    assert {1, 3, 5, 7, 24, 64} <= {case.gqa_ratio for case in cases}
+    assert {name for case in cases for name in case.hazards} == set(HAZARDS)
+    assert {case.inputs for case in cases} == set(vocabulary.INPUTS)
+    assert max(case.max_seq_len for case in cases) > 2**16
+    assert max(len(case.seqs) for case in cases) > 512
+    pairs = {(a, b, case.fp8) for case in cases for a in case.features for b in case.features}
+    assert len(pairs) == 5 * 5 * 2
+
+
+def test_nothing_undeclared_or_assumed_is_drawn():
+    narrow = Capabilities(
+        page_sizes=[48],
+        head_sizes=lambda size: size % 56 == 0,
+        max_query_len=1,
+        assumes=vocabulary.ASSUMPTIONS,
+    )
+    cases = quick(narrow)
+    assert len(cases) > 500
+    assert {(c.page_size, c.head_size % 56, c.max_query_len, c.features, c.fp8) for c in cases} == {
+        (48, 0, 1, frozenset(), False)
+    }
+    assert not any(case.has_empty_rows for case in cases)
+    for case in cases[::25]:
+        batch = Fixture(case, inputs.build(case), "nhd", "cpu").batch
+        assert all(x.is_contiguous() for x in vars(batch).values() if isinstance(x, torch.Tensor))
+        assert batch.block_table.shape[1] * 48 >= case.max_seq_len + 256
+        assert len(batch.key_cache) > 1000 or batch.value_cache.isfinite().all()
+
+
+def test_refusals_are_counted_and_made_up_for():
+    drawn = suite.suite(ALL, lambda case: None if case.sinks else "no sink", "needles", QUICK, 0)
+    assert drawn.refusals["no sink"] > 0
+    assert all(case.sinks for case in drawn.cases)
+    assert len(drawn.cases) >= strategies.RECIPES["needles"].cases / 2
+
+
+def test_a_seed_fixes_the_cases():
+    def drawn(seed):
+        return suite.examples(strategies.layers(ALL), 30, seed)
+
+    assert drawn("a") == drawn("a") != drawn("b")
+
+
+@given(st.data(), st.sampled_from(["visibility", "extremes", "poison"]))
+def test_drawn_cases_keep_to_the_domain(data, property):
+    case = data.draw(strategies.steps(data.draw(strategies.layers(ALL)), ALL, property, 40))
+    if case.tokens:
+        assert case.contradiction() is None
+        fixture = Fixture(case, inputs.build(case), "nhd", "cpu")
+        assert all((x.abs() <= 2**14).all() for each in fixture.inputs.sequences for x in each)
+        slots = fixture.slot_mapping[fixture.slot_mapping >= 0]
+        assert len(slots.unique()) == len(slots)
+        assert (
+            0
+            <= fixture.batch.block_table.min()
+            <= fixture.batch.block_table.max()
+            < fixture.placement.pool
+        )
+
+
+def digest(name):
+    case = Case(
+        property="write",
+        inputs=name,
+        kv_dtype="float8_e4m3fn",
+        k_scale=0.3,
+        kv_heads=2,
+        gqa_ratio=3,
+        head_size=24,
+        alibi=True,
+        sinks=True,
+        seqs=((2, 40), (3, 19)),
+        hazards=("shuffled_pages", "stale_ids"),
+        seed=7,
+    )
+    batch = Fixture(case, inputs.build(case), "nhd", "cpu").batch
+    tensors = (
+        bits(x).numpy().tobytes() for x in vars(batch).values() if isinstance(x, torch.Tensor)
+    )
+    return hashlib.sha256(b"".join(tensors)).hexdigest()[:12]
+
+
+DIGESTS = {
+    "census": "4d9dd6d887bc",
+    "keyed_census": "f9756c23334a",
+    "needles": "782732ba308a",
+    "randn": "97a81fd93878",
+    "peaked": "24494ab48e56",
+    "mean_v": "970f6adcbc09",
+    "high_scores": "20f5365750d3",
+    "highest_scores": "27b5cb45fa83",
+    "low_scores": "b38fae97fe2d",
+    "lowest_scores": "0d1e9312309b",
+    "near_cap": "d7f59ebda4bf",
+    "loud_sinks": "ce0dd8de20e2",
+    "large_values": "60f4b00dcc8a",
+    "small_values": "d53d0ca25b6c",
+    "rounding_edges": "6661002c844f",
+}
+
+
+@pytest.mark.parametrize("name", vocabulary.INPUTS)
+def test_a_case_file_rebuilds_the_same_tensors_for_ever(name):
+    assert digest(name) == DIGESTS[name]

@@ -1,0 +1,62 @@
+"""The parts of the benchmark that need no GPU."""
+
+import pytest
+
+from kvgate import Precision
+from kvgate.adapters.oracle import Reference
+from kvgate.bench import verify, workloads
+from kvgate.core.timings import Benchmark, Time, Workload
+from kvgate.reports import bench
+from tests.helpers import kvgate
+
+
+def small(name):
+    case = (workloads.ATTENTION | workloads.WRITES)[name].but(
+        seqs=((150, 150),), kv_heads=1, gqa_ratio=2
+    )
+    return case, workloads.build(case, "cpu")
+
+
+@pytest.mark.parametrize("name", ["decode-fp8", "window", "encoder"])
+@pytest.mark.parametrize("spoil", [lambda out: out[1, 0].neg_(), lambda out: out.mul_(1.02)])
+def test_a_wrong_output_is_never_timed_as_right(name, spoil):
+    case, batch = small(name)
+    check = verify.AttentionCheck(case, batch)
+    Reference().forward(batch)
+    assert check.problem(Precision()) is None
+    spoil(batch.output)
+    assert check.problem(Precision())
+
+
+def test_a_wrong_write_is_never_timed_as_right():
+    _, batch = small("write")
+    batch.key_cache.zero_(), batch.value_cache.zero_()
+    assert "does not hold" in verify.write_problem(batch)
+    Reference().update_cache(batch)
+    assert verify.write_problem(batch) is None
+    batch.value_cache[batch.block_table[0, -1]] = 1
+    assert "outside the slots" in verify.write_problem(batch)
+
+
+def test_the_floor_counts_only_visible_keys():
+    assert (
+        workloads.least_work(workloads.ATTENTION["prefill"])[1] == 4 * 32 * 128 * 8192 * 8193 // 2
+    )
+    assert workloads.least_work(workloads.ATTENTION["window"])[0] == 4 * 128 * (128 * 8 + 64) * 64
+
+
+def test_the_mean_leaves_out_wrong_rows_and_says_so(capsys):
+    rows = [
+        Workload(name, True, 1.0, {"triton": Time(2.0, "", wrong), "fa3": Time(theirs, "", None)})
+        for name, theirs, wrong in (("a", 2.0, None), ("b", 8.0, None), ("c", 99.0, "a row is off"))
+    ]
+    limits = dict.fromkeys(("read", "copy", "matmul"), 1e12)
+    bench.show(Benchmark(target="triton", device="GPU", limits=limits, workloads=rows, missing={}))
+    printed = capsys.readouterr().out
+    assert "over 2 attention workloads: 2.00x fa3" in printed
+    assert "WRONG  triton on c: a row is off" in printed
+
+
+def test_the_interpreter_is_never_timed(tmp_path):
+    run = kvgate("bench", "--device", "cpu", cwd=tmp_path)
+    assert (run.returncode, "needs a GPU" in run.stderr) == (2, True)

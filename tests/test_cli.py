@@ -1,0 +1,127 @@
+"""The command line, from a folder outside the checkout."""
+
+import json
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from tests.helpers import ROOT, kvgate, needs_triton, result_in
+
+CPU = "--device", "cpu"
+
+
+@needs_triton
+def test_the_buggy_example_fails_and_its_case_replays(tmp_path):
+    shutil.copy(ROOT / "examples/decode_kernel.py", tmp_path / "my kernel.py")
+    run = kvgate(
+        "check", "my kernel.py:test_buggy", "--property", "visibility", "-x", "-n", 1, cwd=tmp_path
+    )
+    assert run.returncode == 1, run.stderr
+    assert "1 query on 545 keys" in run.stdout
+    assert "never read key 544" in run.stdout
+    assert result_in(tmp_path)["passed"] is False
+
+    (command,) = [shlex.split(line) for line in run.stdout.splitlines() if "kvgate replay" in line]
+    assert kvgate(*command[1:], cwd=tmp_path).returncode == 1
+    assert kvgate("replay", "my kernel.py:test_sound", command[3], cwd=tmp_path).returncode == 0
+    assert (result_in(tmp_path)["passed"], result_in(tmp_path)["cases"]) == (True, 1)
+
+    # A later check keeps the earlier failure, but not among its own.
+    assert (
+        kvgate("check", "reference", "--property", "repeat", "-n", 1, cwd=tmp_path).returncode == 0
+    )
+    assert not list((tmp_path / ".kvgate/failures").iterdir())
+    assert len(list((tmp_path / ".kvgate/earlier").iterdir())) == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["check", "tritn"], "did you mean 'triton'"),
+        (["check", "missing.py:x"], "no such file"),
+        (["check", "broken.py:x"], "ZeroDivisionError: division by zero (broken.py:1)"),
+        (["check", "plain.py:forward"], "not decorated with @kvgate.gate"),
+        (["check", "vllm-triton", "--source", "."], "the folder that holds vllm/"),
+        (["check", "--device", "tpu"], "unknown device"),
+        (["check", "--device", "cuda:99"], "torch sees"),
+        (["check", "tests.runner.targets:RefusesEverything", "--property", "repeat"], "not today"),
+        (["replay", "reference", "missing.json"], "No such file"),
+        (["replay", "tests.runner.targets:Small", "sinks.json"], "sinks is not declared"),
+    ],
+)
+def test_what_cannot_run_exits_two_and_leaves_no_pass_behind(arguments, message, tmp_path):
+    (tmp_path / "broken.py").write_text("1 / 0")
+    (tmp_path / "plain.py").write_text("def forward(batch): ...")
+    (tmp_path / "sinks.json").write_text('{"version": 1, "seqs": [[1, 1]], "sinks": true}')
+    (tmp_path / ".kvgate").mkdir()
+    (tmp_path / ".kvgate/result.json").write_text('{"passed": true}')
+    run = kvgate(*arguments, *["-n", 1] * (arguments[0] == "check"), cwd=tmp_path)
+    assert (run.returncode, "Traceback" in run.stderr) == (2, False)
+    assert message in run.stderr
+    assert result_in(tmp_path)["passed"] is False
+
+
+def test_a_kernels_words_stay_text(tmp_path):
+    case = tmp_path / "case.json"
+    case.write_text('{"version": 1, "seqs": [[1, 1]]}')
+    run = kvgate("replay", "tests.runner.targets:RaisesMarkup", case, *CPU, cwd=tmp_path)
+    assert (run.returncode, "\x1b" in run.stdout) == (1, False)
+    assert r"ValueError: [bold]\x1b[2J[/nonsense]" in run.stdout
+
+
+def test_everything_but_triton_targets_works_without_triton(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['triton'] = None")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+        assert (
+            kvgate(
+                "check", "reference", "--property", "repeat", "-n", 1, *CPU, cwd=tmp_path
+            ).returncode
+            == 0
+        )
+        run = kvgate("check", "-n", 1, *CPU, cwd=tmp_path)
+    assert (run.returncode, "needs Triton" in run.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_no_worker_outlives_its_run(how, tmp_path):
+    (tmp_path / "stuck.py").write_text(
+        "import os, pathlib, time, kvgate\n"
+        "@kvgate.gate\n"
+        "def stuck(batch):\n"
+        "    pathlib.Path('pids').write_text(f'[{os.getpid()}, {os.getppid()}]')\n"
+        "    time.sleep(1000)\n"
+    )
+    command = [
+        sys.executable,
+        "-m",
+        "kvgate",
+        "check",
+        "stuck.py:stuck",
+        "-n",
+        "1",
+        "--property",
+        "repeat",
+    ]
+    path = os.pathsep.join([str(ROOT), *sys.path])
+    run = subprocess.Popen([*command, *CPU], cwd=tmp_path, env=os.environ | {"PYTHONPATH": path})
+
+    def eventually(condition):
+        return any(condition() or time.sleep(0.1) for _ in range(600))
+
+    def alive(pid):
+        state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True).stdout
+        return state.strip()[:1] not in (b"", b"Z")
+
+    pids = tmp_path / "pids"
+    assert eventually(lambda: pids.exists() and pids.read_text())
+    run.send_signal(how)
+    assert run.wait() == (2 if how == signal.SIGINT else -how)
+    assert eventually(lambda: not any(map(alive, json.loads(pids.read_text()))))
+    assert result_in(tmp_path)["passed"] is False

@@ -1,0 +1,94 @@
+"""`@kvgate.gate` in a user's own test suite."""
+
+import re
+import shutil
+
+import pytest
+
+import kvgate
+from tests.helpers import ROOT, needs_triton, python
+
+
+def run_pytest(folder, *arguments):
+    return python(
+        "-m", "pytest", "-p", "kvgate.plugin", "--kvgate-device=cpu", *arguments, cwd=folder
+    )
+
+
+@needs_triton
+@pytest.mark.parametrize("parallel", [[], ["-n", "2"]], ids=["plain", "xdist"])
+def test_a_sound_kernel_passes_and_a_buggy_one_shows_its_shrunk_case(parallel, tmp_path):
+    source = (ROOT / "examples/decode_kernel.py").read_text()
+    unaffected = """
+def test_needles_leave_this_process_compiling():
+    import os
+    assert "TRITON_INTERPRET" not in os.environ
+    assert isinstance(_decode, triton.JITFunction)
+"""
+    (tmp_path / "test_mine.py").write_text(source + unaffected)
+    run = run_pytest(tmp_path, "-k", "needles", *parallel)
+    assert "1 failed, 2 passed" in run.stdout, run.stdout
+    assert "FAILED test_mine.py::test_buggy[needles]" in run.stdout
+    assert "1 query on 545 keys" in run.stdout
+    assert "interpreted, not compiled" in run.stdout
+    assert (
+        tmp_path / re.search(r"kvgate replay test_mine.py:test_buggy (\S+)", run.stdout)[1]
+    ).exists()
+
+
+def test_backends_marks_and_packages_are_collected(tmp_path):
+    (tmp_path / "suite").mkdir()
+    (tmp_path / "suite/__init__.py").touch()
+    shutil.copy(ROOT / "tests/faults/model.py", tmp_path / "suite")
+    (tmp_path / "suite/test_mine.py").write_text(
+        """
+import kvgate, pytest
+from .model import Model
+
+test_class = kvgate.gate(Model)
+
+@pytest.mark.skip
+@kvgate.gate
+def test_marked(batch): ...
+
+@kvgate.gate
+class TestRefusing(Model):
+    def unsupported(self, case):
+        return "not today"
+"""
+    )
+    run = run_pytest(tmp_path, "-k", "repeat or (Refusing and visibility)", "-v")
+    for outcome in (
+        "class[repeat] PASSED",
+        "marked[repeat] SKIPPED",
+        "Refusing[visibility] FAILED",
+    ):
+        assert outcome in run.stdout, run.stdout
+    assert "nothing was checked: not today" in run.stdout
+
+
+def test_the_plugin_loads_neither_torch_nor_triton(tmp_path):
+    script = (
+        "import sys, kvgate, kvgate.plugin, kvgate.cli; print({'torch', 'triton'} & {*sys.modules})"
+    )
+    assert python("-c", script, cwd=tmp_path).stdout.strip() == "set()"
+
+
+@pytest.mark.parametrize(
+    ("declared", "message"),
+    [
+        ({"features": {"windows"}}, "did you mean 'window'"),
+        ({"page_size": [16]}, "did you mean 'page_sizes'"),
+        ({"page_sizes": [0]}, "positive ints"),
+        ({"dtypes": []}, "nothing to check"),
+        ({"layout": "NHD"}, "did you mean 'nhd'"),
+    ],
+)
+def test_a_wrong_declaration_says_what_is_wrong(declared, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        kvgate.gate(**declared)
+
+
+def test_a_gated_function_cannot_take_fixtures():
+    with pytest.raises(TypeError, match="runs in a worker process"):
+        kvgate.gate(lambda batch, tmp_path: None)

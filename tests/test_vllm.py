@@ -1,0 +1,61 @@
+"""vLLM 0.35.0, as `make .venv/peers/vllm` fetches it, or from the folder in KVGATE_VLLM."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from kvgate.core import casefile
+from kvgate.core.errors import CannotRun
+from kvgate.runner.check import Settings, check
+from kvgate.runner.pool import Pool
+from kvgate.runner.protocol import Target
+from kvgate.runner.replay import replay
+from tests.helpers import ROOT, needs_triton
+
+SOURCE = Path(os.environ.get("KVGATE_VLLM", ROOT / ".venv/peers"))
+UNIFIED = "vllm/v1/attention/ops/triton_unified_attention.py"
+SAMPLE = ROOT / "tests/samples/case-v1.json"
+
+pytestmark = [needs_triton, pytest.mark.skipif(not (SOURCE / UNIFIED).exists(), reason="no vLLM")]
+
+
+def edited(folder, old, new):
+    shutil.copytree((SOURCE / UNIFIED).parent, (folder / UNIFIED).parent)
+    shutil.copy(SOURCE / "vllm/v1/kv_cache_interface.py", folder / "vllm/v1")
+    text = (folder / UNIFIED).read_text()
+    assert old in text
+    (folder / UNIFIED).write_text(text.replace(old, new))
+    return Target("vllm-triton", str(folder))
+
+
+@pytest.fixture
+def own_pool():
+    with Pool("cpu", workers=1) as pool:
+        yield pool
+
+
+def test_the_non_causal_window_bug_is_the_first_thing_found(own_pool):
+    result = check(
+        own_pool,
+        Target("vllm-triton", str(SOURCE)),
+        Settings(properties=["visibility"], fail_fast=True),
+    )
+    assert result.findings
+    for finding in result.findings:
+        assert finding.case.features == {"window", "non_causal"}
+        assert finding.case.keys <= 4
+
+
+def test_its_case_passes_once_the_mask_on_v_reaches_the_tiles_last_query(own_pool, tmp_path):
+    cases = {SAMPLE: casefile.load(SAMPLE)}
+    assert replay(own_pool, Target("vllm-triton", str(SOURCE)), cases).findings
+    mended = edited(tmp_path, "(dist > -SLIDING_WINDOW)", "(dist > -SLIDING_WINDOW - BLOCK_M)")
+    assert replay(own_pool, mended, cases).passed
+
+
+def test_a_moved_name_is_not_a_kernel_failure(own_pool, tmp_path):
+    target = edited(tmp_path, "def unified_attention(", "def renamed(")
+    with pytest.raises(CannotRun, match=r"cannot load unified_attention.*vLLM 0\.35"):
+        check(own_pool, target, Settings())
