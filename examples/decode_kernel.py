@@ -29,7 +29,6 @@ def _decode(
     key_cache,
     value_cache,
     block_table,
-    query_start_loc,
     seq_lens,
     table_stride,
     scale,
@@ -41,10 +40,8 @@ def _decode(
     ONE_PAGE_A_TILE: tl.constexpr,
 ):
     seq, head = tl.program_id(0), tl.program_id(1)
-    token, length = tl.load(query_start_loc + seq), tl.load(seq_lens + seq)
-    if tl.load(query_start_loc + seq + 1) == token:
-        return
-    row = (token * KV_HEADS * RATIO + head) * SIZE + tl.arange(0, SIZE)
+    length = tl.load(seq_lens + seq)
+    row = (seq * KV_HEADS * RATIO + head) * SIZE + tl.arange(0, SIZE)
     q = tl.load(query + row).to(tl.float32)
 
     peak, total, acc = float("-inf"), 0.0, tl.zeros([SIZE], tl.float32)
@@ -73,7 +70,6 @@ def decode(batch: kvgate.Batch, one_page_a_tile: bool) -> None:
         batch.key_cache,
         batch.value_cache,
         batch.block_table,
-        batch.query_start_loc,
         batch.seq_lens,
         batch.block_table.stride(0),
         batch.scale,

@@ -65,6 +65,7 @@ def long_contexts(c: Capabilities) -> Iterator[Wish]:
     yield _census([(1, 2**16 + 18)])
     yield _wish("visibility", "keyed_census", [(2, 2**15 + 3)], page_size=544)
     yield _census([(2, 2**16 + 5)], window=100)
+    yield _census([(1, 21000)], dtype="bfloat16", head_size=128, gqa_ratio=2)
     yield _census([(2, 4200)], window=4096)
     yield _census([(1, 9000), *[(1, 20)] * 7], page_size=1)
     yield _wish("accuracy", "randn", [(2, 2**15 + 70)], alibi=True)
@@ -102,8 +103,9 @@ def attention_types(c: Capabilities) -> Iterator[Wish]:
     for name in vocabulary.UNCACHED:
         yield _wish("encoder", "census", [(5, 5), (1, 1), (140, 140)], attn_type=name, padding=2)
         yield _wish("encoder", "census", [(9, 9), (70, 70)], attn_type=name, window=3)
+    yield _wish("encoder", "census", [(520, 520)], attn_type="encoder_only")
     for cached in (False, True):
-        seqs = [(1, 150), (9, 3), (2, 17), (1, 0)]
+        seqs = [(1, 1500), (9, 3), (2, 17), (1, 0)]
         yield _wish(
             "poison", "census", seqs, "nan_tail", attn_type="encoder_decoder", cached=cached
         )

@@ -68,7 +68,9 @@ class Fixture:
             return torch.nan
         largest = largest_stored(self.case, self.scales[part])
         if part == "value":
-            return min(storable(_VALUE_POISON, self.scales[part]), largest)
+            # Padding differs from the cache's poison, so that writing it there shows.
+            sign = -1 if region == "padding" else 1
+            return sign * min(storable(_VALUE_POISON, self.scales[part]), largest)
         return largest if "loud_keys" in self.case.hazards else 0.0
 
     def _add_activations(self) -> None:
@@ -122,7 +124,9 @@ class Fixture:
         for views, spans in self._spaced(strides.caches(case, placement, layout), axes):
             # Between K and V the gaps take the smaller poison, which is in range for both.
             parts = [part for part in PARTS if f"{part}_cache" in views]
-            fill = min((code("padding", part) for part in parts), key=lambda x: float(x.float()))
+            fill = min(
+                (code("padding", part) for part in parts), key=lambda x: abs(float(x.float()))
+            )
             self._allocate(views, fill, spans or self._spans(views))
         row = case.kv_heads, case.head_size
         for part in PARTS:

@@ -102,11 +102,12 @@ class Step:
         wanted = [("output", like.shape, like.dtype)]
         if "lse" in self.capabilities.features:
             wanted.append(("lse", like.shape[:2], torch.float32))
-        if len(parts) != len(wanted):
+        if not len(wanted) <= len(parts) <= 2:
             message = (
                 'forward must return (output, lse) if it declares "lse", and otherwise the output'
             )
             raise Stopped(Failure("bad-return", message), self.failures)
+        del parts[len(wanted) :]  # an LSE that is not declared is not judged
         if parts[0] is None:
             parts[0] = like
         for x, (name, shape, dtype) in zip(parts, wanted, strict=True):

@@ -147,13 +147,14 @@ def adapted(seqs: Iterable[tuple[int, int]], layer: Case, capabilities: Capabili
     result = []
     for queries, keys in seqs:
         if not layer.paged:
-            queries = keys = min(queries if queries > 1 else keys, 300)
+            queries = keys = min(queries if queries > 1 else keys, 520)
         queries = min(queries, capabilities.max_query_len or queries)
         if not layer.paged:
             keys = queries
         elif layer.attn_type == "decoder" and keys:
             keys = max(keys, queries)
-        if keys or "no_empty_rows" not in capabilities.assumes:
+        idle_decode = capabilities.max_query_len == 1 and not queries
+        if not idle_decode and (keys or "no_empty_rows" not in capabilities.assumes):
             result.append((queries, keys))
     return tuple(result)
 

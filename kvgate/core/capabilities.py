@@ -95,6 +95,8 @@ class Capabilities:
                 reasons.append(f"the {self.layout} layout needs a head_size that {x} divides")
             if self.layout == "vectorized" and case.page_size % x:
                 reasons.append(f"the vectorized layout needs a page_size that {x} divides")
+        if self.max_query_len == 1 and not all(queries for queries, _ in case.seqs):
+            reasons.append("a decode-only backend gets exactly one query for each sequence")
         if case.has_empty_rows and "no_empty_rows" in self.assumes:
             reasons.append("empty rows are assumed away by no_empty_rows")
         reasons += [

@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import warnings
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -16,6 +17,7 @@ from kvgate.interpreter import sanitizer
 from kvgate.interpreter.language import scalar
 
 caveats: set[str] = set()  # what interpreting has left unchecked since this was last cleared
+after_program: list[Callable[[], None]] = []
 
 
 @cache
@@ -70,6 +72,8 @@ def _run(self: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
             builder.set_grid_idx(*program)
             sanitizer.begin_program()
             kernel(**arguments)
+            for observer in after_program:
+                observer()
 
 
 def _untimed(*args: Any, **kwargs: Any) -> list[float]:

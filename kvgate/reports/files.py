@@ -23,7 +23,9 @@ def write_atomically(path: Path, data: bytes) -> None:
 def save_cases(result: Result, out: Path) -> None:
     for finding in result.findings:
         path = out / "failures" / casefile.filename(finding.case)
-        note = f"{finding.failure.code}: {finding.failure.message.splitlines()[0][:200]}"
+        note = f"{finding.failure.code}: {finding.failure.message.splitlines()[0][:200]}".replace(
+            "±", "+-"
+        )
         write_atomically(path, casefile.dumps(finding.case, note).encode())
         finding.file = str(path)
 

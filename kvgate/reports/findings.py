@@ -55,8 +55,8 @@ def lines(result: Result, finding: Finding) -> list[str]:
         *f"{failure.code}: {where}{failure.message}".splitlines(),
         *finding.diagnosis.lines,
     ]
-    if finding.diagnosis.cause is None:
-        body.append("the cause is not known")
+    if finding.diagnosis.cause != failure.code:
+        body.append(f"cause: {finding.diagnosis.cause or 'not known'}")
     if finding.cures:
         body.append("passes " + "; ".join(finding.cures))
     if finding.occurrences > 1:

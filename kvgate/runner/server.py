@@ -4,6 +4,7 @@ import dataclasses
 import importlib.util
 import os
 import sys
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -27,7 +28,9 @@ from kvgate.properties.subject import Subject
 from kvgate.properties.suite import PROFILES, suite
 from kvgate.runner import protocol
 
-_EFFORT_PER_TIMEOUT = 200  # on a CPU, a larger case gets that much longer
+# On a CPU, slow is not hung. A large case gets a few timeouts, and the clock starts again whenever
+# an interpreted program ends, up to many timeouts in all.
+_EFFORT_PER_TIMEOUT, _MOST_TIMEOUTS, _MOST_RESTARTS = 50, 5, 30
 
 
 class Server:
@@ -35,7 +38,7 @@ class Server:
         self._wanted, self._send = device, send
         self._device, self._interpreting = "", False
         self._backends: dict[tuple[str, str | None], Backend] = {}
-        self._allowance: float | None = None
+        self._allowance = self._started = self._restarted = 0.0
 
     def answer(self, request: protocol.Request) -> protocol.Event:
         try:
@@ -71,6 +74,9 @@ class Server:
         if device == "cpu":
             with suppress(CannotRun):  # raised again if a Triton kernel is launched
                 interpreter.enable()
+                from kvgate.interpreter.launch import after_program
+
+                after_program.append(self._restart_clock)
                 self._interpreting = True
         else:
             os.environ.pop("TRITON_INTERPRET", None)
@@ -99,13 +105,21 @@ class Server:
 
     @contextmanager
     def _clock(self, timeout: float, case: Case) -> Iterator[None]:
-        slowdown = max(1, case.effort / _EFFORT_PER_TIMEOUT) if self._device == "cpu" else 1
-        self._allowance = timeout * slowdown
+        size = min(_MOST_TIMEOUTS, max(1, case.effort / _EFFORT_PER_TIMEOUT))
+        self._allowance = timeout * (size if self._device == "cpu" else 1)
+        self._started = self._restarted = time.monotonic()
         self._send(protocol.Clock(self._allowance))
         try:
             yield
         finally:
             self._send(protocol.Clock(None, in_target=False))
+
+    def _restart_clock(self) -> None:
+        now = time.monotonic()
+        due = now - self._restarted > self._allowance / 4
+        if due and now - self._started < _MOST_RESTARTS * self._allowance:
+            self._restarted = now
+            self._send(protocol.Clock(self._allowance))
 
     def _run(self, subject: Subject, case: Case) -> protocol.Judged:
         verdict = _interpreted(subject, case) if self._interpreting else evaluate(subject, case)

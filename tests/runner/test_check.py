@@ -1,7 +1,9 @@
 import pytest
 
+from kvgate import Case
 from kvgate.runner.check import Settings, check
 from kvgate.runner.protocol import Target
+from tests.helpers import needs_triton
 
 
 def run(pool, name, *properties, timeout=20, **settings):
@@ -33,6 +35,15 @@ def test_a_lost_worker_is_a_shrunk_finding_and_the_rest_still_runs(pool, name, c
     assert "with the window off" in finding.cures
     assert result.properties["needles"].passed > 30
     assert any("were not run" in caveat for caveat in result.caveats)
+
+
+@needs_triton
+def test_an_interpreted_kernel_that_keeps_finishing_programs_is_not_hung(pool):
+    case = Case()
+    ((verdict, lost),) = pool.map(
+        lambda worker, _: worker.run(Target("tests.runner.slow_triton:Slow", timeout=1), case), [0]
+    )
+    assert (verdict.status, lost) == ("passed", False)
 
 
 def test_a_target_may_print(pool):
