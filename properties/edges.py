@@ -58,6 +58,8 @@ def every_head_shape(c: Capabilities) -> Iterator[Wish]:
     for ratio in sizes.gqa_ratios(c):
         yield _wish("accuracy", "randn", [(1, 20), (3, 7)], gqa_ratio=ratio, kv_heads=2)
     yield _wish("accuracy", "randn", [(1, 20)], kv_heads=9)
+    # A tile of rows ends inside a token's group of heads, just where a tile of keys ends.
+    yield _census([(12, 68), (12, 71)], gqa_ratio=24)
     yield _wish("write", "randn", [(3, 20)], kv_heads=40, head_size=128)
 
 
