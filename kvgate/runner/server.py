@@ -143,7 +143,7 @@ class Server:
         }
         listed = {"page_size": c.page_sizes, "head_size": c.head_sizes, "gqa_ratio": c.gqa_ratios}
         modules = [
-            sys.modules[name] for name in ("kvgate", "torch", "triton") if name in sys.modules
+            sys.modules[name] for name in ("kvgate", "torch", "triton") if sys.modules.get(name)
         ]
         return protocol.Description(
             device=torch.cuda.get_device_name() if gpu else "cpu",

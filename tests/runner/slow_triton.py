@@ -1,0 +1,17 @@
+import time
+
+import triton
+import triton.language as tl
+
+from tests.runner.targets import Small
+
+
+@triton.jit
+def _dawdle(pause: tl.constexpr):
+    pause(0.05)
+
+
+class Slow(Small):
+    def forward(self, b):
+        _dawdle[(40,)](time.sleep)
+        return super().forward(b)
