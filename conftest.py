@@ -11,6 +11,9 @@ import pytest
 
 pytest_plugins = ["kvgate.plugin"]  # for a checkout that is not installed
 
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+collect_ignore = [] if HAS_TRITON else ["tests/interpreter", "tests/kernels"]
+
 hypothesis.settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True)
 hypothesis.settings.register_profile("full", max_examples=1000, deadline=None)
 
@@ -27,7 +30,7 @@ def pytest_configure(config):
     if not getattr(option, "hypothesis_profile", None):
         hypothesis.settings.load_profile(option.kvgate_profile)
     torch.set_num_threads(1)
-    if option.kvgate_device == "cpu" and importlib.util.find_spec("triton"):
+    if option.kvgate_device == "cpu" and HAS_TRITON:
         interpreter.enable()
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from contextlib import chdir
 from pathlib import Path
@@ -74,11 +75,8 @@ class GateItem(pytest.Item):
     def __init__(self, *, spec: str, property: str, function: Any, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.spec, self.property, self.directory = spec, property, Path.cwd()
-        self.line = (
-            function.__code__.co_firstlineno - 1
-            if function.__code__.co_filename == str(self.path)
-            else 0
-        )
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        self.line = code.co_firstlineno - 1 if code and code.co_filename == str(self.path) else 0
         for mark in getattr(function, "pytestmark", ()):
             self.own_markers.append(mark)
             self.keywords[mark.name] = mark

@@ -126,12 +126,15 @@ def each_hazard(c: Capabilities) -> Iterator[Wish]:
         property = "write" if name == "skipped_slots" else homes.get(hazard.kind, "visibility")
         for seqs, page in (([(1, 70), (1, 32)], 16), ([(2, 70), (20, 55)], 7)):
             shape: Wish = {"kv_heads": 3, "page_size": page, "padding": 2 * (name != "far_tokens")}
+            shape |= {"kv_heads": 1} if name == "high_pages" else {}
             yield _wish(property, "keyed_census", seqs, name, **shape)
 
 
 def precision(c: Capabilities) -> Iterator[Wish]:
     """Enough outputs to measure a small error of scale, or of rounding direction."""
-    for dtype, inputs in itertools.product(vocabulary.DTYPES, vocabulary.DENSE_INPUTS):
+    for dtype, inputs in itertools.product(
+        in_order(vocabulary.DTYPES, c.dtypes), vocabulary.DENSE_INPUTS
+    ):
         for seqs in ([(32, 200)], [(1, 600), (1, 90), (1, 200)]):
             yield _wish("accuracy", inputs, seqs, dtype=dtype, head_size=128, gqa_ratio=8)
     for format in _fp8_formats(c):
@@ -176,7 +179,7 @@ def edge_cases(
 
 
 def _ways(wish: Wish, c: Capabilities, seed: int) -> Iterator[Case]:
-    """Cases that grant a wish, the closest first. Sizes may bend; features and hazards do not."""
+    """Cases that grant a wish, the closest first. Only sizes and the dtype may bend."""
 
     def nearest(field: str, options: tuple[int, ...]) -> list[int]:
         wanted = wish.get(field)
@@ -194,7 +197,7 @@ def _ways(wish: Wish, c: Capabilities, seed: int) -> Iterator[Case]:
         "gqa_ratio": nearest("gqa_ratio", sizes.gqa_ratios(c)),
         "head_size": nearest("head_size", sizes.head_sizes(c)),
         "page_size": nearest("page_size", sizes.page_sizes(c)),
-        "dtype": named("dtype", vocabulary.DTYPES),
+        "dtype": [*named("dtype", vocabulary.DTYPES), *in_order(vocabulary.DTYPES, c.dtypes)],
     }
     for values in itertools.product(*choices.values()):
         case = Case(**{**wish, **dict(zip(choices, values, strict=True)), "seed": seed})

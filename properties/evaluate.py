@@ -4,7 +4,7 @@ import fcntl
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -14,7 +14,7 @@ from kvgate.core.hazards import HAZARDS
 from kvgate.core.verdict import Verdict
 from kvgate.properties import attention, relations, reuse, writes
 from kvgate.properties.judges import Judgement
-from kvgate.properties.subject import Inconclusive, Stopped, Subject
+from kvgate.properties.subject import NO_ROOM, Inconclusive, Stopped, Subject
 
 # The other properties differ in what they draw, not in how they are judged.
 _CHECKS: dict[str, Callable[[Subject, Case], Judgement]] = {
@@ -44,6 +44,8 @@ def evaluate(subject: Subject, case: Case) -> Verdict:
                     result.failures = [f for f in result.failures if not f.statistical]
     except Stopped as stop:
         return Verdict("failed", (*stop.earlier, stop.failure))
+    except (torch.OutOfMemoryError, MemoryError):
+        return Verdict("inconclusive", reason=NO_ROOM)
     except Inconclusive as reason:
         return Verdict("inconclusive", reason=str(reason))
     margins = {
@@ -66,7 +68,6 @@ def room_for(case: Case, device: str) -> Iterator[None]:
         fcntl.flock(lock, fcntl.LOCK_EX)
         try:
             yield
-        except torch.OutOfMemoryError:
-            raise Inconclusive("the GPU has no room for offsets past 2^31") from None
         finally:
-            torch.cuda.empty_cache()
+            with suppress(RuntimeError):  # the kernel may have broken the context
+                torch.cuda.empty_cache()

@@ -18,6 +18,7 @@ from kvgate.core.case import Case
 from kvgate.core.verdict import Failure
 
 _HUGE_POOL_ALLOWANCE = 2**30  # bytes that a backend may allocate beside a huge pool
+NO_ROOM = "the device ran out of memory"
 _NO_GPU = ("not compiled with CUDA", "no NVIDIA driver", "0 active drivers", "No CUDA GPUs")
 
 
@@ -59,10 +60,10 @@ class Subject:
             raise Stopped(Failure(error.code, error.message, error.location)) from None
         except (Exception, SystemExit) as error:
             text = str(error).strip()
-            if huge and (
-                isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate" in text
-            ):
+            if huge and (isinstance(error, MemoryError) or "allocate" in text):
                 raise Inconclusive("the target copies the whole pool, which is too large") from None
+            if isinstance(error, torch.OutOfMemoryError | MemoryError):  # the workers share it
+                raise Inconclusive(NO_ROOM) from None
             if self.device == "cpu" and any(phrase in text for phrase in _NO_GPU):
                 raise errors.CannotRun(f"the target needs a GPU: {text}") from None
             raise Stopped(_raised(error)) from None

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 import kvgate
+from kvgate.core.gate import gated
 from tests.helpers import ROOT, needs_triton, python
 
 
@@ -87,6 +88,15 @@ def test_the_plugin_loads_neither_torch_nor_triton(tmp_path):
 def test_a_wrong_declaration_says_what_is_wrong(declared, message):
     with pytest.raises((TypeError, ValueError), match=message):
         kvgate.gate(**declared)
+
+
+def test_one_function_can_be_gated_in_two_ways():
+    def kernel(b):
+        return b
+
+    small, large = (kvgate.gate(page_sizes=[size])(kernel) for size in (1, 544))
+    assert [gated(x).capabilities.page_sizes for x in (small, large)] == [(1,), (544,)]
+    assert small("batch") == "batch"
 
 
 def test_a_gated_function_cannot_take_fixtures():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, fields
+from numbers import Integral
 from typing import Any
 
 from kvgate.core import vocabulary
@@ -133,8 +134,8 @@ def _sizes(field: str, given: Any) -> Sizes:
     sizes = list(given) if isinstance(given, Iterable) else [given]
     if not sizes or not all(map(_positive, sizes)):
         raise ValueError(f"{field} must be positive ints or a predicate, not {given!r}")
-    return tuple(sorted(set(sizes)))
+    return tuple(sorted(set(map(int, sizes))))
 
 
 def _positive(value: Any) -> bool:
-    return type(value) is int and value > 0
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0

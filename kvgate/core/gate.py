@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import fields
+from functools import wraps
 from typing import Any
 
 from kvgate.core.backend import Backend
@@ -40,17 +41,23 @@ def gate(target: Any = None, /, **capabilities: Any) -> Any:
             if capabilities:
                 raise TypeError("a backend declares its own capabilities: give gate() none")
             return _marked(_stand_in(), kernel)
-        if not inspect.isfunction(kernel):
+        if not callable(kernel) or isinstance(kernel, type):
             raise TypeError(
                 f"gate() takes a function, a Backend or a target's name, not {kernel!r}"
             )
-        parameters = inspect.signature(kernel).parameters.values()
-        if [p.name for p in parameters if p.default is p.empty] != ["batch"]:
+        try:
+            inspect.signature(kernel).bind("batch")
+        except TypeError:
             raise TypeError(
-                f"{kernel.__qualname__} must take `batch` and need nothing else: it runs in a "
-                "worker process, away from self, fixtures and parameters"
-            )
-        return _marked(kernel, _Function(kernel, declared))
+                "a gated function takes the batch and needs nothing else: it runs in a worker "
+                "process, away from self, fixtures and parameters"
+            ) from None
+
+        @wraps(kernel)  # a new function, so that one kernel can be gated in several ways
+        def test(batch: Batch) -> Any:
+            return kernel(batch)
+
+        return _marked(test, _Function(kernel, declared))
 
     return decorate if target is None else decorate(target)
 

@@ -42,7 +42,7 @@ def _has_prefix(case: Case) -> bool:
 
 
 def _fits_high_pages(case: Case) -> bool:
-    return case.paged and case.page_size * case.kv_heads * case.head_size <= 2**15
+    return case.paged and case.page_size * case.kv_heads * case.head_size <= 2**16
 
 
 _FINITE = ("finite_unused_slots",)

@@ -11,4 +11,7 @@ _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" e
 
 def reserve(size: int, sharing: int = mmap.MAP_PRIVATE) -> mmap.mmap:
     """Zeroed memory that costs nothing until it is written, even if it exceeds the machine's."""
-    return mmap.mmap(-1, size, flags=sharing | mmap.MAP_ANONYMOUS | _NO_RESERVE)
+    try:
+        return mmap.mmap(-1, size, flags=sharing | mmap.MAP_ANONYMOUS | _NO_RESERVE)
+    except OSError as error:  # a system that never overcommits
+        raise MemoryError(f"cannot reserve {size:,} bytes") from error

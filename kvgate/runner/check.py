@@ -40,6 +40,8 @@ class Settings:
 
 def begin(pool: Pool, target: protocol.Target) -> tuple[Result, protocol.Description]:
     about = pool.ask(protocol.Describe(target), protocol.Description)
+    if about.room_for_workers is not None:
+        pool.keep(about.room_for_workers)
     result = Result(target=target.name, source=target.source, strict=target.strict)
     result.device, result.versions, result.assumed = about.device, about.versions, about.assumes
     return result, about

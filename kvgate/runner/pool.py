@@ -31,6 +31,9 @@ _BOOT = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
     "from kvgate.runner.worker import main; main(sys.argv[2])"
 )
+_COMPILERS = re.compile(
+    rb"_dynamo/convert_frame|utils/cpp_extension|triton/(compiler|runtime/build)"
+)
 _EVENTS = msgspec.json.Decoder(protocol.Event)
 
 
@@ -78,28 +81,44 @@ class Worker:
         assert self._process.stdin is not None
         self._process.stdin.write(msgspec.json.encode(request) + b"\n")
 
-        clock, entered = protocol.Clock(None, in_target=False), False
-        while isinstance(event := self._next(clock.seconds or _PATIENCE), protocol.Clock):
-            clock, entered = event, True
+        clock, entered, compiling, start = (
+            protocol.Clock(None, False),
+            False,
+            False,
+            time.monotonic(),
+        )
+        while True:
+            event = self._next(clock.seconds or _PATIENCE)
+            if isinstance(event, protocol.Clock):
+                clock, entered, compiling = event, True, False
+                continue
+            if event is not None:
+                break
+            # Other compilers than Triton's do not stop the clock, so look where the time goes.
+            was_compiling, compiling = compiling, self._is_compiling()
+            if not (compiling or was_compiling) or time.monotonic() - start > _PATIENCE:
+                message = f"no answer within {clock.seconds or _PATIENCE:.3g} s{self._last_words()}"
+                self.replace_server()
+                raise Lost(Failure("hung", message), clock.in_target)
         if isinstance(event, reply):
             return event
         if isinstance(event, protocol.Unable):
             raise CannotRun(event.reason)
-        if isinstance(event, protocol.Died):
-            # A kernel that corrupts memory may bring the process down only after it has returned.
-            self._pid = 0
-            how = (
-                signal.Signals(-event.status).name
-                if event.status < 0
-                else f"exit code {event.status}"
-            )
-            raise Lost(Failure("crashed", f"the process died ({how}){self._last_words()}"), entered)
+        assert isinstance(event, protocol.Died)
+        self._pid = 0
+        how = (
+            signal.Signals(-event.status).name if event.status < 0 else f"exit code {event.status}"
+        )
+        # A kernel that corrupts memory may bring the process down only after it has returned.
+        raise Lost(Failure("crashed", f"the process died ({how}){self._last_words()}"), entered)
+
+    def _is_compiling(self) -> bool:
+        self._log.truncate(0)
         with suppress(ProcessLookupError):
-            os.kill(self._pid, signal.SIGUSR1)  # it logs where it is
+            os.kill(self._pid, signal.SIGUSR1)  # it logs its stack
             time.sleep(0.1)
-        message = f"no answer within {clock.seconds or _PATIENCE:.3g} s{self._last_words()}"
-        self.replace_server()
-        raise Lost(Failure("hung", message), clock.in_target)
+        self._log.seek(0)
+        return _COMPILERS.search(self._log.read()) is not None
 
     def run(self, target: protocol.Target, case: Case) -> tuple[Verdict, bool]:
         """The verdict, and whether it cost a server."""
@@ -176,6 +195,13 @@ class Pool:
 
     def ask(self, request: protocol.Request, reply: type[R]) -> R:
         return self.map(lambda worker, _: worker.ask(request, reply), [None])[0]
+
+    def keep(self, workers: int) -> None:
+        """Stop lending all but this many. The one used last, which is started, stays."""
+        kept = [self._idle.get() for _ in range(self.size)][: max(1, workers)]
+        self.size = len(kept)
+        for worker in reversed(kept):
+            self._idle.put(worker)
 
     def replace_servers(self) -> None:
         for worker in self._workers:

@@ -44,6 +44,7 @@ class Explain(_Message, frozen=True):
 class Description(_Message, frozen=True):
     device: str
     gpu: bool
+    room_for_workers: int | None  # in the GPU's memory
     versions: dict[str, str]
     assumes: list[str]
     skipped: dict[str, str]  # the properties that do not apply, and why

@@ -32,6 +32,8 @@ from kvgate.runner import protocol
 # an interpreted program ends, up to many timeouts in all.
 _EFFORT_PER_TIMEOUT, _MOST_TIMEOUTS, _MOST_RESTARTS = 50, 5, 30
 
+_BYTES_PER_WORKER = 2 * 2**30  # of GPU memory: a context, and room for its cases
+
 
 class Server:
     def __init__(self, device: str, send: Callable[[protocol.Event], None]) -> None:
@@ -148,6 +150,7 @@ class Server:
         return protocol.Description(
             device=torch.cuda.get_device_name() if gpu else "cpu",
             gpu=gpu,
+            room_for_workers=torch.cuda.mem_get_info()[1] // _BYTES_PER_WORKER if gpu else None,
             versions={module.__name__: str(module.__version__) for module in modules},
             assumes=in_order(vocabulary.ASSUMPTIONS, c.assumes),
             skipped={name: reason for name, reason in reasons.items() if reason},

@@ -4,6 +4,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from triton.runtime import interpreter as stock
 
 from kvgate.core.errors import Violation
 from kvgate.interpreter import sanitizer
@@ -56,6 +57,28 @@ def test_landing_in_another_argument_is_still_out_of_bounds():
     source, target = torch.ones(8), torch.zeros(8)
     with pytest.raises(Violation, match="`source`"):
         _copy[(1,)](source, target, (target.data_ptr() - source.data_ptr()) // 4, 8)
+
+
+@triton.jit
+def _structured(source, target, rows, DESCRIPTOR: tl.constexpr):
+    if DESCRIPTOR:
+        x = tl.make_tensor_descriptor(source, [rows, 8], [8, 1], [4, 8]).load([0, 0])
+    else:
+        block = tl.make_block_ptr(source, (rows, 8), (8, 1), (0, 0), (4, 8), (1, 0))
+        x = tl.load(block, boundary_check=(0,), padding_option="zero")
+    tl.store(target, tl.sum(x.to(tl.float32)))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("descriptor", [True, False])
+def test_descriptors_and_block_pointers_are_watched_too(descriptor):
+    if not (descriptor or hasattr(stock, "BlockPointerHandle")):
+        pytest.skip("this Triton's interpreter has no block pointers of its own")
+    source, target = torch.ones(3, 8, dtype=torch.bfloat16), torch.zeros(1)
+    _structured[(1,)](source, target, 3, descriptor)
+    assert target.item() == 24
+    with pytest.raises(Violation, match="`source`"):
+        _structured[(1,)](source, target, 4, descriptor)
 
 
 def test_masked_lanes_may_point_anywhere():

@@ -30,6 +30,12 @@ class Hangs(Small):
         time.sleep(1000)
 
 
+class CompilesSlowly(Small):
+    def forward(self, b):
+        exec(compile("time.sleep(1.5)", "torch/utils/cpp_extension.py", "exec"))
+        return super().forward(b)
+
+
 class Chatters(Small):
     def forward(self, b):
         print('{"type": "Died", "status": 0}', flush=True)

@@ -1,8 +1,11 @@
+from pathlib import Path
+
 import pytest
 
 from kvgate import Case
 from kvgate.runner.check import Settings, check
 from kvgate.runner.protocol import Target
+from kvgate.runner.replay import replay
 from tests.helpers import needs_triton
 
 
@@ -37,13 +40,12 @@ def test_a_lost_worker_is_a_shrunk_finding_and_the_rest_still_runs(pool, name, c
     assert any("were not run" in caveat for caveat in result.caveats)
 
 
-@needs_triton
-def test_an_interpreted_kernel_that_keeps_finishing_programs_is_not_hung(pool):
-    case = Case()
-    ((verdict, lost),) = pool.map(
-        lambda worker, _: worker.run(Target("tests.runner.slow_triton:Slow", timeout=1), case), [0]
-    )
-    assert (verdict.status, lost) == ("passed", False)
+@pytest.mark.parametrize(
+    "name", [pytest.param("slow_triton:Slow", marks=needs_triton), "targets:CompilesSlowly"]
+)
+def test_compiling_or_finishing_program_after_program_is_not_a_hang(pool, name):
+    result = replay(pool, Target(f"tests.runner.{name}", timeout=0.7), {Path(): Case()})
+    assert (result.passed, result.findings) == (True, [])
 
 
 def test_a_target_may_print(pool):
