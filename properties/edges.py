@@ -97,7 +97,7 @@ def windows(c: Capabilities) -> Iterator[Wish]:
         yield _census([(20, 290), (1, 300)], window=100, causal=causal, gqa_ratio=2)
     for hazard in ("nan_expired", "stale_ids", "null_page"):
         yield _wish(
-            "poison", "census", [(1, 18), (1, 300), (5, 100)], hazard, "nan_output", window=2
+            "poison", "census", [(1, 18), (1, 300), (140, 240)], hazard, "nan_output", window=2
         )
 
 
