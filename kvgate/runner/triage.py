@@ -23,7 +23,7 @@ _HANG_TIMEOUT = 1.5  # while shrinking a hang; the result is confirmed at the fu
 _RECHECKS = 24
 _FEATURES = ("window", "softcap", "alibi", "sinks", "non-causal", "fp8")
 # Causes too general to show that two failures are the same.
-_GENERAL = (None, "dropped-key", "masked-key", "foreign-slot", "wrong-slot", "modified-input")
+_GENERAL = (None, "dropped-key", "masked-key", "foreign-slot", "wrong-slot", "precision", *SYMPTOMS)
 
 Failing = tuple[Case, Failure]
 
@@ -52,9 +52,20 @@ class Triage:
     @property
     def findings(self) -> list[Finding]:
         """A mistake in the scores shows in the LSE too, which is not a second failure."""
-        found = [group.finding for group in self._groups]
-        named = {f.diagnosis.cause for f in found if f.failure.symptom[0] == "output"} - {*_GENERAL}
-        return [f for f in found if f.failure.code != "wrong-lse" or f.diagnosis.cause not in named]
+
+        def echoes(lse: _Group, output: _Group) -> bool:
+            cause = lse.finding.diagnosis.cause
+            if cause not in _GENERAL:
+                return cause == output.finding.diagnosis.cause
+            return lse.needs[0] - {"inputs"} == output.needs[0] - {"inputs"}
+
+        outputs = [g for g in self._groups if SYMPTOMS[g.finding.failure.code] == "output"]
+        return [
+            group.finding
+            for group in self._groups
+            if group.finding.failure.code != "wrong-lse"
+            or not any(echoes(group, g) for g in outputs)
+        ]
 
     def would_kill(self, case: Case) -> bool:
         """Whether a case has all that a known crash or hang needs."""
@@ -155,6 +166,9 @@ class Triage:
             except CannotRun:  # a GPU fault while probing must not cost the finding
                 finding.remarks.append("it could not be diagnosed")
                 self._pool.replace_servers()
+        cause = finding.diagnosis.cause
+        if cause in HAZARDS and cause != "shuffled_pages":  # many shapes bring out a bad stride
+            need = frozenset([cause])
         return self._file(_Group(finding, [need], [original]))
 
     def _file(self, new: _Group) -> _Group:
