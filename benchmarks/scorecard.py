@@ -18,10 +18,16 @@ from tests.faults.registry import every_fault
 @click.option("--seeds", default=5, show_default=True)
 @click.option("--first-seed", default=0)
 @click.option("--peers/--no-peers", default=True)
+@click.option("--diagnose/--no-diagnose", default=True, help="Without it, nothing is named.")
 @click.option("-n", "--workers", type=int)
 @click.argument("names", nargs=-1)
 def main(
-    seeds: int, first_seed: int, peers: bool, workers: int | None, names: tuple[str, ...]
+    seeds: int,
+    first_seed: int,
+    peers: bool,
+    diagnose: bool,
+    workers: int | None,
+    names: tuple[str, ...],
 ) -> None:
     faults = {name: fault for name, fault in every_fault().items() if not names or name in names}
     # For each fault and seed: whether it was caught, and whether its cause was named.
@@ -29,7 +35,9 @@ def main(
     with Pool("cpu", workers) as pool:
         for seed in range(first_seed, first_seed + seeds):
             for name, fault in faults.items():
-                result = check(pool, Target(fault.target), Settings(seed=seed, fail_fast=True))
+                result = check(
+                    pool, Target(fault.target), Settings(seed=seed, fail_fast=True, shrink=diagnose)
+                )
                 cause = result.findings[0].diagnosis.cause if result.findings else "MISSED"
                 runs[name].append((bool(result.findings), cause in fault.causes))
                 verdict = "" if cause in fault.causes else f"  (wanted {fault.causes[0]})"
