@@ -130,7 +130,7 @@ def _circumstance(case: Case, failure: Failure, needs: list[str]) -> Diagnosis:
     def because(cause: str, words: str) -> Diagnosis:
         return Diagnosis(cause, (words,))
 
-    has_minus_one = {"padding", "skipped_slots", "empty rows"} & {*needs}
+    has_minus_one = {"padding", "skipped_slots", "empty rows"} & {*needs} or not case.keys
     if failure.code == "stray-write" and has_minus_one and "short_slot_mapping" not in needs:
         return because("negative-slot", "a row whose slot is -1 must write nothing")
     hazards = [name for name in HAZARDS if name in needs]
