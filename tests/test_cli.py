@@ -89,7 +89,7 @@ def test_everything_but_triton_targets_works_without_triton(tmp_path):
     assert (run.returncode, "needs Triton" in run.stderr) == (2, True)
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
 def test_no_worker_outlives_its_run(how, tmp_path):
     (tmp_path / "stuck.py").write_text(
         "import os, pathlib, time, kvgate\n"
@@ -122,6 +122,6 @@ def test_no_worker_outlives_its_run(how, tmp_path):
     pids = tmp_path / "pids"
     assert eventually(lambda: pids.exists() and pids.read_text())
     run.send_signal(how)
-    assert run.wait() == (2 if how == signal.SIGINT else -how)
+    assert run.wait() == (2 if how == signal.SIGTERM else -how)
     assert eventually(lambda: not any(map(alive, json.loads(pids.read_text()))))
     assert result_in(tmp_path)["passed"] is False
