@@ -5,23 +5,22 @@ import math
 import torch
 from torch import Tensor
 
-from kvgate.kernels import fp8
-from kvgate.kernels.addressing import Pages, pages_of, require_vector, rows_of
+from kvgate.kernels import fp8, validation
+from kvgate.kernels.addressing import Csr, Pages, pages_of, rows_of, scales_of
 from kvgate.kernels.device import chip_of
-from kvgate.kernels.flash import Scoring, Source, Spec, attend
+from kvgate.kernels.flash import Scoring, Spec, attend
+from kvgate.kernels.masks import Mask
 from kvgate.kernels.merge import Partials, Results, merge
-from kvgate.kernels.plan import Plan, plan_attention, shape_of
-from kvgate.kernels.schedule import UNLIMITED
-from kvgate.kernels.tiling import channels_for
-
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+from kvgate.kernels.plan import Plan, plan_for, shape_of
+from kvgate.kernels.tiles import Source
+from kvgate.kernels.tiling import channels_for, split_channels
 
 
 def paged_attention(
     query: Tensor,
     key_cache: Tensor,
     value_cache: Tensor,
-    block_table: Tensor | None,
+    block_table: Tensor | Csr | None,
     query_start_loc: Tensor,
     seq_lens: Tensor | None,
     *,
@@ -37,131 +36,113 @@ def paged_attention(
     output: Tensor | None = None,
     lse: Tensor | None = None,
     plan: Plan | None = None,
+    layout: str = "nhd",
+    q_scale: Tensor | None = None,
+    output_scale: Tensor | None = None,
+    chunk: int | None = None,
+    tree_mask: Tensor | None = None,
+    prefix_ranges: Tensor | None = None,
 ) -> Tensor:
     """Prefills and decodes in any mix, over a cache that already holds this step's tokens.
 
-    query, output: [tokens, heads, head_size]. Rows past `query_start_loc[-1]` are left alone.
-    key_cache, value_cache: [pages, page_size, kv_heads, head_size], in the query's dtype or fp8.
-    block_table: int32 [seqs, columns]. query_start_loc, seq_lens: int32 [seqs + 1] and [seqs].
-    alibi_slopes, sinks: fp32 [heads]. k_scale, v_scale: positive fp32 scalars, for an fp8 cache.
+    query, output: [tokens, heads, size]. Rows past `query_start_loc[-1]` are left alone.
+    key_cache, value_cache: in `layout`, and in the query's dtype, fp8 or int8. Their head sizes may
+        differ. For MLA, pass the latent cache and a view of its first channels.
+    block_table: int32 [seqs, columns], or a `Csr`, which needs no seq_lens.
+    query_start_loc, seq_lens: int32 [seqs + 1] and [seqs].
+    alibi_slopes, sinks: fp32 [heads].
+    k_scale, v_scale: positive fp32, for a quantised cache: a scalar, [kv_heads], or
+        [pages, page_size, kv_heads].
+    q_scale, output_scale: fp32 scalars, for an fp8 query or output. An fp8 query needs `output`.
+    chunk, tree_mask, prefix_ranges: at most one, and causal. A tree is bool [tokens, queries], over
+        the sequence's new keys. Ranges are int32 [seqs, n, 2], disjoint and each [start, end).
     lse: fp32 [tokens, heads], filled with the natural log-sum-exp if given.
     plan: from `plan_attention`, to share between layers. A captured graph must include its making.
 
     With no `block_table` and no `seq_lens` this is encoder attention: pass this step's
-    [tokens, kv_heads, head_size] key and value in place of the caches.
+    [tokens, kv_heads, size] key and value in place of the caches.
     """
-    output = (
-        torch.empty_like(query, memory_format=torch.contiguous_format) if output is None else output
-    )
-    format = fp8.format_of(key_cache.dtype, chip_of(query.device))
-    queries = rows_of("query", query)
-    caches = [
-        _unpaged(name, cache) if block_table is None else pages_of(name, cache, format)
-        for name, cache in (("key_cache", key_cache), ("value_cache", value_cache))
-    ]
+    chip, paged = chip_of(query.device), block_table is not None
+    formats = [fp8.format_of(x.dtype, chip) for x in (key_cache, query)]
+    queries = rows_of("query", query, formats[1])
+    keys, values = validation.caches(query, key_cache, value_cache, layout, paged)
     _, heads, head_size = query.shape
+    if output is None:
+        output = query.new_empty((len(query), heads, values.head_size))
+    formats.append(fp8.format_of(output.dtype, chip))
     scale = head_size**-0.5 if scale is None else scale
-    scales = (k_scale, v_scale) if format.quantized else (None, None)
-    _check_tensors(query, key_cache, value_cache, output, lse, format)
-    _check_table(block_table, seq_lens)
-    if scale <= 0 or (softcap is not None and softcap <= 0):
-        raise ValueError(f"scale and softcap must be positive, not {scale} and {softcap}")
-    require_vector("alibi_slopes", alibi_slopes, heads)
-    require_vector("sinks", sinks, heads)
-    for cache_scale in scales:
-        require_vector("a scale", cache_scale, 1)
+    validation.results(query, values, output, lse, q_scale, output_scale)
+    validation.table(block_table, seq_lens)
+    validation.scoring(heads, scale, softcap, alibi_slopes, sinks)
+    validation.masks(causal, window, chunk, tree_mask, prefix_ranges, query, query_start_loc)
 
-    shape = shape_of(query, key_cache, causal, window)
+    bounded = prefix_ranges is None
+    shape = shape_of(query, keys, values.head_size, key_cache.dtype, causal, window, chunk, bounded)
     if plan is None:
-        plan = plan_attention(
-            query,
-            key_cache,
-            query_start_loc,
-            seq_lens,
-            max_query_len=max_query_len,
-            causal=causal,
-            window=window,
-        )
+        lengths = block_table if isinstance(block_table, Csr) else seq_lens
+        plan = plan_for(shape, query_start_loc, lengths, max_query_len)
     elif plan.shape != shape:
         raise ValueError(f"the plan was made for {plan.shape}, not {shape}")
 
-    source = Source(caches[0], caches[1], block_table)
-    scoring = Scoring(float(scale), softcap and float(softcap), alibi_slopes, scales[0])
-    results = Results(rows_of("output", output), lse, sinks, scales[1])
+    k_scales, v_scales = (
+        scales_of(x if formats[0].quantized else None, keys) for x in (k_scale, v_scale)
+    )
+    caches = [
+        pages_of(cache, formats[0], layout, is_value) if paged else _unpaged(cache)
+        for is_value, cache in ((False, key_cache), (True, value_cache))
+    ]
+    table, indptr = block_table[1::-1] if isinstance(block_table, Csr) else (block_table, None)
+    source = Source(caches[0], caches[1], table, indptr, k_scales[1], v_scales[1])
+    scoring = Scoring(float(scale), softcap and float(softcap), alibi_slopes, q_scale, k_scales[0])
+    stride = None if tree_mask is None else tree_mask.stride(0)
+    results = Results(rows_of("output", output, formats[2]), lse, sinks, v_scales[0], output_scale)
+    channels, tail = split_channels(head_size, values.head_size)
+    aliased = key_cache.data_ptr() == value_cache.data_ptr() and caches[0][1:] == caches[1][1:]
     for tiling, items, merges, parts, live_rows in plan.schedules:
         spec = Spec(
-            kv_heads=shape.kv_heads,
-            ratio=heads // shape.kv_heads,
+            kv_heads=keys.kv_heads,
+            ratio=heads // keys.kv_heads,
             head_size=head_size,
-            channels=channels_for(head_size),
-            page_size=0 if block_table is None else key_cache.shape[1],
+            channels=channels,
+            tail=tail,
+            value_size=values.head_size,
+            value_channels=channels_for(values.head_size),
+            latent=aliased and values.head_size == channels,
+            page_size=keys.page_size,
             causal=causal,
-            windowed=shape.reach.back < UNLIMITED,
+            windowed=window is not None or chunk is not None,
+            ranges=0 if prefix_ranges is None else prefix_ranges.shape[1],
             rows=tiling.rows,
             keys=tiling.keys,
-            run=1 if block_table is None else math.gcd(key_cache.shape[1], tiling.keys),
+            run=math.gcd(keys.page_size, tiling.keys) if paged else 1,
         )
-        count = max(1, parts * shape.kv_heads * tiling.rows)
+        count = max(1, parts * keys.kv_heads * tiling.rows)
         partials = Partials(
-            query.new_empty((count, spec.channels), dtype=torch.float32),
+            query.new_empty((count, spec.value_channels), dtype=torch.float32),
             query.new_empty((count, 2), dtype=torch.float32),
         )
-        attend[(len(items) * shape.kv_heads,)](
+        attend[(len(items) * keys.kv_heads,)](
             items,
             queries,
             source,
             scoring,
+            Mask(shape.window, chunk, prefix_ranges, tree_mask, stride),
             results,
             partials,
-            0 if block_table is None else block_table.stride(0),
-            shape.reach.back,
+            table.stride(0) if table is not None and indptr is None else 0,
             spec,
-            format,
+            *formats,
             num_warps=tiling.warps,
             num_stages=tiling.stages,
             enable_fp_fusion=True,
         )
         if len(merges):
-            grid = len(merges), shape.kv_heads, min(live_rows, 16)
-            merge[grid](merges, partials, results, spec, PARTS=32 if parts > 16 else 8)
+            grid = len(merges), keys.kv_heads, min(live_rows, 16)
+            at_once = 32 if parts > 16 and spec.value_channels <= 256 else 8
+            merge[grid](merges, partials, results, spec, formats[2], PARTS=at_once)
     return output
 
 
-def _unpaged(name: str, x: Tensor) -> Pages:
+def _unpaged(x: Tensor) -> Pages:
     """Rows as pages of one token."""
-    rows = rows_of(name, x)
-    return Pages(rows.data, rows.token, 0, rows.head)
-
-
-def _check_tensors(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    output: Tensor,
-    lse: Tensor | None,
-    format: fp8.Format,
-) -> None:
-    if query.dtype not in _DTYPES or (key.dtype != query.dtype and not format.quantized):
-        raise ValueError(
-            f"a {query.dtype} query with {key.dtype} keys: the query must be fp16, bf16 or fp32, "
-            "and the keys the same or fp8"
-        )
-    if (value.shape, value.dtype) != (key.shape, key.dtype) or key.shape[-1] != query.shape[-1]:
-        raise ValueError(
-            f"query {list(query.shape)}, {key.dtype} keys {list(key.shape)} "
-            f"and {value.dtype} values {list(value.shape)} do not match"
-        )
-    if output.shape != query.shape:
-        raise ValueError(f"output must be {list(query.shape)}, not {list(output.shape)}")
-    if lse is not None and (lse.shape != query.shape[:2] or not lse.is_contiguous()):
-        raise ValueError(f"lse must be a dense {list(query.shape[:2])}, not {list(lse.shape)}")
-
-
-def _check_table(block_table: Tensor | None, seq_lens: Tensor | None) -> None:
-    if block_table is None or seq_lens is None:
-        if block_table is not seq_lens:
-            raise ValueError("give both block_table and seq_lens, or neither for encoder attention")
-    elif block_table.ndim != 2 or len(block_table) < len(seq_lens):
-        raise ValueError(f"block_table {list(block_table.shape)} needs {len(seq_lens)} rows")
-    elif block_table.shape[1] > 1 and block_table.stride(1) != 1:
-        raise ValueError("the rows of block_table must be dense")
+    return Pages(x, x.stride(0), 0, x.stride(1))

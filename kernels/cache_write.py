@@ -1,107 +1,147 @@
 """Scatter a step's keys and values into their slots."""
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from kvgate.kernels import fp8
-from kvgate.kernels.addressing import pages_of, require_vector, row_at, rows_of, slot_at
+from kvgate.kernels.addressing import (
+    channel_offset,
+    geometry_of,
+    pages_of,
+    require_vector,
+    row_at,
+    rows_of,
+    scaled,
+    scales_of,
+    slot_at,
+)
 from kvgate.kernels.device import chip_of
 
 _ELEMENTS = 2048  # that one program moves, of K and of V
 
 
+class Stream(NamedTuple):
+    """The keys or the values, and where they go."""
+
+    rows: Any
+    cache: Any
+    scale: Any
+    slot_scales: Any
+    end: None = None  # as in `tiles.Source`
+
+
+class Write(NamedTuple):
+    """What is compiled into a kernel that writes."""
+
+    heads: int
+    page_size: int
+    key_size: int
+    key_channels: int
+    value_size: int
+    value_channels: int
+
+
 def write_cache(
     key: Tensor,
-    value: Tensor,
+    value: Tensor | None,
     key_cache: Tensor,
-    value_cache: Tensor,
+    value_cache: Tensor | None,
     slot_mapping: Tensor,
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
+    *,
+    layout: str = "nhd",
 ) -> None:
     """Write row t of `key` and `value` to slot `slot_mapping[t]`; a negative slot writes nothing.
 
-    key, value: [rows, kv_heads, head_size], with at least as many rows as there are slots.
-    key_cache, value_cache: [pages, page_size, kv_heads, head_size].
-    k_scale, v_scale: fp32 scalars on the device. An fp8 cache stores x / scale; None means 1.
+    key, value: [rows, kv_heads, size], with at least as many rows as there are slots.
+    key_cache, value_cache: in `layout`. For a latent cache, give no value and no value_cache.
+    k_scale, v_scale: fp32. A quantised cache stores x / scale; None means 1. A scalar or a
+    [kv_heads] is read; a [pages, page_size, kv_heads] is written, to fit each token's head.
     """
-    format = fp8.format_of(key_cache.dtype, chip_of(key.device))
-    sources = rows_of("key", key), rows_of("value", value)
-    caches = pages_of("key_cache", key_cache, format), pages_of("value_cache", value_cache, format)
-    tokens, (rows, heads, head_size) = len(slot_mapping), key.shape
-    if value.shape != key.shape or tokens > rows:
-        raise ValueError(
-            f"{tokens} slots do not fit key {list(key.shape)} and value {list(value.shape)}"
-        )
-    for cache in (key_cache, value_cache):
+    streams, write, format = prepare(
+        (key, value), (key_cache, value_cache), (k_scale, v_scale), slot_mapping, layout
+    )
+    block = max(1, _ELEMENTS // max(write.key_channels, write.value_channels))
+    rows = len(slot_mapping) * write.heads
+    _write[(triton.cdiv(rows, block),)](*streams, slot_mapping, rows, write, format, block)
+
+
+def prepare(
+    rows: tuple[Tensor, Tensor | None],
+    caches: tuple[Tensor, Tensor | None],
+    scales: tuple[Tensor | None, Tensor | None],
+    slot_mapping: Tensor,
+    layout: str,
+) -> tuple[list[Stream | None], Write, fp8.Format]:
+    """Check the arguments of a write, and turn them into a kernel's."""
+    format, first = fp8.format_of(caches[0].dtype, chip_of(rows[0].device)), caches[0]
+    geometry, streams, sizes = geometry_of(first, layout), list[Stream | None](), list[int]()
+    require_vector("slot_mapping", slot_mapping, len(slot_mapping))
+    for name, x, cache, scale in zip(("key", "value"), rows, caches, scales, strict=True):
+        if x is None or cache is None:
+            if x is not cache:
+                raise ValueError("give both value and value_cache, or neither for a latent cache")
+            streams.append(None)
+            sizes += 0, 0
+            continue
+        source, own = rows_of(name, x), geometry_of(cache, layout, name == "value")
+        if len(slot_mapping) > len(x):
+            raise ValueError(f"{len(slot_mapping)} slots do not fit {name} {list(x.shape)}")
         if (
-            cache.shape != (*key_cache.shape[:2], heads, head_size)
-            or cache.dtype != key_cache.dtype
+            own != (*geometry[:2], *x.shape[1:])
+            or own[2] != geometry[2]
+            or cache.dtype != first.dtype
         ):
             raise ValueError(
-                f"a {cache.dtype} cache {list(cache.shape)} does not fit key {list(key.shape)} "
-                f"and the {key_cache.dtype} key_cache {list(key_cache.shape)}"
+                f"a {cache.dtype} cache {list(cache.shape)} does not fit {name} {list(x.shape)} "
+                f"and the {first.dtype} key_cache {list(first.shape)}"
             )
-    require_vector("slot_mapping", slot_mapping, tokens)
-    scales = (k_scale, v_scale) if format.quantized else (None, None)
-    for scale in scales:
-        require_vector("a scale", scale, 1)
-
-    columns = min(triton.next_power_of_2(heads * head_size), _ELEMENTS)
-    block = _ELEMENTS // columns
-    _write[triton.cdiv(tokens, block), triton.cdiv(heads * head_size, columns)](
-        *sources,
-        *caches,
-        *scales,
-        slot_mapping,
-        tokens,
-        HEADS=heads,
-        HEAD_SIZE=head_size,
-        PAGE_SIZE=key_cache.shape[1],
-        FORMAT=format,
-        TOKENS=block,
-        COLUMNS=columns,
-    )
+        pages = pages_of(cache, format, layout, name == "value")
+        streams.append(Stream(source, pages, *scales_of(scale if format.quantized else None, own)))
+        sizes += own.head_size, triton.next_power_of_2(own.head_size)
+    return streams, Write(geometry.kv_heads, geometry.page_size, *sizes), format
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["rows"])
 def _write(
-    key,
-    value,
-    key_cache,
-    value_cache,
-    k_scale,
-    v_scale,
-    slot_mapping,
-    tokens,
-    HEADS: tl.constexpr,
-    HEAD_SIZE: tl.constexpr,
-    PAGE_SIZE: tl.constexpr,
-    FORMAT: tl.constexpr,
-    TOKENS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    keys, vals, slot_mapping, rows, WRITE: tl.constexpr, FORMAT: tl.constexpr, ROWS: tl.constexpr
 ):
-    token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None]
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    head, channel = column // HEAD_SIZE, column % HEAD_SIZE
-    exists = (token < tokens) & (column < HEADS * HEAD_SIZE)
-
+    """A row is one head of one token."""
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    token, head, exists = row // WRITE.heads, row % WRITE.heads, row < rows
     # The rows are loaded without waiting for their slots, so that all three loads overlap.
-    slot = tl.load(slot_mapping + token, mask=token < tokens, other=-1)
-    k = tl.load(row_at(key, token, head) + channel, mask=exists)
-    v = tl.load(row_at(value, token, head) + channel, mask=exists)
-
-    page, offset, live = slot // PAGE_SIZE, slot % PAGE_SIZE, exists & (slot >= 0)
-    _store(slot_at(key_cache, page, offset, head) + channel, k, k_scale, live, FORMAT)
-    _store(slot_at(value_cache, page, offset, head) + channel, v, v_scale, live, FORMAT)
+    slot = tl.load(slot_mapping + token, mask=exists, other=-1)
+    k = fetch(keys.rows, token, head, exists, WRITE.key_size, WRITE.key_channels)
+    if WRITE.value_size:
+        v = fetch(vals.rows, token, head, exists, WRITE.value_size, WRITE.value_channels)
+        put(vals, v, slot, head, slot >= 0, WRITE.value_size, WRITE.page_size, FORMAT)
+    put(keys, k, slot, head, slot >= 0, WRITE.key_size, WRITE.page_size, FORMAT)
 
 
 @triton.jit
-def _store(target, x, scale, live, FORMAT: tl.constexpr):
+def fetch(rows, token, head, exists, SIZE: tl.constexpr, CHANNELS: tl.constexpr):
+    channel = tl.arange(0, CHANNELS)[None, :]
+    return tl.load(row_at(rows, token, head) + channel, mask=exists & (channel < SIZE), other=0.0)
+
+
+@triton.jit
+def put(
+    stream, x, slot, head, live, SIZE: tl.constexpr, PAGE_SIZE: tl.constexpr, FORMAT: tl.constexpr
+):
+    page, offset = slot // PAGE_SIZE, slot % PAGE_SIZE
     if FORMAT.quantized:
         x = x.to(tl.float32)
-        if scale is not None:
-            x = x * tl.div_rn(1.0, tl.load(scale))
-        x = fp8.encode(x, target.dtype.element_ty, FORMAT)
-    tl.store(target, x, mask=live)
+        if stream.slot_scales.data is None:
+            scale = scaled(tl.full([], 1.0, tl.float32), stream.scale, tl.where(live, head, 0))
+        else:
+            scale = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True) * (1 / FORMAT.largest), 1e-6)
+            tl.store(slot_at(stream.slot_scales, page, offset, head), scale, mask=live)
+        x *= tl.div_rn(1.0, scale)
+        x = fp8.encode(x, stream.cache.data.dtype.element_ty, FORMAT)
+    channel = tl.arange(0, x.shape[1])[None, :]
+    target = slot_at(stream.cache, page, offset, head) + channel_offset(stream.cache, channel)
+    tl.store(target, x, mask=live & (channel < SIZE))

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from kvgate.kernels import fp8
-from kvgate.kernels.addressing import row_at
+from kvgate.kernels import fp8, masks, tiles
+from kvgate.kernels.addressing import row_at, scaled
 from kvgate.kernels.merge import LOG2E, finish
 from kvgate.kernels.schedule import RECORD
 
@@ -21,40 +21,42 @@ class Spec(NamedTuple):
     kv_heads: int
     ratio: int
     head_size: int
-    channels: int  # head_size, padded
+    channels: int  # head_size, padded; or its first part, if there is a tail
+    tail: int  # the channels of a second product, which saves padding 576 to 1,024
+    value_size: int
+    value_channels: int
+    latent: bool  # V is the first part of K, and is not loaded again
     page_size: int  # 0: no pages, the keys are this step's rows
     causal: bool
     windowed: bool
+    ranges: int
     rows: int
     keys: int
     run: int  # gcd(page_size, keys): this many keys of a tile always share a page
-
-
-class Source(NamedTuple):
-    key_cache: Any
-    value_cache: Any
-    block_table: Any
 
 
 class Scoring(NamedTuple):
     scale: Any
     softcap: Any
     alibi_slopes: Any
+    q_scale: Any
     k_scale: Any
 
 
-@triton.jit(do_not_specialize=["table_stride", "back"])
+@triton.jit(do_not_specialize=["table_stride"])
 def attend(
     items,
     queries,
     source,
     scoring,
+    mask,
     results,
     partials,
     table_stride,
-    back,
     SPEC: tl.constexpr,
     FORMAT: tl.constexpr,
+    QUERY: tl.constexpr,
+    OUTPUT: tl.constexpr,
 ):
     item = items + tl.program_id(0) // SPEC.kv_heads * RECORD
     kv_head = tl.program_id(0) % SPEC.kv_heads
@@ -66,108 +68,94 @@ def attend(
 
     row = first_row + tl.arange(0, SPEC.rows)
     token, head = first_token + row // SPEC.ratio, kv_head * SPEC.ratio + row % SPEC.ratio
-    channel = tl.arange(0, SPEC.channels)[None, :]
-    live = row < rows
-    at = row_at(queries, token, head)[:, None] + channel
-    q = tl.load(at, mask=live[:, None] & (channel < SPEC.head_size), other=0.0)
-    q, gain = _prepare(q, scoring, SPEC, FORMAT)
+    live, pos = row < rows, context + row // SPEC.ratio
+    q, q_tail, gain = _query(
+        queries, token, head, live, kv_head, source, scoring, SPEC, FORMAT, QUERY
+    )
 
     # Key tiles in [inner_start, inner_end) are wholly visible to every row and need no mask.
-    first_pos = context + first_row // SPEC.ratio
-    last_pos = context + (tl.minimum(first_row + SPEC.rows, rows) - 1) // SPEC.ratio
-    seen_from, seen_to = key_start, key_end
-    if SPEC.windowed:
-        seen_from = tl.maximum(seen_from, last_pos - back)
-        seen_to = tl.minimum(seen_to, first_pos + back + 1)
-    if SPEC.causal:
-        seen_to = tl.minimum(seen_to, first_pos + 1)
-    inner_start = tl.cdiv(seen_from, SPEC.keys) * SPEC.keys
-    inner_end = tl.maximum(inner_start, seen_to // SPEC.keys * SPEC.keys)
+    last_row = tl.minimum(first_row + SPEC.rows, rows) - 1
+    lowest, seen_to = masks.reach(context + first_row // SPEC.ratio, seq, mask, SPEC)
+    seen_from, highest = masks.reach(context + last_row // SPEC.ratio, seq, mask, SPEC)
+    if mask.chunk is not None or mask.ranges is not None:  # the schedule knows neither
+        key_start, key_end = tl.maximum(key_start, lowest), tl.minimum(key_end, highest + 1)
+    if mask.tree is not None:
+        seen_to = context - 1
+    inner_start = tl.cdiv(tl.maximum(key_start, seen_from), SPEC.keys) * SPEC.keys
+    inner_end = tl.maximum(inner_start, tl.minimum(key_end, seen_to + 1) // SPEC.keys * SPEC.keys)
 
-    where = (seq.to(tl.int64) * table_stride, first_token, kv_head, key_start, key_end)
-    tile = (q, gain, context + row // SPEC.ratio, head, back)
-    acc = tl.full([SPEC.rows, SPEC.channels], 0.0, tl.float32)
+    if source.indptr is None:
+        table_row = seq.to(tl.int64) * table_stride
+    else:
+        table_row = tl.load(source.indptr + seq)
+    where = (table_row, first_token, kv_head, key_start, key_end)
+    first, last = masks.reach(pos, seq, mask, SPEC)
+    tile = (q, q_tail, gain, pos, head, (first, last, token, live, context))
+    acc = tl.full([SPEC.rows, SPEC.value_channels], 0.0, tl.float32)
     peak = tl.full([SPEC.rows], float("-inf"), tl.float32)
     total = tl.full([SPEC.rows], 0.0, tl.float32)
     # Page ids are loaded a tile ahead, so that the loads of keys and values never wait for them.
-    page = _pages(inner_start, where, source, SPEC)
+    page = tiles.pages(inner_start, where, source, SPEC)
     for start in range(inner_start, inner_end, SPEC.keys):
         acc, peak, total = _step(
-            (acc, peak, total), start, page, tile, where, source, scoring, SPEC, FORMAT, False
+            (acc, peak, total), start, page, tile, where, source, scoring, mask, SPEC, FORMAT, False
         )
-        page = _pages(start + SPEC.keys, where, source, SPEC)
+        page = tiles.pages(start + SPEC.keys, where, source, SPEC)
     # The tiles on both sides share one masked loop, which jumps over the inner ones.
     inner = inner_end - inner_start
     for edge in range(key_start // SPEC.keys * SPEC.keys, key_end - inner, SPEC.keys):
-        jumped = tl.where(edge < inner_start, edge, edge + inner)
-        edge_page = _pages(jumped, where, source, SPEC)
+        at = tl.where(edge < inner_start, edge, edge + inner)
+        ids = tiles.pages(at, where, source, SPEC)
         acc, peak, total = _step(
-            (acc, peak, total), jumped, edge_page, tile, where, source, scoring, SPEC, FORMAT, True
+            (acc, peak, total), at, ids, tile, where, source, scoring, mask, SPEC, FORMAT, True
         )
 
     if partial < 0:
-        finish(acc, peak, total, token, head, live, results, SPEC)
+        finish(acc, peak, total, token, head, live, results, SPEC, OUTPUT)
     else:
         index = (partial * SPEC.kv_heads + kv_head) * SPEC.rows + tl.arange(0, SPEC.rows)
-        tl.store(partials.acc + index[:, None] * SPEC.channels + channel, acc, mask=live[:, None])
+        channel = tl.arange(0, SPEC.value_channels)[None, :]
+        tl.store(partials.acc + index[:, None] * SPEC.value_channels + channel, acc, live[:, None])
         tl.store(partials.stats + index * 2, peak)
         tl.store(partials.stats + index * 2 + 1, total)
 
 
 @triton.jit
-def _prepare(q, scoring, SPEC: tl.constexpr, FORMAT: tl.constexpr):
+def _query(
+    queries,
+    token,
+    head,
+    live,
+    kv_head,
+    source,
+    scoring,
+    SPEC: tl.constexpr,
+    FORMAT: tl.constexpr,
+    QUERY: tl.constexpr,
+):
     """The query as the tensor cores take it, and each row's factor from q.k to its score."""
-    gain = tl.full([SPEC.rows], 1.0, tl.float32) * scoring.scale
-    if scoring.k_scale is not None:
-        gain *= tl.load(scoring.k_scale)
-    if FORMAT.quantized and q.dtype == tl.bfloat16:
+    at, channel = row_at(queries, token, head)[:, None], tl.arange(0, SPEC.channels)[None, :]
+    q = tl.load(at + channel, mask=live[:, None] & (channel < SPEC.head_size), other=0.0)
+    tail = q
+    if SPEC.tail:
+        rest = SPEC.channels + tl.arange(0, SPEC.tail)[None, :]
+        tail = tl.load(at + rest, mask=live[:, None] & (rest < SPEC.head_size), other=0.0)
+    gain = scaled(tl.full([SPEC.rows], 1.0, tl.float32) * scoring.scale, scoring.k_scale, kv_head)
+    if scoring.q_scale is not None:
+        gain *= tl.load(scoring.q_scale)
+    if QUERY.quantized:
+        q, tail = fp8.decode(q, QUERY), fp8.decode(tail, QUERY)
+    elif FORMAT.quantized and q.dtype == tl.bfloat16 and source.value_scales.data is None:
         # fp8 decodes fastest to fp16, whose range is narrower than bf16's. Scaling each row by
         # a power of two brings its largest element to 2^14 and loses nothing that matters.
-        wide = q.to(tl.float32)
-        exponent = tl.maximum(tl.max(tl.abs(wide), 1).to(tl.int32, bitcast=True) >> 23, 64) - 14
-        q = (wide * ((254 - exponent) << 23).to(tl.float32, bitcast=True)[:, None]).to(tl.float16)
+        largest = tl.max(tl.abs(q), 1).to(tl.float32)
+        if SPEC.tail:
+            largest = tl.maximum(largest, tl.max(tl.abs(tail), 1))
+        exponent = tl.maximum(largest.to(tl.int32, bitcast=True) >> 23, 64) - 14
+        factor = ((254 - exponent) << 23).to(tl.float32, bitcast=True)[:, None]
+        q, tail = (q * factor).to(tl.float16), (tail * factor).to(tl.float16)
         gain *= (exponent << 23).to(tl.float32, bitcast=True)
-    return q, gain
-
-
-@triton.jit
-def _runs(start, SPEC: tl.constexpr):
-    """For each key of a tile, the first key of its run. Unsigned, which divides faster."""
-    return (start + tl.arange(0, SPEC.keys) // SPEC.run * SPEC.run).to(tl.uint32)
-
-
-@triton.jit
-def _pages(start, where, source, SPEC: tl.constexpr):
-    table_row, first_token, _kv_head, _key_start, key_end = where
-    if SPEC.page_size == 0:
-        page = first_token + start + tl.arange(0, SPEC.keys)
-    else:  # past the end, repeat the last page: the table may have no further column
-        key = tl.minimum(_runs(start, SPEC), key_end - 1)
-        page = tl.load(source.block_table + table_row + key // SPEC.page_size, key_end > 0, other=0)
-    return page
-
-
-@triton.jit
-def _load(pages, at, present, SPEC: tl.constexpr, FORMAT: tl.constexpr, EDGE: tl.constexpr):
-    """A [keys, channels] tile. Slots outside the item are never loaded: they may hold NaN."""
-    start, page, kv_head = at
-    channel = tl.arange(0, SPEC.channels)[None, :]
-    # The first part is the same for every tile, and the compiler moves it out of the loop.
-    within_run = (tl.arange(0, SPEC.keys) % SPEC.run).to(tl.int64) * pages.slot
-    fixed = pages.data + (kv_head.to(tl.int64) * pages.head + within_run)[:, None] + channel
-    moving = page.to(tl.uint32).to(tl.int64) * pages.page
-    if SPEC.page_size > SPEC.run:
-        moving += (_runs(start, SPEC) % SPEC.page_size).to(tl.int64) * pages.slot
-    pointers = fixed + moving[:, None]
-    if SPEC.channels > SPEC.head_size:
-        x = tl.load(pointers, mask=present[:, None] & (channel < SPEC.head_size), other=0.0)
-    elif EDGE:
-        x = tl.load(pointers, mask=present[:, None], other=0.0)
-    else:
-        x = tl.load(pointers)
-    if FORMAT.quantized:
-        x = fp8.decode(x, FORMAT)
-    return x
+    return q, tail, gain
 
 
 @triton.jit
@@ -179,25 +167,40 @@ def _step(
     where,
     source,
     scoring,
+    mask,
     SPEC: tl.constexpr,
     FORMAT: tl.constexpr,
     EDGE: tl.constexpr,
 ):
     """Fold one tile of keys into the running sums."""
     acc, peak, total = state
-    q, gain, pos, head, back = tile
+    q, q_tail, gain, pos, head, rows = tile
     _table_row, _first_token, kv_head, key_start, key_end = where
     key = start + tl.arange(0, SPEC.keys)
     present = (key >= key_start) & (key < key_end) if EDGE else tl.full([SPEC.keys], 1, tl.int1)
-    at = (start, page, kv_head)
-    k = _load(source.key_cache, at, present, SPEC, FORMAT, EDGE).to(q.dtype)
-    v = _load(source.value_cache, at, present, SPEC, FORMAT, EDGE).to(q.dtype)
-    dots = tl.dot(q, tl.trans(k), input_precision="ieee")
+    at = (start, page, kv_head, present)
+    k = tiles.load(source.key_cache, at, 0, SPEC.channels, SPEC.head_size, SPEC, FORMAT, EDGE)
+    if SPEC.latent:
+        v = k
+    else:
+        v = tiles.load(
+            source.value_cache, at, 0, SPEC.value_channels, SPEC.value_size, SPEC, FORMAT, EDGE
+        )
+    dots = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee")
+    if SPEC.tail:
+        k_tail = tiles.load(
+            source.key_cache, at, SPEC.channels, SPEC.tail, SPEC.head_size, SPEC, FORMAT, EDGE
+        )
+        dots = tl.dot(q_tail, tl.trans(k_tail.to(q.dtype)), dots, input_precision="ieee")
+    if source.key_scales.data is not None:
+        dots *= tiles.scales(source.key_scales, at, SPEC)[None, :]
+    if source.value_scales.data is not None:
+        v = v * tiles.scales(source.value_scales, at, SPEC)[:, None]
 
     if EDGE or scoring.softcap is not None or scoring.alibi_slopes is not None:
         logits = _logits(dots, gain, pos[:, None] - key[None, :], head, scoring)
         if EDGE:
-            logits = _masked(logits, key, pos, present, back, SPEC)
+            logits = masks.masked(logits, key, present, rows, mask, SPEC)
         new_peak = tl.maximum(peak, tl.max(logits, 1))
         shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)  # a row that has seen no key
         weights = tl.exp2(logits - shift[:, None])
@@ -207,7 +210,7 @@ def _step(
         weights = tl.exp2(dots * (gain * LOG2E)[:, None] - shift[:, None])
 
     decay = tl.exp2(peak - shift)
-    acc = tl.dot(weights.to(q.dtype), v, acc * decay[:, None], input_precision="ieee")
+    acc = tl.dot(weights.to(q.dtype), v.to(q.dtype), acc * decay[:, None], input_precision="ieee")
     return acc, new_peak, total * decay + tl.sum(weights, 1)
 
 
@@ -221,13 +224,3 @@ def _logits(dots, gain, distance, head, scoring):
     if scoring.alibi_slopes is not None:
         logits -= (tl.load(scoring.alibi_slopes + head) * LOG2E)[:, None] * tl.abs(distance)
     return logits
-
-
-@triton.jit
-def _masked(logits, key, pos, present, back, SPEC: tl.constexpr):
-    visible = present[None, :]
-    if SPEC.causal:
-        visible = visible & (key[None, :] <= pos[:, None])
-    if SPEC.windowed:
-        visible = visible & (tl.abs(pos[:, None] - key[None, :]) <= back)
-    return tl.where(visible, logits, float("-inf"))

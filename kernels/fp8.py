@@ -1,4 +1,4 @@
-"""fp8 codes, by the chip's own conversions where it has them and by bit arithmetic elsewhere."""
+"""fp8 and int8 codes, by the chip's own conversions if it has them, or by bit arithmetic."""
 
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ class Format(NamedTuple):
     mantissa: int = 0
     bias: int = 0
     nan: int = 0  # the code of NaN; 0x80 means that the format has no negative zero
+    integer: bool = False
 
 
 _FORMATS = {
@@ -28,6 +29,8 @@ _FORMATS = {
 
 
 def format_of(dtype: torch.dtype, chip: Chip) -> Format:
+    if dtype == torch.int8:
+        return Format(quantized=True, largest=127.0, integer=True)
     if dtype not in _FORMATS:
         return Format()
     return _FORMATS[dtype]._replace(native=dtype in chip.fp8)
@@ -49,8 +52,11 @@ def decode(codes, FORMAT: tl.constexpr):
 @triton.jit
 def encode(x, dtype: tl.constexpr, FORMAT: tl.constexpr):
     """fp32 as codes: saturate, then round to nearest, ties to even."""
-    x = tl.clamp(x, -FORMAT.largest, FORMAT.largest, propagate_nan=tl.PropagateNan.ALL)
-    if FORMAT.native:
+    LOWEST: tl.constexpr = -FORMAT.largest - FORMAT.integer
+    x = tl.clamp(x, LOWEST, FORMAT.largest, propagate_nan=tl.PropagateNan.ALL)
+    if FORMAT.integer:  # at 1.5 * 2^23 the last bit is worth 1, so the adder rounds
+        codes = (x + 12582912.0).to(tl.int32, bitcast=True).to(dtype)
+    elif FORMAT.native:
         codes = x.to(dtype)
     else:
         DROPPED: tl.constexpr = 23 - FORMAT.mantissa

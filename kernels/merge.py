@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from kvgate.kernels.addressing import row_at
+from kvgate.kernels import fp8
+from kvgate.kernels.addressing import row_at, scaled
 from kvgate.kernels.schedule import RECORD
 
 LOG2E = tl.constexpr(1.4426950408889634)
@@ -23,10 +24,11 @@ class Results(NamedTuple):
     lse: Any
     sinks: Any
     v_scale: Any
+    output_scale: Any
 
 
 @triton.jit
-def finish(acc, peak, total, token, head, live, results, SPEC: tl.constexpr):
+def finish(acc, peak, total, token, head, live, results, SPEC: tl.constexpr, OUTPUT: tl.constexpr):
     """Store rows, given acc = sum(2^(logit - peak) * v) and total = sum(2^(logit - peak))."""
     kept = 1.0
     if results.sinks is not None:
@@ -37,20 +39,23 @@ def finish(acc, peak, total, token, head, live, results, SPEC: tl.constexpr):
         total = total * kept + tl.exp2(sink - shift)
         peak = new_peak
     total = tl.where(total == 0, 1.0, total)  # no visible key: output 0 and LSE -inf
-    factor = kept / total
-    if results.v_scale is not None:
-        factor *= tl.load(results.v_scale)
+    factor = scaled(kept / total, results.v_scale, head // SPEC.ratio)
+    if OUTPUT.quantized:
+        factor /= tl.load(results.output_scale)
+    x = acc * factor[:, None]
+    if OUTPUT.quantized:
+        x = fp8.encode(x, results.output.data.dtype.element_ty, OUTPUT)
 
-    channel = tl.arange(0, SPEC.channels)[None, :]
+    channel = tl.arange(0, SPEC.value_channels)[None, :]
     target = row_at(results.output, token, head)[:, None] + channel
-    tl.store(target, acc * factor[:, None], mask=live[:, None] & (channel < SPEC.head_size))
+    tl.store(target, x, mask=live[:, None] & (channel < SPEC.value_size))
     if results.lse is not None:
         index = token.to(tl.int64) * (SPEC.kv_heads * SPEC.ratio) + head
         tl.store(results.lse + index, (peak + tl.log2(total)) / LOG2E, mask=live)
 
 
 @triton.jit
-def merge(merges, partials, results, SPEC: tl.constexpr, PARTS: tl.constexpr):
+def merge(merges, partials, results, SPEC: tl.constexpr, OUTPUT: tl.constexpr, PARTS: tl.constexpr):
     """Each program takes some rows of one split tile, PARTS partial results at a time."""
     record, kv_head = merges + tl.program_id(0) * RECORD, tl.program_id(1)
     first_token, rows, first_row = tl.load(record), tl.load(record + 1), tl.load(record + 2)
@@ -58,11 +63,11 @@ def merge(merges, partials, results, SPEC: tl.constexpr, PARTS: tl.constexpr):
     if rows == 0:
         return
 
-    channel = tl.arange(0, SPEC.channels)[None, :]
+    channel = tl.arange(0, SPEC.value_channels)[None, :]
     for tile_row in range(
         tl.program_id(2), tl.minimum(rows - first_row, SPEC.rows), tl.num_programs(2)
     ):
-        acc = tl.full([1, SPEC.channels], 0.0, tl.float32)
+        acc = tl.full([1, SPEC.value_channels], 0.0, tl.float32)
         peak = tl.full([1], float("-inf"), tl.float32)
         total = tl.full([1], 0.0, tl.float32)
         for start in range(0, parts, PARTS):
@@ -72,7 +77,9 @@ def merge(merges, partials, results, SPEC: tl.constexpr, PARTS: tl.constexpr):
             peaks = tl.load(partials.stats + index * 2, mask=exists, other=float("-inf"))
             totals = tl.load(partials.stats + index * 2 + 1, mask=exists, other=0.0)
             accs = tl.load(
-                partials.acc + index[:, None] * SPEC.channels + channel, exists[:, None], other=0.0
+                partials.acc + index[:, None] * SPEC.value_channels + channel,
+                exists[:, None],
+                other=0.0,
             )
             new_peak = tl.maximum(peak, tl.max(peaks, 0))
             shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)
@@ -82,4 +89,4 @@ def merge(merges, partials, results, SPEC: tl.constexpr, PARTS: tl.constexpr):
             peak = new_peak
         row = tl.full([1], first_row + tile_row, tl.int32)
         token, head = first_token + row // SPEC.ratio, kv_head * SPEC.ratio + row % SPEC.ratio
-        finish(acc, peak, total, token, head, tl.full([1], 1, tl.int1), results, SPEC)
+        finish(acc, peak, total, token, head, tl.full([1], 1, tl.int1), results, SPEC, OUTPUT)

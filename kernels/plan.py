@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvgate.kernels import tiling
-from kvgate.kernels.addressing import require_vector
+from kvgate.kernels import tiling, validation
+from kvgate.kernels.addressing import Csr, Geometry, require_vector
 from kvgate.kernels.device import chip_of
 from kvgate.kernels.schedule import MIN_TILES, UNLIMITED, Reach, Schedule, schedule
 
@@ -16,8 +16,11 @@ class Shape(NamedTuple):
 
     query: torch.Size
     kv_heads: int
+    value_size: int
+    page_size: int
     dtypes: tuple[torch.dtype, torch.dtype]
-    reach: Reach
+    window: int  # how far it reaches from the query
+    reach: Reach  # of the window, or of any other mask
 
 
 class Plan(NamedTuple):
@@ -25,39 +28,67 @@ class Plan(NamedTuple):
     schedules: list[Schedule]
 
 
-def shape_of(query: Tensor, key: Tensor, causal: bool, window: int | None) -> Shape:
-    if window is not None and window < 1:
-        raise ValueError(f"window must be at least 1 (the query itself) or None, not {window}")
-    if query.shape[1] % key.shape[-2]:
-        raise ValueError(f"{query.shape[1]} query heads cannot share {key.shape[-2]} KV heads")
-    back = UNLIMITED if window is None else min(window - 1, UNLIMITED)
-    reach = Reach(back, 0 if causal else back)
-    return Shape(query.shape, key.shape[-2], (query.dtype, key.dtype), reach)
+def shape_of(
+    query: Tensor,
+    keys: Geometry,
+    value_size: int,
+    cache_dtype: torch.dtype,
+    causal: bool,
+    window: int | None,
+    chunk: int | None,
+    bounded: bool,
+) -> Shape:
+    for name, size in (("window", window), ("chunk", chunk)):
+        if size is not None and size < 1:
+            raise ValueError(f"{name} must be at least 1 (the query itself) or None, not {size}")
+    if query.shape[1] % keys.kv_heads:
+        raise ValueError(f"{query.shape[1]} query heads cannot share {keys.kv_heads} KV heads")
+    back = min((window or chunk or UNLIMITED + 1) - 1, UNLIMITED)
+    reach = Reach(back, 0 if causal else back) if bounded else Reach(UNLIMITED, UNLIMITED)
+    dtypes = query.dtype, cache_dtype
+    return Shape(query.shape, keys.kv_heads, value_size, keys.page_size, dtypes, back, reach)
 
 
 def plan_attention(
     query: Tensor,
     key_cache: Tensor,
     query_start_loc: Tensor,
-    seq_lens: Tensor | None,
+    seq_lens: Tensor | Csr | None,
     *,
     max_query_len: int | None = None,
     causal: bool = True,
     window: int | None = None,
+    layout: str = "nhd",
+    value_size: int | None = None,
+    chunk: int | None = None,
+    prefix_ranges: Tensor | None = None,
 ) -> Plan:
-    """Schedule a step. For `unpaged_attention`, pass `key` as the cache and no `seq_lens`.
+    """Schedule a step. For encoder attention, pass `key` as the cache and no `seq_lens`.
 
     `max_query_len` only picks the tile sizes: the result is right whatever it says.
     """
-    shape, chip = shape_of(query, key_cache, causal, window), chip_of(query.device)
-    tokens, heads, head_size = query.shape
+    keys = validation.geometry(key_cache, layout, paged=seq_lens is not None)
+    mask = causal, window, chunk, prefix_ranges is None
+    shape = shape_of(query, keys, value_size or keys.head_size, key_cache.dtype, *mask)
+    return plan_for(shape, query_start_loc, seq_lens, max_query_len)
+
+
+def plan_for(
+    shape: Shape, query_start_loc: Tensor, lengths: Tensor | Csr | None, max_query_len: int | None
+) -> Plan:
+    chip, (tokens, heads, head_size) = chip_of(query_start_loc.device), shape.query
     seqs, ratio = len(query_start_loc) - 1, heads // shape.kv_heads
     require_vector("query_start_loc", query_start_loc, seqs + 1)
-    require_vector("seq_lens", seq_lens, seqs)
+    if isinstance(lengths, Csr):
+        require_vector("indptr", lengths.indptr, seqs + 1)
+        require_vector("last_page_lens", lengths.last_page_lens, seqs)
+    else:
+        require_vector("seq_lens", lengths, seqs)
     if tokens == 0 or seqs == 0:
         return Plan(shape, [])
-    longest = max_query_len or tokens
-    sizes = head_size, query.element_size(), key_cache.element_size(), chip
+    longest, (query_dtype, cache_dtype) = max_query_len or tokens, shape.dtypes
+    widths = max(2, query_dtype.itemsize), cache_dtype.itemsize
+    sizes = tiling.Operands(head_size, shape.value_size, *widths), chip
 
     def scheduled(tiles: tiling.Tiling, above: int, up_to: int, rows: int) -> Schedule:
         partials = chip.processors * tiles.resident // shape.kv_heads
@@ -69,8 +100,9 @@ def plan_attention(
         )
         return schedule(
             query_start_loc,
-            seq_lens,
+            lengths,
             tiles,
+            page_size=shape.page_size,
             rows=tokens * ratio,
             ratio=ratio,
             reach=shape.reach,

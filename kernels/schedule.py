@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvgate.kernels.addressing import Csr
 from kvgate.kernels.tiling import Tiling
 
 RECORD = tl.constexpr(8)  # int32 fields set aside for an item or a merge
@@ -36,9 +37,10 @@ class Schedule(NamedTuple):
 
 def schedule(
     query_start_loc: Tensor,
-    seq_lens: Tensor | None,
+    lengths: Tensor | Csr | None,
     tiling: Tiling,
     *,
+    page_size: int,
     rows: int,
     ratio: int,
     reach: Reach,
@@ -59,7 +61,12 @@ def schedule(
     _schedule[(triton.cdiv(capacity, 32),)](
         records,
         query_start_loc,
-        seq_lens,
+        *(
+            (lengths.last_page_lens, lengths.indptr)
+            if isinstance(lengths, Csr)
+            else (lengths, None)
+        ),
+        page_size,
         seqs,
         capacity,
         partials,
@@ -76,12 +83,15 @@ def schedule(
 
 
 @triton.jit
-def _measure(query_start_loc, seq_lens, seq, seqs, rule):
+def _measure(query_start_loc, seq_lens, indptr, seq, seqs, rule):
     """A sequence's first token, queries, keys, tiles, and the most keys that one tile reads."""
-    ratio, back, ahead, above, up_to, tile_rows = rule
+    ratio, back, ahead, above, up_to, tile_rows, page_size = rule
     first = tl.load(query_start_loc + seq, mask=seq < seqs, other=0)
     queries = tl.load(query_start_loc + seq + 1, mask=seq < seqs, other=0) - first
     keys = queries if seq_lens is None else tl.load(seq_lens + seq, mask=seq < seqs, other=0)
+    if indptr is not None:  # then those were the lengths of the last pages
+        pages = tl.load(indptr + seq + 1, seq < seqs, 0) - tl.load(indptr + seq, seq < seqs, 0)
+        keys = tl.where(pages > 0, (pages - 1) * page_size + keys, 0)
     rows = queries * ratio
     tiles = tl.where((rows > above) & (rows <= up_to), tl.cdiv(rows, tile_rows), 0)
     span = tl.minimum(back, keys) + tl.minimum(ahead, queries) + tl.minimum(queries, tile_rows)
@@ -97,13 +107,15 @@ def _sum_where(chosen, x):
 @triton.jit(
     do_not_specialize=[
         *("seqs", "capacity", "partials", "ratio", "back", "ahead", "above", "up_to"),
-        *("tile_rows", "tile_keys", "min_share"),
+        *("tile_rows", "tile_keys", "min_share", "page_size"),
     ]
 )
 def _schedule(
     records,
     query_start_loc,
     seq_lens,
+    indptr,
+    page_size,
     seqs,
     capacity,
     partials,
@@ -118,11 +130,11 @@ def _schedule(
     ITEMS: tl.constexpr,
     SEQS: tl.constexpr,
 ):
-    rule = (ratio, back, ahead, above, up_to, tile_rows)
+    rule = (ratio, back, ahead, above, up_to, tile_rows, page_size)
     work = tl.full([], 0, tl.int64)
     for start in range(0, seqs, SEQS):
         _f, _q, _k, count, length = _measure(
-            query_start_loc, seq_lens, start + tl.arange(0, SEQS), seqs, rule
+            query_start_loc, seq_lens, indptr, start + tl.arange(0, SEQS), seqs, rule
         )
         work += tl.sum(count.to(tl.int64) * length)
     # A tile gets span // share parts, so the parts of all split tiles number at most `partials`.
@@ -137,7 +149,7 @@ def _schedule(
     all_merges = all_items
     for start in range(0, seqs, SEQS):
         _f, _q, _k, count, length = _measure(
-            query_start_loc, seq_lens, start + tl.arange(0, SEQS), seqs, rule
+            query_start_loc, seq_lens, indptr, start + tl.arange(0, SEQS), seqs, rule
         )
         pieces = tl.maximum(length // share, 1)
         split_tiles = tl.where(pieces > 1, count, 0)
@@ -149,7 +161,7 @@ def _schedule(
         all_items += tl.sum(count * pieces)
         all_merges += tl.sum(split_tiles)
 
-    first, queries, keys, tiles, span = _measure(query_start_loc, seq_lens, seq, seqs, rule)
+    first, queries, keys, tiles, span = _measure(query_start_loc, seq_lens, indptr, seq, seqs, rule)
     parts = tl.maximum(span // share, 1)
     tile, part = (item - items_before) // parts, (item - items_before) % parts
     rows, context = queries * ratio, keys - queries

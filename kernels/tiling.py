@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-import triton
-
 from kvgate.kernels.device import Chip
 
 NARROW_ROWS = 64  # a sequence with more rows than this is worth wide tiles
@@ -19,49 +17,68 @@ class Tiling(NamedTuple):
     resident: int  # programs for each processor, when keys are split to fill the chip
 
 
+class Operands(NamedTuple):
+    head_size: int
+    value_size: int
+    query_bytes: int
+    cache_bytes: int
+
+
 def channels_for(head_size: int) -> int:
     """Tensor cores need a power of two, and at least 16."""
-    return max(16, triton.next_power_of_2(head_size))
+    return max(16, 1 << (head_size - 1).bit_length())
 
 
-def narrow(rows: int, head_size: int, query_bytes: int, cache_bytes: int, chip: Chip) -> Tiling:
+def split_channels(head_size: int, value_size: int) -> tuple[int, int]:
+    """The channels of q.k, and of a second product. MLA's 192 and 576 fit two exactly."""
+    whole = channels_for(head_size)
+    if value_size >= head_size or whole in (16, head_size):
+        return whole, 0
+    return whole // 2, channels_for(head_size - whole // 2)
+
+
+def narrow(rows: int, operands: Operands, chip: Chip) -> Tiling:
     """For decodes, which are bound by memory: few rows, and many small programs in flight."""
-    rows, channels = max(16, triton.next_power_of_2(rows)), channels_for(head_size)
-    if channels > 128:
+    rows, channels = channels_for(rows), channels_for(max(operands[:2]))
+    if operands.value_size > 256:
+        tiling = Tiling(rows, 32, 4 if rows == 16 else 8, 2, 2 if rows == 16 else 1)
+    elif channels > 128:
         tiling = Tiling(rows, 32, 4, 3, 2)
-    elif rows == 16 and (channels <= 64 or cache_bytes == 1):
-        tiling = Tiling(rows, 64, 2, 2 if cache_bytes > 1 else 3, 4)
+    elif rows == 16 and (channels <= 64 or operands.cache_bytes == 1):
+        tiling = Tiling(rows, 64, 2, 2 if operands.cache_bytes > 1 else 3, 4)
     else:
         tiling = Tiling(rows, 64, 4, 2, 4)
-    return _fitted(tiling, channels, query_bytes, cache_bytes, chip)
+    return _fitted(tiling, operands, chip)
 
 
-def wide(head_size: int, query_bytes: int, cache_bytes: int, chip: Chip) -> Tiling:
+def wide(operands: Operands, chip: Chip) -> Tiling:
     """For prefills, which are bound by the tensor cores."""
-    channels = channels_for(head_size)
-    if channels > 128:
+    channels = channels_for(max(operands[:2]))
+    if operands.value_size > 256:  # more rows of such sums would not fit the registers
+        tiling = Tiling(64, 32, 8, 2, 1)
+    elif channels > 128:
         tiling = Tiling(128, 64, 8, 2, 1)
-    elif cache_bytes == 1:  # decoding a tile of fp8 is paid once for all the rows
+    elif operands.cache_bytes == 1:  # decoding a tile of fp8 is paid once for all the rows
         tiling = Tiling(128, 128 if channels == 128 else 64, 8, 3, 1)
-    elif (
-        channels == 128
-    ):  # two programs share a processor: one multiplies while the other exponentiates
+    elif channels == 128:
+        # Two programs share a processor: one multiplies while the other exponentiates.
         tiling = Tiling(64, 64, 4, 3, 2)
     else:
         tiling = Tiling(128, 64, 8, 3, 1)
-    return _fitted(tiling, channels, query_bytes, cache_bytes, chip)
+    return _fitted(tiling, operands, chip)
 
 
-def _fitted(
-    tiling: Tiling, channels: int, query_bytes: int, cache_bytes: int, chip: Chip
-) -> Tiling:
+def _fitted(tiling: Tiling, operands: Operands, chip: Chip) -> Tiling:
     """Shrink a tiling until its buffers fit the chip's shared memory."""
+    head_size, value_size, query_bytes, cache_bytes = operands
+    channels = sum(split_channels(head_size, value_size))
+    both = channels + channels_for(value_size)
     if query_bytes == 4:  # fp32 products run on the ordinary cores, out of registers
-        tiling = Tiling(16, 32 if channels <= 128 else 16, 4, 1, tiling.resident)
+        tiling = Tiling(16, 32 if both <= 256 else 16, 4, 1, tiling.resident)
 
     def shared(t: Tiling) -> int:
-        keys = 2 * t.keys * (t.stages * cache_bytes + query_bytes * (cache_bytes < query_bytes))
-        return (t.rows * query_bytes + keys) * channels + t.rows * t.keys * query_bytes
+        keys = t.keys * (t.stages * cache_bytes + query_bytes * (cache_bytes < query_bytes))
+        return t.rows * query_bytes * (channels + t.keys) + keys * both
 
     while shared(tiling) > chip.shared_memory:
         if tiling.stages > 2:
@@ -70,6 +87,8 @@ def _fitted(
             tiling = tiling._replace(keys=tiling.keys // 2)
         elif tiling.rows > 16:
             tiling = tiling._replace(rows=tiling.rows // 2, warps=4)
+        elif tiling.stages > 1:
+            tiling = tiling._replace(stages=1)
         else:
             raise ValueError(f"{channels} channels a head do not fit this chip's shared memory")
     return tiling

@@ -5,6 +5,7 @@ from kvgate.core.batch import Batch
 from kvgate.core.capabilities import Capabilities, Precision
 from kvgate.core.case import Case
 from kvgate.core.gate import gate
+from kvgate.core.selection import select
 
-__all__ = ["Backend", "Batch", "Capabilities", "Case", "Precision", "gate"]
+__all__ = ["Backend", "Batch", "Capabilities", "Case", "Precision", "gate", "select"]
 __version__ = "0.1.0"

@@ -3,13 +3,14 @@
 docs/limits.md derives these formulas. p are the softmax weights, v the values, o the output.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from kvgate.core.capabilities import Precision
+from kvgate.core.case import Case
 from kvgate.reference.attention import SCORES_AT_ONCE, Options, attend
 from kvgate.reference.masks import positions
 
@@ -43,8 +44,10 @@ class Roundoff:
     k_scale: float
 
     @classmethod
-    def of(cls, dtype: str, fp8: bool, precision: Precision, k_scale: float = 1.0) -> "Roundoff":
-        u = _ROUNDOFF[dtype]
+    def of(cls, case: Case, precision: Precision) -> "Roundoff":
+        dtype, fp8, u = case.dtype, case.quantized, _ROUNDOFF[case.dtype]
+        if case.fp8_query and precision.fp8_query_weights:
+            precision = replace(precision, weights=precision.fp8_query_weights)
 
         def coarsest(*names: str | None) -> float:
             # TF32 applies to fp32 inputs only.
@@ -64,7 +67,7 @@ class Roundoff:
             weight_underflow=_FP16_UNDERFLOW if narrow or fp8 else _FP32_UNDERFLOW,
             scaled_underflow=2.0**-10
             * ("float8_e4m3fn" in (precision.operands, precision.weights)),
-            k_scale=k_scale,
+            k_scale=case.k_scale,
         )
 
 

@@ -106,3 +106,18 @@ def _untouched(count: int, dtype: torch.dtype, device: str) -> Tensor:
     if device == "cpu":
         return torch.frombuffer(reserve(count * dtype.itemsize), dtype=dtype)
     return torch.zeros(count, dtype=dtype, device=device)
+
+
+class Memory:
+    """Buffers that outlive a step: the same views are given the same addresses again."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[object, Buffer] = {}
+
+    def buffer(self, views: dict[str, View], fill: Tensor, device: str, keep: bool) -> Buffer:
+        key = *views.items(), fill.dtype
+        if key not in self._buffers:
+            self._buffers[key] = Buffer(views, fill, device)
+        elif not keep:
+            self._buffers[key].memory.fill_(int(bits(fill)))
+        return self._buffers[key]

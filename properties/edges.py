@@ -11,13 +11,19 @@ from kvgate.core import vocabulary
 from kvgate.core.capabilities import Capabilities, allows
 from kvgate.core.case import Case
 from kvgate.core.hazards import HAZARDS
-from kvgate.properties import sizes
+from kvgate.properties import extras, sizes
 from kvgate.properties.strategies import adapted, in_order
 
 Wish = dict[str, Any]
 
 _MIXED = [(1, 70), (5, 37), (20, 20), (1, 1), (18, 150)]
 _FP8 = {"k_scale": 0.037, "v_scale": 0.3}
+
+_ROOM_FOR: dict[str, Wish] = {
+    "far_tokens": {"padding": 0},
+    "high_pages": {"kv_heads": 1},
+    "far_table": {"seqs": [(1, 20), (1, 9), (1, 40)]},
+}
 
 
 def _wish(
@@ -125,9 +131,8 @@ def each_hazard(c: Capabilities) -> Iterator[Wish]:
     for name, hazard in HAZARDS.items():
         property = "write" if name == "skipped_slots" else homes.get(hazard.kind, "visibility")
         for seqs, page in (([(1, 70), (1, 32)], 16), ([(2, 70), (20, 55)], 7)):
-            shape: Wish = {"kv_heads": 3, "page_size": page, "padding": 2 * (name != "far_tokens")}
-            shape |= {"kv_heads": 1} if name == "high_pages" else {}
-            yield _wish(property, "keyed_census", seqs, name, **shape)
+            shape: Wish = {"kv_heads": 3, "page_size": page, "padding": 2, "seqs": seqs}
+            yield _wish(property, "keyed_census", seqs, name) | shape | _ROOM_FOR.get(name, {})
 
 
 def precision(c: Capabilities) -> Iterator[Wish]:
@@ -153,6 +158,62 @@ def extreme_values(c: Capabilities) -> Iterator[Wish]:
     yield _wish("extremes", "small_values", _MIXED, dtype="bfloat16")
 
 
+def layouts_and_tables(c: Capabilities) -> Iterator[Wish]:
+    """Tiles that start in one page and end in another, in every form that the cache can take."""
+    forms = itertools.product(in_order(vocabulary.LAYOUTS, {c.layout, *c.other_layouts}), (0, 1))
+    for (layout, csr), page in itertools.product(forms, (1, 16, 544, 1024)):
+        if (layout != c.layout or csr) and allows(c.page_sizes, page):
+            form: Wish = {"layout": None if layout == c.layout else layout, "csr": bool(csr)}
+            form |= {"page_size": page, "kv_heads": 2, "head_size": 32, "exactly": True}
+            yield _wish("visibility", "keyed_census", [(3, page + 2), (1, page + 70)], **form)
+
+
+def each_extra(c: Capabilities) -> Iterator[Wish]:
+    """Alone, on narrow and wide tiles, on split keys, under poison, and in a write."""
+    for name in in_order(vocabulary.EXTRAS, c.features):
+        layer: Wish = {"extra": name, "gqa_ratio": 3}
+        yield _wish("visibility", "keyed_census", [(1, 1100), (3, 70), (1, 0), (1, 9)], **layer)
+        yield _wish("accuracy", "peaked", [(1, 30), (5, 37)], kv_heads=2, **layer)
+        yield _wish("poison", "census", [(75, 150), (1, 40)], "nan_tail", **layer)
+        yield _wish("write", "rounding_edges", [(20, 23)], kv_heads=3, padding=1, **layer)
+    for variant in range(3):
+        yield _census([(70, 300), (2, 130)], "nan_expired", chunk=(16, 48, 100)[variant])
+        yield _census([(40, 100), (9, 9)], prefix_ranges=True, window=(2, 33, None)[variant])
+    yield _wish("accuracy", "randn", [(1, 300), (2, 20)], extra="mla", gqa_ratio=128)
+    yield _wish("accuracy", "randn", [(1, 70)], extra="mla", kv_dtype="float8_e4m3fn", k_scale=0.3)
+
+
+def other_operations(c: Capabilities) -> Iterator[Wish]:
+    formats: list[Wish] = [{}, *({"kv_dtype": name, **_FP8} for name in _fp8_formats(c)[:1])]
+    for style, rotary, format in itertools.product(vocabulary.ROPE_STYLES, (None, 24), formats):
+        layer: Wish = {"rope_style": style, "rotary_size": rotary, "head_size": 64, **format}
+        layer |= {"kv_heads": 2, "gqa_ratio": 3, "padding": 1}
+        yield _wish("rope_write", "randn", [(3, 17), (2, 2)], "skipped_slots", **layer)
+    yield _wish("rope_write", "randn", [(2, 5)], kv_heads=9, gqa_ratio=8, head_size=256)
+    for page in sizes.page_sizes(c)[:3]:
+        yield _wish("page_copy", "randn", [(1, 3 * page + 1)], page_size=page, kv_heads=3)
+    yield _wish("page_copy", "randn", [(1, 50)], extra="per_token_head_scales", kv_heads=3)
+    for name in ("huge_pool", "far_strides"):
+        yield _wish("page_copy", "randn", [(1, 70)], name)
+        yield _wish("rope_write", "randn", [(2, 20)], name)
+    for inputs in ("randn", "high_scores", "low_scores"):
+        yield _wish("merge_states", inputs, [(2, 9), (2, 2), (2, 2), (1, 0)], gqa_ratio=3)
+    yield _wish("merge_states", "randn", [(1, 1), (1, 1), (1, 0)], "nan_empty_side")
+
+
+def life_cycles(c: Capabilities) -> Iterator[Wish]:
+    def served(*lines: str, **layer: Any) -> Wish:
+        wish = _wish("life_cycle", "keyed_census", [(1, 1)], script=lines, page_size=16)
+        return wish | layer
+
+    both = "step 0:1 1:1"
+    yield served("admit 0 14", "admit 1 30", both, both, both, "free 0", "admit 0 3", both)
+    yield served("admit 0 20", "step 0:1", "fork 0 1 19", both, "rollback 0 3", both)
+    yield served("admit 0 0", "step 0:15", "step 0:4", "rollback 0 3", "step 0:4")
+    yield served("admit 0 50", "evict 0", "admit 1 20", both, both, window=5)
+    yield served("admit 0 20", "step 0:1", "admit 1 5", both, both, attn_type="encoder_decoder")
+
+
 EDGES = (
     split_keys,
     page_edges,
@@ -165,6 +226,10 @@ EDGES = (
     extreme_values,
     large_batches,
     long_contexts,
+    layouts_and_tables,
+    each_extra,
+    other_operations,
+    life_cycles,
 )
 
 
@@ -181,8 +246,13 @@ def edge_cases(
 def _ways(wish: Wish, c: Capabilities, seed: int) -> Iterator[Case]:
     """Cases that grant a wish, the closest first. Only sizes and the dtype may bend."""
 
+    fields = {name: value for name, value in wish.items() if name not in ("extra", "exactly")}
+    extra = {wish["extra"]} if "extra" in wish else set()
+
     def nearest(field: str, options: tuple[int, ...]) -> list[int]:
         wanted = wish.get(field)
+        if field == "page_size" and "exactly" in wish:
+            return [wish[field]]
         if wanted is None:
             return list(options[:4])
         exact = [wanted] if allows(getattr(c, f"{field}s"), wanted) else []
@@ -200,12 +270,16 @@ def _ways(wish: Wish, c: Capabilities, seed: int) -> Iterator[Case]:
         "dtype": [*named("dtype", vocabulary.DTYPES), *in_order(vocabulary.DTYPES, c.dtypes)],
     }
     for values in itertools.product(*choices.values()):
-        case = Case(**{**wish, **dict(zip(choices, values, strict=True)), "seed": seed})
+        case = Case(**{**fields, **dict(zip(choices, values, strict=True)), "seed": seed})
         case = case.but(causal=case.causal and case.attn_type == "decoder")
         if not case.paged:
             case = case.but(kv_dtype="auto", k_scale=1.0, v_scale=1.0)
-        case = case.but(seqs=adapted(case.seqs, case, c))
+        case = extras.given(case.but(seqs=adapted(case.seqs, case, c)), extra, c)
+        if case.kv_dtype == "int8" and case.scaling != "token_head" and case.property != "write":
+            case = case.but(k_scale=0.037, v_scale=1.0 if case.latent else 0.0625)
+        if not extra <= case.features:
+            return
         if not case.tokens or not all(HAZARDS[name].applies(case) for name in case.hazards):
             return
-        hazards = {*case.hazards, *["shuffled_pages"] * case.paged}
+        hazards = {*case.hazards, *["shuffled_pages"] * (case.paged and not case.script)}
         yield case.but(hazards=tuple(in_order(HAZARDS, hazards)))

@@ -12,7 +12,7 @@ import torch
 from kvgate.core.case import Case
 from kvgate.core.hazards import HAZARDS
 from kvgate.core.verdict import Verdict
-from kvgate.properties import attention, relations, reuse, writes
+from kvgate.properties import attention, life_cycle, merging, relations, reuse, writes
 from kvgate.properties.judges import Judgement
 from kvgate.properties.subject import NO_ROOM, Inconclusive, Stopped, Subject
 
@@ -26,6 +26,11 @@ _CHECKS: dict[str, Callable[[Subject, Case], Judgement]] = {
     "neighbours": relations.ignores_neighbours,
     "chunking": relations.ignores_chunking,
     "split_merge": relations.merges,
+    "life_cycle": life_cycle.serves,
+    "rope_write": writes.rotates_and_writes,
+    "page_copy": writes.copies_pages,
+    "merge_states": merging.merges_states,
+    "fused_step": relations.fuses,
 }
 _CONFIRMATIONS = 2
 
@@ -55,7 +60,7 @@ def evaluate(subject: Subject, case: Case) -> Verdict:
         return Verdict("failed", tuple(result.failures), margins=margins)
     if not result.conclusive:
         return Verdict("inconclusive", reason="an output of all zeros would have passed")
-    return Verdict("passed", margins=margins)
+    return Verdict("passed", margins=margins, error=result.error)
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from kvgate.core.case import Case
+from kvgate.properties import marks
 from kvgate.properties.rng import Stream
+from kvgate.reference import fp8
 from kvgate.reference.attention import Options
 
 LARGEST = 2.0**14  # no query, key or value of an attention case is larger
@@ -20,11 +22,18 @@ class Sequence(NamedTuple):
     query: Tensor  # [queries, heads, head_size]
     key: Tensor  # [keys, kv_heads, head_size], cached tokens included
     value: Tensor
+    tree: Tensor | None = None  # as `masks.visible` takes them
+    ranges: Tensor | None = None
+
+    def under(self, options: Options) -> Options:
+        return replace(options, tree=self.tree, ranges=self.ranges)
 
 
 class Inputs(NamedTuple):
     sequences: list[Sequence]
     options: Options
+    q_scale: float = 1.0  # of an fp8 query
+    output_scale: float = 1.0
 
 
 _Arrays = tuple[np.ndarray, np.ndarray, np.ndarray]
@@ -45,6 +54,10 @@ class _Draw:
     def key_shape(self) -> tuple[int, int, int]:
         return self.case.seqs[self.seq][1], self.case.kv_heads, self.case.head_size
 
+    @property
+    def value_shape(self) -> tuple[int, int, int]:
+        return *self.key_shape[:2], self.case.value_channels
+
     def stream(self, name: str) -> Stream:
         return Stream(self.case.seed, name, self.seq)
 
@@ -60,7 +73,7 @@ def storable(x: float, scale: float) -> float:
 
 
 def largest_stored(case: Case, scale: float) -> float:
-    limit = torch.finfo(getattr(torch, case.cache_dtype)).max
+    limit = fp8.largest(getattr(torch, case.cache_dtype))
     return storable(min(LARGEST, limit * scale), scale)
 
 
@@ -71,12 +84,12 @@ def _census(draw: _Draw, classes: int) -> _Arrays:
     and a single key shows at any length. A query scores 0 against its own class and far less
     against the others, which ties each value to its key.
     """
-    case, (keys, kv_heads, size) = draw.case, draw.key_shape
+    case, (keys, kv_heads, size) = draw.case, draw.value_shape
     member = draw.stream("class").integers(classes, keys, kv_heads)
     channel = draw.stream("channel").integers(size, keys, kv_heads)
     for head in range(kv_heads):  # short sequences get a channel for each key
         channel[:size, head] = draw.stream(f"first {head}").permutation(size)[:keys]
-    value = np.zeros(draw.key_shape, np.float32)
+    value = np.zeros(draw.value_shape, np.float32)
     for head in range(kv_heads):
         group = member[:, head] * size + channel[:, head]
         order = np.argsort(group, kind="stable")
@@ -85,6 +98,7 @@ def _census(draw: _Draw, classes: int) -> _Arrays:
 
     if classes == 1:
         return np.zeros(draw.query_shape), draw.stream("key").normal(*draw.key_shape), value
+    size = case.head_size
     owner, depth = np.arange(size) % classes, storable(4, case.k_scale)
     wanted = (np.arange(draw.query_shape[0])[:, None] + np.arange(case.heads)) % classes
     height = power_of_two(16 / (depth * (size // classes) * case.softmax_scale))
@@ -102,7 +116,7 @@ def _needles(draw: _Draw) -> _Arrays:
     if keys == 0:
         return np.ones(draw.query_shape), key, value
     pos = np.broadcast_to(np.arange(keys - queries, keys)[:, None], (queries, heads))
-    reach = case.window or keys
+    reach = pos % case.chunk + 1 if case.chunk else case.window or keys
     anywhere = draw.stream("target").integers(keys, queries, heads)
     edge = anywhere // case.page_size * case.page_size
     targets = [pos, pos + 1, pos - reach + 1, pos - reach, pos + reach - 1, pos + reach]
@@ -123,14 +137,14 @@ def _normal(draw: _Draw, spread: float = 1.0) -> _Arrays:
     return (
         (draw.stream("query").normal(*draw.query_shape) * np.float64(gain)).clip(-LARGEST, LARGEST),
         draw.stream("key").normal(*draw.key_shape),
-        draw.stream("value").normal(*draw.key_shape),
+        draw.stream("value").normal(*draw.value_shape),
     )
 
 
 def _mean_v(draw: _Draw, size: float = 1.0) -> _Arrays:
     """Values that do not average out, so that sums grow with the context."""
     query, key, value = _normal(draw)
-    stream, shape = draw.stream("offset"), draw.key_shape[1:]
+    stream, shape = draw.stream("offset"), draw.value_shape[1:]
     return query, key, (0.5 * value + (1 + stream.uniform(*shape)) * stream.signs(*shape)) * size
 
 
@@ -141,7 +155,9 @@ def _winner(draw: _Draw, sign: int, size: float) -> _Arrays:
     sound kernel's fused multiply-add leaves the rounding error of score * scale in the exponent.
     """
     case, (queries, _, _), (keys, kv_heads, head_size) = draw.case, draw.query_shape, draw.key_shape
-    if case.alibi or case.k_scale != power_of_two(case.k_scale):
+    several_winners = case.tree or case.chunk or case.prefix_ranges
+    inexact = case.k_scale != power_of_two(case.k_scale) or case.scaling == "token_head"
+    if case.alibi or inexact or several_winners:
         size = min(size, 2.0**16)
     used = int(power_of_two(head_size))
     product = size / (used * case.softmax_scale)
@@ -168,6 +184,8 @@ def _large_values(draw: _Draw) -> _Arrays:
 
 def _small_values(draw: _Draw) -> _Arrays:
     case = draw.case
+    if case.kv_dtype == "int8":
+        return _mean_v(draw, case.v_scale)
     if case.fp8:
         return _mean_v(draw, torch.finfo(getattr(torch, case.kv_dtype)).tiny * case.v_scale / 2)
     return _mean_v(draw, 2.0**-13 if case.dtype == "float16" else 2.0**-40)
@@ -176,7 +194,7 @@ def _small_values(draw: _Draw) -> _Arrays:
 def _rounding_edges(draw: _Draw) -> _Arrays:
     """For writes: every code, the ties between codes and their neighbours, and both far ends."""
     case = draw.case
-    format = getattr(torch, case.kv_dtype if case.fp8 else "float8_e5m2")
+    format = getattr(torch, case.kv_dtype if case.quantized else "float8_e5m2")
     codes = torch.arange(128, dtype=torch.uint8).view(format).double().numpy()
     codes = codes[np.isfinite(codes)]
     ties, ulp = (codes[1:] + codes[:-1]) / 2, torch.finfo(getattr(torch, case.dtype)).eps
@@ -185,13 +203,14 @@ def _rounding_edges(draw: _Draw) -> _Arrays:
     groups = [codes, ties, ties * (1 + ulp), ties * (1 - ulp), low, high]
     limit = min(torch.finfo(getattr(torch, case.dtype)).max, 1e30)
 
-    def rows(name: str, scale: float) -> np.ndarray:
-        stream, shape = draw.stream(name), draw.key_shape
+    def rows(name: str, scale: float, shape: tuple[int, ...]) -> np.ndarray:
+        stream = draw.stream(name)
         options = [group[stream.integers(len(group), *shape)] for group in groups]
         chosen = np.choose(stream.integers(len(groups), *shape), options)
         return np.asarray(chosen * scale).clip(max=limit) * stream.signs(*shape)
 
-    return np.zeros(draw.query_shape), rows("key", case.k_scale), rows("value", case.v_scale)
+    key = rows("key", case.k_scale, draw.key_shape)
+    return np.zeros(draw.query_shape), key, rows("value", case.v_scale, draw.value_shape)
 
 
 _BUILDERS: dict[str, Callable[[_Draw], _Arrays]] = {
@@ -231,17 +250,48 @@ def _slopes(case: Case) -> Tensor:
     return torch.from_numpy((1 + Stream(case.seed, "slopes").uniform(case.heads)) * octave).float()
 
 
-def build(case: Case) -> Inputs:
-    dtype, sequences = getattr(torch, case.dtype), []
-    for seq in range(len(case.seqs)):
-        arrays = _BUILDERS[case.inputs](_Draw(case, seq))
-        sequences.append(
-            Sequence(*(torch.from_numpy(x.astype(np.float32)).to(dtype) for x in arrays))
-        )
-        if "shared_prefix" in case.hazards:
-            shared = case.shareable_pages(seq) * case.page_size
-            sequences[seq].key[:shared] = sequences[0].key[:shared]
-            sequences[seq].value[:shared] = sequences[0].value[:shared]
+def _latent(case: Case, seq: int) -> _Arrays:
+    """The values are the keys' first channels, so a probe steers its scores with the others."""
+    rank = case.value_channels
+    steering = case.but(
+        head_size=case.head_size - rank, scale=case.softmax_scale, v_scale=case.k_scale
+    )
+    query, key, value = _BUILDERS[case.inputs](_Draw(steering, seq))
+    query = np.concatenate([np.zeros((*query.shape[:2], rank)), query], -1)
+    if case.inputs in ("randn", "peaked", "near_cap"):
+        query = _BUILDERS[case.inputs](_Draw(case, seq))[0]
+    return query, np.concatenate([value, key], -1), value
+
+
+def sequence(case: Case, seq: int) -> Sequence:
+    arrays = _latent(case, seq) if case.latent else _BUILDERS[case.inputs](_Draw(case, seq))
+    dtype = getattr(torch, case.dtype)
+    query, key, value = (torch.from_numpy(x.astype(np.float32)).to(dtype) for x in arrays)
+    return Sequence(query, key, value, marks.tree(case, seq), marks.ranges(case, seq))
+
+
+def assemble(case: Case, sequences: list[Sequence]) -> Inputs:
     slopes, sinks = _slopes(case) if case.alibi else None, _sinks(case) if case.sinks else None
-    options = Options(case.softmax_scale, case.causal, case.window, case.softcap, slopes, sinks)
-    return Inputs(sequences, options)
+    scores = case.softmax_scale, case.causal, case.window, case.softcap, slopes, sinks
+    inputs = Inputs(sequences, Options(*scores, case.chunk))
+
+    def filling(tensors: list[Tensor]) -> float:
+        """A scale that takes the largest of them to between 128 and 256 in e4m3."""
+        return power_of_two(max(float(x.abs().max()) if x.numel() else 0 for x in tensors)) / 128
+
+    if case.fp8_query:  # a winner's scores must stay powers of two
+        odd = 1.0 if case.inputs.endswith("_scores") else 0.75
+        inputs = inputs._replace(q_scale=odd * filling([s.query for s in sequences]))
+    if case.fp8_output:  # some outputs saturate
+        odd = 0.75 if case.seed % 4 else 0.09375
+        inputs = inputs._replace(output_scale=odd * filling([s.value for s in sequences]))
+    return inputs
+
+
+def build(case: Case) -> Inputs:
+    sequences = [sequence(case, seq) for seq in range(len(case.seqs))]
+    for seq, each in enumerate(sequences if "shared_prefix" in case.hazards else ()):
+        shared = case.shareable_pages(seq) * case.page_size
+        each.key[:shared] = sequences[0].key[:shared]
+        each.value[:shared] = sequences[0].value[:shared]
+    return assemble(case, sequences)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kvgate.core.case import Case
-from kvgate.core.verdict import Failure, Row
+from kvgate.core.verdict import Error, Failure, Row
 from kvgate.core.vocabulary import CENSUS_INPUTS, DENSE_INPUTS
 from kvgate.properties.bounds import Expected, Roundoff
 from kvgate.properties.fixture import OUTPUT_POISON
@@ -18,6 +18,7 @@ class Judgement:
     failures: list[Failure] = field(default_factory=list)
     margins: dict[str, float] = field(default_factory=dict)
     conclusive: bool = True
+    error: Error | None = None
 
 
 def hard_limit(case: Case, expected: Expected) -> Tensor:
@@ -25,7 +26,7 @@ def hard_limit(case: Case, expected: Expected) -> Tensor:
     limit = expected.worst_case
     if case.inputs in CENSUS_INPUTS and not case.alibi:
         # A quarter of one key. Rows that see no key of their own class have no such unit.
-        quarter = 0.25 * expected.top_weight * storable(1, case.v_scale)
+        quarter = 0.25 * expected.top_weight * storable(1, case.value_scale)
         limit = torch.where(expected.top_logit == 0, torch.minimum(limit, quarter), limit)
     return torch.where(expected.top_logit == -torch.inf, 0, limit)
 
@@ -66,7 +67,7 @@ def judge_output(case: Case, output: Tensor, expected: Expected, r: Roundoff) ->
     if ratio.max() > 1 or unwritten:
         ratio = (output == OUTPUT_POISON).double() if unwritten else ratio
         result.failures.append(_element_failure(case, output, expected, limit, ratio))
-    elif case.inputs in DENSE_INPUTS and (expected.top_weight > 0).any():
+    elif case.inputs in DENSE_INPUTS and not case.fp8_output and (expected.top_weight > 0).any():
         _judge_statistics(case, output, expected, r, result)
     return result
 
@@ -137,12 +138,12 @@ def _judge_statistics(
         result.failures.append(Failure("imprecise-output", failed[-1], row=row, statistical=True))
 
 
-def judge_lse(case: Case, lse: Tensor, expected: Expected) -> Judgement:
-    ratio = excess(lse[..., None], expected.lse, expected.lse_limit)
+def judge_lse(case: Case, lse: Tensor, truth: Tensor, limit: Tensor) -> Judgement:
+    ratio = excess(lse[..., None], truth, limit)
     result = Judgement(margins={"lse": float(ratio.max())})
     if ratio.max() > 1:
         row, at = worst_element(case, ratio)
-        wanted = f"{float(expected.lse[at]):.6g} ± {float(expected.lse_limit[at]):.2g}"
+        wanted = f"{float(truth[at]):.6g} ± {float(limit[at]):.2g}"
         message = f"the LSE of {name_row(case, row)} is {float(lse[at[:2]]):.6g}, not {wanted}"
         result.failures.append(Failure("wrong-lse", message, row=row))
     return result

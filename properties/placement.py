@@ -2,8 +2,11 @@
 
 import math
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from kvgate.core.case import Case
 from kvgate.properties.rng import Stream
@@ -50,7 +53,7 @@ def place(case: Case) -> Placement:
         expired = case.expired_pages(seq)
         kept = slice(expired if recycles else 0, len(own[seq]))
         table[seq, kept] = own[seq][kept]
-        every = _slots_in(own[seq], size)
+        every = slots_in(own[seq], size)
         every[: expired * size] = -1
         slots.append(every[:keys])
         tails.append(every[keys:])
@@ -64,14 +67,15 @@ def place(case: Case) -> Placement:
         "spare": np.array([spare]),
         "expired": expired_pages,
     }
-    unowned = {region: _slots_in(some, size) for region, some in pages.items()}
+    unowned = {region: slots_in(some, size) for region, some in pages.items()}
     unowned["tail"] = np.concatenate(tails)
     return Placement(int(present[-1]) + 1, present, table, slots, unowned, spare)
 
 
 def _first_page(case: Case, count: int) -> int:
     if "huge_pool" in case.hazards:
-        return math.ceil(2**31 / (case.page_size * case.kv_heads * case.head_size))
+        narrower = case.head_size if case.latent else min(case.head_size, case.value_channels)
+        return math.ceil(2**31 / (case.page_size * case.kv_heads * narrower))
     if "high_pages" in case.hazards:
         return 2**16
     if "far_strides" in case.hazards:
@@ -79,5 +83,24 @@ def _first_page(case: Case, count: int) -> int:
     return int("null_page" in case.hazards)
 
 
-def _slots_in(pages: np.ndarray, page_size: int) -> np.ndarray:
+def slots_in(pages: np.ndarray, page_size: int) -> np.ndarray:
     return (pages[:, None].astype(np.int64) * page_size + np.arange(page_size)).ravel()
+
+
+def metadata(case: Case, table: np.ndarray) -> dict[str, Tensor]:
+    """The lengths and both forms of the table."""
+    pages = [case.pages(seq) for seq in range(len(case.seqs))]
+    lists = {
+        "block_table": table,
+        "query_start_loc": [0, *accumulate(queries for queries, _ in case.seqs)],
+        "seq_lens": [keys for _, keys in case.seqs],
+        "kv_indptr": [0, *accumulate(pages)],
+        "kv_indices": np.concatenate(
+            [row[:count] for row, count in zip(table, pages, strict=True)]
+        ),
+        "kv_last_page_lens": [
+            keys - (count - 1) * case.page_size if count else 0
+            for (_, keys), count in zip(case.seqs, pages, strict=True)
+        ],
+    }
+    return {name: torch.from_numpy(np.array(x, dtype=np.int32)) for name, x in lists.items()}

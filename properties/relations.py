@@ -11,10 +11,11 @@ from torch import Tensor
 
 from kvgate.core.case import Case
 from kvgate.core.verdict import Failure
-from kvgate.properties.inputs import Inputs, Sequence
+from kvgate.properties.inputs import Sequence
 from kvgate.properties.judges import Judgement, excess, hard_limit, name_row, worst_element
 from kvgate.properties.sizes import page_sizes
 from kvgate.properties.step import Step
+from kvgate.properties.strategies import SPLITTABLE
 from kvgate.properties.subject import Inconclusive, Subject
 
 
@@ -22,10 +23,12 @@ class _Answer(NamedTuple):
     output: Tensor
     truth: Tensor  # differs between runs only where an fp8 cache rounds a token in one of them
     limit: Tensor
+    returned: Tensor  # the output, with fp8 codes taken at their face value
 
 
 def _answer(step: Step) -> _Answer:
-    return _Answer(step.output, step.expected.output, hard_limit(step.case, step.expected))
+    limit = hard_limit(step.case, step.expected)
+    return _Answer(step.output, step.expected.output, limit, step.returned)
 
 
 def _joined(steps: list[Step]) -> _Answer:
@@ -41,7 +44,7 @@ def _rerun(first: Step, sequences: list[Sequence] | None = None, **changes: obje
         case = case.but(seqs=tuple((len(s.query), len(s.key)) for s in sequences))
     if reason := case.contradiction() or first.subject.refusal(case):
         raise Inconclusive(f"the second run is not possible: {reason}")
-    inputs = Inputs(sequences or first.inputs.sequences, first.inputs.options)
+    inputs = first.inputs._replace(sequences=sequences or first.inputs.sequences)
     return Step(first.subject, case, inputs).run()
 
 
@@ -54,7 +57,7 @@ def _compare(first: Step, others: list[Step], other: _Answer, how: str) -> Judge
     result.margins["relation"] = float(ratio.max())
     if ratio.max() <= 1 and case.property in first.capabilities.bitwise:
         same_inputs = (apart.abs() <= 1e-9 * one.truth.abs() + 1e-13).all(-1, keepdim=True)
-        code, ratio = "bits-changed", 2.0 * ((one.output != other.output) & same_inputs)
+        code, ratio = "bits-changed", 2.0 * ((one.returned != other.returned) & same_inputs)
     if ratio.max() > 1:
         row, at = worst_element(case, ratio)
         values = f"{float(one.output[at]):.8g}, but {float(other.output[at]):.8g} {how}"
@@ -66,6 +69,18 @@ def repeats(subject: Subject, case: Case) -> Judgement:
     first = Step(subject, case).run()
     second = _rerun(first)
     return _compare(first, [second], _answer(second), "on a second run")
+
+
+def fuses(subject: Subject, case: Case) -> Judgement:
+    first, second = Step(subject, case).run(), Step(subject, case)
+    second.run_fused(lambda: subject.backend.fused_step(second.fixture.batch))
+    result = _compare(first, [second], _answer(second), "in one fused call")
+    if not result.failures and "fused_step" in first.capabilities.bitwise:
+        for part, rows in first.writes.written.items():
+            if not torch.equal(rows.meaning, second.writes.written[part].meaning):
+                message = f"the fused call and update_cache leave different {part}s in the cache"
+                result.failures.append(Failure("bits-changed", message))
+    return result
 
 
 def ignores_placement(subject: Subject, case: Case) -> Judgement:
@@ -95,11 +110,13 @@ def ignores_neighbours(subject: Subject, case: Case) -> Judgement:
 
 
 def ignores_chunking(subject: Subject, case: Case) -> Judgement:
-    if not case.causal or not any(queries > 1 and keys for queries, keys in case.seqs):
+    if not case.causal or case.tree or case.prefix_ranges:
+        raise Inconclusive("only a causal mask that is the same for every chunk can be cut")
+    if not any(queries > 1 and keys for queries, keys in case.seqs):
         raise Inconclusive("there is no causal prefill to cut")
     first = Step(subject, case).run()
     early, late = [], []
-    for query, key, value in first.inputs.sequences:
+    for query, key, value, *_ in first.inputs.sequences:
         cut = len(query) // 2
         end = max(0, len(key) - len(query) + cut)
         if cut:
@@ -118,24 +135,25 @@ def ignores_chunking(subject: Subject, case: Case) -> Judgement:
 
 def merges(subject: Subject, case: Case) -> Judgement:
     """As cascade attention does: attend to two ranges of keys, and weigh them by their LSE."""
-    if case.features - {"softcap", "non_causal"} or any(q != 1 or n < 2 for q, n in case.seqs):
+    if case.features - SPLITTABLE or any(q != 1 or n < 2 for q, n in case.seqs):
         raise Inconclusive("only plain decodes of two keys or more can be split")
     first = Step(subject, case).run()
     cuts = [(sequence, len(sequence.key) // 3 + 1) for sequence in first.inputs.sequences]
     halves = [
-        _rerun(first, [Sequence(q, k[:cut], v[:cut]) for (q, k, v), cut in cuts]),
-        _rerun(first, [Sequence(q, k[cut:], v[cut:]) for (q, k, v), cut in cuts]),
+        _rerun(first, [Sequence(q, k[:cut], v[:cut]) for (q, k, v, *_), cut in cuts]),
+        _rerun(first, [Sequence(q, k[cut:], v[cut:]) for (q, k, v, *_), cut in cuts]),
     ]
     weights = torch.stack([step.lse[..., None] for step in halves if step.lse is not None]).softmax(
         0
     )
     true_weights = torch.stack([step.expected.lse for step in halves]).softmax(0)
-    output, truth, limit = map(torch.stack, zip(*map(_answer, halves), strict=True))
+    output, truth, limit, _ = map(torch.stack, zip(*map(_answer, halves), strict=True))
     drift = torch.stack([step.expected.lse_limit for step in halves]).sum(0).expm1()
     reweighed = drift * true_weights.prod(0) * (1 + drift) * (truth[0] - truth[1]).abs()
     merged = _Answer(
         (weights * output).sum(0),
         (true_weights * truth).sum(0),
         (true_weights * limit).sum(0) * (1 + drift) + reweighed,
+        first.returned,
     )
     return _compare(first, halves, merged, "when two ranges of its keys are merged by their LSE")

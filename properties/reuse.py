@@ -6,8 +6,8 @@ import torch
 
 from kvgate.core.case import Case
 from kvgate.properties.attention import judge_step
-from kvgate.properties.fixture import metadata
 from kvgate.properties.judges import Judgement
+from kvgate.properties.placement import metadata
 from kvgate.properties.step import Step
 from kvgate.properties.subject import Inconclusive, Subject
 
@@ -24,13 +24,15 @@ def obeys_new_lengths(subject: Subject, case: Case) -> Judgement:
         buffer.remember()
     for name, content in metadata(earlier, fixture.placement.table[::-1]).items():
         fixture.tensors[name][: len(content)] = content
+    for name in fixture.tensors.keys() & {"tree_mask", "prefix_ranges"}:
+        fixture.tensors[name].fill_(name == "tree_mask")
     fixture.tensors["slot_mapping"].fill_(-1)
 
     step.call(step.update_and_forward)
     graph, returned = None, None
     if subject.device != "cpu" and "cuda_graph" in subject.capabilities.features:
         graph = torch.cuda.CUDAGraph()
-        returned = step.call(lambda: _capture(graph, step))
+        returned = step.call(lambda: capture(graph, step))
     for buffer in fixture.buffers:
         buffer.undo_change()
 
@@ -44,6 +46,6 @@ def obeys_new_lengths(subject: Subject, case: Case) -> Judgement:
     return judge_step(step.run_fused(replay))
 
 
-def _capture(graph: torch.cuda.CUDAGraph, step: Step) -> Any:
+def capture(graph: torch.cuda.CUDAGraph, step: Step) -> Any:
     with torch.cuda.graph(graph):
         return step.update_and_forward()

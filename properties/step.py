@@ -12,40 +12,43 @@ from kvgate.core.memory import GUARDED
 from kvgate.core.verdict import Failure
 from kvgate.properties import bounds
 from kvgate.properties.buffers import Change
-from kvgate.properties.fixture import PARTS, Fixture
-from kvgate.properties.inputs import Inputs, Sequence, build, power_of_two
+from kvgate.properties.codec import nearest_meaning
+from kvgate.properties.fixture import Fixture, Standing
+from kvgate.properties.inputs import Inputs, Sequence, build
 from kvgate.properties.subject import Stopped, Subject
+from kvgate.properties.written import Writes
 from kvgate.reference import fp8, layouts
-from kvgate.reference.cache import bits
 from kvgate.reference.layouts import Part
+
+Rows = dict[Part, Tensor]
 
 
 class Step:
-    output: Tensor  # float64, on the CPU, without the padding rows
+    _output: Tensor  # on the CPU, without the padding rows
     lse: Tensor | None = None
 
-    def __init__(self, subject: Subject, case: Case, inputs: Inputs | None = None) -> None:
+    def __init__(
+        self,
+        subject: Subject,
+        case: Case,
+        inputs: Inputs | None = None,
+        standing: Standing | None = None,
+    ) -> None:
         self.subject, self.case, self.capabilities = subject, case, subject.capabilities
-        self.inputs = inputs or build(case)
-        self.fixture = Fixture(case, self.inputs, self.capabilities.layout, subject.device)
+        self.inputs, layout = inputs or build(case), self.capabilities.layout_of(case)
+        self.fixture = Fixture(case, self.inputs, layout, subject.device, standing)
+        self.writes = Writes(self.fixture)
         self.failures: list[Failure] = []
-        self.roundoff = bounds.Roundoff.of(
-            case.dtype, case.fp8, self.capabilities.precision, case.k_scale
-        )
-        mapping = self.fixture.slot_mapping
-        self.live_rows = (mapping >= 0).nonzero()[:, 0]
-        self._slots = mapping[self.live_rows].to(subject.device)
-        self.previous: dict[Part, Tensor] = {}  # what the live rows' slots held before the write
-        self.written: dict[Part, Tensor] = {}  # the codes that the backend wrote for the live rows
-        self._held: dict[Part, Tensor] = {}  # those, with any wrong ones put right
+        self.roundoff = bounds.Roundoff.of(case, self.capabilities.precision)
+        self.history: list[Rows] | None = None  # the contexts' meaning, if earlier steps wrote them
 
     def run(self, attend: bool = True) -> "Step":
         backend, batch = self.subject.backend, self.fixture.batch
         if self.capabilities.forward_writes_cache:
             return self.run_fused(self.update_and_forward, attend)
-        self._watch("update_cache", lambda: backend.update_cache(batch), writes=True, attends=False)
+        self.watch("update_cache", lambda: backend.update_cache(batch), writes=True, attends=False)
         if attend:
-            self._watch("forward", lambda: backend.forward(batch), writes=False, attends=True)
+            self.watch("forward", lambda: backend.forward(batch), writes=False, attends=True)
         return self
 
     def update_and_forward(self) -> Any:
@@ -54,7 +57,7 @@ class Step:
 
     def run_fused(self, function: Callable[[], Any], attend: bool = True) -> "Step":
         """For a call that both writes and attends."""
-        self._watch("the step", function, writes=True, attends=attend)
+        self.watch("the step", function, writes=True, attends=attend)
         return self
 
     def call(self, function: Callable[[], Any]) -> Any:
@@ -68,45 +71,51 @@ class Step:
         finally:
             GUARDED.clear()
 
-    def _watch(self, phase: str, function: Callable[[], Any], writes: bool, attends: bool) -> None:
-        """What may change is put back afterwards, so that any difference left is a fault."""
+    def watch(
+        self,
+        phase: str,
+        function: Callable[[], Any],
+        writes: bool = False,
+        attends: bool = False,
+        collect: Callable[[Any], None] = lambda returned: None,
+    ) -> None:
+        """What may change is put back afterwards, so that any difference left is a fault.
+
+        `collect` takes, and puts back, whatever else the call was meant to change.
+        """
         fixture = self.fixture
-        caches = fixture.caches if writes else {}
-        self.previous |= {part: cache.stored(self._slots) for part, cache in caches.items()}
+        if writes:
+            self.writes.before()
         blank = fixture.tensors["output"].clone()
         for buffer in fixture.buffers:
             buffer.remember()
 
         returned = self.call(function)
 
+        collect(returned)
         if attends:
-            self._take(returned)
-        if phase != "update_cache":
+            self.take(returned)
+        if attends or phase == "the step":
             fixture.tensors["output"].copy_(blank)
-        for part, cache in caches.items():
-            self.written[part] = cache.stored(self._slots).cpu()
-            cache.store(self._slots, self.previous[part])
+        if writes:
+            self.writes.lift()
         changes = [change for buffer in fixture.buffers if (change := buffer.undo_change())]
-        self.failures += [self._blame(phase, change, writes) for change in changes]
-        for part, cache in caches.items():
-            self._held[part] = self._judge_write(part)
-            cache.store(self._slots, self._held[part].to(self.subject.device))
+        self.failures += [self._blame(phase, change) for change in changes]
+        if writes:
+            self.failures += self.writes.judge()
         if attends and writes and any(f.code.endswith("-write") for f in self.failures):
-            raise Stopped(
-                self.failures[-1], self.failures[:-1]
-            )  # the output was fed by a bad cache
+            # The output was fed by a bad cache.
+            raise Stopped(self.failures[-1], self.failures[:-1])
 
-    def _take(self, returned: Any) -> None:
+    def take(self, returned: Any, method: str = "forward") -> None:
         like, tokens = self.fixture.tensors["output"], self.case.tokens
         parts = list(returned) if isinstance(returned, tuple | list) else [returned]
         wanted = [("output", like.shape, like.dtype)]
         if "lse" in self.capabilities.features:
             wanted.append(("lse", like.shape[:2], torch.float32))
         if not len(wanted) <= len(parts) <= 2:
-            message = (
-                'forward must return (output, lse) if it declares "lse", and otherwise the output'
-            )
-            raise Stopped(Failure("bad-return", message), self.failures)
+            what = 'return (output, lse) if it declares "lse", and otherwise the output'
+            raise Stopped(Failure("bad-return", f"{method} must {what}"), self.failures)
         del parts[len(wanted) :]  # an LSE that is not declared is not judged
         if parts[0] is None:
             parts[0] = like
@@ -114,80 +123,96 @@ class Step:
             shapes = shape, (tokens, *shape[1:])
             if not isinstance(x, Tensor) or x.dtype != dtype or x.shape not in shapes:
                 got = f"{x.dtype} {list(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
-                message = f"forward returned {got} as its {name}, not {dtype} {list(shape)}"
+                message = f"{method} returned {got} as its {name}, not {dtype} {list(shape)}"
                 raise Stopped(Failure("bad-return", message), self.failures)
-        self.output, *rest = (x.detach()[:tokens].cpu().double() for x in parts)
-        self.lse = rest[0] if rest else None
+        self._output, *rest = (x.detach()[:tokens].to("cpu", copy=True) for x in parts)
+        self.lse = rest[0].double() if rest else None
 
-    def _blame(self, phase: str, change: Change, writes: bool) -> Failure:
+    @property
+    def attended(self) -> bool:
+        return hasattr(self, "_output")
+
+    @property
+    def returned(self) -> Tensor:
+        """The output in float64."""
+        return fp8.dequantize(self._output, self.inputs.output_scale)
+
+    @property
+    def output(self) -> Tensor:
+        """What is judged. An fp8 code is given the benefit of all that rounds to it."""
+        if not self.case.fp8_output:
+            return self.returned
+        return nearest_meaning(self._output, self.inputs.output_scale, self.expected.output)
+
+    def _blame(self, phase: str, change: Change) -> Failure:
         name, index, offset = change
+        scales = name in ("k_scale", "v_scale") and self.case.scaling == "token_head"
+        code = "stray-write" if phase != "forward" and ("cache" in name or scales) else None
         if index is None:
             message = f"{phase} wrote outside `{name}`, {offset:,} elements from its start"
-            return Failure(
-                "stray-write" if writes and "cache" in name else "out-of-bounds", message
-            )
+            return Failure(code or "out-of-bounds", message)
         if "cache" not in name:
-            return Failure("modified-input", f"{phase} changed {name}{list(index)}")
+            return Failure(code or "modified-input", f"{phase} changed {name}{list(index)}")
         part: Part = "key" if name == "key_cache" else "value"
-        at = dict(zip(layouts.AXES[self.capabilities.layout][part], index, strict=True))
+        at = dict(zip(layouts.AXES[self.fixture.layout][part], index, strict=True))
         slot = at.get("S", 0) * self.fixture.caches[part].cells.shape[2] + at["s"]
         where = f"page {at['p']:,}, offset {slot}, head {at['h']} of {name}"
-        if writes:
-            return Failure(
-                "stray-write", f"{phase} changed {where}, which slot_mapping does not name"
-            )
-        return Failure("modified-input", f"forward changed {where} without forward_writes_cache")
+        if code is None:
+            message = f"forward changed {where} without forward_writes_cache"
+            return Failure("modified-input", message)
+        why = "pairs" if phase == "copy_pages" else "slot_mapping"
+        why = "another layer owns" if self.case.shares_cache else f"{why} does not name"
+        return Failure(code, f"{phase} changed {where}, which {why}")
 
-    def _judge_write(self, part: Part) -> Tensor:
-        rows, got = self.fixture.new[part][self.live_rows], self.written[part]
-        scale = self.fixture.scales[part]
-        wanted, right = fp8.quantize(rows, got.dtype, scale), exact_codes(got, rows, scale)
-        if not right.all():
-            row, head, channel = at = tuple((~right).nonzero()[0].tolist())
-            page, offset = divmod(int(self._slots[row]), self.case.page_size)
-            source = (
-                f"{part}[{int(self.live_rows[row])}, {head}, {channel}] = {float(rows[at]):.6g}"
-            )
-            if self.case.fp8:
-                source += f" at scale {scale:.6g}"
-            stored = f"{float(wanted.double()[at]):.6g}, not {float(got.double()[at]):.6g}"
-            message = f"{source} should leave page {page:,}, offset {offset} holding {stored}"
-            self.failures.append(Failure("wrong-write", message))
-        return torch.where(right, bits(got), bits(wanted)).view(got.dtype)
+    @cached_property
+    def cached(self) -> list[Rows]:
+        """What the cache means for each sequence after the write, in float64."""
+        case, fixture = self.case, self.fixture
+        result: list[Rows] = [{} for _ in case.seqs]
+        for part in fixture.channels:
+            # At a tie, whichever neighbour the backend chose.
+            chosen = case.quantized and not case.shares_cache
+            if chosen:
+                held = torch.zeros_like(fixture.new[part], dtype=torch.float64)
+                held[self.writes.rows] = self.writes.held[part].meaning
+            for seq, sequence in enumerate(self.inputs.sequences):
+                context, first = case.context(seq), fixture.first_rows[seq]
+                meaning = result[seq][part] = (
+                    fixture.codecs[part].encode(getattr(sequence, part)).meaning
+                )
+                if chosen:
+                    meaning[context:] = held[first : first + len(meaning) - context]
+                if self.history:
+                    meaning[:context] = self.history[seq][part]
+        return result
 
     @cached_property
     def stored(self) -> list[Sequence]:
         """Each sequence as attention must see it: in float64, through the cache's rounding."""
-        case, fixture = self.case, self.fixture
-        dtype, result = getattr(torch, case.cache_dtype), []
-        held = {
-            part: torch.zeros_like(fixture.new[part], dtype=torch.float64) for part in self._held
-        }
-        for part, codes in self._held.items():
-            held[part][self.live_rows] = fp8.dequantize(codes, fixture.scales[part])
-        for seq, sequence in enumerate(self.inputs.sequences):
-            context, first, tensors = case.context(seq), fixture.first_rows[seq], []
-            for part in PARTS:
-                rows, scale = getattr(sequence, part), fixture.scales[part]
-                meaning = fp8.dequantize(fp8.quantize(rows, dtype, scale), scale)
-                if self.capabilities.reads_new_kv:
-                    meaning[context:] = rows[context:]
-                elif case.fp8:  # at a tie, whichever neighbour the backend chose
-                    meaning[context:] = held[part][first : first + len(rows) - context]
-                tensors.append(meaning)
-            result.append(Sequence(sequence.query, *tensors))
+        case, result = self.case, []
+        for seq, (sequence, rows) in enumerate(
+            zip(self.inputs.sequences, self.cached, strict=True)
+        ):
+            if self.capabilities.reads_new_kv and not case.shares_cache:
+                cut = case.context(seq)
+                rows = {
+                    p: torch.cat([x[:cut], getattr(sequence, p)[cut:]]) for p, x in rows.items()
+                }
+            query, key = sequence.query, rows["key"]
+            if case.fp8_query:
+                scale = self.inputs.q_scale
+                query = fp8.dequantize(fp8.quantize(query, torch.float8_e4m3fn, scale), scale)
+            value = key[..., : case.value_channels] if case.latent else rows["value"]
+            result.append(sequence._replace(query=query, key=key, value=value))
         return result
 
     @cached_property
     def expected(self) -> bounds.Expected:
         options = self.inputs.options
         return bounds.concatenate(
-            [bounds.expect(*s, options, self.roundoff) for s in self.stored if len(s.query)]
+            [
+                bounds.expect(*s[:3], s.under(options), self.roundoff)
+                for s in self.stored
+                if len(s[0])
+            ]
         )
-
-
-def exact_codes(got: Tensor, rows: Tensor, scale: float) -> Tensor:
-    """Which codes are right. x * (1 / scale) may round to the other side of a tie, unless exact."""
-    slack = (0.0,) if scale == power_of_two(scale) else (0.0, -(2.0**-21), 2.0**-21)
-    matches = [bits(got) == bits(fp8.quantize(rows, got.dtype, scale * (1 + x))) for x in slack]
-    return torch.stack(matches).any(0)

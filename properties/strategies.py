@@ -12,7 +12,8 @@ from kvgate.core import vocabulary
 from kvgate.core.capabilities import Capabilities, Sizes, allows
 from kvgate.core.case import Case
 from kvgate.core.hazards import HAZARDS
-from kvgate.properties import sizes
+from kvgate.core.rules import LIFE_CYCLE_HAZARDS
+from kvgate.properties import extras, sizes
 
 T = TypeVar("T")
 Seqs = tuple[tuple[int, int], ...]
@@ -20,6 +21,9 @@ Seqs = tuple[tuple[int, int], ...]
 _TILES = (8, 16, 32, 64, 128, 256)
 _WINDOWS = (1, 2, 3, 5, 8, 16, 17, 31, 32, 33, 64, 100, 128, 257)
 _CACHE_SCALES = (1.0, 0.5, 0.037, 2.0, 0.3, 0.0625, 1.7, 0.0213)
+_INT8_SCALES = (0.037, 0.125, 0.0625, 0.0213)  # coarser ones would round the probes to zero
+# The features under which a sequence's keys can be cut in two.
+SPLITTABLE = {"softcap", "non_causal", "csr_table", "per_head_scales", "uneven_heads", "mla"}
 _MAX_POOL = 2**22  # elements; filling and watching more would dominate a case's time
 
 
@@ -38,6 +42,10 @@ def _paged(layer: Case) -> bool:
     return layer.paged
 
 
+def _marked(layer: Case) -> bool:
+    return layer.tree or layer.prefix_ranges
+
+
 RECIPES = {
     "visibility": Recipe(260, vocabulary.CENSUS_INPUTS),
     "needles": Recipe(70, ("needles",)),
@@ -53,10 +61,21 @@ RECIPES = {
     "placement": Recipe(10, suits=_paged),
     "page_size": Recipe(12, suits=_paged),
     "neighbours": Recipe(12, min_seqs=2),
-    "chunking": Recipe(14, suits=lambda layer: layer.causal, min_queries=2),
-    "split_merge": Recipe(
-        10, suits=lambda layer: layer.paged and layer.features <= {"softcap", "non_causal"}
+    "chunking": Recipe(14, suits=lambda layer: layer.causal and not _marked(layer), min_queries=2),
+    "split_merge": Recipe(10, suits=lambda layer: layer.paged and layer.features <= SPLITTABLE),
+    "life_cycle": Recipe(
+        8, suits=lambda layer: layer.paged and not (_marked(layer) or layer.shares_cache)
     ),
+    "rope_write": Recipe(
+        24,
+        ("randn",),
+        suits=lambda layer: (
+            layer.attn_type == "decoder" and not layer.features & {"mla", "fp8_query", "kv_sharing"}
+        ),
+    ),
+    "page_copy": Recipe(20, ("randn",), suits=_paged),
+    "merge_states": Recipe(24, ("randn", "peaked", "high_scores", "low_scores")),
+    "fused_step": Recipe(10, suits=_paged),
 }
 
 
@@ -102,7 +121,7 @@ def layers(draw: st.DrawFn, capabilities: Capabilities) -> Case:
         return feature in c.features and _sometimes(draw, 3)
 
     windows = [*_WINDOWS, *([page_size, page_size + 1] if paged else [])]
-    return Case(
+    layer = Case(
         attn_type=attn_type,
         dtype=_pick(draw, in_order(vocabulary.DTYPES, c.dtypes)),
         kv_dtype=_pick(draw, kv_dtypes) if paged else "auto",
@@ -116,6 +135,14 @@ def layers(draw: st.DrawFn, capabilities: Capabilities) -> Case:
         alibi=not cross and on("alibi"),
         sinks=on("sinks"),
     )
+    if paged and c.other_layouts and _sometimes(draw, 3):
+        layer = layer.but(layout=_pick(draw, in_order(vocabulary.LAYOUTS, c.other_layouts)))
+    rare = in_order(vocabulary.EXTRAS, c.features)
+    if not rare and not c.requires:
+        return layer
+    # Half the layers have none. The others have one, and now and then more.
+    chosen = [_pick(draw, rare) for _ in range(_pick(draw, (0, 1, 0, 1, 0, 2, 0, 4))) if rare]
+    return extras.given(layer, chosen, c, draw(st.integers(0, 83)))
 
 
 def _length(draw: st.DrawFn, units: Iterable[int], small: int) -> int:
@@ -211,18 +238,46 @@ def steps(
         idle = _pick(draw, [(1, 0), (0, 0), (0, seqs[0][1]), (1, 0), (2, 0)])
         seqs.insert(draw(st.integers(0, len(seqs))), idle)
 
+    writes = property in ("write", "page_copy")
     unusable = {"near_cap": not layer.softcap, "loud_sinks": not layer.sinks}
     case = layer.but(
         property=property,
         inputs=_pick(draw, [name for name in recipe.inputs if not unusable.get(name)]),
         scale=_pick(draw, (None, None, 1.0, 0.05, 0.3)),
-        k_scale=_pick(draw, _CACHE_SCALES) if layer.fp8 else 1.0,
-        v_scale=_pick(draw, _CACHE_SCALES) if layer.fp8 else 1.0,
+        **_scales(draw, layer),
         seqs=adapted(seqs, layer, capabilities),
         padding=_pick(draw, (0, 0, 1, 3, 17)),
-        cached=layer.attn_type == "encoder_decoder" and property != "write" and draw(st.booleans()),
+        cached=layer.attn_type == "encoder_decoder" and not writes and draw(st.booleans()),
         seed=draw(st.integers(0, 2**16)),
     )
+    if property == "rope_write":
+        partial = [n for n in (layer.head_size // 4 * 2, layer.head_size // 8 * 2, 2) if n]
+        rotary_size = _pick(draw, [None, None, *partial])
+        case = case.but(rope_style=_pick(draw, vocabulary.ROPE_STYLES), rotary_size=rotary_size)
+        case = case.but(seqs=tuple((min(q, 5), n) for q, n in case.seqs))
     # A write runs no attention, so its lengths cost little.
     case = _affordable(case, effort * (20 if property == "write" else 1), recipe)
-    return _hazards(draw, case, capabilities, recipe.needs)
+    case = _hazards(draw, case, capabilities, recipe.needs)
+    if property == "merge_states" and not capabilities.waives("nan_empty_side") and case.seed % 2:
+        case = case.but(hazards=(*case.hazards, "nan_empty_side"))
+    return case
+
+
+def _scales(draw: st.DrawFn, layer: Case) -> dict[str, float]:
+    fixed = layer.quantized and layer.scaling != "token_head"
+    names = ("k_scale", "v_scale")[: 2 - layer.latent] if fixed else ()
+    return {name: _pick(draw, _CACHE_SCALES if layer.fp8 else _INT8_SCALES) for name in names}
+
+
+@st.composite
+def served(draw: st.DrawFn, layer: Case, capabilities: Capabilities) -> Case:
+    """A case of the life cycle, but for its script."""
+    usable = [name for name in LIFE_CYCLE_HAZARDS if not capabilities.waives(name)]
+    return layer.but(
+        property="life_cycle",
+        inputs=_pick(draw, RECIPES["life_cycle"].inputs),
+        kv_heads=min(layer.kv_heads, 2),
+        hazards=tuple(name for name in usable if _sometimes(draw, 3)),
+        seed=draw(st.integers(0, 2**16)),
+        **_scales(draw, layer),
+    )

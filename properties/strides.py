@@ -16,30 +16,49 @@ _GAP = 16
 Allocation = dict[str, View]
 
 
+def channels_of(case: Case) -> dict[layouts.Part, int]:
+    """The parts that have memory of their own, and their head sizes."""
+    if case.latent:
+        return {"key": case.head_size}
+    return {"key": case.head_size, "value": case.value_channels}
+
+
 def activations(case: Case, new_rows: int) -> list[Allocation]:
     """Query, key, value and output."""
     hazards, size = case.hazards, case.head_size
     shape = case.tokens + case.padding, case.heads, size
     query = laid_out(shape, gap=_GAP * ("strided_query" in hazards))
-    output = {"output": laid_out(shape, gap=2 * _GAP * ("strided_output" in hazards))}
+    output = {
+        "output": laid_out(
+            (*shape[:2], case.value_channels), gap=2 * _GAP * ("strided_output" in hazards)
+        )
+    }
     if case.cached:
         return [{"query": query}, output]
     swap = (0, 1) if "head_major_rows" in hazards else (0, 0)
-    key = laid_out((new_rows, case.kv_heads, size), gap=_GAP * ("head_gaps" in hazards), swap=swap)
-    value = _spread(key, 0) if "uneven_kv" in hazards and swap == (0, 0) else key
-    views = {"query": query, "key": key, "value": value}
-    if "fused_qkv" in hazards and case.attn_type != "encoder_decoder" and swap == (0, 0):
+    key, value = (
+        laid_out((new_rows, case.kv_heads, n), gap=_GAP * ("head_gaps" in hazards), swap=swap)
+        for n in (size, case.value_channels)
+    )
+    value = _spread(value, 0) if "uneven_kv" in hazards and swap == (0, 0) else value
+    views = {"query": query, "key": key} | ({} if case.latent else {"value": value})
+    fusible = case.attn_type != "encoder_decoder" and swap == (0, 0) and not case.fp8_query
+    if "fused_qkv" in hazards and fusible:
         return [_side_by_side(views), output]
     return [*({name: view} for name, view in views.items()), output]
 
 
 def caches(case: Case, placement: Placement, layout: str) -> list[Allocation]:
     hazards, dtype = case.hazards, getattr(torch, case.cache_dtype)
-    sizes = placement.pool, case.page_size, case.kv_heads, case.head_size
+    sizes = placement.pool, case.page_size, case.kv_heads
+    shapes = {
+        part: layouts.shape(layout, part, dtype, *sizes, channels)
+        for part, channels in channels_of(case).items()
+    }
     plain = layout in ("nhd", "hnd")  # the other layouts fix the strides within a head
 
     def view(part: layouts.Part) -> View:
-        shape = layouts.shape(layout, part, dtype, *sizes)
+        shape = shapes[part]
         swap = (1, 2) if plain and "head_major_cache" in hazards else (0, 0)
         result = laid_out(shape, gap=_GAP * (plain and "padded_cache" in hazards), swap=swap)
         if "padded_cache" in hazards:
@@ -48,11 +67,10 @@ def caches(case: Case, placement: Placement, layout: str) -> list[Allocation]:
             result = _spread(laid_out(shape, gap=2 * _GAP * plain), 0)
         return result
 
-    views = {"key_cache": view("key"), "value_cache": view("value")}
+    views = {f"{part}_cache": view(part) for part in shapes}
     # Gaps would multiply an already huge pool.
     if "huge_pool" in hazards or "high_pages" in hazards:
-        parts: tuple[layouts.Part, ...] = ("key", "value")
-        return [{f"{p}_cache": laid_out(layouts.shape(layout, p, dtype, *sizes))} for p in parts]
+        return [{f"{part}_cache": laid_out(shape)} for part, shape in shapes.items()]
     if "far_strides" in hazards:
         return [_side_by_side(views, math.ceil(2**32 / int(placement.present[1]) / 256) * 256)]
     if "interleaved_kv" in hazards:

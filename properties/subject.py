@@ -15,6 +15,7 @@ from kvgate.core import errors
 from kvgate.core.backend import Backend
 from kvgate.core.capabilities import Capabilities
 from kvgate.core.case import Case
+from kvgate.core.selection import reasons_against
 from kvgate.core.verdict import Failure
 
 _HUGE_POOL_ALLOWANCE = 2**30  # bytes that a backend may allocate beside a huge pool
@@ -41,8 +42,7 @@ class Subject:
     clock: Callable[[Case], AbstractContextManager[None]] = lambda case: nullcontext()
 
     def refusal(self, case: Case) -> str | None:
-        reasons = self.capabilities.reasons_against(case)
-        return reasons[0] if reasons else self.backend.unsupported(case) or None
+        return next(iter(reasons_against(self.backend, case, self.capabilities)), None)
 
     def call(self, case: Case, function: Callable[[], Any]) -> Any:
         huge = "huge_pool" in case.hazards or "high_pages" in case.hazards
@@ -72,6 +72,9 @@ class Subject:
 def _raised(error: BaseException) -> Failure:
     frames = list(traceback.walk_tb(error.__traceback__))
     location = [errors.place(*at) for at in frames if not errors.is_library(at[0])][-1]
+    # Triton wraps a compile error once for each call on the way to it.
+    while type(error).__name__ == type(error.__cause__).__name__ == "CompilationError":
+        error = error.__cause__ or error
     lines = [line for line in str(error).splitlines() if line.strip()]
     # A CUDA error surfaces at some later call, so its line says nothing.
     if "CUDA error" in str(error) or "[CUDA]" in str(error):

@@ -2,19 +2,22 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from unittest import mock
 
 import hypothesis
 from hypothesis import strategies as st
 from hypothesis.internal.conjecture import providers
+from hypothesis.stateful import run_state_machine_as_test
 
 from kvgate.core.capabilities import Capabilities
 from kvgate.core.case import Case
+from kvgate.properties import serving
 from kvgate.properties.edges import edge_cases
-from kvgate.properties.strategies import RECIPES, layers, steps
+from kvgate.properties.strategies import RECIPES, layers, served, steps
 
 T = TypeVar("T")
 
@@ -35,32 +38,46 @@ _ROUNDS = 4  # of drawing again, to make up for what the backend refuses
 _AUDITIONS = 3  # layers drawn for each one that is kept
 
 
-def examples(strategy: st.SearchStrategy[T], count: int, seed: str) -> list[T]:
-    found: list[T] = []
-
-    @hypothesis.seed(seed)
-    @hypothesis.settings(
+def _settings(count: int, **more: Any) -> hypothesis.settings:
+    return hypothesis.settings(
         max_examples=count,
         phases=[hypothesis.Phase.generate],
         database=None,
         deadline=None,
         derandomize=False,
         suppress_health_check=list(hypothesis.HealthCheck),
+        **more,
     )
+
+
+@contextmanager
+def _without_local_constants() -> Iterator[None]:
+    """Hypothesis draws constants from the user's source, so an edit would change a seed's cases."""
+    nothing: object = getattr(providers, "Constants", tuple)()
+    with mock.patch.object(providers, "_get_local_constants", lambda: nothing, create=True):
+        yield
+
+
+def examples(strategy: st.SearchStrategy[T], count: int, seed: str) -> list[T]:
+    found: list[T] = []
+
+    @hypothesis.seed(seed)
+    @_settings(count)
     @hypothesis.given(strategy)
     def collect(example: T) -> None:
         found.append(example)
 
-    # Hypothesis also draws the constants in the user's source, so editing a kernel would change
-    # the cases that a seed stands for.
-    nothing: object = getattr(providers, "Constants", tuple)()
-    with mock.patch.object(providers, "_get_local_constants", lambda: nothing, create=True):
+    with _without_local_constants():
         collect()
     return found
 
 
+def _crossed(layer: Case) -> tuple[object, ...]:
+    return *layer.layer[:7], layer.causal, *[layer.layout] * (layer.layout is not None)
+
+
 def _pairs(layer: Case) -> set[tuple[object, object]]:
-    facts = [*enumerate(layer.layer[:8]), *((name, True) for name in sorted(layer.features))]
+    facts = [*enumerate(_crossed(layer)), *((name, True) for name in sorted(layer.features))]
     return set(itertools.combinations(facts, 2))
 
 
@@ -83,11 +100,13 @@ def _drawn(capabilities: Capabilities, property: str, profile: Profile, seed: st
     suited = list(filter(recipe.suits, _layers(capabilities, profile.layers, seed)))
     if not suited:
         return []
+    count = recipe.cases * profile.repeats
+    if property == "life_cycle":
+        return _scripts(capabilities, suited, count, profile.effort, f"{seed} {property}")
     strategy = st.sampled_from(suited).flatmap(
         lambda layer: steps(layer, capabilities, property, profile.effort)
     )
     # Hypothesis follows an example with near copies, which suits a search and wastes a budget.
-    count = recipe.cases * profile.repeats
     drawn, uses = examples(strategy, 2 * count, f"{seed} {property}"), Counter[object]()
 
     def repetition(case: Case) -> int:
@@ -95,6 +114,22 @@ def _drawn(capabilities: Capabilities, property: str, profile: Profile, seed: st
         return uses[case.layer]
 
     return sorted(dict.fromkeys(drawn), key=repetition)[:count]
+
+
+def _scripts(c: Capabilities, layers: list[Case], count: int, effort: int, seed: str) -> list[Case]:
+    """Of a few times as many scripts, the affordable ones that do the most different things."""
+    found: list[Case] = []
+    starts = st.sampled_from(layers).flatmap(lambda layer: served(layer, c))
+    machine = hypothesis.seed(seed)(lambda: serving.Server(c, starts, found.append))
+    with _without_local_constants():
+        run_state_machine_as_test(
+            machine, settings=_settings(6 * count, stateful_step_count=serving.RULES)
+        )
+    found.sort(key=lambda case: (case.effort > 3 * effort, -len({x[:2] for x in case.script})))
+    best: dict[object, Case] = {}
+    for case in found:
+        best.setdefault((case.layer, case.seed), case)
+    return list(best.values())[:count]
 
 
 class Suite(NamedTuple):
@@ -115,7 +150,8 @@ def suite(
     def accepts(case: Case) -> bool:
         if case.contradiction() or capabilities.reasons_against(case):
             return False
-        if reason := unsupported(case):
+        refused = map(unsupported, case.steps() if case.script else [case])
+        if reason := next(filter(None, refused), None):
             refusals[str(reason)] += 1
         return not reason
 

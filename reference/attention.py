@@ -22,6 +22,15 @@ class Options:
     softcap: float | None = None
     alibi_slopes: Tensor | None = None  # [heads]
     sinks: Tensor | None = None  # [heads]
+    chunk: int | None = None
+    # For `attend` these are one sequence's, as `masks.visible` takes them. For a batch they are
+    # [tokens, max_query_len] and [seqs, n, 2].
+    tree: Tensor | None = None
+    ranges: Tensor | None = None
+
+    def for_sequence(self, seq: int, start: int, end: int) -> "Options":
+        tree = None if self.tree is None else self.tree[start:end, : end - start]
+        return replace(self, tree=tree, ranges=None if self.ranges is None else self.ranges[seq])
 
     def for_heads(self, heads: slice) -> "Options":
         slopes, sinks = (x if x is None else x[heads] for x in (self.alibi_slopes, self.sinks))
@@ -29,7 +38,7 @@ class Options:
 
 
 class Attention(NamedTuple):
-    output: Tensor  # [queries, heads, head_size]
+    output: Tensor  # [queries, heads, value size]
     lse: Tensor  # [queries, heads]
     logits: Tensor  # [queries, heads, keys], -inf where masked
 
@@ -46,7 +55,10 @@ def attend(query: Tensor, key: Tensor, value: Tensor, pos: Tensor, options: Opti
     if options.alibi_slopes is not None:
         distance = (pos[:, None, None] - key_pos).abs()
         logits = logits - options.alibi_slopes.double()[:, None] * distance
-    mask = visible(pos, key_pos, causal=options.causal, window=options.window)
+    o = options
+    mask = visible(
+        pos, key_pos, causal=o.causal, window=o.window, chunk=o.chunk, tree=o.tree, ranges=o.ranges
+    )
     logits = logits.masked_fill(~mask[:, None], -torch.inf)
 
     lse = logits.logsumexp(-1)
@@ -75,7 +87,8 @@ def paged_attention(
         slots = slots_of(block_table[seq], int(seq_lens[seq]), keys.page_size)
         return keys.read(slots, head), values.read(slots, head)
 
-    return _over_batch(query, query_start_loc, keys.cells.shape[3], tokens, options)
+    sizes = values.cells.shape[3], values.cells.shape[4] * values.cells.shape[5]
+    return _over_batch(query, query_start_loc, *sizes, tokens, options)
 
 
 def unpaged_attention(
@@ -87,30 +100,30 @@ def unpaged_attention(
         start, end = query_start_loc[seq : seq + 2].tolist()
         return key[start:end, head], value[start:end, head]
 
-    return _over_batch(query, query_start_loc, key.shape[1], tokens, options)
+    return _over_batch(query, query_start_loc, value.shape[1], value.shape[2], tokens, options)
 
 
 def _over_batch(
     query: Tensor,
     query_start_loc: Tensor,
     kv_heads: int,
+    value_size: int,
     tokens: Callable[[int, slice], tuple[Tensor, Tensor]],
     options: Options,
 ) -> tuple[Tensor, Tensor]:
     """One KV head and a few queries at a time. Padding rows get output 0 and LSE -inf."""
     ratio = query.shape[1] // kv_heads
-    output = query.new_zeros(query.shape, dtype=torch.float64)
+    output = query.new_zeros((*query.shape[:2], value_size), dtype=torch.float64)
     lse = query.new_full(query.shape[:2], -torch.inf, dtype=torch.float64)
     for seq, (start, end) in enumerate(pairwise(query_start_loc.tolist())):
         for kv_head in range(kv_heads):
             heads = slice(kv_head * ratio, (kv_head + 1) * ratio)
             key, value = tokens(seq, slice(kv_head, kv_head + 1))
             pos = positions(end - start, len(key), query.device)
+            own = options.for_sequence(seq, start, end).for_heads(heads)
             step = max(1, SCORES_AT_ONCE // max(1, ratio * len(key)))
             for first in range(0, end - start, step):
                 at = slice(start + first, min(start + first + step, end)), heads
-                result = attend(
-                    query[at], key, value, pos[first : first + step], options.for_heads(heads)
-                )
+                result = attend(query[at], key, value, pos[first : first + step], own)
                 output[at], lse[at] = result.output, result.lse
     return output, lse

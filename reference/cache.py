@@ -26,7 +26,7 @@ class Cache:
     """The keys or the values of one layer."""
 
     cells: Tensor  # as `layouts.canonical` gives them
-    scale: Tensor | float
+    scale: Tensor | float  # one, or [heads], or [pages, page_size, heads]
 
     @classmethod
     def of(
@@ -38,6 +38,17 @@ class Cache:
     def page_size(self) -> int:
         return self.cells.shape[1] * self.cells.shape[2]
 
+    @property
+    def token_scales(self) -> Tensor | None:
+        return self.scale if isinstance(self.scale, Tensor) and self.scale.ndim == 3 else None
+
+    def scales(self, slots: Tensor, heads: slice = slice(None)) -> Tensor | float:
+        """In a shape that multiplies [slots, heads, head_size]."""
+        if self.token_scales is not None:
+            return self.token_scales[slots // self.page_size, slots % self.page_size, heads, None]
+        per_head = isinstance(self.scale, Tensor) and self.scale.numel() > 1
+        return torch.as_tensor(self.scale)[heads, None] if per_head else self.scale
+
     def stored(self, slots: Tensor, heads: slice = slice(None)) -> Tensor:
         """[slots, heads, head_size] in the cache's own dtype."""
         return (
@@ -46,17 +57,27 @@ class Cache:
 
     def read(self, slots: Tensor, heads: slice = slice(None)) -> Tensor:
         """[slots, heads, head_size] in float64."""
-        return fp8.dequantize(self.stored(slots, heads), self.scale)
+        return fp8.dequantize(self.stored(slots, heads), self.scales(slots, heads))
 
-    def store(self, slots: Tensor, codes: Tensor) -> None:
-        """Put rows that already have the cache's dtype into `slots`."""
+    def store(self, slots: Tensor, codes: Tensor, scales: Tensor | float = 1.0) -> None:
+        """Put rows that already have the cache's dtype into `slots`, with any scales they have."""
+        if self.token_scales is not None:
+            self.token_scales[slots // self.page_size, slots % self.page_size, :, None] = scales
         bits(self.cells)[self._index(slots)] = bits(codes).unflatten(2, self.cells.shape[4:])
 
     def write(self, slot_mapping: Tensor, rows: Tensor) -> None:
         """Row t goes to slot_mapping[t]. Slot -1, and rows past the mapping, write nothing."""
         live = slot_mapping >= 0
-        rows = rows[: len(slot_mapping)][live]
-        self.store(slot_mapping[live], fp8.quantize(rows, self.cells.dtype, self.scale))
+        slots, rows, dtype = slot_mapping[live], rows[: len(slot_mapping)][live], self.cells.dtype
+        fixed = self.token_scales is None
+        scales = self.scales(slots) if fixed else fp8.token_scales(rows, dtype)
+        self.store(slots, fp8.quantize(rows, dtype, scales), scales)
+
+    def copy_pages(self, pairs: Tensor) -> None:
+        """Each row of `pairs` is a source page and its destination."""
+        for pages in (bits(self.cells), self.token_scales):
+            if pages is not None:
+                pages[pairs[:, 1]] = pages[pairs[:, 0]]
 
     def _index(self, slots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         offset, group = slots % self.page_size, self.cells.shape[2]

@@ -9,8 +9,30 @@ def positions(queries: int, keys: int, device: torch.device | str = "cpu") -> Te
     return torch.arange(keys - queries, keys, device=device)
 
 
-def visible(query_pos: Tensor, key_pos: Tensor, *, causal: bool, window: int | None) -> Tensor:
-    """A [queries, keys] mask. A window counts the query's own position."""
-    distance = query_pos[:, None] - key_pos
-    mask = distance >= 0 if causal else torch.ones_like(distance, dtype=torch.bool)
-    return mask if window is None else mask & (distance.abs() < window)
+def visible(
+    query_pos: Tensor,
+    key_pos: Tensor,
+    *,
+    causal: bool,
+    window: int | None,
+    chunk: int | None = None,
+    tree: Tensor | None = None,
+    ranges: Tensor | None = None,
+) -> Tensor:
+    """A [queries, keys] mask. A window counts the query's own position.
+
+    tree: bool [new, new], which of the sequence's new keys each new token sees.
+    ranges: [n, 2], each a [start, end) within which every token sees every other.
+    """
+    p, j = query_pos[:, None], key_pos
+    mask = j <= p if causal else torch.ones_like(p - j, dtype=torch.bool)
+    if window is not None:
+        mask &= (p - j).abs() < window
+    if chunk is not None:
+        mask &= j // chunk == p // chunk
+    if tree is not None and len(key_pos):
+        context = len(key_pos) - len(tree)
+        mask[:, context:] &= tree[query_pos - context]
+    for start, end in [] if ranges is None else ranges.tolist():
+        mask |= (start <= p) & (p < end) & (start <= j) & (j < end)
+    return mask

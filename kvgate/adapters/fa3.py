@@ -38,6 +38,7 @@ class FlashAttention3(Backend):
         )
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        self.capabilities.refuse_undeclared(batch)
         return batch.output, self.call("fwd", self.arguments(batch))[1].T
 
     def call(self, name: str, arguments: dict[str, Any]) -> Any:

@@ -7,29 +7,22 @@ import traceback
 from pathlib import Path
 from types import ModuleType
 
+from kvgate.adapters import registry
 from kvgate.core.backend import Backend
 from kvgate.core.capabilities import Capabilities
 from kvgate.core.errors import CannotRun, unknown
 from kvgate.core.gate import gated
 
-# Each built-in target: its class, and whether that takes the folder of a peer's source.
-BUILT_IN = {
-    "triton": ("kvgate.adapters.own_triton:Triton", False),
-    "reference": ("kvgate.adapters.oracle:Reference", False),
-    "vllm-triton": ("kvgate.adapters.vllm_triton:VllmTriton", True),
-    "fa3": ("kvgate.adapters.fa3:FlashAttention3", True),
-}
-
 
 def load(target: str, source: str | None = None) -> Backend:
-    spec, takes_source = BUILT_IN.get(target, (target, False))
+    spec, package = registry.names().get(target, (target, None))
     where, _, name = spec.rpartition(":")
     if not where or not name:
         hint = ", or FILE.py:NAME, or MODULE:NAME"
-        raise CannotRun(unknown("target", target, BUILT_IN) + hint)
-    if source and not takes_source:
-        if target in BUILT_IN:
-            raise CannotRun(f"--source does not apply to the target {target}")
+        raise CannotRun(unknown("target", target, registry.names()) + hint)
+    if source and not registry.takes_source(target):
+        raise CannotRun(f"--source does not apply to the target {target}")
+    if source and not package:
         sys.path.insert(0, source)  # so that the target imports its kernels from there
     try:
         found: object = (
@@ -40,10 +33,10 @@ def load(target: str, source: str | None = None) -> Backend:
                 raise CannotRun(f"{where}: {unknown('target', part, _targets_in(found))}")
             found = getattr(found, part)
         found = gated(found) or found
-        if isinstance(found, str) and found in BUILT_IN:
+        if isinstance(found, str) and found in registry.names():
             return load(found, source)
         if isinstance(found, type) and issubclass(found, Backend):
-            found = found(*[source] * takes_source)
+            found = found(*[source] * bool(package))
     except CannotRun:
         raise
     except (Exception, SystemExit) as error:

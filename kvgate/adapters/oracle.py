@@ -1,10 +1,13 @@
-"""The target `reference`: the oracle itself, rounded to the query's dtype."""
+"""The target `reference`: the oracle itself, rounded to the output's dtype."""
 
+import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from kvgate import Backend, Batch, Capabilities
 from kvgate.core import vocabulary
 from kvgate.core.backend import reference_write
+from kvgate.reference import fp8, merge, rope
 from kvgate.reference.attention import Options, paged_attention, unpaged_attention
 from kvgate.reference.cache import Cache
 
@@ -14,26 +17,62 @@ class Reference(Backend):
         attn_types=vocabulary.ATTN_TYPES,
         dtypes=vocabulary.DTYPES,
         kv_dtypes=vocabulary.KV_DTYPES,
-        features={"window", "softcap", "alibi", "sinks", "non_causal", "lse"},
+        other_layouts=vocabulary.LAYOUTS,
+        features={*vocabulary.FEATURES} - {"cuda_graph", "wide_strides"},
     )
 
     def update_cache(self, batch: Batch) -> None:
-        reference_write(batch, self.capabilities.layout)
+        reference_write(batch, batch.layout or self.capabilities.layout)
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         output, lse = attend(batch, self.capabilities.layout)
-        return batch.output.copy_(output), lse.float()
+        scale = 1.0 if batch.output_scale is None else batch.output_scale
+        return batch.output.copy_(fp8.quantize(output, batch.output.dtype, scale)), lse.float()
+
+    def fused_step(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        self.update_cache(batch)
+        return self.forward(batch)
+
+    def rope_and_update_cache(self, batch: Batch) -> None:
+        b, rows = batch, slice(batch.num_actual_tokens)
+        assert b.key is not None and b.positions is not None and b.cos_sin is not None
+        for x in (b.query[rows], b.key[rows]):
+            x.copy_(rope.rotate(x, b.positions[rows], b.cos_sin, b.rope_style or "neox"))
+        self.update_cache(b)
+
+    def copy_pages(self, batch: Batch, pairs: Tensor) -> None:
+        for cache in caches_of(batch, self.capabilities.layout):
+            cache.copy_pages(pairs)
+
+    def merge_states(
+        self, output_a: Tensor, lse_a: Tensor, output_b: Tensor, lse_b: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        output, lse = merge.merge_states(output_a, lse_a, output_b, lse_b)
+        return output.to(output_a.dtype), lse.float()
+
+
+def caches_of(b: Batch, layout: str = "nhd") -> tuple[Cache, Cache]:
+    return (
+        Cache.of(b.key_cache, "key", b.k_scale, b.layout or layout),
+        Cache.of(b.value_cache, "value", b.v_scale, b.layout or layout),
+    )
+
+
+def options_of(b: Batch) -> Options:
+    scores = b.scale, b.causal, b.window, b.softcap, b.alibi_slopes, b.sinks
+    return Options(*scores, b.chunk, b.tree_mask, b.prefix_ranges)
 
 
 def attend(batch: Batch, layout: str = "nhd") -> tuple[Tensor, Tensor]:
     """A batch's output and LSE, in float64."""
-    b = batch
-    options = Options(b.scale, b.causal, b.window, b.softcap, b.alibi_slopes, b.sinks)
+    b, options = batch, options_of(batch)
+    query = b.query if b.q_scale is None else fp8.dequantize(b.query, b.q_scale)
     if b.attn_type in vocabulary.UNCACHED:
         assert b.key is not None and b.value is not None
-        return unpaged_attention(b.query, b.key, b.value, b.query_start_loc, options)
-    keys = Cache.of(b.key_cache, "key", b.k_scale, layout)
-    values = Cache.of(b.value_cache, "value", b.v_scale, layout)
-    return paged_attention(
-        b.query, keys, values, b.block_table, b.query_start_loc, b.seq_lens, options
-    )
+        return unpaged_attention(query, b.key, b.value, b.query_start_loc, options)
+    table = b.block_table
+    if table is None:
+        rows = torch.tensor_split(b.kv_indices, b.kv_indptr[1:].tolist())[:-1]
+        table = pad_sequence(list(rows), batch_first=True)
+    caches = caches_of(b, layout)
+    return paged_attention(query, *caches, table, b.query_start_loc, b.seq_lens, options)

@@ -1,12 +1,18 @@
 """The target `triton`: kvgate's own kernels."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from kvgate import Backend, Batch, Capabilities
 from kvgate.core import vocabulary
+from kvgate.kernels.addressing import Csr
 from kvgate.kernels.attention import paged_attention
 from kvgate.kernels.cache_write import write_cache
+from kvgate.kernels.merge_states import merge_states
+from kvgate.kernels.page_copy import copy_pages
+from kvgate.kernels.rope_write import rope_and_write_cache
 
 
 class Triton(Backend):
@@ -14,40 +20,60 @@ class Triton(Backend):
         attn_types=vocabulary.ATTN_TYPES,
         dtypes=vocabulary.DTYPES,
         kv_dtypes=vocabulary.KV_DTYPES,
+        other_layouts={"hnd", "vectorized", "rocm"},
         features=vocabulary.FEATURES,
-        bitwise={"repeat", "placement"},
+        uneven_sizes=[(192, 128), (64, 96), (40, 24)],
+        latent_sizes=[(576, 512), (80, 64), (112, 96)],
+        bitwise={"repeat", "placement", "fused_step"},
     )
 
     def update_cache(self, batch: Batch) -> None:
         b = batch
-        if b.attn_type not in vocabulary.UNCACHED and b.key is not None and b.value is not None:
-            write_cache(
-                b.key, b.value, b.key_cache, b.value_cache, b.slot_mapping, b.k_scale, b.v_scale
-            )
+        if b.attn_type in vocabulary.UNCACHED or b.key is None or b.shares_cache:
+            return
+        value, value_cache = (None, None) if b.latent else (b.value, b.value_cache)
+        tensors = b.key, value, b.key_cache, value_cache, b.slot_mapping, b.k_scale, b.v_scale
+        write_cache(*tensors, layout=b.layout or "nhd")
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        b, paged = batch, batch.attn_type not in vocabulary.UNCACHED
-        keys, values = (b.key_cache, b.value_cache) if paged else (b.key, b.value)
-        assert keys is not None and values is not None
         # Poisoned like the output, so that a row left unwritten cannot pass by luck.
-        lse = b.query.new_full(b.query.shape[:2], torch.nan, dtype=torch.float32)
-        paged_attention(
-            b.query,
-            keys,
-            values,
-            b.block_table if paged else None,
-            b.query_start_loc,
-            b.seq_lens if paged else None,
-            max_query_len=b.max_query_len,
-            scale=b.scale,
-            causal=b.causal,
-            window=b.window,
-            softcap=b.softcap,
-            alibi_slopes=b.alibi_slopes,
-            sinks=b.sinks,
-            k_scale=b.k_scale,
-            v_scale=b.v_scale,
-            output=b.output,
-            lse=lse,
+        lse = batch.query.new_full(batch.query.shape[:2], torch.nan, dtype=torch.float32)
+        return paged_attention(**arguments(batch), lse=lse), lse
+
+    def fused_step(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        self.update_cache(batch)
+        return self.forward(batch)
+
+    def rope_and_update_cache(self, batch: Batch) -> None:
+        b = batch
+        assert b.key is not None and b.value is not None and b.rope_style is not None
+        assert b.positions is not None and b.cos_sin is not None
+        rope_and_write_cache(
+            *(b.query, b.key, b.value, b.key_cache, b.value_cache),
+            *(b.slot_mapping[: b.num_actual_tokens], b.positions, b.cos_sin, b.k_scale, b.v_scale),
+            style=b.rope_style,
+            layout=b.layout or "nhd",
         )
-        return b.output, lse
+
+    def copy_pages(self, batch: Batch, pairs: Tensor) -> None:
+        caches = [batch.key_cache] if batch.latent else [batch.key_cache, batch.value_cache]
+        copy_pages(pairs, *caches, *(x for x in (batch.k_scale, batch.v_scale) if x.ndim == 3))
+
+    def merge_states(
+        self, output_a: Tensor, lse_a: Tensor, output_b: Tensor, lse_b: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        return merge_states(output_a, lse_a, output_b, lse_b)
+
+
+def arguments(b: Batch) -> dict[str, Any]:
+    """A batch, as `paged_attention` takes it."""
+    same = ["query", "query_start_loc", "max_query_len", "scale", "causal", "window", "softcap"]
+    same += ["alibi_slopes", "sinks", "k_scale", "v_scale", "output", "q_scale", "output_scale"]
+    same += ["chunk", "tree_mask", "prefix_ranges"]
+    keys: tuple[Any, ...] = b.key_cache, b.value_cache, b.block_table, b.seq_lens
+    if b.attn_type in vocabulary.UNCACHED:
+        keys = b.key, b.value, None, None
+    elif b.block_table is None:
+        keys = *keys[:2], Csr(b.kv_indptr, b.kv_indices, b.kv_last_page_lens), None
+    named = zip(("key_cache", "value_cache", "block_table", "seq_lens"), keys, strict=True)
+    return {name: getattr(b, name) for name in same} | dict(named, layout=b.layout or "nhd")

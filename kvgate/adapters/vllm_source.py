@@ -32,8 +32,9 @@ def locate(source: str | None) -> Path:
     return Path(spec.submodule_search_locations[0])
 
 
-def function(root: Path, module: str, name: str, parameters: Iterable[str] = ()) -> Any:
+def function(source: str | None, module: str, name: str, parameters: Iterable[str] = ()) -> Any:
     """A function of `vllm.v1.attention.ops`. One that has moved is not a kernel's failure."""
+    root = locate(source)
     if getattr(sys.modules.get("vllm"), "_stands_in_for", None) != root:
         _stand_in(root)
     try:
@@ -84,6 +85,20 @@ class _Silent:
         return lambda *args, **kwargs: None
 
 
+def _dispatcher(*, kernel: Any = None, **_: Any) -> Any:
+    """vLLM's decorator of functions that give a kernel's grid and arguments, less its warm-up."""
+
+    def decorate(dispatch: Any) -> Any:
+        def launch(*args: Any, **kwargs: Any) -> None:
+            grid, arguments = dispatch(*args, **kwargs)
+            given = inspect.signature(dispatch).bind(*args, **kwargs).arguments
+            kernel[grid](**{n: x for n, x in given.items() if n in kernel.arg_names} | arguments)
+
+        return dispatch if kernel is None else launch
+
+    return decorate
+
+
 def _stand_in(root: Path) -> None:
     import triton
 
@@ -100,7 +115,16 @@ def _stand_in(root: Path) -> None:
         ".envs": {"__getattr__": unset},
         ".logger": {"init_logger": lambda name: _Silent()},
         ".platforms": {"current_platform": _Platform()},
-        ".triton_utils": {"triton": triton, "tl": triton.language, "HAS_TRITON": True},
+        ".triton_utils": {"triton": triton, "tl": triton.language, "HAS_TRITON": True}
+        | dict.fromkeys(
+            ("use_tensor_descriptor", "tensor_descriptor_compatible"), lambda *_: False
+        ),
+        ".model_executor.warmup.jit_warmup": {"WarmupChoices": object},
+        ".model_executor.warmup.jit_warmup_triton_helper": {
+            "DispatchSpec": object,
+            "TritonWarmupTensor": object,
+            "triton_kernel_dispatcher_with_warmup": _dispatcher,
+        },
         ".v1.kv_cache_interface": modes | quantized,
         ".utils.torch_utils": quantized,
         ".model_executor.layers.quantization.utils.quant_utils": {

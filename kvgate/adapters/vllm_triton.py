@@ -29,14 +29,13 @@ class VllmTriton(Backend):
     )
 
     def __init__(self, source: str | None = None) -> None:
-        root = vllm_source.locate(source)
         needed = "sinks", "kv_quant_mode", "softmax_segm_output", "seq_threshold_3D"
         self.attend = vllm_source.function(
-            root, "triton_unified_attention", "unified_attention", needed
+            source, "triton_unified_attention", "unified_attention", needed
         )
         self.modes = self.attend.__globals__["KVQuantMode"]
         self.write = vllm_source.function(
-            root, "triton_reshape_and_cache_flash", "triton_reshape_and_cache_flash"
+            source, "triton_reshape_and_cache_flash", "triton_reshape_and_cache_flash"
         )
 
     def unsupported(self, case: Case) -> str | None:
@@ -47,6 +46,7 @@ class VllmTriton(Backend):
 
     def update_cache(self, batch: Batch) -> None:
         b = batch
+        self.capabilities.refuse_undeclared(b)
         if b.key is None:
             return
         format = "fp8" if b.key_cache.element_size() == 1 else "auto"
@@ -56,6 +56,7 @@ class VllmTriton(Backend):
             self.write(*tensors, format, b.k_scale, b.v_scale)
 
     def forward(self, batch: Batch) -> Tensor:
+        self.capabilities.refuse_undeclared(batch)
         self.attend(**self.arguments(batch))
         return batch.output
 

@@ -4,12 +4,13 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from kvgate.adapters.fa3 import FlashAttention3
-from kvgate.adapters.own_triton import Triton
+from kvgate.adapters.own_triton import Triton, arguments
+from kvgate.adapters.vllm_decode import VllmMla
 from kvgate.adapters.vllm_triton import VllmTriton
 from kvgate.core.backend import Backend
 from kvgate.core.batch import Batch
@@ -33,6 +34,8 @@ def settings(backend: Backend, batch: Batch) -> Iterator[Setting]:
         return _ours(batch)
     if isinstance(backend, VllmTriton):
         return _vllm(backend, batch)
+    if isinstance(backend, VllmMla):
+        return (Setting(f"{n} splits", partial(backend.attend, batch, n)) for n in (2, 4, 8, 16))
     if isinstance(backend, FlashAttention3):
         return _fa3(backend, batch)
     return iter([Setting("", partial(_forward, backend, batch), backend.capabilities.precision)])
@@ -46,19 +49,12 @@ def _forward(backend: Backend, batch: Batch) -> None:
 
 
 def _ours(b: Batch) -> Iterator[Setting]:
-    paged = b.attn_type not in UNCACHED
-    keys, values = (b.key_cache, b.value_cache) if paged else (b.key, b.value)
-    assert keys is not None and values is not None
-    table, lengths = (b.block_table, b.seq_lens) if paged else (None, None)
-    mask: dict[str, Any] = {
-        "max_query_len": b.max_query_len,
-        "causal": b.causal,
-        "window": b.window,
-    }
-    plan = partial(plan_attention, b.query, keys, b.query_start_loc, lengths, **mask)
-    tensors = b.query, keys, values, table, b.query_start_loc, lengths
-    rest: dict[str, Any] = {"k_scale": b.k_scale, "v_scale": b.v_scale, "plan": plan(), **mask}
-    yield Setting("", lambda: paged_attention(*tensors, output=b.output, **rest), plan=plan)
+    given = arguments(b)
+    shared = {name: given[name] for name in ("max_query_len", "causal", "window")}
+    tensors = (given[name] for name in ("query", "key_cache", "query_start_loc", "seq_lens"))
+    plan = partial(plan_attention, *tensors, **shared, value_size=b.output.shape[-1])
+    run = partial(paged_attention, **given, plan=plan())
+    yield Setting("", run, Triton.capabilities.precision, plan)
 
 
 def _vllm(backend: VllmTriton, b: Batch) -> Iterator[Setting]:
@@ -69,13 +65,13 @@ def _vllm(backend: VllmTriton, b: Batch) -> Iterator[Setting]:
         b = dataclasses.replace(b, key_cache=caches[0], value_cache=caches[1], block_table=pages)
     splits = (16, 64) if b.max_query_len <= 8 else (16,)
     for segments in splits:
-        arguments = backend.arguments(b, segments)
-        yield Setting(f"{segments} segments", partial(backend.attend, **arguments))
+        given = backend.arguments(b, segments)
+        yield Setting(f"{segments} segments", partial(backend.attend, **given))
         if b.key_cache.element_size() == 1:
             fp8 = {"q": b.query.to(b.key_cache.dtype), "q_descale": torch.ones_like(b.k_scale)}
             yield Setting(
                 f"{segments} segments, fp8 query",
-                partial(backend.attend, **arguments | fp8),
+                partial(backend.attend, **given | fp8),
                 _FP8_QUERY,
             )
 

@@ -1,6 +1,7 @@
 """Run the workloads on one GPU, every kernel in the same process."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import torch
@@ -13,15 +14,19 @@ from kvgate.core.case import Case
 from kvgate.core.errors import CannotRun
 from kvgate.core.timings import Benchmark, Time, Workload
 
-PEERS = ("vllm-triton", "fa3")
+PEERS = ("vllm-triton", "fa3", "vllm-mla")
 
 
 def run(
-    target: str, source: str | None, names: list[str], report: Callable[[str], None]
+    target: str,
+    source: str | None,
+    names: list[str],
+    report: Callable[[str], None],
+    peers: Iterable[str] = PEERS,
 ) -> Benchmark:
     torch.set_grad_enabled(False)
     backends, missing = {target: load(target, source if target in PEERS else None)}, {}
-    for peer in PEERS:
+    for peer in peers:
         try:
             backends.setdefault(peer, load(peer, source))
         except CannotRun as error:
@@ -29,11 +34,12 @@ def run(
     limits, rows = timing.limits(), []
     for name in names:
         report(name)
-        case = (workloads.ATTENTION | workloads.WRITES)[name]
+        case = workloads.EVERY[name]
         batch = workloads.build(case, "cuda")
         moved, operations = workloads.least_work(case)
-        if case.property == "write":
-            floor, timer = moved / limits.copy, _time_write
+        if name in workloads.WRITES:
+            floor = moved / limits.copy
+            timer = _time_write if case.property == "write" else _time_rope
         else:
             floor = max(moved / limits.read, operations / limits.matmul)
             timer = partial(_time_attention, check=verify.AttentionCheck(case, batch))
@@ -42,7 +48,9 @@ def run(
             for who, backend in backends.items()
             if _takes(backend, case, is_peer=who in PEERS)
         }
-        rows.append(Workload(name, case.property != "write", 1e6 * floor, times))
+        if case.property == "rope_write" and target in times:
+            times["unfused"] = _time_rope(backends[target], batch, fused=False)
+        rows.append(Workload(name, name in workloads.ATTENTION, 1e6 * floor, times))
     return Benchmark(
         target=target,
         device=torch.cuda.get_device_name(),
@@ -57,7 +65,11 @@ def _takes(backend: Backend, case: Case, is_peer: bool) -> bool:
     if why_not(backend, case.property):
         return False
     c = backend.capabilities
-    return is_peer or not (
+    if is_peer:
+        return case.latent == ("mla" in c.features) and not (
+            case.latent and c.reasons_against(case)
+        )
+    return not (
         c.layout != "nhd" or c.reads_new_kv or c.reasons_against(case) or backend.unsupported(case)
     )
 
@@ -79,3 +91,21 @@ def _time_write(backend: Backend, batch: Batch) -> Time:
         cache.view(torch.uint8).zero_()
     taken = timing.microseconds(partial(backend.update_cache, batch))
     return Time(taken, "", verify.write_problem(batch))
+
+
+def _time_rope(backend: Backend, batch: Batch, fused: bool = True) -> Time:
+    """Unfused, the same kernel only rotates, since every slot is -1, and the write follows."""
+    nowhere = dataclasses.replace(batch, slot_mapping=torch.full_like(batch.slot_mapping, -1))
+
+    def step() -> None:
+        backend.rope_and_update_cache(batch if fused else nowhere)
+        if not fused:
+            backend.update_cache(batch)
+
+    taken = timing.microseconds(step)
+    assert batch.key is not None
+    before = batch.query.clone(), batch.key.clone()
+    for cache in (batch.key_cache, batch.value_cache):
+        cache.view(torch.uint8).zero_()
+    step()
+    return Time(taken, "", verify.rope_problem(batch, before))

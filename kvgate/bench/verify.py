@@ -7,8 +7,9 @@ from kvgate.core.batch import Batch
 from kvgate.core.capabilities import Precision
 from kvgate.core.case import Case
 from kvgate.properties import bounds
+from kvgate.properties.codec import exact_codes
 from kvgate.properties.judges import judge_output
-from kvgate.properties.step import exact_codes
+from kvgate.reference import rope
 from kvgate.reference.attention import Options
 from kvgate.reference.cache import Cache, slots_of
 
@@ -52,7 +53,7 @@ class AttentionCheck:
     def _expect(self, precision: Precision) -> tuple[bounds.Expected, bounds.Roundoff]:
         if precision not in self._expected:
             case, b, parts = self.case, self.batch, []
-            roundoff = bounds.Roundoff.of(case.dtype, case.fp8, precision)
+            roundoff = bounds.Roundoff.of(case, precision)
             starts = b.query_start_loc.tolist()
             for seq, ((queries, keys), rows) in enumerate(zip(case.seqs, self.rows, strict=True)):
                 if case.paged:
@@ -64,7 +65,7 @@ class AttentionCheck:
                     key, value = (
                         x[starts[seq] : starts[seq + 1]].double() for x in (b.key, b.value)
                     )
-                query, pos = b.query[starts[seq] + rows], keys - queries + rows
+                query, pos = b.query.double()[starts[seq] + rows], keys - queries + rows
                 parts.append(bounds.expect_at(query, key, value, pos, self.options, roundoff))
             on_host = bounds.Expected(*(x.cpu() for x in bounds.concatenate(parts)))
             self._expected[precision] = on_host, roundoff
@@ -84,3 +85,13 @@ def write_problem(batch: Batch) -> str | None:
         if cache.view(torch.uint8).count_nonzero() != stored.view(torch.uint8).count_nonzero():
             return f"the {name} cache was written outside the slots"
     return None
+
+
+def rope_problem(b: Batch, before: tuple[torch.Tensor, torch.Tensor]) -> str | None:
+    """After one rotation of the query and the key that were `before`."""
+    assert b.key is not None and b.positions is not None and b.cos_sin is not None
+    for name, got, x in zip(("query", "key"), (b.query, b.key), before, strict=True):
+        error = got - rope.rotate(x, b.positions, b.cos_sin, "neox")
+        if not (error.norm(dim=-1) <= torch.finfo(x.dtype).eps * x.double().norm(dim=-1)).all():
+            return f"the {name} is not rotated rightly"
+    return write_problem(b)

@@ -7,8 +7,8 @@ import torch
 from kvgate.core.batch import Batch
 from kvgate.core.case import Case
 from kvgate.core.vocabulary import element_bytes
-from kvgate.properties.fixture import metadata
-from kvgate.properties.placement import place
+from kvgate.properties.fixture import batch_of
+from kvgate.properties.placement import metadata, place
 
 
 def _shape(seqs: list[tuple[int, int]], heads: tuple[int, int, int], **layer: object) -> Case:
@@ -35,10 +35,19 @@ ATTENTION = {
     "mixed": _shape([(1, 2048)] * 63 + [(1024, 4096)], (32, 8, 128)),
     "encoder": _shape([(512, 512)] * 32, (16, 16, 64), attn_type="encoder_only", causal=False),
 }
+_LATENT: dict[str, object] = {"value_size": 512, "latent": True, "scale": 192**-0.5}
+# Attention too, but not in the means.
+EXTRA = {
+    "decode-mla": _shape([(1, 4096)] * 64, (16, 1, 576), **_LATENT),
+    "decode-mla-fp8": _shape([(1, 4096)] * 64, (16, 1, 576), kv_dtype=_FP8, **_LATENT),
+    "decode-mla-128": _shape([(1, 4096)] * 64, (128, 1, 576), **_LATENT),
+}
 WRITES = {
     "write": _shape([(16384, 16384)], (8, 8, 128), property="write"),
     "write-fp8": _shape([(16384, 16384)], (8, 8, 128), property="write", kv_dtype=_FP8),
+    "rope-write": _shape([(16384, 16384)], (32, 8, 128), property="rope_write"),
 }
+EVERY = ATTENTION | EXTRA | WRITES
 
 
 def least_work(case: Case) -> tuple[int, int]:
@@ -46,12 +55,17 @@ def least_work(case: Case) -> tuple[int, int]:
     row, stored = case.kv_heads * case.head_size, element_bytes(case.cache_dtype)
     if case.property == "write":
         return 2 * case.tokens * row * (element_bytes(case.dtype) + stored), 0
+    if case.property == "rope_write":  # Q and K go in and out, V in, and both into the cache
+        moves = (2 * case.gqa_ratio + 3) * element_bytes(case.dtype) + 2 * stored
+        return case.tokens * row * moves, 0
     reach, pairs, keys = case.window or case.max_seq_len, 0, 0
     for q, n in case.seqs:
         keys += min(n, reach + q - 1)
         pairs += sum(min(p + 1, reach) for p in range(n - q, n)) if case.causal else q * n
-    queries = case.tokens * case.heads * case.head_size * element_bytes(case.dtype)
-    return 2 * (keys * row * stored + queries), 4 * pairs * case.heads * case.head_size
+    both = case.head_size + case.value_channels
+    cache = keys * case.kv_heads * (case.head_size if case.latent else both) * stored
+    queries = case.tokens * case.heads * both * element_bytes(case.dtype)
+    return cache + queries, 2 * pairs * case.heads * both
 
 
 def build(case: Case, device: str) -> Batch:
@@ -74,26 +88,24 @@ def build(case: Case, device: str) -> Batch:
     for seq, own in enumerate(placement.slots if case.paged else []):
         slots[starts[seq] : starts[seq + 1]] = torch.from_numpy(own[case.context(seq) :])
     query = random(case.tokens, case.heads)
-    return Batch(
-        query=query,
-        output=torch.empty_like(query),
-        key=random(case.tokens, case.kv_heads),
-        value=random(case.tokens, case.kv_heads),
-        slot_mapping=slots.to(device),
-        key_cache=cache(),
-        value_cache=cache(),
-        **{name: x.to(device) for name, x in metadata(case, placement.table).items()},
-        num_actual_tokens=case.tokens,
-        max_query_len=case.max_query_len,
-        max_seq_len=case.max_seq_len,
-        page_size=case.page_size,
-        attn_type=case.attn_type,
-        causal=case.causal,
-        scale=case.softmax_scale,
-        window=case.window,
-        softcap=None,
-        alibi_slopes=None,
-        sinks=None,
-        k_scale=torch.tensor(case.k_scale, device=device),
-        v_scale=torch.tensor(case.v_scale, device=device),
-    )
+    tensors = {
+        "query": query.to(torch.float8_e4m3fn) if case.fp8_query else query,
+        "output": query.new_empty((case.tokens, case.heads, case.value_channels)),
+        "key": random(case.tokens, case.kv_heads),
+        "value": random(case.tokens, case.kv_heads),
+        "key_cache": cache(),
+        "value_cache": cache(),
+        "slot_mapping": slots,
+        "k_scale": torch.tensor(case.k_scale),
+        "v_scale": torch.tensor(case.value_scale),
+        **metadata(case, placement.table),
+    }
+    if case.fp8_query:
+        tensors["q_scale"] = torch.tensor(1.0)
+    if case.property == "rope_write":
+        tensors["positions"] = torch.arange(case.tokens)
+        angles = tensors["positions"][:, None] * torch.logspace(0, -4, case.head_size // 2)
+        tensors["cos_sin"] = torch.cat([angles.cos(), angles.sin()], 1).to(dtype)
+    batch = batch_of(case, "nhd", {name: x.to(device) for name, x in tensors.items()})
+    batch.rope_style = "neox" if case.property == "rope_write" else None
+    return batch

@@ -3,17 +3,19 @@
 import click
 
 from kvgate import __version__
+from kvgate.cli.backends import backends
 from kvgate.cli.bench import bench
 from kvgate.cli.check import check, replay
 
 
 @click.group(
-    commands=[check, replay, bench], context_settings={"help_option_names": ["-h", "--help"]}
+    commands=[check, replay, backends, bench],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="kvgate")
 def main() -> None:
     """Check paged-attention and KV-cache kernels against a float64 oracle.
 
-    A TARGET is a built-in name (triton, reference, vllm-triton, fa3), FILE.py:NAME or MODULE:NAME,
+    A TARGET is a name that `kvgate backends` lists, FILE.py:NAME or MODULE:NAME,
     naming a Backend class, an instance, or a function decorated with @kvgate.gate.
     """

@@ -15,22 +15,35 @@ from kvgate.reports.files import write_atomically
 @click.command()
 @click.argument("target", default="triton")
 @click.option("--workload", "names", multiple=True, help="Time only this one. May be repeated.")
+@click.option("--peer", "peers", multiple=True, help="Time only this peer. May be repeated.")
 @options.common
 def bench(
-    target: str, names: tuple[str, ...], device: str, source: str | None, out: Path, timeout: float
+    target: str,
+    names: tuple[str, ...],
+    peers: tuple[str, ...],
+    device: str,
+    source: str | None,
+    out: Path,
+    timeout: float,
 ) -> None:
     """Time TARGET on a GPU, beside vLLM's Triton kernel and FlashAttention 3 if they are found."""
     with options.exit_two_on_error():
         from kvgate.bench import run, workloads
         from kvgate.runner.server import choose_device
 
-        known = workloads.ATTENTION | workloads.WRITES
+        known = workloads.EVERY
         for name in set(names) - set(known):
             raise CannotRun(unknown("workload", name, known))
+        for name in set(peers) - set(run.PEERS):
+            raise CannotRun(unknown("peer", name, run.PEERS))
         if choose_device(device) == "cpu":
             raise CannotRun("bench needs a GPU: the interpreter's times mean nothing")
         result = run.run(
-            target, source, list(names or known), lambda name: click.echo(name, err=True)
+            target,
+            source,
+            list(names or known),
+            lambda name: click.echo(name, err=True),
+            peers or run.PEERS,
         )
         write_atomically(out / "bench.json", msgspec.json.format(msgspec.json.encode(result)))
         report.show(result)

@@ -33,6 +33,7 @@ from kvgate.runner.result import Result
     help="Check only this one. May be repeated.",
 )
 @click.option("-x", "--fail-fast", is_flag=True, help="Stop at the first failure.")
+@options.model
 @options.strict
 @options.common
 def check(
@@ -42,6 +43,7 @@ def check(
     workers: int | None,
     properties: tuple[str, ...],
     fail_fast: bool,
+    model: str | None,
     strict: bool,
     device: str,
     source: str | None,
@@ -49,10 +51,10 @@ def check(
     timeout: float,
 ) -> None:
     """Run the gate on TARGET (default: kvgate's own Triton kernels)."""
-    chosen = Target(target, source, strict, timeout)
     settings = gate.Settings(profile, seed, properties or tuple(PROPERTIES), fail_fast)
 
     def run() -> Result:
+        chosen = Target(target, source, strict, timeout, options.layers_of(model))
         with Pool(device, workers) as pool, terminal.LiveProgress() as progress:
             result = gate.check(pool, chosen, settings, progress)
         files.set_aside_failures(out)

@@ -11,6 +11,8 @@ from typing import Any
 
 import click
 
+from kvgate.core import jsonfile, model_config
+from kvgate.core.case import Case
 from kvgate.core.errors import CannotRun
 
 _OPTIONS = (
@@ -38,6 +40,29 @@ _OPTIONS = (
     ),
 )
 strict = click.option("--strict", is_flag=True, help="Ignore the target's `assumes`.")
+
+model = click.option(
+    "--model",
+    metavar="NAME_OR_CONFIG",
+    help="Search only this model's shapes: a config.json, its folder, or a Hugging Face name.",
+)
+
+
+def layers_of(model: str | None) -> tuple[Case, ...]:
+    if model is None:
+        return ()
+    path = Path(model) / "config.json" if Path(model).is_dir() else Path(model)
+    if not path.exists() and path.suffix != ".json":
+        try:
+            from huggingface_hub import hf_hub_download
+
+            path = Path(hf_hub_download(model, "config.json"))
+        except ImportError:
+            raise CannotRun(f"{model} is no file; to download it, install kvgate[model]") from None
+        except Exception as error:
+            reason = str(error).strip().splitlines()[0]
+            raise CannotRun(f"{model} is no file, and cannot be downloaded: {reason}") from None
+    return tuple(jsonfile.load(path, model_config.layers_of, mebibytes=8))
 
 
 def common(command: Callable[..., Any]) -> Callable[..., Any]:

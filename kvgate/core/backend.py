@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from kvgate.core.batch import Batch
 from kvgate.core.capabilities import Capabilities
 from kvgate.core.case import Case
-from kvgate.core.vocabulary import UNCACHED
+from kvgate.core.vocabulary import OPERATIONS, UNCACHED
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,7 +25,7 @@ class Backend:
         would cover for a forward that forgot to write.
         """
         if not self.capabilities.forward_writes_cache:
-            reference_write(batch, self.capabilities.layout)
+            reference_write(batch, batch.layout or self.capabilities.layout)
 
     def forward(self, batch: Batch) -> Tensor | tuple[Tensor, Tensor]:
         """The output, or (output, lse) with the feature "lse". Changes only `batch.output`."""
@@ -35,14 +35,41 @@ class Backend:
         """A reason to refuse a combination of things that are each declared, or None."""
         return None
 
+    def rope_and_update_cache(self, batch: Batch) -> None:
+        """With "rope_write": rotate query and key in place, and write key and value."""
+        raise NotImplementedError
+
+    def copy_pages(self, batch: Batch, pairs: Tensor) -> None:
+        """With "page_copy": for each row of the int64 [n, 2] `pairs`, copy one page to another.
+
+        The destinations are distinct, and none is a source. Per-token scales move with their pages.
+        """
+        raise NotImplementedError
+
+    def merge_states(
+        self, output_a: Tensor, lse_a: Tensor, output_b: Tensor, lse_b: Tensor
+    ) -> tuple[Tensor, Tensor] | Tensor:
+        """With "merge_states": attention over two sets of keys, from attention over each.
+
+        Outputs are [tokens, heads, size], LSEs fp32 [tokens, heads]. Return the merged output, and
+        its LSE too if "lse" is declared.
+        """
+        raise NotImplementedError
+
+    def fused_step(self, batch: Batch) -> Tensor | tuple[Tensor, Tensor]:
+        """With "fused_step": another way to do `update_cache` and `forward`, in one call."""
+        raise NotImplementedError
+
 
 def reference_write(batch: Batch, layout: str) -> None:
     from kvgate.reference.cache import Cache
 
-    if batch.attn_type not in UNCACHED and batch.key is not None and batch.value is not None:
+    cached = batch.attn_type not in UNCACHED and not batch.shares_cache
+    if cached and batch.key is not None and batch.value is not None:
         slots = batch.slot_mapping
         Cache.of(batch.key_cache, "key", batch.k_scale, layout).write(slots, batch.key)
-        Cache.of(batch.value_cache, "value", batch.v_scale, layout).write(slots, batch.value)
+        if not batch.latent:
+            Cache.of(batch.value_cache, "value", batch.v_scale, layout).write(slots, batch.value)
 
 
 def _overrides(backend: Backend | type[Backend], name: str) -> bool:
@@ -50,17 +77,31 @@ def _overrides(backend: Backend | type[Backend], name: str) -> bool:
     return getattr(method, "__func__", method) is not getattr(Backend, name)
 
 
+def mismatch(backend: Backend) -> str | None:
+    """An operation that is declared and not defined."""
+    for feature, method in OPERATIONS.items():
+        if feature in backend.capabilities.features and not _overrides(backend, method):
+            return f'the target declares "{feature}", but does not define {method}'
+    return None
+
+
 def why_not(backend: Backend | type[Backend], property: str) -> str | None:
     """Why a property has nothing to say about this backend, or None if it has."""
     c = backend.capabilities
     paged = not set(c.attn_types) <= set(UNCACHED)
     writes = _overrides(backend, "update_cache") or c.forward_writes_cache
-    if property != "write" and not _overrides(backend, "forward"):
+    if property in OPERATIONS and property not in c.features:
+        return "not declared"
+    alone = ("write", "rope_write", "page_copy", "merge_states")
+    if property not in alone and not _overrides(backend, "forward"):
         return "the target has no forward"
     needs = {
         "write": (writes and paged, "the target has no cache write of its own"),
         "addressing": (paged, "the target has no cache"),
-        "placement": (paged, "the target has no cache"),
+        **dict.fromkeys(
+            ("placement", "life_cycle", "rope_write", "page_copy", "fused_step"),
+            (paged, "the target has no cache"),
+        ),
         "encoder": (any(name in c.attn_types for name in UNCACHED), "no encoder type is declared"),
         "page_size": (
             paged and not (isinstance(c.page_sizes, tuple) and len(c.page_sizes) == 1),

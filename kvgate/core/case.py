@@ -2,7 +2,6 @@
 
 import builtins
 import math
-from collections.abc import Iterator
 from typing import Annotated, Any, Self
 
 import msgspec
@@ -11,10 +10,10 @@ from msgspec import Meta
 from kvgate.core import vocabulary
 from kvgate.core.errors import unknown
 from kvgate.core.hazards import HAZARDS
+from kvgate.core.rules import broken_rules
+from kvgate.core.script import Attend, play
 
 MAX_SEQS = 4096
-MAX_ELEMENTS = 2**27  # in the queries, or in the pages that hold the keys
-MAX_SCORES = 2**32  # that the oracle computes
 
 _Length = Annotated[int, Meta(ge=0, le=2**20)]
 _Factor = Annotated[float, Meta(ge=2**-20, le=2**20)]
@@ -47,6 +46,22 @@ class Case(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     cached: bool = False  # cross-attention whose encoder tokens an earlier step wrote
     hazards: tuple[str, ...] = ()
     seed: Annotated[int, Meta(ge=0)] = 0
+    # More of the layer. A backend meets these only if it declares them.
+    layout: str | None = None  # None: the backend's first
+    csr: bool = False  # only the CSR form of the table is given
+    scaling: str = "tensor"
+    fp8_query: bool = False
+    fp8_output: bool = False
+    value_size: Annotated[int, Meta(ge=1, le=1024)] | None = None  # None: head_size
+    latent: bool = False  # MLA: V is the first value_size channels of K
+    tree: bool = False
+    chunk: Annotated[int, Meta(ge=1, le=2**30)] | None = None
+    prefix_ranges: bool = False
+    shares_cache: bool = False  # another layer has written this step's tokens
+    # For one property each.
+    rope_style: str = "neox"
+    rotary_size: Annotated[int, Meta(ge=2, le=1024)] | None = None  # None: head_size
+    script: tuple[str, ...] = ()  # of a life cycle, which then has no use for seqs
 
     def but(self, **changes: Any) -> Self:
         return msgspec.structs.replace(self, **changes)
@@ -81,11 +96,23 @@ class Case(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
 
     @builtins.property
     def fp8(self) -> bool:
+        return self.kv_dtype.startswith("float8")
+
+    @builtins.property
+    def quantized(self) -> bool:
         return self.kv_dtype != "auto"
 
     @builtins.property
     def cache_dtype(self) -> str:
-        return self.kv_dtype if self.fp8 else self.dtype
+        return self.kv_dtype if self.quantized else self.dtype
+
+    @builtins.property
+    def value_channels(self) -> int:
+        return self.value_size or self.head_size
+
+    @builtins.property
+    def value_scale(self) -> float:
+        return self.k_scale if self.latent else self.v_scale
 
     @builtins.property
     def softmax_scale(self) -> float:
@@ -100,6 +127,17 @@ class Case(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             "alibi": self.alibi,
             "sinks": self.sinks,
             "non_causal": self.attn_type == "decoder" and not self.causal,
+            "csr_table": self.csr,
+            "per_head_scales": self.scaling == "head",
+            "per_token_head_scales": self.scaling == "token_head",
+            "fp8_query": self.fp8_query,
+            "fp8_output": self.fp8_output,
+            "uneven_heads": self.value_size is not None and not self.latent,
+            "mla": self.latent,
+            "tree_mask": self.tree,
+            "chunked_local": self.chunk is not None,
+            "prefix_ranges": self.prefix_ranges,
+            "kv_sharing": self.shares_cache,
         }
         return frozenset(name for name, on in used.items() if on)
 
@@ -107,12 +145,14 @@ class Case(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     def layer(self) -> tuple[Any, ...]:
         """Equal for cases that can share a compiled kernel."""
         sizes = self.kv_heads, self.gqa_ratio, self.head_size, self.page_size
-        mask = self.causal, self.window, self.softcap, self.alibi, self.sinks
-        return self.attn_type, self.dtype, self.kv_dtype, *sizes, *mask
+        rest = self.window, self.softcap, self.chunk, self.value_size, self.features
+        return self.attn_type, self.dtype, self.kv_dtype, *sizes, self.layout, *rest
 
     @builtins.property
     def effort(self) -> int:
         """About how many loop iterations an interpreted kernel takes."""
+        if self.script:
+            return sum(step.effort for step in self.steps())
         tiles = (math.ceil(q * self.gqa_ratio / 16) * (1 + math.ceil(n / 64)) for q, n in self.seqs)
         return self.kv_heads * sum(tiles)
 
@@ -120,7 +160,15 @@ class Case(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     def pool_elements(self) -> int:
         pages = sum(map(self.pages, range(len(self.seqs)))) + 3
         slots = pages * self.page_size if self.paged else self.keys
-        return slots * self.kv_heads * self.head_size
+        return slots * self.kv_heads * max(self.head_size, self.value_channels)
+
+    def steps(self) -> list[Self]:
+        """Each step of the script, as a case of its own."""
+        return [self.step(e) for e in play(self) if isinstance(e, Attend)]
+
+    def step(self, attend: Attend) -> Self:
+        property = "accuracy" if self.inputs in vocabulary.DENSE_INPUTS else "visibility"
+        return self.but(property=property, script=(), seqs=attend.seqs, cached=attend.cached)
 
     def pages(self, seq: int) -> int:
         return math.ceil(self.seqs[seq][1] / self.page_size) if self.paged else 0
@@ -134,9 +182,15 @@ class Case(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
 
     def expired_pages(self, seq: int) -> int:
         """How many of a sequence's pages lie wholly before its window."""
-        if self.window is None or not self.paged:
+        return self.first_visible(self.context(seq)) // self.page_size if self.paged else 0
+
+    def first_visible(self, position: int) -> int:
+        """No query from this position on reads an earlier key."""
+        if self.prefix_ranges:
             return 0
-        return max(0, self.context(seq) - self.window + 1) // self.page_size
+        if self.chunk is not None:
+            return position - position % self.chunk
+        return 0 if self.window is None else max(0, position - self.window + 1)
 
     def shareable_pages(self, seq: int) -> int:
         """How many full pages of context a sequence could share with the first."""
@@ -150,6 +204,9 @@ class Case(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             ("attn_type", self.attn_type, vocabulary.ATTN_TYPES),
             ("dtype", self.dtype, vocabulary.DTYPES),
             ("kv_dtype", self.kv_dtype, vocabulary.KV_DTYPES),
+            ("layout", self.layout or "nhd", vocabulary.LAYOUTS),
+            ("scaling", self.scaling, vocabulary.SCALINGS),
+            ("rope_style", self.rope_style, vocabulary.ROPE_STYLES),
             *(("hazard", hazard, HAZARDS) for hazard in self.hazards),
         ]
         for field, name, known in names:
@@ -157,39 +214,4 @@ class Case(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
                 return unknown(field, name, known)
         if not 1 <= len(self.seqs) <= MAX_SEQS or self.tokens == 0:
             return f"seqs must list 1 to {MAX_SEQS} sequences, with at least one query among them"
-        return next(self._broken_rules(), None)
-
-    def _broken_rules(self) -> Iterator[str]:
-        cross, decoder = self.attn_type == "encoder_decoder", self.attn_type == "decoder"
-        if decoder and any(0 < keys < queries for queries, keys in self.seqs):
-            yield "seqs: a decoder sequence has at least as many keys as queries, or none"
-        if not self.paged and any(keys != queries for queries, keys in self.seqs):
-            yield "seqs: an encoder sequence has as many keys as queries"
-        if self.causal and not decoder:
-            yield f"causal must be false for {self.attn_type}"
-        if cross and (self.window is not None or self.alibi):
-            yield "window and alibi do not apply to encoder_decoder"
-        if self.cached and not cross:
-            yield "cached applies only to encoder_decoder"
-        if self.fp8 and not self.paged:
-            yield f"kv_dtype must be auto: {self.attn_type} has no cache"
-        if not self.fp8 and (self.k_scale, self.v_scale) != (1, 1):
-            yield "k_scale and v_scale apply only to an fp8 kv_dtype"
-        if self.property != "write" and {"rounding_edges", "skipped_slots"} & {
-            self.inputs,
-            *self.hazards,
-        }:
-            yield "property must be write for rounding_edges and skipped_slots"
-        if self.property == "write" and (self.cached or not self.paged):
-            yield "property is write, but this step has nothing to write"
-        far = [name for name in self.hazards if HAZARDS[name].kind == "addresses"]
-        if len(far) > 1:
-            yield f"hazards: {' and '.join(far)} exclude each other"
-        if far and not HAZARDS[far[0]].applies(self):
-            yield f"hazards: {far[0]} does not fit these shapes"
-        queries = (self.tokens + self.padding) * self.heads * self.head_size
-        table = len(self.seqs) * self.max_seq_len // self.page_size
-        if max(queries, table, self.pool_elements) > MAX_ELEMENTS:
-            yield "seqs: the queries, the pages or the block table would exceed 2^27 elements"
-        if self.heads * sum(queries * keys for queries, keys in self.seqs) > MAX_SCORES:
-            yield "seqs: the oracle would need more than 2^32 scores"
+        return next(broken_rules(self), None)

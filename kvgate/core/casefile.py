@@ -2,20 +2,26 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from kvgate.core import jsonfile
 from kvgate.core.case import Case
 from kvgate.core.errors import CannotRun, unknown
+from kvgate.core.vocabulary import spelled
 
-VERSION = 1
-MAX_BYTES = 2**20
+VERSION = 2  # adds fields to version 1, whose files mean what they did
+_NAMES = ("property", "inputs", "attn_type", "dtype", "kv_dtype", "layout", "scaling", "rope_style")
+_RARE = Case.__struct_fields__[Case.__struct_fields__.index("layout") :]  # written only if set
 
 
 def dumps(case: Case, note: str | None = None) -> str:
     fields = {"version": VERSION, **({"note": note} if note else {}), **msgspec.to_builtins(case)}
+    usual = msgspec.to_builtins(Case())
+    fields = {n: value for n, value in fields.items() if n not in _RARE or value != usual[n]}
     lines = (f"  {json.dumps(name)}: {json.dumps(value)}" for name, value in fields.items())
     return "{\n" + ",\n".join(lines) + "\n}\n"
 
@@ -25,43 +31,43 @@ def filename(case: Case) -> str:
 
 
 def load(path: Path) -> Case:
+    return jsonfile.load(path, _parse)
+
+
+def from_assignments(assignments: Iterable[str]) -> Case:
+    """From words like page_size=544 and dtype=bf16."""
+    fields = {}
+    for assignment in assignments:
+        name, _, value = assignment.partition("=")
+        try:
+            fields[name] = json.loads(value or "true")
+        except ValueError:
+            fields[name] = value
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise ValueError("a case file may hold at most 1 MiB")
-        return _parse(json.loads(data, object_pairs_hook=_without_repeats))
-    except OSError as error:
-        raise CannotRun(f"{path}: {error.strerror}") from None
-    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise CannotRun(f"{path}: not valid JSON: {error}") from None
+        return from_fields(fields)
     except (ValueError, msgspec.ValidationError) as error:
-        raise CannotRun(f"{path}: {error}") from None
+        raise CannotRun(str(error)) from None
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    for name, value in pairs:
-        if name in fields:
-            raise ValueError(f"the field {name!r} is given twice")
-        fields[name] = value
-    return fields
-
-
-def _parse(fields: Any) -> Case:
-    if not isinstance(fields, dict) or "version" not in fields:
-        raise ValueError(f'not a case file: it needs the field "version": {VERSION}')
-    version = fields.pop("version")
-    if type(version) is not int or version != VERSION:
-        raise ValueError(f"version is {version!r}, and this kvgate reads version {VERSION}")
-    fields.pop("note", None)
-    for name in fields:
-        if name not in Case.__struct_fields__:
-            raise ValueError(unknown("field", name, Case.__struct_fields__))
-    if "seqs" not in fields:
-        raise ValueError('not a case file: it needs the field "seqs", as in [[queries, keys], ...]')
+def from_fields(given: dict[str, Any]) -> Case:
+    for name in given.keys() - Case.__struct_fields__:
+        raise ValueError(unknown("field", name, Case.__struct_fields__))
+    fields = {n: spelled(x) if n in _NAMES and isinstance(x, str) else x for n, x in given.items()}
+    if isinstance(fields.get("hazards"), list):
+        fields["hazards"] = [spelled(x) if isinstance(x, str) else x for x in fields["hazards"]]
+    if fields.get("kv_dtype", "auto") == fields.get("dtype", "float16"):
+        fields["kv_dtype"] = "auto"
     fields.setdefault("causal", fields.get("attn_type", "decoder") == "decoder")
     case = msgspec.convert(fields, Case)
     if problem := case.contradiction():
         raise ValueError(problem)
     return case
+
+
+def _parse(content: Any) -> Case:
+    fields = jsonfile.versioned(content, "a case file", VERSION)
+    if "seqs" not in fields and "script" not in fields:
+        for name in fields.keys() - {"version", "note", *Case.__struct_fields__}:
+            raise ValueError(unknown("field", name, Case.__struct_fields__))
+        raise ValueError('not a case file: it needs the field "seqs", as in [[queries, keys], ...]')
+    return from_fields({name: x for name, x in fields.items() if name not in ("version", "note")})

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from kvgate.core.vocabulary import WRITES
+
 if TYPE_CHECKING:
     from kvgate.core.case import Case
 
@@ -64,6 +66,12 @@ HAZARDS = {
     "nan_padding": Hazard(
         "nan", "padding rows, and gaps around tensors, hold NaN", _always, _FINITE
     ),
+    "nan_empty_side": Hazard(
+        "nan",
+        "a state without keys has NaN for its output",
+        lambda case: case.property == "merge_states",
+        _FINITE,
+    ),
     "nan_output": Hazard("nan", "the output arrives full of NaN", _always),
     "fused_qkv": Hazard(
         "strides",
@@ -116,9 +124,18 @@ HAZARDS = {
         _DENSE,
         "wide_strides",
     ),
+    "far_table": Hazard(
+        "addresses",
+        "the block table's last row is 2^31 entries from its first",
+        lambda case: case.paged and not case.csr and 3 <= len(case.seqs) <= 64,
+        _DENSE,
+        "wide_strides",
+    ),
     "loud_keys": Hazard("other", "unowned slots hold very large keys", _always),
     "idle_scales": Hazard(
-        "other", "an unquantised cache comes with scales other than 1", lambda case: not case.fp8
+        "other",
+        "an unquantised cache comes with scales other than 1",
+        lambda case: not case.quantized,
     ),
     "short_slot_mapping": Hazard(
         "other",
@@ -126,6 +143,6 @@ HAZARDS = {
         lambda case: case.padding > 0 and not case.cached,
     ),
     "skipped_slots": Hazard(
-        "other", "slot -1 falls between live slots", lambda case: case.property == "write"
+        "other", "slot -1 falls between live slots", lambda case: case.property in WRITES
     ),
 }

@@ -19,6 +19,9 @@ SYMPTOMS = {
     "bad-return": "return",
     "wrong-write": "write",
     "stray-write": "write",
+    "wrong-copy": "copy",
+    "wrong-rotation": "rotation",
+    "wrong-merge": "merge",
     "modified-input": "input",
     "out-of-bounds": "bounds",
     "race": "race",
@@ -46,12 +49,20 @@ class Failure(msgspec.Struct, frozen=True):
         return SYMPTOMS[self.code], self.location
 
 
+class Error(msgspec.Struct, frozen=True):
+    """Norms of errors on randn inputs, over the norm of the output."""
+
+    kernel: float  # against the oracle on the stored values
+    quantisation: float = 0.0  # of that oracle, against the oracle on the unquantised values
+
+
 class Verdict(msgspec.Struct, frozen=True):
     status: Status
     failures: tuple[Failure, ...] = ()
     reason: str = ""  # why it was refused or inconclusive
     margins: dict[str, float] = {}  # each judge's worst error over its limit
     caveats: tuple[str, ...] = ()
+    error: Error | None = None
 
     def failure_like(self, failure: Failure) -> Failure | None:
         return next((own for own in self.failures if own.symptom == failure.symptom), None)

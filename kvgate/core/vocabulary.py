@@ -3,18 +3,34 @@
 ATTN_TYPES = ("decoder", "encoder", "encoder_only", "encoder_decoder")
 UNCACHED = ("encoder", "encoder_only")
 DTYPES = ("float16", "bfloat16", "float32")
-KV_DTYPES = ("auto", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2")
+KV_DTYPES = ("auto", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "int8")
 LAYOUTS = ("nhd", "hnd", "vectorized", "rocm")
-FEATURES = (
-    "window",
-    "softcap",
-    "alibi",
-    "sinks",
-    "non_causal",
-    "lse",
-    "cuda_graph",
-    "wide_strides",
+SCALINGS = ("tensor", "head", "token_head")
+ROPE_STYLES = ("neox", "gptj")
+
+# Features that a case has or lacks. The first five are drawn often, the extras more rarely.
+EXTRAS = (
+    "csr_table",
+    "per_head_scales",
+    "per_token_head_scales",
+    "fp8_query",
+    "fp8_output",
+    "uneven_heads",
+    "mla",
+    "tree_mask",
+    "chunked_local",
+    "prefix_ranges",
+    "kv_sharing",
 )
+CASE_FEATURES = ("window", "softcap", "alibi", "sinks", "non_causal", *EXTRAS)
+# Features that are a method of the backend. Each has the property of the same name.
+OPERATIONS = {
+    "rope_write": "rope_and_update_cache",
+    "page_copy": "copy_pages",
+    "merge_states": "merge_states",
+    "fused_step": "fused_step",
+}
+FEATURES = (*CASE_FEATURES, "lse", "cuda_graph", "wide_strides", *OPERATIONS)
 
 ASSUMPTIONS = {
     "finite_unused_slots": "no NaN or infinity where no query may read",
@@ -43,8 +59,14 @@ PROPERTIES = {
     "neighbours": "the answer does not depend on the rest of the batch",
     "chunking": "a prefill in two chunks equals one in a single step",
     "split_merge": "two ranges of keys, merged by their LSE, equal the whole",
+    "life_cycle": "one cache stays right while requests come, grow, fork and go",
+    "rope_write": "fused RoPE and write equals the two steps apart",
+    "page_copy": "pages are copied exactly, and nothing else changes",
+    "merge_states": "two attention states are weighed by their LSE",
+    "fused_step": "one call that writes and attends equals the two calls apart",
 }
-BITWISE = ("repeat", "placement", "page_size", "neighbours", "chunking")
+WRITES = ("write", "rope_write")
+BITWISE = ("repeat", "placement", "page_size", "neighbours", "chunking", "fused_step")
 
 CENSUS_INPUTS = ("census", "keyed_census")
 DENSE_INPUTS = ("randn", "peaked", "mean_v")
@@ -59,6 +81,24 @@ EXTREME_INPUTS = {
     "small_values": "values near the bottom of the dtype's range",
 }
 INPUTS = (*CENSUS_INPUTS, "needles", *DENSE_INPUTS, *EXTREME_INPUTS, "rounding_edges")
+
+
+_SPELLINGS = {
+    "float16": ("fp16", "f16", "half"),
+    "bfloat16": ("bf16",),
+    "float32": ("fp32", "f32", "float"),
+    "float8_e4m3fn": ("fp8", "fp8_e4m3", "fp8_e4m3fn", "e4m3", "e4m3fn", "float8_e4m3", "f8_e4m3"),
+    "float8_e4m3fnuz": ("fp8_e4m3fnuz", "e4m3fnuz", "fp8_fnuz"),
+    "float8_e5m2": ("fp8_e5m2", "e5m2", "f8_e5m2"),
+    "int8": ("i8",),
+    "tfloat32": ("tf32",),
+}
+
+
+def spelled(name: object) -> str:
+    """A name as this module spells it, from BF16, torch.bfloat16, fp8-e4m3 and the like."""
+    word = str(name).strip().lower().removeprefix("torch.").replace("-", "_")
+    return next((usual for usual, others in _SPELLINGS.items() if word in others), word)
 
 
 def element_bytes(dtype: str) -> int:

@@ -3,6 +3,7 @@
 import shlex
 
 from kvgate.core.case import Case
+from kvgate.core.vocabulary import EXTRAS
 from kvgate.runner.result import Finding, Result
 
 
@@ -15,9 +16,14 @@ def layer(case: Case) -> str:
     parts = [
         case.attn_type,
         case.dtype,
-        case.fp8 and f"{case.kv_dtype} cache (scales {case.k_scale:g}, {case.v_scale:g})",
+        case.quantized and f"{case.kv_dtype} cache (scales {case.k_scale:g}, {case.value_scale:g})",
+        case.layout,
         case.paged and f"page {case.page_size}",
         f"heads {case.heads}/{case.kv_heads}/{case.head_size}",
+        case.value_size and f"V size {case.value_size}",
+        case.chunk and f"chunk {case.chunk}",
+        *(name for name in EXTRAS if name in case.features - {"uneven_heads", "chunked_local"}),
+        case.property == "rope_write" and f"{case.rope_style} on {case.rotary_size or 'all'}",
         "non_causal" in case.features and "non-causal",
         case.window and f"window {case.window}",
         case.softcap and f"softcap {case.softcap:g}",
@@ -33,7 +39,9 @@ def step(case: Case) -> str:
     if len(case.seqs) > 4:
         shown.append(f"... ({count(len(case.seqs), 'sequence')})")
     extras = [count(case.padding, "padding row")] * bool(case.padding) + list(case.hazards)
-    return "; ".join([" + ".join(shown), f"{case.inputs} inputs", *extras])
+    return "; ".join(
+        [", ".join(case.script) or " + ".join(shown), f"{case.inputs} inputs", *extras]
+    )
 
 
 def replay_command(result: Result, finding: Finding) -> str:
@@ -48,6 +56,7 @@ def lines(result: Result, finding: Finding) -> list[str]:
     size = step(case)
     if original and original != case:
         before = f"{count(len(original.seqs), 'sequence')} / {count(original.keys, 'key')}"
+        before = count(len(original.script), "line") if original.script else before
         size += f"  (shrunk from {before})"
     where = f"{failure.location}: " if failure.location else ""
     body = [
@@ -62,7 +71,7 @@ def lines(result: Result, finding: Finding) -> list[str]:
     if finding.occurrences > 1:
         body.append(f"{count(finding.occurrences, 'case')} failed alike")
     body += [*finding.remarks, replay_command(result, finding)]
-    return [f"{case.property}   {layer(case)}", *(f"  {_printable(line)}" for line in body)]
+    return [f"{case.property}   {layer(case)}", *(f"  {printable(line)}" for line in body)]
 
 
 def limits(result: Result) -> list[str]:
@@ -84,9 +93,9 @@ def limits(result: Result) -> list[str]:
         * bool(result.assumed),
         *result.caveats,
     ]
-    return [_printable(note) for note in notes]
+    return [printable(note) for note in notes]
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """A kernel's own words must not drive the terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -66,6 +66,8 @@ def show(result: Result) -> None:
     out = console()
     if result.profile and result.cases:
         out.print(_properties(result), "", _coverage(result), "")
+    if result.profile and any(each.quantisation for each in result.errors.values()):
+        out.print(_errors(result), "")
     for note in findings.limits(result):
         out.print(f"note: {note}", style="yellow", soft_wrap=True)
     for finding in result.findings:
@@ -89,6 +91,16 @@ def _properties(result: Result) -> Table:
     for name, tally in result.properties.items():
         failed = Text(str(tally.failed), "red" if tally.failed else "")
         table.add_row(name, str(tally.passed), failed, str(tally.edges))
+    return table
+
+
+def _errors(result: Result) -> Table:
+    table = Table("RMS error on randn inputs", box=None, pad_edge=False)
+    for heading in ("the kernel's", "quantisation's", "cases"):
+        table.add_column(heading, justify="right")
+    for name, errors in sorted(result.errors.items()):
+        own = f"{errors.quantisation:.1e}" if errors.quantisation else "-"
+        table.add_row(name, f"{errors.kernel:.1e}", own, str(errors.cases))
     return table
 
 

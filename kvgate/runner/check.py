@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 
+import msgspec
+
 from kvgate.core.case import Case
 from kvgate.core.verdict import Verdict
 from kvgate.core.vocabulary import PROPERTIES
@@ -44,6 +46,10 @@ def begin(pool: Pool, target: protocol.Target) -> tuple[Result, protocol.Descrip
         pool.keep(about.room_for_workers)
     result = Result(target=target.name, source=target.source, strict=target.strict)
     result.device, result.versions, result.assumed = about.device, about.versions, about.assumes
+    result.caveats += about.caveats
+    if target.model:
+        result.caveats.append("narrowed to the shapes of one model")
+        about = msgspec.structs.replace(about, declared={})
     return result, about
 
 

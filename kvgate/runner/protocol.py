@@ -11,6 +11,8 @@ class Target(msgspec.Struct, frozen=True):
     source: str | None = None
     strict: bool = False
     timeout: float = 20.0
+    model: tuple[Case, ...] = ()  # the layers that the search is narrowed to
+    widened: bool = False  # give it features and page sizes that it does not declare
 
 
 class _Message(msgspec.Struct, tag=True, frozen=True):
@@ -19,6 +21,11 @@ class _Message(msgspec.Struct, tag=True, frozen=True):
 
 class Describe(_Message, frozen=True):
     target: Target
+
+
+class Survey(_Message, frozen=True):
+    target: Target
+    case: Case | None
 
 
 class Draw(_Message, frozen=True):
@@ -50,6 +57,13 @@ class Description(_Message, frozen=True):
     skipped: dict[str, str]  # the properties that do not apply, and why
     declared: dict[str, list[str]]  # by field of a case: the values that should be covered
     simplest: dict[str, list[int | str]]  # by field of a case: what to shrink toward, best first
+    caveats: list[str]
+
+
+class Surveyed(_Message, frozen=True):
+    declares: dict[str, str]
+    reasons: list[str]  # against the case
+    probes: dict[str, Case]
 
 
 class Drawn(_Message, frozen=True):
@@ -86,6 +100,6 @@ class Unable(_Message, frozen=True):
     reason: str
 
 
-Request = Describe | Draw | Run | Explain
-Reply = Description | Drawn | Judged | Explained
+Request = Describe | Survey | Draw | Run | Explain
+Reply = Description | Surveyed | Drawn | Judged | Explained
 Event = Reply | Ready | Clock | Died | Unable

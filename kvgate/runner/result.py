@@ -5,9 +5,9 @@ from collections import Counter
 import msgspec
 
 from kvgate.core.case import Case
-from kvgate.core.verdict import Diagnosis, Failure, Verdict
+from kvgate.core.verdict import Diagnosis, Error, Failure, Verdict
 
-VERSION = 1
+VERSION = 2  # adds fields to version 1
 _DIMENSIONS = ("attn_type", "dtype", "kv_dtype", "page_size", "head_size", "gqa_ratio")
 
 
@@ -30,6 +30,20 @@ class Tally(msgspec.Struct):
     edges: int = 0  # how many of the planned cases were named edge cases
 
 
+class Errors(msgspec.Struct):
+    """Root mean squares of relative errors, over the passing cases with randn inputs."""
+
+    cases: int = 0
+    kernel: float = 0.0
+    quantisation: float = 0.0  # what storing the inputs or the output in 8 bits costs by itself
+
+    def add(self, error: Error) -> None:
+        self.cases += 1
+        for name in ("kernel", "quantisation"):
+            squares = getattr(self, name) ** 2 * (self.cases - 1) + getattr(error, name) ** 2
+            setattr(self, name, (squares / self.cases) ** 0.5)
+
+
 class Result(msgspec.Struct, kw_only=True):
     version: int = VERSION
     passed: bool = False
@@ -47,6 +61,7 @@ class Result(msgspec.Struct, kw_only=True):
     properties: dict[str, Tally] = {}
     coverage: dict[str, dict[str, int]] = {}
     margins: dict[str, float] = {}  # each judge's worst error over its limit, among passing cases
+    errors: dict[str, Errors] = {}  # by how the numbers are stored
     assumed: list[str] = []
     skipped: dict[str, str] = {}
     refused: dict[str, int] = {}
@@ -66,9 +81,19 @@ class Result(msgspec.Struct, kw_only=True):
         covered = {name: [str(getattr(case, name))] for name in _DIMENSIONS}
         if not case.paged:
             covered["page_size"] = covered["kv_dtype"] = []
+        covered |= {"layout": [case.layout]} if case.layout else {}
         covered |= {"features": sorted(case.features), "hazards": list(case.hazards)}
         for dimension, values in covered.items():
             counts = self.coverage.setdefault(dimension, {})
             counts.update({value: counts.get(value, 0) + 1 for value in values})
         if verdict.status == "passed":
             self.margins = dict(Counter(self.margins) | Counter(verdict.margins))
+        if verdict.error:
+            self.errors.setdefault(storage(case), Errors()).add(verdict.error)
+
+
+def storage(case: Case) -> str:
+    scaling = {"tensor": "", "head": ", per head", "token_head": ", per token and head"}
+    if case.fp8_output or case.fp8_query:
+        return "fp8 output" if case.fp8_output else "fp8 query and cache"
+    return f"{case.kv_dtype} cache{scaling[case.scaling]}" if case.quantized else case.dtype

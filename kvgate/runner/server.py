@@ -3,7 +3,6 @@
 import dataclasses
 import importlib.util
 import os
-import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -15,24 +14,22 @@ import torch
 
 from kvgate import interpreter
 from kvgate.adapters.loading import load
-from kvgate.core import vocabulary
-from kvgate.core.backend import Backend, why_not
+from kvgate.core.backend import Backend
 from kvgate.core.case import Case
 from kvgate.core.errors import CannotRun
 from kvgate.core.verdict import Failure, Verdict
-from kvgate.properties import sizes
 from kvgate.properties.diagnosis.explain import explain
 from kvgate.properties.evaluate import evaluate
-from kvgate.properties.strategies import in_order
+from kvgate.properties.models import suite_for
+from kvgate.properties.probes import widened
 from kvgate.properties.subject import Subject
 from kvgate.properties.suite import PROFILES, suite
-from kvgate.runner import protocol
+from kvgate.runner import garbage, protocol
+from kvgate.runner.describe import describe, survey
 
 # On a CPU, slow is not hung. A large case gets a few timeouts, and the clock starts again whenever
 # an interpreted program ends, up to many timeouts in all.
 _EFFORT_PER_TIMEOUT, _MOST_TIMEOUTS, _MOST_RESTARTS = 50, 5, 30
-
-_BYTES_PER_WORKER = 2 * 2**30  # of GPU memory: a context, and room for its cases
 
 
 class Server:
@@ -48,12 +45,16 @@ class Server:
             subject = self._subject(request.target)
             match request:
                 case protocol.Describe():
-                    return self._describe(subject)
-                case protocol.Draw(_, property, name, seed):
-                    profile = PROFILES[name, self._device != "cpu"]
-                    drawn = suite(
-                        subject.capabilities, subject.backend.unsupported, property, profile, seed
+                    return describe(subject, request.target.model)
+                case protocol.Survey(_, wanted):
+                    return survey(subject, wanted)
+                case protocol.Draw(target, property, name, seed):
+                    draw = partial(suite_for, list(target.model)) if target.model else suite
+                    profile, refuse = (
+                        PROFILES[name, self._device != "cpu"],
+                        subject.backend.unsupported,
                     )
+                    drawn = draw(subject.capabilities, refuse, property, profile, seed)
                     return protocol.Drawn(drawn.cases, drawn.edges, dict(drawn.refusals))
                 case protocol.Run(_, case):
                     return self._run(subject, case)
@@ -71,6 +72,7 @@ class Server:
         if device == "cpu":
             # Fills torch.empty with NaN, so that reading unwritten scratch memory fails every time.
             torch.set_deterministic_debug_mode("warn")
+            garbage.install()
         if importlib.util.find_spec("triton") is None:
             return device
         if device == "cpu":
@@ -101,6 +103,8 @@ class Server:
         capabilities = self._backends[key].capabilities
         if target.strict:
             capabilities = dataclasses.replace(capabilities, assumes=())
+        if target.widened:
+            capabilities = widened(capabilities)
         return Subject(
             self._backends[key], capabilities, self._device, partial(self._clock, target.timeout)
         )
@@ -132,42 +136,6 @@ class Server:
             return self._device == "cpu" or torch.ones(1, device=self._device).item() == 1
         except RuntimeError:
             return False
-
-    def _describe(self, subject: Subject) -> protocol.Description:
-        c, gpu = subject.capabilities, self._device != "cpu"
-        reasons = {name: why_not(subject.backend, name) for name in vocabulary.PROPERTIES}
-        if not any(reason is None for reason in reasons.values()):
-            raise CannotRun("the target defines neither forward nor update_cache")
-        named = {
-            "attn_type": in_order(vocabulary.ATTN_TYPES, c.attn_types),
-            "dtype": in_order(vocabulary.DTYPES, c.dtypes),
-            "kv_dtype": in_order(vocabulary.KV_DTYPES, c.kv_dtypes),
-        }
-        listed = {"page_size": c.page_sizes, "head_size": c.head_sizes, "gqa_ratio": c.gqa_ratios}
-        modules = [
-            sys.modules[name] for name in ("kvgate", "torch", "triton") if sys.modules.get(name)
-        ]
-        return protocol.Description(
-            device=torch.cuda.get_device_name() if gpu else "cpu",
-            gpu=gpu,
-            room_for_workers=torch.cuda.mem_get_info()[1] // _BYTES_PER_WORKER if gpu else None,
-            versions={module.__name__: str(module.__version__) for module in modules},
-            assumes=in_order(vocabulary.ASSUMPTIONS, c.assumes),
-            skipped={name: reason for name, reason in reasons.items() if reason},
-            declared={
-                **named,
-                **{name: [*map(str, x)] for name, x in listed.items() if isinstance(x, tuple)},
-                "features": in_order(
-                    vocabulary.FEATURES, set(c.features) - {"lse", "cuda_graph", "wide_strides"}
-                ),
-            },
-            simplest={
-                **{name: list(values) for name, values in named.items()},
-                "page_size": list(sizes.page_sizes(c)),
-                "head_size": list(sizes.head_sizes(c)),
-                "gqa_ratio": list(sizes.gqa_ratios(c)),
-            },
-        )
 
 
 def _interpreted(subject: Subject, case: Case) -> Verdict:

@@ -4,6 +4,7 @@ This works on the case itself, not on Hypothesis's record of how it was drawn, s
 named edge cases and crashes, and it changes the layer, which may need compiling, only by plan.
 """
 
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
@@ -35,7 +36,13 @@ class Shrinker:
         return time.monotonic() > self._deadline
 
     def shrink(self, case: Case, failure: Failure) -> tuple[Case, Failure]:
-        moves = (_fewer_sequences, self._fewer_traits, _shorter, self._plainer_values)
+        moves = (
+            _shorter_script,
+            _fewer_sequences,
+            self._fewer_traits,
+            _shorter,
+            self._plainer_values,
+        )
         before = None
         while case != before:
             before = case
@@ -78,6 +85,7 @@ class Shrinker:
             order, value = self._simplest[field], getattr(case, field)
             if value != order[0]:
                 yield from (case.but(**{field: size}) for size in sorted(order) if size < value)
+        yield from (case.but(chunk=chunk) for chunk in _below(case.chunk or 0))
         yield from (case.but(kv_heads=heads) for heads in _below(case.kv_heads))
         yield from (case.but(padding=rows) for rows in _below(case.padding))
         pages, old = self._simplest["page_size"], case.page_size
@@ -102,6 +110,21 @@ def _below(value: int, least: int = 1) -> list[int]:
     steps = steps if value <= 2100 else steps[:4]
     smaller = [least, *_LADDER, *(value - step for step in steps)]
     return [x for x in dict.fromkeys(smaller) if least <= x < value]
+
+
+def _shorter_script(case: Case) -> Iterator[Case]:
+    """Best of all, one of its steps fails on a fresh cache, and there is no script."""
+    yield from case.steps()
+    lines = case.script
+    for size in _below(len(lines))[::-1]:
+        for start in range(0, len(lines), size):
+            yield case.but(script=lines[:start] + lines[start + size :])
+    for index, line in enumerate(lines):
+        simpler = [line.replace(part, "", 1) for part in re.findall(r" \d:\d+", line)]
+        for number in re.finditer(r"(?<=:)\d+|(?<=\d )\d+$", line):
+            head, tail = line[: number.start()], line[number.end() :]
+            simpler += [f"{head}{n}{tail}" for n in _below(int(number[0]), 0)]
+        yield from (case.but(script=(*lines[:index], x, *lines[index + 1 :])) for x in simpler)
 
 
 def _fewer_sequences(case: Case) -> Iterator[Case]:

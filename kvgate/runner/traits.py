@@ -21,6 +21,14 @@ PLAIN_PROPERTY = {
 }
 _PLAIN = {*PLAIN_PROPERTY.values(), "poison", "addressing", "immutability", "encoder", "write"}
 
+_UNQUANTIZED = {
+    "kv_dtype": "auto",
+    "k_scale": 1.0,
+    "v_scale": 1.0,
+    "scaling": "tensor",
+    "fp8_query": False,
+}
+
 
 class Trait(NamedTuple):
     name: str
@@ -34,7 +42,7 @@ def traits(case: Case, simplest: Simplest) -> list[Trait]:
 
 
 def names(case: Case, simplest: Simplest) -> frozenset[str]:
-    found = {trait.name for trait in traits(case, simplest)}
+    found = {trait.name for each in (case, *case.steps()) for trait in traits(each, simplest)}
     return frozenset(found | {"non-causal"} if not case.causal else found)
 
 
@@ -49,7 +57,12 @@ def _removals(case: Case, simplest: Simplest) -> Iterator[Trait]:
     def change(name: str, cure: str, **fields: object) -> Trait:
         return Trait(name, cure, case.but(**fields))
 
-    if case.property not in _PLAIN:
+    if case.script:
+        yield Trait(case.property, "in a single step on a fresh cache", case.steps()[-1])
+    elif case.property in ("rope_write", "page_copy", "merge_states"):
+        yield change("rope_style", "in the neox style", rope_style="neox")
+        yield change("rotary_size", "when every channel rotates", rotary_size=None)
+    elif case.property not in _PLAIN:
         yield change(case.property, "in a single step", property=PLAIN_PROPERTY[case.inputs])
     for hazard in case.hazards:
         yield change(
@@ -59,6 +72,19 @@ def _removals(case: Case, simplest: Simplest) -> Iterator[Trait]:
     yield change("softcap", "with the softcap off", softcap=None)
     yield change("alibi", "with ALiBi off", alibi=False)
     yield change("sinks", "with sinks off", sinks=False)
+    yield change("layout", "in the first layout", layout=None)
+    yield change("csr_table", "with a 2-D block table", csr=False)
+    yield change(f"per_{case.scaling}_scales", "with one scale for a cache", scaling="tensor")
+    yield change("fp8_query", "with a 16-bit query", fp8_query=False)
+    yield change("fp8_output", "with an unquantised output", fp8_output=False)
+    yield change("tree_mask", "without the tree mask", tree=False)
+    yield change("chunked_local", "without the chunk", chunk=None)
+    yield change("prefix_ranges", "without prefix ranges", prefix_ranges=False)
+    yield change("kv_sharing", "with a cache of its own", shares_cache=False)
+    yield change("mla", "with V apart from K", latent=False)
+    if case.value_size is not None:
+        plain = {"latent": False, "value_size": None, "head_size": simplest["head_size"][0]}
+        yield change("uneven_heads", "with K and V of one size", **plain)
     if "decoder" in simplest["attn_type"]:
         seqs = tuple((min(q, n) if n else q, n) for q, n in case.seqs)
         decoder = {"attn_type": "decoder", "cached": False, "seqs": seqs}
@@ -68,7 +94,7 @@ def _removals(case: Case, simplest: Simplest) -> Iterator[Trait]:
         yield change("non-causal", "when causal", **decoder, causal=True)
     yield change("cached", "on the first cross-attention step", cached=False)
     if "auto" in simplest["kv_dtype"]:
-        yield change("fp8", "with an unquantised cache", kv_dtype="auto", k_scale=1.0, v_scale=1.0)
+        yield change("fp8", "with an unquantised cache", **_UNQUANTIZED)
     yield change("k_scale", "with k_scale=1", k_scale=1.0)
     yield change("v_scale", "with v_scale=1", v_scale=1.0)
     yield change("scale", "with the default scale", scale=None)
@@ -89,6 +115,7 @@ def _removals(case: Case, simplest: Simplest) -> Iterator[Trait]:
         )
     yield change("kv_heads", "with one KV head", kv_heads=1)
     for field in ("gqa_ratio", "head_size", "page_size", "dtype"):
-        yield change(field, f"with {field}={simplest[field][0]}", **{field: simplest[field][0]})
+        if field != "head_size" or case.value_size is None:
+            yield change(field, f"with {field}={simplest[field][0]}", **{field: simplest[field][0]})
     if case.inputs != INPUTS[0]:
         yield Trait("inputs", "on plainer inputs", with_inputs(case, INPUTS[0]))

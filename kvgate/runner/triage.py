@@ -10,7 +10,7 @@ from kvgate.core.case import Case
 from kvgate.core.errors import CannotRun
 from kvgate.core.hazards import HAZARDS
 from kvgate.core.verdict import SYMPTOMS, Failure, Verdict
-from kvgate.core.vocabulary import EXTREME_INPUTS
+from kvgate.core.vocabulary import EXTRAS, EXTREME_INPUTS
 from kvgate.runner import protocol, traits
 from kvgate.runner.pool import Lost, Pool
 from kvgate.runner.result import Finding
@@ -21,9 +21,18 @@ _SECONDS = 30.0  # for shrinking one failure
 _ALL_SECONDS = 90.0
 _HANG_TIMEOUT = 1.5  # while shrinking a hang; the result is confirmed at the full timeout
 _RECHECKS = 24
-_FEATURES = ("window", "softcap", "alibi", "sinks", "non-causal", "fp8")
+_FEATURES = ("window", "softcap", "alibi", "sinks", "non-causal", "fp8", *EXTRAS)
 # Causes too general to show that two failures are the same.
-_GENERAL = (None, "dropped-key", "masked-key", "foreign-slot", "wrong-slot", "precision", *SYMPTOMS)
+_GENERAL = (
+    None,
+    "dropped-key",
+    "masked-key",
+    "foreign-slot",
+    "wrong-slot",
+    "precision",
+    *SYMPTOMS,
+    *EXTRAS,
+)
 
 Failing = tuple[Case, Failure]
 
@@ -210,7 +219,10 @@ def _witnesses(cases: list[Case]) -> list[Case]:
     cheap = [
         case
         for case in dict.fromkeys(cases)
-        if case.tokens <= 48 and case.keys <= 2000 and case.inputs not in EXTREME_INPUTS
+        if not case.script
+        and case.tokens <= 48
+        and case.keys <= 2000
+        and case.inputs not in EXTREME_INPUTS
         if all(HAZARDS[name].kind != "addresses" for name in case.hazards)
     ]
     return cheap[:: 1 + len(cheap) // 6]

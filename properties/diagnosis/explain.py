@@ -6,7 +6,7 @@ from contextlib import suppress
 from kvgate.core.case import Case
 from kvgate.core.hazards import HAZARDS
 from kvgate.core.verdict import SYMPTOMS, Diagnosis, Failure
-from kvgate.core.vocabulary import EXTREME_INPUTS
+from kvgate.core.vocabulary import EXTRAS, EXTREME_INPUTS
 from kvgate.properties.attention import judge_step
 from kvgate.properties.diagnosis import mistakes
 from kvgate.properties.diagnosis.tokens import name_token
@@ -24,6 +24,9 @@ _EVIDENT = (
     "unwritten-output",
     "bad-return",
     "raised",
+    "wrong-copy",
+    "wrong-rotation",
+    "wrong-merge",
 )
 _IMPRECISE = Diagnosis(
     "precision", ("the error is small: something is rounded more coarsely than declared",)
@@ -34,26 +37,31 @@ def explain(
     subject: Subject, case: Case, failure: Failure, witnesses: list[Case], needs: list[str]
 ) -> Diagnosis:
     """`witnesses` are larger cases that fail alike; the case passes without any of `needs`."""
-    symptom, mistake, token = SYMPTOMS[failure.code], Diagnosis(), Diagnosis()
-    circumstance = _circumstance(case, failure, needs)
+    circumstance, symptom = _circumstance(case, failure, needs), SYMPTOMS[failure.code]
     # A failure that needs a hazard or extreme numbers is no mistake in the formula.
     decisive = circumstance.cause in {*HAZARDS, *EXTREME_INPUTS, "empty-row"} - {"shuffled_pages"}
+    parts: list[Diagnosis] = []
+    single = case.property not in ("life_cycle", "rope_write")
     with suppress(Stopped, Inconclusive), room_for(case, subject.device):
-        if failure.code == "wrong-write" or symptom in ("output", "lse"):
+        if single and (failure.code == "wrong-write" or symptom in ("output", "lse")):
             others = [] if decisive else [*_grown(subject, case), *witnesses]
             failing, passing = _evidence(subject, [case, *others], failure)
-            if failing and not (decisive and failure.code != "wrong-write"):
-                mistake = _best(_suspects(failure, failing), failing, passing)
+            if failing and (failure.code == "wrong-write" or not decisive):
+                parts.append(_best(_suspects(failure, failing), failing, passing))
             if failing and symptom == "output":
                 if failure.row and not failure.statistical and case.inputs not in EXTREME_INPUTS:
-                    token = name_token(subject, case, failure.row)
-                if not (token.cause or circumstance.cause) and all(map(_close, failing)):
+                    parts.append(name_token(subject, case, failure.row))
+                if circumstance.cause is None and all(map(_close, failing)):
                     circumstance = _IMPRECISE
 
-    order = (circumstance,) if decisive else (mistake, token, circumstance)
-    cause = next((part.cause for part in order if part.cause), None)
-    unneeded = circumstance is _IMPRECISE and mistake.cause is not None
-    return Diagnosis(cause, token.lines + mistake.lines + (() if unneeded else circumstance.lines))
+    found = next((part.cause for part in parts if part.cause), None)
+    lines = tuple(line for part in reversed(parts) for line in part.lines)
+    if found and circumstance is _IMPRECISE:
+        return Diagnosis(found, lines)
+    cause = circumstance.cause if decisive else found or circumstance.cause
+    # Failing all else, an opt-in feature without which the case passes says where to look.
+    cause = cause or next((name for name in EXTRAS if name in needs), None)
+    return Diagnosis(cause, lines + circumstance.lines)
 
 
 def _grown(subject: Subject, case: Case) -> list[Case]:
@@ -76,7 +84,7 @@ def _evidence(
     writes = failure.code == "wrong-write"
     failing: list[Step] = []
     passing: list[Step] = []
-    for case in cases:
+    for case in (case for case in cases if not case.script):
         step = Step(subject, case)
         try:
             found = step.run(attend=False).failures if writes else judge_step(step.run()).failures
@@ -85,7 +93,7 @@ def _evidence(
         # With one key, a wrong score shows only in the LSE.
         if any(own.code == failure.code if writes else own.row for own in found):
             failing.append(step)
-        elif not writes and not found and hasattr(step, "output"):
+        elif not writes and not found and step.attended:
             passing.append(step)
         if not failing:
             return [], []
@@ -133,6 +141,8 @@ def _circumstance(case: Case, failure: Failure, needs: list[str]) -> Diagnosis:
     has_minus_one = {"padding", "skipped_slots", "empty rows"} & {*needs} or not case.keys
     if failure.code == "stray-write" and has_minus_one and "short_slot_mapping" not in needs:
         return because("negative-slot", "a row whose slot is -1 must write nothing")
+    if failure.code == "stray-write" and case.shares_cache:
+        return because("shared-cache", "a layer that shares another's cache must write nothing")
     hazards = [name for name in HAZARDS if name in needs]
     if hazards:
         name = max(hazards, key=lambda name: name != "shuffled_pages")
@@ -146,7 +156,11 @@ def _circumstance(case: Case, failure: Failure, needs: list[str]) -> Diagnosis:
         return Diagnosis(failure.code)
     if case.inputs in EXTREME_INPUTS and "inputs" in needs:
         return because(case.inputs, f"it happens only with {EXTREME_INPUTS[case.inputs]}")
-    if case.property == "reuse":
+    if case.property == "rope_write":
+        return because("rope_write", "the cache must hold the key as it is after the rotation")
+    if case.property == "fused_step":
+        return because("fused-step", "it happens only in the fused call")
+    if case.property in ("reuse", "life_cycle"):
         return because(
             "stale-state", "it happens only after another step has used the same buffers"
         )

@@ -31,14 +31,15 @@ def _output(cause: str, says: str, make: Callable[[Step, Sequence], bounds.Expec
         return (
             step.lse is None
             or bool(lost.any())
-            or not judge_lse(step.case, step.lse, expected).failures
+            or not judge_lse(step.case, step.lse, expected.lse, expected.lse_limit).failures
         )
 
     return Mistake(cause, says, reproduces)
 
 
 def _expect(step: Step, sequence: Sequence, **options: Any) -> bounds.Expected:
-    return bounds.expect(*sequence, replace(step.inputs.options, **options), step.roundoff)
+    changed = replace(sequence.under(step.inputs.options), **options)
+    return bounds.expect(*sequence[:3], changed, step.roundoff)
 
 
 def _option(cause: str, says: str, **options: Any) -> Mistake:
@@ -61,7 +62,7 @@ def _mask(
     """Each row reaches `back` and `ahead` further than it should."""
 
     def make(step: Step, sequence: Sequence) -> bounds.Expected:
-        (query, key, value), case = sequence, step.case
+        (query, key, value, *_), case = sequence, step.case
         reach = (case.window or math.inf) - 1
         options, rows = replace(step.inputs.options, causal=False, window=None), []
         for index in range(len(query)):
@@ -89,8 +90,8 @@ def _scaled(
     """K and V come out multiplied by these functions of the two cache scales."""
 
     def make(step: Step, sequence: Sequence) -> bounds.Expected:
-        k, v = factors(step.case.k_scale, step.case.v_scale) if step.case.fp8 else (1, 1)
-        return _expect(step, Sequence(sequence.query, sequence.key * k, sequence.value * v))
+        k, v = factors(step.case.k_scale, step.case.value_scale) if step.case.quantized else (1, 1)
+        return _expect(step, sequence._replace(key=sequence.key * k, value=sequence.value * v))
 
     return _output(cause, says, make)
 
@@ -99,7 +100,7 @@ def _heads(says: str, kv_head: Callable[[Tensor, int], Tensor]) -> Mistake:
     def make(step: Step, sequence: Sequence) -> bounds.Expected:
         read = kv_head(torch.arange(step.case.heads), step.case.kv_heads)
         return _expect(
-            step, Sequence(sequence.query, sequence.key[:, read], sequence.value[:, read])
+            step, sequence._replace(key=sequence.key[:, read], value=sequence.value[:, read])
         )
 
     return _output("wrong-kv-head", says, make)
@@ -115,6 +116,21 @@ def _channels(says: str, used: Callable[[int], int]) -> Mistake:
         return _expect(step, sequence._replace(key=sequence.key * kept))
 
     return _output("channels-dropped", says, make)
+
+
+def _first_heads_scale(step: Step, sequence: Sequence) -> bounds.Expected:
+    k, v = (torch.as_tensor(step.fixture.codecs[part].fixed) for part in ("key", "value"))
+    key, value = sequence.key * k.flatten()[0] / k, sequence.value * v.flatten()[0] / v
+    return _expect(step, sequence._replace(key=key, value=value))
+
+
+def _chunk_as_window(step: Step, sequence: Sequence) -> bounds.Expected:
+    return _expect(step, sequence, chunk=None, window=step.case.chunk or step.case.window)
+
+
+def _ranges_inclusive(step: Step, sequence: Sequence) -> bounds.Expected:
+    ranges = sequence.ranges
+    return _expect(step, sequence, ranges=ranges if ranges is None else ranges + torch.arange(2))
 
 
 def _by_kv_head(step: Step, x: Tensor) -> Tensor:
@@ -137,6 +153,12 @@ OUTPUT_MISTAKES = (
     _mask("causal-off-by-one", "each query also sees the key after it", ahead=1),
     _mask("causal-off-by-one", "each query misses its own key", ahead=-1),
     _option("causal-forced", "a causal mask is applied to non-causal attention", causal=True),
+    _option("mask-ignored", "the tree mask is ignored", tree=None),
+    _option("mask-ignored", "the chunk is ignored", chunk=None),
+    _option("mask-ignored", "the prefix ranges are ignored", ranges=None),
+    _output("chunk-as-window", "the chunk slides, as a window does", _chunk_as_window),
+    _output("range-off-by-one", "a prefix range includes its end", _ranges_inclusive),
+    _output("wrong-head", "every head takes the first head's cache scale", _first_heads_scale),
     _option("softcap-ignored", "the softcap is ignored", softcap=None),
     _option("alibi-ignored", "ALiBi is ignored", alibi_slopes=None),
     _option("sinks-ignored", "the sinks are ignored", sinks=None),
@@ -174,6 +196,12 @@ OUTPUT_MISTAKES = (
     _scaled("fp8-format", "e4m3fn codes are read as e4m3fnuz", lambda k, v: (0.5, 0.5)),
     _option("scale-ignored", "the softmax scale is not applied", scale=1.0),
     _softmax_scale(
+        "q-scale-ignored",
+        "q_scale is not applied",
+        lambda s: s.case.softmax_scale / s.inputs.q_scale,
+    ),
+    _channels("q.k stops at 512 channels, before the rotary ones", lambda size: 512),
+    _softmax_scale(
         "scale-ignored", "the scale is always head_size^-0.5", lambda s: s.case.head_size**-0.5
     ),
     _softmax_scale(
@@ -208,7 +236,8 @@ def fitted(steps: list[Step]) -> Iterator[Mistake]:
 def _lse(cause: str, says: str, undo: Callable[[Step, Tensor], Tensor]) -> Mistake:
     def reproduces(step: Step) -> bool:
         assert step.lse is not None
-        return not judge_lse(step.case, undo(step, step.lse), step.expected).failures
+        truth = step.expected.lse, step.expected.lse_limit
+        return not judge_lse(step.case, undo(step, step.lse), *truth).failures
 
     return Mistake(cause, says, reproduces)
 

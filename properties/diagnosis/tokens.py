@@ -15,6 +15,7 @@ from kvgate.properties.judges import name_row
 from kvgate.properties.step import Step
 from kvgate.properties.subject import Subject
 from kvgate.reference.attention import attend
+from kvgate.reference.layouts import Part
 
 _EXHAUSTIVE_RUNS = 8
 _FAINT = 1e-4  # of the heaviest key: a lighter one may underflow in a sound kernel
@@ -35,31 +36,34 @@ class _Scales:
         else:
             self.slots = [np.arange(first[seq], first[seq + 1]) for seq in range(len(case.seqs))]
             self.every = np.arange(case.tokens + case.padding)
-        query, key, value = step.stored[row.seq]
+        query, key, value, *_ = sequence = step.stored[row.seq]
         pos = torch.tensor([len(key) - len(query) + row.query])
-        truth = attend(query[row.query : row.query + 1], key, value, pos, step.inputs.options)
+        options = sequence.under(step.inputs.options)
+        truth = attend(query[row.query : row.query + 1], key, value, pos, options)
         self.visible = np.flatnonzero(truth.logits[0, row.head].isfinite().numpy())
         self.weights = (truth.logits[0, row.head] - truth.lse[0, row.head]).exp().numpy()
 
     def weigh(self, groups: list[np.ndarray], signs: list[np.ndarray] | None = None) -> np.ndarray:
         case, fixture = self.case, self.step.fixture
-        unit = storable(1, case.v_scale)
-        values = torch.zeros(len(self.every), case.kv_heads, case.head_size)
+        unit = storable(1, case.value_scale)
+        values = torch.zeros(len(self.every), case.kv_heads, case.value_channels)
         for channel, group in enumerate(groups):
             sign = torch.from_numpy(signs[channel]).float()[:, None] if signs else 1
             values[np.searchsorted(self.every, group), :, channel] = unit * sign
-        values = values.to(fixture.new["value"].dtype)
+        part: Part = "key" if case.latent else "value"
+        values = values.to(fixture.new[part].dtype)
+        if case.latent:
+            values = torch.nn.functional.pad(values, (0, case.head_size - case.value_channels))
         if case.paged:
-            every = torch.from_numpy(self.every).to(fixture.device)
-            fixture.caches["value"].write(every, values.to(fixture.device))
-            rows = self.step.live_rows
-            fixture.new["value"][rows] = values[
+            fixture.store(part, self.every, values)
+            rows = self.step.writes.rows
+            fixture.new[part][rows] = values[
                 np.searchsorted(self.every, fixture.slot_mapping[rows])
             ]
         else:
-            fixture.new["value"] = values
+            fixture.new[part] = values
         if not case.cached:
-            fixture.tensors["value"].copy_(fixture.new["value"])
+            fixture.tensors[part].copy_(fixture.new[part])
         token = sum(queries for queries, _ in case.seqs[: self.row.seq]) + self.row.query
         return self.step.run().output[token, self.row.head, : len(groups)].numpy() / unit
 
@@ -73,8 +77,8 @@ def _intruder(scales: _Scales) -> tuple[str, str] | None:
     case, seq = scales.case, scales.row.seq
     suspects = np.setdiff1d(scales.every, scales.slots[seq][scales.visible])
     while len(suspects):
-        groups = np.array_split(suspects, min(len(suspects), max(2, case.head_size)))
-        weights = scales.weigh(groups[: case.head_size])
+        groups = np.array_split(suspects, min(len(suspects), max(2, case.value_channels)))
+        weights = scales.weigh(groups[: case.value_channels])
         if not (np.isfinite(weights).all() and (weights > 0).any()):
             return None
         suspects = groups[int((weights > 0).argmax())]
@@ -102,7 +106,7 @@ def _intruder(scales: _Scales) -> tuple[str, str] | None:
 
 def _misweighed(scales: _Scales) -> tuple[str, str] | None:
     """A key that the row must read once, and did not."""
-    size, slots, weights = scales.case.head_size, scales.slots[scales.row.seq], scales.weights
+    size, slots, weights = scales.case.value_channels, scales.slots[scales.row.seq], scales.weights
     keys = scales.visible[weights[scales.visible] > _FAINT * weights.max(initial=0)]
     while len(keys) > _EXHAUSTIVE_RUNS * size > _EXHAUSTIVE_RUNS:
         groups = np.array_split(keys, size)
@@ -143,7 +147,10 @@ def _misweighed(scales: _Scales) -> tuple[str, str] | None:
 def name_token(subject: Subject, case: Case, row: Row) -> Diagnosis:
     # NaN would drown the measurement.
     case = case.but(hazards=tuple(name for name in case.hazards if HAZARDS[name].kind != "nan"))
-    scales = _Scales(subject, case, row)
+    if case.fp8_output:  # too coarse to weigh with
+        return Diagnosis()
+    # A latent cache's values are keys too, and only the census has a query that ignores them.
+    scales = _Scales(subject, case.but(inputs="census") if case.latent else case, row)
     found = [finding for finding in (_misweighed(scales), _intruder(scales)) if finding]
     lines = tuple(f"{name_row(case, row)} {words}" for _, words in found)
     return Diagnosis("wrong-slot" if len(found) == 2 else found[0][0] if found else None, lines)

@@ -5,24 +5,26 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from kvgate.properties.codec import exact_codes
 from kvgate.properties.diagnosis.mistakes import Mistake
-from kvgate.properties.fixture import PARTS
-from kvgate.properties.step import Step, exact_codes
+from kvgate.properties.step import Step
 from kvgate.reference import fp8
 from kvgate.reference.cache import bits
 
 # Given the stored codes, the rows, their scale and the other part's: which codes it explains.
-_Explains = Callable[[Tensor, Tensor, float, float], Tensor]
+_Scale = Tensor | float
+_Explains = Callable[[Tensor, Tensor, _Scale, _Scale], Tensor]
 
 
 def _mistake(cause: str, says: str, explains: _Explains) -> Mistake:
     def reproduces(step: Step) -> bool:
         fixture, wrong = step.fixture, False
-        for part, other in (PARTS, PARTS[::-1]):
-            got, rows = step.written[part], fixture.new[part][step.live_rows]
-            if not exact_codes(got, rows, fixture.scales[part]).all():
+        for part, (got, scales) in step.writes.written.items():
+            rows = fixture.new[part][step.writes.rows]
+            other = fixture.codecs["key" if part == "value" else "value"].fixed
+            if not exact_codes(got, rows, scales).all():
                 wrong = True
-                if not explains(got, rows, fixture.scales[part], fixture.scales[other]).all():
+                if not explains(got, rows, scales, other).all():
                     return False
         return wrong
 
@@ -32,30 +34,40 @@ def _mistake(cause: str, says: str, explains: _Explains) -> Mistake:
 def _except(where: Callable[[Tensor, Tensor, Tensor], Tensor]) -> _Explains:
     """Right, except `where`, given the stored value, the exact one and the rounded one."""
 
-    def explains(got: Tensor, rows: Tensor, scale: float, _: float) -> Tensor:
+    def explains(got: Tensor, rows: Tensor, scale: _Scale, _: _Scale) -> Tensor:
         rounded = fp8.quantize(rows, got.dtype, scale)
-        adjacent = (bits(got).int() - bits(rounded).int()).abs() == 1
+        adjacent = (bits(got) - bits(rounded) == 1) | (bits(rounded) - bits(got) == 1)
         return exact_codes(got, rows, scale) | where(got, rows.double() / scale, adjacent)
 
     return explains
 
 
-def _other_format(got: Tensor, rows: Tensor, scale: float, _: float) -> Tensor:
+def _other_format(got: Tensor, rows: Tensor, scale: _Scale, _: _Scale) -> Tensor:
     formats = [dtype for dtype in fp8.FORMATS if dtype.itemsize == got.element_size()]
     matches = (exact_codes(got.view(dtype), rows, scale).all() for dtype in formats)
     return torch.tensor(any(matches))
 
 
 def _unwritten(step: Step) -> bool:
-    for part in PARTS:
-        got, rows = step.written[part], step.fixture.new[part][step.live_rows]
-        untouched = bits(got) == bits(step.previous[part].cpu())
-        if not (untouched | exact_codes(got, rows, step.fixture.scales[part])).all():
+    for part, (got, _) in step.writes.written.items():
+        rows = step.fixture.new[part][step.writes.rows]
+        untouched = bits(got) == bits(step.writes.previous[part].codes)
+        if not (untouched | exact_codes(got, rows, step.writes.held[part].scales)).all():
             return False
     return True
 
 
+def _wrong_scales(step: Step) -> bool:
+    written, held = step.writes.written, step.writes.held
+    return step.case.scaling == "token_head" and any(
+        written[part].scales is not held[part].scales for part in written
+    )
+
+
 WRITE_MISTAKES = (
+    Mistake(
+        "token-scale", "a token's scale is not its largest size over the format's", _wrong_scales
+    ),
     Mistake("unwritten-slot", "the write never reaches some of its slots", _unwritten),
     _mistake(
         "kv-scale-ignored",
@@ -76,12 +88,16 @@ WRITE_MISTAKES = (
     _mistake(
         "fp8-saturation",
         "values beyond the format's range are not clamped to its largest",
-        _except(lambda got, x, _: x.abs() > torch.finfo(got.dtype).max),
+        _except(lambda got, x, _: x.abs() > fp8.largest(got.dtype)),
     ),
     _mistake(
         "fp8-underflow",
         "subnormals, or values that round to zero, are stored wrongly",
-        _except(lambda got, x, _: x.abs() < torch.finfo(got.dtype).tiny),
+        _except(
+            lambda got, x, _: (
+                x.abs() < (torch.finfo(got.dtype).tiny if got.is_floating_point() else 0)
+            )
+        ),
     ),
     _mistake(
         "rounding",

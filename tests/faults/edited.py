@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import kvgate
+from kvgate.core.vocabulary import OPERATIONS
 
 PACKAGE = Path(kvgate.__file__).parent
 KERNELS = PACKAGE / "kernels"
@@ -49,9 +50,5 @@ class Edited(kvgate.Backend):
         sys.meta_path.insert(0, copy)
         self.backend = importlib.import_module(f"{copy.name}.adapter").Triton()
         self.capabilities = self.backend.capabilities
-
-    def update_cache(self, batch):
-        self.backend.update_cache(batch)
-
-    def forward(self, batch):
-        return self.backend.forward(batch)
+        for method in ("update_cache", "forward", *OPERATIONS.values()):
+            setattr(self, method, getattr(self.backend, method))

@@ -14,8 +14,8 @@ plant(
     "TritonPageIdNotWidened",
     "index-overflow",
     OVERFLOW,
-    "flash.py",
-    ("page.to(tl.uint32).to(tl.int64) * pages.page", "(page * pages.page).to(tl.int64)"),
+    "tiles.py",
+    ("page.to(tl.uint32).to(tl.int64) * cache.page", "(page * cache.page).to(tl.int64)"),
 )
 plant(
     "TritonWriteOffsetNarrowed",
@@ -28,14 +28,14 @@ plant(
     "TritonLoadsWholeTiles",
     "unused-slot-leak",
     ("nan_tail", "nan_expired", "nan_padding", "nan_foreign", "out-of-bounds"),
-    "flash.py",
+    "tiles.py",
     ("tl.load(pointers, mask=present[:, None], other=0.0)", "tl.load(pointers)"),
 )
 plant(
     "TritonPrefetchLeavesTheTable",
     "block-table",
     ("tight_table", "out-of-bounds"),
-    "flash.py",
+    "tiles.py",
     ("tl.minimum(_runs(start, SPEC), key_end - 1)", "_runs(start, SPEC)"),
 )
 plant(
@@ -43,14 +43,14 @@ plant(
     "window",
     ("masked-key",),
     "flash.py",
-    ("last_pos - back", "first_pos - back"),
+    ("tl.maximum(key_start, seen_from)", "tl.maximum(key_start, lowest)"),
 )
 plant(
     "TritonDiagonalTileUnmasked",
     "mask",
     ("masked-key", "causal-off-by-one"),
     "flash.py",
-    ("tl.minimum(seen_to, first_pos + 1)", "tl.minimum(seen_to, first_pos + 2)"),
+    ("seen_to + 1", "seen_to + 2"),
 )
 plant(
     "TritonTopLeftMask",
@@ -64,21 +64,24 @@ plant(
     "page-geometry",
     ("wrong-slot", "dropped-key", "shuffled_pages"),
     "attention.py",
-    ("math.gcd(key_cache.shape[1], tiling.keys)", "min(key_cache.shape[1], tiling.keys)"),
+    ("math.gcd(keys.page_size, tiling.keys)", "min(keys.page_size, tiling.keys)"),
 )
 plant(
     "TritonHeadPaddingStored",
     "head-geometry",
     ("race", "out-of-bounds"),
     "merge.py",
-    ("live[:, None] & (channel < SPEC.head_size)", "live[:, None]"),
+    ("live[:, None] & (channel < SPEC.value_size)", "live[:, None]"),
 )
 plant(
     "TritonKeyScaleDropped",
     "fp8-scale",
     ("kv-scale-ignored",),
     "flash.py",
-    ("gain *= tl.load(scoring.k_scale)", "pass"),
+    (
+        "scaled(tl.full([SPEC.rows], 1.0, tl.float32) * scoring.scale, scoring.k_scale, kv_head)",
+        "tl.full([SPEC.rows], 1.0, tl.float32) * scoring.scale",
+    ),
 )
 plant(
     "TritonFnuzNegativeZero",
@@ -92,7 +95,7 @@ plant(
     "padding-slot",
     ("negative-slot", "out-of-bounds"),
     "cache_write.py",
-    ("exists & (slot >= 0)", "exists"),
+    ("k, slot, head, slot >= 0", "k, slot, head, exists"),
 )
 plant(
     "TritonEmptyRowDividesByZero",
@@ -112,7 +115,7 @@ plant(
     "TritonFiniteMinusInfinity",
     "extreme-logits",
     ("lowest_scores",),
-    "flash.py",
+    "masks.py",
     ('tl.where(visible, logits, float("-inf"))', "tl.where(visible, logits, -1e6)"),
 )
 # Each program clears one row too many. Run in order, the next program puts that row right.

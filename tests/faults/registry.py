@@ -1,5 +1,6 @@
 """The list of planted faults: what kind each is, and what a right diagnosis may call it."""
 
+import importlib
 from typing import NamedTuple
 
 
@@ -21,6 +22,7 @@ def fault(kind, *causes):
 
 
 def every_fault():
-    from tests.faults import in_memory, in_numerics, in_triton, in_visibility, in_writes  # noqa: F401
+    for part in ("visibility", "memory", "numerics", "writes", "triton", "extras"):
+        importlib.import_module(f"tests.faults.in_{part}")
 
     return FAULTS

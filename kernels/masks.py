@@ -1,0 +1,49 @@
+"""Which keys a row may read. But for a tree, they are always one range."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+
+class Mask(NamedTuple):
+    """What is None is off."""
+
+    back: Any  # a window reaches this far from the query
+    chunk: Any
+    ranges: Any  # int32 [seqs, SPEC.ranges, 2]
+    tree: Any  # bool [tokens, columns]
+    tree_stride: Any
+
+
+@triton.jit
+def reach(pos, seq, mask, SPEC: tl.constexpr):
+    """The first and the last key that a query at `pos` sees. Both grow with `pos`."""
+    first, last = pos - mask.back, pos
+    if not SPEC.causal:
+        last += mask.back
+    if mask.chunk is not None:
+        first = pos - pos % mask.chunk
+    if mask.ranges is not None:
+        for index in tl.static_range(tl.constexpr(SPEC.ranges)):
+            bounds = mask.ranges + (seq * SPEC.ranges + index) * 2
+            start, end = tl.load(bounds), tl.load(bounds + 1)
+            inside = (start <= pos) & (pos < end)
+            first = tl.where(inside, tl.minimum(first, start), first)
+            last = tl.where(inside, end - 1, last)
+    return first, last
+
+
+@triton.jit
+def masked(logits, key, present, rows, mask, SPEC: tl.constexpr):
+    first, last, token, live, context = rows
+    visible = present[None, :]
+    if SPEC.causal or SPEC.windowed:
+        visible = visible & (key[None, :] <= last[:, None])
+    if SPEC.windowed:
+        visible = visible & (key[None, :] >= first[:, None])
+    if mask.tree is not None:
+        new = (key - context)[None, :]
+        row = mask.tree + token.to(tl.int64)[:, None] * mask.tree_stride
+        visible = visible & tl.load(row + new, mask=visible & live[:, None] & (new >= 0), other=1)
+    return tl.where(visible, logits, float("-inf"))

@@ -1,0 +1,101 @@
+"""What `paged_attention` refuses, so that no argument is ever ignored or misread."""
+
+import torch
+from torch import Tensor
+
+from kvgate.kernels.addressing import Csr, Geometry, geometry_of, require_vector, rows_of
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_FP8 = torch.float8_e4m3fn
+
+
+def geometry(cache: Tensor, layout: str, paged: bool, is_value: bool = False) -> Geometry:
+    if paged:
+        return geometry_of(cache, layout, is_value)
+    rows_of("value" if is_value else "key", cache)
+    return Geometry(cache.shape[0], 0, *cache.shape[1:])
+
+
+def caches(
+    query: Tensor, key: Tensor, value: Tensor, layout: str, paged: bool
+) -> tuple[Geometry, Geometry]:
+    keys, values = geometry(key, layout, paged), geometry(value, layout, paged, True)
+    quantized = key.element_size() == 1 and key.dtype != torch.uint8
+    if not (query.dtype in _DTYPES and quantized) and (
+        query.dtype not in (*_DTYPES, _FP8) or key.dtype != query.dtype
+    ):
+        raise ValueError(
+            f"a {query.dtype} query with {key.dtype} keys: the query must be fp16, bf16 or fp32, "
+            "and the keys the same, fp8 or int8; or both must be e4m3fn"
+        )
+    if keys[:3] != values[:3] or value.dtype != key.dtype or keys.head_size != query.shape[-1]:
+        raise ValueError(
+            f"query {list(query.shape)}, {key.dtype} keys {list(key.shape)} "
+            f"and {value.dtype} values {list(value.shape)} do not match"
+        )
+    return keys, values
+
+
+def results(
+    query: Tensor,
+    values: Geometry,
+    output: Tensor,
+    lse: Tensor | None,
+    q_scale: Tensor | None,
+    output_scale: Tensor | None,
+) -> None:
+    shape = *query.shape[:2], values.head_size
+    if output.shape != shape:
+        raise ValueError(f"output must be {list(shape)}, not {list(output.shape)}")
+    if lse is not None and (lse.shape != shape[:2] or not lse.is_contiguous()):
+        raise ValueError(f"lse must be a dense {list(shape[:2])}, not {list(lse.shape)}")
+    for name, x, scale in (("q_scale", query, q_scale), ("output_scale", output, output_scale)):
+        require_vector(name, scale, 1)
+        if (x.dtype not in _DTYPES) != (scale is not None):
+            raise ValueError(f"{name} goes with an fp8 tensor, and that is {x.dtype}")
+
+
+def table(block_table: Tensor | Csr | None, seq_lens: Tensor | None) -> None:
+    if isinstance(block_table, Csr):
+        require_vector("indices", block_table.indices, len(block_table.indices))
+    elif block_table is None or seq_lens is None:
+        if block_table is not seq_lens:
+            raise ValueError("give both block_table and seq_lens, or neither for encoder attention")
+    elif block_table.ndim != 2 or len(block_table) < len(seq_lens):
+        raise ValueError(f"block_table {list(block_table.shape)} needs {len(seq_lens)} rows")
+    elif block_table.shape[1] > 1 and block_table.stride(1) != 1:
+        raise ValueError("the rows of block_table must be dense")
+
+
+def scoring(
+    heads: int, scale: float, softcap: float | None, slopes: Tensor | None, sinks: Tensor | None
+) -> None:
+    if scale <= 0 or (softcap is not None and softcap <= 0):
+        raise ValueError(f"scale and softcap must be positive, not {scale} and {softcap}")
+    require_vector("alibi_slopes", slopes, heads)
+    require_vector("sinks", sinks, heads)
+
+
+def masks(
+    causal: bool,
+    window: int | None,
+    chunk: int | None,
+    tree: Tensor | None,
+    ranges: Tensor | None,
+    query: Tensor,
+    query_start_loc: Tensor,
+) -> None:
+    if sum(x is not None for x in (chunk, tree, ranges)) > causal:
+        raise ValueError("give at most one of chunk, tree_mask and prefix_ranges, with causal=True")
+    if window is not None and (chunk is not None or tree is not None):
+        raise ValueError("a window does not combine with chunk or tree_mask")
+    if tree is not None and not (
+        tree.dtype == torch.bool
+        and tree.ndim == 2
+        and len(tree) >= len(query)
+        and tree[:1].is_contiguous()
+    ):
+        raise ValueError(f"tree_mask must be bool [{len(query)}, queries], with dense rows")
+    seqs = len(query_start_loc) - 1
+    if ranges is not None and not (ranges.shape[::2] == (seqs, 2) and ranges.is_contiguous()):
+        raise ValueError(f"prefix_ranges must be a dense [{seqs}, n, 2], not {list(ranges.shape)}")

@@ -1,0 +1,38 @@
+"""The targets that have a name: the built-in ones, and those of installed packages.
+
+A package adds one with an entry point in the group `kvgate.targets`.
+"""
+
+from functools import cache
+from importlib.metadata import entry_points
+from typing import NamedTuple
+
+
+class Named(NamedTuple):
+    spec: str  # MODULE:NAME
+    package: str | None = None  # the peer's, whose folder the class is given
+
+
+_BUILT_IN = {
+    "triton": Named("kvgate.adapters.own_triton:Triton"),
+    "vllm-triton": Named("kvgate.adapters.vllm_triton:VllmTriton", "vllm"),
+    "vllm-mla": Named("kvgate.adapters.vllm_decode:VllmMla", "vllm"),
+    "fa3": Named("kvgate.adapters.fa3:FlashAttention3", "vllm"),
+    "reference": Named("kvgate.adapters.oracle:Reference"),
+}
+
+
+@cache
+def names() -> dict[str, Named]:
+    added = {point.name: Named(point.value) for point in entry_points(group="kvgate.targets")}
+    return _BUILT_IN | {name: named for name, named in added.items() if name not in _BUILT_IN}
+
+
+def takes_source(target: str) -> bool:
+    """Any other target gets its `--source` at the front of its import path."""
+    return target not in _BUILT_IN or _BUILT_IN[target].package is not None
+
+
+def source_for(target: str, source: str | None) -> str | None:
+    """For commands that give one `--source` to several targets."""
+    return source if takes_source(target) else None

@@ -1,0 +1,47 @@
+"""The target `vllm-mla`: vLLM's Triton decode kernel, as its TRITON_MLA backend calls it."""
+
+import torch
+from torch import Tensor
+
+from kvgate import Backend, Batch, Capabilities
+from kvgate.adapters import vllm_source
+
+_KEYS_PER_SPLIT, _MOST_SPLITS = 512, 264
+
+
+class VllmMla(Backend):
+    # The backend writes the cache with a CUDA kernel, so here the oracle does.
+    capabilities = Capabilities(
+        kv_dtypes={"auto", "float8_e4m3fn"},
+        page_sizes=lambda size: size % 16 == 0,
+        max_query_len=1,
+        requires={"mla"},
+        latent_sizes=[(576, 512), (288, 256)],
+        features={"window", "lse", "cuda_graph"},
+        assumes={"no_empty_rows"},
+    )
+
+    def __init__(self, source: str | None = None) -> None:
+        self.decode = vllm_source.function(
+            source, "triton_decode_attention", "decode_attention_fwd", ["is_mla", "sliding_window"]
+        )
+
+    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        self.capabilities.refuse_undeclared(batch)
+        shares = max(1, min(batch.max_seq_len, batch.window or 2**30) // _KEYS_PER_SPLIT)
+        return self.attend(batch, min(1 << (shares - 1).bit_length(), _MOST_SPLITS))
+
+    def attend(self, b: Batch, splits: int) -> tuple[Tensor, Tensor]:
+        query, output = b.query[: b.num_actual_tokens], b.output[: b.num_actual_tokens]
+        tokens, heads, rank = output.shape
+        lse = query.new_empty((tokens, heads), dtype=torch.float32)
+        partials = query.new_empty((tokens, heads, splits, rank + 1), dtype=torch.float32)
+        self.decode(
+            *(query, b.key_cache, b.value_cache, output, lse, b.block_table, b.seq_lens),
+            *(partials, splits, b.scale, b.page_size),
+            k_scale=b.k_scale,
+            v_scale=b.k_scale,
+            is_mla=True,
+            sliding_window=b.window,
+        )
+        return b.output, lse

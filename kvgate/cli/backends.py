@@ -1,0 +1,60 @@
+"""`kvgate backends`."""
+
+import sys
+from pathlib import Path
+
+import click
+
+from kvgate.adapters import registry
+from kvgate.cli import options
+from kvgate.core import casefile
+from kvgate.core.errors import CannotRun
+from kvgate.reports import matrix
+from kvgate.runner.pool import Pool
+from kvgate.runner.protocol import Target
+from kvgate.runner.survey import survey
+
+
+@click.command()
+@click.argument("targets", nargs=-1)
+@click.option(
+    "--select",
+    "wanted",
+    multiple=True,
+    metavar="FIELD=VALUE",
+    help="A field of a case, as in page_size=544. Names the first target that takes them all.",
+)
+@click.option(
+    "--audit",
+    is_flag=True,
+    help="Try what each target does not declare: is it refused, and does it need to be?",
+)
+@options.common
+def backends(
+    targets: tuple[str, ...],
+    wanted: tuple[str, ...],
+    audit: bool,
+    device: str,
+    source: str | None,
+    out: Path,
+    timeout: float,
+) -> None:
+    """Print what each of TARGETS supports (default: every named target)."""
+    with options.exit_two_on_error():
+        case = casefile.from_assignments(wanted) if wanted else None
+        with Pool(device, workers=1) as pool:
+            entries = [
+                survey(
+                    pool,
+                    Target(name, registry.source_for(name, source), timeout=timeout),
+                    case,
+                    audit,
+                )
+                for name in targets or registry.names()
+            ]
+        for entry in entries if targets else ():
+            if entry.unavailable:
+                raise CannotRun(entry.unavailable)
+        matrix.show(entries, selecting=case is not None, audited=audit)
+    usable = [entry for entry in entries if not (entry.unavailable or entry.reasons)]
+    sys.exit(int(not usable or any(entry.faults for entry in entries)))

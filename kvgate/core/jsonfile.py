@@ -1,0 +1,55 @@
+"""Reading the small files that people write and edit, whatever their editor made of them."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from kvgate.core.errors import CannotRun
+
+T = TypeVar("T")
+
+
+def text_of(path: Path, mebibytes: int = 1) -> str:
+    """UTF-8, 16 or 32, with or without a byte-order mark."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(mebibytes * 2**20 + 1)
+        if len(data) > mebibytes * 2**20:
+            raise CannotRun(f"{path}: such a file may hold at most {mebibytes} MiB")
+        return data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise CannotRun(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise CannotRun(f"{path}: not UTF-8 or UTF-16 text, at byte {error.start}") from None
+
+
+def load(path: Path, parse: Callable[[Any], T], mebibytes: int = 1) -> T:
+    """`parse` raises ValueError to name a field that is wrong. Any error becomes one line."""
+    try:
+        return parse(json.loads(text_of(path, mebibytes), object_pairs_hook=_without_repeats))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise CannotRun(f"{path}: not valid JSON: {error}") from None
+    except (ValueError, OverflowError, msgspec.ValidationError) as error:
+        raise CannotRun(f"{path}: {ascii(str(error))[1:-1][:600]}".replace("\\'", "'")) from None
+
+
+def versioned(fields: Any, what: str, newest: int) -> dict[str, Any]:
+    if not isinstance(fields, dict) or "version" not in fields:
+        raise ValueError(f'not {what}: it needs the field "version": {newest}')
+    version = fields["version"]
+    if type(version) is not int or not 1 <= version <= newest:
+        known = "version 1" if newest == 1 else f"versions 1 to {newest}"
+        raise ValueError(f"version is {version!r}, and this kvgate reads {known}")
+    return fields
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in fields:
+            raise ValueError(f"the field {name!r} is given twice")
+        fields[name] = value
+    return fields
