@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kvgate import Backend, Batch, Capabilities, Case
-from kvgate.adapters import vllm_source
+from kvgate.adapters.vllm_source import VLLM
 from kvgate.core import vocabulary
 from kvgate.core.errors import CannotRun
 
@@ -24,7 +24,7 @@ class FlashAttention3(Backend):
     def __init__(self, source: str | None = None) -> None:
         if not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] != 9:
             raise CannotRun("FlashAttention 3 needs a Hopper GPU")
-        library = vllm_source.locate(source) / "vllm_flash_attn" / "_vllm_fa3_C.abi3.so"
+        library = VLLM.locate(source) / "vllm_flash_attn" / "_vllm_fa3_C.abi3.so"
         if not library.exists():
             raise CannotRun(f"{library} is missing: use an unpacked wheel, not a bare checkout")
         torch.ops.load_library(str(library))
@@ -46,7 +46,7 @@ class FlashAttention3(Backend):
         operator = getattr(self.ops, name).default
         names = [argument.name for argument in operator._schema.arguments]
         if missing := sorted(arguments.keys() - set(names)):
-            raise CannotRun(f"{name} takes no {', '.join(missing)}; {vllm_source.KNOWN}")
+            raise CannotRun(f"{name} takes no {', '.join(missing)}; {VLLM.known}")
         return operator(*(arguments.get(name) for name in names))
 
     def arguments(self, batch: Batch) -> dict[str, Any]:

@@ -16,8 +16,16 @@ class Named(NamedTuple):
 _BUILT_IN = {
     "triton": Named("kvgate.adapters.own_triton:Triton"),
     "vllm-triton": Named("kvgate.adapters.vllm_triton:VllmTriton", "vllm"),
+    "vllm-rocm": Named("kvgate.adapters.vllm_rocm:VllmRocm", "vllm"),
+    "vllm-encoder": Named("kvgate.adapters.vllm_encoder:VllmEncoder", "vllm"),
+    "vllm-merge": Named("kvgate.adapters.vllm_merge:VllmMerge", "vllm"),
     "vllm-mla": Named("kvgate.adapters.vllm_decode:VllmMla", "vllm"),
     "fa3": Named("kvgate.adapters.fa3:FlashAttention3", "vllm"),
+    "aiter": Named("kvgate.adapters.aiter:Aiter", "aiter"),
+    "sglang": Named("kvgate.adapters.sglang:Sglang", "sglang"),
+    "conch": Named("kvgate.adapters.conch:Conch", "conch"),
+    "flex": Named("kvgate.adapters.flex:Flex"),
+    "flashinfer": Named("kvgate.adapters.flashinfer:FlashInfer", "flashinfer"),
     "reference": Named("kvgate.adapters.oracle:Reference"),
 }
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from kvgate import Backend, Batch, Capabilities
-from kvgate.adapters import vllm_source
+from kvgate.adapters.vllm_source import VLLM, function
 
 _KEYS_PER_SPLIT, _MOST_SPLITS = 512, 264
 
@@ -22,9 +22,7 @@ class VllmMla(Backend):
     )
 
     def __init__(self, source: str | None = None) -> None:
-        self.decode = vllm_source.function(
-            source, "triton_decode_attention", "decode_attention_fwd", ["is_mla", "sliding_window"]
-        )
+        self.decode = function(source, "triton_decode_attention", "decode_attention_fwd")
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         self.capabilities.refuse_undeclared(batch)
@@ -36,9 +34,19 @@ class VllmMla(Backend):
         tokens, heads, rank = output.shape
         lse = query.new_empty((tokens, heads), dtype=torch.float32)
         partials = query.new_empty((tokens, heads, splits, rank + 1), dtype=torch.float32)
-        self.decode(
-            *(query, b.key_cache, b.value_cache, output, lse, b.block_table, b.seq_lens),
-            *(partials, splits, b.scale, b.page_size),
+        VLLM.call(
+            self.decode,
+            q=query,
+            k_buffer=b.key_cache,
+            v_buffer=b.value_cache,
+            o=output,
+            lse=lse,
+            req_to_token=b.block_table,
+            b_seq_len=b.seq_lens,
+            attn_logits=partials,
+            num_kv_splits=splits,
+            sm_scale=b.scale,
+            page_size=b.page_size,
             k_scale=b.k_scale,
             v_scale=b.k_scale,
             is_mla=True,

@@ -7,11 +7,32 @@ import torch
 from torch import Tensor
 
 from kvgate import Backend, Batch, Capabilities, Case, Precision
-from kvgate.adapters import vllm_source
+from kvgate.adapters.peer import capability
+from kvgate.adapters.vllm_source import VLLM, function
 
 _SEGMENTS = 16  # into which the split path cuts the keys
 _MIN_PROGRAMS = 128  # with fewer than this, vLLM takes the split path
 _SPLIT_QUERIES = 8  # but not for longer queries than this
+
+
+def cache_format(batch: Batch) -> str:
+    return "fp8" if batch.key_cache.element_size() == 1 else "auto"
+
+
+class CacheWrite:
+    """It tells the layouts `nhd` and `rocm` apart by their rank."""
+
+    def __init__(self, source: str | None) -> None:
+        name = "triton_reshape_and_cache_flash"
+        self.write = function(source, name, name)
+
+    def __call__(self, batch: Batch) -> None:
+        if batch.key is None:
+            return
+        same = "key", "value", "key_cache", "value_cache", "slot_mapping", "k_scale", "v_scale"
+        arguments, chip = {name: getattr(batch, name) for name in same}, capability()
+        with mock.patch("torch.cuda.get_device_capability", lambda device=None: chip):
+            VLLM.call(self.write, **arguments, kv_cache_dtype=cache_format(batch))
 
 
 class VllmTriton(Backend):
@@ -29,14 +50,9 @@ class VllmTriton(Backend):
     )
 
     def __init__(self, source: str | None = None) -> None:
-        needed = "sinks", "kv_quant_mode", "softmax_segm_output", "seq_threshold_3D"
-        self.attend = vllm_source.function(
-            source, "triton_unified_attention", "unified_attention", needed
-        )
-        self.modes = self.attend.__globals__["KVQuantMode"]
-        self.write = vllm_source.function(
-            source, "triton_reshape_and_cache_flash", "triton_reshape_and_cache_flash"
-        )
+        self.attend = function(source, "triton_unified_attention", "unified_attention")
+        self.modes = function(source, "triton_unified_attention", "KVQuantMode")
+        self.write = CacheWrite(source)
 
     def unsupported(self, case: Case) -> str | None:
         if case.alibi and (case.sinks or not case.causal):
@@ -45,19 +61,12 @@ class VllmTriton(Backend):
         return None
 
     def update_cache(self, batch: Batch) -> None:
-        b = batch
-        self.capabilities.refuse_undeclared(b)
-        if b.key is None:
-            return
-        format = "fp8" if b.key_cache.element_size() == 1 else "auto"
-        tensors = b.key, b.value, b.key_cache, b.value_cache, b.slot_mapping
-        chip = vllm_source.capability()
-        with mock.patch("torch.cuda.get_device_capability", lambda device=None: chip):
-            self.write(*tensors, format, b.k_scale, b.v_scale)
+        self.capabilities.refuse_undeclared(batch)
+        self.write(batch)
 
     def forward(self, batch: Batch) -> Tensor:
         self.capabilities.refuse_undeclared(batch)
-        self.attend(**self.arguments(batch))
+        VLLM.call(self.attend, **self.arguments(batch))
         return batch.output
 
     def arguments(self, batch: Batch, segments: int = _SEGMENTS) -> dict[str, Any]:

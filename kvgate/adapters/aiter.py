@@ -1,0 +1,78 @@
+"""The target `aiter`: the Triton unified attention of AMD's AITER."""
+
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+from torch import Tensor
+
+from kvgate import Backend, Batch, Capabilities, Case
+from kvgate.adapters.peer import Peer, StandIns, interpreted
+from kvgate.core.errors import CannotRun
+
+
+def _stand_ins(root: Path) -> StandIns:
+    """The interpreter takes the code paths of an MI355X."""
+    packages: StandIns = {f"ops.triton.{name}": {} for name in ("attention", "utils._triton")}
+    if not interpreted():
+        return packages
+    chip = SimpleNamespace(name="gfx950", is_rdna=False)
+    return packages | {
+        "ops.triton._gluon_kernels": {"__path__": []},
+        "ops.triton.utils._triton.arch_info": {"get_arch": lambda: chip.name},
+        "ops.triton.utils.device_info": {"get_num_sms": lambda: 256},
+        "ops.triton._triton_kernels.flash_attn_triton_amd.utils": {"get_arch": lambda: chip},
+    }
+
+
+AITER = Peer("aiter", "AITER 0.1.7 and 0.1.20", _stand_ins)
+
+
+class Aiter(Backend):
+    # AITER states no sizes, so these are what vLLM's ROCM_AITER_UNIFIED_ATTN backend gives it.
+    # Where a tile is a page, it loads whole pages and multiplies the surplus by zero.
+    capabilities = Capabilities(
+        kv_dtypes={"auto", "float8_e4m3fn"},
+        page_sizes=lambda size: size % 16 == 0,
+        head_sizes=lambda size: size >= 32,
+        features={"window", "softcap", "alibi", "sinks"},
+        assumes={"padded_block_table", "finite_unused_slots", "no_empty_rows"},
+    )
+
+    def __init__(self, source: str | None = None) -> None:
+        if not interpreted() and torch.version.hip is None:
+            raise CannotRun("AITER's launch options need an AMD GPU: use --device cpu")
+        moved = (AITER.locate(source) / "ops/triton/attention/unified_attention.py").exists()
+        module = f"ops.triton{'.attention' * moved}.unified_attention"
+        self.attend = AITER.find(source, module, "unified_attention")
+
+    def unsupported(self, case: Case) -> str | None:
+        if case.alibi and case.sinks:
+            return "AITER's ALiBi is a signed offset, defined only for rows without a sink"
+        return None
+
+    def forward(self, batch: Batch) -> Tensor:
+        self.capabilities.refuse_undeclared(batch)
+        b, fp8 = batch, batch.key_cache.element_size() == 1
+        AITER.call(
+            self.attend,
+            q=b.query[: b.num_actual_tokens],
+            k=b.key_cache,
+            v=b.value_cache,
+            out=b.output[: b.num_actual_tokens],
+            cu_seqlens_q=b.query_start_loc,
+            max_seqlen_q=b.max_query_len,
+            seqused_k=b.seq_lens,
+            max_seqlen_k=b.max_seq_len,
+            softmax_scale=b.scale,
+            causal=True,
+            window_size=(-1, -1) if b.window is None else (b.window - 1, 0),
+            block_table=b.block_table,
+            softcap=b.softcap or 0,
+            q_descale=None,
+            k_descale=b.k_scale if fp8 else None,
+            v_descale=b.v_scale if fp8 else None,
+            alibi_slopes=b.alibi_slopes,
+            sinks=b.sinks,
+        )
+        return b.output

@@ -1,0 +1,39 @@
+"""The target `vllm-encoder`: the kernel to which vLLM's Triton and ROCm backends give encoders."""
+
+from torch import Tensor
+
+from kvgate import Backend, Batch, Capabilities, Precision
+from kvgate.adapters.vllm_source import VLLM, function
+
+
+class VllmEncoder(Backend):
+    capabilities = Capabilities(
+        attn_types={"encoder", "encoder_only"},
+        dtypes={"float16", "bfloat16", "float32"},
+        head_sizes=lambda size: size >= 32,
+        features={"window", "sinks"},
+        precision=Precision(operands="tfloat32"),
+    )
+
+    def __init__(self, source: str | None = None) -> None:
+        self.attend = function(source, "triton_prefill_attention", "context_attention_fwd")
+
+    def forward(self, batch: Batch) -> Tensor:
+        self.capabilities.refuse_undeclared(batch)
+        b, reach = batch, -1 if batch.window is None else batch.window - 1
+        VLLM.call(
+            self.attend,
+            q=b.query,
+            k=b.key,
+            v=b.value,
+            o=b.output,
+            b_start_loc=b.query_start_loc,
+            b_seq_len=b.seq_lens,
+            max_input_len=b.max_query_len,
+            is_causal=False,
+            softmax_scale=b.scale,
+            sliding_window_q=reach,
+            sliding_window_k=reach,
+            sinks=b.sinks,
+        )
+        return b.output
