@@ -38,7 +38,8 @@ class Fixture:
         self, case: Case, inputs: Inputs, layout: str, device: str, standing: Standing | None = None
     ) -> None:
         self.case, self.inputs, self.device, self.layout = case, inputs, device, layout
-        self._memory, self.placement = standing or (None, place(case))
+        self._memory = standing.memory if standing else None
+        self.placement = standing.placement if standing else place(case)
         self.buffers: list[Buffer] = []
         self.tensors: dict[str, Tensor] = {}
         self.caches: dict[Part, Cache] = {}  # of the parts that have memory of their own
@@ -250,8 +251,10 @@ def batch_of(case: Case, layout: str, tensors: dict[str, Tensor]) -> Batch:
     if case.latent:
         given["value"] = given["key"][..., : case.value_channels]
         given["value_cache"] = given["key_cache"][..., : case.value_channels]
+    if case.csr:
+        given["block_table"] = None
     return Batch(
-        **given | ({"block_table": None} if case.csr else {}),
+        **given,
         num_actual_tokens=case.tokens,
         max_query_len=case.max_query_len,
         max_seq_len=case.max_seq_len,

@@ -91,9 +91,12 @@ class _Server:
             query = self._make(origin, queries, keys).query
             key, value = (
                 torch.cat(
-                    [self.given[run.origin][part][run.start : run.stop] for run in request.runs]
+                    [
+                        getattr(self.given[run.origin], part)[run.start : run.stop]
+                        for run in request.runs
+                    ]
                 )
-                for part in (1, 2)
+                for part in ("key", "value")
             )
             sequences.append(Sequence(query, key, value))
             history.append(self._context(request.runs if event.cached else request.runs[:-1]))

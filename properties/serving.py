@@ -13,7 +13,7 @@ from kvgate.core.capabilities import Capabilities
 from kvgate.core.case import Case
 from kvgate.core.script import Engine
 
-RULES = 7  # that one run applies, at most
+RULES = 6  # that one run applies, at most
 _REQUESTS = 4
 _index = st.integers(0, 11)
 
@@ -37,7 +37,13 @@ class Server(RuleBasedStateMachine):
         self.admit(length, 0)
 
     def teardown(self) -> None:
+        """Hypothesis switches rules off at random, so end with the riskiest: dirty pages."""
         if self.lines:
+            self._decode_all()
+            name = max(self.engine.requests, key=lambda name: self.engine.requests[name].length)
+            length = self.engine.requests[name].length
+            self._do(f"free {name}")
+            self._do(f"admit {name} {max(1, length - 1)}")
             self._decode_all()
             self.done(self.layer.but(script=tuple(self.lines)))
 
@@ -53,7 +59,7 @@ class Server(RuleBasedStateMachine):
 
     def _near_an_edge(self, index: int) -> int:
         page, reach = self.layer.page_size, self.layer.window or self.layer.chunk or 0
-        return max(1, (page, 2 * page, page + reach, 3)[index % 4] + (-1, 1, -2)[index % 3])
+        return max(1, (2 * page, page, page + reach, 3)[index % 4] + (-2, 1, -1)[index % 3])
 
     def _decode_all(self, *others: tuple[int, int]) -> None:
         queries = dict.fromkeys(self.engine.requests, 1) | dict(others)
@@ -71,6 +77,7 @@ class Server(RuleBasedStateMachine):
         self._do(f"admit {name} {0 if cold else self._near_an_edge(length)}")
         self._decode_all((name, max(1, min(chunk, self.most_queries))))
 
+    @precondition(lambda self: not self.lines[-1].startswith("step") or len(self.lines) % 3)
     @rule()
     def decode(self) -> None:
         self._decode_all()

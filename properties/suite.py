@@ -120,15 +120,15 @@ def _scripts(c: Capabilities, layers: list[Case], count: int, effort: int, seed:
     """Of a few times as many scripts, the affordable ones that do the most different things."""
     found: list[Case] = []
     starts = st.sampled_from(layers).flatmap(lambda layer: served(layer, c))
-    machine = hypothesis.seed(seed)(lambda: serving.Server(c, starts, found.append))
+    machine: Any = hypothesis.seed(seed)(lambda: serving.Server(c, starts, found.append))
     with _without_local_constants():
         run_state_machine_as_test(
-            machine, settings=_settings(6 * count, stateful_step_count=serving.RULES)
+            machine, settings=_settings(10 * count, stateful_step_count=serving.RULES)
         )
     found.sort(key=lambda case: (case.effort > 3 * effort, -len({x[:2] for x in case.script})))
     best: dict[object, Case] = {}
     for case in found:
-        best.setdefault((case.layer, case.seed), case)
+        best.setdefault(case.layer, case)
     return list(best.values())[:count]
 
 
