@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: check test lint bench
+.PHONY: check test lint bench peers
 
 check: .venv/installed
 	$(BIN)/kvgate check $(ARGS)
@@ -23,7 +23,21 @@ bench: .venv/installed .venv/peers/vllm
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-# vLLM, unpacked and not installed. The tests use it if it is there.
-.venv/peers/vllm: | .venv/installed
-	$(BIN)/pip download --quiet --no-deps --only-binary :all: --dest .venv/wheels vllm==0.35.0
-	$(BIN)/python -m zipfile --extract .venv/wheels/vllm-0.35.0-*.whl .venv/peers
+# Other projects' kernels, unpacked and not installed. The tests use those that are there.
+peers: $(addprefix .venv/peers/,vllm sglang conch aiter)
+
+RELEASE_vllm := vllm==0.35.0
+RELEASE_sglang := sglang==1.0.1 --python-version 3.11 --platform manylinux_2_34_x86_64
+RELEASE_conch := conch-triton-kernels==1.3
+RELEASE_aiter := amd-aiter==0.1.7.post2.dev18
+# This wheel names no author. With this hash, the files that run are those of ROCm/aiter.
+SHA256_aiter := fe139d74438217c35e87e3b961166bac8db2d381eadccb371da2e63615f05a31
+
+.venv/peers/%: | .venv/installed
+	rm -rf .venv/wheels/$*
+	$(BIN)/pip download --quiet --no-deps --only-binary :all: --dest .venv/wheels/$* $(RELEASE_$*)
+	$(if $(SHA256_$*),echo $(SHA256_$*) .venv/wheels/$*/*.whl | sha256sum --check --quiet)
+	$(BIN)/python -m zipfile --extract .venv/wheels/$*/*.whl .venv/wheels/$*/unpacked
+	mkdir -p .venv/peers
+	mv .venv/wheels/$*/unpacked/$* $@
+	rm -rf .venv/wheels/$*

@@ -133,6 +133,7 @@ def each_hazard(c: Capabilities) -> Iterator[Wish]:
         for seqs, page in (([(1, 70), (1, 32)], 16), ([(2, 70), (20, 55)], 7)):
             shape: Wish = {"kv_heads": 3, "page_size": page, "padding": 2, "seqs": seqs}
             yield _wish(property, "keyed_census", seqs, name) | shape | _ROOM_FOR.get(name, {})
+    yield _census([(20, 33)], "tight_table")  # only the last row's overrun leaves the table
 
 
 def precision(c: Capabilities) -> Iterator[Wish]:
@@ -156,6 +157,9 @@ def extreme_values(c: Capabilities) -> Iterator[Wish]:
     yield _wish("extremes", "highest_scores", _MIXED, softcap=30.0)
     yield _wish("extremes", "lowest_scores", _MIXED, softcap=30.0)
     yield _wish("extremes", "small_values", _MIXED, dtype="bfloat16")
+    # A window's mask may be a finite number, and it leaves some rows no key in their first tile.
+    yield _wish("extremes", "lowest_scores", [(1, 40), (3, 70)], window=2, head_size=256, scale=1.0)
+    yield _wish("extremes", "low_scores", [(20, 80), (20, 135)], window=2)
 
 
 def layouts_and_tables(c: Capabilities) -> Iterator[Wish]:
@@ -207,7 +211,7 @@ def life_cycles(c: Capabilities) -> Iterator[Wish]:
         return wish | layer
 
     both = "step 0:1 1:1"
-    yield served("admit 0 14", "admit 1 30", both, both, both, "free 0", "admit 0 3", both)
+    yield served("admit 0 14", "admit 1 30", both, both, both, "free 0", "admit 0 35", both)
     yield served("admit 0 20", "step 0:1", "fork 0 1 19", both, "rollback 0 3", both)
     yield served("admit 0 0", "step 0:15", "step 0:4", "rollback 0 3", "step 0:4")
     yield served("admit 0 50", "evict 0", "admit 1 20", both, both, window=5)

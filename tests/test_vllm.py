@@ -57,5 +57,5 @@ def test_its_case_passes_once_the_mask_on_v_reaches_the_tiles_last_query(own_poo
 
 def test_a_moved_name_is_not_a_kernel_failure(own_pool, tmp_path):
     target = edited(tmp_path, "def unified_attention(", "def renamed(")
-    with pytest.raises(CannotRun, match=r"cannot load unified_attention.*vLLM 0\.35"):
+    with pytest.raises(CannotRun, match=r"cannot load unified_attention.*vLLM 0\.34 and 0\.35"):
         check(own_pool, target, Settings())

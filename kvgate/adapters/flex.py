@@ -5,6 +5,7 @@ adapter, and no generated kernel.
 """
 
 import warnings
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,7 +28,7 @@ class Flex(Backend):
 
     def __init__(self) -> None:
         warnings.filterwarnings("ignore", "flex_attention called without torch.compile")
-        self.compiled = torch.compile(flex.flex_attention, dynamic=True)
+        self.compiled: Any = torch.compile(flex.flex_attention, dynamic=True)
 
     def unsupported(self, case: Case) -> str | None:
         if _LARGE_POOLS & set(case.hazards):
@@ -46,11 +47,12 @@ class Flex(Backend):
                 score = score - b.alibi_slopes[head] * distance[row, slot]
             return score
 
+        rows, slots = visible.shape
         mask = flex.create_block_mask(
-            lambda _, head, row, slot: visible[row, slot], None, None, *visible.shape, query.device
+            lambda _, head, row, slot: visible[row, slot], None, None, rows, slots, query.device
         )
         tensors = query, b.key_cache.flatten(0, 1), b.value_cache.flatten(0, 1)
-        # Tracing the mods, as the public function does even eagerly, costs a second for each case.
+        # Even uncompiled, the public function would trace the mods again for each case.
         with torch.compiler.set_stance("default" if query.is_cuda else "force_eager"):
             output, aux = self.compiled(
                 *(x.transpose(0, 1)[None] for x in tensors),

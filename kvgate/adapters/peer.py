@@ -73,7 +73,9 @@ class Peer:
         for name in [name for name in sys.modules if name.split(".")[0] == self.package]:
             del sys.modules[name]
         if self.stand_ins is None:
-            sys.path.insert(0, str(root.parent))
+            spec = importlib.util.find_spec(self.package)
+            if spec is None or list(spec.submodule_search_locations or ()) != [str(root)]:
+                sys.path.insert(0, str(root.parent))
             return
         for name, contents in self.stand_ins(root).items():
             _empty(f"{self.package}.{name}", root.parent).__dict__.update(contents)

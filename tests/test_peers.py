@@ -1,0 +1,132 @@
+"""Other projects' kernels, as `make peers` fetches them, or from the folders in KVGATE_PEERS."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from kvgate import Case
+from kvgate.adapters import registry
+from kvgate.core import casefile
+from kvgate.core.errors import CannotRun
+from kvgate.runner.pool import Pool
+from kvgate.runner.protocol import Target
+from kvgate.runner.replay import replay
+from tests.helpers import ROOT, needs_triton, python
+
+FOLDERS = [
+    *os.environ.get("KVGATE_PEERS", "").split(os.pathsep),
+    os.environ.get("KVGATE_VLLM"),
+    ROOT / ".venv/peers",
+]
+
+HEADS = {"kv_heads": 2, "gqa_ratio": 3, "inputs": "keyed_census", "padding": 1}
+DECODE = Case(**HEADS, seqs=((1, 70), (1, 9)), hazards=("shuffled_pages", "interleaved_kv"))
+MIXED = DECODE.but(seqs=((5, 37), (1, 20), (3, 3)))
+FP8 = {"kv_dtype": "float8_e4m3fn", "k_scale": 0.037, "v_scale": 0.3}
+DENSE = {"property": "accuracy", "inputs": "randn"}
+PASSING = {
+    "vllm-triton": [DECODE, MIXED.but(**FP8, window=7)],
+    "vllm-rocm": [DECODE.but(window=7), MIXED, MIXED.but(**FP8, **DENSE, seqs=((5, 37),))],
+    "vllm-encoder": [
+        Case(**HEADS, attn_type="encoder", causal=False, seqs=((9, 9), (2, 2)), window=3)
+    ],
+    "vllm-merge": [Case(property="merge_states", inputs="randn", gqa_ratio=3, seqs=((2, 9),))],
+    "vllm-mla": [Case(latent=True, head_size=576, value_size=512, seqs=((1, 40),), window=7)],
+    "aiter": [DECODE.but(**FP8), MIXED.but(**DENSE, window=7, softcap=30.0, sinks=True)],
+    "sglang": [DECODE.but(window=7), MIXED.but(**DENSE, window=7, softcap=30.0, sinks=True)],
+    "conch": [DECODE.but(dtype="float32", **FP8), MIXED.but(dtype="float32", causal=False)],
+    "flex": [DECODE, MIXED.but(**DENSE, window=7, softcap=30.0, alibi=True)],
+}
+# Findings in a newer release than CI's, and a file that only such a release has.
+NEEDS = {"aiter-idle-sequence.json": "aiter/ops/triton/attention/unified_attention.py"}
+# Where a function that the adapter calls is defined, its name, and the versions it knows.
+CALLED = {
+    "vllm-merge": ("v1/attention/ops/triton_merge_attn_states.py", "merge_attn_states", "vLLM 0"),
+    "aiter": ("ops/triton/**/unified_attention.py", "unified_attention", "AITER 0"),
+    "sglang": ("kernels/ops/attention/decode_attention.py", "decode_attention_fwd", "SGLang 1"),
+    "conch": ("ops/attention/paged_attention.py", "paged_attention", "conch 1"),
+}
+
+
+def target(name, **options):
+    if (package := registry.names()[name].package) is None:
+        return Target(name, **options)
+    for folder in filter(None, FOLDERS):
+        if (Path(folder) / package).is_dir():
+            return Target(name, str(folder), **options)
+    pytest.skip(f"no {package}")
+
+
+def edited(name, folder, replacement):
+    """The peer with the start of one function's definition replaced. The rest is linked."""
+    (pattern, function, _), package = CALLED[name], registry.names()[name].package
+    original = Path(target(name).source).absolute() / package
+    (path,) = (p for p in original.glob(pattern) if f"def {function}(" in p.read_text())
+    here, there = folder / package, original
+    for part in path.relative_to(original).parts:
+        here.mkdir()
+        for entry in there.iterdir():
+            if entry.name not in (part, "__pycache__"):
+                (here / entry.name).symlink_to(entry)
+        here, there = here / part, there / part
+    here.write_text(path.read_text().replace(f"def {function}(", replacement))
+    return Target(name, str(folder))
+
+
+@pytest.fixture(scope="module")
+def own_pool():
+    with Pool("cpu", workers=1) as pool:
+        yield pool
+
+
+@needs_triton
+@pytest.mark.parametrize("name", PASSING)
+def test_ordinary_cases_pass_and_each_finding_still_fails(own_pool, name):
+    strict = target(name, strict=True)
+
+    def verdict(case):  # `replay` would diagnose each failure too, which takes far longer
+        return own_pool.map(lambda worker, case: worker.run(strict, case)[0], [case])[0]
+
+    for case in PASSING[name]:
+        assert verdict(case).status == "passed", verdict(case)
+    for path in sorted((ROOT / "docs/findings").glob(f"{name}-*.json")):
+        if path.name not in NEEDS or Path(strict.source, NEEDS[path.name]).exists():
+            code = json.loads(path.read_text())["note"].partition(":")[0]
+            assert code in [f.code for f in verdict(casefile.load(path)).failures], path.name
+
+
+def test_every_finding_is_on_its_page_and_names_a_target():
+    page = (ROOT / "docs/findings.md").read_text()
+    for path in (ROOT / "docs/findings").iterdir():
+        assert f"(findings/{path.name})" in page
+        assert path.name.startswith(tuple(f"{name}-" for name in registry.names()))
+
+
+@needs_triton
+@pytest.mark.parametrize("name", CALLED)
+def test_a_moved_name_is_not_a_kernel_failure(own_pool, tmp_path, name):
+    _, function, versions = CALLED[name]
+    with pytest.raises(CannotRun, match=f"cannot load {function} from .*written for {versions}"):
+        replay(own_pool, edited(name, tmp_path, "def moved("), {Path("case"): PASSING[name][0]})
+
+
+@needs_triton
+def test_nor_is_a_changed_signature(own_pool, tmp_path):
+    changed = edited("vllm-merge", tmp_path, "def merge_attn_states(scratch,")
+    with pytest.raises(CannotRun, match=r"merge_attn_states has changed.*'scratch'.*vLLM 0"):
+        replay(own_pool, changed, {Path("case"): PASSING["vllm-merge"][0]})
+
+
+def test_a_package_adds_a_target_through_an_entry_point(tmp_path):
+    (info := tmp_path / "mine-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: mine\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[kvgate.targets]\nmine = mine:Mine\nflex = mine:Mine\n")
+    (tmp_path / "mine.py").write_text("import kvgate\nclass Mine(kvgate.Backend): pass\n")
+    script = (
+        "from kvgate.adapters import loading, registry\n"
+        "print(type(loading.load('mine')).__name__, registry.names()['flex'].spec)"
+    )
+    run = python("-c", script, cwd=tmp_path)
+    assert run.stdout.split() == ["Mine", "kvgate.adapters.flex:Flex"], run.stderr
