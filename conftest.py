@@ -4,14 +4,13 @@ pytest -n 2                                  # a GPU if there is one, else the i
 pytest --kvgate-device cpu --kvgate-profile full
 """
 
-import importlib.util
-
 import hypothesis
 import pytest
 
+from tests import HAS_TRITON
+
 pytest_plugins = ["kvgate.plugin"]  # for a checkout that is not installed
 
-HAS_TRITON = importlib.util.find_spec("triton") is not None
 collect_ignore = [] if HAS_TRITON else ["tests/interpreter", "tests/kernels"]
 
 hypothesis.settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True)

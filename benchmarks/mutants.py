@@ -13,7 +13,10 @@ from kvgate.runner.pool import Pool
 from kvgate.runner.protocol import Target
 from tests.faults.edited import KERNELS, Edited
 
-FILES = ("flash.py", "merge.py", "schedule.py", "cache_write.py", "addressing.py", "fp8.py")
+FILES = [
+    f"{name}.py"
+    for name in ("flash", "tiles", "masks", "merge", "schedule", "cache_write", "addressing", "fp8")
+]
 SURVIVORS = Path(__file__).with_name("survivors.toml")
 
 

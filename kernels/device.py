@@ -21,15 +21,19 @@ INTERPRETER = Chip(processors=4, shared_memory=227 * 1024, fp8=_OCP_FP8)
 
 @cache
 def chip_of(device: torch.device) -> Chip:
-    if device.type == "cpu":
-        if not triton.knobs.runtime.interpret:
-            raise ValueError(
-                "the tensors are on the CPU: move them to a GPU, or call "
-                "kvgate.interpreter.enable() before anything imports triton"
-            )
+    if device.type == "cpu" and triton.knobs.runtime.interpret:
         return INTERPRETER
-    properties = triton.runtime.driver.active.utils.get_device_properties(device.index)
-    converts = torch.version.hip is None and torch.cuda.get_device_capability(device) >= (9, 0)
+    if device.type == "cpu" and not getattr(triton.runtime.driver._active, "compiles_only", False):
+        raise ValueError(
+            "the tensors are on the CPU: move them to a GPU, or call "
+            "kvgate.interpreter.enable() before anything imports triton"
+        )
+    driver = triton.runtime.driver.active
+    properties, target = (
+        driver.utils.get_device_properties(device.index),
+        driver.get_current_target(),
+    )
+    converts = target.backend == "cuda" and target.arch >= 90
     return Chip(
         properties["multiprocessor_count"],
         properties["max_shared_mem"],

@@ -20,17 +20,20 @@ if TYPE_CHECKING:
     from kvgate.runner.result import Result
 
 _POOL: pytest.StashKey[Pool] = pytest.StashKey()
+_DEFAULTS = {"device": "auto", "profile": "quick", "seed": 0, "timeout": 20.0, "out": ".kvgate"}
+_DEFAULTS |= dict.fromkeys(("source", "known")) | {"strict": False}
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("kvgate").addoption
     add("--kvgate-device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     add("--kvgate-profile", choices=("quick", "full"), help="default: quick")
-    add("--kvgate-seed", type=int, default=0)
+    add("--kvgate-seed", type=int)
     add("--kvgate-source", help="the folder that holds a built-in target's package")
-    add("--kvgate-strict", action="store_true", help="ignore what targets assume")
-    add("--kvgate-timeout", type=float, default=20.0, help="seconds for a case")
-    add("--kvgate-out", default=".kvgate", help="where failing cases are saved")
+    add("--kvgate-strict", action="store_true", default=None, help="ignore what targets assume")
+    add("--kvgate-timeout", type=float, help="seconds for a case (default: 20)")
+    add("--kvgate-known", help="a known-failures file: only other failures fail")
+    add("--kvgate-out", help="where failing cases are saved (default: .kvgate)")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -90,7 +93,7 @@ class GateItem(pytest.Item):
         ]
         self.user_properties.append(("kvgate_cases", result.cases))
         if result.findings:
-            files.save_cases(result, self.directory / self.config.option.kvgate_out)
+            files.save_cases(result, self.directory / self._options()["out"])
             shown = ("FAIL  " + "\n".join(findings.lines(result, each)) for each in result.findings)
             pytest.fail("\n\n".join(shown), pytrace=False)
         if result.error:
@@ -99,22 +102,35 @@ class GateItem(pytest.Item):
                 raise CannotRun(result.error)
             pytest.skip(result.skipped[self.property])
 
+    def _options(self) -> dict[str, Any]:
+        """pytest's own, or else those that [tool.kvgate] gives `check`."""
+        from kvgate.cli import main, settings
+
+        saved = settings.defaults(main.commands, self.config.rootpath)["check"]
+        given = {name: getattr(self.config.option, f"kvgate_{name}") for name in _DEFAULTS}
+        return _DEFAULTS | saved | {name: x for name, x in given.items() if x is not None}
+
     def _check(self) -> Result:
+        from kvgate.adapters import registry
+        from kvgate.reports.illustrate import illustrate
+        from kvgate.runner import known
         from kvgate.runner.check import Settings, check
         from kvgate.runner.pool import Pool
         from kvgate.runner.protocol import Target
 
-        option, stash = self.config.option, self.config.stash
+        given, stash = self._options(), self.config.stash
         if _POOL not in stash:
             with chdir(self.directory):
                 alone = "PYTEST_XDIST_WORKER" not in os.environ
-                stash[_POOL] = Pool(option.kvgate_device or "auto", None if alone else 1)
-        target = Target(
-            self.spec, option.kvgate_source, option.kvgate_strict, option.kvgate_timeout
-        )
-        settings = Settings(option.kvgate_profile or "quick", option.kvgate_seed, [self.property])
+                stash[_POOL] = Pool(given["device"], None if alone else 1)
+        source = registry.source_for(self.spec, given["source"])
+        target = Target(self.spec, source, given["strict"], given["timeout"])
+        entries = known.load(self.directory / given["known"]) if given["known"] else ()
+        settings = Settings(given["profile"], given["seed"], [self.property], known=entries)
         try:
-            return check(stash[_POOL], target, settings)
+            result = check(stash[_POOL], target, settings)
+            illustrate(stash[_POOL], target, result)
+            return result
         except BaseException:  # workers may be in the middle of a request
             stash[_POOL].close()
             del stash[_POOL]

@@ -35,7 +35,13 @@ _CHECKS: dict[str, Callable[[Subject, Case], Judgement]] = {
 _CONFIRMATIONS = 2
 
 
-def evaluate(subject: Subject, case: Case) -> Verdict:
+def confirmations(case: Case) -> list[Case]:
+    return [case.but(seed=case.seed + 1 + n) for n in range(_CONFIRMATIONS)]
+
+
+def evaluate(
+    subject: Subject, case: Case, available: Callable[[Case], bool] = lambda case: True
+) -> Verdict:
     if reason := case.contradiction() or subject.refusal(case):
         return Verdict("refused", reason=reason)
     check = _CHECKS.get(case.property, attention.agrees_with_oracle)
@@ -44,8 +50,8 @@ def evaluate(subject: Subject, case: Case) -> Verdict:
             result = check(subject, case)
             # Over enough cases a statistical limit trips by chance, but not again on fresh values.
             if any(failure.statistical for failure in result.failures):
-                fresh = (case.but(seed=case.seed + 1 + n) for n in range(_CONFIRMATIONS))
-                if not all(check(subject, other).failures for other in fresh):
+                fresh = confirmations(case)
+                if not all(available(other) and check(subject, other).failures for other in fresh):
                     result.failures = [f for f in result.failures if not f.statistical]
     except Stopped as stop:
         return Verdict("failed", (*stop.earlier, stop.failure))

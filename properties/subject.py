@@ -66,10 +66,10 @@ class Subject:
                 raise Inconclusive(NO_ROOM) from None
             if self.device == "cpu" and any(phrase in text for phrase in _NO_GPU):
                 raise errors.CannotRun(f"the target needs a GPU: {text}") from None
-            raise Stopped(_raised(error)) from None
+            raise Stopped(raised(error)) from None
 
 
-def _raised(error: BaseException) -> Failure:
+def raised(error: BaseException) -> Failure:
     frames = list(traceback.walk_tb(error.__traceback__))
     location = [errors.place(*at) for at in frames if not errors.is_library(at[0])][-1]
     # Triton wraps a compile error once for each call on the way to it.

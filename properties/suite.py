@@ -33,6 +33,7 @@ PROFILES = {
     ("full", False): Profile(layers=900, repeats=5, effort=160),
     ("quick", True): Profile(layers=64, repeats=2, effort=400),
     ("full", True): Profile(layers=220, repeats=10, effort=1200),
+    **{("edges", gpu): Profile(layers=0, repeats=0, effort=0) for gpu in (False, True)},
 }  # by name, and whether the device is a GPU
 _ROUNDS = 4  # of drawing again, to make up for what the backend refuses
 _AUDITIONS = 3  # layers drawn for each one that is kept
@@ -102,7 +103,7 @@ def _drawn(capabilities: Capabilities, property: str, profile: Profile, seed: st
         return []
     count = recipe.cases * profile.repeats
     if property == "life_cycle":
-        return _scripts(capabilities, suited, count, profile.effort, f"{seed} {property}")
+        return scripts(capabilities, suited, count, profile.effort, f"{seed} {property}")
     strategy = st.sampled_from(suited).flatmap(
         lambda layer: steps(layer, capabilities, property, profile.effort)
     )
@@ -116,7 +117,7 @@ def _drawn(capabilities: Capabilities, property: str, profile: Profile, seed: st
     return sorted(dict.fromkeys(drawn), key=repetition)[:count]
 
 
-def _scripts(c: Capabilities, layers: list[Case], count: int, effort: int, seed: str) -> list[Case]:
+def scripts(c: Capabilities, layers: list[Case], count: int, effort: int, seed: str) -> list[Case]:
     """Of a few times as many scripts, the affordable ones that do the most different things."""
     found: list[Case] = []
     starts = st.sampled_from(layers).flatmap(lambda layer: served(layer, c))
@@ -157,7 +158,7 @@ def suite(
 
     edges = edge_cases(capabilities, property, accepts, seed * 1000)
     wanted, cases = RECIPES[property].cases * profile.repeats, list[Case]()
-    for round in range(_ROUNDS):
+    for round in range(_ROUNDS if wanted else 0):
         drawn = _drawn(capabilities, property, profile, f"{seed} {round}")
         cases += itertools.islice(filter(accepts, drawn), wanted - len(cases))
         if 2 * len(cases) >= wanted:

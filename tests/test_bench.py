@@ -11,9 +11,7 @@ from tests.helpers import kvgate
 
 
 def small(name):
-    case = (workloads.ATTENTION | workloads.WRITES)[name].but(
-        seqs=((150, 150),), kv_heads=1, gqa_ratio=2
-    )
+    case = workloads.EVERY[name].but(seqs=((150, 150),), kv_heads=1, gqa_ratio=2)
     return case, workloads.build(case, "cpu")
 
 

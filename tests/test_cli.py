@@ -7,11 +7,10 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 
 import pytest
 
-from tests.helpers import ROOT, kvgate, needs_triton, result_in
+from tests.helpers import ROOT, alive, environment, eventually, kvgate, needs_triton, result_in
 
 CPU = "--device", "cpu"
 
@@ -37,7 +36,7 @@ def test_the_buggy_example_fails_and_its_case_replays(tmp_path):
         kvgate("check", "reference", "--property", "repeat", "-n", 1, cwd=tmp_path).returncode == 0
     )
     assert not list((tmp_path / ".kvgate/failures").iterdir())
-    assert len(list((tmp_path / ".kvgate/earlier").iterdir())) == 1
+    assert len(list((tmp_path / ".kvgate/earlier").glob("*.json"))) == 1
 
 
 @pytest.mark.parametrize(
@@ -109,15 +108,7 @@ def test_no_worker_outlives_its_run(how, tmp_path):
         "--property",
         "repeat",
     ]
-    path = os.pathsep.join([str(ROOT), *sys.path])
-    run = subprocess.Popen([*command, *CPU], cwd=tmp_path, env=os.environ | {"PYTHONPATH": path})
-
-    def eventually(condition):
-        return any(condition() or time.sleep(0.1) for _ in range(600))
-
-    def alive(pid):
-        state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True).stdout
-        return state.strip()[:1] not in (b"", b"Z")
+    run = subprocess.Popen([*command, *CPU], cwd=tmp_path, env=environment())
 
     pids = tmp_path / "pids"
     assert eventually(lambda: pids.exists() and pids.read_text())

@@ -36,7 +36,7 @@ def test_a_case_survives_being_saved_by_any_editor(encoding, tmp_path):
     ("text", "message"),
     [
         ('{"version": 1, "seqs": [[1,', "not valid JSON"),
-        ('{"version": 2, "seqs": [[1, 1]]}', "reads version 1"),
+        ('{"version": 3, "seqs": [[1, 1]]}', "reads versions 1 to 2"),
         ('{"seqs": [[1, 1]]}', "version"),
         ('{"version": 1}', "seqs"),
         ('{"version": 1, "seqs": [[1, 1]], "seqs": [[1, 2]]}', "given twice"),

@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 
+from kvgate.adapters import registry
 from kvgate.adapters.loading import load
 from kvgate.bench import contenders, timing, verify, workloads
 from kvgate.core.backend import Backend, why_not
@@ -25,7 +26,7 @@ def run(
     peers: Iterable[str] = PEERS,
 ) -> Benchmark:
     torch.set_grad_enabled(False)
-    backends, missing = {target: load(target, source if target in PEERS else None)}, {}
+    backends, missing = {target: load(target, registry.source_for(target, source))}, {}
     for peer in peers:
         try:
             backends.setdefault(peer, load(peer, source))
@@ -78,10 +79,17 @@ def _time_attention(backend: Backend, batch: Batch, check: verify.AttentionCheck
     times = []
     for setting in contenders.settings(backend, batch):
         batch.output.fill_(torch.nan)
-        taken = timing.microseconds(setting.run)
+        taken, noise = timing.measure(setting.run)
         planning = timing.microseconds(setting.plan) if setting.plan else None
         times.append(
-            Time(taken, setting.name, check.problem(setting.precision), check.error(), planning)
+            Time(
+                taken,
+                setting.name,
+                check.problem(setting.precision),
+                check.error(),
+                planning,
+                noise,
+            )
         )
     return min(times, key=lambda time: (time.wrong is not None, time.microseconds))
 
@@ -89,8 +97,8 @@ def _time_attention(backend: Backend, batch: Batch, check: verify.AttentionCheck
 def _time_write(backend: Backend, batch: Batch) -> Time:
     for cache in (batch.key_cache, batch.value_cache):
         cache.view(torch.uint8).zero_()
-    taken = timing.microseconds(partial(backend.update_cache, batch))
-    return Time(taken, "", verify.write_problem(batch))
+    taken, noise = timing.measure(partial(backend.update_cache, batch))
+    return Time(taken, "", verify.write_problem(batch), noise=noise)
 
 
 def _time_rope(backend: Backend, batch: Batch, fused: bool = True) -> Time:
@@ -102,10 +110,10 @@ def _time_rope(backend: Backend, batch: Batch, fused: bool = True) -> Time:
         if not fused:
             backend.update_cache(batch)
 
-    taken = timing.microseconds(step)
+    taken, noise = timing.measure(step)
     assert batch.key is not None
     before = batch.query.clone(), batch.key.clone()
     for cache in (batch.key_cache, batch.value_cache):
         cache.view(torch.uint8).zero_()
     step()
-    return Time(taken, "", verify.rope_problem(batch, before))
+    return Time(taken, "", verify.rope_problem(batch, before), noise=noise)

@@ -22,7 +22,11 @@ def _ballast() -> torch.Tensor:
 
 
 def microseconds(function: Callable[[], object]) -> float:
-    """The median of a CUDA graph's replays, each from a cold L2 cache."""
+    return measure(function)[0]
+
+
+def measure(function: Callable[[], object]) -> tuple[float, float]:
+    """The median of a CUDA graph's replays, each from a cold L2 cache, and their noise."""
     function()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -35,7 +39,8 @@ def microseconds(function: Callable[[], object]) -> float:
         graph.replay()
         end.record()
     torch.cuda.synchronize()
-    return 1000 * statistics.median(start.elapsed_time(end) for start, end in spans)
+    deciles = statistics.quantiles([1000 * start.elapsed_time(end) for start, end in spans], n=10)
+    return deciles[4], (deciles[8] - deciles[0]) / 2 / deciles[4]
 
 
 def limits() -> Limits:

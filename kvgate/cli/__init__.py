@@ -3,19 +3,28 @@
 import click
 
 from kvgate import __version__
+from kvgate.cli import options, settings
 from kvgate.cli.backends import backends
 from kvgate.cli.bench import bench
 from kvgate.cli.check import check, replay
+from kvgate.cli.compare import compare
+from kvgate.cli.compile import compile
+from kvgate.cli.fuzz import fuzz
+from kvgate.cli.model import model
+from kvgate.cli.packs import export, verify
 
 
 @click.group(
-    commands=[check, replay, backends, bench],
+    commands=[check, replay, fuzz, compare, export, verify, compile, model, backends, bench],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="kvgate")
-def main() -> None:
+@click.pass_context
+def main(context: click.Context) -> None:
     """Check paged-attention and KV-cache kernels against a float64 oracle.
 
     A TARGET is a name that `kvgate backends` lists, FILE.py:NAME or MODULE:NAME,
     naming a Backend class, an instance, or a function decorated with @kvgate.gate.
     """
+    with options.exit_two_on_error():
+        context.default_map = settings.defaults(main.commands)

@@ -7,15 +7,17 @@ import click
 import msgspec
 
 from kvgate.cli import options
+from kvgate.core.atomic import write_atomically
 from kvgate.core.errors import CannotRun, unknown
 from kvgate.reports import bench as report
-from kvgate.reports.files import write_atomically
 
 
 @click.command()
 @click.argument("target", default="triton")
 @click.option("--workload", "names", multiple=True, help="Time only this one. May be repeated.")
-@click.option("--peer", "peers", multiple=True, help="Time only this peer. May be repeated.")
+@click.option(
+    "--peer", "peers", multiple=True, help="Time only this peer, or `none`. May be repeated."
+)
 @options.common
 def bench(
     target: str,
@@ -34,7 +36,7 @@ def bench(
         known = workloads.EVERY
         for name in set(names) - set(known):
             raise CannotRun(unknown("workload", name, known))
-        for name in set(peers) - set(run.PEERS):
+        for name in set(peers) - {*run.PEERS, "none"}:
             raise CannotRun(unknown("peer", name, run.PEERS))
         if choose_device(device) == "cpu":
             raise CannotRun("bench needs a GPU: the interpreter's times mean nothing")
@@ -43,7 +45,7 @@ def bench(
             source,
             list(names or known),
             lambda name: click.echo(name, err=True),
-            peers or run.PEERS,
+            [p for p in peers or run.PEERS if p != "none"],
         )
         write_atomically(out / "bench.json", msgspec.json.format(msgspec.json.encode(result)))
         report.show(result)

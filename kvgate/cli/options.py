@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,13 @@ from kvgate.core import jsonfile, model_config
 from kvgate.core.case import Case
 from kvgate.core.errors import CannotRun
 
+out = click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    default=".kvgate",
+    show_default=True,
+    help="The folder for results.",
+)
 _OPTIONS = (
     click.option(
         "--device", default="auto", help="cpu, cuda or cuda:N. Default: a GPU if there is one."
@@ -24,13 +32,7 @@ _OPTIONS = (
         type=click.Path(exists=True, file_okay=False),
         help="The folder that holds the peer's package, such as vllm/.",
     ),
-    click.option(
-        "--out",
-        type=click.Path(file_okay=False, path_type=Path),
-        default=".kvgate",
-        show_default=True,
-        help="The folder for results.",
-    ),
+    out,
     click.option(
         "--timeout",
         type=click.FloatRange(0, 10**6, min_open=True),
@@ -65,10 +67,11 @@ def layers_of(model: str | None) -> tuple[Case, ...]:
     return tuple(jsonfile.load(path, model_config.layers_of, mebibytes=8))
 
 
-def common(command: Callable[..., Any]) -> Callable[..., Any]:
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
+def stacked(*options: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    return lambda command: reduce(lambda inner, option: option(inner), reversed(options), command)
+
+
+common = stacked(*_OPTIONS)
 
 
 @contextmanager

@@ -18,10 +18,15 @@ _NAMES = ("property", "inputs", "attn_type", "dtype", "kv_dtype", "layout", "sca
 _RARE = Case.__struct_fields__[Case.__struct_fields__.index("layout") :]  # written only if set
 
 
+def fields_of(case: Case, optional: Iterable[str] = Case.__struct_fields__) -> dict[str, Any]:
+    """Without those of `optional` that have their default."""
+    usual, optional = msgspec.to_builtins(Case()), {*optional} - {"seqs", "causal"}
+    fields = msgspec.to_builtins(case).items()
+    return {name: value for name, value in fields if name not in optional or value != usual[name]}
+
+
 def dumps(case: Case, note: str | None = None) -> str:
-    fields = {"version": VERSION, **({"note": note} if note else {}), **msgspec.to_builtins(case)}
-    usual = msgspec.to_builtins(Case())
-    fields = {n: value for n, value in fields.items() if n not in _RARE or value != usual[n]}
+    fields = {"version": VERSION, **({"note": note} if note else {}), **fields_of(case, _RARE)}
     lines = (f"  {json.dumps(name)}: {json.dumps(value)}" for name, value in fields.items())
     return "{\n" + ",\n".join(lines) + "\n}\n"
 
@@ -31,7 +36,7 @@ def filename(case: Case) -> str:
 
 
 def load(path: Path) -> Case:
-    return jsonfile.load(path, _parse)
+    return jsonfile.load(path, parse)
 
 
 def from_assignments(assignments: Iterable[str]) -> Case:
@@ -64,7 +69,7 @@ def from_fields(given: dict[str, Any]) -> Case:
     return case
 
 
-def _parse(content: Any) -> Case:
+def parse(content: Any) -> Case:
     fields = jsonfile.versioned(content, "a case file", VERSION)
     if "seqs" not in fields and "script" not in fields:
         for name in fields.keys() - {"version", "note", *Case.__struct_fields__}:

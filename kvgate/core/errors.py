@@ -26,6 +26,10 @@ def is_library(frame: FrameType) -> bool:
     return f"{frame.f_globals.get('__name__')}.".startswith(_LIBRARIES)
 
 
+def is_library_file(path: str) -> bool:
+    return any(f"/{name.replace('.', '/')}" in path for name in _LIBRARIES)
+
+
 def place(frame: FrameType, line: int) -> str:
     return f"{Path(frame.f_code.co_filename).name}:{line}"
 

@@ -33,7 +33,12 @@ def load(path: Path, parse: Callable[[Any], T], mebibytes: int = 1) -> T:
     except (json.JSONDecodeError, RecursionError) as error:
         raise CannotRun(f"{path}: not valid JSON: {error}") from None
     except (ValueError, OverflowError, msgspec.ValidationError) as error:
-        raise CannotRun(f"{path}: {ascii(str(error))[1:-1][:600]}".replace("\\'", "'")) from None
+        raise CannotRun(f"{path}: {one_line(error)}") from None
+
+
+def one_line(error: Exception) -> str:
+    """It may quote the file, which may hold anything."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(error)[:600])
 
 
 def versioned(fields: Any, what: str, newest: int) -> dict[str, Any]:

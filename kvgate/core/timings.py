@@ -1,16 +1,24 @@
 """What a benchmark measured. This is the format of bench.json."""
 
 import statistics
+from pathlib import Path
+from typing import Annotated
 
 import msgspec
 
+from kvgate.core import jsonfile
+
+VERSION = 2  # adds fields to version 1
+
 
 class Time(msgspec.Struct):
-    microseconds: float
+    microseconds: Annotated[float, msgspec.Meta(gt=0)]
     setting: str
     wrong: str | None  # what is wrong with the output that was timed
     error: float | None = None  # the norm of the output's error over the norm of the oracle's
     planning: float | None = None  # microseconds on the device, not counted above
+    noise: float | None = None  # half the range of the middle 80% of the replays, over their median
+    host: float | None = None  # microseconds of the host's for planning and one eager launch
 
 
 class Workload(msgspec.Struct):
@@ -21,7 +29,7 @@ class Workload(msgspec.Struct):
 
 
 class Benchmark(msgspec.Struct, kw_only=True):
-    version: int = 1
+    version: int = VERSION
     target: str
     device: str
     limits: dict[str, float]
@@ -38,3 +46,9 @@ class Benchmark(msgspec.Struct, kw_only=True):
         """The geometric mean over the attention workloads, and how many it is over."""
         ratios = [x for w in self.workloads if w.attention and (x := self.speedup(peer, w))]
         return (statistics.geometric_mean(ratios), len(ratios)) if ratios else None
+
+
+def load(path: Path) -> Benchmark:
+    return jsonfile.load(
+        path, lambda x: msgspec.convert(jsonfile.versioned(x, "a benchmark", VERSION), Benchmark)
+    )

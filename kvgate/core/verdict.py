@@ -25,6 +25,9 @@ SYMPTOMS = {
     "modified-input": "input",
     "out-of-bounds": "bounds",
     "race": "race",
+    "missing-output": "missing",
+    "compile-error": "compile",
+    "too-much-shared-memory": "shared",
     "raised": "raised",
     "crashed": "crashed",
     "hung": "hung",
@@ -71,3 +74,12 @@ class Verdict(msgspec.Struct, frozen=True):
 class Diagnosis(msgspec.Struct, frozen=True):
     cause: str | None = None  # a stable name, or None where the cause is not known
     lines: tuple[str, ...] = ()
+
+
+class Picture(msgspec.Struct, frozen=True):
+    """The error over its limit, by token and head, near the worst of it. Above 1 is wrong."""
+
+    tokens: list[tuple[int, int]]  # each one's sequence and position
+    heads: list[int]
+    excess: list[list[float]]  # [tokens][heads]
+    page_size: int  # 0 without pages

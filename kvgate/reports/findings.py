@@ -3,6 +3,7 @@
 import shlex
 
 from kvgate.core.case import Case
+from kvgate.core.verdict import SYMPTOMS
 from kvgate.core.vocabulary import EXTRAS
 from kvgate.runner.result import Finding, Result
 
@@ -46,8 +47,21 @@ def step(case: Case) -> str:
 
 def replay_command(result: Result, finding: Finding) -> str:
     words = ["kvgate", "replay", result.target, finding.file]
+    if result.profile == "verify" or SYMPTOMS[finding.failure.code] in ("compile", "shared"):
+        return f"case: {finding.file}"
     words += ["--source", result.source] if result.source else []
     return shlex.join(words + ["--strict"] * result.strict)
+
+
+def verdict(result: Result) -> tuple[str, str]:
+    """One word, and what goes after it."""
+    if result.error is not None:
+        return "ERROR", printable(f"{result.target}: {result.error}")
+    reasons = [count(len(result.findings), "distinct failure")] * bool(result.findings)
+    reasons += [section.title.lower() for section in result.sections if section.fails]
+    ran = f"{count(result.cases, 'case')} on {result.device}, {result.seconds:.0f} s"
+    summary = f"{result.target}: {' and '.join(reasons)}{' in ' * bool(reasons)}{ran}"
+    return "PASSED" if result.passed else "FAILED", printable(summary)
 
 
 def lines(result: Result, finding: Finding) -> list[str]:
@@ -70,7 +84,7 @@ def lines(result: Result, finding: Finding) -> list[str]:
         body.append("passes " + "; ".join(finding.cures))
     if finding.occurrences > 1:
         body.append(f"{count(finding.occurrences, 'case')} failed alike")
-    body += [*finding.remarks, replay_command(result, finding)]
+    body += [*finding.remarks, *[replay_command(result, finding)] * bool(finding.file)]
     return [f"{case.property}   {layer(case)}", *(f"  {printable(line)}" for line in body)]
 
 
@@ -91,6 +105,13 @@ def limits(result: Result) -> list[str]:
         ),
         *[f"assumed, so not tested (see --strict): {', '.join(result.assumed)}"]
         * bool(result.assumed),
+        *(
+            f"known, {count(each.occurrences, 'case')}: {each.failure.code}; {layer(each.case)}"
+            + "".join(f"; {remark}" for remark in each.remarks)
+            for each in result.known
+        ),
+        *(f"a known failure no longer fails: {entry}" for entry in result.stale),
+        *(["only shard {} of {} was run".format(*result.shard)] if result.shard else []),
         *result.caveats,
     ]
     return [printable(note) for note in notes]

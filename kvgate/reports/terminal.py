@@ -10,12 +10,11 @@ from rich.table import Table
 from rich.text import Text
 
 from kvgate.core.verdict import Verdict
-from kvgate.reports import findings
+from kvgate.reports import findings, tables
 from kvgate.runner.check import Progress
 from kvgate.runner.result import Result
 
 _LOG_EVERY = 15.0  # seconds between lines, where there is no terminal to redraw
-_MOST_VALUES = 22
 
 
 def console(stderr: bool = False) -> Console:
@@ -36,6 +35,7 @@ class LiveProgress(Progress):
         )
         self._task = self._bar.add_task("starting", total=None)
         self._failed, self._logged = 0, time.monotonic()
+        self._start = self._logged
 
     def stage(self, name: str, total: int | None = None) -> None:
         self._bar.remove_task(self._task)
@@ -53,6 +53,18 @@ class LiveProgress(Progress):
                     f"  {task.completed:,} of {task.total:,}, {self._failed} failed"
                 )
 
+    def search(self, result: Result, combinations: int, seconds_left: float) -> None:
+        now = time.monotonic()
+        if now > self._logged + (_LOG_EVERY if self._bar.disable else 0.1):
+            self._logged, found = now, findings.count(len(result.findings), "distinct failure")
+            line = (
+                f"{result.cases:,} cases ({result.cases / (now - self._start):.0f}/s), "
+                f"{combinations:,} combinations, {found}, {max(0, seconds_left):.0f} s left"
+            )
+            self._bar.update(self._task, description=line)
+            if self._bar.disable:
+                self._console.print(f"  {line}", soft_wrap=True)
+
     def __enter__(self) -> Self:
         self._bar.start()
         return self
@@ -64,10 +76,14 @@ class LiveProgress(Progress):
 
 def show(result: Result) -> None:
     out = console()
-    if result.profile and result.cases:
-        out.print(_properties(result), "", _coverage(result), "")
-    if result.profile and any(each.quantisation for each in result.errors.values()):
-        out.print(_errors(result), "")
+    for section in tables.sections(result):
+        table = Table(box=None, pad_edge=False, title=section.title, title_justify="left")
+        table.title_style = "bold red" if section.fails else "bold"
+        for index, heading in enumerate(section.headings):
+            table.add_column(heading, justify="right" if tables.numeric(section, index) else "left")
+        for row in section.rows:
+            table.add_row(*row)
+        out.print(table, "")
     for note in findings.limits(result):
         out.print(f"note: {note}", style="yellow", soft_wrap=True)
     for finding in result.findings:
@@ -75,42 +91,6 @@ def show(result: Result) -> None:
         out.print(Text.assemble("\n", ("FAIL  ", "bold red"), (headline, "bold")), soft_wrap=True)
         out.print("\n".join(body), soft_wrap=True)
     if result.error is None:
-        verdict = ("PASSED", "bold green") if result.passed else ("FAILED", "bold red")
-        distinct = f"{findings.count(len(result.findings), 'distinct failure')} in " * (
-            not result.passed
-        )
-        cases = findings.count(result.cases, "case")
-        summary = f"{distinct}{cases} on {result.device}, {result.seconds:.0f} s"
-        out.print(Text.assemble("\n", verdict, f"  {result.target}: {summary}"), soft_wrap=True)
-
-
-def _properties(result: Result) -> Table:
-    table = Table("property", box=None, pad_edge=False)
-    for heading in ("passed", "failed", "named edges"):
-        table.add_column(heading, justify="right")
-    for name, tally in result.properties.items():
-        failed = Text(str(tally.failed), "red" if tally.failed else "")
-        table.add_row(name, str(tally.passed), failed, str(tally.edges))
-    return table
-
-
-def _errors(result: Result) -> Table:
-    table = Table("RMS error on randn inputs", box=None, pad_edge=False)
-    for heading in ("the kernel's", "quantisation's", "cases"):
-        table.add_column(heading, justify="right")
-    for name, errors in sorted(result.errors.items()):
-        own = f"{errors.quantisation:.1e}" if errors.quantisation else "-"
-        table.add_row(name, f"{errors.kernel:.1e}", own, str(errors.cases))
-    return table
-
-
-def _coverage(result: Result) -> Table:
-    table = Table("covered", "values (cases)", box=None, pad_edge=False)
-    for dimension, counts in result.coverage.items():
-        values = list(counts)
-        if all(value.isdigit() for value in values):
-            values = sorted(sorted(values, key=counts.__getitem__)[-_MOST_VALUES:], key=int)
-        more = [f"and {len(counts) - len(values)} more"] * (len(counts) > len(values))
-        shown = [f"{value}({counts[value]})" for value in values]
-        table.add_row(dimension, " ".join(shown + more) or "none")
-    return table
+        word, summary = findings.verdict(result)
+        style = "bold green" if result.passed else "bold red"
+        out.print(Text.assemble("\n", (word, style), f"  {summary}"), soft_wrap=True)

@@ -4,18 +4,21 @@ import itertools
 import threading
 import time
 from collections import Counter
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import msgspec
 
+from kvgate.core import casefile
 from kvgate.core.case import Case
-from kvgate.core.verdict import Verdict
+from kvgate.core.verdict import SYMPTOMS, Verdict
 from kvgate.core.vocabulary import PROPERTIES
-from kvgate.runner import protocol
-from kvgate.runner.pool import Pool, Worker
-from kvgate.runner.result import Result, Tally
-from kvgate.runner.triage import Triage
+from kvgate.runner import known, protocol
+from kvgate.runner.known import Entry
+from kvgate.runner.pool import Pool
+from kvgate.runner.process import Worker
+from kvgate.runner.result import Outcome, Result, Tally
+from kvgate.runner.triage import Budget, Triage
 
 # Losing servers is slow, so after this much of it (a hang counts fourfold) the cause is found
 # first, and further cases that have what it needs are left out.
@@ -30,6 +33,8 @@ class Progress:
 
     def advance(self, verdict: Verdict) -> None: ...
 
+    def search(self, result: Result, combinations: int, seconds_left: float) -> None: ...
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -38,6 +43,10 @@ class Settings:
     properties: Collection[str] = tuple(PROPERTIES)
     fail_fast: bool = False
     shrink: bool = True
+    known: tuple[Entry, ...] = ()
+    shard: tuple[int, int] | None = None  # which, from 1, of how many
+    more_cases: Sequence[Case] = ()  # beside the target's own, wherever it takes them
+    expected: Mapping[Case, Collection[str]] = field(default_factory=dict)  # symptoms to let pass
 
 
 def begin(pool: Pool, target: protocol.Target) -> tuple[Result, protocol.Description]:
@@ -47,6 +56,7 @@ def begin(pool: Pool, target: protocol.Target) -> tuple[Result, protocol.Descrip
     result = Result(target=target.name, source=target.source, strict=target.strict)
     result.device, result.versions, result.assumed = about.device, about.versions, about.assumes
     result.caveats += about.caveats
+    result.declares = about.declares
     if target.model:
         result.caveats.append("narrowed to the shapes of one model")
         about = msgspec.structs.replace(about, declared={})
@@ -64,9 +74,16 @@ def check(
         name: why for name, why in about.skipped.items() if name in settings.properties
     }
     progress.stage("drawing cases")
-    cases = _draw(pool, target, settings, result)
+    cases = sharded(draw(pool, target, settings, result), settings.shard)
+    for case in settings.more_cases:
+        if reason := about.skipped.get(case.property):
+            _note(result, case, Verdict("refused", reason=f"{case.property}: {reason}"))
+    more = (case for case in settings.more_cases if case.property not in about.skipped)
+    cases = list(dict.fromkeys([*cases, *more]))
 
-    triage = Triage(pool, target, about.simplest, progress.stage, settings.shrink)
+    budget = Budget() if settings.shrink else Budget(shrinks=0)
+    triage = Triage(pool, target, about.simplest, progress.stage, budget)
+    known.replay(pool, target, settings.known, triage, result)
     planned, judged = len(cases), 0
     for _ in range(_ROUNDS):
         progress.stage("checking", len(cases))
@@ -74,13 +91,20 @@ def check(
         done = [(case, verdicts[case]) for case in cases if case in verdicts]
         for case, verdict in done:
             result.record(case, verdict)
+            _note(result, case, verdict)
         judged += len(done)
-        triage.add([(c, failure) for c, v in done for failure in v.failures], settings.fail_fast)
+        failing = [
+            (case, failure)
+            for case, verdict in done
+            for failure in verdict.failures
+            if SYMPTOMS[failure.code] not in settings.expected.get(case, ())
+        ]
+        triage.add(failing, settings.fail_fast)
         cases = [case for case in cases if case not in verdicts and not triage.would_kill(case)]
         if settings.fail_fast or not cases:
             break
 
-    result.findings = triage.findings
+    triage.add(triage.behind_known(), settings.fail_fast)
     if judged < planned:
         why = (
             "the first failure"
@@ -88,17 +112,26 @@ def check(
             else "a crash or a hang that they would repeat"
         )
         result.caveats.append(f"{planned - judged:,} cases were not run, because of {why}")
-    if triage.ungrouped:
-        result.caveats.append(
-            f"{triage.ungrouped:,} more failures were not sorted: fix these and rerun"
-        )
-    _conclude(result, about, settings)
+    conclude(result, triage, about, settings)
     result.seconds = round(time.monotonic() - start, 1)
     return result
 
 
-def _draw(pool: Pool, target: protocol.Target, settings: Settings, result: Result) -> list[Case]:
-    def draw(worker: Worker, name: str) -> protocol.Drawn:
+def _note(result: Result, case: Case, verdict: Verdict) -> None:
+    codes, error = [failure.code for failure in verdict.failures], verdict.error
+    outcome = Outcome(verdict.status, codes, error.kernel if error else None, verdict.reason)
+    result.outcomes.append((casefile.fields_of(case), outcome))
+
+
+def sharded(cases: list[Case], shard: tuple[int, int] | None) -> list[Case]:
+    """Whole layers are dealt out, so that each is compiled in one shard only."""
+    which, count = shard or (1, 1)
+    order = {layer: n for n, layer in enumerate(dict.fromkeys(case.layer for case in cases))}
+    return [case for case in cases if order[case.layer] % count == which - 1]
+
+
+def draw(pool: Pool, target: protocol.Target, settings: Settings, result: Result) -> list[Case]:
+    def suite(worker: Worker, name: str) -> protocol.Drawn:
         return worker.ask(
             protocol.Draw(target, name, settings.profile, settings.seed), protocol.Drawn
         )
@@ -106,7 +139,7 @@ def _draw(pool: Pool, target: protocol.Target, settings: Settings, result: Resul
     names = [
         name for name in PROPERTIES if name in settings.properties and name not in result.skipped
     ]
-    suites = pool.map(draw, names)
+    suites = pool.map(suite, names)
     result.properties = {name: Tally(edges=s.edges) for name, s in zip(names, suites, strict=True)}
     result.refused = dict(sum((Counter(s.refusals) for s in suites), Counter[str]()))
     # Take the properties in turn, so that each has its say early.
@@ -147,19 +180,34 @@ def _run(
     return verdicts
 
 
-def _conclude(result: Result, about: protocol.Description, settings: Settings) -> None:
+def conclude(
+    result: Result, triage: Triage, about: protocol.Description, settings: Settings
+) -> None:
+    result.findings, result.known, result.shard = triage.findings, triage.known, settings.shard
+    if triage.ungrouped:
+        result.caveats.append(
+            f"{triage.ungrouped:,} more failures were not sorted: fix these and rerun"
+        )
     if result.findings:
         return
     unchecked = [name for name, tally in result.properties.items() if not tally.passed]
-    result.skipped |= dict.fromkeys(unchecked, "every case was refused or inconclusive")
-    if not result.cases or "visibility" in unchecked:
-        reasons = [*result.refused, *result.inconclusive, *result.skipped.values()]
+    why = (
+        "no case of this shard passed"
+        if settings.shard
+        else "every case was refused or inconclusive"
+    )
+    result.skipped |= dict.fromkeys(unchecked, "no case passed" if result.known else why)
+    if len(unchecked) == len(result.properties) or (
+        "visibility" in unchecked and not settings.shard
+    ):
+        reasons = [*result.refused, *result.inconclusive, *reversed(result.skipped.values())]
+        reasons.append("no case ran in the time")
         result.error = (
             f"{'attention was not' if result.cases else 'nothing was'} checked: {reasons[0]}"
         )
         return
     result.passed = True
-    if set(settings.properties) == set(PROPERTIES):
+    if set(settings.properties) == set(PROPERTIES) and not settings.shard:
         for dimension, values in about.declared.items():
             if missed := [v for v in values if v not in result.coverage.get(dimension, {})]:
                 result.caveats.append(

@@ -35,12 +35,13 @@ def describe(subject: Subject, model: tuple[Case, ...]) -> protocol.Description:
     if model and len(refused) == len(model):
         raise CannotRun(f"the target supports no layer of the model: {refused[0]}")
     named = _named(subject)
+    room = torch.cuda.mem_get_info()[1] * torch.cuda.device_count() if gpu else 0
     listed = {name: getattr(c, f"{name}s") for name in _TELLING_SIZES}
     modules = [sys.modules[name] for name in ("kvgate", "torch", "triton") if sys.modules.get(name)]
     return protocol.Description(
         device=torch.cuda.get_device_name() if gpu else "cpu",
         gpu=gpu,
-        room_for_workers=torch.cuda.mem_get_info()[1] // _BYTES_PER_WORKER if gpu else None,
+        room_for_workers=room // _BYTES_PER_WORKER if gpu else None,
         versions={module.__name__: str(module.__version__) for module in modules},
         assumes=in_order(vocabulary.ASSUMPTIONS, c.assumes),
         skipped={name: reason for name, reason in reasons.items() if reason},
@@ -57,10 +58,11 @@ def describe(subject: Subject, model: tuple[Case, ...]) -> protocol.Description:
             "gqa_ratio": list(sizes.gqa_ratios(c)),
         },
         caveats=[f"a layer of the model was left out: {reason}" for reason in refused],
+        declares=_declares(subject),
     )
 
 
-def survey(subject: Subject, case: Case | None) -> protocol.Surveyed:
+def _declares(subject: Subject) -> dict[str, str]:
     c = subject.capabilities
     declares = {name: " ".join(values) for name, values in _named(subject).items()}
     declares |= {name: _sizes(getattr(c, f"{name}s"), x) for name, x in _TELLING_SIZES.items()}
@@ -68,11 +70,17 @@ def survey(subject: Subject, case: Case | None) -> protocol.Surveyed:
     declares["layout"] = " ".join(in_order(vocabulary.LAYOUTS, {c.layout, *c.other_layouts}))
     for name in in_order(vocabulary.FEATURES, c.features):
         declares[name] = "always" if name in c.requires else "yes"
+    return declares
+
+
+def survey(subject: Subject, case: Case | None) -> protocol.Surveyed:
     attends = why_not(subject.backend, "visibility")
     reasons = (
         [] if case is None else [attends] if attends else reasons_against(subject.backend, case)
     )
-    return protocol.Surveyed(declares, reasons, {} if attends else probes(c))
+    return protocol.Surveyed(
+        _declares(subject), reasons, {} if attends else probes(subject.capabilities)
+    )
 
 
 def _named(subject: Subject) -> dict[str, list[str]]:

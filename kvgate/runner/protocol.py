@@ -3,7 +3,7 @@
 import msgspec
 
 from kvgate.core.case import Case
-from kvgate.core.verdict import Diagnosis, Failure, Verdict
+from kvgate.core.verdict import Diagnosis, Failure, Picture, Verdict
 
 
 class Target(msgspec.Struct, frozen=True):
@@ -35,6 +35,46 @@ class Draw(_Message, frozen=True):
     seed: int
 
 
+class DrawLayers(_Message, frozen=True):
+    target: Target
+    count: int
+    seed: str
+
+
+class DrawSteps(_Message, frozen=True):
+    target: Target
+    layer: Case
+    properties: list[str]
+    count: int
+    seed: str
+
+
+class Illustrate(_Message, frozen=True):
+    target: Target
+    case: Case
+    failure: Failure
+    original: Case  # before shrinking, which makes a fuller picture
+
+
+class Compile(_Message, frozen=True):
+    target: Target
+    case: Case
+
+
+class DrawForCompiling(_Message, frozen=True):
+    target: Target
+    layers: int
+
+
+class RunModel(_Message, frozen=True):
+    target: Target
+    name: str
+    serving: Case  # its dtype, kv_dtype and page_size
+    prompt: str | None
+    audio: str | None
+    tokens: int
+
+
 class Run(_Message, frozen=True):
     target: Target
     case: Case
@@ -58,6 +98,7 @@ class Description(_Message, frozen=True):
     declared: dict[str, list[str]]  # by field of a case: the values that should be covered
     simplest: dict[str, list[int | str]]  # by field of a case: what to shrink toward, best first
     caveats: list[str]
+    declares: dict[str, str]  # in words
 
 
 class Surveyed(_Message, frozen=True):
@@ -81,6 +122,34 @@ class Explained(_Message, frozen=True):
     diagnosis: Diagnosis
 
 
+class Illustrated(_Message, frozen=True):
+    script: str | None
+    picture: Picture | None
+
+
+class Binary(msgspec.Struct, frozen=True):
+    kernel: str
+    shared_memory: int = 0
+    spills: int = 0  # bytes of a thread's stack, or on AMD registers
+    failure: Failure | None = None
+
+
+class Compiled(_Message, frozen=True):
+    binaries: list[Binary]  # those that this worker had not compiled before
+    stopped: str | None  # why the target's Python code did not get to its end
+
+
+class ModelRan(_Message, frozen=True):
+    calls: dict[str, int]  # that were judged, by attention type
+    refused: dict[str, int]
+    margin: float
+    departure: tuple[str, Case, Failure] | None  # the first call that failed, and where it was
+    errors: tuple[float, float]  # of the logits against stock's: the target's, and the oracle's
+    allowed: float
+    tokens: tuple[list[int], list[int]]  # greedy: stock's, and the target's
+    text: str
+
+
 class Ready(_Message, frozen=True):
     pid: int
 
@@ -100,6 +169,7 @@ class Unable(_Message, frozen=True):
     reason: str
 
 
-Request = Describe | Survey | Draw | Run | Explain
-Reply = Description | Surveyed | Drawn | Judged | Explained
+_Drawing = Draw | DrawLayers | DrawSteps | DrawForCompiling
+Request = Describe | Survey | _Drawing | Run | Explain | Illustrate | Compile | RunModel
+Reply = Description | Surveyed | Drawn | Judged | Explained | Illustrated | Compiled | ModelRan
 Event = Reply | Ready | Clock | Died | Unable

@@ -1,11 +1,15 @@
 """What a run found and what it covered. This is the format of result.json."""
 
 from collections import Counter
+from pathlib import Path
+from typing import Any
 
 import msgspec
 
+from kvgate.core import jsonfile
 from kvgate.core.case import Case
-from kvgate.core.verdict import Diagnosis, Error, Failure, Verdict
+from kvgate.core.errors import unknown
+from kvgate.core.verdict import SYMPTOMS, Diagnosis, Error, Failure, Picture, Status, Verdict
 
 VERSION = 2  # adds fields to version 1
 _DIMENSIONS = ("attn_type", "dtype", "kv_dtype", "page_size", "head_size", "gqa_ratio")
@@ -22,6 +26,8 @@ class Finding(msgspec.Struct):
     occurrences: int = 1
     remarks: list[str] = []
     file: str = ""
+    script: str = ""  # the source of a program that shows the failure
+    picture: Picture | None = None
 
 
 class Tally(msgspec.Struct):
@@ -44,6 +50,24 @@ class Errors(msgspec.Struct):
             setattr(self, name, (squares / self.cases) ** 0.5)
 
 
+class Section(msgspec.Struct):
+    """A table that one command adds to its reports."""
+
+    title: str
+    headings: list[str]
+    rows: list[list[str]]
+    fails: bool = False  # its rows are reasons why the run did not pass
+
+
+class Outcome(msgspec.Struct, array_like=True):
+    """Of one case, as `compare` needs it."""
+
+    status: Status
+    codes: list[str]
+    error: float | None
+    reason: str
+
+
 class Result(msgspec.Struct, kw_only=True):
     version: int = VERSION
     passed: bool = False
@@ -57,7 +81,11 @@ class Result(msgspec.Struct, kw_only=True):
     device: str = ""
     versions: dict[str, str] = {}
     seconds: float = 0.0
+    memory: list[int] = []  # of a fuzzing run: MiB resident in its processes, at even times
     findings: list[Finding] = []
+    known: list[Finding] = []  # those that a known-failures file excuses
+    stale: list[str] = []  # its entries that no longer fail
+    shard: tuple[int, int] | None = None
     properties: dict[str, Tally] = {}
     coverage: dict[str, dict[str, int]] = {}
     margins: dict[str, float] = {}  # each judge's worst error over its limit, among passing cases
@@ -67,6 +95,9 @@ class Result(msgspec.Struct, kw_only=True):
     refused: dict[str, int] = {}
     inconclusive: dict[str, int] = {}
     caveats: list[str] = []
+    declares: dict[str, str] = {}
+    sections: list[Section] = []
+    outcomes: list[tuple[dict[str, Any], Outcome]] = []  # of every case of a check, by its fields
 
     def record(self, case: Case, verdict: Verdict) -> None:
         self.caveats += [caveat for caveat in verdict.caveats if caveat not in self.caveats]
@@ -90,6 +121,20 @@ class Result(msgspec.Struct, kw_only=True):
             self.margins = dict(Counter(self.margins) | Counter(verdict.margins))
         if verdict.error:
             self.errors.setdefault(storage(case), Errors()).add(verdict.error)
+
+
+def load(path: Path) -> Result:
+    def parse(content: Any) -> Result:
+        result = msgspec.convert(jsonfile.versioned(content, "a result", VERSION), Result)
+        for index, finding in enumerate([*result.findings, *result.known]):
+            if finding.failure.code not in SYMPTOMS:
+                raise ValueError(unknown("code", finding.failure.code, SYMPTOMS))
+            for case in filter(None, (finding.case, finding.original)):
+                if problem := case.contradiction():
+                    raise ValueError(f"findings[{index}]: {problem}")
+        return result
+
+    return jsonfile.load(path, parse, mebibytes=64)
 
 
 def storage(case: Case) -> str:

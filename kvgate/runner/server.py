@@ -16,15 +16,18 @@ from kvgate import interpreter
 from kvgate.adapters.loading import load
 from kvgate.core.backend import Backend
 from kvgate.core.case import Case
+from kvgate.core.chips import CHIPS
 from kvgate.core.errors import CannotRun
 from kvgate.core.verdict import Failure, Verdict
+from kvgate.properties import exploring
 from kvgate.properties.diagnosis.explain import explain
+from kvgate.properties.diagnosis.picture import picture
 from kvgate.properties.evaluate import evaluate
 from kvgate.properties.models import suite_for
 from kvgate.properties.probes import widened
 from kvgate.properties.subject import Subject
 from kvgate.properties.suite import PROFILES, suite
-from kvgate.runner import garbage, protocol
+from kvgate.runner import garbage, protocol, reproducer
 from kvgate.runner.describe import describe, survey
 
 # On a CPU, slow is not hung. A large case gets a few timeouts, and the clock starts again whenever
@@ -33,8 +36,8 @@ _EFFORT_PER_TIMEOUT, _MOST_TIMEOUTS, _MOST_RESTARTS = 50, 5, 30
 
 
 class Server:
-    def __init__(self, device: str, send: Callable[[protocol.Event], None]) -> None:
-        self._wanted, self._send = device, send
+    def __init__(self, device: str, index: int, send: Callable[[protocol.Event], None]) -> None:
+        self._wanted, self._index, self._send = device, index, send
         self._device, self._interpreting = "", False
         self._backends: dict[tuple[str, str | None], Backend] = {}
         self._allowance = self._started = self._restarted = 0.0
@@ -48,14 +51,36 @@ class Server:
                     return describe(subject, request.target.model)
                 case protocol.Survey(_, wanted):
                     return survey(subject, wanted)
-                case protocol.Draw(target, property, name, seed):
+                case protocol.Draw(target, property, name, number):
                     draw = partial(suite_for, list(target.model)) if target.model else suite
                     profile, refuse = (
                         PROFILES[name, self._device != "cpu"],
                         subject.backend.unsupported,
                     )
-                    drawn = draw(subject.capabilities, refuse, property, profile, seed)
+                    drawn = draw(subject.capabilities, refuse, property, profile, number)
                     return protocol.Drawn(drawn.cases, drawn.edges, dict(drawn.refusals))
+                case protocol.DrawLayers(_, count, seed):
+                    return protocol.Drawn(
+                        exploring.layers(subject.capabilities, count, seed), 0, {}
+                    )
+                case protocol.DrawSteps(_, layer, properties, count, seed):
+                    steps = exploring.steps(subject, layer, properties, count, seed)
+                    return protocol.Drawn(steps, 0, {})
+                case protocol.Illustrate(target, case, failure, original):
+                    return protocol.Illustrated(
+                        reproducer.script(subject, target, case, failure),
+                        picture(subject, original, failure),
+                    )
+                case protocol.DrawForCompiling(_, count):
+                    return protocol.Drawn(exploring.for_compiling(subject, count), 0, {})
+                case protocol.Compile(_, case):
+                    from kvgate.runner.compiling import compile_case
+
+                    return compile_case(subject, case)
+                case protocol.RunModel():
+                    from kvgate.runner.models import run_model
+
+                    return run_model(subject, request)
                 case protocol.Run(_, case):
                     return self._run(subject, case)
                 case protocol.Explain(_, case, failure, witnesses, needs):
@@ -68,7 +93,13 @@ class Server:
     def _start(self) -> str:
         torch.set_num_threads(1)
         torch.set_grad_enabled(False)
-        device = choose_device(self._wanted)
+        if self._wanted in CHIPS:
+            from kvgate.runner.compiling import stand_in
+
+            stand_in(self._wanted)
+            self._stop_clock_while_compiling()
+            return "cpu"
+        device = choose_device(self._wanted, self._index)
         if device == "cpu":
             # Fills torch.empty with NaN, so that reading unwritten scratch memory fails every time.
             torch.set_deterministic_debug_mode("warn")
@@ -159,10 +190,11 @@ def _interpreted(subject: Subject, case: Case) -> Verdict:
     return msgspec.structs.replace(verdict, caveats=tuple(sorted(launch.caveats)))
 
 
-def choose_device(wanted: str) -> str:
+def choose_device(wanted: str, worker: int = 0) -> str:
+    """Unless one is named, the workers take the GPUs in turn."""
     if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
         return "cpu"
-    index = int(wanted.partition(":")[2] or 0)
+    index = int(wanted.partition(":")[2] or worker % max(1, torch.cuda.device_count()))
     if index >= torch.cuda.device_count():
         raise CannotRun(f"--device {wanted}: torch sees {torch.cuda.device_count()} GPUs")
     torch.cuda.set_device(index)

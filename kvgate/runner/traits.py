@@ -19,7 +19,7 @@ PLAIN_PROPERTY = {
     **dict.fromkeys(("randn", "peaked", "mean_v"), "accuracy"),
     **dict.fromkeys(EXTREME_INPUTS, "extremes"),
 }
-_PLAIN = {*PLAIN_PROPERTY.values(), "poison", "addressing", "immutability", "encoder", "write"}
+PLAIN = {*PLAIN_PROPERTY.values(), "poison", "addressing", "immutability", "encoder", "write"}
 
 _UNQUANTIZED = {
     "kv_dtype": "auto",
@@ -47,7 +47,7 @@ def names(case: Case, simplest: Simplest) -> frozenset[str]:
 
 
 def with_inputs(case: Case, inputs: str) -> Case:
-    if case.property in _PLAIN - {"write"}:
+    if case.property in PLAIN - {"write"}:
         nan = any(name.startswith("nan_") for name in case.hazards)
         return case.but(inputs=inputs, property="poison" if nan else PLAIN_PROPERTY[inputs])
     return case.but(inputs=inputs)
@@ -62,7 +62,7 @@ def _removals(case: Case, simplest: Simplest) -> Iterator[Trait]:
     elif case.property in ("rope_write", "page_copy", "merge_states"):
         yield change("rope_style", "in the neox style", rope_style="neox")
         yield change("rotary_size", "when every channel rotates", rotary_size=None)
-    elif case.property not in _PLAIN:
+    elif case.property not in PLAIN:
         yield change(case.property, "in a single step", property=PLAIN_PROPERTY[case.inputs])
     for hazard in case.hazards:
         yield change(

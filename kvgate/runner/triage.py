@@ -1,8 +1,10 @@
 """From many failing cases to a few distinct findings, each shrunk and explained."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import msgspec
 
@@ -12,15 +14,15 @@ from kvgate.core.hazards import HAZARDS
 from kvgate.core.verdict import SYMPTOMS, Failure, Verdict
 from kvgate.core.vocabulary import EXTRAS, EXTREME_INPUTS
 from kvgate.runner import protocol, traits
-from kvgate.runner.pool import Lost, Pool
+from kvgate.runner.pool import Pool
+from kvgate.runner.process import Lost, OutOfTime
 from kvgate.runner.result import Finding
 from kvgate.runner.shrink import Shrinker
 
-_MOST_SHRINKS = 12
 _SECONDS = 30.0  # for shrinking one failure
-_ALL_SECONDS = 90.0
+_LAST_WORDS = 15.0  # seconds kept before a deadline, to confirm and explain
 _HANG_TIMEOUT = 1.5  # while shrinking a hang; the result is confirmed at the full timeout
-_RECHECKS = 24
+_RECHECKS, _MOST_MEMBERS = 24, 2000
 _FEATURES = ("window", "softcap", "alibi", "sinks", "non-causal", "fp8", *EXTRAS)
 # Causes too general to show that two failures are the same.
 _GENERAL = (
@@ -34,7 +36,15 @@ _GENERAL = (
     *EXTRAS,
 )
 
+_ECHOED = {"lse-without-sink": "sinks-ignored"}  # in the LSE, and the same mistake in the output
+
 Failing = tuple[Case, Failure]
+
+
+class Budget(NamedTuple):
+    shrinks: int = 12
+    seconds: float = 90.0  # of shrinking in all
+    deadline: float = math.inf  # by time.monotonic
 
 
 @dataclass
@@ -42,6 +52,7 @@ class _Group:
     finding: Finding
     needs: list[frozenset[str]]  # any one of these sets of traits brings the failure about
     members: list[Case] = field(default_factory=list)
+    known: bool = False
 
 
 class Triage:
@@ -51,11 +62,11 @@ class Triage:
         target: protocol.Target,
         simplest: traits.Simplest,
         report: Callable[[str], None],
-        shrink: bool = True,
+        budget: Budget,
     ) -> None:
         self._pool, self._target, self._simplest, self._report = pool, target, simplest, report
         self._groups: list[_Group] = []
-        self._shrinks_left, self._seconds = _MOST_SHRINKS * shrink, 0.0
+        self._budget, self._shrinks_left, self._seconds = budget, budget.shrinks, 0.0
         self.ungrouped = 0
 
     @property
@@ -65,16 +76,37 @@ class Triage:
         def echoes(lse: _Group, output: _Group) -> bool:
             cause = lse.finding.diagnosis.cause
             if cause not in _GENERAL:
-                return cause == output.finding.diagnosis.cause
+                return output.finding.diagnosis.cause in (cause, _ECHOED.get(cause or ""))
             return lse.needs[0] - {"inputs"} == output.needs[0] - {"inputs"}
 
         outputs = [g for g in self._groups if SYMPTOMS[g.finding.failure.code] == "output"]
         return [
             group.finding
             for group in self._groups
+            if not group.known
             if group.finding.failure.code != "wrong-lse"
             or not any(echoes(group, g) for g in outputs)
         ]
+
+    @property
+    def known(self) -> list[Finding]:
+        return [group.finding for group in self._groups if group.known]
+
+    def excuse(self, case: Case, failure: Failure, note: str) -> None:
+        """Later failures that have this one's symptom, and all that it needs, are not new."""
+        self._shrinks_left += 1
+        group = self._investigate(case, failure, [], shrink=False)
+        group.known, group.finding.occurrences = True, 0
+        group.finding.remarks += [note] * bool(note)
+
+    def give_up(self, failing: list[Failing]) -> None:
+        """File these with no more runs."""
+        self._shrinks_left = 0
+        self.add(failing)
+
+    def unexplained(self, failing: list[Failing]) -> list[Failing]:
+        """The others are counted toward their findings."""
+        return self._unexplained(failing)
 
     def would_kill(self, case: Case) -> bool:
         """Whether a case has all that a known crash or hang needs."""
@@ -88,8 +120,9 @@ class Triage:
             # Take next whatever is least like the failures that are known.
             case, failure = chosen = min(pending, key=self._familiarity)
             pending.remove(chosen)
-            if not self._shrinks_left or self._seconds > _ALL_SECONDS:
-                if self._familiarity(chosen)[0]:
+            late = start > self._budget.deadline - _LAST_WORDS
+            if not self._shrinks_left or self._seconds > self._budget.seconds or late:
+                if any(not group.known for group in self._alike(failure)):
                     self.ungrouped += len(pending) + 1
                     return
                 self._groups.append(
@@ -97,11 +130,14 @@ class Triage:
                 )
             else:
                 self._report(f"shrinking {failure.code}")
-                group = self._investigate(case, failure, pending)
-                pending = self._unexplained(pending)
-                if only_first:
-                    return
-                pending += self._unexplained(self._hidden_behind(group), count=False)
+                try:
+                    group = self._investigate(case, failure, pending)
+                    pending = self._unexplained(pending)
+                    if only_first:
+                        return
+                    pending += self._unexplained(self._hidden_behind(group), count=False)
+                except OutOfTime:
+                    pending.append(chosen)
             self._seconds += time.monotonic() - start
 
     def _traits(self, case: Case) -> frozenset[str]:
@@ -119,7 +155,7 @@ class Triage:
             if group is None:
                 rest.append((case, failure))
             elif count:
-                group.members.append(case)
+                group.members += [case] * (len(group.members) < _MOST_MEMBERS)
                 group.finding.occurrences += 1
         return rest
 
@@ -135,17 +171,20 @@ class Triage:
         target = msgspec.structs.replace(self._target, timeout=timeout or self._target.timeout)
         return self._pool.map(lambda worker, case: worker.run(target, case)[0], cases)
 
-    def _investigate(self, original: Case, failure: Failure, pending: list[Failing]) -> _Group:
+    def _investigate(
+        self, original: Case, failure: Failure, pending: list[Failing], shrink: bool = True
+    ) -> _Group:
         self._shrinks_left -= 1
         timeout = min(_HANG_TIMEOUT, self._target.timeout) if failure.code == "hung" else None
+        seconds = min(_SECONDS, self._budget.deadline - _LAST_WORDS - time.monotonic())
         shrinker = Shrinker(
-            lambda cases: self._run(cases, timeout), self._pool.size, self._simplest, _SECONDS
+            lambda cases: self._run(cases, timeout), self._pool.size, self._simplest, seconds
         )
-        case, shrunk = shrinker.shrink(original, failure)
+        case, shrunk = shrinker.shrink(original, failure) if shrink else (original, failure)
         finding = Finding(case, shrunk, original=original)
         if shrinker.out_of_time:
             finding.remarks.append("shrinking ran out of time")
-        if not self._run([case])[0].failure_like(failure):
+        if shrink and not self._run([case])[0].failure_like(failure):
             finding = Finding(
                 original, failure, remarks=["it does not fail every time, so it was not shrunk"]
             )
@@ -187,16 +226,26 @@ class Triage:
         for group in self._alike(new.finding.failure):
             theirs = group.finding.diagnosis.cause
             same_cause = cause == theirs and cause not in _GENERAL
-            if same_cause or located or any(need <= new.needs[0] for need in group.needs):
+            related = (same_cause or located) and not group.known
+            if related or any(need <= new.needs[0] for need in group.needs):
                 group.needs += new.needs
                 group.members += new.members
                 group.finding.occurrences += 1
                 return group
-            if all(new.needs[0] < need for need in group.needs) and cause == theirs:
+            if (
+                all(new.needs[0] < need for need in group.needs)
+                and cause == theirs
+                and not group.known
+            ):
                 new.finding.occurrences += group.finding.occurrences
                 self._groups.remove(group)
         self._groups.append(new)
         return new
+
+    def behind_known(self) -> list[Failing]:
+        """An excused failure must not cover for another that merely has the same traits."""
+        hidden = (each for g in self._groups if g.known for each in self._hidden_behind(g))
+        return self._unexplained(list(hidden), count=False)
 
     def _hidden_behind(self, group: _Group) -> list[Failing]:
         """Rerun a finding's cases without a feature that it needs. What still fails is new."""

@@ -12,7 +12,7 @@ import msgspec
 from kvgate.runner import protocol
 
 
-def main(device: str) -> None:
+def main(device: str, index: int) -> None:
     # The target may print, or read its input: keep both away from the protocol.
     requests, events = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -25,7 +25,7 @@ def main(device: str) -> None:
             faulthandler.enable()
             faulthandler.register(signal.SIGUSR1)
             _send(events, protocol.Ready(os.getpid()))
-            server = Server(device, lambda event: _send(events, event))
+            server = Server(device, index, lambda event: _send(events, event))
             for line in requests:
                 _send(events, server.answer(msgspec.json.decode(line, type=protocol.Request)))
             os.killpg(0, signal.SIGKILL)

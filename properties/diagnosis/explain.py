@@ -1,11 +1,11 @@
 """Put the evidence together. Where it fits nothing, no cause is given."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from kvgate.core.case import Case
 from kvgate.core.hazards import HAZARDS
-from kvgate.core.verdict import SYMPTOMS, Diagnosis, Failure
+from kvgate.core.verdict import SYMPTOMS, Diagnosis, Failure, Row
 from kvgate.core.vocabulary import EXTRAS, EXTREME_INPUTS
 from kvgate.properties.attention import judge_step
 from kvgate.properties.diagnosis import mistakes
@@ -34,7 +34,12 @@ _IMPRECISE = Diagnosis(
 
 
 def explain(
-    subject: Subject, case: Case, failure: Failure, witnesses: list[Case], needs: list[str]
+    subject: Subject,
+    case: Case,
+    failure: Failure,
+    witnesses: list[Case],
+    needs: list[str],
+    locate: Callable[[Subject, Case, Row], Diagnosis] = name_token,
 ) -> Diagnosis:
     """`witnesses` are larger cases that fail alike; the case passes without any of `needs`."""
     circumstance, symptom = _circumstance(case, failure, needs), SYMPTOMS[failure.code]
@@ -50,7 +55,7 @@ def explain(
                 parts.append(_best(_suspects(failure, failing), failing, passing))
             if failing and symptom == "output":
                 if failure.row and not failure.statistical and case.inputs not in EXTREME_INPUTS:
-                    parts.append(name_token(subject, case, failure.row))
+                    parts.append(locate(subject, case, failure.row))
                 if circumstance.cause is None and all(map(_close, failing)):
                     circumstance = _IMPRECISE
 

@@ -25,6 +25,11 @@ class Exits(Small):
         os._exit(0)
 
 
+class Aborts(Small):
+    def in_window(self, b, distance):
+        os.abort()
+
+
 class Hangs(Small):
     def in_window(self, b, distance):
         time.sleep(1000)
@@ -68,4 +73,8 @@ class FourBugs(
     in_visibility.KvHeadByRemainder,
     in_writes.NoClamp,
 ):
+    pass
+
+
+class TwoBugs(in_visibility.WindowInclusive, in_numerics.SinksDropped):
     pass

@@ -1,0 +1,46 @@
+"""`kvgate compile`."""
+
+import re
+
+import click
+
+from kvgate.cli import options, running
+from kvgate.core.chips import CHIPS, USUAL
+from kvgate.core.errors import CannotRun, unknown
+from kvgate.ports.compiling import compile_for
+from kvgate.reports import files
+from kvgate.runner.result import Result
+
+
+@click.command()
+@click.argument("target", default="triton")
+@click.option(
+    "--arch",
+    "archs",
+    multiple=True,
+    help=f"One or several of {', '.join(CHIPS)}. Default: {','.join(USUAL)}.",
+)
+@click.option(
+    "--layers",
+    type=click.IntRange(1, 400),
+    default=8,
+    show_default=True,
+    help="How many configurations to compile for each chip.",
+)
+@running.workers
+@options.common
+def compile(target: str, archs: tuple[str, ...], layers: int, **given: object) -> None:
+    """Compile the Triton kernels that TARGET launches, with no GPU. Nothing is run."""
+    run = running.Options.of(given)
+
+    def compiled() -> Result:
+        words = " ".join(archs).lower().replace("_", "").replace(",", " ").split()
+        chips = [re.sub(r"^(sm\d+)a$", r"\1", word) for word in words] or USUAL
+        for name in set(chips) - set(CHIPS):
+            raise CannotRun(unknown("arch", name, CHIPS))
+        chosen = run.target(target), dict.fromkeys(chips), layers, run.workers
+        result = compile_for(*chosen, lambda stage: click.echo(stage, err=True))
+        files.set_aside_failures(run.out)
+        return result
+
+    running.report(compiled, target, run.out)

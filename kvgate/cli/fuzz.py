@@ -1,0 +1,65 @@
+"""`kvgate fuzz`."""
+
+import re
+import time
+from contextlib import closing
+from pathlib import Path
+
+import click
+
+from kvgate.cli import options, running
+from kvgate.reports import files, terminal
+from kvgate.reports.illustrate import illustrate
+from kvgate.runner.campaign import Campaign
+from kvgate.runner.fuzz import GRACE, Search
+from kvgate.runner.result import Result
+
+_UNITS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
+_LONGEST = 30 * 24 * 3600
+
+
+def _seconds(context: click.Context, option: click.Parameter, text: str) -> float:
+    part = r"(\d+\.?\d*) *(min|s|m|h|) *"
+    text = text.strip().lower()
+    parts = (
+        re.findall(part, text) if len(text) < 40 and re.fullmatch(f"({part}){{1,3}}", text) else []
+    )
+    if not 0 < (seconds := sum(float(number) * _UNITS[unit] for number, unit in parts)) <= _LONGEST:
+        raise click.BadParameter(f"{text!r} is not a time such as 90s, 10m or 1h30m, up to 720h")
+    return seconds
+
+
+@click.command()
+@click.argument("target", default="triton")
+@click.option(
+    "--time", "seconds", default="60s", show_default=True, callback=_seconds, help="The budget."
+)
+@click.option(
+    "--corpus",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="The folder of cases to replay first, and to add failures to. Default: corpus in --out.",
+)
+@running.search_options
+@options.common
+def fuzz(target: str, seconds: float, corpus: Path | None, **given: object) -> None:
+    """Search for failures of TARGET, going on from where the last run into --out stopped."""
+    run, start, saved = running.Options.of(given), time.monotonic(), set[str]()
+
+    def search() -> Result:
+        chosen, settings = run.target(target), run.settings()
+        subject = f"{target} {run.source} {run.strict} {run.seed} {run.shard} {run.properties}"
+        with closing(Campaign(run.out, corpus, subject)) as campaign:
+            files.set_aside_failures(run.out)
+            with run.pool() as pool, terminal.LiveProgress() as progress:
+
+                def found(result: Result) -> None:
+                    illustrate(pool, chosen, result)
+                    files.save_cases(result, run.out)
+                    saved.update(finding.file for finding in result.findings)
+
+                result = Search(pool, chosen, settings, campaign, progress).run(seconds, found)
+                pool.stop_at(start + seconds + GRACE + 8)
+                files.discard(saved - {finding.file for finding in result.findings})
+                return run.finished(pool, chosen, result)
+
+    running.report(search, target, run.out)

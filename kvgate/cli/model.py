@@ -1,0 +1,52 @@
+"""`kvgate model`."""
+
+import click
+
+from kvgate.cli import options, running
+from kvgate.core import casefile
+from kvgate.ports import model as models
+from kvgate.reports import files
+from kvgate.runner.protocol import RunModel
+from kvgate.runner.result import Result
+
+
+@click.command()
+@click.argument("target")
+@click.argument("name")
+@click.option("--dtype", default="float16", show_default=True, help="Of attention's inputs.")
+@click.option("--kv-dtype", default="auto", show_default=True, help="Of the cache, at scale 1.")
+@click.option("--page-size", type=click.IntRange(1, 2**16), default=16, show_default=True)
+@click.option(
+    "--tokens", type=click.IntRange(1, 400), default=8, show_default=True, help="To generate."
+)
+@click.option("--prompt", help="Default: a text that ends just before a page does.")
+@click.option(
+    "--audio",
+    type=click.Path(exists=True, dir_okay=False),
+    help="A 16-bit WAV file, for a speech model. Default: a tone.",
+)
+@options.common
+def model(
+    target: str,
+    name: str,
+    dtype: str,
+    kv_dtype: str,
+    page_size: int,
+    tokens: int,
+    prompt: str | None,
+    audio: str | None,
+    **given: object,
+) -> None:
+    """Run the Hugging Face model NAME with TARGET as its attention, and judge every call."""
+    run = running.Options.of(given | {"workers": 1})
+
+    def ran() -> Result:
+        fields = f"dtype={dtype}", f"kv_dtype={kv_dtype}", f"page_size={page_size}"
+        chosen, serving = run.target(target), casefile.from_assignments(fields)
+        with run.pool() as pool:
+            click.echo(f"running {name}: stock, with the oracle, and with {target}", err=True)
+            result = models.run(pool, RunModel(chosen, name, serving, prompt, audio, tokens))
+            files.set_aside_failures(run.out)
+            return run.finished(pool, chosen, result)
+
+    running.report(ran, target, run.out)

@@ -1,0 +1,72 @@
+"""`kvgate export` and `kvgate verify`."""
+
+from pathlib import Path
+
+import click
+
+from kvgate.cli import options, running
+from kvgate.core import declaration
+from kvgate.core.backend import Backend, why_not
+from kvgate.core.errors import CannotRun
+from kvgate.reports import files
+from kvgate.runner.result import Result
+
+
+@click.command()
+@click.argument("declarer", metavar="[TARGET]", required=False)
+@click.option(
+    "--declare",
+    multiple=True,
+    metavar="FIELD=VALUES",
+    help="A capability, as in page_sizes=16,544, in place of a TARGET's. May be repeated.",
+)
+@click.option("--writes", is_flag=True, help="The port writes the cache too, and returns it.")
+@click.option(
+    "--max-size",
+    type=click.IntRange(1, 2**20),
+    default=512,
+    show_default=True,
+    help="MiB of inputs, about. The largest cases are left out.",
+)
+@running.profile
+@running.seed
+@options.common
+def export(
+    declarer: str | None, declare: tuple[str, ...], writes: bool, max_size: int, **given: object
+) -> None:
+    """Write a pack of inputs into --out, for a port that is outside PyTorch."""
+    run = running.Options.of(given)
+    with options.exit_two_on_error():
+        if declarer and declare:
+            raise CannotRun("give a TARGET or --declare, not both")
+        backend = Backend()
+        try:
+            backend.capabilities = declaration.from_assignments(declare)
+        except ValueError as error:
+            raise CannotRun(f"--declare: {error}") from None
+        from kvgate.adapters.loading import load
+        from kvgate.ports.export import export as write
+
+        backend = load(declarer, run.source) if declarer else backend
+        writes = writes or why_not(backend, "write") is None
+        drawing = run.profile, run.seed, max_size
+        manifest = write(backend.capabilities, backend.unsupported, writes, run.out, *drawing)
+    for note in manifest.left_out:
+        click.echo(f"note: {note}")
+    click.echo(f"{len(manifest.cases):,} cases are listed in {run.out / 'manifest.json'}")
+
+
+@click.command()
+@click.argument("pack", type=click.Path(path_type=Path))
+@options.out
+def verify(pack: Path, out: Path) -> None:
+    """Judge the outputs that a port has written into PACK."""
+
+    def verified() -> Result:
+        from kvgate.ports.verify import verify as judge
+
+        result = judge(pack.parent if pack.name == "manifest.json" else pack)
+        files.set_aside_failures(out)
+        return result
+
+    running.report(verified, str(pack), out)

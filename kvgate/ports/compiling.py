@@ -1,0 +1,89 @@
+"""Compile a target's Triton kernels for chips that are not here."""
+
+import time
+from collections.abc import Callable, Iterable
+
+from kvgate.core.case import Case
+from kvgate.core.chips import CHIPS
+from kvgate.core.verdict import Diagnosis, Failure
+from kvgate.runner import protocol
+from kvgate.runner.check import begin
+from kvgate.runner.pool import Absent, Pool
+from kvgate.runner.process import Lost, Worker
+from kvgate.runner.result import Finding, Result, Section
+
+
+def compile_for(
+    target: protocol.Target,
+    chips: Iterable[str],
+    layers: int,
+    workers: int | None,
+    stage: Callable[[str], None],
+) -> Result:
+    start, rows, result = time.monotonic(), [], Result(target=target.name, source=target.source)
+
+    def one(worker: Worker, case: Case) -> protocol.Compiled:
+        try:
+            return worker.ask(protocol.Compile(target, case), protocol.Compiled)
+        except Lost as lost:
+            failure = Failure("compile-error", f"while compiling, {lost.failure.message}")
+            return protocol.Compiled([protocol.Binary("?", failure=failure)], None)
+
+    for chip in chips:
+        stage(f"compiling for {chip}")
+        with Pool(Absent(chip), workers) as pool:
+            result.versions = begin(pool, target)[0].versions
+            cases = pool.ask(protocol.DrawForCompiling(target, layers), protocol.Drawn).cases
+            answers = pool.map(one, cases)
+        result.cases += len(cases)
+        kernels: dict[str, list[protocol.Binary]] = {}
+        for case, answer in zip(cases, answers, strict=True):
+            for binary in answer.binaries:
+                kernels.setdefault(binary.kernel, []).append(binary)
+                if binary.failure:
+                    _add(result, chip, case, binary.kernel, binary.failure)
+        rows += [_row(chip, name, binaries) for name, binaries in kernels.items()]
+        stops = [answer.stopped for answer in answers if answer.stopped]
+        if not kernels:
+            result.error = f"no Triton kernel was launched for {chip}" + "".join(
+                f": {s}" for s in stops[:1]
+            )
+        elif stops:
+            note = f"on {chip}, {len(stops)} cases raised before their end: {stops[0]}"
+            result.caveats.append(note)
+
+    headings = [
+        "chip",
+        "kernel",
+        "variants",
+        "errors",
+        "most shared",
+        "of",
+        "spilling",
+        "most spilled",
+    ]
+    result.sections = [Section("Compiled", headings, rows)]
+    result.caveats.append("these kernels were compiled and not run: they may still be wrong")
+    result.error = None if result.findings else result.error
+    result.passed, result.device = not (result.findings or result.error), "no device"
+    result.seconds = round(time.monotonic() - start, 1)
+    return result
+
+
+def _add(result: Result, chip: str, case: Case, kernel: str, failure: Failure) -> None:
+    """One finding for each chip, kernel and kind of failure."""
+    diagnosis = Diagnosis(failure.code, (f"compiling {kernel} for {chip}",))
+    alike = next((each for each in result.findings if each.diagnosis == diagnosis), None)
+    if alike:
+        alike.occurrences += 1
+    else:
+        result.findings.append(Finding(case, failure, diagnosis))
+
+
+def _row(chip: str, kernel: str, binaries: list[protocol.Binary]) -> list[str]:
+    spills = [binary.spills for binary in binaries if binary.spills]
+    unit = "registers" if CHIPS[chip].backend == "hip" else "bytes"
+    errors = sum(binary.failure is not None for binary in binaries)
+    shared = max(binary.shared_memory for binary in binaries), CHIPS[chip].shared_memory
+    counts = (f"{n:,}" for n in (len(binaries), errors, *shared, len(spills)))
+    return [chip, kernel, *counts, f"{max(spills):,} {unit}" if spills else "-"]

@@ -1,0 +1,34 @@
+"""Give each finding its stand-alone script and its picture."""
+
+from kvgate.core.errors import CannotRun
+from kvgate.reports import findings
+from kvgate.runner import protocol
+from kvgate.runner.pool import Pool
+from kvgate.runner.process import OutOfTime, Worker
+from kvgate.runner.replay_script import replay_script
+from kvgate.runner.result import Finding, Result
+
+
+def illustrate(pool: Pool, target: protocol.Target, result: Result) -> None:
+    versions = ", ".join(f"{name} {version}" for name, version in result.versions.items())
+
+    def one(worker: Worker, finding: Finding) -> None:
+        lines = [x for x in findings.lines(result, finding) if not x.startswith("  kvgate replay")]
+        lines.append(
+            findings.printable(f"Found in {result.target} on {result.device}: {versions}.")
+        )
+        if finding.failure.code == "out-of-bounds":
+            lines.append("On a GPU, run this under compute-sanitizer with no caching allocator.")
+        header = "".join(f"# {line}\n" for line in lines)
+        case, original = finding.case, finding.original or finding.case
+        finding.script = header + replay_script(target, case)
+        try:
+            request = protocol.Illustrate(target, case, finding.failure, original)
+            answer = worker.ask(request, protocol.Illustrated)
+        except (CannotRun, OutOfTime):
+            worker.replace_server()
+        else:
+            finding.picture = answer.picture
+            finding.script = header + answer.script if answer.script else finding.script
+
+    pool.map(one, [finding for finding in result.findings if not finding.script])

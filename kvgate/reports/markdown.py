@@ -1,0 +1,47 @@
+"""A result as Markdown, for a pull request or a job summary."""
+
+import re
+
+from kvgate.reports import findings, tables
+from kvgate.runner.result import Result, Section
+
+MAX_CHARACTERS = 60_000  # a comment on a pull request holds 65,536
+
+
+def _text(text: str) -> str:
+    """Nothing in it may format, link, or mention anyone."""
+    plain = re.sub(r"([\\`*\[\]<>|~&$!]|(?<!\w)_|_(?!\w))", r"\\\1", text)
+    return re.sub(r"([@#]|:(?=/)|(?<=www)\.)", "\\1&#8203;", plain)
+
+
+def _code(lines: list[str]) -> str:
+    body = "\n".join(lines)
+    fence = "`" * (1 + max([2, *map(len, re.findall("`+", body))]))
+    return f"{fence}text\n{body}\n{fence}"
+
+
+def _table(section: Section) -> str:
+    rule = ["--:" if tables.numeric(section, i) else "---" for i in range(len(section.headings))]
+    head, *rows = ([*map(_text, row)] for row in (section.headings, *section.rows))
+    return "\n".join(f"| {' | '.join(row)} |" for row in (head, rule, *rows))
+
+
+def render(result: Result) -> str:
+    word, summary = findings.verdict(result)
+    blocks = [f"## kvgate: {word}", f"Target {_text(summary)}"]
+    blocks += [_code(findings.lines(result, finding)) for finding in result.findings]
+    own = {section.title for section in result.sections}
+    for section in sorted(tables.sections(result), key=lambda s: (not s.fails, s.title not in own)):
+        if section.title in own:
+            blocks.append(f"### {section.title}\n\n{_table(section)}")
+        else:
+            blocks.append(
+                f"<details><summary>{section.title}</summary>\n\n{_table(section)}\n\n</details>"
+            )
+    if notes := findings.limits(result):
+        blocks.append("### Notes\n\n" + "\n".join(f"- Note: {_text(note)}" for note in notes))
+    kept = len(blocks)
+    while sum(map(len, blocks[:kept])) > MAX_CHARACTERS and kept > 1:
+        kept -= 1
+    cut = ["The rest is in report.html."] * (kept < len(blocks))
+    return "\n\n".join(blocks[:kept] + cut) + "\n"

@@ -1,0 +1,52 @@
+"""A result's tables, which every format shows alike."""
+
+import re
+
+from kvgate.reports.findings import printable
+from kvgate.runner.result import Result, Section
+
+_MOST_VALUES = 22
+
+
+def sections(result: Result) -> list[Section]:
+    searched = [_properties(result), _coverage(result), _errors(result)] if result.profile else []
+    return [
+        Section(s.title, s.headings, [[*map(printable, row)] for row in s.rows], s.fails)
+        for s in (*searched, *result.sections)
+        if s.rows
+    ]
+
+
+def numeric(section: Section, column: int) -> bool:
+    return all(re.fullmatch(r"[-+±\d,.e%x]*", row[column]) for row in section.rows)
+
+
+def _properties(result: Result) -> Section:
+    edges = any(tally.edges for tally in result.properties.values())
+    rows = [
+        [name, f"{tally.passed:,}", f"{tally.failed:,}", *[str(tally.edges)] * edges]
+        for name, tally in result.properties.items()
+    ]
+    return Section("Properties", ["property", "passed", "failed", *["named edges"] * edges], rows)
+
+
+def _coverage(result: Result) -> Section:
+    rows = []
+    for dimension, counts in result.coverage.items():
+        values = list(counts)
+        if all(value.isdigit() for value in values):
+            values = sorted(sorted(values, key=counts.__getitem__)[-_MOST_VALUES:], key=int)
+        more = [f"and {len(counts) - len(values)} more"] * (len(counts) > len(values))
+        shown = [f"{value}({counts[value]})" for value in values]
+        rows.append([dimension, " ".join(shown + more) or "none"])
+    return Section("Covered", ["setting", "values (cases)"], rows)
+
+
+def _errors(result: Result) -> Section:
+    rows = [
+        [name, f"{e.kernel:.1e}", f"{e.quantisation:.1e}" if e.quantisation else "-", str(e.cases)]
+        for name, e in sorted(result.errors.items())
+    ]
+    quantised = any(errors.quantisation for errors in result.errors.values())
+    headings = ["stored as", "the kernel's", "quantisation's", "cases"]
+    return Section("RMS error on randn inputs", headings, rows if quantised else [])

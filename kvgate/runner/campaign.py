@@ -1,0 +1,77 @@
+"""What a search keeps on disk, so that the next one goes on from it however this one ends.
+
+corpus/        failing cases, which every run replays first
+running/       each worker's case, saved before it runs
+campaign.json  how far the search has come
+"""
+
+import fcntl
+import shutil
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from kvgate.core import casefile, jsonfile
+from kvgate.core.atomic import write_atomically
+from kvgate.core.case import Case
+from kvgate.core.errors import CannotRun
+from kvgate.runner.steering import Steering
+
+VERSION = 1
+
+
+class State(msgspec.Struct, kw_only=True):
+    version: int = VERSION
+    subject: str = ""  # the target, seed and shard that the rest is about
+    jobs: int = 0  # the next one's number; all before it are done
+    cases: int = 0
+    steering: Steering = msgspec.field(default_factory=Steering)
+
+
+def _parse(content: Any) -> State:
+    return msgspec.convert(jsonfile.versioned(content, "a campaign", VERSION), State)
+
+
+class Campaign:
+    def __init__(self, out: Path, corpus: Path | None, subject: str) -> None:
+        self._file, self._running = out / "campaign.json", out / "running"
+        self.corpus = corpus or out / "corpus"
+        self._running.mkdir(parents=True, exist_ok=True)
+        self._lock = (out / ".fuzzing").open("a")
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise CannotRun(
+                f"another run is fuzzing into {out}: give this one its own --out"
+            ) from None
+        saved = jsonfile.load(self._file, _parse, 64) if self._file.exists() else None
+        self.state = saved if saved and saved.subject == subject else State(subject=subject)
+        # What was running when a run was killed may be what killed it.
+        for path in self._running.glob("*.json"):
+            self.keep(casefile.load(path), "running when a run was cut short", trial=True)
+        shutil.rmtree(self._running)
+        self.replays = [casefile.load(path) for path in sorted(self.corpus.glob("*.json"))]
+
+    def starting(self, worker: int, case: Case) -> None:
+        write_atomically(self._running / f"{worker}.json", casefile.dumps(case).encode())
+
+    def finished(self, worker: int) -> None:
+        (self._running / f"{worker}.json").unlink(missing_ok=True)
+
+    def keep(self, case: Case, note: str, trial: bool = False) -> None:
+        """A case on trial stays only until it has passed, or has been shrunk."""
+        write_atomically(self._path(case, trial), casefile.dumps(case, note).encode())
+
+    def dismiss(self, case: Case) -> None:
+        self._path(case, trial=True).unlink(missing_ok=True)
+
+    def _path(self, case: Case, trial: bool) -> Path:
+        return self.corpus / ("unsorted-" * trial + casefile.filename(case))
+
+    def save(self) -> None:
+        write_atomically(self._file, msgspec.json.encode(self.state))
+
+    def close(self) -> None:
+        self.save()
+        self._lock.close()

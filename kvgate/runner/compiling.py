@@ -1,0 +1,103 @@
+"""Inside a worker: a stand-in for a chip, on which a launch compiles and runs nothing."""
+
+import os
+import re
+import subprocess
+import tempfile
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from kvgate.core.case import Case
+from kvgate.core.chips import CHIPS, Chip
+from kvgate.core.errors import CannotRun
+from kvgate.core.verdict import Failure
+from kvgate.properties.evaluate import evaluate
+from kvgate.properties.subject import Subject, raised
+from kvgate.runner import protocol
+
+_seen: set[object] = set()
+_binaries: list[protocol.Binary] = []
+
+
+def stand_in(name: str) -> None:
+    os.environ.pop("TRITON_INTERPRET", None)
+    try:
+        import triton
+        from triton.backends.compiler import GPUTarget
+    except ImportError:
+        raise CannotRun("compiling needs Triton, which is not installed") from None
+
+    chip = CHIPS[name]
+    sizes = {"multiprocessor_count": chip.processors, "max_shared_mem": chip.shared_memory}
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            compiles_only=True,
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget(chip.backend, chip.arch, chip.warp),
+            get_active_torch_device=lambda: torch.device("cpu"),
+            get_benchmarker=lambda: None,
+            utils=SimpleNamespace(get_device_properties=lambda device: sizes),
+        )
+    )
+    # Launchers ask torch about the chip too.
+    major, minor = divmod(chip.arch, 10) if isinstance(chip.arch, int) else (9, 4)
+    answers = {
+        "get_device_capability": (major, minor),
+        "get_device_properties": SimpleNamespace(
+            name=name,
+            major=major,
+            minor=minor,
+            gcnArchName=name,
+            multi_processor_count=chip.processors,
+            shared_memory_per_block_optin=chip.shared_memory,
+        ),
+    }
+    for question, answer in answers.items():
+        setattr(torch.cuda, question, lambda device=None, answer=answer: answer)
+
+    launch = triton.JITFunction.run
+
+    def compile_only(self: Any, *args: Any, warmup: bool, **kwargs: Any) -> Any:
+        try:
+            kernel = launch(self, *args, warmup=True, **kwargs)
+        except Exception as error:
+            failure = raised(error)
+            failure = Failure("compile-error", failure.message, failure.location)
+            _binaries.append(protocol.Binary(self.__name__, failure=failure))
+            return None
+        if kernel.hash not in _seen:
+            _seen.add(kernel.hash)
+            _binaries.append(_inspect(self.__name__, kernel, chip))
+        return kernel
+
+    triton.JITFunction.run = compile_only
+    triton.runtime.Autotuner._bench = lambda *args, **kwargs: [0.0] * 3
+
+
+def _inspect(name: str, kernel: Any, chip: Chip) -> protocol.Binary:
+    import triton
+
+    shared, failure = kernel.metadata.shared, None
+    if shared > chip.shared_memory:
+        message = f"{name} needs {shared:,} bytes of shared memory, of {chip.shared_memory:,}"
+        failure = Failure("too-much-shared-memory", message)
+    if chip.backend == "hip":
+        counts = re.findall(r"\.vgpr_spill_count:\s*(\d+)", kernel.asm["amdgcn"])
+    else:
+        with tempfile.NamedTemporaryFile(suffix=".cubin", buffering=0) as file:
+            file.write(kernel.asm["cubin"])
+            command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+            usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        counts = re.findall(r"STACK:(\d+)", usage)
+    return protocol.Binary(name, shared, max(map(int, counts), default=0), failure)
+
+
+def compile_case(subject: Subject, case: Case) -> protocol.Compiled:
+    """Nothing is computed, so the verdict says only whether the target's own code raised."""
+    _binaries.clear()
+    failures = evaluate(subject, case).failures
+    stopped = [f"{each.location}: {each.message}" for each in failures if each.code == "raised"]
+    return protocol.Compiled(list(_binaries), next(iter(stopped), None))

@@ -1,0 +1,187 @@
+"""The run's side of a worker. A crash or a hang costs one server, and becomes a verdict."""
+
+import json
+import math
+import os
+import re
+import select
+import signal
+import subprocess
+import sys
+import time
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from kvgate.core.case import Case
+from kvgate.core.errors import CannotRun, is_library_file
+from kvgate.core.verdict import Failure, Verdict
+from kvgate.runner import protocol
+
+R = TypeVar("R")
+
+_PATIENCE = 600.0  # seconds for anything but a kernel: importing, compiling, the oracle
+_BOOT = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
+    "from kvgate.runner.worker import main; main(sys.argv[2], int(sys.argv[3]))"
+)
+_COMPILERS = re.compile(
+    rb"_dynamo/convert_frame|utils/cpp_extension|triton/(compiler|runtime/build)"
+)
+_EVENTS = msgspec.json.Decoder(protocol.Event)
+
+
+class Lost(CannotRun):
+    """The server died, or was killed, before it answered."""
+
+    def __init__(self, failure: Failure, in_target: bool) -> None:
+        super().__init__(f"a worker was lost outside the kernel: {failure.message}")
+        self.failure, self.in_target = failure, in_target
+
+
+class OutOfTime(Exception):
+    """The run's own deadline passed. That says nothing about the request."""
+
+
+class Worker(ABC):
+    index: int
+    deadline = math.inf  # by time.monotonic
+
+    @abstractmethod
+    def ask(self, request: protocol.Request, reply: type[R]) -> R: ...
+
+    @abstractmethod
+    def replace_server(self) -> None: ...
+
+    @abstractmethod
+    def kill(self) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def run(self, target: protocol.Target, case: Case) -> tuple[Verdict, bool]:
+        """The verdict, and whether it cost a server."""
+        try:
+            judged = self.ask(protocol.Run(target, case), protocol.Judged)
+        except Lost as lost:
+            if not lost.in_target:
+                raise
+            return Verdict("failed", (lost.failure,)), True
+        if judged.spent:
+            self.replace_server()
+        return judged.verdict, judged.spent
+
+
+class Process(Worker):
+    def __init__(self, device: str, scratch: Path, index: int) -> None:
+        self._log = (scratch / f"{index}.log").open("a+b", buffering=0)
+        threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+        self._process = subprocess.Popen(
+            [
+                sys.executable,
+                "-c",
+                _BOOT,
+                json.dumps([os.path.abspath(p) for p in sys.path]),
+                device,
+                str(index),
+            ],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            bufsize=0,
+            env=os.environ | threads | {"HYPOTHESIS_STORAGE_DIRECTORY": str(scratch)},
+            start_new_session=True,
+        )
+        self._pending, self.pid, self.index = b"", 0, index
+
+    def ask(self, request: protocol.Request, reply: type[R]) -> R:
+        while not self.pid:
+            if isinstance(event := self._next(_PATIENCE), protocol.Ready):
+                self.pid = event.pid
+            elif event is None:
+                raise CannotRun(f"a worker did not start: {self._last_words()}")
+        self._log.truncate(0)
+        assert self._process.stdin is not None
+        self._process.stdin.write(msgspec.json.encode(request) + b"\n")
+        event, entered = self._await_answer()
+        if isinstance(event, reply):
+            return event
+        if isinstance(event, protocol.Unable):
+            raise CannotRun(event.reason)
+        assert isinstance(event, protocol.Died)
+        self.pid = 0
+        how = (
+            signal.Signals(-event.status).name if event.status < 0 else f"exit code {event.status}"
+        )
+        # A kernel that corrupts memory may bring the process down only after it has returned.
+        raise Lost(Failure("crashed", f"the process died ({how}){self._last_words()}"), entered)
+
+    def _await_answer(self) -> tuple[protocol.Event, bool]:
+        """And whether the target's code has run."""
+        clock, start = protocol.Clock(None, False), time.monotonic()
+        entered = compiling = False
+        while True:
+            event = self._next(clock.seconds or _PATIENCE)
+            if isinstance(event, protocol.Clock):
+                clock, entered, compiling = event, True, False
+                continue
+            if event is not None:
+                return event, entered
+            # Other compilers than Triton's do not stop the clock, so look where the time goes.
+            was_compiling, compiling = compiling, self._is_compiling()
+            if not (compiling or was_compiling) or time.monotonic() - start > _PATIENCE:
+                message = f"no answer within {clock.seconds or _PATIENCE:.3g} s{self._last_words()}"
+                self.replace_server()
+                raise Lost(Failure("hung", message), clock.in_target)
+
+    def _is_compiling(self) -> bool:
+        self._log.truncate(0)
+        with suppress(ProcessLookupError):
+            os.kill(self.pid, signal.SIGUSR1)  # it logs its stack
+            time.sleep(0.1)
+        self._log.seek(0)
+        return _COMPILERS.search(self._log.read()) is not None
+
+    def replace_server(self) -> None:
+        if self.pid:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
+        self.pid = 0
+
+    def kill(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        self._process.communicate()
+        self._log.close()
+
+    def _next(self, seconds: float) -> protocol.Event | None:
+        assert self._process.stdout is not None
+        deadline, pipe = time.monotonic() + seconds, self._process.stdout.fileno()
+        while b"\n" not in self._pending:
+            until = min(deadline, self.deadline)
+            if not select.select([pipe], [], [], max(0, until - time.monotonic()))[0]:
+                if until == deadline:
+                    return None
+                self.replace_server()
+                raise OutOfTime
+            if not (data := os.read(pipe, 1 << 20)):
+                raise CannotRun(f"a worker exited{self._last_words(20)}")
+            self._pending += data
+        line, _, self._pending = self._pending.partition(b"\n")
+        event: protocol.Event = _EVENTS.decode(line)
+        return event
+
+    def _last_words(self, lines: int = 3) -> str:
+        """Where the target was, if the log has a stack, and otherwise what it last printed."""
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 16384))
+        text = self._log.read().decode(errors="replace")
+        frames = re.findall(r'File "(.+)", line (\d+) in', text)
+        for file, line in frames:
+            if not is_library_file(file):
+                return f", at {Path(file).name}:{line}"
+        return "".join(f"\n{line}" for line in text.strip().splitlines()[-lines:])

@@ -1,0 +1,70 @@
+"""What a search has covered, and so what it should try next."""
+
+import itertools
+import random
+import zlib
+from collections.abc import Iterator
+
+import msgspec
+
+from kvgate.core.case import Case
+from kvgate.core.verdict import Verdict
+
+_CLOSE = 0.3  # of a limit: below this, a case is not worth varying
+_KEPT = 4  # cases for each judge
+
+
+def _size(name: str, size: int) -> str:
+    """Sizes behave by their magnitude, and by how many times two divides them."""
+    return f"{name} {size.bit_length()} {min(size & -size, 32)}"
+
+
+def _layer_facts(case: Case) -> list[str]:
+    facts = [case.attn_type, case.dtype, case.kv_dtype, f"layout {case.layout}"]
+    facts += [_size("head", case.head_size), _size("ratio", case.gqa_ratio)]
+    return [*facts, _size("page", case.page_size), *sorted(case.features)]
+
+
+def combinations(case: Case, whole: bool = True) -> set[int]:
+    """Pairs of a case's facts, and triples of its features and cache dtype, as checksums."""
+    facts = _layer_facts(case)
+    if whole:
+        lengths = (
+            f"queries {case.max_query_len.bit_length()}",
+            f"keys {case.max_seq_len.bit_length()}",
+        )
+        facts += [case.property, case.inputs, *lengths, *case.hazards]
+    triples = itertools.combinations([case.kv_dtype, *sorted(case.features)], 3)
+    found = itertools.chain(itertools.combinations(facts, 2), triples)
+    return {zlib.crc32("|".join(each).encode()) for each in found}
+
+
+class Steering(msgspec.Struct):
+    covered: set[int] = set()
+    closest: dict[str, list[tuple[float, Case]]] = {}  # by judge: passing cases nearest its limit
+
+    def novelty(self, case: Case, whole: bool = True) -> int:
+        return len(combinations(case, whole) - self.covered)
+
+    def record(self, case: Case, verdict: Verdict) -> None:
+        if verdict.status in ("passed", "failed"):
+            self.covered |= combinations(case)
+        for judge, margin in verdict.margins.items() if verdict.status == "passed" else ():
+            if margin > _CLOSE:
+                rivals = [*self.closest.get(judge, ()), (margin, case)]
+                self.closest[judge] = sorted(rivals, key=lambda each: -each[0])[:_KEPT]
+
+    def neighbours(self, chance: random.Random) -> Iterator[Case]:
+        """Of one case that came close to a limit: its layer, with other numbers and lengths."""
+        close = [case for cases in self.closest.values() for _, case in cases]
+        return _varied(chance.choice(close), chance) if close else iter(())
+
+
+def _varied(case: Case, chance: random.Random) -> Iterator[Case]:
+    while True:
+        seqs, index = list(case.seqs), chance.randrange(len(case.seqs))
+        queries, keys = seqs[index]
+        if keys and case.paged and not case.script:
+            longer = keys if keys < 4096 else -keys // 2
+            seqs[index] = queries, max(queries, 1, keys + chance.choice((0, 1, -1, 7, longer)))
+        yield case.but(seqs=tuple(seqs), seed=chance.randrange(2**16))

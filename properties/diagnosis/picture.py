@@ -1,0 +1,76 @@
+"""Where in a step the error is, by token and head."""
+
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from kvgate.core.case import Case
+from kvgate.core.verdict import SYMPTOMS, Failure, Picture
+from kvgate.properties.codec import exact_codes
+from kvgate.properties.evaluate import room_for
+from kvgate.properties.judges import excess, hard_limit
+from kvgate.properties.step import Step
+from kvgate.properties.subject import Inconclusive, Stopped, Subject
+
+_TOKENS, _HEADS = 96, 32
+_MOST = 1e6  # stands for NaN too
+
+
+def picture(subject: Subject, case: Case, failure: Failure) -> Picture | None:
+    """None if the failure has no wrong numbers to show in a single step."""
+    writes = failure.code == "wrong-write"
+    if case.script or case.property == "rope_write":
+        return None
+    if not writes and SYMPTOMS[failure.code] not in ("output", "lse"):
+        return None
+    with suppress(Stopped, Inconclusive), room_for(case, subject.device):
+        step = Step(subject, case).run(attend=not writes)
+        counts = [n - case.context(s) if writes else q for s, (q, n) in enumerate(case.seqs)]
+        tokens = [
+            (seq, max(0, keys - count) * (case.attn_type == "decoder") + index)
+            for seq, (count, (_, keys)) in enumerate(zip(counts, case.seqs, strict=True))
+            for index in range(count)
+        ]
+        ratio = _of_writes(step) if writes else _of_attention(step, failure)
+        token, head = (int(i) for i in torch.unravel_index(ratio.argmax(), ratio.shape))
+        rows, heads = _around(token, len(ratio), _TOKENS), _around(head, ratio.shape[1], _HEADS)
+        shown = ratio[rows, heads].clamp(max=_MOST).tolist()
+        return Picture(
+            tokens[rows],
+            list(range(heads.start, heads.stop)),
+            [[float(f"{x:.3g}") for x in row] for row in shown],
+            case.page_size * case.paged,
+        )
+    return None
+
+
+def _around(index: int, size: int, most: int) -> slice:
+    start = max(0, min(index - most // 2, size - most))
+    return slice(start, min(size, start + most))
+
+
+def _of_attention(step: Step, failure: Failure) -> Tensor:
+    expected = step.expected
+    if failure.code == "wrong-lse" and step.lse is not None:
+        return excess(step.lse[..., None], expected.lse, expected.lse_limit)[..., 0]
+    limit = hard_limit(step.case, expected)
+    if failure.statistical:
+        limit = expected.bias + 6 * expected.sigma
+    return excess(step.output, expected.output, limit).amax(-1)
+
+
+def _of_writes(step: Step) -> Tensor:
+    """A write is exact or it is not. Rows of sequences without keys are left out."""
+    fixture, writes = step.fixture, step.writes
+    wrong = torch.zeros(len(fixture.slot_mapping), step.case.kv_heads)
+    for part, (codes, _) in writes.written.items():
+        right = exact_codes(codes, fixture.new[part][writes.rows], writes.held[part].scales)
+        wrong[writes.rows] += _MOST * ~right.all(-1)
+    spans = [
+        wrong[first : first + keys - step.case.context(seq)]
+        for seq, (first, (_, keys)) in enumerate(
+            zip(fixture.first_rows, step.case.seqs, strict=False)
+        )
+    ]
+    return torch.cat(spans)

@@ -1,0 +1,65 @@
+"""Cases drawn a layer at a time, for an open-ended search and for compiling."""
+
+from itertools import islice
+
+from hypothesis import strategies as st
+
+from kvgate.core import vocabulary
+from kvgate.core.backend import why_not
+from kvgate.core.capabilities import Capabilities
+from kvgate.core.case import Case
+from kvgate.properties import sizes, strategies, suite
+from kvgate.properties.strategies import RECIPES
+from kvgate.properties.subject import Subject
+
+_EFFORTS = {False: (20, 40, 160), True: (40, 200, 1200)}  # by whether the device is a GPU
+
+
+def layers(capabilities: Capabilities, count: int, seed: str) -> list[Case]:
+    drawn = suite.examples(strategies.layers(capabilities), count, seed)
+    return [layer for layer in dict.fromkeys(drawn) if not capabilities.reasons_against(layer)]
+
+
+def steps(
+    subject: Subject, layer: Case, properties: list[str], count: int, seed: str
+) -> list[Case]:
+    c, efforts = subject.capabilities, _EFFORTS[subject.device != "cpu"]
+    suited = [name for name in properties if RECIPES[name].suits(layer)]
+    # Each property in about its share of a check.
+    weighted = [n for n in suited if n != "life_cycle" for _ in range(1 + RECIPES[n].cases // 30)]
+    choices = st.tuples(st.integers(0, 2**16), st.sampled_from(efforts))
+    strategy = choices.flatmap(
+        lambda pick: strategies.steps(layer, c, weighted[pick[0] * 7919 % len(weighted)], pick[1])
+    )
+    cases = suite.examples(strategy, count, seed) if weighted else []
+    if "life_cycle" in suited:
+        cases += suite.scripts(c, [layer], 1, efforts[1], seed)
+    return [case for case in dict.fromkeys(cases) if not case.contradiction()]
+
+
+def for_compiling(subject: Subject, count: int) -> list[Case]:
+    """Steps that reach a target's kernels, for `count` layers that between them have the most.
+
+    Large heads come first, since they need the most shared memory.
+    """
+    c, covered, cases = subject.capabilities, set[object](), list[Case]()
+
+    def facts(layer: Case) -> set[object]:
+        largest = max(sizes.head_sizes(c)) <= layer.head_size
+        kinds = layer.attn_type, layer.kv_dtype, layer.layout, layer.head_size.bit_length()
+        hardest = [(n, x) for n in range(3) for x in (layer.dtype, layer.quantized) if largest]
+        return {*enumerate(kinds), *layer.features, layer.dtype, *hardest}
+
+    drawn = [x for x in layers(c, 400, "compile") if not subject.refusal(x)]
+    for _ in range(min(count, len(drawn))):
+        layer = max(drawn, key=lambda layer: len(facts(layer) - covered))
+        covered |= facts(layer)
+        drawn.remove(layer)
+        # Decodes alone, and beside a prefill.
+        for seqs in ([(1, 700), (1, 9)], [(1, 700), (130, 140)]):
+            cases.append(layer.but(seqs=strategies.adapted(seqs, layer, c)))
+    for name in ("write", *vocabulary.OPERATIONS):
+        suited = (x.but(property=name, inputs="randn") for x in cases if RECIPES[name].suits(x))
+        cases += list(islice(suited, 0, None if name == "write" else 4, 2))
+    cases = [case for case in cases if not why_not(subject.backend, case.property)]
+    return [case for case in cases if not (case.contradiction() or subject.refusal(case))]

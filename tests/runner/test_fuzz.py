@@ -1,0 +1,176 @@
+"""A campaign survives its kernel, and its own death."""
+
+import json
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import closing
+from itertools import islice
+
+import pytest
+
+from kvgate import Case
+from kvgate.core import casefile
+from kvgate.core.verdict import Verdict
+from kvgate.runner import known
+from kvgate.runner.campaign import Campaign
+from kvgate.runner.check import Progress, Settings, check
+from kvgate.runner.fuzz import Search
+from kvgate.runner.protocol import Target
+from kvgate.runner.server import choose_device
+from kvgate.runner.steering import Steering
+from tests.helpers import alive, environment, eventually, kvgate, python, result_in
+
+TARGETS = "tests.runner.targets"
+QUICKLY = "--property", "needles", "-n", "1", "--device", "cpu"
+
+
+class Until(Progress):
+    """Ends a search as Ctrl-C does, after enough cases: a time would depend on the machine."""
+
+    def __init__(self, enough):
+        self.enough = enough
+
+    def search(self, result, combinations, seconds_left):
+        if self.enough(result):
+            self.enough = lambda result: False
+            raise KeyboardInterrupt
+
+
+def fuzz(pool, name, out, enough):
+    settings, target = Settings(properties=["needles"]), Target(f"{TARGETS}:{name}", timeout=0.4)
+    with closing(Campaign(out, None, name)) as campaign:
+        return Search(pool, target, settings, campaign, Until(enough)).run(200, lambda _: None)
+
+
+@pytest.mark.parametrize(("name", "code"), [("Aborts", "crashed"), ("Hangs", "hung")])
+def test_a_lost_worker_is_shrunk_and_kept_and_the_search_goes_on(name, code, pool, tmp_path):
+    result = fuzz(pool, name, tmp_path, lambda result: result.findings and result.cases > 60)
+    (finding,) = result.findings
+    assert (finding.failure.code, finding.case.seqs, finding.case.window) == (code, ((1, 1),), 1)
+    assert finding.case in map(casefile.load, tmp_path.glob("corpus/*.json"))
+
+    again = fuzz(pool, name, tmp_path, lambda result: result.findings)
+    assert again.findings[0].original == finding.case  # from the corpus, before anything else
+
+
+def test_a_killed_campaign_loses_nothing_and_leaves_no_process(tmp_path):
+    (tmp_path / "stuck.py").write_text(
+        "import os, pathlib, time\n"
+        f"from {TARGETS} import Small\n"
+        "class Stuck(Small):\n"
+        "    calls, start = 0, None\n"
+        "    def forward(self, b):\n"
+        "        self.start, self.calls = self.start or time.time(), self.calls + 1\n"
+        "        due = self.calls > 30 and time.time() > self.start + 2\n"
+        "        if due and not os.path.exists('pids'):\n"
+        "            pathlib.Path('pids').write_text(f'[{os.getpid()}, {os.getppid()}]')\n"
+        "            time.sleep(1000)\n"
+        "        return super().forward(b)\n"
+    )
+    command = [sys.executable, "-m", "kvgate", "fuzz", "stuck.py:Stuck", *QUICKLY]
+    run = subprocess.Popen([*command, "--time", "5m"], cwd=tmp_path, env=environment())
+    pids, out = tmp_path / "pids", tmp_path / ".kvgate"
+    assert eventually(lambda: pids.exists() and pids.read_text())
+    rival = kvgate(*command[3:], cwd=tmp_path)
+    run.kill()
+    run.wait()
+    assert (rival.returncode, "another run is fuzzing" in rival.stderr) == (2, True)
+    assert eventually(lambda: not any(map(alive, json.loads(pids.read_text()))))
+    assert result_in(tmp_path)["passed"] is False
+
+    (running,) = map(casefile.load, out.glob("running/*.json"))
+    before = json.loads((out / "campaign.json").read_text())
+    with closing(Campaign(out, None, before["subject"])) as campaign:
+        assert campaign.replays == [running]
+
+    run = subprocess.Popen([*command, "--time", "5m"], cwd=tmp_path, env=environment())
+    assert eventually(lambda: not list(out.glob("corpus/*.json")))  # it passed, and was let go
+    run.send_signal(signal.SIGTERM)
+    assert run.wait() == 2
+    assert f"went on from {before['cases']} cases of earlier runs" in result_in(tmp_path)["caveats"]
+    assert json.loads((out / "campaign.json").read_text())["jobs"] >= before["jobs"] > 0
+
+
+def test_a_search_ends_on_time_and_its_script_shows_the_failure(tmp_path):
+    target = "tests.faults.in_visibility:TopLeftCausal"
+    run = kvgate("fuzz", target, "--time", "1m30s", "-x", *QUICKLY, cwd=tmp_path)
+    assert run.returncode == 1, run.stderr
+    (script,) = tmp_path.glob(".kvgate/failures/*.py")
+    shown = python(script, cwd=tmp_path)
+    assert "AssertionError: kernel:" in shown.stderr
+    script.write_text(script.read_text().replace(target, "reference"))
+    assert python(script, cwd=tmp_path).returncode == 0
+
+
+def test_steering_prefers_what_is_new_and_what_is_close():
+    steering, plain = Steering(), Case(window=3, seqs=((2, 40),))
+    steering.record(plain, Verdict("passed", margins={"census": 0.9}))
+    steering.record(Case(alibi=True), Verdict("passed", margins={"census": 0.01}))
+    assert 0 == steering.novelty(plain) < steering.novelty(plain.but(alibi=True))
+    near = list(islice(steering.neighbours(random.Random(0)), 20))
+    assert {case.layer for case in near} == {plain.layer}
+    assert len({case.seqs for case in near}) > 2
+
+
+def test_known_failures_excuse_only_themselves(pool, tmp_path):
+    window = known.Entry(Case(window=1, seqs=((1, 2),), head_size=16), "wrong-output", "window")
+    sinks = known.Entry(Case(sinks=True, head_size=16), "wrong-output", "sinks")
+    mended = known.Entry(Case(softcap=30.0), "wrong-output", "mended")
+    path = tmp_path / "known.json"
+    path.write_text(known.dumps([window, sinks, mended]), "utf-16", newline="\r\n")
+    entries = known.load(path)
+
+    def run(*entries):
+        settings = Settings(properties=["visibility"], known=entries)
+        return check(pool, Target(f"{TARGETS}:TwoBugs"), settings)
+
+    assert {each.diagnosis.cause for each in run(entries[0]).findings} == {"sinks-ignored"}
+    result = run(*entries)
+    assert (result.passed, len(result.known), result.stale) == (True, 2, ["entry 3, mended"])
+
+
+def test_shards_split_a_run(pool):
+    def cases(shard):
+        settings = Settings(properties=["needles"], shard=shard)
+        return check(pool, Target(f"{TARGETS}:Small"), settings).cases
+
+    assert 0 < cases((1, 2)) == cases(None) - cases((2, 2))
+
+
+def test_workers_take_the_gpus_in_turn(monkeypatch):
+    for name, value in {"is_available": True, "device_count": 2, "set_device": None}.items():
+        monkeypatch.setattr(f"torch.cuda.{name}", lambda *_, value=value: value)
+    assert [choose_device("auto", worker) for worker in range(3)] == ["cuda:0", "cuda:1", "cuda:0"]
+    assert choose_device("cuda:1", 0) == "cuda:1"
+
+
+def test_two_socket_gateways_share_a_run(tmp_path):
+    servers, specs = [], []
+    try:
+        for _ in range(2):
+            with socket.create_server(("127.0.0.1", 0)) as free:
+                address = f"127.0.0.1:{free.getsockname()[1]}"
+            command = [sys.executable, "-u", "-m", "execnet.script.socketserver", address]
+            servers.append(
+                subprocess.Popen(command, cwd=tmp_path, env=environment(), stdout=subprocess.PIPE)
+            )
+            assert b"Accept loop" in servers[-1].stdout.readline()
+            specs += "--tx", f"socket={address}"
+        arguments = f"{TARGETS}:Aborts", "--time", "8s", *QUICKLY, *specs
+        run = kvgate("fuzz", *arguments, cwd=tmp_path)
+        result = result_in(tmp_path)
+        assert (run.returncode, result["findings"][0]["failure"]["code"]) == (1, "crashed")
+        assert sum("cases ran on socket=" in note for note in result["caveats"]) == 2
+
+        def children(server):
+            return subprocess.run(["pgrep", "-P", str(server.pid)], capture_output=True).stdout
+
+        assert eventually(lambda: not any(map(children, servers)))
+    finally:
+        for server in servers:
+            os.kill(server.pid, signal.SIGKILL)
+            server.communicate()
