@@ -43,7 +43,11 @@ class Change(NamedTuple):
 
 
 class Buffer:
-    """One allocation, and the named tensors that are views of it."""
+    """One allocation, and the named tensors that are views of it.
+
+    It is filled and watched on the host. A GPU gets a twin, copied to and fro around each call:
+    workers that share a GPU take turns at every kernel, so they must launch few of their own.
+    """
 
     def __init__(
         self,
@@ -57,16 +61,30 @@ class Buffer:
         total, word = self.size + 2 * GUARD, bits(fill)
         if spans is None:
             self._spans = [(0, total)]
-            self.memory = torch.full((total,), int(word), dtype=word.dtype, device=device)
+            self.memory = torch.full((total,), int(word), dtype=word.dtype)
         else:
             self._spans = [(start, min(stop + 2 * GUARD, total)) for start, stop in spans]
-            self.memory = _untouched(total, word.dtype, device)
+            self.memory = torch.frombuffer(reserve(total * word.element_size()), dtype=word.dtype)
             for start, stop in self._spans:
                 self.memory[start:stop] = int(word)
-        self.tensors = {
-            name: self.memory.view(fill.dtype).as_strided(shape, strides, GUARD + offset)
-            for name, (shape, strides, offset) in views.items()
-        }
+        allocate = torch.empty if spans is None else torch.zeros
+        on_host = device == "cpu"
+        self._twin = self.memory if on_host else allocate(total, dtype=word.dtype, device=device)
+        self.tensors, self.given = (
+            {
+                name: memory.view(fill.dtype).as_strided(shape, strides, GUARD + offset)
+                for name, (shape, strides, offset) in views.items()
+            }
+            for memory in (self.memory, self._twin)
+        )
+
+    def push(self) -> None:
+        for start, stop in self._spans if self._twin is not self.memory else ():
+            self._twin[start:stop].copy_(self.memory[start:stop], non_blocking=True)
+
+    def pull(self) -> None:
+        for start, stop in self._spans if self._twin is not self.memory else ():
+            self.memory[start:stop].copy_(self._twin[start:stop])
 
     @property
     def between_guards(self) -> tuple[int, int]:
@@ -81,7 +99,7 @@ class Buffer:
         first = None
         for (start, stop), before in zip(self._spans, self._before, strict=True):
             now = self.memory[start:stop]
-            if not _equal(now, before):
+            if not np.array_equal(now.numpy(), before.numpy()):
                 first = first or self._locate(start + int((now != before).nonzero()[0]) - GUARD)
                 now.copy_(before)
         return first
@@ -96,16 +114,6 @@ class Buffer:
             if inside and rest == 0 and view.end > view.offset:
                 return Change(name, tuple(index), element - view.offset)
         return Change(next(iter(self.views)), None, element)
-
-
-def _equal(a: Tensor, b: Tensor) -> bool:
-    return torch.equal(a, b) if a.is_cuda else np.array_equal(a.numpy(), b.numpy())
-
-
-def _untouched(count: int, dtype: torch.dtype, device: str) -> Tensor:
-    if device == "cpu":
-        return torch.frombuffer(reserve(count * dtype.itemsize), dtype=dtype)
-    return torch.zeros(count, dtype=dtype, device=device)
 
 
 class Memory:

@@ -24,10 +24,6 @@ class Coded(NamedTuple):
     def meaning(self) -> Tensor:
         return fp8.dequantize(self.codes, self.scales)
 
-    def to(self, device: str) -> "Coded":
-        scales = self.scales.to(device) if isinstance(self.scales, Tensor) else self.scales
-        return Coded(self.codes.to(device), scales)
-
 
 class Codec:
     def __init__(self, case: Case, part: Part) -> None:

@@ -12,7 +12,7 @@ from kvgate.properties import sizes, strategies, suite
 from kvgate.properties.strategies import RECIPES
 from kvgate.properties.subject import Subject
 
-_EFFORTS = {False: (20, 40, 160), True: (40, 200, 1200)}  # by whether the device is a GPU
+_EFFORTS = {False: (20, 40, 160), True: (20, 40, 40, 100, 400)}  # by whether the device is a GPU
 
 
 def layers(capabilities: Capabilities, count: int, seed: str) -> list[Case]:

@@ -42,6 +42,8 @@ class Fixture:
         self.placement = standing.placement if standing else place(case)
         self.buffers: list[Buffer] = []
         self.tensors: dict[str, Tensor] = {}
+        # The backend gets views of its own, so that reshaping one in place cannot fool the checks.
+        self._given: dict[str, Tensor] = {}
         self.caches: dict[Part, Cache] = {}  # of the parts that have memory of their own
         self.channels = strides.channels_of(case)
         self.codecs = {part: Codec(case, part) for part in PARTS}
@@ -53,13 +55,14 @@ class Fixture:
             for part in PARTS:
                 self.add(f"{part}_cache", torch.empty(0, dtype=getattr(torch, case.dtype)), 0)
         self._add_metadata()
-        self.batch = self._batch()
+        self.batch = batch_of(case, layout, self._given)
 
     def add(self, name: str, content: Tensor, fill: float, gap: int = 0) -> Tensor:
         """One more guarded tensor. The view that is returned is the backend's."""
         view = laid_out(tuple(content.shape), gap=gap)
         self._allocate({name: view}, torch.tensor(fill, dtype=content.dtype))
-        return self.tensors[name].copy_(content).detach()
+        self.tensors[name].copy_(content)
+        return self._given[name]
 
     def _allocate(
         self,
@@ -73,6 +76,7 @@ class Fixture:
         else:
             self.buffers.append(Buffer(views, fill, self.device, spans))
         self.tensors |= self.buffers[-1].tensors
+        self._given |= {name: x.detach() for name, x in self.buffers[-1].given.items()}
 
     def _spaced(
         self, allocations: list[strides.Allocation], axes: dict[str, int]
@@ -186,9 +190,9 @@ class Fixture:
 
     def _spoil(self, part: Part, region: str, slots: np.ndarray) -> None:
         codec, row = self.codecs[part], self._poisoned_row(region, part)
-        codes = fp8.quantize(row, codec.dtype, codec.fixed).to(self.device)
+        codes = fp8.quantize(row, codec.dtype, codec.fixed)
         scale = torch.nan if f"nan_{region}" in self.case.hazards else 1.0
-        where = torch.from_numpy(slots).to(self.device)
+        where = torch.from_numpy(slots)
         self.caches[part].store(where, codes.expand(len(slots), *row.shape), scale)
 
     def _store_context(self, part: Part) -> None:
@@ -203,8 +207,8 @@ class Fixture:
     def store(self, part: Part, slots: np.ndarray, rows: Tensor) -> None:
         """As the oracle writes them, but for those whose slot is -1."""
         where = torch.from_numpy(slots)
-        coded = self.codecs[part].encode(rows[where >= 0]).to(self.device)
-        self.caches[part].store(where[where >= 0].to(self.device), *coded)
+        coded = self.codecs[part].encode(rows[where >= 0])
+        self.caches[part].store(where[where >= 0], *coded)
 
     def _spans(self, views: dict[str, View]) -> list[tuple[int, int]] | None:
         """The parts of a huge pool that hold its present pages."""
@@ -227,6 +231,7 @@ class Fixture:
             elif name == "kv_indices" and self._memory:  # at one address, whatever its length
                 self.add(name, content.new_full((self.placement.table.size,), spare), spare)
                 self.tensors[name] = self.tensors[name][: len(content)].copy_(content)
+                self._given[name] = self._given[name][: len(content)]
             else:
                 gap = 3 * (name == "block_table" and "strided_table" in case.hazards)
                 self.add(name, content, spare if name in ("block_table", "kv_indices") else 0, gap)
@@ -240,10 +245,6 @@ class Fixture:
         if case.prefix_ranges:
             ranges = [s.ranges for s in sequences if s.ranges is not None]
             self.add("prefix_ranges", torch.stack(ranges), 0)
-
-    def _batch(self) -> Batch:
-        # The backend gets views of its own, so that reshaping one in place cannot fool the checks.
-        return batch_of(self.case, self.layout, {n: x.detach() for n, x in self.tensors.items()})
 
 
 def batch_of(case: Case, layout: str, tensors: dict[str, Tensor]) -> Batch:

@@ -77,7 +77,7 @@ class _Server:
                 return Judgement(self.idle.failures)
             case script.Copy(pairs):
                 for cache in self.idle.fixture.caches.values():
-                    cache.copy_pages(torch.tensor(pairs, device=self.subject.device))
+                    cache.copy_pages(torch.tensor(pairs))
             case script.Attend():
                 return self._attend(event)
         return Judgement()

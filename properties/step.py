@@ -63,13 +63,18 @@ class Step:
     def call(self, function: Callable[[], Any]) -> Any:
         GUARDED.clear()
         GUARDED.update({b.memory.data_ptr(): b.between_guards for b in self.fixture.buffers})
+        for buffer in self.fixture.buffers:
+            buffer.push()
         try:
-            return self.subject.call(self.case, function)
+            returned = self.subject.call(self.case, function)
         except Stopped as stop:
             stop.earlier = self.failures
             raise
         finally:
             GUARDED.clear()
+        for buffer in self.fixture.buffers:
+            buffer.pull()
+        return returned
 
     def watch(
         self,

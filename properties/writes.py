@@ -37,13 +37,13 @@ def rotates_and_writes(subject: Subject, case: Case) -> Judgement:
     positions = torch.from_numpy(stream.integers(_POSITIONS, case.tokens + case.padding))
     batch.cos_sin = fixture.add("cos_sin", cos_sin, 7.0)
     batch.positions, batch.rope_style = fixture.add("positions", positions, 0), case.rope_style
-    before = {name: fixture.tensors[name].to("cpu", copy=True) for name in ("query", "key")}
+    before = {name: fixture.tensors[name].clone() for name in ("query", "key")}
     # A key may be quantised straight from fp32, without the rounding to its own dtype.
     step.writes.slack = torch.finfo(dtype).eps / 2 * case.quantized
 
     def collect(_: object) -> None:
         for name, original in before.items():
-            got = fixture.tensors[name].to("cpu", copy=True)
+            got = fixture.tensors[name].clone()
             fixture.tensors[name].copy_(original)
             _judge_rotation(case, name, got[rows], original[rows], positions[rows], cos_sin, result)
         fixture.new["key"] = got
@@ -104,7 +104,7 @@ def copy(step: Step, pairs: np.ndarray) -> None:
     """Have the backend copy pages, and judge that bit for bit. The right copy is left in place."""
     fixture, size = step.fixture, step.case.page_size
     given = fixture.add("pairs", torch.from_numpy(pairs), fixture.placement.spare_page)
-    source, target = (torch.from_numpy(slots_in(x, size)).to(fixture.device) for x in pairs.T)
+    source, target = (torch.from_numpy(slots_in(x, size)) for x in pairs.T)
     old = {part: (c.stored(target), c.scales(target)) for part, c in fixture.caches.items()}
     new = {part: (c.stored(source), c.scales(source)) for part, c in fixture.caches.items()}
 

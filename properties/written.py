@@ -14,7 +14,7 @@ class Writes:
     def __init__(self, fixture: Fixture) -> None:
         self.fixture, mapping = fixture, fixture.slot_mapping
         self.rows = ((mapping >= 0) & (not fixture.case.shares_cache)).nonzero()[:, 0]
-        self.slots = mapping[self.rows].to(fixture.device)
+        self.slots = mapping[self.rows]
         self.slack = 0.0  # a relative error that the rows may have before they are quantised
         self.previous: dict[Part, Coded] = {}  # what the slots held before the write
         self.written: dict[Part, Coded] = {}
@@ -38,13 +38,13 @@ class Writes:
         def coded(part: Part) -> Coded:
             cache, codec = self.fixture.caches[part], self.fixture.codecs[part]
             scales = cache.scales(self.slots) if codec.per_token else codec.fixed
-            return Coded(cache.stored(self.slots), scales).to("cpu")
+            return Coded(cache.stored(self.slots), scales)
 
         return {part: coded(part) for part in self.fixture.caches}
 
     def _put(self, rows: dict[Part, Coded]) -> None:
         for part, coded in rows.items():
-            self.fixture.caches[part].store(self.slots, *coded.to(self.fixture.device))
+            self.fixture.caches[part].store(self.slots, *coded)
 
     def _judge(self, part: Part) -> Failure | None:
         rows, got = self.fixture.new[part][self.rows], self.written[part]

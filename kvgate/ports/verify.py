@@ -125,7 +125,7 @@ def _findings(subject: Subject, pack: manifest.Pack, failing: list[Failing]) -> 
     for case, failure in failing:
         if (
             len(tried) == _DIAGNOSES
-            or (tried and not failure.row)
+            or (tried and (not failure.row or case.effort > _CHEAP))
             or tried.count(_traits(case)) > 1
         ):
             continue

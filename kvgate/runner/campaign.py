@@ -25,6 +25,7 @@ class State(msgspec.Struct, kw_only=True):
     version: int = VERSION
     subject: str = ""  # the target, seed and shard that the rest is about
     jobs: int = 0  # the next one's number; all before it are done
+    edges: int = 0  # likewise, of the jobs of named edges
     cases: int = 0
     steering: Steering = msgspec.field(default_factory=Steering)
 
@@ -69,9 +70,10 @@ class Campaign:
     def _path(self, case: Case, trial: bool) -> Path:
         return self.corpus / ("unsorted-" * trial + casefile.filename(case))
 
-    def save(self) -> None:
-        write_atomically(self._file, msgspec.json.encode(self.state))
+    def save(self, unfinished_edges: int) -> None:
+        """Jobs that may be under way are left to be done again."""
+        state = msgspec.structs.replace(self.state, edges=self.state.edges - unfinished_edges)
+        write_atomically(self._file, msgspec.json.encode(state))
 
     def close(self) -> None:
-        self.save()
         self._lock.close()

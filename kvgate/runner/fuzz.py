@@ -5,7 +5,7 @@ import math
 import random
 import threading
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
@@ -19,9 +19,10 @@ from kvgate.runner.result import Result
 from kvgate.runner.triage import Budget, Failing, Triage
 
 GRACE = 45.0  # seconds past the budget: for a hang to show, and for shrinking
-_STEPS = {False: 10, True: 150}  # for one layer; a GPU must earn its compilation back
+_STEPS = {False: 10, True: 100}  # in a job, by whether the device is a GPU
+_COMPILING_SHARE = 0.25  # of its time: a worker that is over it keeps to the layers that it has
 _AUDITIONS = 6  # layers drawn for each one that is tried
-_JOBS_PER_SERVER = 30  # on a GPU, since compiled kernels pile up in a process
+_LAYERS_PER_SERVER = 12  # on a GPU, since compiled kernels pile up in a process
 _SAVE_EVERY, _MEMORY_SAMPLES = 1.0, 10
 _MOST_FRUITLESS = 2000  # cases in a row that were refused, or that would repeat a crash
 
@@ -42,7 +43,8 @@ class Search:
         self._layers: list[Case] = []
         self._open: set[int] = set()  # the jobs that are under way
         self._left: deque[tuple[int, list[Case]]] = deque()  # of jobs that a failure paused
-        self._served, self._next_job = Counter[int](), campaign.state.jobs
+        self._compiled: dict[int, list[Case]] = {}  # the layers that each worker has run
+        self._choosing, self._next_job = threading.Lock(), campaign.state.jobs
         self._saved = self._fruitless = self._avoided = 0.0
 
     def run(self, seconds: float, found: Callable[[Result], None]) -> Result:
@@ -131,40 +133,47 @@ class Search:
                         self._open.discard(number)
 
     def _job(self, worker: Worker, number: int) -> list[Case]:
-        """By turns: named edges while they last, cases near a limit, and two new layers."""
-        seed = f"{self._settings.seed} {self._settings.shard} {number}"
-        turn, kind, count = *divmod(number, 4), _STEPS[self._about.gpu]
-        self._served[worker.index] += 1
-        if self._about.gpu and self._served[worker.index] % _JOBS_PER_SERVER == 0:
-            worker.replace_server()
-        if kind == 1 and self._edges and turn < len(self._edges):
-            return list(self._edges[turn])
+        """By turns: named edges while they last, cases near a limit, and two layers."""
+        seed, own = self._seed(number), self._compiled.setdefault(worker.index, [])
+        kind, count, chance = number % 4, _STEPS[self._about.gpu], random.Random(seed)
+        if len(own) >= _LAYERS_PER_SERVER:
+            if self._about.gpu:
+                worker.replace_server()
+            own.clear()
+        may_compile = worker.compiling <= _COMPILING_SHARE * (time.monotonic() - self._start)
         with self._lock:
-            near = self._state.steering.neighbours(random.Random(seed))
-        if kind == 3 and (cases := list(itertools.islice(near, count // 3))):
+            if may_compile and kind == 1 and self._edges and self._state.edges < len(self._edges):
+                self._state.edges += 1
+                return list(self._edges[self._state.edges - 1])
+            near = self._state.steering.neighbours(chance)
+        if may_compile and kind == 3 and (cases := list(itertools.islice(near, count // 3))):
             return cases
-        properties = [n for n in self._settings.properties if n not in self._about.skipped]
-        layer = self._layer(worker, seed)
+        layer = self._new_layer(worker) if may_compile or not own else chance.choice(own)
         if layer is None:
             self._fruitless += _MOST_FRUITLESS / 4
             return []
-        request = protocol.DrawSteps(self._target, layer, properties, count * 5 // 4, seed)
+        own += [layer] * (layer not in own)
+        properties = [n for n in self._settings.properties if n not in self._about.skipped]
+        request = protocol.DrawSteps(self._target, layer, properties, count * 6 // 5, seed)
         drawn = worker.ask(request, protocol.Drawn).cases
         self._fruitless += count * (not drawn)
         with self._lock:
             return sorted(drawn, key=lambda case: -self._state.steering.novelty(case))[:count]
 
-    def _layer(self, worker: Worker, seed: str) -> Case | None:
-        """Of a few, the one that crosses the most settings not yet crossed."""
-        drawn: list[Case] = []
-        if len(self._layers) < _AUDITIONS:
-            request = protocol.DrawLayers(self._target, 20 * _AUDITIONS, seed)
-            drawn = worker.ask(request, protocol.Drawn).cases
-            random.Random(seed).shuffle(drawn)
-        with self._lock:
-            self._layers += drawn
+    def _seed(self, number: int) -> str:
+        return f"{self._settings.seed} {self._settings.shard} {number}"
+
+    def _new_layer(self, worker: Worker) -> Case | None:
+        """A seed fixes their order, so a second run finds them in the compiler's cache."""
+        with self._choosing:
+            if len(self._layers) < _AUDITIONS:
+                seed = self._seed(self._state.steering.layers)
+                request = protocol.DrawLayers(self._target, 30 * _AUDITIONS, seed)
+                self._layers += worker.ask(request, protocol.Drawn).cases
+                random.Random(seed).shuffle(self._layers)
             some, self._layers = self._layers[:_AUDITIONS], self._layers[_AUDITIONS:]
-            return max(some, key=lambda x: self._state.steering.novelty(x, False), default=None)
+            with self._lock:
+                return self._state.steering.choose(some) if some else None
 
     def _try(self, worker: Worker, case: Case) -> None:
         if case.contradiction() or self._triage.would_kill(case):
@@ -201,7 +210,7 @@ class Search:
 
     def _save(self) -> None:
         self._state.jobs = min({*self._open, self._next_job} - {-1})
-        self._campaign.save()
+        self._campaign.save(unfinished_edges=min(self._state.edges, len(self._open)))
 
     def _sort(self, found: Callable[[Result], None]) -> None:
         failing = list(self._failing)

@@ -48,6 +48,7 @@ class OutOfTime(Exception):
 
 class Worker(ABC):
     index: int
+    compiling = 0.0  # seconds that its cases have spent in Triton's compiler
     deadline = math.inf  # by time.monotonic
 
     @abstractmethod
@@ -70,6 +71,7 @@ class Worker(ABC):
             if not lost.in_target:
                 raise
             return Verdict("failed", (lost.failure,)), True
+        self.compiling += judged.compiling
         if judged.spent:
             self.replace_server()
         return judged.verdict, judged.spent

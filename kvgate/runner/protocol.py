@@ -116,6 +116,7 @@ class Drawn(_Message, frozen=True):
 class Judged(_Message, frozen=True):
     verdict: Verdict
     spent: bool = False  # the worker's GPU context is broken, so it must be replaced
+    compiling: float = 0.0  # seconds
 
 
 class Explained(_Message, frozen=True):

@@ -215,7 +215,7 @@ def _checks(subject: Subject, step: Step, failure: Failure, call: _Call) -> Iter
     if symptom == "write":
         part = "value_cache" if "value" in failure.message else "key_cache"
         for name, x in tensors.items():
-            if x.data_ptr() == step.fixture.tensors[part].data_ptr():
+            if x.data_ptr() == getattr(step.fixture.batch, part).data_ptr():
                 yield _cache_check(_truth(subject, case), name, part)
     if symptom == "output" and failure.row and step.attended:
         at = _row(case, failure)

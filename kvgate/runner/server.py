@@ -40,7 +40,7 @@ class Server:
         self._wanted, self._index, self._send = device, index, send
         self._device, self._interpreting = "", False
         self._backends: dict[tuple[str, str | None], Backend] = {}
-        self._allowance = self._started = self._restarted = 0.0
+        self._allowance = self._started = self._restarted = self._compiling = 0.0
 
     def answer(self, request: protocol.Request) -> protocol.Event:
         try:
@@ -121,10 +121,15 @@ class Server:
     def _stop_clock_while_compiling(self) -> None:
         from triton import knobs
 
+        def compiling(**_: object) -> None:
+            self._compiling -= time.monotonic()
+            self._send(protocol.Clock(None))
+
         def compiled(**_: object) -> None:
+            self._compiling += time.monotonic()
             self._send(protocol.Clock(self._allowance))
 
-        knobs.runtime.jit_cache_hook = lambda **_: self._send(protocol.Clock(None))
+        knobs.runtime.jit_cache_hook = compiling
         knobs.runtime.jit_post_compile_hook = compiled
 
     def _subject(self, target: protocol.Target) -> Subject:
@@ -159,8 +164,10 @@ class Server:
             self._send(protocol.Clock(self._allowance))
 
     def _run(self, subject: Subject, case: Case) -> protocol.Judged:
+        self._compiling = 0.0
         verdict = _interpreted(subject, case) if self._interpreting else evaluate(subject, case)
-        return protocol.Judged(verdict, spent=verdict.status == "failed" and not self._healthy())
+        spent = verdict.status == "failed" and not self._healthy()
+        return protocol.Judged(verdict, spent, max(0.0, self._compiling))
 
     def _healthy(self) -> bool:
         try:

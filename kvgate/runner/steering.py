@@ -41,10 +41,19 @@ def combinations(case: Case, whole: bool = True) -> set[int]:
 
 class Steering(msgspec.Struct):
     covered: set[int] = set()
+    layers: int = 0  # how many have been chosen
+    planned: set[int] = set()  # the combinations of those layers
     closest: dict[str, list[tuple[float, Case]]] = {}  # by judge: passing cases nearest its limit
 
-    def novelty(self, case: Case, whole: bool = True) -> int:
-        return len(combinations(case, whole) - self.covered)
+    def novelty(self, case: Case) -> int:
+        return len(combinations(case) - self.covered)
+
+    def choose(self, layers: list[Case]) -> Case:
+        """The one that crosses the most settings not yet crossed, whenever the others get run."""
+        layer = max(layers, key=lambda each: len(combinations(each, False) - self.planned))
+        self.planned |= combinations(layer, False)
+        self.layers += 1
+        return layer
 
     def record(self, case: Case, verdict: Verdict) -> None:
         if verdict.status in ("passed", "failed"):
