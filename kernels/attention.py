@@ -1,19 +1,40 @@
 """Attention over a paged cache, or over this step's own keys."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from kvgate.kernels import fp8, validation
+from kvgate.kernels import fp8, launches, validation
 from kvgate.kernels.addressing import Csr, Pages, pages_of, rows_of, scales_of
 from kvgate.kernels.device import chip_of
-from kvgate.kernels.flash import Scoring, Spec, attend
+from kvgate.kernels.flash import Arguments, Scoring, Spec, attend
 from kvgate.kernels.masks import Mask
 from kvgate.kernels.merge import Partials, Results, merge
 from kvgate.kernels.plan import Plan, plan_for, shape_of
+from kvgate.kernels.schedule import Schedule
 from kvgate.kernels.tiles import Source
 from kvgate.kernels.tiling import channels_for, split_channels
+
+
+class _Masks(NamedTuple):
+    causal: bool
+    window: int | None
+    chunk: int | None
+    tree: Tensor | None
+    ranges: Tensor | None
+
+
+class _Scores(NamedTuple):
+    scale: float | None
+    softcap: float | None
+    alibi_slopes: Tensor | None
+    sinks: Tensor | None
+    q_scale: Tensor | None
+    k_scale: Tensor | None
+    v_scale: Tensor | None
+    output_scale: Tensor | None
 
 
 def paged_attention(
@@ -57,48 +78,69 @@ def paged_attention(
     chunk, tree_mask, prefix_ranges: at most one, and causal. A tree is bool [tokens, queries], over
         the sequence's new keys. Ranges are int32 [seqs, n, 2], disjoint and each [start, end).
     lse: fp32 [tokens, heads], filled with the natural log-sum-exp if given.
-    plan: from `plan_attention`, to share between layers. A captured graph must include its making.
+    plan: from `plan_attention`, to share between layers on one stream. Capture its making too.
 
     With no `block_table` and no `seq_lens` this is encoder attention: pass this step's
     [tokens, kv_heads, size] key and value in place of the caches.
     """
+    if output is None:
+        size = validation.geometry(value_cache, layout, block_table is not None, True).head_size
+        output = query.new_empty((*query.shape[:2], size))
+    masks = _Masks(causal, window, chunk, tree_mask, prefix_ranges)
+    scores = _Scores(scale, softcap, alibi_slopes, sinks, q_scale, k_scale, v_scale, output_scale)
+    tensors = query, key_cache, value_cache, block_table, query_start_loc, seq_lens, output, lse
+    launches.call(_attend, *tensors, masks, scores, layout, max_query_len, plan)
+    return output
+
+
+def _attend(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_table: Tensor | Csr | None,
+    query_start_loc: Tensor,
+    seq_lens: Tensor | None,
+    output: Tensor,
+    lse: Tensor | None,
+    m: _Masks,
+    s: _Scores,
+    layout: str,
+    max_query_len: int | None,
+    plan: Plan | None,
+) -> None:
     chip, paged = chip_of(query.device), block_table is not None
-    formats = [fp8.format_of(x.dtype, chip) for x in (key_cache, query)]
+    formats = [fp8.format_of(x.dtype, chip) for x in (key_cache, query, output)]
     queries = rows_of("query", query, formats[1])
     keys, values = validation.caches(query, key_cache, value_cache, layout, paged)
     _, heads, head_size = query.shape
-    if output is None:
-        output = query.new_empty((len(query), heads, values.head_size))
-    formats.append(fp8.format_of(output.dtype, chip))
-    scale = head_size**-0.5 if scale is None else scale
-    validation.results(query, values, output, lse, q_scale, output_scale)
+    scale = head_size**-0.5 if s.scale is None else float(s.scale)
+    validation.results(query, values, output, lse, s.q_scale, s.output_scale)
     validation.table(block_table, seq_lens)
-    validation.scoring(heads, scale, softcap, alibi_slopes, sinks)
-    validation.masks(causal, window, chunk, tree_mask, prefix_ranges, query, query_start_loc)
+    validation.scoring(heads, scale, s.softcap, s.alibi_slopes, s.sinks)
+    validation.masks(*m, query, query_start_loc)
 
-    bounded = prefix_ranges is None
-    shape = shape_of(query, keys, values.head_size, key_cache.dtype, causal, window, chunk, bounded)
+    shape = shape_of(query, keys, values.head_size, key_cache.dtype, *m[:3], m.ranges is None)
     if plan is None:
         lengths = block_table if isinstance(block_table, Csr) else seq_lens
         plan = plan_for(shape, query_start_loc, lengths, max_query_len)
     elif plan.shape != shape:
         raise ValueError(f"the plan was made for {plan.shape}, not {shape}")
 
-    k_scales, v_scales = (
-        scales_of(x if formats[0].quantized else None, keys) for x in (k_scale, v_scale)
-    )
-    caches = [
-        pages_of(cache, formats[0], layout, is_value) if paged else _unpaged(cache)
-        for is_value, cache in ((False, key_cache), (True, value_cache))
-    ]
+    k_scale, k_scales = scales_of(s.k_scale if formats[0].quantized else None, keys)
+    v_scale, v_scales = scales_of(s.v_scale if formats[0].quantized else None, values)
+    k = pages_of(key_cache, formats[0], layout) if paged else _unpaged(key_cache)
+    v = pages_of(value_cache, formats[0], layout, True) if paged else _unpaged(value_cache)
     table, indptr = block_table[1::-1] if isinstance(block_table, Csr) else (block_table, None)
-    source = Source(caches[0], caches[1], table, indptr, k_scales[1], v_scales[1])
-    scoring = Scoring(float(scale), softcap and float(softcap), alibi_slopes, q_scale, k_scales[0])
-    stride = None if tree_mask is None else tree_mask.stride(0)
-    results = Results(rows_of("output", output, formats[2]), lse, sinks, v_scales[0], output_scale)
+    given = Arguments(
+        queries,
+        Source(k, v, table, indptr, k_scales, v_scales),
+        Scoring(scale, s.softcap and float(s.softcap), s.alibi_slopes, s.q_scale, k_scale),
+        Mask(shape.window, m.chunk, m.ranges, m.tree, None if m.tree is None else m.tree.stride(0)),
+        Results(rows_of("output", output, formats[2]), lse, s.sinks, v_scale, s.output_scale),
+    )
     channels, tail = split_channels(head_size, values.head_size)
-    aliased = key_cache.data_ptr() == value_cache.data_ptr() and caches[0][1:] == caches[1][1:]
-    for tiling, items, merges, parts, live_rows in plan.schedules:
+    aliased = key_cache.data_ptr() == value_cache.data_ptr() and k[1:] == v[1:]
+    for schedule in plan.schedules:
         spec = Spec(
             kv_heads=keys.kv_heads,
             ratio=heads // keys.kv_heads,
@@ -109,38 +151,66 @@ def paged_attention(
             value_channels=channels_for(values.head_size),
             latent=aliased and values.head_size == channels,
             page_size=keys.page_size,
-            causal=causal,
-            windowed=window is not None or chunk is not None,
-            ranges=0 if prefix_ranges is None else prefix_ranges.shape[1],
-            rows=tiling.rows,
-            keys=tiling.keys,
-            run=math.gcd(keys.page_size, tiling.keys) if paged else 1,
+            causal=m.causal,
+            windowed=m.window is not None or m.chunk is not None,
+            ranges=0 if m.ranges is None else m.ranges.shape[1],
+            rows=schedule.tiling.rows,
+            keys=schedule.tiling.keys,
+            run=math.gcd(keys.page_size, schedule.tiling.keys) if paged else 1,
         )
-        count = max(1, parts * keys.kv_heads * tiling.rows)
-        partials = Partials(
-            query.new_empty((count, spec.value_channels), dtype=torch.float32),
-            query.new_empty((count, 2), dtype=torch.float32),
-        )
-        attend[(len(items) * keys.kv_heads,)](
-            items,
-            queries,
-            source,
-            scoring,
-            Mask(shape.window, chunk, prefix_ranges, tree_mask, stride),
-            results,
-            partials,
-            table.stride(0) if table is not None and indptr is None else 0,
-            spec,
-            *formats,
+        _run(schedule, given, spec, formats, query.device)
+
+
+def _run(
+    schedule: Schedule,
+    given: Arguments,
+    spec: Spec,
+    formats: list[fp8.Format],
+    device: torch.device,
+) -> None:
+    tiling, count = schedule.tiling, max(1, schedule.partials * spec.kv_heads * spec.rows)
+    partials = Partials(
+        launches.scratch((count, spec.value_channels), torch.float32, device),
+        launches.scratch((count, 2), torch.float32, device),
+    )
+    if tiling.hopper and _suits_hopper(given):
+        from kvgate.kernels.hopper.prefill import prefill
+
+        prefill(schedule, given, partials, spec, chip_of(device).processors)
+    else:
+        if tiling.hopper:  # its items serve the portable kernel too, on smaller tiles of keys
+            tiling = tiling._replace(keys=tiling.keys // 2, warps=8, stages=2)
+            spec = spec._replace(keys=tiling.keys, run=math.gcd(spec.run, tiling.keys))
+        table = given.source.block_table
+        stride = table.stride(0) if table is not None and table.ndim == 2 else 0
+        launches.launch(
+            attend,
+            (len(schedule.items) * spec.kv_heads,),
+            *(schedule.items, *given, partials, stride, spec, *formats),
             num_warps=tiling.warps,
             num_stages=tiling.stages,
-            enable_fp_fusion=True,
         )
-        if len(merges):
-            grid = len(merges), keys.kv_heads, min(live_rows, 16)
-            at_once = 32 if parts > 16 and spec.value_channels <= 256 else 8
-            merge[grid](merges, partials, results, spec, formats[2], PARTS=at_once)
-    return output
+    if len(schedule.merges):
+        grid = len(schedule.merges), spec.kv_heads, min(schedule.live_rows, 16)
+        at_once = 32 if schedule.partials > 16 and spec.value_channels <= 256 else 8
+        merged = schedule.merges, partials, given.results, spec, formats[2], at_once
+        launches.launch(merge, grid, *merged)
+
+
+def _suits_hopper(given: Arguments) -> bool:
+    """No rare option, and rows of channels that are dense and start where a 16-byte copy can."""
+    queries, source, _, mask, results = given
+    rare = *mask[1:], source.indptr, source.key_scales.data, source.value_scales.data
+    return (
+        all(x is None for x in (*rare, results.output_scale))
+        and all(
+            x.data.data_ptr() % 16 == 0
+            and not any(stride % 16 for stride in x[1:4])
+            and all(stride is None for stride in x[4:])
+            for x in (queries, results.output, source.key_cache, source.value_cache)
+        )
+        and results.output.data.element_size() == 2
+    )
 
 
 def _unpaged(x: Tensor) -> Pages:

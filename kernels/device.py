@@ -11,9 +11,12 @@ class Chip(NamedTuple):
     processors: int
     shared_memory: int  # bytes that one program may use
     fp8: frozenset[torch.dtype]  # the formats that it converts in hardware
+    hopper: bool = False
 
 
 _OCP_FP8 = frozenset({torch.float8_e4m3fn, torch.float8_e5m2})
+
+_GLUON = ("3.6.",)  # Gluon is experimental: these are the versions whose output has passed the gate
 
 # Few processors, so that small inputs are split as large ones are on a GPU.
 INTERPRETER = Chip(processors=4, shared_memory=227 * 1024, fp8=_OCP_FP8)
@@ -38,4 +41,5 @@ def chip_of(device: torch.device) -> Chip:
         properties["multiprocessor_count"],
         properties["max_shared_mem"],
         _OCP_FP8 if converts else frozenset(),
+        hopper=converts and target.arch == 90 and triton.__version__.startswith(_GLUON),
     )

@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 
 from kvgate.kernels import fp8, masks, tiles
-from kvgate.kernels.addressing import row_at, scaled
-from kvgate.kernels.merge import LOG2E, finish
+from kvgate.kernels.addressing import Rows, row_at, scaled
+from kvgate.kernels.merge import LOG2E, Results, finish
 from kvgate.kernels.schedule import RECORD
 
 
@@ -41,6 +41,16 @@ class Scoring(NamedTuple):
     alibi_slopes: Any
     q_scale: Any
     k_scale: Any
+
+
+class Arguments(NamedTuple):
+    """The first that `attend` takes after its items."""
+
+    queries: Rows
+    source: tiles.Source
+    scoring: Scoring
+    mask: masks.Mask
+    results: Results
 
 
 @triton.jit(do_not_specialize=["table_stride"])
@@ -198,7 +208,7 @@ def _step(
         v = v * tiles.scales(source.value_scales, at, SPEC)[:, None]
 
     if EDGE or scoring.softcap is not None or scoring.alibi_slopes is not None:
-        logits = _logits(dots, gain, pos[:, None] - key[None, :], head, scoring)
+        logits = logits_of(dots, gain, pos[:, None] - key[None, :], head, scoring)
         if EDGE:
             logits = masks.masked(logits, key, present, rows, mask, SPEC)
         new_peak = tl.maximum(peak, tl.max(logits, 1))
@@ -215,7 +225,7 @@ def _step(
 
 
 @triton.jit
-def _logits(dots, gain, distance, head, scoring):
+def logits_of(dots, gain, distance, head, scoring):
     if scoring.softcap is None:
         logits = dots * (gain * LOG2E)[:, None]
     else:  # this form of tanh saturates where a ratio of two exponentials would be inf / inf

@@ -28,8 +28,8 @@ class Results(NamedTuple):
 
 
 @triton.jit
-def finish(acc, peak, total, token, head, live, results, SPEC: tl.constexpr, OUTPUT: tl.constexpr):
-    """Store rows, given acc = sum(2^(logit - peak) * v) and total = sum(2^(logit - peak))."""
+def normalise(peak, total, token, head, live, results, SPEC: tl.constexpr):
+    """Given total = sum(2^(logit - peak)), store the LSE, and give the factor to the output."""
     kept = 1.0
     if results.sinks is not None:
         sink = tl.load(results.sinks + head) * LOG2E
@@ -39,19 +39,23 @@ def finish(acc, peak, total, token, head, live, results, SPEC: tl.constexpr, OUT
         total = total * kept + tl.exp2(sink - shift)
         peak = new_peak
     total = tl.where(total == 0, 1.0, total)  # no visible key: output 0 and LSE -inf
-    factor = scaled(kept / total, results.v_scale, head // SPEC.ratio)
-    if OUTPUT.quantized:
-        factor /= tl.load(results.output_scale)
-    x = acc * factor[:, None]
-    if OUTPUT.quantized:
-        x = fp8.encode(x, results.output.data.dtype.element_ty, OUTPUT)
-
-    channel = tl.arange(0, SPEC.value_channels)[None, :]
-    target = row_at(results.output, token, head)[:, None] + channel
-    tl.store(target, x, mask=live[:, None] & (channel < SPEC.value_size))
     if results.lse is not None:
         index = token.to(tl.int64) * (SPEC.kv_heads * SPEC.ratio) + head
         tl.store(results.lse + index, (peak + tl.log2(total)) / LOG2E, mask=live)
+    return scaled(kept / total, results.v_scale, head // SPEC.ratio)
+
+
+@triton.jit
+def finish(acc, peak, total, token, head, live, results, SPEC: tl.constexpr, OUTPUT: tl.constexpr):
+    """Store rows, given acc = sum(2^(logit - peak) * v)."""
+    x = acc * normalise(peak, total, token, head, live, results, SPEC)[:, None]
+    if OUTPUT.quantized:
+        x = fp8.encode(
+            x / tl.load(results.output_scale), results.output.data.dtype.element_ty, OUTPUT
+        )
+    channel = tl.arange(0, SPEC.value_channels)[None, :]
+    target = row_at(results.output, token, head)[:, None] + channel
+    tl.store(target, x, mask=live[:, None] & (channel < SPEC.value_size))
 
 
 @triton.jit

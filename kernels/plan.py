@@ -89,6 +89,9 @@ def plan_for(
     longest, (query_dtype, cache_dtype) = max_query_len or tokens, shape.dtypes
     widths = max(2, query_dtype.itemsize), cache_dtype.itemsize
     sizes = tiling.Operands(head_size, shape.value_size, *widths), chip
+    suits = 32 < head_size == shape.value_size <= 256 and head_size % 16 == 0 and widths[0] == 2
+    suits = suits and chip.hopper and cache_dtype == query_dtype
+    wide = tiling.hopper(sizes[0]) if suits else tiling.wide(*sizes)
 
     def scheduled(tiles: tiling.Tiling, above: int, up_to: int, rows: int) -> Schedule:
         partials = chip.processors * tiles.resident // shape.kv_heads
@@ -113,14 +116,17 @@ def plan_for(
 
     rows = longest * ratio
     if rows <= tiling.NARROW_ROWS:
-        return Plan(shape, [scheduled(tiling.narrow(rows, *sizes), 0, UNLIMITED, rows)])
+        return Plan(
+            shape,
+            [scheduled(tiling.narrow(rows, seqs * shape.kv_heads, *sizes), 0, UNLIMITED, rows)],
+        )
     if tokens >= seqs * longest:  # every sequence is long
-        return Plan(shape, [scheduled(tiling.wide(*sizes), 0, UNLIMITED, rows)])
-    decodes = tiling.narrow(min(ratio, tiling.NARROW_ROWS), *sizes)
+        return Plan(shape, [scheduled(wide, 0, UNLIMITED, rows)])
+    decodes = tiling.narrow(min(ratio, tiling.NARROW_ROWS), seqs * shape.kv_heads, *sizes)
     return Plan(
         shape,
         [
-            scheduled(tiling.wide(*sizes), decodes.rows, UNLIMITED, rows),
+            scheduled(wide, decodes.rows, UNLIMITED, rows),
             scheduled(decodes, 0, decodes.rows, min(ratio, decodes.rows)),
         ],
     )

@@ -13,11 +13,14 @@ import triton.language as tl
 from torch import Tensor
 
 from kvgate.kernels.addressing import Csr
+from kvgate.kernels.launches import launch, scratch
 from kvgate.kernels.tiling import Tiling
 
 RECORD = tl.constexpr(8)  # int32 fields set aside for an item or a merge
 UNLIMITED = 2**30  # a reach, or a number of rows, that no sequence has
 MIN_TILES = 4  # of keys in a split item: below this, merging costs more than splitting saves
+
+_ITEMS, _SEQS = 32, 128  # that one program writes, and that it reads at a time
 
 
 class Reach(NamedTuple):
@@ -31,6 +34,7 @@ class Schedule(NamedTuple):
     tiling: Tiling
     items: Tensor  # seq, first token, rows, first row, context, key start, key end, partial or -1
     merges: Tensor  # first token, rows, first row, first partial, partials
+    counters: Tensor  # zeros, for a kernel whose programs share out the items themselves
     partials: int  # at most this many items are parts of a split tile
     live_rows: int  # the rows that a tile is expected to have
 
@@ -54,11 +58,13 @@ def schedule(
     if takes[1] <= tiling.rows:
         tiles = min(tiles, seqs)
     capacity, merges = tiles + partials, partials // 2
-    records = torch.empty(
-        (capacity + merges, RECORD.value), dtype=torch.int32, device=query_start_loc.device
+    records = scratch((capacity + merges + 1, RECORD.value), torch.int32, query_start_loc.device)
+    result = Schedule(
+        tiling, records[:capacity], records[capacity:-1], records[-1], partials, live_rows
     )
-    result = Schedule(tiling, records[:capacity], records[capacity:], partials, live_rows)
-    _schedule[(triton.cdiv(capacity, 32),)](
+    launch(
+        _schedule,
+        (triton.cdiv(capacity, _ITEMS),),
         records,
         query_start_loc,
         *(
@@ -76,8 +82,8 @@ def schedule(
         tiling.rows,
         tiling.keys,
         MIN_TILES * tiling.keys,
-        ITEMS=32,
-        SEQS=128,
+        _ITEMS,
+        _SEQS,
     )
     return result
 
@@ -184,4 +190,5 @@ def _schedule(
     for field in tl.static_range(5):
         leads = (parts > 1) & (part == 0)
         tl.store(merges + (merges_before + tile) * RECORD + field, merged[field], mask=leads)
+    tl.store(merges + partials // 2 * RECORD + item, 0, mask=item < RECORD)
     tl.store(merges + item * RECORD + 1, 0, mask=(item >= all_merges) & (item < partials // 2))

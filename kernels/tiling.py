@@ -15,6 +15,7 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     resident: int  # programs for each processor, when keys are split to fill the chip
+    hopper: bool = False
 
 
 class Operands(NamedTuple):
@@ -37,15 +38,22 @@ def split_channels(head_size: int, value_size: int) -> tuple[int, int]:
     return whole // 2, channels_for(head_size - whole // 2)
 
 
-def narrow(rows: int, operands: Operands, chip: Chip) -> Tiling:
-    """For decodes, which are bound by memory: few rows, and many small programs in flight."""
+def narrow(rows: int, programs: int, operands: Operands, chip: Chip) -> Tiling:
+    """For decodes, which are bound by memory: keep as many bytes in flight as there is room for.
+
+    Many programs do that by their number. Fewer each need a deeper pipeline.
+    """
     rows, channels = channels_for(rows), channels_for(max(operands[:2]))
     if operands.value_size > 256:
-        tiling = Tiling(rows, 32, 4 if rows == 16 else 8, 2, 2 if rows == 16 else 1)
+        tiling = Tiling(rows, 32, 4 if rows == 16 else 8, 3, 2 if rows == 16 else 1)
     elif channels > 128:
         tiling = Tiling(rows, 32, 4, 3, 2)
-    elif rows == 16 and (channels <= 64 or operands.cache_bytes == 1):
+    elif rows == 16 and channels == 128 and operands.cache_bytes == 1:
+        tiling = Tiling(rows, 32, 1, 3, 8)
+    elif rows == 16 and channels <= 64:
         tiling = Tiling(rows, 64, 2, 2 if operands.cache_bytes > 1 else 3, 4)
+    elif programs <= 2 * chip.processors:
+        tiling = Tiling(rows, 64, 4, 3 if programs <= chip.processors else 4, 2)
     else:
         tiling = Tiling(rows, 64, 4, 2, 4)
     return _fitted(tiling, operands, chip)
@@ -66,6 +74,19 @@ def wide(operands: Operands, chip: Chip) -> Tiling:
     else:
         tiling = Tiling(128, 64, 8, 3, 1)
     return _fitted(tiling, operands, chip)
+
+
+def hopper(operands: Operands) -> Tiling:
+    """For the prefill kernel of that name, whose warps are fixed."""
+    channels = channels_for(operands.head_size)
+    return Tiling(128, 64 if channels > 128 else 128, 4, 3 if channels == 64 else 2, 1, hopper=True)
+
+
+def fits(operands: Operands, chip: Chip) -> bool:
+    try:
+        return bool(narrow(16, 1, operands, chip))
+    except ValueError:
+        return False
 
 
 def _fitted(tiling: Tiling, operands: Operands, chip: Chip) -> Tiling:

@@ -1,3 +1,4 @@
 from kvgate.cli import main
 
-main(prog_name="kvgate")
+if __name__ == "__main__":
+    main(prog_name="kvgate")

@@ -218,6 +218,26 @@ def life_cycles(c: Capabilities) -> Iterator[Wish]:
     yield served("admit 0 20", "step 0:1", "admit 1 5", both, both, attn_type="encoder_decoder")
 
 
+def full_chip(c: Capabilities) -> Iterator[Wish]:
+    """For a GPU only: more wide tiles than it has processors, in shapes that fast paths take."""
+    ragged = [(40 + 7 * n, 40 + 7 * n + 61 * (n % 5)) for n in range(14)]
+    formats: list[Wish] = [{}, {"kv_dtype": "float8_e4m3fn", **_FP8}, {"extra": "fp8_query"}]
+    for size, (page, format) in itertools.product(
+        (64, 128, 256), [*itertools.product((16,), formats), (7, {}), (544, {})]
+    ):
+        layer: Wish = {"head_size": size, "page_size": page, "dtype": "bfloat16", **format}
+        layer |= {"kv_heads": 4, "gqa_ratio": 3}
+        yield _wish("poison", "keyed_census", [*ragged, (50, 0)], "nan_tail", "nan_spare", **layer)
+        yield _wish("accuracy", "peaked", [(200, 1300), (30, 30)], **layer)
+    for causal, page in itertools.product((True, False), (16, 7)):
+        layer = {"head_size": 96, "page_size": page, "window": 300, "causal": causal}
+        yield _wish("poison", "census", [(400, 900), (70, 75)], "nan_expired", "nan_tail", **layer)
+    encoder: Wish = {"attn_type": "encoder_only", "head_size": 64, "kv_heads": 8, "padding": 3}
+    yield _wish("encoder", "census", [(n, n) for _, n in ragged], "nan_padding", **encoder)
+    for name in ("huge_pool", "far_strides"):
+        yield _wish("addressing", "census", [(90, 150)], name, head_size=64)
+
+
 EDGES = (
     split_keys,
     page_edges,
@@ -238,9 +258,10 @@ EDGES = (
 
 
 def edge_cases(
-    c: Capabilities, property: str, accepts: Callable[[Case], bool], seed: int
+    c: Capabilities, property: str, accepts: Callable[[Case], bool], seed: int, gpu: bool = False
 ) -> list[Case]:
-    wishes = [wish for edge in EDGES for wish in edge(c) if wish["property"] == property]
+    edges = (*EDGES, full_chip) if gpu else EDGES
+    wishes = [wish for edge in edges for wish in edge(c) if wish["property"] == property]
     granted = (
         next(filter(accepts, _ways(wish, c, seed + n)), None) for n, wish in enumerate(wishes)
     )

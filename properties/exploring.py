@@ -1,5 +1,6 @@
 """Cases drawn a layer at a time, for an open-ended search and for compiling."""
 
+from collections import Counter
 from itertools import islice
 
 from hypothesis import strategies as st
@@ -37,7 +38,7 @@ def steps(
     return [case for case in dict.fromkeys(cases) if not case.contradiction()]
 
 
-def for_compiling(subject: Subject, count: int) -> list[Case]:
+def for_compiling(subject: Subject, count: int) -> suite.Suite:
     """Steps that reach a target's kernels, for `count` layers that between them have the most.
 
     Large heads come first, since they need the most shared memory.
@@ -50,7 +51,8 @@ def for_compiling(subject: Subject, count: int) -> list[Case]:
         hardest = [(n, x) for n in range(3) for x in (layer.dtype, layer.quantized) if largest]
         return {*enumerate(kinds), *layer.features, layer.dtype, *hardest}
 
-    drawn = [x for x in layers(c, 400, "compile") if not subject.refusal(x)]
+    reasons = {layer: subject.refusal(layer) for layer in layers(c, 400, "compile")}
+    drawn = [layer for layer, reason in reasons.items() if not reason]
     for _ in range(min(count, len(drawn))):
         layer = max(drawn, key=lambda layer: len(facts(layer) - covered))
         covered |= facts(layer)
@@ -62,4 +64,5 @@ def for_compiling(subject: Subject, count: int) -> list[Case]:
         suited = (x.but(property=name, inputs="randn") for x in cases if RECIPES[name].suits(x))
         cases += list(islice(suited, 0, None if name == "write" else 4, 2))
     cases = [case for case in cases if not why_not(subject.backend, case.property)]
-    return [case for case in cases if not (case.contradiction() or subject.refusal(case))]
+    cases = [case for case in cases if not (case.contradiction() or subject.refusal(case))]
+    return suite.Suite(cases, 0, Counter(filter(None, reasons.values())))

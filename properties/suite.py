@@ -26,14 +26,15 @@ class Profile(NamedTuple):
     layers: int  # each costs a compilation on a GPU
     repeats: int  # times each property's number of cases
     effort: int  # the most that a drawn case may cost
+    gpu: bool = False
 
 
 PROFILES = {
     ("quick", False): Profile(layers=240, repeats=1, effort=40),
     ("full", False): Profile(layers=900, repeats=5, effort=160),
-    ("quick", True): Profile(layers=64, repeats=2, effort=400),
-    ("full", True): Profile(layers=220, repeats=10, effort=1200),
-    **{("edges", gpu): Profile(layers=0, repeats=0, effort=0) for gpu in (False, True)},
+    ("quick", True): Profile(layers=64, repeats=2, effort=400, gpu=True),
+    ("full", True): Profile(layers=220, repeats=10, effort=1200, gpu=True),
+    **{("edges", gpu): Profile(layers=0, repeats=0, effort=0, gpu=gpu) for gpu in (False, True)},
 }  # by name, and whether the device is a GPU
 _ROUNDS = 4  # of drawing again, to make up for what the backend refuses
 _AUDITIONS = 3  # layers drawn for each one that is kept
@@ -156,7 +157,7 @@ def suite(
             refusals[str(reason)] += 1
         return not reason
 
-    edges = edge_cases(capabilities, property, accepts, seed * 1000)
+    edges = edge_cases(capabilities, property, accepts, seed * 1000, profile.gpu)
     wanted, cases = RECIPES[property].cases * profile.repeats, list[Case]()
     for round in range(_ROUNDS if wanted else 0):
         drawn = _drawn(capabilities, property, profile, f"{seed} {round}")

@@ -9,10 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvgate import Case
-from kvgate.core import casefile
+from kvgate.cli import main, settings
+from kvgate.core import casefile, timings
 from kvgate.core.errors import CannotRun
+from kvgate.ports import manifest
+from kvgate.runner import campaign, known
+from kvgate.runner import result as results
 from kvgate.runner.result import Result
-from tests.helpers import ROOT
+from tests.helpers import ROOT, kvgate
 
 SAMPLES = ROOT / "tests/samples"
 
@@ -58,9 +62,80 @@ def test_a_bad_case_file_names_its_problem(text, message, tmp_path):
         casefile.load(tmp_path / "case.json")
 
 
+def test_dtypes_are_spelled_as_people_spell_them(tmp_path):
+    path = tmp_path / "case.json"
+    path.write_text(
+        '{"version":1, "seqs":[[1,1]], "dtype":"torch.BFloat16", "kv_dtype":"FP8_E4M3"}'
+    )
+    assert casefile.load(path) == Case(dtype="bfloat16", kv_dtype="float8_e4m3fn")
+
+
+def read_settings(path):
+    return settings.load(path, main.commands)
+
+
+READERS = {
+    "case-v1.json": casefile.load,
+    "case-v2.json": casefile.load,
+    "known-v1.json": known.load,
+    "result-v1.json": results.load,
+    "result-v2.json": results.load,
+    "bench-v1.json": timings.load,
+    "bench-v2.json": timings.load,
+    "campaign-v1.json": campaign.load,
+    "pack-v1/manifest.json": lambda path: manifest.load(path.parent),
+    "pyproject.toml": read_settings,
+}
+
+
+@pytest.mark.parametrize("name", READERS)
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+def test_every_released_format_opens_however_it_was_saved(name, encoding, tmp_path, monkeypatch):
+    copy = tmp_path / (SAMPLES / name).name
+    copy.write_text((SAMPLES / name).read_text("utf-8"), encoding, newline="\r\n")
+    monkeypatch.chdir(SAMPLES)
+    original = READERS[name](SAMPLES / name)
+    monkeypatch.chdir(tmp_path)
+    assert READERS[name](copy) == original
+
+
 anything = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(), st.lists
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text(max_size=3), inner),
+    max_leaves=4,
 )
+
+
+def opens_or_says_why_not(name, path):
+    try:
+        READERS[name](path)
+    except CannotRun as error:
+        assert len(str(error).splitlines()) == 1
+
+
+@pytest.mark.parametrize("name", [name for name in READERS if name.endswith(".json")])
+@given(data=st.data(), value=anything)
+def test_any_value_anywhere_is_read_or_refused_in_a_line(name, data, value, tmp_path_factory):
+    whole = part = json.loads((SAMPLES / name).read_text("utf-8"))
+    while True:
+        key = data.draw(st.sampled_from([*part] if isinstance(part, dict) else range(len(part))))
+        if not (isinstance(part[key], dict | list) and part[key] and data.draw(st.integers(0, 3))):
+            break
+        part = part[key]
+    part[key] = value
+    path = tmp_path_factory.getbasetemp() / (SAMPLES / name).name
+    path.write_text(json.dumps(whole))
+    opens_or_says_why_not(name, path)
+
+
+@pytest.mark.parametrize("name", READERS)
+@given(data=st.data(), junk=st.binary(max_size=4), keep=st.booleans())
+def test_any_damage_is_read_or_refused_in_a_line(name, data, junk, keep, tmp_path_factory):
+    text = (SAMPLES / name).read_bytes()
+    cut = data.draw(st.integers(0, len(text)))
+    path = tmp_path_factory.getbasetemp() / (SAMPLES / name).name
+    path.write_bytes(text[:cut] + junk + text[cut + 1 :] * keep)
+    opens_or_says_why_not(name, path)
 
 
 @given(fields=st.dictionaries(st.sampled_from(Case.__struct_fields__), anything, max_size=2))
@@ -69,3 +144,28 @@ def test_any_json_is_a_sound_case_or_a_clear_error(fields, tmp_path_factory):
     path.write_text(json.dumps({"version": 1, "seqs": [[1, 1]], **fields}))
     with suppress(CannotRun):
         assert casefile.load(path).contradiction() is None
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("sed = 3", "did you mean 'seed'"),
+        ("seed = -1", "tool.kvgate.seed"),
+        ("timeout = nan", "tool.kvgate.timeout"),
+        ('fuzz.time = "soon"', "tool.kvgate.fuzz.time"),
+        ('check.time = "9s"', "tool.kvgate.check: unknown setting"),
+        ("chek.seed = 1", "did you mean 'check'"),
+    ],
+)
+def test_a_bad_setting_is_named(line, message, tmp_path):
+    (tmp_path / "pyproject.toml").write_text(f"[tool.kvgate]\n{line}")
+    with pytest.raises(CannotRun, match=message):
+        read_settings(tmp_path / "pyproject.toml")
+
+
+def test_settings_are_defaults_found_from_any_subfolder(tmp_path):
+    (tmp_path / "pyproject.toml").write_bytes((SAMPLES / "pyproject.toml").read_bytes())
+    (tmp_path / "below").mkdir()
+    assert kvgate("check", "--seed", 4, cwd=tmp_path / "below").returncode == 0
+    result = results.load(tmp_path / "results/result.json")
+    assert (result.target, result.seed, [*result.properties]) == ("reference", 4, ["merge_states"])

@@ -27,6 +27,7 @@ class Setting(NamedTuple):
     run: Callable[[], object]  # fills batch.output
     precision: Precision = Precision()
     plan: Callable[[], object] | None = None
+    eager: Callable[[], object] | None = None  # planning and running, for the host's time
 
 
 def settings(backend: Backend, batch: Batch) -> Iterator[Setting]:
@@ -54,7 +55,7 @@ def _ours(b: Batch) -> Iterator[Setting]:
     tensors = (given[name] for name in ("query", "key_cache", "query_start_loc", "seq_lens"))
     plan = partial(plan_attention, *tensors, **shared, value_size=b.output.shape[-1])
     run = partial(paged_attention, **given, plan=plan())
-    yield Setting("", run, Triton.capabilities.precision, plan)
+    yield Setting("", run, Triton.capabilities.precision, plan, partial(paged_attention, **given))
 
 
 def _vllm(backend: VllmTriton, b: Batch) -> Iterator[Setting]:
@@ -66,13 +67,16 @@ def _vllm(backend: VllmTriton, b: Batch) -> Iterator[Setting]:
     splits = (16, 64) if b.max_query_len <= 8 else (16,)
     for segments in splits:
         given = backend.arguments(b, segments)
-        yield Setting(f"{segments} segments", partial(backend.attend, **given))
+        if b.q_scale is None:
+            run = partial(backend.attend, **given)
+            yield Setting(f"{segments} segments", run, eager=run)
         if b.key_cache.element_size() == 1:
             fp8 = {"q": b.query.to(b.key_cache.dtype), "q_descale": torch.ones_like(b.k_scale)}
             yield Setting(
                 f"{segments} segments, fp8 query",
                 partial(backend.attend, **given | fp8),
                 _FP8_QUERY,
+                eager=partial(backend.attend, **given | fp8),
             )
 
 

@@ -1,7 +1,9 @@
 """Run the workloads on one GPU, every kernel in the same process."""
 
 import dataclasses
+import multiprocessing
 from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor, wait
 from functools import partial
 
 import torch
@@ -14,6 +16,7 @@ from kvgate.core.batch import Batch
 from kvgate.core.case import Case
 from kvgate.core.errors import CannotRun
 from kvgate.core.timings import Benchmark, Time, Workload
+from kvgate.runner.pool import default_workers
 
 PEERS = ("vllm-triton", "fa3", "vllm-mla")
 
@@ -21,7 +24,7 @@ PEERS = ("vllm-triton", "fa3", "vllm-mla")
 def run(
     target: str,
     source: str | None,
-    names: list[str],
+    cases: dict[str, Case],
     report: Callable[[str], None],
     peers: Iterable[str] = PEERS,
 ) -> Benchmark:
@@ -33,9 +36,8 @@ def run(
         except CannotRun as error:
             missing[peer] = str(error)
     limits, rows = timing.limits(), []
-    for name in names:
+    for name, case in cases.items():
         report(name)
-        case = workloads.EVERY[name]
         batch = workloads.build(case, "cuda")
         moved, operations = workloads.least_work(case)
         if name in workloads.WRITES:
@@ -51,7 +53,9 @@ def run(
         }
         if case.property == "rope_write" and target in times:
             times["unfused"] = _time_rope(backends[target], batch, fused=False)
-        rows.append(Workload(name, name in workloads.ATTENTION, 1e6 * floor, times))
+        rows.append(
+            Workload(name, name not in workloads.EXTRA | workloads.WRITES, 1e6 * floor, times)
+        )
     return Benchmark(
         target=target,
         device=torch.cuda.get_device_name(),
@@ -80,6 +84,7 @@ def _time_attention(backend: Backend, batch: Batch, check: verify.AttentionCheck
     for setting in contenders.settings(backend, batch):
         batch.output.fill_(torch.nan)
         taken, noise = timing.measure(setting.run)
+        host = timing.host_microseconds(setting.eager) if setting.eager else None
         planning = timing.microseconds(setting.plan) if setting.plan else None
         times.append(
             Time(
@@ -89,6 +94,7 @@ def _time_attention(backend: Backend, batch: Batch, check: verify.AttentionCheck
                 check.error(),
                 planning,
                 noise,
+                host,
             )
         )
     return min(times, key=lambda time: (time.wrong is not None, time.microseconds))
@@ -117,3 +123,17 @@ def _time_rope(backend: Backend, batch: Batch, fused: bool = True) -> Time:
         cache.view(torch.uint8).zero_()
     step()
     return Time(taken, "", verify.rope_problem(batch, before), noise=noise)
+
+
+def compile_ahead(cases: list[Case]) -> None:
+    """Compile our kernels in several processes. What fails there will fail again when timed."""
+    workers = min(len(cases), default_workers())
+    if workers > 2:
+        with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+            wait([pool.submit(_run_once, case) for case in cases])
+
+
+def _run_once(case: Case) -> None:
+    if case.property == "accuracy":
+        next(contenders.settings(load("triton"), workloads.build(case, "cuda"))).run()
+        torch.cuda.empty_cache()

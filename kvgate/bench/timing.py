@@ -1,6 +1,7 @@
 """Times on the device, and the hardware's own limits, measured the same way."""
 
 import statistics
+import time
 from collections.abc import Callable
 from functools import cache
 
@@ -41,6 +42,22 @@ def measure(function: Callable[[], object]) -> tuple[float, float]:
     torch.cuda.synchronize()
     deciles = statistics.quantiles([1000 * start.elapsed_time(end) for start, end in spans], n=10)
     return deciles[4], (deciles[8] - deciles[0]) / 2 / deciles[4]
+
+
+def host_microseconds(function: Callable[[], object]) -> float:
+    """The median time that the host spends in a call. One that waits for the device raises."""
+    times = []
+    function()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for _ in range(REPLAYS):
+            start = time.perf_counter()
+            function()
+            times.append(time.perf_counter() - start)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.cuda.synchronize()
+    return 1e6 * statistics.median(times)
 
 
 def limits() -> Limits:

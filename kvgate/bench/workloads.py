@@ -30,7 +30,7 @@ ATTENTION = {
     "window": _shape([(1, 8192)] * 128, (64, 8, 64), window=128),
     "prefill": _shape([(8192, 8192)], (32, 8, 128)),
     "prefill-1024": _shape([(8192, 8192)], (32, 8, 128), page_size=1024),
-    "prefill-fp8": _shape([(2048, 8192)] * 2, (64, 8, 128), kv_dtype=_FP8),
+    "prefill-fp8": _shape([(2048, 8192)] * 2, (64, 8, 128), kv_dtype=_FP8, fp8_query=True),
     "prefill-544": _shape([(4096, 8192)], (16, 2, 256), page_size=544),
     "mixed": _shape([(1, 2048)] * 63 + [(1024, 4096)], (32, 8, 128)),
     "encoder": _shape([(512, 512)] * 32, (16, 16, 64), attn_type="encoder_only", causal=False),
@@ -38,6 +38,9 @@ ATTENTION = {
 _LATENT: dict[str, object] = {"value_size": 512, "latent": True, "scale": 192**-0.5}
 # Attention too, but not in the means.
 EXTRA = {
+    "decode-fp8-q8": ATTENTION["decode-fp8"].but(fp8_query=True),
+    "prefill-fp8-q16": ATTENTION["prefill-fp8"].but(fp8_query=False),
+    "decode-256": _shape([(1, 1024)] * 256, (32, 8, 128)),
     "decode-mla": _shape([(1, 4096)] * 64, (16, 1, 576), **_LATENT),
     "decode-mla-fp8": _shape([(1, 4096)] * 64, (16, 1, 576), kv_dtype=_FP8, **_LATENT),
     "decode-mla-128": _shape([(1, 4096)] * 64, (128, 1, 576), **_LATENT),

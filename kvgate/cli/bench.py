@@ -40,10 +40,12 @@ def bench(
             raise CannotRun(unknown("peer", name, run.PEERS))
         if choose_device(device) == "cpu":
             raise CannotRun("bench needs a GPU: the interpreter's times mean nothing")
+        if target == "triton":
+            run.compile_ahead([known[name] for name in names or known])
         result = run.run(
             target,
             source,
-            list(names or known),
+            {name: known[name] for name in names or known},
             lambda name: click.echo(name, err=True),
             [p for p in peers or run.PEERS if p != "none"],
         )

@@ -11,6 +11,7 @@ import click
 from kvgate.adapters import registry
 from kvgate.cli import options, running
 from kvgate.core import timings
+from kvgate.core.case import Case
 from kvgate.core.errors import CannotRun
 from kvgate.ports import compare as sides
 from kvgate.ports.compare import Side
@@ -92,30 +93,30 @@ def _check(
     run: running.Options, old: Target, new: Target, base: Side | None, candidate: Side | None
 ) -> tuple[Side, Side]:
     """A side that runs here takes its own cases and the other's."""
-    if base and candidate:
-        return base, candidate
     settings = run.settings()
-    with run.pool() as pool, terminal.LiveProgress() as progress:
-        if base is None:
-            if candidate is None:
-                result, about = gate.begin(pool, new)
-                result.skipped = about.skipped
-                theirs = gate.draw(pool, new, settings, result)
-                pool.replace_servers()  # the sides may be two versions of the same modules
-            else:
-                theirs = [*candidate.symptoms()]
+    # Each side gets new processes, since the two may be versions of the same modules.
+    if base is None:
+        theirs = [*candidate.symptoms()] if candidate else _cases_of(run, new)
+        with run.pool() as pool, terminal.LiveProgress() as progress:
             more = dataclasses.replace(settings, more_cases=theirs)
             base = Side.of(gate.check(pool, old, more, progress))
-            if base.result.error:
-                raise CannotRun(f"the base: {base.result.error}")
-            files.save(base.result, run.out / "base")
-            pool.replace_servers()
-        if candidate is None:
-            expected = base.symptoms()
-            wanted = [case for case in expected if case.property in settings.properties]
-            more = dataclasses.replace(settings, more_cases=wanted, expected=expected)
+        if base.result.error:
+            raise CannotRun(f"the base: {base.result.error}")
+        files.save(base.result, run.out / "base")
+    if candidate is None:
+        expected = base.symptoms()
+        wanted = [case for case in expected if case.property in settings.properties]
+        more = dataclasses.replace(settings, more_cases=wanted, expected=expected)
+        with run.pool() as pool, terminal.LiveProgress() as progress:
             candidate = Side.of(run.finished(pool, new, gate.check(pool, new, more, progress)))
     return base, candidate
+
+
+def _cases_of(run: running.Options, target: Target) -> list[Case]:
+    with run.pool() as pool:
+        result, about = gate.begin(pool, target)
+        result.skipped = about.skipped
+        return gate.draw(pool, target, run.settings(), result)
 
 
 def _time(

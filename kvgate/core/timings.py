@@ -42,9 +42,10 @@ class Benchmark(msgspec.Struct, kw_only=True):
             return None
         return theirs.microseconds / ours.microseconds
 
-    def mean_speedup(self, peer: str) -> tuple[float, int] | None:
+    def mean_speedup(self, peer: str, without: str = "") -> tuple[float, int] | None:
         """The geometric mean over the attention workloads, and how many it is over."""
-        ratios = [x for w in self.workloads if w.attention and (x := self.speedup(peer, w))]
+        rows = [w for w in self.workloads if w.attention and w.name != without]
+        ratios = [x for w in rows if (x := self.speedup(peer, w))]
         return (statistics.geometric_mean(ratios), len(ratios)) if ratios else None
 
 

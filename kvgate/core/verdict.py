@@ -66,6 +66,7 @@ class Verdict(msgspec.Struct, frozen=True):
     margins: dict[str, float] = {}  # each judge's worst error over its limit
     caveats: tuple[str, ...] = ()
     error: Error | None = None
+    kernels: tuple[str, ...] = ()  # the Triton kernels that the case launched
 
     def failure_like(self, failure: Failure) -> Failure | None:
         return next((own for own in self.failures if own.symptom == failure.symptom), None)

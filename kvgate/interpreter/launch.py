@@ -17,6 +17,7 @@ from kvgate.interpreter import sanitizer
 from kvgate.interpreter.language import scalar
 
 caveats: set[str] = set()  # what interpreting has left unchecked since this was last cleared
+launched: set[str] = set()  # the kernels' names, likewise
 after_program: list[Callable[[], None]] = []
 
 
@@ -54,6 +55,7 @@ def _run(self: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
     grid = grid(bound.arguments) if callable(grid) else grid
     grid = (*map(int, grid), 1, 1)[:3]
 
+    launched.add(self.fn.__name__)
     sanitizer.begin_launch()
     arguments = {
         name: value

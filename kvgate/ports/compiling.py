@@ -33,7 +33,9 @@ def compile_for(
         stage(f"compiling for {chip}")
         with Pool(Absent(chip), workers) as pool:
             result.versions = begin(pool, target)[0].versions
-            cases = pool.ask(protocol.DrawForCompiling(target, layers), protocol.Drawn).cases
+            drawn = pool.ask(protocol.DrawForCompiling(target, layers), protocol.Drawn)
+            result.refused |= {f"{chip}: {why}": count for why, count in drawn.refusals.items()}
+            cases = drawn.cases
             answers = pool.map(one, cases)
         result.cases += len(cases)
         kernels: dict[str, list[protocol.Binary]] = {}
@@ -49,8 +51,7 @@ def compile_for(
                 f": {s}" for s in stops[:1]
             )
         elif stops:
-            note = f"on {chip}, {len(stops)} cases raised before their end: {stops[0]}"
-            result.caveats.append(note)
+            result.error = f"on {chip}, {len(stops)} cases raised outside a kernel: {stops[0]}"
 
     headings = [
         "chip",
@@ -64,7 +65,8 @@ def compile_for(
     ]
     result.sections = [Section("Compiled", headings, rows)]
     result.caveats.append("these kernels were compiled and not run: they may still be wrong")
-    result.error = None if result.findings else result.error
+    if result.findings and result.error:
+        result.caveats, result.error = [result.error, *result.caveats], None
     result.passed, result.device = not (result.findings or result.error), "no device"
     result.seconds = round(time.monotonic() - start, 1)
     return result

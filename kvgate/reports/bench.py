@@ -16,7 +16,7 @@ def _time(time: Time | None) -> str:
 
 def show(benchmark: Benchmark) -> None:
     target, out = benchmark.target, console()
-    out.width = max(out.width, 120)
+    out.width = max(out.width, 170)
     peers = list(
         dict.fromkeys(who for w in benchmark.workloads for who in w.times if who != target)
     )
@@ -25,6 +25,7 @@ def show(benchmark: Benchmark) -> None:
         f"{target} µs",
         "of limit",
         "plan µs",
+        "host µs",
         *(x for p in peers for x in (f"{p} µs", "speedup")),
     ]
     for heading in headings:
@@ -35,6 +36,7 @@ def show(benchmark: Benchmark) -> None:
             _time(ours),
             f"{workload.floor / ours.microseconds:.0%}" if ours and not ours.wrong else "-",
             f"{ours.planning:.1f}" if ours and ours.planning else "-",
+            " / ".join(f"{x.host:.0f}" for x in workload.times.values() if x.host) or "-",
         ]
         for peer in peers:
             ratio = benchmark.speedup(peer, workload)
@@ -49,6 +51,9 @@ def show(benchmark: Benchmark) -> None:
     for peer in peers:
         if mean := benchmark.mean_speedup(peer):
             out.print(f"geometric mean over {mean[1]} attention workloads: {mean[0]:.2f}x {peer}")
+        if mean := benchmark.mean_speedup(peer, without="window"):
+            out.print(f"  {mean[0]:.2f}x without `window`")
+    out.print("host: the CPU's time to plan and launch eagerly, and after it vLLM's")
     for workload in benchmark.workloads:
         for who, time in workload.times.items():
             if time.wrong:

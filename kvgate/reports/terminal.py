@@ -76,11 +76,14 @@ class LiveProgress(Progress):
 
 def show(result: Result) -> None:
     out = console()
+    out.width = out.width if out.is_terminal else max(out.width, 110)
     for section in tables.sections(result):
         table = Table(box=None, pad_edge=False, title=section.title, title_justify="left")
+        table.show_header = any(section.headings)
         table.title_style = "bold red" if section.fails else "bold"
         for index, heading in enumerate(section.headings):
-            table.add_column(heading, justify="right" if tables.numeric(section, index) else "left")
+            numeric = tables.numeric(section, index)
+            table.add_column(heading, justify="right" if numeric else "left", overflow="fold")
         for row in section.rows:
             table.add_row(*row)
         out.print(table, "")

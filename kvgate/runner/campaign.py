@@ -30,8 +30,11 @@ class State(msgspec.Struct, kw_only=True):
     steering: Steering = msgspec.field(default_factory=Steering)
 
 
-def _parse(content: Any) -> State:
-    return msgspec.convert(jsonfile.versioned(content, "a campaign", VERSION), State)
+def load(path: Path) -> State:
+    def parse(content: Any) -> State:
+        return msgspec.convert(jsonfile.versioned(content, "a campaign", VERSION), State)
+
+    return jsonfile.load(path, parse, mebibytes=64)
 
 
 class Campaign:
@@ -46,7 +49,7 @@ class Campaign:
             raise CannotRun(
                 f"another run is fuzzing into {out}: give this one its own --out"
             ) from None
-        saved = jsonfile.load(self._file, _parse, 64) if self._file.exists() else None
+        saved = load(self._file) if self._file.exists() else None
         self.state = saved if saved and saved.subject == subject else State(subject=subject)
         # What was running when a run was killed may be what killed it.
         for path in self._running.glob("*.json"):

@@ -119,7 +119,9 @@ def check(
 
 def _note(result: Result, case: Case, verdict: Verdict) -> None:
     codes, error = [failure.code for failure in verdict.failures], verdict.error
-    outcome = Outcome(verdict.status, codes, error.kernel if error else None, verdict.reason)
+    outcome = Outcome(
+        verdict.status, codes, error.kernel if error else None, verdict.reason, verdict.kernels
+    )
     result.outcomes.append((casefile.fields_of(case), outcome))
 
 

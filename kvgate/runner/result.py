@@ -66,6 +66,7 @@ class Outcome(msgspec.Struct, array_like=True):
     codes: list[str]
     error: float | None
     reason: str
+    kernels: tuple[str, ...] = ()
 
 
 class Result(msgspec.Struct, kw_only=True):
@@ -113,6 +114,7 @@ class Result(msgspec.Struct, kw_only=True):
         if not case.paged:
             covered["page_size"] = covered["kv_dtype"] = []
         covered |= {"layout": [case.layout]} if case.layout else {}
+        covered |= {"kernels": list(verdict.kernels)} if verdict.kernels else {}
         covered |= {"features": sorted(case.features), "hazards": list(case.hazards)}
         for dimension, values in covered.items():
             counts = self.coverage.setdefault(dimension, {})

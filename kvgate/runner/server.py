@@ -40,6 +40,7 @@ class Server:
         self._wanted, self._index, self._send = device, index, send
         self._device, self._interpreting = "", False
         self._backends: dict[tuple[str, str | None], Backend] = {}
+        self._launched: set[str] = set()
         self._allowance = self._started = self._restarted = self._compiling = 0.0
 
     def answer(self, request: protocol.Request) -> protocol.Event:
@@ -72,7 +73,8 @@ class Server:
                         picture(subject, original, failure),
                     )
                 case protocol.DrawForCompiling(_, count):
-                    return protocol.Drawn(exploring.for_compiling(subject, count), 0, {})
+                    cases, _, refusals = exploring.for_compiling(subject, count)
+                    return protocol.Drawn(cases, 0, dict(refusals))
                 case protocol.Compile(_, case):
                     from kvgate.runner.compiling import compile_case
 
@@ -109,10 +111,10 @@ class Server:
         if device == "cpu":
             with suppress(CannotRun):  # raised again if a Triton kernel is launched
                 interpreter.enable()
-                from kvgate.interpreter.launch import after_program
+                from kvgate.interpreter.launch import after_program, launched
 
                 after_program.append(self._restart_clock)
-                self._interpreting = True
+                self._interpreting, self._launched = True, launched
         else:
             os.environ.pop("TRITON_INTERPRET", None)
             self._stop_clock_while_compiling()
@@ -129,6 +131,7 @@ class Server:
             self._compiling += time.monotonic()
             self._send(protocol.Clock(self._allowance))
 
+        knobs.runtime.launch_enter_hook.add(lambda launch: self._launched.add(launch.get()["name"]))
         knobs.runtime.jit_cache_hook = compiling
         knobs.runtime.jit_post_compile_hook = compiled
 
@@ -165,7 +168,9 @@ class Server:
 
     def _run(self, subject: Subject, case: Case) -> protocol.Judged:
         self._compiling = 0.0
+        self._launched.clear()
         verdict = _interpreted(subject, case) if self._interpreting else evaluate(subject, case)
+        verdict = msgspec.structs.replace(verdict, kernels=tuple(sorted(self._launched)))
         spent = verdict.status == "failed" and not self._healthy()
         return protocol.Judged(verdict, spent, max(0.0, self._compiling))
 

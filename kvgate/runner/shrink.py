@@ -144,7 +144,8 @@ def _shorter(case: Case) -> Iterator[Case]:
         for cap in (n for n in (1, 2, 17) if n < case.max_seq_len):
             yield case.but(seqs=tuple((min(q, cap), min(n, cap)) for q, n in case.seqs))
         return
-    for window in _below(case.window or 0):
+    # A window of 1 is a trait of its own, as kernels often take it for none.
+    for window in _below(case.window or 0, least=2):
         yield case.but(window=window)
         cut = (case.window or 0) - window
         yield case.but(

@@ -69,6 +69,8 @@ def _removals(case: Case, simplest: Simplest) -> Iterator[Trait]:
             hazard, f"without {hazard}", hazards=tuple(h for h in case.hazards if h != hazard)
         )
     yield change("window", "with the window off", window=None)
+    if case.window == 1:
+        yield change("window 1", "with window=2", window=2)
     yield change("softcap", "with the softcap off", softcap=None)
     yield change("alibi", "with ALiBi off", alibi=False)
     yield change("sinks", "with sinks off", sinks=False)

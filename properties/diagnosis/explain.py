@@ -52,7 +52,10 @@ def explain(
             others = [] if decisive else [*_grown(subject, case), *witnesses]
             failing, passing = _evidence(subject, [case, *others], failure)
             if failing and (failure.code == "wrong-write" or not decisive):
-                parts.append(_best(_suspects(failure, failing), failing, passing))
+                suspects = _suspects(failure, failing)
+                if failure.statistical:  # larger cases may fail for another, grosser reason
+                    suspects = [mistake for mistake in suspects if mistake.reproduces(failing[0])]
+                parts.append(_best(suspects, failing, passing))
             if failing and symptom == "output":
                 if failure.row and not failure.statistical and case.inputs not in EXTREME_INPUTS:
                     parts.append(locate(subject, case, failure.row))

@@ -40,7 +40,7 @@ def picture(subject: Subject, case: Case, failure: Failure) -> Picture | None:
             tokens[rows],
             list(range(heads.start, heads.stop)),
             [[float(f"{x:.3g}") for x in row] for row in shown],
-            case.page_size * case.paged,
+            case.page_size * (writes or case.attn_type == "decoder"),
         )
     return None
 

@@ -64,7 +64,7 @@ plant(
     "page-geometry",
     ("wrong-slot", "dropped-key", "shuffled_pages"),
     "attention.py",
-    ("math.gcd(keys.page_size, tiling.keys)", "min(keys.page_size, tiling.keys)"),
+    ("math.gcd(keys.page_size, schedule", "min(keys.page_size, schedule"),
 )
 plant(
     "TritonHeadPaddingStored",

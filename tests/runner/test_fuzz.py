@@ -125,7 +125,7 @@ def test_known_failures_excuse_only_themselves(pool, tmp_path):
     entries = known.load(path)
 
     def run(*entries):
-        settings = Settings(properties=["visibility"], known=entries)
+        settings = Settings(properties=["needles"], known=entries)
         return check(pool, Target(f"{TARGETS}:TwoBugs"), settings)
 
     assert {each.diagnosis.cause for each in run(entries[0]).findings} == {"sinks-ignored"}

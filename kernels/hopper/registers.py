@@ -1,0 +1,68 @@
+"""What Gluon cannot say about registers, in inline assembly."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+_DECODE = gl.constexpr(
+    "{ .reg .b16 low, high; .reg .b32 a, b; mov.b32 {low, high}, $4; "
+    "cvt.rn.f16x2.e4m3x2 a, low; cvt.rn.f16x2.e4m3x2 b, high; "
+    "mov.b32 {$0, $1}, a; mov.b32 {$2, $3}, b; }"
+)
+
+
+@gluon.jit
+def packed(weights, DTYPE: gl.constexpr):
+    """Two to a register. Left as halves, they are unpacked and repacked at the loop's edge."""
+    low, high = gl.split(gl.reshape(weights, [weights.shape[0], weights.shape[1] // 2, 2]))
+    ASM: gl.constexpr = (
+        "cvt.rn.bf16x2.f32 $0, $2, $1;" if DTYPE.is_bf16() else "cvt.rn.f16x2.f32 $0, $2, $1;"
+    )
+    return gl.inline_asm_elementwise(ASM, "=r,r,r", [low, high], gl.int32, True, 1)
+
+
+@gluon.jit
+def operand(pairs, DTYPE: gl.constexpr, SUMS: gl.constexpr):
+    low, high = pairs.to(gl.int16), (pairs >> 16).to(gl.int16)
+    weights = gl.reshape(gl.join(low, high), [pairs.shape[0], pairs.shape[1] * 2])
+    weights = gl.convert_layout(weights, gl.DotOperandLayout(0, SUMS, 2), assert_trivial=True)
+    return weights.to(DTYPE, bitcast=True)
+
+
+@gluon.constexpr_function
+def _rescaler(n):
+    """x * decay, skipped by a warp whose rows all keep their maximum, as most do after a while.
+
+    Gluon can branch only for a whole group. A thread's two rows are its elements 0 and 2.
+    """
+    copy = "".join(f"mov.b32 ${i}, ${n + i}; " for i in range(n))
+    scale = "".join(f"mul.f32 ${i}, ${i}, ${2 * n + i}; " for i in range(n))
+    moved = f"setp.neu.f32 p, ${2 * n}, 1.0; setp.neu.or.f32 p, ${2 * n + 2}, 1.0, p; "
+    vote = "vote.sync.any.pred p, p, -1; @!p bra.uni SAME; "
+    return "{ .reg .pred p; " + moved + copy + vote + scale + "SAME: }"
+
+
+@gluon.constexpr_function
+def _registers(n):
+    return ",".join(["=&f"] * n + ["f"] * (2 * n))
+
+
+@gluon.jit
+def rescaled(acc, decay):
+    OWN: gl.constexpr = acc.shape[1] // 2  # elements in each thread
+    return gl.inline_asm_elementwise(
+        _rescaler(OWN), _registers(OWN), [acc, decay], gl.float32, True, OWN
+    )
+
+
+@gluon.jit
+def pinned(x):
+    """Computed by here, and no later."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], gl.float32, False, 1)
+
+
+@gluon.jit
+def decoded(words):
+    """Each word's four e4m3 codes, as fp16."""
+    HALVES: gl.constexpr = (gl.float16, gl.float16, gl.float16, gl.float16)
+    a, b, c, d = gl.inline_asm_elementwise(_DECODE, "=h,=h,=h,=h,r", [words], HALVES, True, 1)
+    return gl.reshape(gl.join(gl.join(a, c), gl.join(b, d)), [words.shape[0], words.shape[1] * 4])

@@ -1,0 +1,137 @@
+"""Make a launcher's Python cost almost nothing from its second call on.
+
+Checking shapes, choosing tiles and finding the compiled kernels takes longer than a decode does,
+and depends only on shapes, strides, dtypes and options. So the first call with those is recorded,
+and later ones repeat its launches with their own addresses.
+"""
+
+import copy
+import itertools
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_MOST_RECORDINGS = 1024
+_ALIGNMENT = 512
+
+# Given this call's tensors, and their addresses with the scratch memory's last: one argument.
+_Argument = Callable[[list[Tensor], list[int]], Any]
+
+
+@dataclass
+class _Recording:
+    scratch: list[Tensor] = field(default_factory=list)
+    launches: list[tuple[Any, tuple[Any, ...]]] = field(default_factory=list)
+
+
+_recording: ContextVar[_Recording | None] = ContextVar("recording", default=None)
+_recorded: dict[object, tuple[int, list[tuple[Any, _Argument]]]] = {}
+
+
+def scratch(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    memory = torch.empty(shape, dtype=dtype, device=device)
+    if recording := _recording.get():
+        recording.scratch.append(memory)
+    return memory
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+    """Every argument of the kernel is positional; `options` are the compiler's."""
+    compiled = kernel[grid](*arguments, **options)
+    if recording := _recording.get():
+        recording.launches.append((compiled[(*grid, 1, 1)[:3]], arguments))
+
+
+def call(launcher: Callable[..., None], *arguments: Any) -> None:
+    """`launcher` may touch the device only through `scratch` and `launch`."""
+    if not arguments[0].is_cuda:
+        return launcher(*arguments)
+    tensors: list[Tensor] = []
+    shapes = _shapes(arguments, tensors)
+    addresses = [x.data_ptr() for x in tensors]
+    key = launcher, tensors[0].device, shapes, *[(addresses.index(x), x % 16) for x in addresses]
+    if (found := _recorded.get(key)) is None:
+        if len(_recorded) >= _MOST_RECORDINGS:
+            _recorded.clear()
+        _recorded[key] = _record(launcher, arguments, addresses)
+        return
+    memory = torch.empty(found[0], dtype=torch.uint8, device=tensors[0].device)
+    addresses.append(memory.data_ptr())
+    for compiled, given in found[1]:
+        compiled(*given(tensors, addresses))
+
+
+def _shapes(values: tuple[Any, ...], tensors: list[Tensor]) -> tuple[Any, ...]:
+    shapes = []
+    for x in values:
+        if x is None or type(x) in (int, float, bool, str):
+            pass
+        elif isinstance(x, Tensor):
+            tensors.append(x)
+            x = x.shape, x.stride(), x.dtype, x.is_cuda
+        elif isinstance(x, tuple | list):
+            x = _shapes(tuple(x), tensors)
+        shapes.append(x)
+    return tuple(shapes)
+
+
+def _record(
+    launcher: Callable[..., None], arguments: tuple[Any, ...], addresses: list[int]
+) -> tuple[int, list[tuple[Any, _Argument]]]:
+    token = _recording.set(recording := _Recording())
+    try:
+        launcher(*arguments)
+    finally:
+        _recording.reset(token)
+    sizes = (-(-x.nbytes // _ALIGNMENT) * _ALIGNMENT for x in recording.scratch)
+    starts = [0, *itertools.accumulate(sizes)]
+
+    def argument(value: Any) -> _Argument | None:
+        """None for one that is the same in every call."""
+        if isinstance(value, Tensor):
+            address = value.data_ptr()
+            for memory, start in zip(recording.scratch, starts, strict=False):
+                if 0 <= (within := address - memory.data_ptr()) < memory.nbytes:
+                    return _address(-1, start + within)
+            return _address(addresses.index(address), 0)
+        if isinstance(getattr(value, "base", None), Tensor):
+            return _descriptor(value, addresses.index(value.base.data_ptr()))
+        parts = [*map(argument, value)] if isinstance(value, tuple) else []
+        return _tuple(value, parts) if any(parts) else None
+
+    return starts[-1], [
+        (run, _tuple(given, [*map(argument, given)])) for run, given in recording.launches
+    ]
+
+
+def _address(index: int, offset: int) -> _Argument:
+    return lambda tensors, addresses: addresses[index] + offset
+
+
+def _descriptor(descriptor: Any, index: int) -> _Argument:
+    blank = copy.copy(descriptor)
+    blank.base = None  # a recording must not keep a cache alive
+
+    def rebased(tensors: list[Tensor], addresses: list[int]) -> Any:
+        result = copy.copy(blank)
+        result.base = tensors[index]
+        return result
+
+    return rebased
+
+
+def _tuple(values: tuple[Any, ...], parts: list[_Argument | None]) -> _Argument:
+    constants = [None if part else value for value, part in zip(values, parts, strict=True)]
+    varying = [(index, part) for index, part in enumerate(parts) if part]
+
+    def filled(tensors: list[Tensor], addresses: list[int]) -> tuple[Any, ...]:
+        result = constants.copy()
+        for index, part in varying:
+            result[index] = part(tensors, addresses)
+        return tuple(result)
+
+    return filled

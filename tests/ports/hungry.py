@@ -1,0 +1,16 @@
+import triton
+import triton.language as tl
+
+import kvgate
+
+
+@triton.jit
+def _product(x, ROWS: tl.constexpr):
+    tile = tl.load(x + tl.arange(0, 16)[:, None] * ROWS + tl.arange(0, ROWS)[None, :])
+    tl.store(x, tl.sum(tl.dot(tile, tl.trans(tile))))
+
+
+@kvgate.gate(dtypes={"float16"})
+def faulty(batch):
+    _product[(1,)](batch.output, 4096)  # 128 KiB of shared memory
+    _product[(1,)](batch.output, 24)  # not a power of two

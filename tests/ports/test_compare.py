@@ -1,0 +1,93 @@
+"""Only what is new fails a comparison."""
+
+import msgspec
+import pytest
+
+from kvgate.core.errors import CannotRun
+from kvgate.core.timings import Benchmark, Time, Workload
+from kvgate.ports.compare import Side, compare, speeds
+from kvgate.runner.check import Settings, check
+from kvgate.runner.protocol import Target
+from tests.helpers import ROOT, kvgate, result_in
+
+KERNEL = """
+import kvgate
+from tests.faults import in_numerics, in_visibility
+class Mine({}):
+    capabilities = kvgate.Capabilities(page_sizes=[16], features={{"window", "sinks"}})
+"""
+
+
+def rows(result, title):
+    return next(section.rows for section in result.sections if section.title == title)
+
+
+@pytest.fixture(scope="module")
+def side(pool):
+    def run(name):
+        target = Target(name if ":" in name else f"tests.runner.targets:{name}")
+        return Side.of(check(pool, target, Settings(properties=["needles"])))
+
+    return run
+
+
+def test_two_sources_of_one_target(tmp_path):
+    old = "in_visibility.WindowInclusive"
+    for folder, bases in {"old": old, "new": f"{old}, in_numerics.SinksDropped"}.items():
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "mine.py").write_text(KERNEL.format(bases))
+    sources = "--base-source", "old", "--candidate-source", "new"
+    run = kvgate("compare", *["mine:Mine"] * 2, *sources, "--property=needles", "-n1", cwd=tmp_path)
+    assert run.returncode == 1, run.stderr
+    result = result_in(tmp_path)
+    assert [x["diagnosis"]["cause"] for x in result["findings"]] == ["sinks-ignored"]
+    assert [x["diagnosis"]["cause"] for x in result["known"]] == ["window-off-by-one"]
+
+    # The other way round, from the folders alone, something is fixed and nothing is new.
+    run = kvgate("compare", ".kvgate", ".kvgate/base", "--out", "back", cwd=tmp_path)
+    assert (run.returncode, "sinks-ignored with sinks" in run.stdout) == (0, True), run.stderr
+    assert kvgate("compare", ".kvgate", ".kvgate/base", cwd=tmp_path).returncode == 2
+
+
+def test_a_lost_capability_fails_and_a_gained_one_does_not(side):
+    whole, small = side("tests.faults.model:Model"), side("Small")
+    lost = compare(whole, small)
+    assert not lost.passed
+    assert ["the feature sinks is no longer declared", "-"] in rows(lost, "Lost capabilities")
+    assert compare(small, whole).passed
+
+
+def test_a_case_that_passed_before_is_never_excused(side):
+    base = side("Small")
+    case, outcome = next(iter(base.outcomes.items()))
+    worse = msgspec.structs.replace(outcome, status="failed", codes=["wrong-output"])
+    result = compare(base, base._replace(outcomes=base.outcomes | {case: worse}))
+    assert (result.passed, result.findings[0].case) == (False, case)
+
+    def erring(error):
+        return {c: msgspec.structs.replace(x, error=error) for c, x in base.outcomes.items()}
+
+    grown = compare(base._replace(outcomes=erring(1e-4)), base._replace(outcomes=erring(3e-4)))
+    assert grown.passed
+    assert {row[3] for row in rows(grown, "RMS error by feature")} == {"3.00x"}
+
+
+def test_a_result_of_version_1_can_be_a_side(tmp_path):
+    (tmp_path / "result.json").write_bytes((ROOT / "tests/samples/result-v1.json").read_bytes())
+    old = Side.read(tmp_path)
+    assert compare(old, old).passed
+    clean = Side(msgspec.structs.replace(old.result, findings=[]), {})
+    assert not compare(clean, old).passed
+
+
+def test_a_regression_must_exceed_the_threshold_and_the_noise():
+    def timed(device="GPU", **times):
+        rows = [
+            Workload(n, True, 1, {"t": Time(x, "", None, noise=0.02)}) for n, x in times.items()
+        ]
+        return Benchmark(target="t", device=device, limits={}, workloads=rows, missing={})
+
+    _, slower = speeds(timed(a=100, b=100, c=100), timed(a=108, b=110, c=50), 0.05)
+    assert (slower.fails, [row[0] for row in slower.rows]) == (True, ["b"])
+    with pytest.raises(CannotRun, match="cannot compare"):
+        speeds(timed(a=1), timed("another", a=1), 0.05)

@@ -1,0 +1,65 @@
+"""A kernel in C, gated through files."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from kvgate.core import declaration
+from kvgate.core.errors import CannotRun
+from kvgate.ports.export import export
+from kvgate.ports.verify import verify
+from tests.helpers import ROOT, kvgate
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
+def test_the_example_in_c(tmp_path):
+    declared = "--declare", "dtypes=FP32", "--declare", "features=window"
+    declared += "--declare", "page_sizes=16", "--declare", "head_sizes=16,40"
+    run = kvgate("export", "--out", "pack", *declared, "--max-size", 3, cwd=tmp_path)
+    assert run.returncode == 0, run.stderr
+    pack = tmp_path / "pack"
+
+    def port(*flags):
+        source, program = ROOT / "examples/port.c", tmp_path / "port"
+        subprocess.run(["cc", "-O2", *flags, source, "-lm", "-o", program], check=True)
+        subprocess.run([program, *pack.glob("*.in.safetensors")], check=True)
+
+    port()
+    result = verify(pack)
+    assert result.passed and result.cases > 50
+
+    first = next(pack.glob("*.out.safetensors"))
+    first.write_bytes(first.read_bytes()[:-4])
+    assert [each.failure.code for each in verify(pack).findings] == ["missing-output"]
+
+    port("-DBUGGY")
+    run = kvgate("verify", "pack", cwd=tmp_path)
+    assert (run.returncode, "never read key" in run.stdout) == (1, True), run.stderr
+    assert "offset 15" in run.stdout
+
+
+def test_a_port_that_writes_is_judged_on_its_caches(tmp_path):
+    declared = declaration.from_assignments(["page_sizes=16", "head_sizes=16", "gqa_ratios=1"])
+    manifest = export(declared, lambda case: None, True, tmp_path, "quick", 0, 1)
+    assert {each.failure.code for each in verify(tmp_path).findings} == {"missing-output"}
+    for entry in manifest.cases:  # it hands back the caches as they came
+        given = load_file(tmp_path / entry.inputs)
+        save_file(
+            {n: given[n] for n in ("output", "key_cache", "value_cache")}, tmp_path / entry.outputs
+        )
+    assert "unwritten-slot" in {each.diagnosis.cause for each in verify(tmp_path).findings}
+
+
+def test_a_pack_of_version_1_verifies():
+    assert verify(ROOT / "tests/samples/pack-v1").passed
+
+
+def test_a_manifest_cannot_name_a_file_outside_its_pack(tmp_path):
+    manifest = json.loads((ROOT / "tests/samples/pack-v1/manifest.json").read_text())
+    manifest["cases"][0]["outputs"] = "../other.safetensors"
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest))
+    with pytest.raises(CannotRun, match=r"cases\[0\]: outputs"):
+        verify(tmp_path)
