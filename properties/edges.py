@@ -183,6 +183,10 @@ def each_extra(c: Capabilities) -> Iterator[Wish]:
     for variant in range(3):
         yield _census([(70, 300), (2, 130)], "nan_expired", chunk=(16, 48, 100)[variant])
         yield _census([(40, 100), (9, 9)], prefix_ranges=True, window=(2, 33, None)[variant])
+    # The first draft is a tile's last key; a latent query is zero but for its rotary part.
+    yield _census([(9, 72), (9, 40)], tree=True)
+    latent: Wish = {"extra": "mla", "kv_dtype": "float8_e4m3fn", "dtype": "bfloat16"}
+    yield _wish("needles", "needles", [(1, 40)], **latent)
     yield _wish("accuracy", "randn", [(1, 300), (2, 20)], extra="mla", gqa_ratio=128)
     yield _wish("accuracy", "randn", [(1, 70)], extra="mla", kv_dtype="float8_e4m3fn", k_scale=0.3)
 

@@ -80,24 +80,20 @@ def _takes(backend: Backend, case: Case, is_peer: bool) -> bool:
 
 
 def _time_attention(backend: Backend, batch: Batch, check: verify.AttentionCheck) -> Time:
-    times = []
-    for setting in contenders.settings(backend, batch):
+    """The fastest setting whose output is right, or else the slowest."""
+    settings = contenders.settings(backend, batch)
+    timed = [(timing.measure(setting.run), setting) for setting in settings]
+    for (taken, noise), setting in sorted(timed, key=lambda each: each[0]):
         batch.output.fill_(torch.nan)
-        taken, noise = timing.measure(setting.run)
-        host = timing.host_microseconds(setting.eager) if setting.eager else None
-        planning = timing.microseconds(setting.plan) if setting.plan else None
-        times.append(
-            Time(
-                taken,
-                setting.name,
-                check.problem(setting.precision),
-                check.error(),
-                planning,
-                noise,
-                host,
-            )
+        setting.run()
+        time = Time(
+            taken, setting.name, check.problem(setting.precision), check.error(), noise=noise
         )
-    return min(times, key=lambda time: (time.wrong is not None, time.microseconds))
+        if time.wrong is None:
+            time.planning = timing.microseconds(setting.plan) if setting.plan else None
+            time.host = timing.host_microseconds(setting.eager) if setting.eager else None
+            break
+    return time
 
 
 def _time_write(backend: Backend, batch: Batch) -> Time:

@@ -5,7 +5,7 @@ import math
 import random
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
@@ -22,7 +22,7 @@ GRACE = 45.0  # seconds past the budget: for a hang to show, and for shrinking
 _STEPS = {False: 10, True: 100}  # in a job, by whether the device is a GPU
 _COMPILING_SHARE = 0.25  # of its time: a worker that is over it keeps to the layers that it has
 _AUDITIONS = 6  # layers drawn for each one that is tried
-_LAYERS_PER_SERVER = 12  # on a GPU, since compiled kernels pile up in a process
+_LAYERS_PER_SERVER, _JOBS_PER_SERVER = 12, 100  # on a GPU, since compiled kernels pile up in a process
 _SAVE_EVERY, _MEMORY_SAMPLES = 1.0, 10
 _MOST_FRUITLESS = 2000  # cases in a row that were refused, or that would repeat a crash
 
@@ -44,6 +44,7 @@ class Search:
         self._open: set[int] = set()  # the jobs that are under way
         self._left: deque[tuple[int, list[Case]]] = deque()  # of jobs that a failure paused
         self._compiled: dict[int, list[Case]] = {}  # the layers that each worker has run
+        self._jobs = Counter[int]()
         self._choosing, self._next_job = threading.Lock(), campaign.state.jobs
         self._saved = self._fruitless = self._avoided = 0.0
 
@@ -136,7 +137,8 @@ class Search:
         """By turns: named edges while they last, cases near a limit, and two layers."""
         seed, own = self._seed(number), self._compiled.setdefault(worker.index, [])
         kind, count, chance = number % 4, _STEPS[self._about.gpu], random.Random(seed)
-        if len(own) >= _LAYERS_PER_SERVER:
+        self._jobs[worker.index] += 1
+        if len(own) >= _LAYERS_PER_SERVER or self._jobs[worker.index] % _JOBS_PER_SERVER == 0:
             if self._about.gpu:
                 worker.replace_server()
             own.clear()
