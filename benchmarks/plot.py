@@ -13,7 +13,9 @@ from kvgate.core import timings
 @click.argument("picture", type=click.Path(path_type=Path))
 def main(bench: Path, picture: Path) -> None:
     result = timings.load(bench)
-    ratios = {w.name: x for w in result.workloads if w.attention and (x := result.speedup("fa3", w))}
+    ratios = {
+        w.name: x for w in result.workloads if w.attention and (x := result.speedup("fa3", w))
+    }
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     colours = ["#2b6cb0" if x >= 1 else "#c05621" for x in ratios.values()]

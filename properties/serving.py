@@ -77,7 +77,7 @@ class Server(RuleBasedStateMachine):
         self._do(f"admit {name} {0 if cold else self._near_an_edge(length)}")
         self._decode_all((name, max(1, min(chunk, self.most_queries))))
 
-    @precondition(lambda self: not self.lines[-1].startswith("step") or len(self.lines) % 3)
+    @precondition(lambda self: bool(not self.lines[-1].startswith("step") or len(self.lines) % 3))
     @rule()
     def decode(self) -> None:
         self._decode_all()

@@ -27,7 +27,8 @@ def from_fields(fields: dict[str, Any]) -> Capabilities:
         if not isinstance(fields[name], bool):
             raise ValueError(f"{name} must be true or false, not {fields[name]!r}")
     try:
-        return Capabilities(**fields | {"precision": Precision(**fields.get("precision", {}))})
+        fields = fields | {"precision": Precision(**fields.get("precision", {}))}
+        return Capabilities(**fields)
     except TypeError as error:
         raise ValueError(f"precision: {error}") from None
 

@@ -22,7 +22,8 @@ GRACE = 45.0  # seconds past the budget: for a hang to show, and for shrinking
 _STEPS = {False: 10, True: 100}  # in a job, by whether the device is a GPU
 _COMPILING_SHARE = 0.25  # of its time: a worker that is over it keeps to the layers that it has
 _AUDITIONS = 6  # layers drawn for each one that is tried
-_LAYERS_PER_SERVER, _JOBS_PER_SERVER = 12, 100  # on a GPU, since compiled kernels pile up in a process
+# On a GPU, since compiled kernels pile up in a process.
+_LAYERS_PER_SERVER, _JOBS_PER_SERVER = 12, 100
 _SAVE_EVERY, _MEMORY_SAMPLES = 1.0, 10
 _MOST_FRUITLESS = 2000  # cases in a row that were refused, or that would repeat a crash
 

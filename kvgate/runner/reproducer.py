@@ -190,8 +190,8 @@ def _peer_call(
         raise Unwritable
     step, calls = Step(subject, case), list[_Call]()
     attends = case.property != "write"
-    run = step.update_and_forward if attends else lambda: subject.backend.update_cache(batch)
     batch = step.fixture.batch
+    run = step.update_and_forward if attends else lambda: subject.backend.update_cache(batch)
     with suppress(Stopped):
         returned = step.call(lambda: _record(package, calls, run))
         if attends:

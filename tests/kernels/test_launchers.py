@@ -79,7 +79,7 @@ def test_empty_steps_do_nothing(step):
         (lambda s: {"seq_lens": None}, "give both block_table and seq_lens"),
         (lambda s: {"seq_lens": s["seq_lens"][:1]}, "seq_lens must be a dense vector of 2"),
         (lambda s: {"sinks": s["query"][0, 0]}, "sinks must be a dense vector of 2"),
-        (lambda s: {"query": s["query"].half()}, "the keys the same or fp8"),
+        (lambda s: {"query": s["query"].half()}, "the keys the same, fp8 or int8"),
         (lambda s: {"query": s["query"][..., ::2]}, "dense last dimension"),
         (lambda s: {"value_cache": s["value_cache"][:9]}, "do not match"),
         (lambda s: {"output": s["query"][:9]}, "output must be"),

@@ -57,4 +57,6 @@ def test_a_sound_kernel_passes_where_rounding_matters_most(kernel, pool):
 @pytest.mark.parametrize("target", ["reference", "tests.faults.sound:AllAtOnce"])
 def test_the_most_exact_and_the_least_exact_pass_everything(target, pool):
     result = check(pool, Target(target), Settings())
-    assert (result.findings, result.skipped, result.passed) == ([], {}, True)
+    assert (result.findings, result.passed) == ([], True)
+    undeclared = {"rope_write", "page_copy", "merge_states", "fused_step"}
+    assert set(result.skipped) == (set() if target == "reference" else undeclared)

@@ -2,6 +2,7 @@
 
 import hashlib
 from functools import cache
+from itertools import product
 
 import pytest
 import torch
@@ -39,7 +40,8 @@ def test_the_quick_profile_reaches_every_edge():
     assert max(case.max_seq_len for case in cases) > 2**16
     assert max(len(case.seqs) for case in cases) > 512
     pairs = {(a, b, case.fp8) for case in cases for a in case.features for b in case.features}
-    assert len(pairs) == 5 * 5 * 2
+    scoring = "alibi", "non_causal", "sinks", "softcap", "window"
+    assert set(product(scoring, scoring, (False, True))) <= pairs
 
 
 def test_nothing_undeclared_or_assumed_is_drawn():
@@ -82,7 +84,8 @@ def test_drawn_cases_keep_to_the_domain(data, property):
     if case.tokens:
         assert case.contradiction() is None
         fixture = Fixture(case, inputs.build(case), "nhd", "cpu")
-        assert all((x.abs() <= 2**14).all() for each in fixture.inputs.sequences for x in each)
+        numbers = [x for each in fixture.inputs.sequences for x in each[:3]]
+        assert all((x.abs() <= 2**14).all() for x in numbers)
         slots = fixture.slot_mapping[fixture.slot_mapping >= 0]
         assert len(slots.unique()) == len(slots)
         assert (

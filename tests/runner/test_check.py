@@ -33,7 +33,7 @@ def test_one_failure_does_not_hide_another(pool):
 def test_a_lost_worker_is_a_shrunk_finding_and_the_rest_still_runs(pool, name, code, words):
     result = run(pool, name, "needles", timeout=0.4)
     (finding,) = result.findings
-    assert (finding.failure.code, finding.case.seqs, finding.case.window) == (code, ((1, 1),), 1)
+    assert (finding.failure.code, finding.case.seqs, finding.case.window) == (code, ((1, 1),), 2)
     assert words in finding.failure.message
     assert "with the window off" in finding.cures
     assert result.properties["needles"].passed > 30

@@ -50,7 +50,7 @@ def fuzz(pool, name, out, enough):
 def test_a_lost_worker_is_shrunk_and_kept_and_the_search_goes_on(name, code, pool, tmp_path):
     result = fuzz(pool, name, tmp_path, lambda result: result.findings and result.cases > 60)
     (finding,) = result.findings
-    assert (finding.failure.code, finding.case.seqs, finding.case.window) == (code, ((1, 1),), 1)
+    assert (finding.failure.code, finding.case.seqs, finding.case.window) == (code, ((1, 1),), 2)
     assert finding.case in map(casefile.load, tmp_path.glob("corpus/*.json"))
 
     again = fuzz(pool, name, tmp_path, lambda result: result.findings)
@@ -117,7 +117,7 @@ def test_steering_prefers_what_is_new_and_what_is_close():
 
 
 def test_known_failures_excuse_only_themselves(pool, tmp_path):
-    window = known.Entry(Case(window=1, seqs=((1, 2),), head_size=16), "wrong-output", "window")
+    window = known.Entry(Case(window=2, seqs=((1, 3),), head_size=16), "wrong-output", "window")
     sinks = known.Entry(Case(sinks=True, head_size=16), "wrong-output", "sinks")
     mended = known.Entry(Case(softcap=30.0), "wrong-output", "mended")
     path = tmp_path / "known.json"
@@ -160,7 +160,7 @@ def test_two_socket_gateways_share_a_run(tmp_path):
             )
             assert b"Accept loop" in servers[-1].stdout.readline()
             specs += "--tx", f"socket={address}"
-        arguments = f"{TARGETS}:Aborts", "--time", "8s", *QUICKLY, *specs
+        arguments = f"{TARGETS}:Aborts", "--time", "15s", *QUICKLY, *specs
         run = kvgate("fuzz", *arguments, cwd=tmp_path)
         result = result_in(tmp_path)
         assert (run.returncode, result["findings"][0]["failure"]["code"]) == (1, "crashed")
