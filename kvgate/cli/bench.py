@@ -1,6 +1,7 @@
 """`kvgate bench`."""
 
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import click
@@ -30,16 +31,20 @@ def bench(
 ) -> None:
     """Time TARGET on a GPU, beside vLLM's Triton kernel and FlashAttention 3 if they are found."""
     with options.exit_two_on_error():
-        from kvgate.bench import run, workloads
         from kvgate.runner.server import choose_device
+
+        if choose_device(device) == "cpu":
+            raise CannotRun("bench needs a GPU: the interpreter's times mean nothing")
+        if find_spec("triton") is None:
+            raise CannotRun("bench needs Triton, which is not installed")
+
+        from kvgate.bench import run, workloads
 
         known = workloads.EVERY
         for name in set(names) - set(known):
             raise CannotRun(unknown("workload", name, known))
         for name in set(peers) - {*run.PEERS, "none"}:
             raise CannotRun(unknown("peer", name, run.PEERS))
-        if choose_device(device) == "cpu":
-            raise CannotRun("bench needs a GPU: the interpreter's times mean nothing")
         if target == "triton":
             run.compile_ahead([known[name] for name in names or known])
         result = run.run(
