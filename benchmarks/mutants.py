@@ -15,7 +15,17 @@ from tests.faults.edited import KERNELS, Edited
 
 FILES = [
     f"{name}.py"
-    for name in ("flash", "tiles", "masks", "merge", "schedule", "cache_write", "addressing", "fp8")
+    for name in (
+        "flash",
+        "tiles",
+        "masks",
+        "merge",
+        "schedule",
+        "balance",
+        "cache_write",
+        "addressing",
+        "fp8",
+    )
 ]
 SURVIVORS = Path(__file__).with_name("survivors.toml")
 

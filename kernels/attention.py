@@ -122,7 +122,8 @@ def _attend(
     shape = shape_of(query, keys, values.head_size, key_cache.dtype, *m[:3], m.ranges is None)
     if plan is None:
         lengths = block_table if isinstance(block_table, Csr) else seq_lens
-        plan = plan_for(shape, query_start_loc, lengths, max_query_len)
+        plain = layout in ("nhd", "hnd") and all(x is None for x in m[2:])
+        plan = plan_for(shape, query_start_loc, lengths, max_query_len, plain)
     elif plan.shape != shape:
         raise ValueError(f"the plan was made for {plan.shape}, not {shape}")
 
@@ -157,6 +158,7 @@ def _attend(
             rows=schedule.tiling.rows,
             keys=schedule.tiling.keys,
             run=math.gcd(keys.page_size, schedule.tiling.keys) if paged else 1,
+            overlaps=chip.overlaps,
         )
         _run(schedule, given, spec, formats, query.device)
 
@@ -191,10 +193,9 @@ def _run(
             num_stages=tiling.stages,
         )
     if len(schedule.merges):
+        merged = schedule.merges, partials, given.results, spec, formats[2]
         grid = len(schedule.merges), spec.kv_heads, min(schedule.live_rows, 16)
-        at_once = 32 if schedule.partials > 16 and spec.value_channels <= 256 else 8
-        merged = schedule.merges, partials, given.results, spec, formats[2], at_once
-        launches.launch(merge, grid, *merged)
+        launches.launch(merge, grid, *merged, **({"launch_pdl": True} if spec.overlaps else {}))
 
 
 def _suits_hopper(given: Arguments) -> bool:

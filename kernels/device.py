@@ -12,6 +12,7 @@ class Chip(NamedTuple):
     shared_memory: int  # bytes that one program may use
     fp8: frozenset[torch.dtype]  # the formats that it converts in hardware
     hopper: bool = False
+    overlaps: bool = False  # a kernel can start before the last one ends, and wait for it
 
 
 _OCP_FP8 = frozenset({torch.float8_e4m3fn, torch.float8_e5m2})
@@ -42,4 +43,5 @@ def chip_of(device: torch.device) -> Chip:
         properties["max_shared_mem"],
         _OCP_FP8 if converts else frozenset(),
         hopper=converts and target.arch == 90 and triton.__version__.startswith(_GLUON),
+        overlaps=converts,
     )

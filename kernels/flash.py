@@ -11,8 +11,8 @@ import triton.language as tl
 
 from kvgate.kernels import fp8, masks, tiles
 from kvgate.kernels.addressing import Rows, row_at, scaled
+from kvgate.kernels.balance import RECORD
 from kvgate.kernels.merge import LOG2E, Results, finish
-from kvgate.kernels.schedule import RECORD
 
 
 class Spec(NamedTuple):
@@ -33,6 +33,7 @@ class Spec(NamedTuple):
     rows: int
     keys: int
     run: int  # gcd(page_size, keys): this many keys of a tile always share a page
+    overlaps: bool  # the merge is launched early, and waits
 
 
 class Scoring(NamedTuple):
@@ -68,6 +69,8 @@ def attend(
     QUERY: tl.constexpr,
     OUTPUT: tl.constexpr,
 ):
+    if SPEC.overlaps:
+        tl.extra.cuda.gdc_launch_dependents()
     item = items + tl.program_id(0) // SPEC.kv_heads * RECORD
     kv_head = tl.program_id(0) % SPEC.kv_heads
     seq, first_token, rows = tl.load(item), tl.load(item + 1), tl.load(item + 2)

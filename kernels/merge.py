@@ -7,7 +7,7 @@ import triton.language as tl
 
 from kvgate.kernels import fp8
 from kvgate.kernels.addressing import row_at, scaled
-from kvgate.kernels.schedule import RECORD
+from kvgate.kernels.balance import RECORD
 
 LOG2E = tl.constexpr(1.4426950408889634)
 
@@ -59,38 +59,64 @@ def finish(acc, peak, total, token, head, live, results, SPEC: tl.constexpr, OUT
 
 
 @triton.jit
-def merge(merges, partials, results, SPEC: tl.constexpr, OUTPUT: tl.constexpr, PARTS: tl.constexpr):
-    """Each program takes some rows of one split tile, PARTS partial results at a time."""
-    record, kv_head = merges + tl.program_id(0) * RECORD, tl.program_id(1)
+def merge(merges, partials, results, SPEC: tl.constexpr, OUTPUT: tl.constexpr):
+    """Some programs share the rows of one split tile. Those with none start, and leave, first."""
+    record, shares = merges + tl.program_id(0) * RECORD, tl.num_programs(2)
+    share = shares - 1 - tl.program_id(2)
     first_token, rows, first_row = tl.load(record), tl.load(record + 1), tl.load(record + 2)
     first_partial, parts = tl.load(record + 3), tl.load(record + 4)
+    live_rows = tl.minimum(rows - first_row, SPEC.rows)
+    # Even with nothing to merge, whatever follows this kernel must follow the attention.
+    if SPEC.overlaps and (tl.program_id(0) == 0) & (share == 0):
+        tl.extra.cuda.gdc_wait()
     if rows == 0:
         return
 
-    channel = tl.arange(0, SPEC.value_channels)[None, :]
-    for tile_row in range(
-        tl.program_id(2), tl.minimum(rows - first_row, SPEC.rows), tl.num_programs(2)
-    ):
-        acc = tl.full([1, SPEC.value_channels], 0.0, tl.float32)
-        peak = tl.full([1], float("-inf"), tl.float32)
-        total = tl.full([1], 0.0, tl.float32)
+    # A step takes some parts of one row, or four parts of several: whichever needs fewer steps.
+    PARTS: tl.constexpr = max(min(4096 // SPEC.value_channels, 32), 4)
+    tile = (first_token, first_row, live_rows, first_partial, parts, share)
+    by_row = tl.cdiv(live_rows, shares) * tl.cdiv(parts, PARTS)
+    if by_row < tl.cdiv(live_rows, shares * PARTS // 4) * tl.cdiv(parts, 4):
+        _merge(tile, partials, results, SPEC, OUTPUT, 1, PARTS)
+    else:
+        _merge(tile, partials, results, SPEC, OUTPUT, PARTS // 4, 4)
+
+
+@triton.jit
+def _merge(
+    tile,
+    partials,
+    results,
+    SPEC: tl.constexpr,
+    OUTPUT: tl.constexpr,
+    ROWS: tl.constexpr,
+    PARTS: tl.constexpr,
+):
+    first_token, first_row, live_rows, first_partial, parts, share = tile
+    kv_head, channel = tl.program_id(1), tl.arange(0, SPEC.value_channels)
+    for first in range(share * ROWS, live_rows, tl.num_programs(2) * ROWS):
+        if SPEC.overlaps:
+            tl.extra.cuda.gdc_wait()
+        tile_row = first + tl.arange(0, ROWS)
+        acc = tl.full([ROWS, SPEC.value_channels], 0.0, tl.float32)
+        peak = tl.full([ROWS], float("-inf"), tl.float32)
+        total = tl.full([ROWS], 0.0, tl.float32)
         for start in range(0, parts, PARTS):
-            part = start + tl.arange(0, PARTS)
-            exists = part < parts
-            index = ((first_partial + part) * SPEC.kv_heads + kv_head) * SPEC.rows + tile_row
+            part = start + tl.arange(0, PARTS)[None, :]
+            exists = (part < parts) & (tile_row < live_rows)[:, None]
+            index = ((first_partial + part) * SPEC.kv_heads + kv_head) * SPEC.rows + tile_row[
+                :, None
+            ]
             peaks = tl.load(partials.stats + index * 2, mask=exists, other=float("-inf"))
             totals = tl.load(partials.stats + index * 2 + 1, mask=exists, other=0.0)
-            accs = tl.load(
-                partials.acc + index[:, None] * SPEC.value_channels + channel,
-                exists[:, None],
-                other=0.0,
-            )
-            new_peak = tl.maximum(peak, tl.max(peaks, 0))
+            at = partials.acc + index[:, :, None] * SPEC.value_channels + channel
+            accs = tl.load(at, mask=exists[:, :, None] & (channel < SPEC.value_size), other=0.0)
+            new_peak = tl.maximum(peak, tl.max(peaks, 1))
             shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)
-            decay, weights = tl.exp2(peak - shift), tl.exp2(peaks - shift)
-            acc = acc * decay[:, None] + tl.sum(accs * weights[:, None], 0)[None, :]
-            total = total * decay + tl.sum(totals * weights, 0)
+            decay, weights = tl.exp2(peak - shift), tl.exp2(peaks - shift[:, None])
+            acc = acc * decay[:, None] + tl.sum(accs * weights[:, :, None], 1)
+            total = total * decay + tl.sum(totals * weights, 1)
             peak = new_peak
-        row = tl.full([1], first_row + tile_row, tl.int32)
+        row = first_row + tile_row
         token, head = first_token + row // SPEC.ratio, kv_head * SPEC.ratio + row % SPEC.ratio
-        finish(acc, peak, total, token, head, tl.full([1], 1, tl.int1), results, SPEC, OUTPUT)
+        finish(acc, peak, total, token, head, tile_row < live_rows, results, SPEC, OUTPUT)

@@ -8,7 +8,7 @@ from torch import Tensor
 from kvgate.kernels import tiling, validation
 from kvgate.kernels.addressing import Csr, Geometry, require_vector
 from kvgate.kernels.device import chip_of
-from kvgate.kernels.schedule import MIN_TILES, UNLIMITED, Reach, Schedule, schedule
+from kvgate.kernels.schedule import UNLIMITED, Reach, Schedule, schedule
 
 
 class Shape(NamedTuple):
@@ -70,12 +70,18 @@ def plan_attention(
     keys = validation.geometry(key_cache, layout, paged=seq_lens is not None)
     mask = causal, window, chunk, prefix_ranges is None
     shape = shape_of(query, keys, value_size or keys.head_size, key_cache.dtype, *mask)
-    return plan_for(shape, query_start_loc, seq_lens, max_query_len)
+    plain = layout in ("nhd", "hnd") and chunk is None and prefix_ranges is None
+    return plan_for(shape, query_start_loc, seq_lens, max_query_len, plain)
 
 
 def plan_for(
-    shape: Shape, query_start_loc: Tensor, lengths: Tensor | Csr | None, max_query_len: int | None
+    shape: Shape,
+    query_start_loc: Tensor,
+    lengths: Tensor | Csr | None,
+    max_query_len: int | None,
+    plain: bool,
 ) -> Plan:
+    """`plain` is false where a layout or a mask rules out the Hopper kernel."""
     chip, (tokens, heads, head_size) = chip_of(query_start_loc.device), shape.query
     seqs, ratio = len(query_start_loc) - 1, heads // shape.kv_heads
     require_vector("query_start_loc", query_start_loc, seqs + 1)
@@ -86,21 +92,22 @@ def plan_for(
         require_vector("seq_lens", lengths, seqs)
     if tokens == 0 or seqs == 0:
         return Plan(shape, [])
-    longest, (query_dtype, cache_dtype) = max_query_len or tokens, shape.dtypes
+    longest = max_query_len or (1 if tokens == seqs else tokens)
+    query_dtype, cache_dtype = shape.dtypes
     widths = max(2, query_dtype.itemsize), cache_dtype.itemsize
     sizes = tiling.Operands(head_size, shape.value_size, *widths), chip
     suits = 32 < head_size == shape.value_size <= 256 and head_size % 16 == 0 and widths[0] == 2
     suits = suits and chip.hopper and cache_dtype == query_dtype
+    suits = suits and plain and not isinstance(lengths, Csr)
+    uniform = tokens >= seqs * longest
     wide = tiling.hopper(sizes[0]) if suits else tiling.wide(*sizes)
 
     def scheduled(tiles: tiling.Tiling, above: int, up_to: int, rows: int) -> Schedule:
-        partials = chip.processors * tiles.resident // shape.kv_heads
-        # Splitting cannot pay under a short window, or when the tiles alone fill the chip.
-        short = sum(shape.reach) + tiles.rows < 2 * MIN_TILES * tiles.keys
-        plenty = (
-            rows > tiling.NARROW_ROWS
-            and max(rows, tokens * ratio // 4) >= 2 * partials * tiles.rows
-        )
+        lanes = chip.processors * tiles.resident // shape.kv_heads
+        # Balancing cannot pay under a short window, nor splitting when like tiles fill the chip.
+        short = sum(shape.reach) + tiles.rows < 8 * tiles.keys
+        waves = tokens * ratio // (max(lanes, 1) * tiles.rows)
+        plenty = uniform and tiles is wide and waves >= 2 * min(seqs, 4)
         return schedule(
             query_start_loc,
             lengths,
@@ -110,7 +117,8 @@ def plan_for(
             ratio=ratio,
             reach=shape.reach,
             takes=(above, up_to),
-            partials=0 if short or plenty or partials < 2 else partials,
+            lanes=0 if short else max(lanes, 1),
+            splits=lanes > 1 and not plenty,
             live_rows=min(rows, tiles.rows),
         )
 
@@ -120,7 +128,8 @@ def plan_for(
             shape,
             [scheduled(tiling.narrow(rows, seqs * shape.kv_heads, *sizes), 0, UNLIMITED, rows)],
         )
-    if tokens >= seqs * longest:  # every sequence is long
+    # The Hopper kernel takes 16-bit decodes too, and runs them beside the prefills.
+    if uniform or (suits and cache_dtype.itemsize == 2):
         return Plan(shape, [scheduled(wide, 0, UNLIMITED, rows)])
     decodes = tiling.narrow(min(ratio, tiling.NARROW_ROWS), seqs * shape.kv_heads, *sizes)
     return Plan(

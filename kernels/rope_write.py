@@ -62,6 +62,7 @@ def rope_and_write_cache(
         KV_BLOCK=triton.next_power_of_2(triton.cdiv(write.heads, programs)),
         HALF=rotary // 2,
         RUN=math.gcd(rotary // 2, 8) if style == "neox" else 0,
+        num_warps=8,
     )
 
 

@@ -1,7 +1,6 @@
-"""Cut a ragged batch into work items of similar size, on the device.
+"""List a ragged batch's tiles, on the device, and have them balanced into items.
 
-An item is one tile of a sequence's rows and a range of its keys. A tile whose keys exceed a fair
-share of the whole batch's work is split into several items, whose partial results are merged.
+A tile is some of a sequence's rows, with the range of keys that any of them sees.
 The host never reads a length, so a captured graph stays right when the lengths change.
 """
 
@@ -13,14 +12,13 @@ import triton.language as tl
 from torch import Tensor
 
 from kvgate.kernels.addressing import Csr
+from kvgate.kernels.balance import PACES, RECORD, balance
 from kvgate.kernels.launches import launch, scratch
 from kvgate.kernels.tiling import Tiling
 
-RECORD = tl.constexpr(8)  # int32 fields set aside for an item or a merge
 UNLIMITED = 2**30  # a reach, or a number of rows, that no sequence has
-MIN_TILES = 4  # of keys in a split item: below this, merging costs more than splitting saves
 
-_ITEMS, _SEQS = 32, 128  # that one program writes, and that it reads at a time
+_TILES, _SEQS = 32, 128  # that one program writes, and that it reads at a time
 
 
 class Reach(NamedTuple):
@@ -32,7 +30,7 @@ class Reach(NamedTuple):
 
 class Schedule(NamedTuple):
     tiling: Tiling
-    items: Tensor  # seq, first token, rows, first row, context, key start, key end, partial or -1
+    items: Tensor  # seq, first token, rows, first row, context, key start, key end, partial or < 0
     merges: Tensor  # first token, rows, first row, first partial, partials
     counters: Tensor  # zeros, for a kernel whose programs share out the items themselves
     partials: int  # at most this many items are parts of a split tile
@@ -49,59 +47,40 @@ def schedule(
     ratio: int,
     reach: Reach,
     takes: tuple[int, int],
-    partials: int,
+    lanes: int,
+    splits: bool,
     live_rows: int,
 ) -> Schedule:
-    """Items for the sequences whose row counts lie in (takes[0], takes[1]], of `rows` in all."""
+    """Items for the sequences whose row counts lie in (takes[0], takes[1]], of `rows` in all.
+
+    `lanes` items run at once. With none, the tiles are the items as they come.
+    """
     seqs = len(query_start_loc) - 1
-    tiles = min(rows, (rows + seqs * (tiling.rows - 1)) // tiling.rows)
+    capacity = min(rows, (rows + seqs * (tiling.rows - 1)) // tiling.rows)
     if takes[1] <= tiling.rows:
-        tiles = min(tiles, seqs)
-    capacity, merges = tiles + partials, partials // 2
-    records = scratch((capacity + merges + 1, RECORD.value), torch.int32, query_start_loc.device)
-    result = Schedule(
-        tiling, records[:capacity], records[capacity:-1], records[-1], partials, live_rows
-    )
+        capacity = min(capacity, seqs)
+    records = scratch((capacity + 1, RECORD.value), torch.int32, query_start_loc.device)
+    ends = (lengths.last_page_lens, lengths.indptr) if isinstance(lengths, Csr) else (lengths, None)
     launch(
         _schedule,
-        (triton.cdiv(capacity, _ITEMS),),
-        records,
-        query_start_loc,
-        *(
-            (lengths.last_page_lens, lengths.indptr)
-            if isinstance(lengths, Csr)
-            else (lengths, None)
-        ),
-        page_size,
-        seqs,
-        capacity,
-        partials,
-        ratio,
-        *reach,
-        *takes,
-        tiling.rows,
-        tiling.keys,
-        MIN_TILES * tiling.keys,
-        _ITEMS,
-        _SEQS,
+        (triton.cdiv(capacity, _TILES),),
+        *(records, query_start_loc, *ends, page_size, seqs, capacity, ratio, *reach, *takes),
+        *(tiling.rows, _TILES, _SEQS),
     )
-    return result
+    items, merges, partials = records[:-1], records[:0], lanes * splits
+    if lanes:
+        items, merges = balance(items, tiling, lanes, partials)
+    return Schedule(tiling, items, merges, records[-1], partials, live_rows)
 
 
 @triton.jit
-def _measure(query_start_loc, seq_lens, indptr, seq, seqs, rule):
-    """A sequence's first token, queries, keys, tiles, and the most keys that one tile reads."""
-    ratio, back, ahead, above, up_to, tile_rows, page_size = rule
+def _measure(query_start_loc, seq, seqs, rule):
+    """A sequence's first token, queries and tiles."""
+    ratio, above, up_to, tile_rows = rule
     first = tl.load(query_start_loc + seq, mask=seq < seqs, other=0)
     queries = tl.load(query_start_loc + seq + 1, mask=seq < seqs, other=0) - first
-    keys = queries if seq_lens is None else tl.load(seq_lens + seq, mask=seq < seqs, other=0)
-    if indptr is not None:  # then those were the lengths of the last pages
-        pages = tl.load(indptr + seq + 1, seq < seqs, 0) - tl.load(indptr + seq, seq < seqs, 0)
-        keys = tl.where(pages > 0, (pages - 1) * page_size + keys, 0)
     rows = queries * ratio
-    tiles = tl.where((rows > above) & (rows <= up_to), tl.cdiv(rows, tile_rows), 0)
-    span = tl.minimum(back, keys) + tl.minimum(ahead, queries) + tl.minimum(queries, tile_rows)
-    return first, queries, keys, tiles, tl.minimum(span, keys)
+    return first, queries, tl.where((rows > above) & (rows <= up_to), tl.cdiv(rows, tile_rows), 0)
 
 
 @triton.jit
@@ -112,8 +91,7 @@ def _sum_where(chosen, x):
 # Only the block sizes are compiled in, so one binary serves every model.
 @triton.jit(
     do_not_specialize=[
-        *("seqs", "capacity", "partials", "ratio", "back", "ahead", "above", "up_to"),
-        *("tile_rows", "tile_keys", "min_share", "page_size"),
+        *("page_size", "seqs", "capacity", "ratio", "back", "ahead", "above", "up_to", "tile_rows")
     ]
 )
 def _schedule(
@@ -124,71 +102,49 @@ def _schedule(
     page_size,
     seqs,
     capacity,
-    partials,
     ratio,
     back,
     ahead,
     above,
     up_to,
     tile_rows,
-    tile_keys,
-    min_share,
-    ITEMS: tl.constexpr,
+    TILES: tl.constexpr,
     SEQS: tl.constexpr,
 ):
-    rule = (ratio, back, ahead, above, up_to, tile_rows, page_size)
-    work = tl.full([], 0, tl.int64)
+    # Each tile finds its sequence, and how many tiles precede that. A lone tile is a sequence's
+    # only one, as a decode's is.
+    rule = (ratio, above, up_to, tile_rows)
+    index = tl.program_id(0) * TILES + tl.arange(0, TILES)
+    seq = tl.full([TILES], 0, tl.int32)
+    tiles_before, lone_before = seq, seq
+    all_tiles = tl.full([], 0, tl.int32)
+    all_lone = all_tiles
     for start in range(0, seqs, SEQS):
-        _f, _q, _k, count, length = _measure(
-            query_start_loc, seq_lens, indptr, start + tl.arange(0, SEQS), seqs, rule
-        )
-        work += tl.sum(count.to(tl.int64) * length)
-    # A tile gets span // share parts, so the parts of all split tiles number at most `partials`.
-    share = tl.maximum(tl.cdiv(work, tl.maximum(partials, 1)), min_share)
-    share = tl.minimum(share, 2**30).to(tl.int32)
-
-    # Each item finds its sequence, and how many items, partials and merges precede that.
-    item = tl.program_id(0) * ITEMS + tl.arange(0, ITEMS)
-    seq = tl.full([ITEMS], 0, tl.int32)
-    items_before, partials_before, merges_before = seq, seq, seq
-    all_items = tl.full([], 0, tl.int32)
-    all_merges = all_items
-    for start in range(0, seqs, SEQS):
-        _f, _q, _k, count, length = _measure(
-            query_start_loc, seq_lens, indptr, start + tl.arange(0, SEQS), seqs, rule
-        )
-        pieces = tl.maximum(length // share, 1)
-        split_tiles = tl.where(pieces > 1, count, 0)
-        before = (all_items + tl.cumsum(count * pieces, 0))[None, :] <= item[:, None]
+        _f, _q, count = _measure(query_start_loc, start + tl.arange(0, SEQS), seqs, rule)
+        lone = tl.where(count == 1, 1, 0)
+        before = (all_tiles + tl.cumsum(count, 0))[None, :] <= index[:, None]
         seq += tl.sum(before.to(tl.int32), 1)
-        items_before += _sum_where(before, count * pieces)
-        partials_before += _sum_where(before, split_tiles * pieces)
-        merges_before += _sum_where(before, split_tiles)
-        all_items += tl.sum(count * pieces)
-        all_merges += tl.sum(split_tiles)
+        tiles_before += _sum_where(before, count)
+        lone_before += _sum_where(before, lone)
+        all_tiles += tl.sum(count)
+        all_lone += tl.sum(lone)
 
-    first, queries, keys, tiles, span = _measure(query_start_loc, seq_lens, indptr, seq, seqs, rule)
-    parts = tl.maximum(span // share, 1)
-    tile, part = (item - items_before) // parts, (item - items_before) % parts
+    first, queries, tiles = _measure(query_start_loc, seq, seqs, rule)
+    keys = queries if seq_lens is None else tl.load(seq_lens + seq, mask=seq < seqs, other=0)
+    if indptr is not None:  # then those were the lengths of the last pages
+        pages = tl.load(indptr + seq + 1, seq < seqs, 0) - tl.load(indptr + seq, seq < seqs, 0)
+        keys = tl.where(pages > 0, (pages - 1) * page_size + keys, 0)
     rows, context = queries * ratio, keys - queries
-    first_row = (tiles - 1 - tile) * tile_rows  # the last tile reads the most keys: start it first
+    first_row = (tiles - 1 - (index - tiles_before)) * tile_rows  # the last reads the most keys
     last_row = tl.minimum(first_row + tile_rows, rows) - 1
     low = tl.maximum(context + first_row // ratio - back, 0)
     high = tl.minimum(context + last_row // ratio + ahead + 1, keys)
-    base = low // tile_keys
-    blocks = tl.cdiv(high, tile_keys) - base
-    key_start = tl.maximum(low, (base + blocks * part // parts) * tile_keys)
-    key_end = tl.minimum(high, (base + blocks * (part + 1) // parts) * tile_keys)
-    partial = tl.where(parts > 1, partials_before + item - items_before, -1)
+    # How far the tile is through those of its kind.
+    kind = tl.maximum(tl.where(tiles == 1, all_lone, all_tiles - all_lone), 1)
+    pace = tl.where(tiles == 1, lone_before, index - lone_before).to(tl.int64) * PACES // kind
 
     # A record with no rows is unused.
-    fields = (seq, first, rows, first_row, context, key_start, key_end, partial)
+    fields = (seq, first, rows, first_row, context, low, high, -1 - pace)
     for field in tl.static_range(8):
-        tl.store(records + item * RECORD + field, fields[field], mask=item < capacity)
-    merges = records + capacity * RECORD
-    merged = (first, rows, first_row, partial, parts)
-    for field in tl.static_range(5):
-        leads = (parts > 1) & (part == 0)
-        tl.store(merges + (merges_before + tile) * RECORD + field, merged[field], mask=leads)
-    tl.store(merges + partials // 2 * RECORD + item, 0, mask=item < RECORD)
-    tl.store(merges + item * RECORD + 1, 0, mask=(item >= all_merges) & (item < partials // 2))
+        tl.store(records + index * RECORD + field, fields[field], mask=index < capacity)
+    tl.store(records + capacity * RECORD + index, 0, mask=index < RECORD)

@@ -233,6 +233,13 @@ def full_chip(c: Capabilities) -> Iterator[Wish]:
         layer |= {"kv_heads": 4, "gqa_ratio": 3}
         yield _wish("poison", "keyed_census", [*ragged, (50, 0)], "nan_tail", "nan_spare", **layer)
         yield _wish("accuracy", "peaked", [(200, 1300), (30, 30)], **layer)
+    # Decodes, long and short, among the prefills.
+    mixed = [(1, 5000), *[(1, 90 * n) for n in range(30)], *ragged[:5], (21, 400), (22, 2100)]
+    for size, page in itertools.product((64, 128, 160, 256), (16, 7)):
+        layer = {"head_size": size, "page_size": page, "dtype": "bfloat16"}
+        layer |= {"kv_heads": 4, "gqa_ratio": 3}
+        yield _wish("poison", "keyed_census", mixed, "nan_tail", "nan_spare", **layer)
+        yield _wish("accuracy", "peaked", [(200, 1300), (1, 3000), (2, 30)], **layer)
     for causal, page in itertools.product((True, False), (16, 7)):
         layer = {"head_size": 96, "page_size": page, "window": 300, "causal": causal}
         yield _wish("poison", "census", [(400, 900), (70, 75)], "nan_expired", "nan_tail", **layer)

@@ -1,4 +1,4 @@
-"""Prefill on Hopper, in Gluon: one loader feeds two groups of warps that multiply asynchronously.
+"""Prefill on Hopper, in Gluon: loaders feed two groups of warps that multiply asynchronously.
 
 It takes the same items as the portable kernel, and leaves the same partial results.
 """

@@ -21,65 +21,80 @@ ROWS = gl.constexpr(64)
 _STORED = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 
+@gluon.constexpr_function
+def _products(columns, bits):
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // bits])
+
+
 @gluon.jit
 def multiply(queue, rings, own, given, GROUP, SPEC, BULK):
     """`own` is this group's shared memory: for its queries, and later for its output."""
-    SCORES: gl.constexpr = gl.NVMMADistributedLayout(
-        [3, 0], [4, 1], [16, SPEC.keys, 256 // rings[0].tiles.dtype.primitive_bitwidth]
-    )
-    SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, SPEC.channels, 16])
+    queries, _scoring, _results, _partials, back = given
+    taken, used = gl.to_tensor(0), gl.to_tensor(0)
+    unit = _take(queue, gl.program_id(0), queries, GROUP, SPEC)
+    while unit[2] > 0:
+        count = work.tiles_of(unit[0], back, SPEC)[2]
+        if GROUP and unit[2] - gl.load(unit[0] + 3) <= ROWS:  # all the rows are the other group's
+            for turn in range(count):
+                for ring in gl.static_range(2):
+                    _arrived(rings[ring], used + turn)
+                    _release(rings[ring], used + turn)
+            unit = _take(queue, work.hear(queue, taken), queries, GROUP, SPEC)
+        else:
+            unit = _attend(unit, queue, taken, rings, used, own, given, GROUP, SPEC, BULK)
+        taken, used = taken + 1, used + count
+
+
+@gluon.jit
+def _take(queue, unit, queries, GROUP: gl.constexpr, SPEC: gl.constexpr):
+    item, kv_head, rows = work.unit_of(queue, unit, SPEC)
+    return item, kv_head, rows, _query(queries, item, kv_head, rows, GROUP, SPEC)
+
+
+@gluon.jit
+def _attend(unit, queue, taken, rings, used, own, given, GROUP, SPEC, BULK):
+    """Do one unit, and take the next during its last product."""
+    SCORES: gl.constexpr = _products(SPEC.keys, rings[0].tiles.dtype.primitive_bitwidth)
+    SIZES: gl.constexpr = work.pieces(SPEC, rings[0].tiles.dtype)
     BY_ROW: gl.constexpr = gl.SliceLayout(1, SCORES)
     queries, scoring, results, partials, back = given
-    taken, used = gl.to_tensor(0), gl.to_tensor(0)
-    item, kv_head, rows = work.unit_of(queue, gl.program_id(0), SPEC)
-    q = _query(queries, item, kv_head, rows, GROUP, SPEC)
-    while rows > 0:
-        gain = _stage(own[0], q, scoring, kv_head, BY_ROW)
-        span, order, count = work.tiles_of(item, back, SPEC)
-        row, _token, head = _rows(item, kv_head, GROUP, SPEC, BY_ROW)
-        tile = (gain, gl.load(item + 4) + row // SPEC.ratio, head, span, back)
-        peak = gl.full([ROWS], float("-inf"), gl.float32, BY_ROW)
-        total = gl.full([ROWS], 0.0, gl.float32, BY_ROW)
+    item, kv_head, _rows_in_all, q = unit
+    gain = _stage(own[0], q, scoring, kv_head, BY_ROW)
+    span, order, count = work.tiles_of(item, back, SPEC)
+    row, _token, head = _rows(item, kv_head, GROUP, SPEC, BY_ROW)
+    tile = (gain, gl.load(item + 4) + row // SPEC.ratio, head, span, back)
+    peak = gl.full([ROWS], float("-inf"), gl.float32, BY_ROW)
 
-        k = _arrived(rings[0], used)
-        _settle(BULK)
-        dots = warpgroup_mma_wait(0, deps=[_scores(own[0], k, SCORES)])
-        _release(rings[0], used)
-        start = work.first_key(0, order, SPEC)
-        if order[1] > 0:
-            softmax = _softmax(dots, peak, total, start, tile, scoring, SPEC, BULK, True)
-        else:
-            softmax = _softmax(dots, peak, total, start, tile, scoring, SPEC, BULK, False)
-        state = (
-            gl.full([ROWS, SPEC.channels], 0.0, gl.float32, SUMS),
-            (
-                registers.packed(softmax[0], rings[1].tiles.dtype),
-                softmax[1],
-                softmax[2],
-                softmax[3],
-            ),
-        )
-        fixed = (own[0], rings, tile, scoring)
-        for turn in range(1, order[1]):
-            start = work.first_key(turn, order, SPEC)
-            state = _step(state, fixed, used + turn, start, SCORES, SPEC, BULK, True)
-        for turn in range(gl.maximum(1, order[1]), count):
-            start = (order[2] + turn - order[1]) * SPEC.keys
-            state = _step(state, fixed, used + turn, start, SCORES, SPEC, BULK, False)
-        used += count
+    k = _arrived(rings[0], used)
+    _settle(BULK)
+    dots = warpgroup_mma_wait(0, deps=[_scores(own[0], k, SCORES, SIZES)])
+    _release(rings[0], used)
+    start = work.first_key(0, order, SPEC)
+    if order[1] > 0:
+        weights, peak, decay = _softmax(dots, peak, start, tile, scoring, SPEC, BULK, True)
+    else:
+        weights, peak, decay = _softmax(dots, peak, start, tile, scoring, SPEC, BULK, False)
+    sums = ()
+    for piece in gl.static_range(len(SIZES)):
+        sums += (gl.full([ROWS, SIZES[piece]], 0.0, gl.float32, _products(SIZES[piece], 16)),)
+    state = (sums, (registers.packed(weights, rings[1].tiles.dtype), peak, _summed(weights), decay))
+    fixed = (own[0], rings, tile, scoring)
+    for turn in range(1, order[1]):
+        start = work.first_key(turn, order, SPEC)
+        state = _step(state, fixed, used + turn, start, SCORES, SPEC, BULK, True)
+    for turn in range(gl.maximum(1, order[1]), count):
+        start = (order[2] + turn - order[1]) * SPEC.keys
+        state = _step(state, fixed, used + turn, start, SCORES, SPEC, BULK, False)
 
-        weights, peak, total, decay = state[1]
-        p = registers.operand(weights, rings[1].tiles.dtype, SUMS)
-        v = _arrived(rings[1], used - 1)
-        _settle(BULK)
-        pending = _weigh(p, v, state[0], decay)
-        done, done_head = item, kv_head
-        item, kv_head, rows = work.unit_of(queue, work.hear(queue, taken), SPEC)
-        q = _query(queries, item, kv_head, rows, GROUP, SPEC)
-        taken += 1
-        acc, _p = warpgroup_mma_wait(0, deps=[pending, p])
-        _release(rings[1], used - 1)
-        _finish(acc, peak, total, own[1], done, done_head, results, partials, GROUP, SPEC)
+    pairs, peak, total, decay = state[1]
+    v = _arrived(rings[1], used + count - 1)
+    _settle(BULK)
+    pending = _weigh(pairs, v, state[0], decay)
+    upcoming = _take(queue, work.hear(queue, taken), queries, GROUP, SPEC)
+    sums = warpgroup_mma_wait(0, deps=pending)[: len(SIZES)]
+    _release(rings[1], used + count - 1)
+    _finish(sums, peak, gl.sum(total, 1), own[1], item, kv_head, results, partials, GROUP, SPEC)
+    return upcoming
 
 
 @gluon.jit
@@ -129,50 +144,72 @@ def _release(ring, used):
 
 
 @gluon.jit
-def _scores(q, k, SCORES: gl.constexpr):
-    unread = gl.full([ROWS, k.shape[0]], 0.0, gl.float32, SCORES)
-    return warpgroup_mma(q, k.permute((1, 0)), unread, use_acc=False, is_async=True)
+def _scores(q, k, SCORES: gl.constexpr, SIZES: gl.constexpr):
+    scores = gl.full([ROWS, k.shape[0]], 0.0, gl.float32, SCORES)
+    for piece in gl.static_range(len(SIZES)):
+        rows = q.slice(piece * SIZES[0], SIZES[piece], dim=1)
+        keys = k.slice(piece * SIZES[0], SIZES[piece], dim=1).permute((1, 0))
+        scores = warpgroup_mma(rows, keys, scores, use_acc=piece > 0, is_async=True)
+    return scores
 
 
 @gluon.jit
-def _weigh(p, v, acc, decay):
-    factor = gl.convert_layout(decay, gl.SliceLayout(1, acc.type.layout))[:, None]
-    acc = registers.rescaled(acc, factor)
-    return warpgroup_mma(p, v, acc, is_async=True)
+def _weigh(pairs, v, sums, decay):
+    """The sums to be, and then the operands that must stay in their registers until then."""
+    decayed, operands, pending = (), (), ()
+    for piece in gl.static_range(len(sums)):
+        decayed += (registers.rescaled(sums[piece], _beside(decay, sums[piece])),)
+        operands += (registers.operand(pairs, v.dtype, sums[piece]),)
+    for piece in gl.static_range(len(sums)):
+        values = v.slice(piece * sums[0].shape[1], sums[piece].shape[1], dim=1)
+        pending += (warpgroup_mma(operands[piece], values, decayed[piece], is_async=True),)
+    pending += (operands[0],)
+    return pending
 
 
 @gluon.jit
 def _step(state, fixed, used, start, SCORES, SPEC, BULK, EDGE):
     q, rings, tile, scoring = fixed
-    weights, peak, total, decay = state[1]
-    SUMS: gl.constexpr = state[0].type.layout
-    p = registers.operand(weights, rings[1].tiles.dtype, SUMS)
+    pairs, peak, total, decay = state[1]
+    SIZES: gl.constexpr = work.pieces(SPEC, q.dtype)
     k = _arrived(rings[0], used)
     if BULK:
-        scores = _scores(q, k, SCORES)
+        scores = _scores(q, k, SCORES, SIZES)
         v = _arrived(rings[1], used - 1)
     else:  # one fence for both, while no product is under way
         v = _arrived(rings[1], used - 1)
         _settle(BULK)
-        scores = _scores(q, k, SCORES)
-    pending = _weigh(p, v, state[0], decay)
-    dots = warpgroup_mma_wait(1, deps=[scores])
+        scores = _scores(q, k, SCORES, SIZES)
+    pending = _weigh(pairs, v, state[0], decay)
+    dots = warpgroup_mma_wait(len(SIZES), deps=[scores])
     _release(rings[0], used)
-    weights, peak, total, decay = _softmax(
-        dots, peak, total, start, tile, scoring, SPEC, BULK, EDGE
-    )
+    weights, peak, decay = _softmax(dots, peak, start, tile, scoring, SPEC, BULK, EDGE)
+    total = total * _beside(decay, total) + _summed(weights)
     # The assembler would wait for the product before the exponentials, and so overlap nothing.
     # It moves no work across a loop, and a wait for what has already arrived is one.
-    if SPEC.channels == 128:  # at other sizes, the wait costs more than the overlap saves
+    if SIZES[0] == 128:  # at other sizes, the wait costs more than the overlap saves
         total = registers.pinned(total)
         _arrived(rings[1], used - 1)
-    acc, _p = warpgroup_mma_wait(0, deps=[pending, p])
+    sums = warpgroup_mma_wait(0, deps=pending)[: len(SIZES)]
     _release(rings[1], used - 1)
-    return acc, (registers.packed(weights, rings[1].tiles.dtype), peak, total, decay)
+    return sums, (registers.packed(weights, rings[1].tiles.dtype), peak, total, decay)
 
 
 @gluon.jit
-def _softmax(dots, peak, total, start, tile, scoring, SPEC, BULK, EDGE):
+def _summed(weights):
+    """[ROWS, 4]: four threads share a row, and add up their sums only when the item ends."""
+    return gl.sum(gl.sum(gl.reshape(weights, [ROWS, weights.shape[1] // 8, 4, 2]), 3), 1)
+
+
+@gluon.jit
+def _largest(x):
+    """Of each row, in four chains to a thread: in one, each step would wait for the last."""
+    largest = gl.max(gl.max(gl.reshape(x, [ROWS, x.shape[1] // 16, 16]), 1), 1)
+    return gl.convert_layout(largest, gl.SliceLayout(1, x.type.layout), assert_trivial=True)
+
+
+@gluon.jit
+def _softmax(dots, peak, start, tile, scoring, SPEC, BULK, EDGE):
     gain, pos, head, span, back = tile
     if EDGE or scoring.softcap is not None or scoring.alibi_slopes is not None:
         # Everything counts from the tile's first key.
@@ -189,37 +226,45 @@ def _softmax(dots, peak, total, start, tile, scoring, SPEC, BULK, EDGE):
             if SPEC.windowed:
                 visible &= key[None, :] >= gl.maximum(pos - back, span[0] - start)[:, None]
             logits = gl.where(visible, logits, float("-inf"))
-        new_peak = gl.maximum(peak, gl.max(logits, 1))
+        new_peak = gl.maximum(peak, _largest(logits))
         shift = gl.where(new_peak == float("-inf"), 0.0, new_peak)
         weights = gl.exp2(logits - shift[:, None])
     else:
-        new_peak = gl.maximum(peak, gl.max(dots, 1) * (gain * LOG2E))
+        new_peak = gl.maximum(peak, _largest(dots) * (gain * LOG2E))
         shift = new_peak
         weights = gl.exp2(dots * (gain * LOG2E)[:, None] - shift[:, None])
-    decay = gl.exp2(peak - shift)
-    return weights, new_peak, total * decay + gl.sum(weights, 1), decay
+    return weights, new_peak, gl.exp2(peak - shift)
 
 
 @gluon.jit
-def _finish(acc, peak, total, staging, item, kv_head, results, partials, GROUP, SPEC):
-    SUMS: gl.constexpr = acc.type.layout
-    BY_ROW: gl.constexpr = gl.SliceLayout(1, SUMS)
+def _finish(sums, peak, total, staging, item, kv_head, results, partials, GROUP, SPEC):
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, sums[0].type.layout)
+    FIRST: gl.constexpr = sums[0].shape[1]
     peak, total = gl.convert_layout(peak, BY_ROW), gl.convert_layout(total, BY_ROW)
     rows, partial = gl.load(item + 2), gl.load(item + 7)
     row, token, head = _rows(item, kv_head, GROUP, SPEC, BY_ROW)
     if partial < 0:
         factor = normalise(peak, total, token, head, row < rows, results, SPEC)
         # Through shared memory, so that each thread stores 16 adjacent bytes.
-        staging.store((acc * factor[:, None]).to(staging.dtype))
+        for piece in gl.static_range(len(sums)):
+            x = sums[piece] * _beside(factor, sums[piece])
+            staging.slice(piece * FIRST, x.shape[1], dim=1).store(x.to(staging.dtype))
         line, tokens, heads = _rows(item, kv_head, GROUP, SPEC, gl.SliceLayout(1, _STORED))
         channel = gl.arange(0, SPEC.channels, gl.SliceLayout(0, _STORED))[None, :]
         target = row_at(results.output, tokens, heads)[:, None] + channel
         gl.store(target, staging.load(_STORED), (line < rows)[:, None] & (channel < SPEC.head_size))
     else:
         index = (partial * SPEC.kv_heads + kv_head) * SPEC.rows + row % SPEC.rows
-        columns = gl.arange(0, SPEC.channels, gl.SliceLayout(0, SUMS))[None, :]
-        gl.store(
-            partials.acc + index[:, None] * SPEC.channels + columns, acc, (row < rows)[:, None]
-        )
+        for piece in gl.static_range(len(sums)):
+            acc = sums[piece]
+            columns = gl.arange(0, acc.shape[1], gl.SliceLayout(0, acc.type.layout))[None, :]
+            at = partials.acc + _beside(index, acc) * SPEC.channels + piece * FIRST + columns
+            gl.store(at, acc, _beside(row, acc) < rows)
         gl.store(partials.stats + index * 2, peak)
         gl.store(partials.stats + index * 2 + 1, total)
+
+
+@gluon.jit
+def _beside(x, matrix):
+    """A value for each row, as a column in the matrix's layout."""
+    return gl.convert_layout(x, gl.SliceLayout(1, matrix.type.layout), assert_trivial=True)[:, None]

@@ -1,4 +1,4 @@
-"""The kernel, which lays out shared memory and starts the three roles, and its launcher."""
+"""The kernel, which lays out shared memory and starts the roles, and its launcher."""
 
 from typing import Any
 
@@ -10,14 +10,14 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from kvgate.kernels.addressing import Pages
 from kvgate.kernels.flash import Arguments, Spec
-from kvgate.kernels.hopper import loaders, work
+from kvgate.kernels.hopper import loaders, registers, work
 from kvgate.kernels.hopper.multiplier import ROWS, multiply
 from kvgate.kernels.launches import launch
 from kvgate.kernels.merge import Partials
 from kvgate.kernels.schedule import Schedule
 
 _BOXES = gl.NVMMASharedLayout(128, 16, 4)
-_LEAST_RUN = 8  # rows of a bulk copy: the swizzle repeats after this many
+_LEAST_RUN = 16  # rows of a bulk copy: threads gather shorter runs faster
 
 
 def prefill(
@@ -110,6 +110,8 @@ def attend_hopper(
     BULK: gl.constexpr,
     STAGES: gl.constexpr,
 ):
+    if SPEC.overlaps:
+        registers.launch_dependents()
     QUERY: gl.constexpr = queries.data.dtype.element_ty
     OUTPUT: gl.constexpr = results.output.data.dtype.element_ty
     # An fp8 query meets its keys in fp8. The values are decoded, so the weights keep 16 bits.
@@ -121,18 +123,27 @@ def attend_hopper(
     queue = work.Queue(items, units, counters, slots, _barriers(work.SLOTS, 1))
     fence_async_shared()
 
-    # Of 504 registers for three threads, each multiplier gets half of what the loader leaves.
-    LOADER: gl.constexpr = 40 if BULK else 88
-    given, caches = (queries, scoring, results, partials, back), (key_cache, value_cache)
-    gl.warp_specialize(
-        [
-            (multiply, (queue, (k, v), first, given, gl.constexpr(0), SPEC, BULK)),
-            (multiply, (queue, (k, v), second, given, gl.constexpr(1), SPEC, BULK)),
-            (
-                loaders.bulk if BULK else loaders.gathered,
-                (queue, (k_in, v_in), caches, table, table_stride, back, SPEC),
-            ),
-        ],
-        [4, 1 if BULK else 4],
-        [(504 - LOADER) // 2, LOADER],
-    )
+    given, tables = (queries, scoring, results, partials, back), (table, table_stride, back)
+    # Of 504 registers for three threads, each multiplier gets half of what the loaders leave.
+    if BULK:
+        gl.warp_specialize(
+            [
+                (multiply, (queue, (k, v), first, given, gl.constexpr(0), SPEC, BULK)),
+                (multiply, (queue, (k, v), second, given, gl.constexpr(1), SPEC, BULK)),
+                (loaders.bulk, (queue, k_in, key_cache, tables, gl.constexpr(True), SPEC)),
+                (loaders.bulk, (queue, v_in, value_cache, tables, gl.constexpr(False), SPEC)),
+            ],
+            [4, 1, 1],
+            [232, 40, 40],
+        )
+    else:
+        LOADER: gl.constexpr = 88 if QUERY.is_fp8() else 56
+        gl.warp_specialize(
+            [
+                (multiply, (queue, (k, v), first, given, gl.constexpr(0), SPEC, BULK)),
+                (multiply, (queue, (k, v), second, given, gl.constexpr(1), SPEC, BULK)),
+                (loaders.gathered, (queue, (k_in, v_in), (key_cache, value_cache), tables, SPEC)),
+            ],
+            [4, 4],
+            [(504 - LOADER) // 2, LOADER],
+        )

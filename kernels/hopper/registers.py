@@ -21,7 +21,8 @@ def packed(weights, DTYPE: gl.constexpr):
 
 
 @gluon.jit
-def operand(pairs, DTYPE: gl.constexpr, SUMS: gl.constexpr):
+def operand(pairs, DTYPE: gl.constexpr, acc):
+    SUMS: gl.constexpr = acc.type.layout
     low, high = pairs.to(gl.int16), (pairs >> 16).to(gl.int16)
     weights = gl.reshape(gl.join(low, high), [pairs.shape[0], pairs.shape[1] * 2])
     weights = gl.convert_layout(weights, gl.DotOperandLayout(0, SUMS, 2), assert_trivial=True)
@@ -66,3 +67,10 @@ def decoded(words):
     HALVES: gl.constexpr = (gl.float16, gl.float16, gl.float16, gl.float16)
     a, b, c, d = gl.inline_asm_elementwise(_DECODE, "=h,=h,=h,=h,r", [words], HALVES, True, 1)
     return gl.reshape(gl.join(gl.join(a, c), gl.join(b, d)), [words.shape[0], words.shape[1] * 4])
+
+
+@gluon.jit
+def launch_dependents():
+    gl.inline_asm_elementwise(
+        "griddepcontrol.launch_dependents; // $0", "=r", [], gl.int32, False, 1
+    )

@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from kvgate.kernels.schedule import RECORD
+from kvgate.kernels.balance import RECORD
 
 # The loader is at most a ring of tiles ahead, so it never laps this many announcements.
 SLOTS = gl.constexpr(8)
@@ -30,6 +30,13 @@ class Ring(NamedTuple):
     tiles: Any
     full: Any
     empty: Any
+
+
+@gluon.constexpr_function
+def pieces(spec, dtype):
+    """The channels of each product. Two spare a head of 192 its padding; at 96 they cost more."""
+    two = 128 < spec.head_size <= 192 and dtype.primitive_bitwidth == 16
+    return (128, 64) if two else (spec.channels,)
 
 
 @gluon.jit

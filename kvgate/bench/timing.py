@@ -40,7 +40,10 @@ def measure(function: Callable[[], object]) -> tuple[float, float]:
         graph.replay()
         end.record()
     torch.cuda.synchronize()
-    deciles = statistics.quantiles([1000 * start.elapsed_time(end) for start, end in spans], n=10)
+    times = [1000 * start.elapsed_time(end) for start, end in spans]
+    # A chip at its power limit lowers its clock, which would count against whatever is timed next.
+    time.sleep(min(8 * sum(times) / 1e6, 0.25))
+    deciles = statistics.quantiles(times, n=10)
     return deciles[4], (deciles[8] - deciles[0]) / 2 / deciles[4]
 
 

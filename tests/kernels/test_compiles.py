@@ -37,9 +37,9 @@ def test_our_kernels_compile_and_fit_the_smallest_chip():
     assert "compiled and not run" in result.caveats[-1]
 
 
-@pytest.mark.parametrize("layer", [{"window": 9}, FP8])
+@pytest.mark.parametrize("layer", [{"window": 9, "head_size": 192}, FP8])
 def test_the_hopper_kernel_is_reached_and_compiles(layer, hopper):
-    case = Case(head_size=128, seqs=((300, 300),), kv_heads=40, **layer)
+    case = Case(head_size=128, seqs=((300, 300),), kv_heads=40).but(**layer)
     answer = hopper.ask(protocol.Compile(Target("triton"), case), protocol.Compiled)
     assert (answer.stopped, [x.failure for x in answer.binaries if x.failure]) == (None, [])
     assert "attend_hopper" in [binary.kernel for binary in answer.binaries]

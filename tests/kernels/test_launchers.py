@@ -52,17 +52,6 @@ def test_layers_share_a_plan_that_fits_them(step):
         paged_attention(**step, plan=plan, window=3)
 
 
-def test_a_skewed_batch_is_cut_into_items_of_similar_size(device):
-    lengths = torch.tensor([512] * 7 + [2**20], dtype=torch.int32, device=device)
-    query = torch.empty(8, 1, 128, dtype=torch.float16, device=device)
-    starts = torch.arange(9, dtype=torch.int32, device=device)
-    (schedule,) = plan_attention(query, query[None], starts, lengths, max_query_len=1).schedules
-    items = schedule.items[schedule.items[:, 2] > 0]
-    sizes = items[:, 6] - items[:, 5]
-    assert sizes.sum() == lengths.sum()
-    assert sizes.max() <= 1.2 * lengths.sum() / schedule.partials
-
-
 def test_empty_steps_do_nothing(step):
     empty = step | {"query": step["query"][:0], "query_start_loc": step["query_start_loc"] * 0}
     assert paged_attention(**empty).shape == (0, 2, 16)

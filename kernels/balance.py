@@ -1,0 +1,119 @@
+"""Turn tiles into items that keep the whole chip busy to the end.
+
+A tile with more keys than a fair share of the batch's is split into parts, which are merged later.
+The items are then put in the order in which to start them. Sizes count blocks: tiles of keys.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvgate.kernels.launches import launch, scratch
+from kvgate.kernels.tiling import Tiling
+
+RECORD = tl.constexpr(8)  # int32 fields set aside for a tile, an item or a merge
+PACES = tl.constexpr(256)  # a tile's last field is -1 - pace, and its pace is less than this
+_LEAST_SHARE = tl.constexpr(2)  # and a tile may be one block over it: less does not pay its merge
+
+_OWN, _SCAN = 32, 256  # tiles that one program places, and that it reads at a time
+
+
+def balance(tiles: Tensor, tiling: Tiling, lanes: int, partials: int) -> tuple[Tensor, Tensor]:
+    """The items and the merges. `partials` is `lanes`, or 0 to split nothing."""
+    capacity = len(tiles) + partials
+    records = scratch((capacity + partials // 2, RECORD.value), torch.int32, tiles.device)
+    sizes = len(tiles), lanes, partials, tiling.keys
+    launch(_balance, (triton.cdiv(capacity, _OWN),), tiles, records, *sizes, _OWN, _SCAN)
+    return records[:capacity], records[capacity:]
+
+
+@triton.jit
+def _blocks(tiles, index, count, keys):
+    """At least 1 for a tile, and 0 for an unused record."""
+    tile = tiles + index * RECORD
+    rows = tl.load(tile + 2, mask=index < count, other=0)
+    low, high = tl.load(tile + 5, rows > 0, 0), tl.load(tile + 6, rows > 0, 0)
+    return tl.where(rows > 0, tl.maximum(tl.cdiv(high, keys) - low // keys, 1), 0)
+
+
+@triton.jit
+def _parts(blocks, share):
+    return tl.where(blocks > share + 1, tl.cdiv(blocks, share), tl.minimum(blocks, 1))
+
+
+@triton.jit
+def _start(tiles, index, blocks, parts, fair):
+    """When to start a tile, if the batch takes `fair`. Only the order matters.
+
+    Each kind keeps its order, so that a sequence's keys stay in L2, and the kinds interleave, so
+    that decodes use the memory while prefills use the tensor cores. A long item must start sooner.
+    """
+    pace = -1 - tl.load(tiles + index * RECORD + 7, mask=parts > 0, other=0)
+    size = blocks // tl.maximum(parts, 1) + 1
+    return tl.minimum(pace * fair, (fair - 2 * size) * PACES)
+
+
+@triton.jit(do_not_specialize=["count", "lanes", "partials", "keys"])
+def _balance(tiles, items, count, lanes, partials, keys, OWN: tl.constexpr, SCAN: tl.constexpr):
+    work = tl.full([], 0, tl.int64)
+    for first in range(0, count, SCAN):
+        sizes = _blocks(tiles, first + tl.arange(0, SCAN), count, keys)
+        work += tl.sum(sizes.to(tl.int64) + tl.minimum(sizes, 1))  # an item costs a block more
+    fair = tl.minimum(tl.cdiv(work, lanes), 2**26).to(tl.int32)
+
+    # Two items of over half a share cannot follow each other in time, so take the least share that
+    # leaves no more of them than lanes. Twice the fair one does. Every part is such an item.
+    shares = tl.maximum(fair + fair * tl.arange(0, 16) // 15, _LEAST_SHARE)
+    large = tl.full([16], 0, tl.int32)
+    for first in range(0, count, SCAN):
+        tried = _blocks(tiles, first + tl.arange(0, SCAN), count, keys)[None, :]
+        pieces = _parts(tried, shares[:, None])
+        large += tl.sum(tl.where(2 * tried > shares[:, None], pieces, 0), 1)
+    share = tl.min(tl.where(large <= partials, shares, 2**30))
+
+    index = tl.program_id(0) * OWN + tl.arange(0, OWN)
+    blocks = _blocks(tiles, index, count, keys)
+    parts = _parts(blocks, share)
+    start = _start(tiles, index, blocks, parts, fair)[:, None]
+    place = tl.full([OWN], 0, tl.int32)
+    first_partial, merge = place, place
+    all_items = tl.full([], 0, tl.int32)
+    all_merges = all_items
+    for first in range(0, count, SCAN):
+        other = first + tl.arange(0, SCAN)
+        sizes = _blocks(tiles, other, count, keys)
+        theirs = _parts(sizes, share)
+        starts = _start(tiles, other, sizes, theirs, fair)[None, :]
+        sooner = (starts < start) | ((starts == start) & (other[None, :] < index[:, None]))
+        ahead = tl.where(sooner, theirs[None, :], 0)
+        place += tl.sum(ahead, 1)
+        first_partial += tl.sum(tl.where(ahead > 1, ahead, 0), 1)
+        merge += tl.sum(tl.where(ahead > 1, 1, 0), 1)
+        all_items += tl.sum(theirs)
+        all_merges += tl.sum(tl.where(theirs > 1, 1, 0))
+
+    tile = [tl.load(tiles + index * RECORD + n, parts > 0, 0) for n in (0, 1, 2, 3, 4, 5, 6)]
+    for first in range(0, tl.max(parts), 16):
+        part = first + tl.arange(0, 16)[:, None]
+        _cut(items + (place + part) * RECORD, tile, part, parts, blocks, first_partial, keys)
+    merges = items + (count + partials) * RECORD
+    merged = (tile[1], tile[2], tile[3], first_partial, parts)
+    for field in tl.static_range(5):
+        tl.store(merges + merge * RECORD + field, merged[field], mask=parts > 1)
+    unused = (index >= all_items) & (index < count + partials)
+    tl.store(items + index * RECORD + tl.arange(0, RECORD)[:, None], 0, mask=unused)
+    tl.store(merges + index * RECORD + 1, 0, mask=(index >= all_merges) & (index < partials // 2))
+
+
+@triton.jit
+def _cut(item, tile, part, parts, blocks, first_partial, keys):
+    """Write a part of a tile, whose keys are cut between blocks."""
+    base, divisor = tile[5] // keys, tl.maximum(parts, 1)
+    key_start = tl.maximum(tile[5], (base + blocks * part // divisor) * keys)
+    key_end = tl.minimum(tile[6], (base + blocks * (part + 1) // divisor) * keys)
+    fields = (key_start, key_end, tl.where(parts > 1, first_partial + part, -1))
+    for field in tl.static_range(5):
+        tl.store(item + field, tile[field], mask=part < parts)
+    for field in tl.static_range(3):
+        tl.store(item + 5 + field, fields[field], mask=part < parts)
