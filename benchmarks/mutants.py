@@ -13,20 +13,8 @@ from kvgate.runner.pool import Pool
 from kvgate.runner.protocol import Target
 from tests.faults.edited import KERNELS, Edited
 
-FILES = [
-    f"{name}.py"
-    for name in (
-        "flash",
-        "tiles",
-        "masks",
-        "merge",
-        "schedule",
-        "balance",
-        "cache_write",
-        "addressing",
-        "fp8",
-    )
-]
+FILES = ["flash.py", "tiles.py", "masks.py", "merge.py", "schedule.py", "balance.py"]
+FILES += ["cache_write.py", "addressing.py", "fp8.py"]
 SURVIVORS = Path(__file__).with_name("survivors.toml")
 
 

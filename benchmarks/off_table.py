@@ -43,11 +43,12 @@ def shape(chance: random.Random) -> tuple[str, Case]:
 
 @click.command(help=__doc__)
 @click.option("--shapes", default=30, show_default=True)
-@click.option("--seed", default=0, show_default=True)
+@click.option("--seed", default=1, show_default=True, help="The kernels were tuned on 0.")
 @click.option("--source", help="The folder that holds vllm/.")
 def main(shapes: int, seed: int, source: str | None) -> None:
     chance = random.Random(seed)
-    cases = dict(shape(chance) for _ in range(shapes))
+    drawn = (shape(chance) for _ in range(shapes))
+    cases = {f"{number} {name}": case for number, (name, case) in enumerate(drawn, 1)}
     run.compile_ahead(list(cases.values()))
     result = run.run("triton", source, cases, lambda name: None, ["fa3"])
     bench.show(result)

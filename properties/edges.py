@@ -233,8 +233,8 @@ def full_chip(c: Capabilities) -> Iterator[Wish]:
         layer |= {"kv_heads": 4, "gqa_ratio": 3}
         yield _wish("poison", "keyed_census", [*ragged, (50, 0)], "nan_tail", "nan_spare", **layer)
         yield _wish("accuracy", "peaked", [(200, 1300), (30, 30)], **layer)
-    # Decodes, long and short, among the prefills.
-    mixed = [(1, 5000), *[(1, 90 * n) for n in range(30)], *ragged[:5], (21, 400), (22, 2100)]
+    # Decodes, long and short, among prefills whose last tiles have 64 and 65 rows.
+    mixed = [(1, 5000), *[(1, 90 * n) for n in range(30)], *ragged[:5], (64, 400), (107, 2100)]
     for size, page in itertools.product((64, 128, 160, 256), (16, 7)):
         layer = {"head_size": size, "page_size": page, "dtype": "bfloat16"}
         layer |= {"kv_heads": 4, "gqa_ratio": 3}

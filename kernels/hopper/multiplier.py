@@ -1,4 +1,4 @@
-"""Online softmax over half of a tile's rows.
+"""A group of warps that attends for half of each tile's rows.
 
 While one tile's scores are exponentiated, the tensor cores work on the last tile's values.
 """
@@ -12,13 +12,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from kvgate.kernels.addressing import row_at, scaled
-from kvgate.kernels.flash import logits_of
 from kvgate.kernels.hopper import registers, work
-from kvgate.kernels.merge import LOG2E, normalise
-
-ROWS = gl.constexpr(64)
-_STORED = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+from kvgate.kernels.hopper.rows import ROWS, beside, finish, load_query, rows_of, stage_query
+from kvgate.kernels.hopper.softmax import softmax, summed
 
 
 @gluon.constexpr_function
@@ -48,7 +44,7 @@ def multiply(queue, rings, own, given, GROUP, SPEC, BULK):
 @gluon.jit
 def _take(queue, unit, queries, GROUP: gl.constexpr, SPEC: gl.constexpr):
     item, kv_head, rows = work.unit_of(queue, unit, SPEC)
-    return item, kv_head, rows, _query(queries, item, kv_head, rows, GROUP, SPEC)
+    return item, kv_head, rows, load_query(queries, item, kv_head, rows, GROUP, SPEC)
 
 
 @gluon.jit
@@ -59,9 +55,9 @@ def _attend(unit, queue, taken, rings, used, own, given, GROUP, SPEC, BULK):
     BY_ROW: gl.constexpr = gl.SliceLayout(1, SCORES)
     queries, scoring, results, partials, back = given
     item, kv_head, _rows_in_all, q = unit
-    gain = _stage(own[0], q, scoring, kv_head, BY_ROW)
+    gain = stage_query(own[0], q, scoring, kv_head, BY_ROW)
     span, order, count = work.tiles_of(item, back, SPEC)
-    row, _token, head = _rows(item, kv_head, GROUP, SPEC, BY_ROW)
+    row, _token, head = rows_of(item, kv_head, GROUP, SPEC, BY_ROW)
     tile = (gain, gl.load(item + 4) + row // SPEC.ratio, head, span, back)
     peak = gl.full([ROWS], float("-inf"), gl.float32, BY_ROW)
 
@@ -71,13 +67,13 @@ def _attend(unit, queue, taken, rings, used, own, given, GROUP, SPEC, BULK):
     _release(rings[0], used)
     start = work.first_key(0, order, SPEC)
     if order[1] > 0:
-        weights, peak, decay = _softmax(dots, peak, start, tile, scoring, SPEC, BULK, True)
+        weights, peak, decay = softmax(dots, peak, start, tile, scoring, SPEC, BULK, True)
     else:
-        weights, peak, decay = _softmax(dots, peak, start, tile, scoring, SPEC, BULK, False)
+        weights, peak, decay = softmax(dots, peak, start, tile, scoring, SPEC, BULK, False)
     sums = ()
     for piece in gl.static_range(len(SIZES)):
         sums += (gl.full([ROWS, SIZES[piece]], 0.0, gl.float32, _products(SIZES[piece], 16)),)
-    state = (sums, (registers.packed(weights, rings[1].tiles.dtype), peak, _summed(weights), decay))
+    state = (sums, (registers.packed(weights, rings[1].tiles.dtype), peak, summed(weights), decay))
     fixed = (own[0], rings, tile, scoring)
     for turn in range(1, order[1]):
         start = work.first_key(turn, order, SPEC)
@@ -93,35 +89,8 @@ def _attend(unit, queue, taken, rings, used, own, given, GROUP, SPEC, BULK):
     upcoming = _take(queue, work.hear(queue, taken), queries, GROUP, SPEC)
     sums = warpgroup_mma_wait(0, deps=pending)[: len(SIZES)]
     _release(rings[1], used + count - 1)
-    _finish(sums, peak, gl.sum(total, 1), own[1], item, kv_head, results, partials, GROUP, SPEC)
+    finish(sums, peak, gl.sum(total, 1), own[1], item, kv_head, results, partials, GROUP, SPEC)
     return upcoming
-
-
-@gluon.jit
-def _rows(item, kv_head, GROUP: gl.constexpr, SPEC: gl.constexpr, LAYOUT: gl.constexpr):
-    row = gl.load(item + 3) + GROUP * ROWS + gl.arange(0, ROWS, LAYOUT)
-    return row, gl.load(item + 1) + row // SPEC.ratio, kv_head * SPEC.ratio + row % SPEC.ratio
-
-
-@gluon.jit
-def _query(queries, item, kv_head, rows, GROUP: gl.constexpr, SPEC: gl.constexpr):
-    row, token, head = _rows(item, kv_head, GROUP, SPEC, gl.SliceLayout(1, _STORED))
-    channel = gl.arange(0, SPEC.channels, gl.SliceLayout(0, _STORED))[None, :]
-    wanted = ((row < rows) & (rows > 0))[:, None] & (channel < SPEC.head_size)
-    return gl.load(row_at(queries, token, head)[:, None] + channel, wanted, other=0.0)
-
-
-@gluon.jit
-def _stage(target, q, scoring, kv_head, BY_ROW: gl.constexpr):
-    """Put the queries where the tensor cores read them, and give each row's factor to its score."""
-    gain = scaled(
-        gl.full([ROWS], 1.0, gl.float32, BY_ROW) * scoring.scale, scoring.k_scale, kv_head
-    )
-    if scoring.q_scale is not None:
-        gain *= gl.load(scoring.q_scale)
-    target.store(q)
-    fence_async_shared()
-    return gain
 
 
 @gluon.jit
@@ -158,7 +127,7 @@ def _weigh(pairs, v, sums, decay):
     """The sums to be, and then the operands that must stay in their registers until then."""
     decayed, operands, pending = (), (), ()
     for piece in gl.static_range(len(sums)):
-        decayed += (registers.rescaled(sums[piece], _beside(decay, sums[piece])),)
+        decayed += (registers.rescaled(sums[piece], beside(decay, sums[piece])),)
         operands += (registers.operand(pairs, v.dtype, sums[piece]),)
     for piece in gl.static_range(len(sums)):
         values = v.slice(piece * sums[0].shape[1], sums[piece].shape[1], dim=1)
@@ -183,8 +152,8 @@ def _step(state, fixed, used, start, SCORES, SPEC, BULK, EDGE):
     pending = _weigh(pairs, v, state[0], decay)
     dots = warpgroup_mma_wait(len(SIZES), deps=[scores])
     _release(rings[0], used)
-    weights, peak, decay = _softmax(dots, peak, start, tile, scoring, SPEC, BULK, EDGE)
-    total = total * _beside(decay, total) + _summed(weights)
+    weights, peak, decay = softmax(dots, peak, start, tile, scoring, SPEC, BULK, EDGE)
+    total = total * beside(decay, total) + summed(weights)
     # The assembler would wait for the product before the exponentials, and so overlap nothing.
     # It moves no work across a loop, and a wait for what has already arrived is one.
     if SIZES[0] == 128:  # at other sizes, the wait costs more than the overlap saves
@@ -193,78 +162,3 @@ def _step(state, fixed, used, start, SCORES, SPEC, BULK, EDGE):
     sums = warpgroup_mma_wait(0, deps=pending)[: len(SIZES)]
     _release(rings[1], used - 1)
     return sums, (registers.packed(weights, rings[1].tiles.dtype), peak, total, decay)
-
-
-@gluon.jit
-def _summed(weights):
-    """[ROWS, 4]: four threads share a row, and add up their sums only when the item ends."""
-    return gl.sum(gl.sum(gl.reshape(weights, [ROWS, weights.shape[1] // 8, 4, 2]), 3), 1)
-
-
-@gluon.jit
-def _largest(x):
-    """Of each row, in four chains to a thread: in one, each step would wait for the last."""
-    largest = gl.max(gl.max(gl.reshape(x, [ROWS, x.shape[1] // 16, 16]), 1), 1)
-    return gl.convert_layout(largest, gl.SliceLayout(1, x.type.layout), assert_trivial=True)
-
-
-@gluon.jit
-def _softmax(dots, peak, start, tile, scoring, SPEC, BULK, EDGE):
-    gain, pos, head, span, back = tile
-    if EDGE or scoring.softcap is not None or scoring.alibi_slopes is not None:
-        # Everything counts from the tile's first key.
-        key, end = gl.arange(0, SPEC.keys, gl.SliceLayout(0, dots.type.layout)), span[1] - start
-        if EDGE and BULK:  # the loader moved the last run back, so it starts with keys seen before
-            run = end // SPEC.run * SPEC.run
-            moved = key - (run + SPEC.run - end)
-            key = gl.where(key < run, key, gl.where(moved < run, end, moved))
-        pos -= start
-        logits = logits_of(dots, gain, pos[:, None] - key[None, :], head, scoring)
-        if EDGE:
-            ahead = pos if SPEC.causal else pos + back
-            visible = key[None, :] <= gl.minimum(ahead, end - 1)[:, None]
-            if SPEC.windowed:
-                visible &= key[None, :] >= gl.maximum(pos - back, span[0] - start)[:, None]
-            logits = gl.where(visible, logits, float("-inf"))
-        new_peak = gl.maximum(peak, _largest(logits))
-        shift = gl.where(new_peak == float("-inf"), 0.0, new_peak)
-        weights = gl.exp2(logits - shift[:, None])
-    else:
-        new_peak = gl.maximum(peak, _largest(dots) * (gain * LOG2E))
-        shift = new_peak
-        weights = gl.exp2(dots * (gain * LOG2E)[:, None] - shift[:, None])
-    return weights, new_peak, gl.exp2(peak - shift)
-
-
-@gluon.jit
-def _finish(sums, peak, total, staging, item, kv_head, results, partials, GROUP, SPEC):
-    BY_ROW: gl.constexpr = gl.SliceLayout(1, sums[0].type.layout)
-    FIRST: gl.constexpr = sums[0].shape[1]
-    peak, total = gl.convert_layout(peak, BY_ROW), gl.convert_layout(total, BY_ROW)
-    rows, partial = gl.load(item + 2), gl.load(item + 7)
-    row, token, head = _rows(item, kv_head, GROUP, SPEC, BY_ROW)
-    if partial < 0:
-        factor = normalise(peak, total, token, head, row < rows, results, SPEC)
-        # Through shared memory, so that each thread stores 16 adjacent bytes.
-        for piece in gl.static_range(len(sums)):
-            x = sums[piece] * _beside(factor, sums[piece])
-            staging.slice(piece * FIRST, x.shape[1], dim=1).store(x.to(staging.dtype))
-        line, tokens, heads = _rows(item, kv_head, GROUP, SPEC, gl.SliceLayout(1, _STORED))
-        channel = gl.arange(0, SPEC.channels, gl.SliceLayout(0, _STORED))[None, :]
-        target = row_at(results.output, tokens, heads)[:, None] + channel
-        gl.store(target, staging.load(_STORED), (line < rows)[:, None] & (channel < SPEC.head_size))
-    else:
-        index = (partial * SPEC.kv_heads + kv_head) * SPEC.rows + row % SPEC.rows
-        for piece in gl.static_range(len(sums)):
-            acc = sums[piece]
-            columns = gl.arange(0, acc.shape[1], gl.SliceLayout(0, acc.type.layout))[None, :]
-            at = partials.acc + _beside(index, acc) * SPEC.channels + piece * FIRST + columns
-            gl.store(at, acc, _beside(row, acc) < rows)
-        gl.store(partials.stats + index * 2, peak)
-        gl.store(partials.stats + index * 2 + 1, total)
-
-
-@gluon.jit
-def _beside(x, matrix):
-    """A value for each row, as a column in the matrix's layout."""
-    return gl.convert_layout(x, gl.SliceLayout(1, matrix.type.layout), assert_trivial=True)[:, None]

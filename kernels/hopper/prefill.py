@@ -11,7 +11,8 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from kvgate.kernels.addressing import Pages
 from kvgate.kernels.flash import Arguments, Spec
 from kvgate.kernels.hopper import loaders, registers, work
-from kvgate.kernels.hopper.multiplier import ROWS, multiply
+from kvgate.kernels.hopper.multiplier import multiply
+from kvgate.kernels.hopper.rows import ROWS
 from kvgate.kernels.launches import launch
 from kvgate.kernels.merge import Partials
 from kvgate.kernels.schedule import Schedule

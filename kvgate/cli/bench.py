@@ -45,12 +45,13 @@ def bench(
             raise CannotRun(unknown("workload", name, known))
         for name in set(peers) - {*run.PEERS, "none"}:
             raise CannotRun(unknown("peer", name, run.PEERS))
+        chosen = {name: known[name] for name in names or known}
         if target == "triton":
-            run.compile_ahead([known[name] for name in names or known])
+            run.compile_ahead(list(chosen.values()))
         result = run.run(
             target,
             source,
-            {name: known[name] for name in names or known},
+            chosen,
             lambda name: click.echo(name, err=True),
             [p for p in peers or run.PEERS if p != "none"],
         )
