@@ -16,7 +16,11 @@ RECORD = tl.constexpr(8)  # int32 fields set aside for a tile, an item or a merg
 PACES = tl.constexpr(256)  # a tile's last field is -1 - pace, and its pace is less than this
 _LEAST_SHARE = tl.constexpr(2)  # and a tile may be one block over it: less does not pay its merge
 
-_OWN, _SCAN = 32, 256  # tiles that one program places, and that it reads at a time
+MOST_TILES = 8192  # ranking is quadratic, and more than this keep the chip busy in any order
+
+# Tiles that one program places, and that it reads at a time. The kernel's time is that of fetching
+# its code, which grows with their product; an interpreted program is slow whatever its size.
+_OWN, _SCAN = 32 if triton.knobs.runtime.interpret else 8, 128
 
 
 def balance(tiles: Tensor, tiling: Tiling, lanes: int, partials: int) -> tuple[Tensor, Tensor]:
@@ -24,16 +28,17 @@ def balance(tiles: Tensor, tiling: Tiling, lanes: int, partials: int) -> tuple[T
     capacity = len(tiles) + partials
     records = scratch((capacity + partials // 2, RECORD.value), torch.int32, tiles.device)
     sizes = len(tiles), lanes, partials, tiling.keys
-    launch(_balance, (triton.cdiv(capacity, _OWN),), tiles, records, *sizes, _OWN, _SCAN)
+    launch(
+        _balance, (triton.cdiv(capacity, _OWN),), tiles, records, *sizes, _OWN, _SCAN, num_warps=8
+    )
     return records[:capacity], records[capacity:]
 
 
 @triton.jit
 def _blocks(tiles, index, count, keys):
     """At least 1 for a tile, and 0 for an unused record."""
-    tile = tiles + index * RECORD
-    rows = tl.load(tile + 2, mask=index < count, other=0)
-    low, high = tl.load(tile + 5, rows > 0, 0), tl.load(tile + 6, rows > 0, 0)
+    tile, listed = tiles + index * RECORD, index < count
+    rows, low, high = [tl.load(tile + n, listed, 0) for n in (2, 5, 6)]
     return tl.where(rows > 0, tl.maximum(tl.cdiv(high, keys) - low // keys, 1), 0)
 
 
@@ -54,18 +59,21 @@ def _start(tiles, index, blocks, parts, fair):
     return tl.minimum(pace * fair, (fair - 2 * size) * PACES)
 
 
-@triton.jit(do_not_specialize=["count", "lanes", "partials", "keys"])
-def _balance(tiles, items, count, lanes, partials, keys, OWN: tl.constexpr, SCAN: tl.constexpr):
+@triton.jit(do_not_specialize=["count", "lanes", "partials"])
+def _balance(
+    tiles, items, count, lanes, partials, keys: tl.constexpr, OWN: tl.constexpr, SCAN: tl.constexpr
+):
     work = tl.full([], 0, tl.int64)
     for first in range(0, count, SCAN):
         sizes = _blocks(tiles, first + tl.arange(0, SCAN), count, keys)
         work += tl.sum(sizes.to(tl.int64) + tl.minimum(sizes, 1))  # an item costs a block more
-    fair = tl.minimum(tl.cdiv(work, lanes), 2**26).to(tl.int32)
+    fair = tl.minimum(tl.cdiv(work, lanes), 2**24).to(tl.int32)
 
     # Two items of over half a share cannot follow each other in time, so take the least share that
     # leaves no more of them than lanes. Twice the fair one does. Every part is such an item.
-    shares = tl.maximum(fair + fair * tl.arange(0, 16) // 15, _LEAST_SHARE)
-    large = tl.full([16], 0, tl.int32)
+    steps = tl.arange(0, 8)
+    shares = tl.maximum(fair + fair * steps * (steps + 3) // 70, _LEAST_SHARE)
+    large = tl.full([8], 0, tl.int32)
     for first in range(0, count, SCAN):
         tried = _blocks(tiles, first + tl.arange(0, SCAN), count, keys)[None, :]
         pieces = _parts(tried, shares[:, None])
@@ -94,8 +102,8 @@ def _balance(tiles, items, count, lanes, partials, keys, OWN: tl.constexpr, SCAN
         all_merges += tl.sum(tl.where(theirs > 1, 1, 0))
 
     tile = [tl.load(tiles + index * RECORD + n, parts > 0, 0) for n in (0, 1, 2, 3, 4, 5, 6)]
-    for first in range(0, tl.max(parts), 16):
-        part = first + tl.arange(0, 16)[:, None]
+    for first in range(0, tl.max(parts), 32):
+        part = first + tl.arange(0, 32)[:, None]
         _cut(items + (place + part) * RECORD, tile, part, parts, blocks, first_partial, keys)
     merges = items + (count + partials) * RECORD
     merged = (tile[1], tile[2], tile[3], first_partial, parts)

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvgate.kernels.addressing import Csr
-from kvgate.kernels.balance import PACES, RECORD, balance
+from kvgate.kernels.balance import MOST_TILES, PACES, RECORD, balance
 from kvgate.kernels.launches import launch, scratch
 from kvgate.kernels.tiling import Tiling
 
@@ -67,8 +67,9 @@ def schedule(
         *(records, query_start_loc, *ends, page_size, seqs, capacity, ratio, *reach, *takes),
         *(tiling.rows, _TILES, _SEQS),
     )
-    items, merges, partials = records[:-1], records[:0], lanes * splits
-    if lanes:
+    items, merges, partials = records[:-1], records[:0], 0
+    if lanes and capacity <= MOST_TILES:
+        partials = lanes * splits
         items, merges = balance(items, tiling, lanes, partials)
     return Schedule(tiling, items, merges, records[-1], partials, live_rows)
 
