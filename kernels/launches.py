@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
 
 _MOST_RECORDINGS = 1024
@@ -61,8 +62,10 @@ def call(launcher: Callable[..., None], *arguments: Any) -> None:
         return
     memory = torch.empty(found[0], dtype=torch.uint8, device=tensors[0].device)
     addresses.append(memory.data_ptr())
+    driver = triton.runtime.driver.active
+    stream = driver.get_current_stream(driver.get_current_device())
     for compiled, given in found[1]:
-        compiled(*given(tensors, addresses))
+        compiled(*given(tensors, addresses), stream=stream)
 
 
 def _shapes(values: tuple[Any, ...], tensors: list[Tensor]) -> tuple[Any, ...]:

@@ -9,6 +9,8 @@ import msgspec
 import torch
 
 REPLAYS = 25
+# Seconds. A chip at its power limit lowers its clock, which would slow whatever is timed next.
+_REST = 0.25
 
 
 class Limits(msgspec.Struct):
@@ -41,26 +43,31 @@ def measure(function: Callable[[], object]) -> tuple[float, float]:
         end.record()
     torch.cuda.synchronize()
     times = [1000 * start.elapsed_time(end) for start, end in spans]
-    # A chip at its power limit lowers its clock, which would count against whatever is timed next.
-    time.sleep(min(8 * sum(times) / 1e6, 0.25))
+    time.sleep(min(8 * sum(times) / 1e6, _REST))
     deciles = statistics.quantiles(times, n=10)
     return deciles[4], (deciles[8] - deciles[0]) / 2 / deciles[4]
 
 
 def host_microseconds(function: Callable[[], object]) -> float:
-    """The median time that the host spends in a call. One that waits for the device raises."""
-    times = []
-    function()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        for _ in range(REPLAYS):
-            start = time.perf_counter()
-            function()
-            times.append(time.perf_counter() - start)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    torch.cuda.synchronize()
-    return 1e6 * statistics.median(times)
+    """The time that the host spends in a call. One that waits for the device raises.
+
+    It is the least of several rounds' medians: a core that was idle takes twice as long at first.
+    """
+    medians, end = [], time.monotonic() + 0.3
+    while time.monotonic() < end:
+        times = []
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            for _ in range(REPLAYS):
+                start = time.perf_counter()
+                function()
+                times.append(time.perf_counter() - start)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        torch.cuda.synchronize()
+        medians.append(statistics.median(times))
+    time.sleep(_REST)
+    return 1e6 * min(medians)
 
 
 def limits() -> Limits:
