@@ -61,8 +61,7 @@ def compare(base: Side, candidate: Side) -> Result:
     )
     for finding in candidate.findings:
         (result.known if _was_there(finding, base, before) else result.findings).append(finding)
-    worse = [case for case in before.keys() & after.keys() if after[case] - before[case]]
-    worse = [case for case in worse if case in candidate.outcomes and not before[case]]
+    worse = [case for case in candidate.outcomes if after[case] and before.get(case) == set()]
     if worse and not result.findings:  # the candidate's run took them for a failure that is old
         case = min(worse, key=lambda case: (case.effort, case.keys))
         failure = Failure(candidate.outcomes[case].codes[0], "this case did not fail on the base")
@@ -186,13 +185,17 @@ def _growth(base: Side, candidate: Side) -> Section:
 
 
 def _caveats(base: Side, candidate: Side) -> list[str]:
-    common = len(base.outcomes.keys() & candidate.outcomes.keys())
-    if common == len(base.outcomes) == len(candidate.outcomes) > 0:
-        return []
-    return [
-        f"only {common:,} cases have a recorded verdict on both sides; "
-        "other failures were matched by their cause, features and hazards"
-    ]
+    common, caveats = base.outcomes.keys() & candidate.outcomes.keys(), []
+    if both := sum(bool(base.outcomes[x].codes and candidate.outcomes[x].codes) for x in common):
+        caveats.append(
+            f"{both:,} cases fail on both sides: a new fault that only they show is not seen"
+        )
+    if len(common) < max(base.result.cases, candidate.result.cases):
+        caveats.append(
+            f"only {len(common):,} cases have a recorded verdict on both sides; "
+            "other failures were matched by their cause, features and hazards"
+        )
+    return caveats
 
 
 def speeds(base: Benchmark, candidate: Benchmark, threshold: float) -> list[Section]:

@@ -84,7 +84,7 @@ def check(
     budget = Budget() if settings.shrink else Budget(shrinks=0)
     triage = Triage(pool, target, about.simplest, progress.stage, budget)
     known.replay(pool, target, settings.known, triage, result)
-    planned, judged = len(cases), 0
+    planned, judged = set(cases), 0
     for _ in range(_ROUNDS):
         progress.stage("checking", len(cases))
         verdicts = _run(pool, target, _jobs(cases, about.gpu), settings.fail_fast, progress)
@@ -105,13 +105,17 @@ def check(
             break
 
     triage.add(triage.behind_known(), settings.fail_fast)
-    if judged < planned:
+    # With these on record, `compare` sees a new fault that only the failing cases would show.
+    for case, verdict in triage.controls.items():
+        if case not in planned:
+            _note(result, case, verdict)
+    if left := len(planned) - judged:
         why = (
             "the first failure"
             if settings.fail_fast
             else "a crash or a hang that they would repeat"
         )
-        result.caveats.append(f"{planned - judged:,} cases were not run, because of {why}")
+        result.caveats.append(f"{left:,} cases were not run, because of {why}")
     conclude(result, triage, about, settings)
     result.seconds = round(time.monotonic() - start, 1)
     return result

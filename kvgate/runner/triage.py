@@ -68,6 +68,7 @@ class Triage:
         self._groups: list[_Group] = []
         self._budget, self._shrinks_left, self._seconds = budget, budget.shrinks, 0.0
         self.ungrouped = 0
+        self.controls: dict[Case, Verdict] = {}  # failing cases, without a feature that they need
 
     @property
     def findings(self) -> list[Finding]:
@@ -249,7 +250,9 @@ class Triage:
 
     def _hidden_behind(self, group: _Group) -> list[Failing]:
         """Rerun a finding's cases without a feature that it needs. What still fails is new."""
-        members, group.members = sorted(group.members, key=lambda case: case.effort)[:_RECHECKS], []
+        members, group.members = sorted(group.members, key=lambda case: case.effort), []
+        cheapest = {case.layer: case for case in reversed(members)}  # each layer comes first
+        members = sorted(members, key=lambda case: cheapest[case.layer] != case)[:_RECHECKS]
         needed = [name for name in _FEATURES if all(name in need for need in group.needs)]
         if not needed or SYMPTOMS[group.finding.failure.code] in ("hung", "crashed"):
             return []
@@ -259,8 +262,9 @@ class Triage:
             for trait in traits.traits(case, self._simplest)
             if trait.name == needed[0]
         ]
-        verdicts = zip(cases, self._run(cases), strict=True)
-        return [(case, failure) for case, verdict in verdicts for failure in verdict.failures]
+        verdicts = dict(zip(cases, self._run(cases), strict=True))
+        self.controls |= {case: x for case, x in verdicts.items() if x.status != "refused"}
+        return [(case, failure) for case, verdict in verdicts.items() for failure in verdict.failures]
 
 
 def _witnesses(cases: list[Case]) -> list[Case]:

@@ -32,16 +32,19 @@ def side(pool):
 
 
 def test_two_sources_of_one_target(tmp_path):
+    """On this seed the old fault fails every drawn case that shows the new one."""
     old = "in_visibility.WindowInclusive"
     for folder, bases in {"old": old, "new": f"{old}, in_numerics.SinksDropped"}.items():
         (tmp_path / folder).mkdir()
         (tmp_path / folder / "mine.py").write_text(KERNEL.format(bases))
     sources = "--base-source", "old", "--candidate-source", "new"
-    run = kvgate("compare", *["mine:Mine"] * 2, *sources, "--property=needles", "-n1", cwd=tmp_path)
+    options = "--property=needles", "--seed=3", "-n1"
+    run = kvgate("compare", *["mine:Mine"] * 2, *sources, *options, cwd=tmp_path)
     assert run.returncode == 1, run.stderr
     result = result_in(tmp_path)
     assert [x["diagnosis"]["cause"] for x in result["findings"]] == ["sinks-ignored"]
     assert [x["diagnosis"]["cause"] for x in result["known"]] == ["window-off-by-one"]
+    assert "cases fail on both sides" in run.stdout
 
     # The other way round, from the folders alone, something is fixed and nothing is new.
     run = kvgate("compare", ".kvgate", ".kvgate/base", "--out", "back", cwd=tmp_path)
