@@ -60,7 +60,10 @@ def worst_element(case: Case, ratio: Tensor) -> tuple[Row, tuple[int, int, int]]
 def judge_output(case: Case, output: Tensor, expected: Expected, r: Roundoff) -> Judgement:
     limit = hard_limit(case, expected)
     # If all zeros would pass, only rows that must be zero have been checked.
-    result = Judgement(conclusive=bool(((expected.output.abs() > limit) | (limit == 0)).any()))
+    counted = (expected.output == 0).all() & (case.inputs in CENSUS_INPUTS)  # the keys cancel
+    result = Judgement(
+        conclusive=bool(((expected.output.abs() > limit) | (limit == 0)).any() | counted)
+    )
     ratio = excess(output, expected.output, limit)
     result.margins["census" if case.inputs in CENSUS_INPUTS else "worst case"] = float(ratio.max())
     unwritten = (output == OUTPUT_POISON).any()

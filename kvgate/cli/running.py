@@ -17,6 +17,7 @@ from kvgate.reports import files, terminal
 from kvgate.reports.illustrate import illustrate
 from kvgate.runner import known
 from kvgate.runner.check import Settings
+from kvgate.runner.known import Entry
 from kvgate.runner.pool import Pool
 from kvgate.runner.protocol import Target
 from kvgate.runner.result import Result
@@ -112,18 +113,19 @@ class Options:
         result.caveats += pool.hosts.notes() if pool.hosts else []
         if self.known and self.add_known and result.findings:
             new = [
-                known.Entry(each.case, each.failure.code, each.diagnosis.cause or "")
+                Entry(each.case, each.failure.code, each.diagnosis.cause or "")
                 for each in result.findings
             ]
             write_atomically(self.known, known.dumps([*self._entries(), *new]).encode())
             result.caveats.append(f"these failures were added to {self.known}")
         return result
 
-    def _entries(self) -> Any:
-        if self.add_known and not self.known:
+    def _entries(self) -> tuple[Entry, ...]:
+        if self.known is None and self.add_known:
             raise CannotRun("--add-known needs --known FILE")
-        absent = not self.known or (self.add_known and not self.known.exists())
-        return () if absent or not self.known else known.load(self.known)
+        if self.known is None or (self.add_known and not self.known.exists()):
+            return ()
+        return known.load(self.known)
 
 
 def report(run: Callable[[], Result], target: str, out: Path) -> NoReturn:

@@ -47,7 +47,9 @@ class Search:
         self._compiled: dict[int, list[Case]] = {}  # the layers that each worker has run
         self._jobs = Counter[int]()
         self._choosing, self._next_job = threading.Lock(), campaign.state.jobs
+        self._edges: list[list[Case]] | None = None  # drawn once the corpus has been replayed
         self._saved = self._fruitless = self._avoided = 0.0
+        self._over = False
 
     def run(self, seconds: float, found: Callable[[Result], None]) -> Result:
         """`found` is told whenever there are new findings, so that a kill cannot lose them."""
@@ -56,11 +58,9 @@ class Search:
         self._pool.stop_at(self._end + GRACE)
         self._progress.stage("loading the target")
         self._result, self._about = result, about = check.begin(self._pool, self._target)
-        result.profile, result.seed, result.skipped = (
-            "fuzz",
-            self._settings.seed,
-            dict(about.skipped),
-        )
+        result.profile, result.seed = "fuzz", self._settings.seed
+        result.skipped = dict(about.skipped)
+        self._properties = [name for name in self._settings.properties if name not in about.skipped]
         budget = Budget(50, max(90, seconds / 2), self._end + GRACE - 5)
         self._triage = Triage(
             self._pool, self._target, about.simplest, self._progress.stage, budget
@@ -74,7 +74,8 @@ class Search:
             self._pause.set()
             result.error = "interrupted; run it again to go on"
         with self._lock:
-            self._end = 0
+            self._over = True
+            self._pause.set()
             self._save()
         self._pool.stop_at(math.inf)
         self._conclude()
@@ -85,7 +86,6 @@ class Search:
         known.replay(pool, self._target, settings.known, self._triage, self._result)
         corpus = check.sharded(self._campaign.replays, settings.shard)
         self._left += [(-1, [case]) for case in corpus]
-        self._edges: list[list[Case]] | None = None
         while self._fruitless < _MOST_FRUITLESS:
             late = time.monotonic() > self._end
             self._progress.stage("fuzzing")
@@ -104,14 +104,14 @@ class Search:
     def _named_edges(self) -> list[list[Case]]:
         """One job for each layer."""
         jobs: dict[object, list[Case]] = {}
-        names = [name for name in self._settings.properties if name not in self._about.skipped]
-        requests = [protocol.Draw(self._target, n, "edges", self._settings.seed) for n in names]
+        seed = self._settings.seed
+        requests = [protocol.Draw(self._target, name, "edges", seed) for name in self._properties]
         for drawn in self._pool.map(lambda worker, x: worker.ask(x, protocol.Drawn), requests):
             for case in drawn.cases:
                 jobs.setdefault(case.layer, []).append(case)
         cases = list(jobs.values())
         which, count = self._settings.shard or (1, 1)
-        random.Random(self._settings.seed).shuffle(cases)
+        random.Random(seed).shuffle(cases)
         return cases[which - 1 :: count]
 
     def _work(self, worker: Worker, _: int) -> None:
@@ -156,8 +156,7 @@ class Search:
             self._fruitless += _MOST_FRUITLESS / 4
             return []
         own += [layer] * (layer not in own)
-        properties = [n for n in self._settings.properties if n not in self._about.skipped]
-        request = protocol.DrawSteps(self._target, layer, properties, count * 6 // 5, seed)
+        request = protocol.DrawSteps(self._target, layer, self._properties, count * 6 // 5, seed)
         drawn = worker.ask(request, protocol.Drawn).cases
         self._fruitless += count * (not drawn)
         with self._lock:
@@ -186,7 +185,7 @@ class Search:
         self._campaign.starting(worker.index, case)
         verdict, _ = worker.run(self._target, case)
         with self._lock:
-            if self._end:  # otherwise the run was interrupted, and this crash is of its making
+            if not self._over:  # otherwise the run was interrupted, and this crash is of its making
                 self._record(case, verdict)
                 self._campaign.finished(worker.index)
 

@@ -264,7 +264,9 @@ class Triage:
         ]
         verdicts = dict(zip(cases, self._run(cases), strict=True))
         self.controls |= {case: x for case, x in verdicts.items() if x.status != "refused"}
-        return [(case, failure) for case, verdict in verdicts.items() for failure in verdict.failures]
+        return [
+            (case, failure) for case, verdict in verdicts.items() for failure in verdict.failures
+        ]
 
 
 def _witnesses(cases: list[Case]) -> list[Case]:

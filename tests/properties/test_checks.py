@@ -162,3 +162,8 @@ def test_batches_are_built_in_every_layout(layout, hazard):
     backend.capabilities = kvgate.Capabilities(**EVERYTHING, layout=layout)
     case = Case(kv_dtype="float8_e5m2", kv_heads=2, seqs=((3, 40),), hazards=(*SHUFFLED, hazard))
     assert verdict(backend, case).status == "passed"
+
+
+def test_a_census_whose_keys_cancel_is_a_pass():
+    """A NaN shrinks to such cases, and the mended kernel must be able to replay them."""
+    assert verdict(Model(), Case(head_size=16, window=2, seqs=((1, 130),))).status == "passed"
