@@ -116,3 +116,13 @@ def test_no_worker_outlives_its_run(how, tmp_path):
     assert run.wait() == (2 if how == signal.SIGTERM else -how)
     assert eventually(lambda: not any(map(alive, json.loads(pids.read_text()))))
     assert result_in(tmp_path)["passed"] is False
+
+
+def test_neither_an_ascii_terminal_nor_a_broken_note_costs_the_verdict(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    entry = {"case": {"seqs": [[1, 9]], "window": 2}, "code": "wrong-output", "note": "Zoë \ud83d"}
+    (tmp_path / "known.json").write_text(json.dumps({"version": 1, "failures": [entry]}))
+    options = "--known=known.json", "--property=needles", "-x", "-n1", *CPU
+    run = kvgate("check", "tests.runner.targets:FourBugs", *options, cwd=tmp_path)
+    assert (run.returncode, "Traceback" in run.stderr) == (1, False), run.stderr
+    assert "Zo\\xeb ?" in run.stdout

@@ -1,5 +1,8 @@
 """The command line. Exit 0: passed. Exit 1: the kernel failed. Exit 2: the gate could not run."""
 
+import io
+import sys
+
 import click
 
 from kvgate import __version__
@@ -26,5 +29,7 @@ def main(context: click.Context) -> None:
     A TARGET is a name that `kvgate backends` lists, FILE.py:NAME or MODULE:NAME,
     naming a Backend class, an instance, or a function decorated with @kvgate.gate.
     """
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a locale without "±" must not cost the verdict
+        sys.stdout.reconfigure(errors="backslashreplace")
     with options.exit_two_on_error():
         context.default_map = settings.defaults(main.commands)

@@ -52,7 +52,8 @@ def _parse(content: Any) -> tuple[Entry, ...]:
             if code not in SYMPTOMS:
                 raise ValueError(unknown("code", entry.code, SYMPTOMS))
             whole = {"version": casefile.VERSION} | entry.case
-            entries.append(Entry(casefile.parse(whole), code, entry.note))
+            note = entry.note.encode(errors="replace").decode()  # JSON may hold half an emoji
+            entries.append(Entry(casefile.parse(whole), code, note))
         except (ValueError, msgspec.ValidationError) as error:
             raise ValueError(f"failures[{index}]: {error}") from None
     return tuple(entries)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from kvgate.core.vocabulary import PROPERTIES
 from kvgate.runner.check import Settings, check
 from kvgate.runner.protocol import Target
 from tests.faults.registry import every_fault
@@ -28,13 +29,29 @@ NAMED = [
     "PlanKeptFromWarmUp",
     pytest.param("TritonClearsTheNextHeadsOutput", marks=needs_triton),
 ]
+# These show late. Asking only the property that finds them runs fewer of the same cases.
+FOUND_BY = {
+    **dict.fromkeys(
+        ["TritonWindowFromTheTilesFirstRow", "TritonDiagonalTileUnmasked"], "visibility"
+    ),
+    **dict.fromkeys(
+        ["ReducerSkipsLateSplits", "LargeWindowLosesAKey", "ChunkSlides"], "visibility"
+    ),
+    **dict.fromkeys(["LengthsInSixteenBits", "AtMost256Sequences"], "visibility"),
+    **dict.fromkeys(["RangeIncludesItsEnd", "TreeTakenAsAChain"], "visibility"),
+    **dict.fromkeys(["SixteenBitAccumulator", "OutputTruncated"], "accuracy"),
+    "TritonFiniteMinusInfinity": "extremes",
+    "TritonPageIdNotWidened": "addressing",
+}
 
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_planted_fault_is_caught(name, pool):
     if name.startswith("Triton") and not HAS_TRITON:
         pytest.skip("Triton is not installed")
-    result = check(pool, Target(FAULTS[name].target), Settings(fail_fast=True, shrink=False))
+    properties = [FOUND_BY[name]] if name in FOUND_BY else PROPERTIES
+    settings = Settings(properties=properties, fail_fast=True, shrink=False)
+    result = check(pool, Target(FAULTS[name].target), settings)
     assert result.findings, "a false pass"
     # A fault that no longer fits the code it was planted in would raise, and prove nothing.
     assert result.findings[0].failure.code != "raised" or "raised" in FAULTS[name].causes
