@@ -45,6 +45,7 @@ def split_keys(c: Capabilities) -> Iterator[Wish]:
     grouped: Wish = {"kv_heads": 2, "gqa_ratio": 3}
     yield _wish("visibility", "keyed_census", [(1, 1100), (3, 600), (1, 9), (1, 0)], **grouped)
     yield _wish("accuracy", "peaked", [(1, 30), (50, 1100)], gqa_ratio=3)
+    yield _wish("accuracy", "peaked", [(16, 1100)], gqa_ratio=4)  # many rows, in many parts
     yield _wish("extremes", "high_scores", [(1, 3000)])
     yield _wish("needles", "needles", [(2, 1500)], window=700, **grouped)
 
@@ -88,6 +89,8 @@ def long_contexts(c: Capabilities) -> Iterator[Wish]:
 def large_batches(c: Capabilities) -> Iterator[Wish]:
     yield _census([(1, 1 + seq % 19) for seq in range(520)])
     yield _census([(1 + seq % 3, 3 + seq % 7) for seq in range(140)], "tight_table")
+    for table in ({}, {"extra": "csr_table"}):  # exactly a block of sequences, one of them idle
+        yield _census([(0, 3), *[(1, 1 + seq % 5) for seq in range(127)]], **table)
     yield _census([(530, 530)])
     yield _census([(1, 200), (140, 300), (1, 9), (70, 70)], gqa_ratio=3)
     yield _census([(66, 2100)])
@@ -101,6 +104,7 @@ def windows(c: Capabilities) -> Iterator[Wish]:
     for causal in (True, False):  # wide enough to hold whole tiles of keys and of queries
         yield _census([(150, 450), (3, 600)], window=257, causal=causal)
         yield _census([(20, 290), (1, 300)], window=100, causal=causal, gqa_ratio=2)
+    yield _census([(12, 68)], window=33, gqa_ratio=24)  # a tile starts inside a token's heads
     for hazard in ("nan_expired", "stale_ids", "null_page"):
         yield _wish(
             "poison", "census", [(1, 18), (1, 300), (140, 240)], hazard, "nan_output", window=2
