@@ -104,8 +104,8 @@ def _intruder(scales: _Scales) -> tuple[str, str] | None:
     return "foreign-slot", f"read {place}, {where}"
 
 
-def _misweighed(scales: _Scales) -> tuple[str, str] | None:
-    """A key that the row must read once, and did not."""
+def _misweighed(scales: _Scales) -> tuple[str | None, str] | None:
+    """A key that the row must read once, and did not. Or, with no cause, weight that is lost."""
     size, slots, weights = scales.case.value_channels, scales.slots[scales.row.seq], scales.weights
     keys = scales.visible[weights[scales.visible] > _FAINT * weights.max(initial=0)]
     while len(keys) > _EXHAUSTIVE_RUNS * size > _EXHAUSTIVE_RUNS:
@@ -141,6 +141,11 @@ def _misweighed(scales: _Scales) -> tuple[str, str] | None:
     twice, once = (np.abs(ratio / ratio.min() - times) < 0.05 * times for times in (2, 1))
     if twice.any() and (twice | once).all():
         return "doubled-key", f"twice read {naming(keys[twice])}"
+    if once.all() and 0 < ratio.max() < 0.95:
+        return None, (
+            f"gave each key {ratio.mean():.0%} of its weight: "
+            "the softmax counts something whose value is not read, or the values are scaled"
+        )
     return None
 
 
@@ -152,5 +157,6 @@ def name_token(subject: Subject, case: Case, row: Row) -> Diagnosis:
     # A latent cache's values are keys too, and only the census has a query that ignores them.
     scales = _Scales(subject, case.but(inputs="census") if case.latent else case, row)
     found = [finding for finding in (_misweighed(scales), _intruder(scales)) if finding]
+    found = [finding for finding in found if finding[0]] or found
     lines = tuple(f"{name_row(case, row)} {words}" for _, words in found)
     return Diagnosis("wrong-slot" if len(found) == 2 else found[0][0] if found else None, lines)

@@ -6,7 +6,10 @@ import torch
 import kvgate
 from kvgate import Case
 from kvgate.adapters.oracle import Reference
+from kvgate.core.verdict import Row
 from kvgate.core.vocabulary import LAYOUTS
+from kvgate.properties.diagnosis.tokens import name_token
+from kvgate.properties.subject import Subject
 from tests.faults import in_memory, in_numerics, in_visibility, in_writes
 from tests.faults.model import EVERYTHING, Model
 from tests.helpers import codes, verdict
@@ -167,3 +170,16 @@ def test_batches_are_built_in_every_layout(layout, hazard):
 def test_a_census_whose_keys_cancel_is_a_pass():
     """A NaN shrinks to such cases, and the mended kernel must be able to replay them."""
     assert verdict(Model(), Case(head_size=16, window=2, seqs=((1, 130),))).status == "passed"
+
+
+def test_weight_that_goes_to_no_value_is_reported():
+    class CountsAnAbsentKey(Model):
+        def divide(self, acc, total):
+            return acc / (total + 1)
+
+    def lines(kernel):
+        subject = Subject(kernel, kernel.capabilities)
+        return name_token(subject, Case(seqs=((1, 3),)), Row(0, 0, 0)).lines
+
+    assert lines(Model()) == ()
+    assert "gave each key 75% of its weight" in lines(CountsAnAbsentKey())[0]
