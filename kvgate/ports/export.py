@@ -23,6 +23,8 @@ from kvgate.properties import inputs
 from kvgate.properties.evaluate import confirmations
 from kvgate.properties.fixture import Fixture
 from kvgate.properties.suite import PROFILES, suite
+from kvgate.runner.describe import to_cover
+from kvgate.runner.result import coverage_of, uncovered
 from kvgate.runner.traits import PLAIN
 
 _EDGE_WORTH = 16  # drawn cases, when there is not room for all
@@ -63,6 +65,11 @@ def export(
     left_out = [_UNFILEABLE]
     if len(kept) < len(groups):
         left_out.append(f"{len(groups) - len(kept):,} cases did not fit the pack's {mebibytes} MiB")
+    covered: dict[str, set[str]] = {}
+    for case, *_ in kept:
+        for dimension, values in coverage_of(case).items():
+            covered.setdefault(dimension, set()).update(values)
+    left_out += uncovered(to_cover(c), covered)
 
     entries = []
     for case in dict.fromkeys(case for group in kept for case in group):

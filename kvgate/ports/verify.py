@@ -110,6 +110,7 @@ def _findings(subject: Subject, pack: manifest.Pack, failing: list[Failing]) -> 
     failing.sort(
         key=lambda each: (
             each[1].statistical,
+            each[0].inputs in EXTREME_INPUTS,  # they hide the token
             each[0].effort // _CHEAP,
             len(_traits(each[0])),
             each[0].keys,

@@ -17,7 +17,7 @@ from kvgate.runner import known, protocol
 from kvgate.runner.known import Entry
 from kvgate.runner.pool import Pool
 from kvgate.runner.process import Worker
-from kvgate.runner.result import Outcome, Result, Tally
+from kvgate.runner.result import Outcome, Result, Tally, uncovered
 from kvgate.runner.triage import Budget, Triage
 
 # Losing servers is slow, so after this much of it (a hang counts fourfold) the cause is found
@@ -214,8 +214,4 @@ def conclude(
         return
     result.passed = True
     if set(settings.properties) == set(PROPERTIES) and not settings.shard:
-        for dimension, values in about.declared.items():
-            if missed := [v for v in values if v not in result.coverage.get(dimension, {})]:
-                result.caveats.append(
-                    f"declared but never checked: {dimension} {', '.join(missed[:12])}"
-                )
+        result.caveats += uncovered(about.declared, result.coverage)

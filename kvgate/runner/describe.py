@@ -6,7 +6,7 @@ import torch
 
 from kvgate.core import vocabulary
 from kvgate.core.backend import mismatch, why_not
-from kvgate.core.capabilities import Sizes, allows
+from kvgate.core.capabilities import Capabilities, Sizes, allows
 from kvgate.core.case import Case
 from kvgate.core.errors import CannotRun
 from kvgate.core.selection import reasons_against
@@ -34,9 +34,8 @@ def describe(subject: Subject, model: tuple[Case, ...]) -> protocol.Description:
     refused = [reason for layer in model if (reason := models.reason_against(layer, c))]
     if model and len(refused) == len(model):
         raise CannotRun(f"the target supports no layer of the model: {refused[0]}")
-    named = _named(subject)
+    named = _named(c)
     room = torch.cuda.mem_get_info()[1] * torch.cuda.device_count() if gpu else 0
-    listed = {name: getattr(c, f"{name}s") for name in _TELLING_SIZES}
     modules = [sys.modules[name] for name in ("kvgate", "torch", "triton") if sys.modules.get(name)]
     return protocol.Description(
         device=torch.cuda.get_device_name() if gpu else "cpu",
@@ -45,12 +44,7 @@ def describe(subject: Subject, model: tuple[Case, ...]) -> protocol.Description:
         versions={module.__name__: str(module.__version__) for module in modules},
         assumes=in_order(vocabulary.ASSUMPTIONS, c.assumes),
         skipped={name: reason for name, reason in reasons.items() if reason},
-        declared={
-            **named,
-            **{name: [*map(str, x)] for name, x in listed.items() if isinstance(x, tuple)},
-            "features": in_order(vocabulary.CASE_FEATURES, c.features),
-            "layout": in_order(vocabulary.LAYOUTS, {*c.other_layouts} - {c.layout}),
-        },
+        declared=to_cover(c),
         simplest={
             **{name: list(values) for name, values in named.items()},
             "page_size": list(sizes.page_sizes(c)),
@@ -62,9 +56,20 @@ def describe(subject: Subject, model: tuple[Case, ...]) -> protocol.Description:
     )
 
 
+def to_cover(c: Capabilities) -> dict[str, list[str]]:
+    """By field of a case, the values that are declared one by one."""
+    listed = {name: getattr(c, f"{name}s") for name in _TELLING_SIZES}
+    return {
+        **_named(c),
+        **{name: [*map(str, x)] for name, x in listed.items() if isinstance(x, tuple)},
+        "features": in_order(vocabulary.CASE_FEATURES, c.features),
+        "layout": in_order(vocabulary.LAYOUTS, {*c.other_layouts} - {c.layout}),
+    }
+
+
 def _declares(subject: Subject) -> dict[str, str]:
     c = subject.capabilities
-    declares = {name: " ".join(values) for name, values in _named(subject).items()}
+    declares = {name: " ".join(values) for name, values in _named(c).items()}
     declares |= {name: _sizes(getattr(c, f"{name}s"), x) for name, x in _TELLING_SIZES.items()}
     declares["max_query_len"] = str(c.max_query_len or "any")
     declares["layout"] = " ".join(in_order(vocabulary.LAYOUTS, {c.layout, *c.other_layouts}))
@@ -83,8 +88,7 @@ def survey(subject: Subject, case: Case | None) -> protocol.Surveyed:
     )
 
 
-def _named(subject: Subject) -> dict[str, list[str]]:
-    c = subject.capabilities
+def _named(c: Capabilities) -> dict[str, list[str]]:
     return {
         "attn_type": in_order(vocabulary.ATTN_TYPES, c.attn_types),
         "dtype": in_order(vocabulary.DTYPES, c.dtypes),

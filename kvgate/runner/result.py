@@ -1,6 +1,7 @@
 """What a run found and what it covered. This is the format of result.json."""
 
 from collections import Counter
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -110,12 +111,8 @@ class Result(msgspec.Struct, kw_only=True):
         tally = self.properties.setdefault(case.property, Tally())
         tally.passed += verdict.status == "passed"
         tally.failed += verdict.status == "failed"
-        covered = {name: [str(getattr(case, name))] for name in _DIMENSIONS}
-        if not case.paged:
-            covered["page_size"] = covered["kv_dtype"] = []
-        covered |= {"layout": [case.layout]} if case.layout else {}
+        covered = coverage_of(case)
         covered |= {"kernels": list(verdict.kernels)} if verdict.kernels else {}
-        covered |= {"features": sorted(case.features), "hazards": list(case.hazards)}
         for dimension, values in covered.items():
             counts = self.coverage.setdefault(dimension, {})
             counts.update({value: counts.get(value, 0) + 1 for value in values})
@@ -123,6 +120,22 @@ class Result(msgspec.Struct, kw_only=True):
             self.margins = dict(Counter(self.margins) | Counter(verdict.margins))
         if verdict.error:
             self.errors.setdefault(storage(case), Errors()).add(verdict.error)
+
+
+def coverage_of(case: Case) -> dict[str, list[str]]:
+    covered = {name: [str(getattr(case, name))] for name in _DIMENSIONS}
+    if not case.paged:
+        covered["page_size"] = covered["kv_dtype"] = []
+    covered |= {"layout": [case.layout]} if case.layout else {}
+    return covered | {"features": sorted(case.features), "hazards": list(case.hazards)}
+
+
+def uncovered(declared: dict[str, list[str]], covered: Mapping[str, Container[str]]) -> list[str]:
+    return [
+        f"declared but never checked: {dimension} {', '.join(missed[:12])}"
+        for dimension, values in declared.items()
+        if (missed := [value for value in values if value not in covered.get(dimension, ())])
+    ]
 
 
 def load(path: Path) -> Result:

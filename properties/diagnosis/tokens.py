@@ -58,7 +58,7 @@ class _Scales:
             fixture.store(part, self.every, values)
             rows = self.step.writes.rows
             fixture.new[part][rows] = values[
-                np.searchsorted(self.every, fixture.slot_mapping[rows])
+                np.searchsorted(self.every, fixture.slot_mapping[rows].numpy())
             ]
         else:
             fixture.new[part] = values

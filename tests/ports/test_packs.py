@@ -53,6 +53,12 @@ def test_a_port_that_writes_is_judged_on_its_caches(tmp_path):
     assert "unwritten-slot" in {each.diagnosis.cause for each in verify(tmp_path).findings}
 
 
+def test_what_did_not_fit_the_pack_is_named(tmp_path):
+    declared = declaration.from_assignments(["page_sizes=16,65536", "head_sizes=16"])
+    export(declared, lambda case: None, False, tmp_path, "quick", 0, 1)
+    assert "declared but never checked: page_size 65536" in verify(tmp_path).caveats
+
+
 def test_a_pack_of_version_1_verifies():
     assert verify(ROOT / "tests/samples/pack-v1").passed
 
