@@ -41,15 +41,21 @@ def main(
                 cause = result.findings[0].diagnosis.cause if result.findings else "MISSED"
                 runs[name].append((bool(result.findings), cause in fault.causes))
                 verdict = "" if cause in fault.causes else f"  (wanted {fault.causes[0]})"
-                took = f"after {result.cases} cases, {result.seconds} s"
+                by = ", ".join(x for x, tally in result.properties.items() if tally.failed)
+                took = f"by {by or 'nothing'} after {result.cases} cases, {result.seconds} s"
                 click.echo(f"seed {seed} {name}: {cause} {took}{verdict}", err=True)
 
-    by_peers = _peer_methods({name: f.target for name, f in faults.items()}) if peers else {}
+    # The peers' grid has none of the opt-in features, so those faults get a row of their own.
+    common = {name: fault for name, fault in faults.items() if not fault.opt_in}
+    by_peers = _peer_methods({name: f.target for name, f in common.items()}) if peers else {}
+    kinds = sorted({fault.kind for fault in common.values()})
+    rows = {kind: [name for name, f in common.items() if f.kind == kind] for kind in kinds}
+    rows |= {"all of these": [*common], "opt-in features": [*faults.keys() - common.keys()]}
     table = Table("kind", "faults", "kvgate", "named", "vLLM's test", "2x rule", box=None)
-    for kind in [*sorted({fault.kind for fault in faults.values()}), "all"]:
-        some = [name for name, fault in faults.items() if kind in (fault.kind, "all")]
+    for kind, some in rows.items():
         scores = [sum(all(run[i] for run in runs[name]) for name in some) for i in (0, 1)]
-        scores += [sum(by_peers[name][i] for name in some) for i in (0, 1) if peers]
+        if some and some[0] in by_peers:
+            scores += [sum(by_peers[name][i] for name in some) for i in (0, 1)]
         table.add_row(kind, *map(str, (len(some), *scores)))
     console().print(table, f"A fault counts for kvgate only if it holds on each of {seeds} seeds.")
     sys.exit(not all(caught for each in runs.values() for caught, _ in each))

@@ -9,6 +9,10 @@ class Fault(NamedTuple):
     kind: str
     causes: tuple[str, ...]
 
+    @property
+    def opt_in(self):
+        return self.target.startswith("tests.faults.in_extras:")
+
 
 FAULTS: dict[str, Fault] = {}
 
