@@ -1,0 +1,100 @@
+"""What was released at 74afd55 keeps working. That release wrote the files in `written/`."""
+
+import json
+import shutil
+
+import pytest
+
+from kvgate.core import casefile, vocabulary
+from tests import HAS_TRITON
+from tests.helpers import ROOT, kvgate, python, result_in
+from tests.release import surface, tensors
+
+WRITTEN = ROOT / "tests/release/written"
+SURFACE = json.loads((WRITTEN / "surface.json").read_text())
+FAULT = "tests.faults.in_visibility:WindowInclusive"
+QUICKLY = "--property=needles", "--device=cpu", "-n1"
+
+
+@pytest.mark.parametrize("name", SURFACE["callables"])
+def test_every_call_still_binds_as_it_did(name):
+    if name.startswith("kvgate.kernels") and not HAS_TRITON:
+        pytest.skip("Triton is not installed")
+    then, now = SURFACE["callables"][name], surface.parameters(name)
+    positional = [each for each in then if each[1].startswith("POSITIONAL")]
+    assert now[: len(positional)] == positional
+    assert [each for each in then if each not in now] == []
+    assert [x for x in now if x not in then and x[2] == "required" and "VAR" not in x[1]] == []
+
+
+def test_every_command_and_option_is_there_with_its_default():
+    now = surface.commands()
+    for command, options in SURFACE["commands"].items():
+        assert options.items() <= now[command].items()
+    assert {*SURFACE["pytest"]} <= {*surface.pytest_options()}
+
+
+def test_stored_names_remain_and_a_packs_indices_keep_their_meaning():
+    for name, then in SURFACE["names"].items():
+        assert {*then} <= {*getattr(vocabulary, name)}
+    for name in ("ATTN_TYPES", "LAYOUTS"):
+        then = SURFACE["names"][name]
+        assert [*getattr(vocabulary, name)][: len(then)] == then
+
+
+def test_a_program_still_runs_and_its_gates_pass(tmp_path):
+    shutil.copy(ROOT / "tests/release/program.py", tmp_path)
+    run = python("program.py", *(["--kernels"] if HAS_TRITON else []), cwd=tmp_path)
+    assert run.returncode == 0, run.stderr
+    options = "-p", "kvgate.plugin", "--kvgate-device=cpu", "-k", "needles or page_size"
+    run = python("-m", "pytest", "program.py", *options, cwd=tmp_path)
+    assert "4 passed" in run.stdout, run.stdout
+
+
+@pytest.mark.parametrize(
+    ("script", "target", "words"),
+    [
+        ("literal.py", FAULT, "AssertionError: kernel:"),
+        ("replaying.py", "tests.faults.in_memory:PageIdsInSixteenBits", "cause: high_pages"),
+    ],
+)
+def test_a_saved_script_fails_until_its_kernel_is_fixed(script, target, words, tmp_path):
+    if not HAS_TRITON:
+        pytest.skip("the script enables Triton's interpreter")
+    text = (WRITTEN / f"{script}.txt").read_text("utf-8")
+    (tmp_path / script).write_text(text, "utf-8")
+    run = python(script, cwd=tmp_path)
+    assert (run.returncode, words in run.stdout + run.stderr) == (1, True), run.stderr
+    (tmp_path / script).write_text(text.replace(target, "reference"), "utf-8")
+    assert python(script, cwd=tmp_path).returncode == 0
+
+
+def test_a_known_failures_file_still_excuses_its_failure(tmp_path):
+    run = kvgate("check", FAULT, "--known", WRITTEN / "known.json", *QUICKLY, cwd=tmp_path)
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert len(result_in(tmp_path)["known"]) == 1
+
+
+def test_a_campaign_goes_on_from_its_state_and_its_corpus(tmp_path):
+    shutil.copytree(WRITTEN / "campaign", tmp_path / ".kvgate")
+    before = json.loads((tmp_path / ".kvgate/campaign.json").read_text())
+    (saved,) = tmp_path.glob(".kvgate/corpus/*.json")
+    assert kvgate("fuzz", FAULT, "-x", *QUICKLY, cwd=tmp_path).returncode == 1
+    result = result_in(tmp_path)
+    assert f"went on from {before['cases']} cases of earlier runs" in result["caveats"]
+    assert casefile.from_fields(result["findings"][0]["original"]) == casefile.load(saved)
+    assert casefile.filename(casefile.load(saved)) == saved.name
+
+
+def test_a_result_can_be_the_base_of_a_comparison(tmp_path):
+    run = kvgate("compare", WRITTEN / "base", FAULT, *QUICKLY, cwd=tmp_path)
+    assert run.returncode == 0, run.stdout + run.stderr
+    worse = "tests.runner.targets:TwoBugs"
+    assert kvgate("compare", WRITTEN / "base", worse, *QUICKLY, cwd=tmp_path).returncode == 1
+
+
+def test_saved_cases_rebuild_the_same_tensors():
+    saved = [json.loads(line) for line in (WRITTEN / "digests.jsonl").read_text().splitlines()]
+    assert len(saved) > 200
+    changed = [x for digest, x in saved if tensors.digest(casefile.from_fields(x)) != digest]
+    assert changed == []
