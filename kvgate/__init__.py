@@ -8,4 +8,4 @@ from kvgate.core.gate import gate
 from kvgate.core.selection import select
 
 __all__ = ["Backend", "Batch", "Capabilities", "Case", "Precision", "gate", "select"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"

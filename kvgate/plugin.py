@@ -16,12 +16,12 @@ from kvgate.core.gate import gated
 from kvgate.core.vocabulary import PROPERTIES
 
 if TYPE_CHECKING:
+    from kvgate.cli.running import Options
     from kvgate.runner.pool import Pool
     from kvgate.runner.result import Result
 
 _POOL: pytest.StashKey[Pool] = pytest.StashKey()
-_DEFAULTS = {"device": "auto", "profile": "quick", "seed": 0, "timeout": 20.0, "out": ".kvgate"}
-_DEFAULTS |= dict.fromkeys(("source", "known")) | {"strict": False}
+_OPTIONS = "device profile seed source strict timeout known out workers model"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -34,6 +34,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--kvgate-timeout", type=float, help="seconds for a case (default: 20)")
     add("--kvgate-known", help="a known-failures file: only other failures fail")
     add("--kvgate-out", help="where failing cases are saved (default: .kvgate)")
+    add("--kvgate-workers", type=int, help="default: one for each core, or 1 under xdist")
+    add("--kvgate-model", help="check only this model's shapes: a config.json, or its name")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -51,12 +53,12 @@ def pytest_pycollect_makeitem(
     )
     # A class may set its capabilities when it is made, which happens in the worker.
     known = None if isinstance(target, str | type) else target
+    applicable = [each for each in PROPERTIES if known is None or why_not(known, each) is None]
     return [
         GateItem.from_parent(
             collector, name=f"{name}[{each}]", spec=spec, property=each, function=obj
         )
-        for each in PROPERTIES
-        if known is None or why_not(known, each) is None
+        for each in applicable or ["visibility"]  # which then fails, and says why
     ]
 
 
@@ -85,56 +87,57 @@ class GateItem(pytest.Item):
             self.keywords[mark.name] = mark
 
     def runtest(self) -> None:
-        from kvgate.reports import files, findings
+        from kvgate.reports import findings
+        from kvgate.runner.run import INTERRUPTED
 
-        result = self._check()
-        self.user_properties += [
-            ("kvgate", f"{self.spec}: {note}") for note in findings.limits(result)
-        ]
+        with chdir(self.directory):
+            result = self._check(self._options())
+        notes = findings.limits(result)
+        self.user_properties += [("kvgate", f"{self.spec}: {note}") for note in notes]
         self.user_properties.append(("kvgate_cases", result.cases))
+        if result.stopped == INTERRUPTED:
+            self.session.shouldstop = "kvgate was interrupted"
         if result.findings:
-            files.save_cases(result, self.directory / self._options()["out"])
             shown = ("FAIL  " + "\n".join(findings.lines(result, each)) for each in result.findings)
             pytest.fail("\n\n".join(shown), pytrace=False)
-        if result.error:
-            # Other properties may have nothing to say about a target; this one always has.
-            if self.property == "visibility" and self.property in result.properties:
-                raise CannotRun(result.error)
+        if self.property in result.skipped and not result.stopped:
             pytest.skip(result.skipped[self.property])
+        if not result.passed:
+            raise CannotRun(result.error)
 
-    def _options(self) -> dict[str, Any]:
+    def _options(self) -> Options:
         """pytest's own, or else those that [tool.kvgate] gives `check`."""
+        from kvgate.adapters import registry
         from kvgate.cli import main, settings
+        from kvgate.cli.running import Options
 
         saved = settings.defaults(main.commands, self.config.rootpath)["check"]
-        given = {name: getattr(self.config.option, f"kvgate_{name}") for name in _DEFAULTS}
-        return _DEFAULTS | saved | {name: x for name, x in given.items() if x is not None}
+        given = {name: saved[name] for name in (*_OPTIONS.split(), "tx") if name in saved}
+        for name in _OPTIONS.split():
+            if (value := getattr(self.config.option, f"kvgate_{name}")) is not None:
+                given[name] = value
+        given |= {name: Path(given[name]) for name in ("known", "out") if name in given}
+        given["source"] = registry.source_for(self.spec, given.get("source"))
+        if "PYTEST_XDIST_WORKER" in os.environ:
+            given.setdefault("workers", 1)
+        return Options(**given, properties=(self.property,))
 
-    def _check(self) -> Result:
-        from kvgate.adapters import registry
-        from kvgate.reports.illustrate import illustrate
-        from kvgate.runner import known
-        from kvgate.runner.check import Settings, check
-        from kvgate.runner.pool import Pool
-        from kvgate.runner.protocol import Target
+    def _check(self, options: Options) -> Result:
+        from kvgate.reports.files import Folder
+        from kvgate.reports.live import LiveProgress
+        from kvgate.runner.check import check
 
-        given, stash = self._options(), self.config.stash
-        if _POOL not in stash:
-            with chdir(self.directory):
-                alone = "PYTEST_XDIST_WORKER" not in os.environ
-                stash[_POOL] = Pool(given["device"], None if alone else 1)
-        source = registry.source_for(self.spec, given["source"])
-        target = Target(self.spec, source, given["strict"], given["timeout"])
-        entries = known.load(self.directory / given["known"]) if given["known"] else ()
-        settings = Settings(given["profile"], given["seed"], [self.property], known=entries)
-        try:
-            result = check(stash[_POOL], target, settings)
-            illustrate(stash[_POOL], target, result)
-            return result
-        except BaseException:  # workers may be in the middle of a request
-            stash[_POOL].close()
-            del stash[_POOL]
-            raise
+        target, settings, stash = options.target(self.spec), options.settings(), self.config.stash
+        with Folder(options.out, shared=True) as folder:
+            if _POOL not in stash:
+                stash[_POOL] = options.pool()
+            result = check(stash[_POOL], target, settings, LiveProgress(folder))
+            options.finished(stash[_POOL], target, result)
+            try:
+                folder.save(result)
+            except (CannotRun, OSError) as error:
+                result.caveats.append(str(error))
+        return result
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
         if isinstance(excinfo.value, CannotRun):

@@ -310,7 +310,7 @@ def _ways(wish: Wish, c: Capabilities, seed: int) -> Iterator[Case]:
         "dtype": [*named("dtype", vocabulary.DTYPES), *in_order(vocabulary.DTYPES, c.dtypes)],
     }
     for values in itertools.product(*choices.values()):
-        case = Case(**{**fields, **dict(zip(choices, values, strict=True)), "seed": seed})
+        case = Case().but(**fields | dict(zip(choices, values, strict=True)), seed=seed)
         case = case.but(causal=case.causal and case.attn_type == "decoder")
         if not case.paged:
             case = case.but(kv_dtype="auto", k_scale=1.0, v_scale=1.0)

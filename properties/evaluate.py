@@ -8,13 +8,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
+from msgspec.structs import replace
 
 from kvgate.core.case import Case
 from kvgate.core.hazards import HAZARDS
-from kvgate.core.verdict import Verdict
+from kvgate.core.verdict import NO_ROOM, Verdict
 from kvgate.properties import attention, life_cycle, merging, relations, reuse, writes
+from kvgate.properties.effects import effective_hazards
 from kvgate.properties.judges import Judgement
-from kvgate.properties.subject import NO_ROOM, Inconclusive, Stopped, Subject
+from kvgate.properties.subject import Inconclusive, Stopped, Subject
 
 # The other properties differ in what they draw, not in how they are judged.
 _CHECKS: dict[str, Callable[[Subject, Case], Judgement]] = {
@@ -39,22 +41,14 @@ def confirmations(case: Case) -> list[Case]:
     return [case.but(seed=case.seed + 1 + n) for n in range(_CONFIRMATIONS)]
 
 
-def evaluate(
-    subject: Subject, case: Case, available: Callable[[Case], bool] = lambda case: True
-) -> Verdict:
+def evaluate(subject: Subject, case: Case) -> Verdict:
     if reason := case.contradiction() or subject.refusal(case):
         return Verdict("refused", reason=reason)
-    check = _CHECKS.get(case.property, attention.agrees_with_oracle)
     try:
         with room_for(case, subject.device):
-            result = check(subject, case)
-            # Over enough cases a statistical limit trips by chance, but not again on fresh values.
-            if any(failure.statistical for failure in result.failures):
-                fresh = confirmations(case)
-                if not all(available(other) and check(subject, other).failures for other in fresh):
-                    result.failures = [f for f in result.failures if not f.statistical]
+            result = _confirmed(subject, case)
     except Stopped as stop:
-        return Verdict("failed", (*stop.earlier, stop.failure))
+        result = Judgement([*stop.earlier, stop.failure])
     except (torch.OutOfMemoryError, MemoryError):
         return Verdict("inconclusive", reason=NO_ROOM)
     except Inconclusive as reason:
@@ -62,11 +56,35 @@ def evaluate(
     margins = {
         name: min(margin, 1e9) for name, margin in result.margins.items() if margin == margin
     }
+    hazards = effective_hazards(case, subject.capabilities.layout_of(case))
     if result.failures:
-        return Verdict("failed", tuple(result.failures), margins=margins)
+        return Verdict("failed", tuple(result.failures), margins=margins, hazards=hazards)
     if not result.conclusive:
         return Verdict("inconclusive", reason="an output of all zeros would have passed")
-    return Verdict("passed", margins=margins, error=result.error)
+    return Verdict("passed", margins=margins, error=result.error, hazards=hazards)
+
+
+def _confirmed(subject: Subject, case: Case) -> Judgement:
+    """The case's judgement, in which a statistical failure stands only if it repeats.
+
+    Over enough cases a statistical limit trips by chance, but not again on fresh values. Any other
+    failure is certain, in whichever of these runs it comes.
+    """
+    check = _CHECKS.get(case.property, attention.agrees_with_oracle)
+    result = check(subject, case)
+    if certain := [failure for failure in result.failures if not failure.statistical]:
+        result.failures = certain
+        return result
+    for other in confirmations(case) if result.failures else ():
+        again = [] if subject.refusal(other) else check(subject, other).failures
+        if certain := [failure for failure in again if not failure.statistical]:
+            when = f" (when run again with seed {other.seed})"
+            result.failures = [replace(each, message=each.message + when) for each in certain]
+            break
+        if not again:
+            result.failures = []
+            break
+    return result
 
 
 @contextmanager

@@ -3,12 +3,11 @@
 from collections import Counter
 from itertools import islice
 
-from hypothesis import strategies as st
-
 from kvgate.core import vocabulary
 from kvgate.core.backend import why_not
 from kvgate.core.capabilities import Capabilities
 from kvgate.core.case import Case
+from kvgate.core.choices import Choices
 from kvgate.properties import sizes, strategies, suite
 from kvgate.properties.strategies import RECIPES
 from kvgate.properties.subject import Subject
@@ -17,31 +16,31 @@ _EFFORTS = {False: (20, 40, 160), True: (20, 40, 40, 100, 400)}  # by whether th
 
 
 def layers(capabilities: Capabilities, count: int, seed: str) -> list[Case]:
-    drawn = suite.examples(strategies.layers(capabilities), count, seed)
-    return [layer for layer in dict.fromkeys(drawn) if not capabilities.reasons_against(layer)]
+    choices = Choices.seeded(seed)
+    count = count if strategies.simplest_layers(capabilities) else 0
+    return list(dict.fromkeys(strategies.layer(choices, capabilities) for _ in range(count)))
 
 
 def steps(
     subject: Subject, layer: Case, properties: list[str], count: int, seed: str
 ) -> list[Case]:
     c, efforts = subject.capabilities, _EFFORTS[subject.device != "cpu"]
-    suited = [name for name in properties if RECIPES[name].suits(layer)]
+    choices, suited = Choices.seeded(seed), [n for n in properties if RECIPES[n].suits(layer)]
     # Each property in about its share of a check.
     weighted = [n for n in suited if n != "life_cycle" for _ in range(1 + RECIPES[n].cases // 30)]
-    choices = st.tuples(st.integers(0, 2**16), st.sampled_from(efforts))
-    strategy = choices.flatmap(
-        lambda pick: strategies.steps(layer, c, weighted[pick[0] * 7919 % len(weighted)], pick[1])
-    )
-    cases = suite.examples(strategy, count, seed) if weighted else []
+    cases = [
+        strategies.step(choices, layer, c, choices.pick(weighted), choices.pick(efforts))
+        for _ in range(count if weighted else 0)
+    ]
     if "life_cycle" in suited:
-        cases += suite.scripts(c, [layer], 1, efforts[1], seed)
-    return [case for case in dict.fromkeys(cases) if not case.contradiction()]
+        cases.append(suite.script(choices, [layer], c, efforts[1]))
+    return list(dict.fromkeys(cases))
 
 
-def for_compiling(subject: Subject, count: int) -> suite.Suite:
+def for_compiling(subject: Subject, count: int) -> tuple[list[Case], Counter[str]]:
     """Steps that reach a target's kernels, for `count` layers that between them have the most.
 
-    Large heads come first, since they need the most shared memory.
+    Large heads come first, since they need the most shared memory. Refusals are counted too.
     """
     c, covered, cases = subject.capabilities, set[object](), list[Case]()
 
@@ -65,4 +64,4 @@ def for_compiling(subject: Subject, count: int) -> suite.Suite:
         cases += list(islice(suited, 0, None if name == "write" else 4, 2))
     cases = [case for case in cases if not why_not(subject.backend, case.property)]
     cases = [case for case in cases if not (case.contradiction() or subject.refusal(case))]
-    return suite.Suite(cases, 0, Counter(filter(None, reasons.values())))
+    return cases, Counter(filter(None, reasons.values()))

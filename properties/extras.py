@@ -1,6 +1,6 @@
 """How to give a case a feature. What cannot be combined with it gives way."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from kvgate.core import vocabulary
 from kvgate.core.capabilities import Capabilities
@@ -72,10 +72,15 @@ _WAYS: dict[str, Callable[[Case, Capabilities, int], Case]] = {
 }
 
 
-def given(case: Case, features: Iterable[str], c: Capabilities, variant: int = 0) -> Case:
-    """`case` with those of `features` that it can have, and with all that the backend requires."""
-    for wanted in ({*features}, c.requires):
+def given(
+    case: Case, features: Collection[str], c: Capabilities, variant: int = 0, anew: bool = False
+) -> Case:
+    """`case` with those of `features` that it can have, and with all that the backend requires.
+
+    With `anew`, one of `features` that it has already is set again, as `variant` says.
+    """
+    for wanted in (features, c.requires):
         for name in _WAYS:
-            if name in wanted and name not in case.features:
+            if name in wanted and (name not in case.features or (anew and wanted is features)):
                 case = _WAYS[name](case, c, variant)
     return case

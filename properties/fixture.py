@@ -33,6 +33,24 @@ class Standing(NamedTuple):
     placement: Placement
 
 
+def poison(case: Case, region: str, part: Part) -> float:
+    """What unowned memory holds. A key of 0 gets a fair weight, and then its large value shows."""
+    if f"nan_{region}" in case.hazards:
+        return torch.nan
+    scale = Codec(case, part).base
+    largest = largest_stored(case, scale)
+    if part == "value":
+        # Padding differs from the cache's poison, so that writing it there shows.
+        sign = -1 if region == "padding" else 1
+        return sign * min(storable(_VALUE_POISON, scale), largest)
+    return largest if "loud_keys" in case.hazards else 0.0
+
+
+def skipped_rows(case: Case, rows: int) -> np.ndarray:
+    """Which rows of key and value get slot -1, though their token is live."""
+    return (Stream(case.seed, "skipped").integers(3, rows) == 0) & ("skipped_slots" in case.hazards)
+
+
 class Fixture:
     def __init__(
         self, case: Case, inputs: Inputs, layout: str, device: str, standing: Standing | None = None
@@ -78,29 +96,10 @@ class Fixture:
         self.tensors |= self.buffers[-1].tensors
         self._given |= {name: x.detach() for name, x in self.buffers[-1].given.items()}
 
-    def _spaced(
-        self, allocations: list[strides.Allocation], axes: dict[str, int]
-    ) -> list[tuple[strides.Allocation, list[tuple[int, int]] | None]]:
-        for hazard in axes.keys() & self.case.hazards if allocations else ():
-            return [strides.flung(allocations, axes[hazard])]
-        return [(views, None) for views in allocations]
-
-    def _poison(self, region: str, part: Part) -> float:
-        """A key of 0 gets a fair weight if it is read, and then its large value shows."""
-        if f"nan_{region}" in self.case.hazards:
-            return torch.nan
-        scale = self.codecs[part].base
-        largest = largest_stored(self.case, scale)
-        if part == "value":
-            # Padding differs from the cache's poison, so that writing it there shows.
-            sign = -1 if region == "padding" else 1
-            return sign * min(storable(_VALUE_POISON, scale), largest)
-        return largest if "loud_keys" in self.case.hazards else 0.0
-
     def _poisoned_row(self, region: str, part: Part) -> Tensor:
-        row = torch.full((self.case.kv_heads, self.channels[part]), self._poison(region, part))
+        row = torch.full((self.case.kv_heads, self.channels[part]), poison(self.case, region, part))
         if self.case.latent:
-            row[:, : self.case.value_channels] = self._poison(region, "value")
+            row[:, : self.case.value_channels] = poison(self.case, region, "value")
         return row
 
     def _add_activations(self) -> None:
@@ -109,15 +108,12 @@ class Fixture:
         counts = [n if case.attn_type == "encoder_decoder" else q for q, n in case.seqs]
         self.first_rows = [0, *accumulate(0 if case.cached else count for count in counts)]
         rows = 0 if case.cached else self.first_rows[-1] + case.padding
-        *sources, output = strides.activations(case, rows)
-        groups = [sources[:1], sources[1:]] if case.fp8_query else [sources]
-        axes = {"far_tokens": 0, "far_heads": 1}
-        for views, spans in (x for group in (*groups, [output]) for x in self._spaced(group, axes)):
+        for views, spans in strides.activations(case, rows):
             if "output" in views:
                 nan = "nan_output" in case.hazards or case.fp8_output
                 fill, narrow = torch.nan if nan else OUTPUT_POISON, case.fp8_output
             else:
-                fill = self._poison("padding", "key" if [*views] == ["key"] else "value")
+                fill = poison(self.case, "padding", "key" if [*views] == ["key"] else "value")
                 narrow = case.fp8_query and "query" in views
             code = fp8.quantize(torch.tensor(fill), _FP8 if narrow else dtype, 1.0)
             self._allocate(views, code, spans)
@@ -142,8 +138,7 @@ class Fixture:
             # Encoder layers get slots too, as in an engine: a write must know to leave them alone.
             slots = self.placement.slots[seq][context:] if case.paged else np.arange(first, at.stop)
             self.slot_mapping[at] = torch.from_numpy(slots)
-        if "skipped_slots" in case.hazards:
-            self.slot_mapping[Stream(case.seed, "skipped").integers(3, rows) == 0] = -1
+        self.slot_mapping[skipped_rows(case, rows)] = -1
         if "short_slot_mapping" in case.hazards:
             self.slot_mapping = self.slot_mapping[: self.first_rows[-1]]
         for part, new in ({} if case.cached else self.new).items():
@@ -172,10 +167,11 @@ class Fixture:
         def gap_code(part: Part) -> Tensor:
             codec = self.codecs[part]
             scale = float(torch.as_tensor(codec.fixed).max())
-            return fp8.quantize(torch.tensor(self._poison("padding", part)), codec.dtype, scale)
+            return fp8.quantize(
+                torch.tensor(poison(self.case, "padding", part)), codec.dtype, scale
+            )
 
-        axes = {"far_slots": 1, "far_heads": 2} if self.layout == "nhd" else {}
-        for views, spans in self._spaced(strides.caches(case, placement, self.layout), axes):
+        for views, spans in strides.caches(case, placement, self.layout):
             # Between K and V the gaps take the smaller poison, which is in range for both.
             codes = [gap_code(part) for part in PARTS if f"{part}_cache" in views]
             fill = min(codes, key=lambda code: abs(float(code.float())))

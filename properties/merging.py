@@ -20,17 +20,23 @@ _LSES = {"peaked": (5, 30), "high_scores": (300, 3), "low_scores": (-300, 3)}
 _FP32 = 2.0**-21
 
 
+def empty_rows(case: Case, side: int) -> Tensor:
+    """Which rows of one of the two states have no keys."""
+    empty: list[bool] = []
+    for seq, (queries, keys) in enumerate(case.seqs):
+        own = case.context(seq) if (side + seq + case.seed) % 2 else keys
+        empty += [own == 0] * queries
+    return torch.tensor(empty + [False] * case.padding)
+
+
 def _state(case: Case, side: int) -> tuple[Tensor, Tensor]:
     shape = case.tokens + case.padding, case.heads, case.value_channels
     centre, spread = _LSES.get(case.inputs, (5, 2))
     output = torch.from_numpy(Stream(case.seed, "state", side).normal(*shape))
     lse = centre + spread * torch.from_numpy(Stream(case.seed, "lse", side).normal(*shape[:2]))
-    row = 0
-    for seq, (queries, keys) in enumerate(case.seqs):
-        if not (keys, case.context(seq))[(side + seq + case.seed) % 2]:
-            lse[row : row + queries] = -torch.inf
-            output[row : row + queries] = torch.nan if "nan_empty_side" in case.hazards else 1024
-        row += queries
+    empty = empty_rows(case, side)
+    lse[empty] = -torch.inf
+    output[empty] = torch.nan if "nan_empty_side" in case.hazards else 1024
     return output.to(getattr(torch, case.dtype)), lse
 
 

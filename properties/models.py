@@ -9,7 +9,7 @@ from kvgate.core.capabilities import Capabilities
 from kvgate.core.case import Case
 from kvgate.core.model_config import narrowed
 from kvgate.properties import extras, sizes
-from kvgate.properties.strategies import adapted, in_order
+from kvgate.properties.strategies import adapted, declared, in_order
 from kvgate.properties.suite import Profile, Suite, suite
 
 _INPUTS = {"visibility": "keyed_census", "accuracy": "randn"}
@@ -36,15 +36,18 @@ def suite_for(
     property: str,
     profile: Profile,
     seed: int,
+    every_value: bool,
 ) -> Suite:
     """Drawn cases have the model's head shapes. A few more have its head counts and window too."""
-    edges, drawn, refusals = list[Case](), list[Case](), Counter[str]()
+    whole = Suite([], [], [], {}, Counter())
     layers = [layer for layer in layers if not reason_against(layer, c)]
     for layer in layers:
-        own = suite(narrowed(c, layer), unsupported, property, profile, seed)
-        edges += own.cases[: own.edges]
-        drawn += own.cases[own.edges :: len(layers)]
-        refusals += own.refusals
+        own = suite(narrowed(c, layer), unsupported, property, profile, seed, every_value)
+        whole.required.extend(own.required)
+        whole.edges.extend(own.edges)
+        whole.drawn.extend(own.drawn[:: len(layers)])
+        whole.requirements.update(own.requirements)
+        whole.refusals.update(own.refusals)
         reach = min(layer.window or layer.chunk or 70, 2**15)
         exact = (
             case.but(
@@ -55,5 +58,5 @@ def suite_for(
             for case in _served(layer.but(seqs=adapted([(1, reach + 9), (2, 40)], layer, c)), c)
             if property in _INPUTS
         )
-        edges += [x for x in exact if not (c.reasons_against(x) or unsupported(x))][:2]
-    return Suite(edges + drawn, len(edges), refusals)
+        whole.edges.extend([x for x in exact if declared(x, c) and not unsupported(x)][:2])
+    return whole

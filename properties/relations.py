@@ -3,20 +3,24 @@
 These compare runs with each other. Rounding may differ unless the backend declares `bitwise`.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import accumulate
 from typing import NamedTuple
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from kvgate.core.case import Case
 from kvgate.core.verdict import Failure
+from kvgate.properties.attention import judge_step
 from kvgate.properties.inputs import Sequence
 from kvgate.properties.judges import Judgement, excess, hard_limit, name_row, worst_element
 from kvgate.properties.sizes import page_sizes
 from kvgate.properties.step import Step
 from kvgate.properties.strategies import SPLITTABLE
-from kvgate.properties.subject import Inconclusive, Subject
+from kvgate.properties.subject import Inconclusive, Stopped, Subject
 
 
 class _Answer(NamedTuple):
@@ -35,25 +39,46 @@ def _joined(steps: list[Step]) -> _Answer:
     return _Answer(*map(torch.cat, zip(*map(_answer, steps), strict=True)))
 
 
-def _rerun(first: Step, sequences: list[Sequence] | None = None, **changes: object) -> Step:
-    """The first step's numbers, or some of them, under a changed case."""
+def _wrong(steps: list[Step]) -> list[Failure]:
+    """What is certainly wrong in any of these runs by itself."""
+    failures = (failure for step in steps for failure in judge_step(step).failures)
+    return [failure for failure in failures if not failure.statistical]
+
+
+@contextmanager
+def _keeping_failures(steps: list[Step]) -> Iterator[None]:
+    """A later run that cannot be made must not take an earlier one's failure with it."""
+    try:
+        yield
+    except Inconclusive:
+        for failure in _wrong(steps):
+            raise Stopped(failure) from None
+        raise
+
+
+def _rerun(steps: list[Step], sequences: list[Sequence] | None = None, **changes: object) -> Step:
+    """Run the first step's numbers, or some of them, under a changed case, and add it to steps."""
+    first = steps[0]
     case = first.case.but(**changes)
     if sequences is not None or "page_size" in changes:
         case = case.but(hazards=tuple(h for h in case.hazards if h != "shared_prefix"))
     if sequences is not None:
         case = case.but(seqs=tuple((len(s.query), len(s.key)) for s in sequences))
-    if reason := case.contradiction() or first.subject.refusal(case):
-        raise Inconclusive(f"the second run is not possible: {reason}")
-    inputs = first.inputs._replace(sequences=sequences or first.inputs.sequences)
-    return Step(first.subject, case, inputs).run()
+    with _keeping_failures(steps):
+        if reason := case.contradiction() or first.subject.refusal(case):
+            raise Inconclusive(f"the second run is not possible: {reason}")
+        inputs = first.inputs._replace(sequences=sequences or first.inputs.sequences)
+        steps.append(Step(first.subject, case, inputs).run())
+    return steps[-1]
 
 
-def _compare(first: Step, others: list[Step], other: _Answer, how: str) -> Judgement:
+def _compare(steps: list[Step], other: _Answer, how: str) -> Judgement:
+    first = steps[0]
     case, one = first.case, _answer(first)
     apart = one.truth - other.truth
     ratio = excess(one.output, other.output + apart, one.limit + other.limit)
     code = "answer-changed"
-    result = Judgement([failure for step in (first, *others) for failure in step.failures])
+    result = Judgement([failure for step in steps for failure in step.failures])
     result.margins["relation"] = float(ratio.max())
     if ratio.max() <= 1 and case.property in first.capabilities.bitwise:
         same_inputs = (apart.abs() <= 1e-9 * one.truth.abs() + 1e-13).all(-1, keepdim=True)
@@ -62,19 +87,22 @@ def _compare(first: Step, others: list[Step], other: _Answer, how: str) -> Judge
         row, at = worst_element(case, ratio)
         values = f"{float(one.output[at]):.8g}, but {float(other.output[at]):.8g} {how}"
         result.failures.append(Failure(code, f"{name_row(case, row)} gives {values}", row=row))
+    # Runs that agree may be wrong alike. Only the first one's rows are those of the case.
+    result.failures = result.failures or _wrong([first])
+    result.failures = result.failures or [replace(each, row=None) for each in _wrong(steps[1:])]
     return result
 
 
 def repeats(subject: Subject, case: Case) -> Judgement:
-    first = Step(subject, case).run()
-    second = _rerun(first)
-    return _compare(first, [second], _answer(second), "on a second run")
+    steps = [Step(subject, case).run()]
+    return _compare(steps, _answer(_rerun(steps)), "on a second run")
 
 
 def fuses(subject: Subject, case: Case) -> Judgement:
     first, second = Step(subject, case).run(), Step(subject, case)
-    second.run_fused(lambda: subject.backend.fused_step(second.fixture.batch))
-    result = _compare(first, [second], _answer(second), "in one fused call")
+    with _keeping_failures([first]):
+        second.run_fused(lambda: subject.backend.fused_step(second.fixture.batch))
+    result = _compare([first, second], _answer(second), "in one fused call")
     if not result.failures and "fused_step" in first.capabilities.bitwise:
         for part, rows in first.writes.written.items():
             if not torch.equal(rows.meaning, second.writes.written[part].meaning):
@@ -84,9 +112,9 @@ def fuses(subject: Subject, case: Case) -> Judgement:
 
 
 def ignores_placement(subject: Subject, case: Case) -> Judgement:
-    first = Step(subject, case).run()
-    second = _rerun(first, seed=case.seed + 1, hazards=tuple({*case.hazards, "shuffled_pages"}))
-    return _compare(first, [second], _answer(second), "in other pages")
+    steps = [Step(subject, case).run()]
+    second = _rerun(steps, seed=case.seed + 1, hazards=sorted({*case.hazards, "shuffled_pages"}))
+    return _compare(steps, _answer(second), "in other pages")
 
 
 def ignores_page_size(subject: Subject, case: Case) -> Judgement:
@@ -94,19 +122,17 @@ def ignores_page_size(subject: Subject, case: Case) -> Judgement:
     size = next((size for size in others if not subject.refusal(case.but(page_size=size))), None)
     if size is None:
         raise Inconclusive("no other page size is supported")
-    first = Step(subject, case).run()
-    second = _rerun(first, page_size=size)
-    return _compare(first, [second], _answer(second), f"with page size {size}")
+    steps = [Step(subject, case).run()]
+    second = _rerun(steps, page_size=size)
+    return _compare(steps, _answer(second), f"with page size {size}")
 
 
 def ignores_neighbours(subject: Subject, case: Case) -> Judgement:
     if len(case.seqs) == 1:
         raise Inconclusive("the batch has one sequence")
-    first = Step(subject, case).run()
-    alone = [
-        _rerun(first, [sequence]) for sequence in first.inputs.sequences if len(sequence.query)
-    ]
-    return _compare(first, alone, _joined(alone), "in a batch of its own")
+    steps = [Step(subject, case).run()]
+    alone = [_rerun(steps, [each]) for each in steps[0].inputs.sequences if len(each.query)]
+    return _compare(steps, _joined(alone), "in a batch of its own")
 
 
 def ignores_chunking(subject: Subject, case: Case) -> Judgement:
@@ -114,23 +140,23 @@ def ignores_chunking(subject: Subject, case: Case) -> Judgement:
         raise Inconclusive("only a causal mask that is the same for every chunk can be cut")
     if not any(queries > 1 and keys for queries, keys in case.seqs):
         raise Inconclusive("there is no causal prefill to cut")
-    first = Step(subject, case).run()
+    steps = [Step(subject, case).run()]
     early, late = [], []
-    for query, key, value, *_ in first.inputs.sequences:
+    for query, key, value, *_ in steps[0].inputs.sequences:
         cut = len(query) // 2
         end = max(0, len(key) - len(query) + cut)
         if cut:
             early.append(Sequence(query[:cut], key[:end], value[:end]))
         if len(query):
             late.append(Sequence(query[cut:], key, value))
-    chunks = [_rerun(first, early), _rerun(first, late)]
+    chunks = [_rerun(steps, early), _rerun(steps, late)]
     # The rows of both chunks, put back in the order of the whole.
     starts = [0, *accumulate(queries for queries, _ in case.seqs)]
     is_late = torch.ones(case.tokens, dtype=torch.bool)
     for start, (queries, _) in zip(starts, case.seqs, strict=False):
         is_late[start : start + queries // 2] = False
     order = is_late.int().argsort(stable=True).argsort()
-    return _compare(first, chunks, _Answer(*(x[order] for x in _joined(chunks))), "in two chunks")
+    return _compare(steps, _Answer(*(x[order] for x in _joined(chunks))), "in two chunks")
 
 
 def merges(subject: Subject, case: Case) -> Judgement:
@@ -138,10 +164,11 @@ def merges(subject: Subject, case: Case) -> Judgement:
     if case.features - SPLITTABLE or any(q != 1 or n < 2 for q, n in case.seqs):
         raise Inconclusive("only plain decodes of two keys or more can be split")
     first = Step(subject, case).run()
+    steps = [first]
     cuts = [(sequence, len(sequence.key) // 3 + 1) for sequence in first.inputs.sequences]
     halves = [
-        _rerun(first, [Sequence(q, k[:cut], v[:cut]) for (q, k, v, *_), cut in cuts]),
-        _rerun(first, [Sequence(q, k[cut:], v[cut:]) for (q, k, v, *_), cut in cuts]),
+        _rerun(steps, [Sequence(q, k[:cut], v[:cut]) for (q, k, v, *_), cut in cuts]),
+        _rerun(steps, [Sequence(q, k[cut:], v[cut:]) for (q, k, v, *_), cut in cuts]),
     ]
     weights = torch.stack([step.lse[..., None] for step in halves if step.lse is not None]).softmax(
         0
@@ -156,4 +183,4 @@ def merges(subject: Subject, case: Case) -> Judgement:
         (true_weights * limit).sum(0) * (1 + drift) + reweighed,
         first.returned,
     )
-    return _compare(first, halves, merged, "when two ranges of its keys are merged by their LSE")
+    return _compare(steps, merged, "when two ranges of its keys are merged by their LSE")

@@ -1,113 +1,104 @@
-"""A Hypothesis state machine that acts as a server, and writes down what it does.
+"""A random server, which writes down what it does as a life cycle's script.
 
-Its script is then played against the backend as a case like any other: so it runs in a worker,
+The script is then played against the backend as a case like any other: so it runs in a worker,
 survives a crash, shrinks, and replays from a file.
 """
 
 from collections.abc import Callable
 
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
-
 from kvgate.core.capabilities import Capabilities
 from kvgate.core.case import Case
+from kvgate.core.choices import Choices
 from kvgate.core.script import Engine
+from kvgate.properties import strategies
 
-RULES = 6  # that one run applies, at most
+_ACTIONS = 6  # in one script, at most
 _REQUESTS = 4
-_index = st.integers(0, 11)
+_LONGEST = 3000  # tokens in a prompt, so that a script stays within its limits
 
 
-class Server(RuleBasedStateMachine):
-    def __init__(
-        self,
-        capabilities: Capabilities,
-        layers: st.SearchStrategy[Case],
-        done: Callable[[Case], None],
-    ) -> None:
-        super().__init__()
-        self.most_queries = capabilities.max_query_len or 40
-        self.layers, self.done = layers, done
+def life_cycle(choices: Choices, layer: Case, capabilities: Capabilities) -> Case:
+    layer = strategies.served(choices, layer, capabilities)
+    server = _Server(choices, layer, capabilities.max_query_len or 40)
+    server.admit()
+    for _ in range(choices.integer(0, _ACTIONS)):
+        choices.pick(server.possible_actions())()
+    server.reuse_the_most_pages()
+    return layer.but(script=server.lines)
+
+
+class _Server:
+    def __init__(self, choices: Choices, layer: Case, most_queries: int) -> None:
+        self.choices, self.layer, self.most_queries = choices, layer, most_queries
+        self.engine = Engine(layer)
         self.lines: list[str] = []
 
-    @initialize(data=st.data(), length=_index)
-    def start(self, data: st.DataObject, length: int) -> None:
-        self.layer = data.draw(self.layers)
-        self.engine = Engine(self.layer)
-        self.admit(length, 0)
+    def possible_actions(self) -> list[Callable[[], None]]:
+        actions: list[Callable[[], None]] = [self.decode, self.finish_and_reuse]
+        if len(self.engine.requests) < _REQUESTS:
+            actions += [self.admit, self.share_a_prefix]
+        if self.most_queries > 1:
+            actions.append(self.prefill_a_chunk)
+        if not self.engine.cross:
+            actions.append(self.speculate)
+        if self.layer.window or self.layer.chunk:
+            actions.append(self.evict)
+        return actions
 
-    def teardown(self) -> None:
-        """Hypothesis switches rules off at random, so end with the riskiest: dirty pages."""
-        if self.lines:
-            self._decode_all()
-            name = max(self.engine.requests, key=lambda name: self.engine.requests[name].length)
-            length = self.engine.requests[name].length
-            self._do(f"free {name}")
-            self._do(f"admit {name} {max(1, length - 1)}")
-            self._decode_all()
-            self.done(self.layer.but(script=tuple(self.lines)))
+    def decode(self, *others: tuple[int, int]) -> None:
+        """One step in which every request decodes, but for `others`, which have more queries."""
+        queries = dict.fromkeys(self.engine.requests, 1) | dict(others)
+        self._do("step " + " ".join(f"{name}:{q}" for name, q in queries.items()))
+
+    def admit(self) -> None:
+        """A request arrives with part of its prompt found in a prefix cache, or none of it."""
+        name, cold = self._vacancy(), self.choices.sometimes(2) and not self.engine.cross
+        self._do(f"admit {name} {0 if cold else self._near_an_edge()}")
+        self.decode((name, self._queries(1, 40)))
+
+    def prefill_a_chunk(self) -> None:
+        self.decode((self._request(), self._queries(2, 40)))
+
+    def speculate(self) -> None:
+        name, tokens = self._request(), self._queries(1, 5)
+        self.decode((name, tokens))
+        self._do(f"rollback {name} {self.choices.integer(1, tokens)}")
+
+    def share_a_prefix(self) -> None:
+        name = self._request()
+        length = self.engine.requests[name].length - self.choices.integer(0, 3)
+        self._do(f"fork {name} {self._vacancy()} {max(0, length)}")
+
+    def evict(self) -> None:
+        for name in list(self.engine.requests):
+            self._do(f"evict {name}")
+
+    def finish_and_reuse(self) -> None:
+        self._do(f"free {self._request()}")
+        self.admit()
+
+    def reuse_the_most_pages(self) -> None:
+        """Every script ends with this, the riskiest action: a new request in dirty pages."""
+        self.decode()
+        name, longest = max(self.engine.requests.items(), key=lambda item: item[1].length)
+        self._do(f"free {name}")
+        self._do(f"admit {name} {max(1, longest.length - 1)}")
+        self.decode()
 
     def _do(self, line: str) -> None:
         self.lines.append(line)
         self.engine.apply(line)
 
-    def _request(self, index: int) -> int:
-        return list(self.engine.requests)[index % len(self.engine.requests)]
+    def _request(self) -> int:
+        return self.choices.pick(self.engine.requests)
 
     def _vacancy(self) -> int:
         return min({*range(_REQUESTS)} - {*self.engine.requests})
 
-    def _near_an_edge(self, index: int) -> int:
+    def _queries(self, least: int, most: int) -> int:
+        return min(self.choices.integer(least, most), self.most_queries)
+
+    def _near_an_edge(self) -> int:
         page, reach = self.layer.page_size, self.layer.window or self.layer.chunk or 0
-        return max(1, (2 * page, page, page + reach, 3)[index % 4] + (-2, 1, -1)[index % 3])
-
-    def _decode_all(self, *others: tuple[int, int]) -> None:
-        queries = dict.fromkeys(self.engine.requests, 1) | dict(others)
-        if queries:
-            self._do("step " + " ".join(f"{name}:{q}" for name, q in queries.items()))
-
-    def has_room(self) -> bool:
-        return len(self.engine.requests) < _REQUESTS
-
-    @precondition(has_room)
-    @rule(length=_index, chunk=st.integers(0, 40))
-    def admit(self, length: int, chunk: int) -> None:
-        """With part of its prompt found in a prefix cache, or none of it."""
-        name, cold = self._vacancy(), chunk % 2 and not self.engine.cross
-        self._do(f"admit {name} {0 if cold else self._near_an_edge(length)}")
-        self._decode_all((name, max(1, min(chunk, self.most_queries))))
-
-    @precondition(lambda self: bool(not self.lines[-1].startswith("step") or len(self.lines) % 3))
-    @rule()
-    def decode(self) -> None:
-        self._decode_all()
-
-    @precondition(lambda self: self.most_queries > 1)
-    @rule(index=_index, chunk=st.integers(2, 40))
-    def prefill_a_chunk(self, index: int, chunk: int) -> None:
-        self._decode_all((self._request(index), min(chunk, self.most_queries)))
-
-    @precondition(lambda self: not self.engine.cross)
-    @rule(index=_index, drafts=st.integers(1, 5), rejected=st.integers(1, 5))
-    def speculate(self, index: int, drafts: int, rejected: int) -> None:
-        name, drafts = self._request(index), min(drafts, self.most_queries)
-        self._decode_all((name, drafts))
-        self._do(f"rollback {name} {min(rejected, drafts)}")
-
-    @precondition(has_room)
-    @rule(index=_index, dropped=st.integers(0, 3))
-    def share_a_prefix(self, index: int, dropped: int) -> None:
-        name = self._request(index)
-        length = max(0, self.engine.requests[name].length - dropped)
-        self._do(f"fork {name} {self._vacancy()} {length}")
-
-    @precondition(lambda self: self.layer.window or self.layer.chunk)
-    @rule()
-    def evict(self) -> None:
-        for name in list(self.engine.requests):
-            self._do(f"evict {name}")
-
-    @rule(index=_index, length=_index, chunk=st.integers(0, 40))
-    def finish_and_reuse(self, index: int, length: int, chunk: int) -> None:
-        self._do(f"free {self._request(index)}")
-        self.admit(length, chunk)
+        length = self.choices.pick((3, page, 2 * page, page + reach))
+        return max(1, min(length, _LONGEST) + self.choices.pick((1, -1, -2)))

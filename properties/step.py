@@ -15,7 +15,7 @@ from kvgate.properties.buffers import Change
 from kvgate.properties.codec import nearest_meaning
 from kvgate.properties.fixture import Fixture, Standing
 from kvgate.properties.inputs import Inputs, Sequence, build
-from kvgate.properties.subject import Stopped, Subject
+from kvgate.properties.subject import Inconclusive, Stopped, Subject
 from kvgate.properties.written import Writes
 from kvgate.reference import fp8, layouts
 from kvgate.reference.layouts import Part
@@ -69,6 +69,10 @@ class Step:
             returned = self.subject.call(self.case, function)
         except Stopped as stop:
             stop.earlier = self.failures
+            raise
+        except Inconclusive:
+            if self.failures:  # what the write got wrong stands, though attention did not run
+                raise Stopped(self.failures[-1], self.failures[:-1]) from None
             raise
         finally:
             GUARDED.clear()

@@ -1,21 +1,22 @@
-"""Hypothesis strategies for cases. They draw shapes and settings, never tensor elements.
+"""How cases are drawn: shapes and settings, never tensor elements.
 
-A layer is what a kernel is compiled for; a step is lengths, numbers and hazards for a layer.
+A layer is what a kernel is compiled for; a step is lengths, numbers and hazards for a layer. Each
+starts from something that the backend declares, and keeps only the changes that leave it so.
 """
 
 from collections.abc import Callable, Collection, Iterable
-from typing import NamedTuple, TypeVar
-
-from hypothesis import strategies as st
+from functools import cache
+from itertools import islice, product
+from typing import Any, NamedTuple
 
 from kvgate.core import vocabulary
 from kvgate.core.capabilities import Capabilities, Sizes, allows
 from kvgate.core.case import Case
+from kvgate.core.choices import Choices
 from kvgate.core.hazards import HAZARDS
 from kvgate.core.rules import LIFE_CYCLE_HAZARDS
 from kvgate.properties import extras, sizes
 
-T = TypeVar("T")
 Seqs = tuple[tuple[int, int], ...]
 
 _TILES = (8, 16, 32, 64, 128, 256)
@@ -83,90 +84,126 @@ def in_order(known: Iterable[str], declared: Collection[str]) -> list[str]:
     return [name for name in known if name in declared]
 
 
-def _pick(draw: st.DrawFn, options: Iterable[T]) -> T:
-    """Uniform, so that repeating an option gives it more weight."""
-    options = list(options)
-    return options[draw(st.integers(0, len(options) - 1))]
+def declared(case: Case, c: Capabilities) -> bool:
+    return not (case.contradiction() or c.reasons_against(case))
 
 
-def _sometimes(draw: st.DrawFn, one_in: int) -> bool:
-    return draw(st.integers(1, one_in)) == one_in
-
-
-def _size(draw: st.DrawFn, chosen: tuple[int, ...], declared: Sizes, universe: range) -> int:
-    if _sometimes(draw, 6):
-        others = (
-            declared
-            if isinstance(declared, tuple)
-            else [x for x in universe if allows(declared, x)]
+@cache
+def simplest_layers(c: Capabilities) -> list[Case]:
+    """The simplest declared layer of each attention type, layout and cache dtype that has one."""
+    layouts = [None, *in_order(vocabulary.LAYOUTS, {*c.other_layouts} - {c.layout})]
+    kinds = product(
+        in_order(vocabulary.ATTN_TYPES, c.attn_types),
+        layouts,
+        in_order(vocabulary.KV_DTYPES, {*c.kv_dtypes, "auto"}),
+    )
+    found: list[Case] = []
+    for attn_type, layout, kv_dtype in kinds:
+        kind = Case(attn_type=attn_type).but(layout=layout, kv_dtype=kv_dtype)
+        shapes = product(
+            in_order(vocabulary.DTYPES, c.dtypes), sizes.head_sizes(c), sizes.page_sizes(c)
         )
-        return _pick(draw, others or chosen)
-    return _pick(draw, chosen)
+        shaped = (
+            kind.but(dtype=dtype, head_size=head, page_size=page, gqa_ratio=sizes.gqa_ratios(c)[0])
+            for dtype, head, page in shapes
+        )
+        if not kind.contradiction() and (not kind.paged or kv_dtype in c.kv_dtypes):
+            layers = (extras.given(layer, (), c) for layer in shaped)
+            found += islice((layer for layer in layers if declared(layer, c)), 1)
+    return list(dict.fromkeys(found))
 
 
-@st.composite
-def layers(draw: st.DrawFn, capabilities: Capabilities) -> Case:
-    c = capabilities
-    types = in_order(vocabulary.ATTN_TYPES, c.attn_types)
-    attn_type = _pick(draw, types + ["decoder"] * 6 * ("decoder" in types))
-    paged, cross = attn_type not in vocabulary.UNCACHED, attn_type == "encoder_decoder"
-    kv_dtypes = in_order(vocabulary.KV_DTYPES, c.kv_dtypes)
-    kv_dtypes += ["auto"] * ("auto" in kv_dtypes)
-    page_size = _size(draw, sizes.page_sizes(c), c.page_sizes, sizes.EVERY_PAGE)
-    head_size = _size(draw, sizes.head_sizes(c), c.head_sizes, sizes.EVERY_HEAD)
-    ratio = _size(draw, sizes.gqa_ratios(c), c.gqa_ratios, sizes.EVERY_RATIO)
-    light = page_size * head_size <= 2**14 and ratio <= 8
+def _sizes(choices: Choices, usual: tuple[int, ...], given: Sizes, universe: range) -> list[int]:
+    """Mostly the sizes that are known to matter, and now and then any that is declared."""
+    if choices.sometimes(6):
+        others = given if isinstance(given, tuple) else [x for x in universe if allows(given, x)]
+        return list(others or usual)
+    return list(usual)
+
+
+def layer(choices: Choices, capabilities: Capabilities) -> Case:
+    """A layer that is declared. There must be one: see `simplest_layers`."""
+    c, found = capabilities, _kind_of_layer(choices, capabilities)
+
+    def keep(changed: Case) -> bool:
+        nonlocal found
+        if not declared(changed, c):
+            return False
+        found = changed
+        return True
+
+    def vary(field: str, options: Iterable[Any]) -> None:
+        """Take a random option, or else the first after it that the rest of the layer allows."""
+        options = list(options)
+        first = choices.integer(0, len(options) - 1)
+        any(keep(found.but(**{field: x})) for x in options[first:] + options[:first])
 
     def on(feature: str) -> bool:
-        return feature in c.features and _sometimes(draw, 3)
+        return feature in c.requires or (feature in c.features and choices.sometimes(3))
 
-    windows = [*_WINDOWS, *([page_size, page_size + 1] if paged else [])]
-    layer = Case(
-        attn_type=attn_type,
-        dtype=_pick(draw, in_order(vocabulary.DTYPES, c.dtypes)),
-        kv_dtype=_pick(draw, kv_dtypes) if paged else "auto",
-        kv_heads=_pick(draw, (1, 2, 2, 3, 4) if light else (1, 2)),
-        gqa_ratio=ratio,
-        head_size=head_size,
-        page_size=page_size if paged else sizes.page_sizes(c)[0],
-        causal=attn_type == "decoder" and not on("non_causal"),
-        window=_pick(draw, windows) if not cross and on("window") else None,
-        softcap=_pick(draw, (30.0, 1.0, 5.0, 50.0)) if on("softcap") else None,
-        alibi=not cross and on("alibi"),
-        sinks=on("sinks"),
-    )
-    if paged and c.other_layouts and _sometimes(draw, 3):
-        layer = layer.but(layout=_pick(draw, in_order(vocabulary.LAYOUTS, c.other_layouts)))
+    vary("dtype", in_order(vocabulary.DTYPES, c.dtypes))
+    if found.paged:
+        vary("page_size", _sizes(choices, sizes.page_sizes(c), c.page_sizes, sizes.EVERY_PAGE))
+    if found.value_size is None:
+        vary("head_size", _sizes(choices, sizes.head_sizes(c), c.head_sizes, sizes.EVERY_HEAD))
+    vary("gqa_ratio", _sizes(choices, sizes.gqa_ratios(c), c.gqa_ratios, sizes.EVERY_RATIO))
+    light = found.page_size * found.head_size <= 2**14 and found.gqa_ratio <= 8
+    vary("kv_heads", (1, 2, 2, 3, 4) if light else (1, 2))
+    if on("non_causal"):
+        vary("causal", [False])
+    if on("window"):
+        vary("window", [*_WINDOWS, found.page_size, found.page_size + 1])
+    if on("softcap"):
+        vary("softcap", (30.0, 1.0, 5.0, 50.0))
+    for name in ("alibi", "sinks"):
+        if on(name):
+            vary(name, [True])
+    # Half the layers have none of the rarer features. The others have one, and now and then more.
     rare = in_order(vocabulary.EXTRAS, c.features)
-    if not rare and not c.requires:
-        return layer
-    # Half the layers have none. The others have one, and now and then more.
-    chosen = [_pick(draw, rare) for _ in range(_pick(draw, (0, 1, 0, 1, 0, 2, 0, 4))) if rare]
-    return extras.given(layer, chosen, c, draw(st.integers(0, 83)))
+    count = choices.pick((0, 1, 0, 1, 0, 2, 0, 4)) if rare else 0
+    for name in in_order(rare, {*c.requires, *(choices.pick(rare) for _ in range(count))}):
+        keep(extras.given(found, [name], c, choices.integer(0, 83), anew=True))
+    return found
 
 
-def _length(draw: st.DrawFn, units: Iterable[int], small: int) -> int:
+def _kind_of_layer(choices: Choices, c: Capabilities) -> Case:
+    """One of the simplest layers: mostly a decoder, in the first layout."""
+    options = simplest_layers(c)
+    for field, usual, more in (
+        ("attn_type", "decoder", 6),
+        ("layout", None, 8),
+        ("kv_dtype", "auto", 1),
+    ):
+        values = list(dict.fromkeys(getattr(option, field) for option in options))
+        value = choices.pick(values + [usual] * more if usual in values else values)
+        options = [option for option in options if getattr(option, field) == value]
+    return options[0]
+
+
+def _length(choices: Choices, units: Iterable[int], small: int) -> int:
     """Short, or next to a multiple of a page, a tile or the window, or anything."""
-    kind = draw(st.integers(0, 4))
+    kind = choices.integer(0, 4)
     if kind in (0, 4):
-        return draw(st.integers(1, small if kind == 0 else 12 * small))
-    return max(1, _pick(draw, units) * _pick(draw, (1, 1, 2, 3)) + _pick(draw, (1, 0, -1, 2)))
+        return choices.integer(1, small if kind == 0 else 12 * small)
+    return max(1, choices.pick(units) * choices.pick((1, 1, 2, 3)) + choices.pick((1, 0, -1, 2)))
 
 
-def _sequence(draw: st.DrawFn, layer: Case, min_queries: int) -> tuple[int, int]:
+def _sequence(choices: Choices, layer: Case, min_queries: int) -> tuple[int, int]:
     units = [*_TILES, *[layer.page_size] * 4, *[layer.window or layer.page_size] * 2]
-    kind = _pick(draw, ("decode", "decode", "speculative", "prefill", "chunk"))
+    kind = choices.pick(("decode", "decode", "speculative", "prefill", "chunk"))
     if kind == "decode":
         queries = 1
     elif kind == "speculative":
-        queries = draw(st.integers(2, 9))
+        queries = choices.integer(2, 9)
     else:
-        queries = _length(draw, [max(1, tile // layer.gqa_ratio) for tile in _TILES[1:5]], 6)
+        queries = _length(choices, [max(1, tile // layer.gqa_ratio) for tile in _TILES[1:5]], 6)
     queries = max(queries, min_queries)
     if kind == "prefill":
         return queries, queries
     # Either the whole length or the context before this step falls near an edge.
-    return queries, _length(draw, units, 24) + queries * (kind != "decode" and draw(st.booleans()))
+    return queries, _length(choices, units, 24) + queries * (
+        kind != "decode" and choices.sometimes(2)
+    )
 
 
 def adapted(seqs: Iterable[tuple[int, int]], layer: Case, capabilities: Capabilities) -> Seqs:
@@ -205,79 +242,79 @@ def _affordable(case: Case, effort: int, recipe: Recipe) -> Case:
     return case.but(seqs=tuple(seqs))
 
 
-def _hazards(draw: st.DrawFn, case: Case, capabilities: Capabilities, needs: str | None) -> Case:
+def with_hazards(
+    choices: Choices, case: Case, capabilities: Capabilities, needs: str | None
+) -> Case:
     usable = [n for n, h in HAZARDS.items() if h.applies(case) and not capabilities.waives(n)]
     chosen = set()
     # Each kind: one case in how many has it, and how many of its hazards at most.
     for kind, (one_in, most) in {"table": (2, 2), "strides": (3, 3), "other": (2, 2)}.items():
-        if kind != needs and _sometimes(draw, one_in):
-            chosen |= _some(draw, usable, kind, most)
+        if kind != needs and choices.sometimes(one_in):
+            chosen |= _some(choices, usable, kind, most)
     if needs:
-        chosen |= _some(draw, usable, needs, 1 if needs == "addresses" else 4)
-    if case.paged and not _sometimes(draw, 5):
+        chosen |= _some(choices, usable, needs, 1 if needs == "addresses" else 4)
+    if case.paged and not choices.sometimes(5):
         chosen.add("shuffled_pages")
     return case.but(hazards=tuple(in_order(HAZARDS, chosen)))
 
 
-def _some(draw: st.DrawFn, usable: list[str], kind: str, most: int) -> set[str]:
+def _some(choices: Choices, usable: list[str], kind: str, most: int) -> set[str]:
     names = [name for name in usable if HAZARDS[name].kind == kind]
-    return {_pick(draw, names) for _ in range(most)} if names else set()
+    return {choices.pick(names) for _ in range(most)} if names else set()
 
 
-@st.composite
-def steps(
-    draw: st.DrawFn, layer: Case, capabilities: Capabilities, property: str, effort: int
+def step(
+    choices: Choices, layer: Case, capabilities: Capabilities, property: str, effort: int
 ) -> Case:
     """A case of `property` for this layer, costing at most about `effort`."""
     recipe = RECIPES[property]
-    count = max(recipe.min_seqs, _pick(draw, (1, 1, 2, 2, 3, 4, 6)))
-    seqs = [_sequence(draw, layer, recipe.min_queries) for _ in range(count)]
+    count = max(recipe.min_seqs, choices.pick((1, 1, 2, 2, 3, 4, 6)))
+    seqs = [_sequence(choices, layer, recipe.min_queries) for _ in range(count)]
     if property == "split_merge":
         seqs = [(1, max(keys, 2)) for _, keys in seqs]
-    elif _sometimes(draw, 4):
-        idle = _pick(draw, [(1, 0), (0, 0), (0, seqs[0][1]), (1, 0), (2, 0)])
-        seqs.insert(draw(st.integers(0, len(seqs))), idle)
+    elif choices.sometimes(4):
+        idle = choices.pick([(1, 0), (0, 0), (0, seqs[0][1]), (1, 0), (2, 0)])
+        seqs.insert(choices.integer(0, len(seqs)), idle)
 
     writes = property in ("write", "page_copy")
     unusable = {"near_cap": not layer.softcap, "loud_sinks": not layer.sinks}
     case = layer.but(
         property=property,
-        inputs=_pick(draw, [name for name in recipe.inputs if not unusable.get(name)]),
-        scale=_pick(draw, (None, None, 1.0, 0.05, 0.3)),
-        **_scales(draw, layer),
+        inputs=choices.pick([name for name in recipe.inputs if not unusable.get(name)]),
+        scale=choices.pick((None, None, 1.0, 0.05, 0.3)),
+        **_scales(choices, layer),
         seqs=adapted(seqs, layer, capabilities),
-        padding=_pick(draw, (0, 0, 1, 3, 17)),
-        cached=layer.attn_type == "encoder_decoder" and not writes and draw(st.booleans()),
-        seed=draw(st.integers(0, 2**16)),
+        padding=choices.pick((0, 0, 1, 3, 17)),
+        cached=layer.attn_type == "encoder_decoder" and not writes and choices.sometimes(2),
+        seed=choices.integer(0, 2**16),
     )
     if property == "rope_write":
         partial = [n for n in (layer.head_size // 4 * 2, layer.head_size // 8 * 2, 2) if n]
-        rotary_size = _pick(draw, [None, None, *partial])
-        case = case.but(rope_style=_pick(draw, vocabulary.ROPE_STYLES), rotary_size=rotary_size)
+        rotary_size = choices.pick([None, None, *partial])
+        case = case.but(rope_style=choices.pick(vocabulary.ROPE_STYLES), rotary_size=rotary_size)
         case = case.but(seqs=tuple((min(q, 5), n) for q, n in case.seqs))
     # A write runs no attention, so its lengths cost little.
     case = _affordable(case, effort * (20 if property == "write" else 1), recipe)
-    case = _hazards(draw, case, capabilities, recipe.needs)
+    case = with_hazards(choices, case, capabilities, recipe.needs)
     if property == "merge_states" and not capabilities.waives("nan_empty_side") and case.seed % 2:
         case = case.but(hazards=(*case.hazards, "nan_empty_side"))
     return case
 
 
-def _scales(draw: st.DrawFn, layer: Case) -> dict[str, float]:
+def _scales(choices: Choices, layer: Case) -> dict[str, float]:
     fixed = layer.quantized and layer.scaling != "token_head"
     names = ("k_scale", "v_scale")[: 2 - layer.latent] if fixed else ()
-    return {name: _pick(draw, _CACHE_SCALES if layer.fp8 else _INT8_SCALES) for name in names}
+    return {name: choices.pick(_CACHE_SCALES if layer.fp8 else _INT8_SCALES) for name in names}
 
 
-@st.composite
-def served(draw: st.DrawFn, layer: Case, capabilities: Capabilities) -> Case:
+def served(choices: Choices, layer: Case, capabilities: Capabilities) -> Case:
     """A case of the life cycle, but for its script."""
     usable = [name for name in LIFE_CYCLE_HAZARDS if not capabilities.waives(name)]
     return layer.but(
         property="life_cycle",
-        inputs=_pick(draw, RECIPES["life_cycle"].inputs),
+        inputs=choices.pick(RECIPES["life_cycle"].inputs),
         kv_heads=min(layer.kv_heads, 2),
-        hazards=tuple(name for name in usable if _sometimes(draw, 3)),
-        seed=draw(st.integers(0, 2**16)),
-        **_scales(draw, layer),
+        hazards=tuple(name for name in usable if choices.sometimes(3)),
+        seed=choices.integer(0, 2**16),
+        **_scales(choices, layer),
     )

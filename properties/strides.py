@@ -14,6 +14,7 @@ from kvgate.reference import layouts
 
 _GAP = 16
 Allocation = dict[str, View]
+Spaced = tuple[Allocation, list[tuple[int, int]] | None]  # and its used spans, if it is huge
 
 
 def channels_of(case: Case) -> dict[layouts.Part, int]:
@@ -23,8 +24,26 @@ def channels_of(case: Case) -> dict[layouts.Part, int]:
     return {"key": case.head_size, "value": case.value_channels}
 
 
-def activations(case: Case, new_rows: int) -> list[Allocation]:
+def activations(case: Case, new_rows: int) -> list[Spaced]:
     """Query, key, value and output."""
+    *sources, output = _activations(case, new_rows)
+    groups = [sources[:1], sources[1:]] if case.fp8_query else [sources]
+    axes = {"far_tokens": 0, "far_heads": 1}
+    return [each for group in (*groups, [output]) for each in _spaced(case, group, axes)]
+
+
+def caches(case: Case, placement: Placement, layout: str) -> list[Spaced]:
+    axes = {"far_slots": 1, "far_heads": 2} if layout == "nhd" else {}
+    return _spaced(case, _caches(case, placement, layout), axes)
+
+
+def _spaced(case: Case, allocations: list[Allocation], axes: dict[str, int]) -> list[Spaced]:
+    for hazard in axes.keys() & case.hazards if allocations else ():
+        return [flung(allocations, axes[hazard])]
+    return [(views, None) for views in allocations]
+
+
+def _activations(case: Case, new_rows: int) -> list[Allocation]:
     hazards, size = case.hazards, case.head_size
     shape = case.tokens + case.padding, case.heads, size
     query = laid_out(shape, gap=_GAP * ("strided_query" in hazards))
@@ -48,7 +67,7 @@ def activations(case: Case, new_rows: int) -> list[Allocation]:
     return [*({name: view} for name, view in views.items()), output]
 
 
-def caches(case: Case, placement: Placement, layout: str) -> list[Allocation]:
+def _caches(case: Case, placement: Placement, layout: str) -> list[Allocation]:
     hazards, dtype = case.hazards, getattr(torch, case.cache_dtype)
     sizes = placement.pool, case.page_size, case.kv_heads
     shapes = {

@@ -16,10 +16,9 @@ from kvgate.core.backend import Backend
 from kvgate.core.capabilities import Capabilities
 from kvgate.core.case import Case
 from kvgate.core.selection import reasons_against
-from kvgate.core.verdict import Failure
+from kvgate.core.verdict import NO_ROOM, Failure
 
 _HUGE_POOL_ALLOWANCE = 2**30  # bytes that a backend may allocate beside a huge pool
-NO_ROOM = "the device ran out of memory"
 _NO_GPU = ("not compiled with CUDA", "no NVIDIA driver", "0 active drivers", "No CUDA GPUs")
 
 
@@ -42,7 +41,12 @@ class Subject:
     clock: Callable[[Case], AbstractContextManager[None]] = lambda case: nullcontext()
 
     def refusal(self, case: Case) -> str | None:
-        return next(iter(reasons_against(self.backend, case, self.capabilities)), None)
+        try:
+            return next(iter(reasons_against(self.backend, case, self.capabilities)), None)
+        except (Exception, SystemExit) as error:
+            raise errors.CannotRun(
+                f"the target's `unsupported` raised {errors.located(error)}"
+            ) from None
 
     def call(self, case: Case, function: Callable[[], Any]) -> Any:
         huge = "huge_pool" in case.hazards or "high_pages" in case.hazards
@@ -55,32 +59,38 @@ class Subject:
         except errors.CannotRun:
             raise
         except ModuleNotFoundError as error:
-            raise errors.CannotRun(f"the target needs a module that is missing: {error}") from None
+            raise errors.CannotRun(f"the target lacks a module: {errors.located(error)}") from None
         except errors.Violation as error:
             raise Stopped(Failure(error.code, error.message, error.location)) from None
-        except (Exception, SystemExit) as error:
-            text = str(error).strip()
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # sys.exit and pytest.fail raise no Exception
+            text = errors.described(error)
             if huge and (isinstance(error, MemoryError) or "allocate" in text):
                 raise Inconclusive("the target copies the whole pool, which is too large") from None
             if isinstance(error, torch.OutOfMemoryError | MemoryError):  # the workers share it
                 raise Inconclusive(NO_ROOM) from None
             if self.device == "cpu" and any(phrase in text for phrase in _NO_GPU):
-                raise errors.CannotRun(f"the target needs a GPU: {text}") from None
+                raise errors.CannotRun(f"the target needs a GPU: {errors.located(error)}") from None
             raise Stopped(raised(error)) from None
 
 
 def raised(error: BaseException) -> Failure:
-    frames = list(traceback.walk_tb(error.__traceback__))
-    location = [errors.place(*at) for at in frames if not errors.is_library(at[0])][-1]
+    """The failure for an exception, located in the user's code if any of it was running."""
+    frames = traceback.walk_tb(error.__traceback__)
+    location = errors.users_line(error) or next(
+        errors.place(*at) for at in reversed(list(frames)) if not errors.is_library(at[0])
+    )
     # Triton wraps a compile error once for each call on the way to it.
     while type(error).__name__ == type(error.__cause__).__name__ == "CompilationError":
         error = error.__cause__ or error
-    lines = [line for line in str(error).splitlines() if line.strip()]
+    first, *rest = (line for line in errors.described(error).splitlines() if line.strip())
     # A CUDA error surfaces at some later call, so its line says nothing.
-    if "CUDA error" in str(error) or "[CUDA]" in str(error):
-        location, lines = "", lines[:1]
-    text = "\n".join(lines[-12:])[-2000:]
-    return Failure("raised", f"{type(error).__name__}: {text}".removesuffix(": "), location)
+    if "CUDA error" in first or "[CUDA]" in first:
+        return Failure("raised", first)
+    return Failure(
+        "raised", "\n".join([first[:1000], *(line[:200] for line in rest[-11:])]), location
+    )
 
 
 @contextmanager

@@ -1,25 +1,22 @@
-"""The cases of one run: the named edges, and what Hypothesis draws. A seed fixes them all."""
+"""The cases of one run: the required ones, the named edges, and the drawn ones.
+
+They follow from the seed, the declaration, the profile and the kind of device, and nothing else.
+"""
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeVar
-from unittest import mock
-
-import hypothesis
-from hypothesis import strategies as st
-from hypothesis.internal.conjecture import providers
-from hypothesis.stateful import run_state_machine_as_test
+from typing import NamedTuple
 
 from kvgate.core.capabilities import Capabilities
 from kvgate.core.case import Case
-from kvgate.properties import serving
+from kvgate.core.choices import Choices
+from kvgate.core.coverage import Requirement
+from kvgate.properties import serving, strategies
 from kvgate.properties.edges import edge_cases
-from kvgate.properties.strategies import RECIPES, layers, served, steps
-
-T = TypeVar("T")
+from kvgate.properties.required import required
+from kvgate.properties.strategies import RECIPES
 
 
 class Profile(NamedTuple):
@@ -37,107 +34,51 @@ PROFILES = {
     **{("edges", gpu): Profile(layers=0, repeats=0, effort=0, gpu=gpu) for gpu in (False, True)},
 }  # by name, and whether the device is a GPU
 _ROUNDS = 4  # of drawing again, to make up for what the backend refuses
-_AUDITIONS = 3  # layers drawn for each one that is kept
-
-
-def _settings(count: int, **more: Any) -> hypothesis.settings:
-    return hypothesis.settings(
-        max_examples=count,
-        phases=[hypothesis.Phase.generate],
-        database=None,
-        deadline=None,
-        derandomize=False,
-        suppress_health_check=list(hypothesis.HealthCheck),
-        **more,
-    )
-
-
-@contextmanager
-def _without_local_constants() -> Iterator[None]:
-    """Hypothesis draws constants from the user's source, so an edit would change a seed's cases."""
-    nothing: object = getattr(providers, "Constants", tuple)()
-    with mock.patch.object(providers, "_get_local_constants", lambda: nothing, create=True):
-        yield
-
-
-def examples(strategy: st.SearchStrategy[T], count: int, seed: str) -> list[T]:
-    found: list[T] = []
-
-    @hypothesis.seed(seed)
-    @_settings(count)
-    @hypothesis.given(strategy)
-    def collect(example: T) -> None:
-        found.append(example)
-
-    with _without_local_constants():
-        collect()
-    return found
-
-
-def _crossed(layer: Case) -> tuple[object, ...]:
-    return *layer.layer[:7], layer.causal, *[layer.layout] * (layer.layout is not None)
+_LAYERS_PER_KEPT, _SCRIPTS_PER_KEPT = 3, 6
 
 
 def _pairs(layer: Case) -> set[tuple[object, object]]:
-    facts = [*enumerate(_crossed(layer)), *((name, True) for name in sorted(layer.features))]
+    settings = *layer.layer[:7], layer.causal, layer.layout
+    facts = [*enumerate(settings), *((name, True) for name in sorted(layer.features))]
     return set(itertools.combinations(facts, 2))
 
 
 @lru_cache(maxsize=16)
-def _layers(capabilities: Capabilities, count: int, seed: str) -> list[Case]:
+def _layers(c: Capabilities, count: int, seed: str) -> list[Case]:
     """From each few layers, the one that crosses the most pairs of settings not yet crossed."""
-    drawn = examples(layers(capabilities), count * _AUDITIONS, seed)
-    drawn = [layer for layer in drawn if not capabilities.reasons_against(layer)]
-    covered: set[tuple[object, object]] = set()
-    kept = []
-    for first in range(min(count, len(drawn))):
-        kept.append(max(drawn[first::count], key=lambda layer: len(_pairs(layer) - covered)))
+    choices, covered, kept = Choices.seeded(seed), set[tuple[object, object]](), []
+    for _ in range(count if strategies.simplest_layers(c) else 0):
+        drawn = [strategies.layer(choices, c) for _ in range(_LAYERS_PER_KEPT)]
+        kept.append(max(drawn, key=lambda layer: len(_pairs(layer) - covered)))
         covered |= _pairs(kept[-1])
     return kept
 
 
-@lru_cache(maxsize=256)
-def _drawn(capabilities: Capabilities, property: str, profile: Profile, seed: str) -> list[Case]:
-    recipe = RECIPES[property]
-    suited = list(filter(recipe.suits, _layers(capabilities, profile.layers, seed)))
-    if not suited:
-        return []
-    count = recipe.cases * profile.repeats
+def _drawn(c: Capabilities, property: str, profile: Profile, seed: str) -> list[Case]:
+    recipe, choices = RECIPES[property], Choices.seeded(f"{seed} {property}")
+    suited = choices.shuffled(filter(recipe.suits, _layers(c, profile.layers, seed)))
+    layers = itertools.islice(itertools.cycle(suited), recipe.cases * profile.repeats)
     if property == "life_cycle":
-        return scripts(capabilities, suited, count, profile.effort, f"{seed} {property}")
-    strategy = st.sampled_from(suited).flatmap(
-        lambda layer: steps(layer, capabilities, property, profile.effort)
-    )
-    # Hypothesis follows an example with near copies, which suits a search and wastes a budget.
-    drawn, uses = examples(strategy, 2 * count, f"{seed} {property}"), Counter[object]()
-
-    def repetition(case: Case) -> int:
-        uses[case.layer] += 1
-        return uses[case.layer]
-
-    return sorted(dict.fromkeys(drawn), key=repetition)[:count]
+        return [script(choices, suited, c, profile.effort) for _ in layers]
+    return [strategies.step(choices, layer, c, property, profile.effort) for layer in layers]
 
 
-def scripts(c: Capabilities, layers: list[Case], count: int, effort: int, seed: str) -> list[Case]:
-    """Of a few times as many scripts, the affordable ones that do the most different things."""
-    found: list[Case] = []
-    starts = st.sampled_from(layers).flatmap(lambda layer: served(layer, c))
-    machine: Any = hypothesis.seed(seed)(lambda: serving.Server(c, starts, found.append))
-    with _without_local_constants():
-        run_state_machine_as_test(
-            machine, settings=_settings(10 * count, stateful_step_count=serving.RULES)
-        )
-    found.sort(key=lambda case: (case.effort > 3 * effort, -len({x[:2] for x in case.script})))
-    best: dict[object, Case] = {}
-    for case in found:
-        best.setdefault(case.layer, case)
-    return list(best.values())[:count]
+def script(choices: Choices, layers: list[Case], c: Capabilities, effort: int) -> Case:
+    """Of a few life cycles, an affordable one that does the most different things."""
+    drawn = (serving.life_cycle(choices, choices.pick(layers), c) for _ in range(_SCRIPTS_PER_KEPT))
+    return min(drawn, key=lambda x: (max(x.effort, 3 * effort), -len({s[:2] for s in x.script})))
 
 
 class Suite(NamedTuple):
-    cases: list[Case]
-    edges: int  # how many of the first cases are named edges
+    required: list[Case]  # between them, they meet every requirement that can be met
+    edges: list[Case]
+    drawn: list[Case]
+    requirements: dict[Requirement, str]  # each with the backend's reason, if it refuses them all
     refusals: Counter[str]
+
+    @property
+    def cases(self) -> list[Case]:
+        return [*self.edges, *self.required, *self.drawn]
 
 
 def suite(
@@ -146,22 +87,28 @@ def suite(
     property: str,
     profile: Profile,
     seed: int,
+    every_value: bool = False,
 ) -> Suite:
-    refusals = Counter[str]()
+    """With `every_value`, this is the property under which each declared value is required."""
+    c, refusals = capabilities, Counter[str]()
+
+    def refusal(case: Case) -> str | None:
+        return next(filter(None, map(unsupported, case.steps() or [case])), None)
 
     def accepts(case: Case) -> bool:
-        if case.contradiction() or capabilities.reasons_against(case):
+        if not strategies.declared(case, c):
             return False
-        refused = map(unsupported, case.steps() if case.script else [case])
-        if reason := next(filter(None, refused), None):
+        if reason := refusal(case):
             refusals[str(reason)] += 1
         return not reason
 
-    edges = edge_cases(capabilities, property, accepts, seed * 1000, profile.gpu)
-    wanted, cases = RECIPES[property].cases * profile.repeats, list[Case]()
+    edges = edge_cases(c, property, accepts, seed * 1000, profile.gpu)
+    wanted, drawn = RECIPES[property].cases * profile.repeats, list[Case]()
     for round in range(_ROUNDS if wanted else 0):
-        drawn = _drawn(capabilities, property, profile, f"{seed} {round}")
-        cases += itertools.islice(filter(accepts, drawn), wanted - len(cases))
-        if 2 * len(cases) >= wanted:
+        more = _drawn(c, property, profile, f"{seed} {round}")
+        drawn += itertools.islice(filter(accepts, more), wanted - len(drawn))
+        if 2 * len(drawn) >= wanted:
             break
-    return Suite(edges + cases, len(edges), refusals)
+    compiled = _layers(c, profile.layers, f"{seed} 0") if profile.gpu else []
+    cases, requirements = required(c, refusal, property, every_value, compiled)
+    return Suite(cases, edges, drawn, requirements, refusals)

@@ -3,14 +3,13 @@
 import importlib
 import importlib.util
 import sys
-import traceback
 from pathlib import Path
 from types import ModuleType
 
 from kvgate.adapters import registry
 from kvgate.core.backend import Backend
 from kvgate.core.capabilities import Capabilities
-from kvgate.core.errors import CannotRun, unknown
+from kvgate.core.errors import CannotRun, located, unknown
 from kvgate.core.gate import gated
 
 
@@ -26,7 +25,9 @@ def load(target: str, source: str | None = None) -> Backend:
         sys.path.insert(0, source)  # so that the target imports its kernels from there
     try:
         found: object = (
-            _import_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
+            _import_file(Path(where), source)
+            if where.endswith(".py")
+            else importlib.import_module(where)
         )
         for part in name.split("."):
             if not hasattr(found, part):
@@ -39,16 +40,12 @@ def load(target: str, source: str | None = None) -> Backend:
             found = found(*[source] * bool(package))
     except CannotRun:
         raise
-    except (Exception, SystemExit) as error:
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # sys.exit and pytest.skip raise no Exception
         if isinstance(error, ModuleNotFoundError) and (error.name or "").startswith("triton"):
             raise CannotRun(f"{target} needs Triton, which is not installed") from None
-        frames = [
-            f
-            for f in traceback.extract_tb(error.__traceback__)[1:]
-            if "importlib" not in f.filename
-        ]
-        at = f" ({Path(frames[-1].filename).name}:{frames[-1].lineno})" if frames else ""
-        raise CannotRun(f"cannot load {target}: {type(error).__name__}: {error}{at}") from None
+        raise CannotRun(f"cannot load {target}: {located(error)}") from None
     if not isinstance(found, Backend):
         raise CannotRun(f"{target} is not a kvgate.Backend, and not decorated with @kvgate.gate")
     if not isinstance(found.capabilities, Capabilities):
@@ -64,8 +61,8 @@ def _targets_in(owner: object) -> list[str]:
     return [name for name, value in getattr(owner, "__dict__", {}).items() if is_target(value)]
 
 
-def _import_file(path: Path) -> ModuleType:
-    """As Python would run it: its siblings, or its package, can be imported."""
+def _import_file(path: Path, source: str | None) -> ModuleType:
+    """As Python would run it: its siblings, or its package, can be imported, after `source`."""
     if not path.is_file():
         raise CannotRun(f"{path}: no such file")
     path = path.absolute()
@@ -73,7 +70,7 @@ def _import_file(path: Path) -> ModuleType:
     while (root / "__init__.py").exists() and root.name.isidentifier():
         root, parts = root.parent, [root.name, *parts]
     if str(root) not in sys.path:
-        sys.path.insert(0, str(root))
+        sys.path.insert(1 if source else 0, str(root))
     name = ".".join(parts)
     if len(parts) > 1:
         return importlib.import_module(name)

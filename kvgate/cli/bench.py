@@ -11,6 +11,7 @@ from kvgate.cli import options
 from kvgate.core.atomic import write_atomically
 from kvgate.core.errors import CannotRun, unknown
 from kvgate.reports import bench as report
+from kvgate.reports.files import Folder
 
 
 @click.command()
@@ -30,7 +31,7 @@ def bench(
     timeout: float,
 ) -> None:
     """Time TARGET on a GPU, beside vLLM's Triton kernel and FlashAttention 3 if they are found."""
-    with options.exit_two_on_error():
+    with options.exit_two_on_error(), Folder(out):
         from kvgate.runner.server import choose_device
 
         if choose_device(device) == "cpu":

@@ -6,9 +6,9 @@ import click
 
 from kvgate.cli import options, running
 from kvgate.core import casefile
-from kvgate.reports import files, terminal
-from kvgate.runner import check as gate
-from kvgate.runner.replay import replay as replay_cases
+from kvgate.reports.live import LiveProgress
+from kvgate.runner.check import check as run_check
+from kvgate.runner.replay import replay as run_replay
 from kvgate.runner.result import Result
 
 
@@ -22,12 +22,10 @@ def check(target: str, **given: object) -> None:
     """Run the gate on TARGET (default: kvgate's own Triton kernels)."""
     run = running.Options.of(given)
 
-    def checked() -> Result:
+    def checked(progress: LiveProgress) -> Result:
         chosen, settings = run.target(target), run.settings()
-        with run.pool() as pool, terminal.LiveProgress() as progress:
-            result = run.finished(pool, chosen, gate.check(pool, chosen, settings, progress))
-        files.set_aside_failures(run.out)
-        return result
+        with run.pool() as pool:
+            return run.finished(pool, chosen, run_check(pool, chosen, settings, progress))
 
     running.report(checked, target, run.out)
 
@@ -41,9 +39,10 @@ def replay(target: str, cases: tuple[Path, ...], **given: object) -> None:
     """Rerun saved or hand-written case files on TARGET."""
     run = running.Options.of(given | {"workers": 1})
 
-    def replayed() -> Result:
+    def replayed(progress: LiveProgress) -> Result:
         loaded, chosen = {path: casefile.load(path) for path in cases}, run.target(target)
         with run.pool() as pool:
-            return run.finished(pool, chosen, replay_cases(pool, chosen, loaded))
+            result = run_replay(pool, chosen, loaded, progress, run.source_must_be_used)
+            return run.finished(pool, chosen, result)
 
-    running.report(replayed, target, run.out)
+    running.report(replayed, target, run.out, keep_failures=True)

@@ -3,6 +3,7 @@
 import dataclasses
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -11,14 +12,18 @@ import click
 from kvgate.adapters import registry
 from kvgate.cli import options, running
 from kvgate.core import timings
+from kvgate.core.atomic import write_atomically
 from kvgate.core.case import Case
 from kvgate.core.errors import CannotRun
 from kvgate.ports import compare as sides
 from kvgate.ports.compare import Side
-from kvgate.reports import files, terminal
-from kvgate.runner import check as gate
-from kvgate.runner.protocol import Target
+from kvgate.ports.speeds import speeds
+from kvgate.reports.files import Folder
+from kvgate.reports.live import LiveProgress
+from kvgate.runner import sources
+from kvgate.runner.check import check, plan
 from kvgate.runner.result import Result
+from kvgate.runner.run import Run
 
 _FOLDER = click.Path(exists=True, file_okay=False)
 
@@ -62,26 +67,35 @@ def compare(
         if any(_is_folder(name) and Path(name).resolve() == run.out.resolve() for name in names):
             raise CannotRun(f"the comparison would overwrite {run.out}: give it another --out")
 
-    def compared() -> Result:
+    def compared(progress: LiveProgress) -> Result:
         old, new = (
-            dataclasses.replace(run, source=own or registry.source_for(name, run.source)).target(
-                name
-            )
-            for name, own in zip(names, (base_source, candidate_source), strict=True)
+            _options_of(run, base, base_source),
+            _options_of(run, candidate, candidate_source),
         )
         speed = []
         if bench:
-            times = _time(old, run, workloads, "base"), _time(new, run, workloads, "candidate")
-            speed = sides.speeds(*times, threshold / 100)
-        result = sides.compare(*_check(run, old, new, *saved))
+            times = (
+                _time(base, old, workloads, "base"),
+                _time(candidate, new, workloads, "candidate"),
+            )
+            speed = speeds(*times, threshold / 100)
+        before = saved[0] or _check_base(base, old, saved[1] or _cases_of(candidate, new))
+        after = saved[1] or _check_candidate(candidate, new, before, progress)
+        result = sides.compare(before, after, sorted_already=saved[1] is None)
         result.sections += speed
-        if any(section.fails for section in speed):
-            result.passed, result.error = False, None
         result.seconds = round(time.monotonic() - start, 1)
-        files.set_aside_failures(run.out)
+        if run.source_must_be_used:
+            loaded = [*before.result.loaded, *after.result.loaded]
+            result.stopped = result.stopped or sources.unused(run.source, loaded)
         return result
 
     running.report(compared, candidate, run.out)
+
+
+def _options_of(run: running.Options, name: str, own_source: str | None) -> running.Options:
+    """A source that is given to both sides need be used by only one."""
+    source = own_source or registry.source_for(name, run.source)
+    return dataclasses.replace(run, source=source, source_must_be_used=own_source is not None)
 
 
 def _is_folder(name: str) -> bool:
@@ -89,50 +103,49 @@ def _is_folder(name: str) -> bool:
     return Path(name).is_dir() and name not in registry.names()
 
 
-def _check(
-    run: running.Options, old: Target, new: Target, base: Side | None, candidate: Side | None
-) -> tuple[Side, Side]:
-    """A side that runs here takes its own cases and the other's."""
-    settings = run.settings()
-    # Each side gets new processes, since the two may be versions of the same modules.
-    if base is None:
-        theirs = [*candidate.symptoms()] if candidate else _cases_of(run, new)
-        with run.pool() as pool, terminal.LiveProgress() as progress:
-            more = dataclasses.replace(settings, more_cases=theirs)
-            base = Side.of(gate.check(pool, old, more, progress))
-        if base.result.error:
-            raise CannotRun(f"the base: {base.result.error}")
-        files.save(base.result, run.out / "base")
-    if candidate is None:
-        expected = base.symptoms()
-        wanted = [case for case in expected if case.property in settings.properties]
-        more = dataclasses.replace(settings, more_cases=wanted, expected=expected)
-        with run.pool() as pool, terminal.LiveProgress() as progress:
-            candidate = Side.of(run.finished(pool, new, gate.check(pool, new, more, progress)))
-    return base, candidate
+def _check_base(name: str, run: running.Options, candidate: Side | list[Case]) -> Side:
+    """Each side takes the other's cases too, in new processes: both may have the same modules."""
+    cases = [*candidate.baseline()] if isinstance(candidate, Side) else candidate
+    settings = dataclasses.replace(run.settings(), effort=running.TO_EXCUSE)
+    with Folder(run.out / "base") as folder, run.pool() as pool, LiveProgress(None) as progress:
+        result = check(pool, run.target(name), settings, progress, cases)
+        folder.save(result)
+    if result.stopped or result.error:
+        raise CannotRun(f"the base: {result.stopped or result.error}")
+    return Side.of(result)
 
 
-def _cases_of(run: running.Options, target: Target) -> list[Case]:
+def _check_candidate(name: str, run: running.Options, base: Side, progress: LiveProgress) -> Side:
+    target, baseline = run.target(name), base.baseline()
+    entries = [entry for finding in base.findings for entry in sides.entries_of(finding)]
+    settings = dataclasses.replace(run.settings(), known=tuple(entries), baseline=baseline)
+    cases = [case for case in baseline if case.property in settings.properties]
     with run.pool() as pool:
-        result, about = gate.begin(pool, target)
-        result.skipped = about.skipped
-        return gate.draw(pool, target, run.settings(), result)
+        return Side.of(run.finished(pool, target, check(pool, target, settings, progress, cases)))
+
+
+def _cases_of(name: str, options: running.Options) -> list[Case]:
+    with options.pool() as pool:
+        run = Run(pool, options.target(name), options.settings(), None)
+        run.begin()
+        return plan(run, options.profile).cases
 
 
 def _time(
-    target: Target, run: running.Options, workloads: tuple[str, ...], side: str
+    name: str, run: running.Options, workloads: tuple[str, ...], side: str
 ) -> timings.Benchmark:
-    """In a process of its own."""
-    if _is_folder(target.name):
-        return timings.load(Path(target.name) / "bench.json")
-    out = run.out / "base" if side == "base" else run.out
-    (out / "bench.json").unlink(missing_ok=True)
-    command = [sys.executable, "-m", "kvgate", "bench", "--peer=none", f"--out={out}"]
-    command += [f"--device={run.device}", *(f"--workload={name}" for name in workloads)]
-    command += [f"--source={target.source}"] * bool(target.source)
-    click.echo(f"timing the {side}", err=True)
-    done = subprocess.run([*command, "--", target.name], capture_output=True, text=True)
-    if not (out / "bench.json").exists():
-        reason = done.stderr.strip().rpartition("\n")[2].removeprefix("error: ")
-        raise CannotRun(f"the {side} could not be timed: {reason}")
-    return timings.load(out / "bench.json")
+    """In a process of its own, with a folder of its own, since this run holds the lock."""
+    if _is_folder(name):
+        return timings.load(Path(name) / "bench.json")
+    with tempfile.TemporaryDirectory() as scratch:
+        command = [sys.executable, "-m", "kvgate", "bench", "--peer=none", f"--out={scratch}"]
+        command += [f"--device={run.device}", *(f"--workload={each}" for each in workloads)]
+        command += [f"--source={run.source}"] if run.source else []
+        click.echo(f"timing the {side}", err=True)
+        done = subprocess.run([*command, "--", name], capture_output=True, text=True)
+        if not (timed := Path(scratch, "bench.json")).exists():
+            reason = done.stderr.strip().rpartition("\n")[2].removeprefix("error: ")
+            raise CannotRun(f"the {side} could not be timed: {reason}")
+        out = run.out / "base" if side == "base" else run.out
+        write_atomically(out / "bench.json", timed.read_bytes())
+        return timings.load(timed)

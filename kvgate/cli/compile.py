@@ -8,7 +8,7 @@ from kvgate.cli import options, running
 from kvgate.core.chips import CHIPS, USUAL
 from kvgate.core.errors import CannotRun, unknown
 from kvgate.ports.compiling import compile_for
-from kvgate.reports import files
+from kvgate.reports.live import LiveProgress
 from kvgate.runner.result import Result
 
 
@@ -33,14 +33,11 @@ def compile(target: str, archs: tuple[str, ...], layers: int, **given: object) -
     """Compile the Triton kernels that TARGET launches, with no GPU. Nothing is run."""
     run = running.Options.of(given)
 
-    def compiled() -> Result:
+    def compiled(progress: LiveProgress) -> Result:
         words = " ".join(archs).lower().replace("_", "").replace(",", " ").split()
         chips = [re.sub(r"^(sm\d+)a$", r"\1", word) for word in words] or USUAL
         for name in set(chips) - set(CHIPS):
             raise CannotRun(unknown("arch", name, CHIPS))
-        chosen = run.target(target), dict.fromkeys(chips), layers, run.workers
-        result = compile_for(*chosen, lambda stage: click.echo(stage, err=True))
-        files.set_aside_failures(run.out)
-        return result
+        return compile_for(run.target(target), dict.fromkeys(chips), layers, run.workers, progress)
 
     running.report(compiled, target, run.out)

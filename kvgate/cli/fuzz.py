@@ -2,16 +2,15 @@
 
 import re
 import time
-from contextlib import closing
 from pathlib import Path
 
 import click
 
 from kvgate.cli import options, running
-from kvgate.reports import files, terminal
-from kvgate.reports.illustrate import illustrate
+from kvgate.reports.live import LiveProgress
 from kvgate.runner.campaign import Campaign
-from kvgate.runner.fuzz import GRACE, Search
+from kvgate.runner.fuzz import GRACE
+from kvgate.runner.fuzz import fuzz as run_fuzz
 from kvgate.runner.result import Result
 
 _UNITS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
@@ -43,23 +42,15 @@ def _seconds(context: click.Context, option: click.Parameter, text: str) -> floa
 @options.common
 def fuzz(target: str, seconds: float, corpus: Path | None, **given: object) -> None:
     """Search for failures of TARGET, going on from where the last run into --out stopped."""
-    run, start, saved = running.Options.of(given), time.monotonic(), set[str]()
+    run, start = running.Options.of(given), time.monotonic()
 
-    def search() -> Result:
+    def search(progress: LiveProgress) -> Result:
         chosen, settings = run.target(target), run.settings()
         subject = f"{target} {run.source} {run.strict} {run.seed} {run.shard} {run.properties}"
-        with closing(Campaign(run.out, corpus, subject)) as campaign:
-            files.set_aside_failures(run.out)
-            with run.pool() as pool, terminal.LiveProgress() as progress:
-
-                def found(result: Result) -> None:
-                    illustrate(pool, chosen, result)
-                    files.save_cases(result, run.out)
-                    saved.update(finding.file for finding in result.findings)
-
-                result = Search(pool, chosen, settings, campaign, progress).run(seconds, found)
-                pool.stop_at(start + seconds + GRACE + 8)
-                files.discard(saved - {finding.file for finding in result.findings})
-                return run.finished(pool, chosen, result)
+        campaign = Campaign(run.out, corpus, subject)
+        with run.pool() as pool:
+            result = run_fuzz(pool, chosen, settings, campaign, seconds, progress)
+            pool.stop_at(start + seconds + GRACE + 8)
+            return run.finished(pool, chosen, result)
 
     running.report(search, target, run.out)

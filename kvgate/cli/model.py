@@ -5,7 +5,7 @@ import click
 from kvgate.cli import options, running
 from kvgate.core import casefile
 from kvgate.ports import model as models
-from kvgate.reports import files
+from kvgate.reports.live import LiveProgress
 from kvgate.runner.protocol import RunModel
 from kvgate.runner.result import Result
 
@@ -40,13 +40,11 @@ def model(
     """Run the Hugging Face model NAME with TARGET as its attention, and judge every call."""
     run = running.Options.of(given | {"workers": 1})
 
-    def ran() -> Result:
+    def ran(progress: LiveProgress) -> Result:
         fields = f"dtype={dtype}", f"kv_dtype={kv_dtype}", f"page_size={page_size}"
         chosen, serving = run.target(target), casefile.from_assignments(fields)
         with run.pool() as pool:
-            click.echo(f"running {name}: stock, with the oracle, and with {target}", err=True)
-            result = models.run(pool, RunModel(chosen, name, serving, prompt, audio, tokens))
-            files.set_aside_failures(run.out)
-            return run.finished(pool, chosen, result)
+            request = RunModel(chosen, name, serving, prompt, audio, tokens)
+            return run.finished(pool, chosen, models.run(pool, request, run.settings(), progress))
 
     running.report(ran, target, run.out)

@@ -15,6 +15,9 @@ import click
 from kvgate.core import jsonfile, model_config
 from kvgate.core.case import Case
 from kvgate.core.errors import CannotRun
+from kvgate.runner.conclusion import NOT_CHECKED
+from kvgate.runner.protocol import DEFAULT_TIMEOUT
+from kvgate.runner.run import INTERRUPTED
 
 out = click.option(
     "--out",
@@ -36,7 +39,7 @@ _OPTIONS = (
     click.option(
         "--timeout",
         type=click.FloatRange(0, 10**6, min_open=True),
-        default=20.0,
+        default=DEFAULT_TIMEOUT,
         show_default=True,
         help="Seconds for a case, compiling excluded. Large cases on a CPU get more.",
     ),
@@ -75,7 +78,7 @@ common = stacked(*_OPTIONS)
 
 
 @contextmanager
-def exit_two_on_error(record: Callable[[str], None] = lambda reason: None) -> Iterator[None]:
+def exit_two_on_error() -> Iterator[None]:
     """Exit code 1 is kept for a kernel's failure, so nothing else may end that way."""
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # for MODULE:NAME
@@ -83,11 +86,23 @@ def exit_two_on_error(record: Callable[[str], None] = lambda reason: None) -> It
     try:
         yield
     except (Exception, KeyboardInterrupt) as error:
-        reason = "interrupted" if isinstance(error, KeyboardInterrupt) else str(error)
-        if not isinstance(error, CannotRun | KeyboardInterrupt | OSError):
-            traceback.print_exc()
-        click.echo(f"error: {reason}", err=True)
+        click.echo(f"error: {reason_for(error)}", err=True)
+        sys.exit(NOT_CHECKED)
+
+
+def reason_for(error: BaseException) -> str:
+    """Why a command stopped. An error that is kvgate's own fault also prints its traceback."""
+    if isinstance(error, KeyboardInterrupt):
+        return INTERRUPTED
+    if not isinstance(error, CannotRun | OSError):
+        traceback.print_exception(error)
+    return str(error).encode(errors="backslashreplace").decode()
+
+
+def require_text(*names: object) -> None:
+    """Results are JSON, which has no way to hold a file name that is not text."""
+    for name in map(str, names):
         try:
-            record(reason)
-        finally:
-            sys.exit(2)
+            name.encode()
+        except UnicodeEncodeError:
+            raise CannotRun(f"{name!a} is not a UTF-8 name: rename it, or link to it") from None

@@ -5,10 +5,11 @@ from pathlib import Path
 import click
 
 from kvgate.cli import options, running
-from kvgate.core import declaration
+from kvgate.core import coverage, declaration
 from kvgate.core.backend import Backend, why_not
 from kvgate.core.errors import CannotRun
-from kvgate.reports import files
+from kvgate.reports.files import Folder
+from kvgate.reports.live import LiveProgress
 from kvgate.runner.result import Result
 
 
@@ -36,7 +37,7 @@ def export(
 ) -> None:
     """Write a pack of inputs into --out, for a port that is outside PyTorch."""
     run = running.Options.of(given)
-    with options.exit_two_on_error():
+    with options.exit_two_on_error(), Folder(run.out):
         if declarer and declare:
             raise CannotRun("give a TARGET or --declare, not both")
         backend = Backend()
@@ -46,13 +47,17 @@ def export(
             raise CannotRun(f"--declare: {error}") from None
         from kvgate.adapters.loading import load
         from kvgate.ports.export import export as write
+        from kvgate.properties.subject import Subject
 
         backend = load(declarer, run.source) if declarer else backend
         writes = writes or why_not(backend, "write") is None
+        refusal = Subject(backend, backend.capabilities).refusal
         drawing = run.profile, run.seed, max_size
-        manifest = write(backend.capabilities, backend.unsupported, writes, run.out, *drawing)
+        manifest = write(backend.capabilities, refusal, writes, run.out, *drawing)
     for note in manifest.left_out:
         click.echo(f"note: {note}")
+    for gap in coverage.in_words({each: why for each, why in manifest.requirements if why}):
+        click.echo(f"warning: this pack cannot pass: {gap}", err=True)
     click.echo(f"{len(manifest.cases):,} cases are listed in {run.out / 'manifest.json'}")
 
 
@@ -62,11 +67,10 @@ def export(
 def verify(pack: Path, out: Path) -> None:
     """Judge the outputs that a port has written into PACK."""
 
-    def verified() -> Result:
+    def verified(progress: LiveProgress) -> Result:
         from kvgate.ports.verify import verify as judge
 
-        result = judge(pack.parent if pack.name == "manifest.json" else pack)
-        files.set_aside_failures(out)
-        return result
+        options.require_text(pack)
+        return judge(pack.parent if pack.name == "manifest.json" else pack, progress)
 
     running.report(verified, str(pack), out)

@@ -8,19 +8,25 @@ from pathlib import Path
 from typing import Any, NoReturn, Self
 
 import click
+from click.core import ParameterSource
 
 from kvgate.cli import options
 from kvgate.core.atomic import write_atomically
 from kvgate.core.errors import CannotRun
 from kvgate.core.vocabulary import PROPERTIES
-from kvgate.reports import files, terminal
+from kvgate.reports import terminal
+from kvgate.reports.files import Folder
+from kvgate.reports.findings import printable
 from kvgate.reports.illustrate import illustrate
+from kvgate.reports.live import UNFINISHED, LiveProgress
 from kvgate.runner import known
-from kvgate.runner.check import Settings
+from kvgate.runner.conclusion import conclude, exit_code
 from kvgate.runner.known import Entry
 from kvgate.runner.pool import Pool
-from kvgate.runner.protocol import Target
+from kvgate.runner.protocol import DEFAULT_TIMEOUT, Target
 from kvgate.runner.result import Result
+from kvgate.runner.run import Settings
+from kvgate.runner.triage import Effort
 
 
 def _shard(context: click.Context, option: click.Parameter, text: str | None) -> Any:
@@ -75,12 +81,18 @@ search_options = options.stacked(
 )
 
 
+# Findings that will excuse later failures must be complete, so they get more time.
+TO_EXCUSE = Effort(findings=60, seconds=600, to_excuse=True)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    device: str
-    source: str | None
-    out: Path
-    timeout: float
+    """What the command line, the settings or pytest's options say about a run."""
+
+    device: str = "auto"
+    source: str | None = None
+    out: Path = Path(".kvgate")
+    timeout: float = DEFAULT_TIMEOUT
     strict: bool = False
     seed: int = 0
     workers: int | None = None
@@ -92,18 +104,28 @@ class Options:
     add_known: bool = False
     profile: str = "quick"
     model: str | None = None
+    source_must_be_used: bool = False  # a source from the settings may be meant for other targets
 
     @classmethod
     def of(cls, given: dict[str, Any]) -> Self:
-        return cls(**given)
+        origin = click.get_current_context().get_parameter_source("source")
+        return cls(**given, source_must_be_used=origin == ParameterSource.COMMANDLINE)
 
     def target(self, name: str) -> Target:
+        options.require_text(name, self.source)
         return Target(name, self.source, self.strict, self.timeout, options.layers_of(self.model))
 
     def settings(self) -> Settings:
-        chosen = self.properties or tuple(PROPERTIES)
-        entries = self._entries()
-        return Settings(self.profile, self.seed, chosen, self.fail_fast, True, entries, self.shard)
+        return Settings(
+            profile=self.profile,
+            seed=self.seed,
+            properties=self.properties or tuple(PROPERTIES),
+            fail_fast=self.fail_fast,
+            effort=TO_EXCUSE if self.add_known else Effort(),
+            known=self._entries(),
+            shard=self.shard,
+            source_must_be_used=self.source_must_be_used,
+        )
 
     def pool(self) -> Pool:
         return Pool(self.device, self.workers, self.tx)
@@ -112,12 +134,9 @@ class Options:
         illustrate(pool, target, result)
         result.caveats += pool.hosts.notes() if pool.hosts else []
         if self.known and self.add_known and result.findings:
-            new = [
-                Entry(each.case, each.failure.code, each.diagnosis.cause or "")
-                for each in result.findings
-            ]
+            new = [entry for finding in result.findings for entry in finding.entries]
             write_atomically(self.known, known.dumps([*self._entries(), *new]).encode())
-            result.caveats.append(f"these failures were added to {self.known}")
+            result.caveats.append(f"the failures that were shrunk were added to {self.known}")
         return result
 
     def _entries(self) -> tuple[Entry, ...]:
@@ -128,16 +147,27 @@ class Options:
         return known.load(self.known)
 
 
-def report(run: Callable[[], Result], target: str, out: Path) -> NoReturn:
-    def record(reason: str) -> None:
-        files.save(Result(target=target, error=reason), out)
-
-    with options.exit_two_on_error(record):
-        # Proves the folder writable now, and leaves no earlier pass behind if this run is killed.
-        record("the run did not finish")
-        result = run()
-        files.save(result, out)
-        terminal.show(result)
+def report(
+    run: Callable[[LiveProgress], Result], target: str, out: Path, keep_failures: bool = False
+) -> NoReturn:
+    """Lock the folder, run, save, print and exit. However the run ends, its findings are kept."""
+    with options.exit_two_on_error():
+        options.require_text(out)
+        with Folder(out, keep_failures=keep_failures) as folder:
+            # Proves the folder writable now, and leaves no earlier pass if this run is killed.
+            result = conclude(Result(target=printable(target), stopped=UNFINISHED))
+            folder.save(result)
+            with LiveProgress(folder) as progress:
+                try:
+                    result = run(progress)
+                except (Exception, KeyboardInterrupt) as error:
+                    result = progress.latest or result
+                    result.stopped = options.reason_for(error)
+            try:
+                folder.save(conclude(result))
+            except (CannotRun, OSError) as error:
+                result.stopped = str(error)
+        terminal.show(conclude(result))
     if result.error:
         click.echo(f"error: {result.error}", err=True)
-    sys.exit(0 if result.passed else 2 if result.error else 1)
+    sys.exit(exit_code(result))

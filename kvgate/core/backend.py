@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from kvgate.core.batch import Batch
 from kvgate.core.capabilities import Capabilities
 from kvgate.core.case import Case
+from kvgate.core.hazards import HAZARDS
 from kvgate.core.vocabulary import OPERATIONS, UNCACHED
 
 if TYPE_CHECKING:
@@ -97,7 +98,10 @@ def why_not(backend: Backend | type[Backend], property: str) -> str | None:
         return "the target has no forward"
     needs = {
         "write": (writes and paged, "the target has no cache write of its own"),
-        "addressing": (paged, "the target has no cache"),
+        "addressing": (
+            paged and not all(c.waives(n) for n, h in HAZARDS.items() if h.kind == "addresses"),
+            "the target has no cache, or assumes a small one",
+        ),
         **dict.fromkeys(
             ("placement", "life_cycle", "rope_write", "page_copy", "fused_step"),
             (paged, "the target has no cache"),

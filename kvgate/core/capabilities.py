@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, fields
 from numbers import Integral
-from typing import Any
+from typing import Any, Self
 
 from kvgate.core import vocabulary
 from kvgate.core.batch import Batch, batch_features
@@ -59,6 +59,12 @@ class Capabilities:
     other_layouts: Collection[str] = ()  # `batch.layout` then says which a step has
     uneven_sizes: Collection[tuple[int, int]] = ((192, 128),)  # of K and V, for uneven_heads
     latent_sizes: Collection[tuple[int, int]] = ((576, 512),)  # likewise, for mla
+
+    def __new__(cls, **given: Any) -> Self:
+        known = [field.name for field in fields(cls)]
+        for name in given.keys() - known:
+            raise TypeError(unknown("capability", name, known))
+        return super().__new__(cls)
 
     def __post_init__(self) -> None:
         named: dict[str, Iterable[str]] = {

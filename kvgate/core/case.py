@@ -1,26 +1,42 @@
 """A case: the plain values from which one step's tensors are rebuilt."""
 
 import builtins
+import itertools
 import math
 from typing import Annotated, Any, Self
 
 import msgspec
 from msgspec import Meta
 
-from kvgate.core import vocabulary
-from kvgate.core.errors import unknown
-from kvgate.core.hazards import HAZARDS
-from kvgate.core.rules import broken_rules
+from kvgate.core import fields, rules, vocabulary
 from kvgate.core.script import Attend, play
-
-MAX_SEQS = 4096
 
 _Length = Annotated[int, Meta(ge=0, le=2**20)]
 _Factor = Annotated[float, Meta(ge=2**-20, le=2**20)]
 
 
-class Case(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """One step of one attention layer. `Backend.unsupported` receives these."""
+class _Validated(msgspec.StructMeta):
+    """Checks the keywords before msgspec sees them, so that an error can say what was meant."""
+
+    def __call__(cls, **given: Any) -> Any:
+        dtype = vocabulary.spelled(given.get("dtype", "float16"))
+        if vocabulary.spelled(given.get("kv_dtype")) == dtype:
+            given["kv_dtype"] = "auto"
+        given = fields.checked(cls, given)
+        given.setdefault("causal", given.get("attn_type", "decoder") == "decoder")
+        case = super().__call__(**given)
+        if problem := next(rules.meaningless(case), None):
+            raise ValueError(problem)
+        return case
+
+
+class Case(
+    msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, metaclass=_Validated
+):
+    """One step of one attention layer. `Backend.unsupported` receives these.
+
+    A field out of its range, or a combination that means nothing, raises a ValueError.
+    """
 
     property: str = "visibility"
     inputs: str = "census"
@@ -62,9 +78,16 @@ class Case(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     rope_style: str = "neox"
     rotary_size: Annotated[int, Meta(ge=2, le=1024)] | None = None  # None: head_size
     script: tuple[str, ...] = ()  # of a life cycle, which then has no use for seqs
+    # For a fault that depends on earlier calls: the cases to run first, in a new process.
+    history: tuple["Case", ...] = ()
 
     def but(self, **changes: Any) -> Self:
-        return msgspec.structs.replace(self, **changes)
+        """A copy with these fields changed.
+
+        Each is checked now. Their combination is checked when the case is used, so that changes
+        can be made one at a time.
+        """
+        return msgspec.structs.replace(self, **fields.checked(Case, changes))
 
     @builtins.property
     def heads(self) -> int:
@@ -168,7 +191,9 @@ class Case(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
 
     def step(self, attend: Attend) -> Self:
         property = "accuracy" if self.inputs in vocabulary.DENSE_INPUTS else "visibility"
-        return self.but(property=property, script=(), seqs=attend.seqs, cached=attend.cached)
+        return self.but(
+            property=property, script=(), seqs=attend.seqs, cached=attend.cached, history=()
+        )
 
     def pages(self, seq: int) -> int:
         return math.ceil(self.seqs[seq][1] / self.page_size) if self.paged else 0
@@ -197,21 +222,5 @@ class Case(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         return min(self.context(0), self.context(seq)) // self.page_size if self.paged else 0
 
     def contradiction(self) -> str | None:
-        """Why this is no case at all, whatever the backend."""
-        names = [
-            ("property", self.property, vocabulary.PROPERTIES),
-            ("inputs", self.inputs, vocabulary.INPUTS),
-            ("attn_type", self.attn_type, vocabulary.ATTN_TYPES),
-            ("dtype", self.dtype, vocabulary.DTYPES),
-            ("kv_dtype", self.kv_dtype, vocabulary.KV_DTYPES),
-            ("layout", self.layout or "nhd", vocabulary.LAYOUTS),
-            ("scaling", self.scaling, vocabulary.SCALINGS),
-            ("rope_style", self.rope_style, vocabulary.ROPE_STYLES),
-            *(("hazard", hazard, HAZARDS) for hazard in self.hazards),
-        ]
-        for field, name, known in names:
-            if name not in known:
-                return unknown(field, name, known)
-        if not 1 <= len(self.seqs) <= MAX_SEQS or self.tokens == 0:
-            return f"seqs must list 1 to {MAX_SEQS} sequences, with at least one query among them"
-        return next(broken_rules(self), None)
+        """Why this case cannot be built for any backend, or None if it can."""
+        return next(itertools.chain(rules.meaningless(self), rules.too_large(self)), None)

@@ -11,22 +11,31 @@ import msgspec
 from kvgate.core import jsonfile
 from kvgate.core.case import Case
 from kvgate.core.errors import CannotRun, unknown
-from kvgate.core.vocabulary import spelled
 
-VERSION = 2  # adds fields to version 1, whose files mean what they did
-_NAMES = ("property", "inputs", "attn_type", "dtype", "kv_dtype", "layout", "scaling", "rope_style")
+VERSION = 3  # each version adds fields, and older files mean what they did
 _RARE = Case.__struct_fields__[Case.__struct_fields__.index("layout") :]  # written only if set
+_NEW_IN_VERSION_3 = {"history"}
+_DEFAULT = Case()
 
 
 def fields_of(case: Case, optional: Iterable[str] = Case.__struct_fields__) -> dict[str, Any]:
-    """Without those of `optional` that have their default."""
-    usual, optional = msgspec.to_builtins(Case()), {*optional} - {"seqs", "causal"}
-    fields = msgspec.to_builtins(case).items()
-    return {name: value for name, value in fields if name not in optional or value != usual[name]}
+    """The case as plain values, without those fields of `optional` that have their default."""
+    optional = {*optional} - {"seqs", "causal"}
+    fields = {
+        name: value
+        for name, value in msgspec.structs.asdict(case).items()
+        if name not in optional or value != getattr(_DEFAULT, name)
+    }
+    if case.history:
+        fields["history"] = [fields_of(earlier) for earlier in case.history]
+    return fields
 
 
 def dumps(case: Case, note: str | None = None) -> str:
-    fields = {"version": VERSION, **({"note": note} if note else {}), **fields_of(case, _RARE)}
+    """The text of a case file, in the oldest version that can hold it."""
+    fields = fields_of(case, _RARE)
+    head = {"version": 3 if _NEW_IN_VERSION_3 & fields.keys() else 2}
+    fields = head | ({"note": note} if note else {}) | fields
     lines = (f"  {json.dumps(name)}: {json.dumps(value)}" for name, value in fields.items())
     return "{\n" + ",\n".join(lines) + "\n}\n"
 
@@ -50,20 +59,16 @@ def from_assignments(assignments: Iterable[str]) -> Case:
             fields[name] = value
     try:
         return from_fields(fields)
-    except (ValueError, msgspec.ValidationError) as error:
+    except ValueError as error:
         raise CannotRun(str(error)) from None
 
 
-def from_fields(given: dict[str, Any]) -> Case:
-    for name in given.keys() - Case.__struct_fields__:
-        raise ValueError(unknown("field", name, Case.__struct_fields__))
-    fields = {n: spelled(x) if n in _NAMES and isinstance(x, str) else x for n, x in given.items()}
-    if isinstance(fields.get("hazards"), list):
-        fields["hazards"] = [spelled(x) if isinstance(x, str) else x for x in fields["hazards"]]
-    if fields.get("kv_dtype", "auto") == fields.get("dtype", "float16"):
-        fields["kv_dtype"] = "auto"
-    fields.setdefault("causal", fields.get("attn_type", "decoder") == "decoder")
-    case = msgspec.convert(fields, Case)
+def from_fields(given: Any) -> Case:
+    if not isinstance(given, dict):
+        raise ValueError(f"a case is a JSON object, not {repr(given)[:40]}")
+    if isinstance(given.get("history"), list):
+        given = given | {"history": [from_fields(earlier) for earlier in given["history"]]}
+    case = Case(**given)
     if problem := case.contradiction():
         raise ValueError(problem)
     return case

@@ -1,12 +1,28 @@
 """The two ways for a run to stop early, and where in the user's code it did."""
 
 import sys
+import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
 from pathlib import Path
 from types import FrameType
 
 _LIBRARIES = ("triton.", "torch.", "numpy.", "kvgate.interpreter.", "kvgate.reference.")
+_RUNTIMES = {"kvgate", "msgspec", "pytest", "_pytest", *sys.stdlib_module_names}
+
+# What engines call the things that kvgate has another name for.
+_SYNONYMS = {
+    "block_size": "page_size",
+    "num_kv_heads": "kv_heads",
+    "head_dim": "head_size",
+    "sliding_window": "window",
+    "kv_cache_dtype": "kv_dtype",
+    "logits_soft_cap": "softcap",
+    "softmax_scale": "scale",
+    "sm_scale": "scale",
+    "cu_seqlens_q": "query_start_loc",
+    "seqused_k": "seq_lens",
+}
 
 
 class CannotRun(Exception):
@@ -42,9 +58,33 @@ def caller() -> str:
     return place(frame, frame.f_lineno)
 
 
+def users_line(error: BaseException) -> str | None:
+    """The file and line at which the user's own code raised, or called something that did."""
+    if isinstance(error, SyntaxError) and error.filename:
+        return f"{Path(error.filename).name}:{error.lineno}"
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package not in _RUNTIMES and not is_library(frame):
+            return place(frame, line)
+    return None
+
+
+def described(error: BaseException) -> str:
+    """An exception's type and message. This works even if its own __str__ raises."""
+    summary = traceback.TracebackException.from_exception(error, lookup_lines=False)
+    return f"{type(error).__name__}: {str(summary).strip()}".removesuffix(": ")
+
+
+def located(error: BaseException) -> str:
+    """As `described`, and then the user's file and line."""
+    line = users_line(error)
+    return f"{described(error)} ({line})" if line else described(error)
+
+
 def unknown(what: str, name: object, known: Iterable[str]) -> str:
     """The message for a name that is not one of `known`."""
-    known = sorted(known)
-    nearest = get_close_matches(str(name).lower(), known, n=1, cutoff=0.4)
+    known, word = sorted(known), str(name).lower()
+    word = _SYNONYMS.get(word) or _SYNONYMS.get(word.removesuffix("s"), word)
+    nearest = get_close_matches(word, known, n=1, cutoff=0.4)
     hint = f"did you mean {nearest[0]!r}? " if nearest else ""
     return f"unknown {what} {name!r}: {hint}Known: {', '.join(known)}"

@@ -2,14 +2,12 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import fields
 from functools import wraps
 from typing import Any
 
 from kvgate.core.backend import Backend
 from kvgate.core.batch import Batch
 from kvgate.core.capabilities import Capabilities
-from kvgate.core.errors import unknown
 
 Gated = str | Backend | type[Backend]
 
@@ -30,9 +28,6 @@ def gate(target: Any = None, /, **capabilities: Any) -> Any:
 
     test_my_backend = kvgate.gate(MyBackend)  # or an instance, or a built-in target's name
     """
-    known = [field.name for field in fields(Capabilities)]
-    for name in capabilities.keys() - known:
-        raise TypeError(unknown("capability", name, known))
     declared = Capabilities(**capabilities)
 
     def decorate(kernel: Any) -> Any:

@@ -49,6 +49,7 @@ def _fits_high_pages(case: Case) -> bool:
 
 _FINITE = ("finite_unused_slots",)
 _DENSE = ("dense_strides",)
+_SMALL = ("small_pool",)
 _HEADS = (*_DENSE, "dense_heads")
 
 HAZARDS = {
@@ -96,10 +97,10 @@ HAZARDS = {
         "strides", "K and V have different strides", _always, (*_DENSE, "matching_kv_strides")
     ),
     "strided_table": Hazard("strides", "the block table is a slice of a wider one", _paged, _DENSE),
-    "high_pages": Hazard("addresses", "page ids exceed 2^16", _fits_high_pages),
-    "huge_pool": Hazard("addresses", "offsets exceed 2^31 in a large pool", _paged),
+    "high_pages": Hazard("addresses", "page ids exceed 2^16", _fits_high_pages, _SMALL),
+    "huge_pool": Hazard("addresses", "offsets exceed 2^31 in a large pool", _paged, _SMALL),
     "far_strides": Hazard(
-        "addresses", "offsets exceed 2^32 through a large page stride", _paged, _DENSE
+        "addresses", "offsets exceed 2^32 through a large page stride", _paged, (*_DENSE, *_SMALL)
     ),
     "far_tokens": Hazard(
         "addresses",

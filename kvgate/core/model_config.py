@@ -3,8 +3,6 @@
 import dataclasses
 from typing import Any
 
-import msgspec
-
 from kvgate.core.capabilities import Capabilities
 from kvgate.core.case import Case
 
@@ -38,7 +36,7 @@ def layers_of(config: Any) -> list[Case]:
         prefill = Case(
             kv_heads=heads, head_size=whole, value_size=value if value != whole else None
         )
-        return _checked([layer.but(scale=whole**-0.5) for layer in (decode, prefill)])
+        return [layer.but(scale=whole**-0.5) for layer in (decode, prefill)]
 
     shared = config.get("multi_query") and not config.get("new_decoder_architecture")
     kv_heads = 1 if shared else size(*_KV_HEADS, default=heads)
@@ -61,22 +59,15 @@ def layers_of(config: Any) -> list[Case]:
         others = [
             layer.but(attn_type=name, causal=False) for name in ("encoder", "encoder_decoder")
         ]
-        return _checked([layer, *others])
+        return [layer, *others]
     if any(name in kind for name in _ENCODERS) and not config.get("is_decoder"):
-        return _checked([layer.but(attn_type="encoder_only", causal=False)])
+        return [layer.but(attn_type="encoder_only", causal=False)]
     layers = [layer]
     if config.get("sliding_window") and config.get("use_sliding_window", True):
         layers.append(layer.but(window=size("sliding_window")))
     if config.get("attention_chunk_size"):
         layers.append(layer.but(chunk=size("attention_chunk_size")))
-    return _checked(layers)
-
-
-def _checked(layers: list[Case]) -> list[Case]:
-    try:
-        return msgspec.convert(msgspec.to_builtins(layers), list[Case])
-    except msgspec.ValidationError as error:
-        raise ValueError(f"its attention is beyond what kvgate builds: {error}") from None
+    return layers
 
 
 def narrowed(c: Capabilities, layer: Case) -> Capabilities:

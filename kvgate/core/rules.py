@@ -12,6 +12,8 @@ from kvgate.core.vocabulary import CENSUS_INPUTS, DENSE_INPUTS, WRITES
 if TYPE_CHECKING:
     from kvgate.core.case import Case
 
+MAX_SEQS = 4096
+MAX_HISTORY = 2000
 MAX_ELEMENTS = 2**27  # in the queries, or in the pages that hold the keys
 MAX_SCORES = 2**32  # that the oracle computes
 LIFE_CYCLE_HAZARDS = (
@@ -24,9 +26,21 @@ LIFE_CYCLE_HAZARDS = (
 )
 
 
-def broken_rules(case: Case) -> Iterator[str]:
-    for rules in (_layer, _quantisation, _masks, _property, _life_cycle, _size):
+def meaningless(case: Case) -> Iterator[str]:
+    if not 1 <= len(case.seqs) <= MAX_SEQS or case.tokens == 0:
+        yield f"seqs must list 1 to {MAX_SEQS} sequences, with at least one query among them"
+    if len(case.history) > MAX_HISTORY or any(earlier.history for earlier in case.history):
+        yield f"history holds at most {MAX_HISTORY:,} cases, which have no history of their own"
+    for rules in (_layer, _quantisation, _masks, _property, _life_cycle):
         yield from rules(case)
+
+
+def too_large(case: Case) -> Iterator[str]:
+    for step in case.steps() or [case]:
+        yield from _size(step)
+    slots = script.pool_size(case) * case.page_size
+    if slots * case.kv_heads * max(case.head_size, case.value_channels) > MAX_ELEMENTS:
+        yield "page_size: the pages would exceed 2^27 elements"
 
 
 def _layer(case: Case) -> Iterator[str]:
@@ -113,14 +127,8 @@ def _life_cycle(case: Case) -> Iterator[str]:
         yield f"hazards: {name} does not apply to a script"
     if problem := script.problem(case.script):
         yield f"script: {problem}"
-    elif not (steps := case.steps()):
+    elif not case.steps():
         yield "script: no step attends"
-    else:
-        for step in steps:
-            yield from _size(step)
-        slots = script.pool_size(case) * case.page_size
-        if slots * case.kv_heads * max(case.head_size, case.value_channels) > MAX_ELEMENTS:
-            yield "script: the pages would exceed 2^27 elements"
 
 
 def _size(case: Case) -> Iterator[str]:

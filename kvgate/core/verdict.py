@@ -6,8 +6,7 @@ import msgspec
 
 Status = Literal["passed", "failed", "refused", "inconclusive"]
 
-# Each code, and the symptom that it belongs to. One bug often shows as several codes of one
-# symptom, so shrinking may move between them.
+# Each code, and the symptom that it belongs to. One bug often shows as several codes of a symptom.
 SYMPTOMS = {
     "wrong-output": "output",
     "non-finite-output": "output",
@@ -33,6 +32,8 @@ SYMPTOMS = {
     "hung": "hung",
 }
 
+NO_ROOM = "the device ran out of memory"  # the reason of an inconclusive verdict
+
 
 class Row(msgspec.Struct, frozen=True):
     seq: int
@@ -46,10 +47,6 @@ class Failure(msgspec.Struct, frozen=True):
     location: str = ""  # the kernel's file and line, where known
     row: Row | None = None
     statistical: bool = False  # could be chance, so it must repeat on fresh values
-
-    @property
-    def symptom(self) -> tuple[str, str]:
-        return SYMPTOMS[self.code], self.location
 
 
 class Error(msgspec.Struct, frozen=True):
@@ -67,9 +64,7 @@ class Verdict(msgspec.Struct, frozen=True):
     caveats: tuple[str, ...] = ()
     error: Error | None = None
     kernels: tuple[str, ...] = ()  # the Triton kernels that the case launched
-
-    def failure_like(self, failure: Failure) -> Failure | None:
-        return next((own for own in self.failures if own.symptom == failure.symptom), None)
+    hazards: tuple[str, ...] = ()  # those of the case that changed what the backend was given
 
 
 class Diagnosis(msgspec.Struct, frozen=True):

@@ -39,6 +39,7 @@ ASSUMPTIONS = {
     "dense_strides": "every tensor is contiguous",
     "dense_heads": "a token's heads are adjacent in key and value",
     "matching_kv_strides": "the two caches have the same strides",
+    "small_pool": "page ids stay below 2^16, and offsets into the cache below 2^31",
 }
 
 # Each property, and what it claims.

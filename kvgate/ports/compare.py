@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,12 +11,17 @@ import msgspec
 from kvgate.core import casefile
 from kvgate.core.case import Case
 from kvgate.core.errors import CannotRun
-from kvgate.core.timings import Benchmark
 from kvgate.core.verdict import SYMPTOMS, Failure
 from kvgate.core.vocabulary import FEATURES
 from kvgate.runner import result as results
+from kvgate.runner.conclusion import conclude
+from kvgate.runner.known import Entry
+from kvgate.runner.protocol import Declared
 from kvgate.runner.result import Finding, Outcome, Result, Section
+from kvgate.runner.signature import same_code
+from kvgate.runner.triage import failed_on_base
 
+_MOST_FILES = 8  # shown for each side; result.json has them all
 _FEW = 4  # cases: too few to speak of a feature's error
 
 
@@ -31,8 +37,9 @@ class Side(NamedTuple):
     def read(cls, folder: Path) -> "Side":
         path = folder / "result.json"
         result = results.load(path)
-        if result.error or not result.cases:
-            raise CannotRun(f"{path}: that run checked nothing: {result.error or 'no cases'}")
+        if result.stopped or result.error or not result.cases:
+            reason = result.stopped or result.error or "it has no cases"
+            raise CannotRun(f"{path}: that run did not check enough: {reason}")
         try:
             side = cls.of(result)
         except (ValueError, msgspec.ValidationError) as error:
@@ -45,75 +52,108 @@ class Side(NamedTuple):
     def findings(self) -> list[Finding]:
         return [*self.result.findings, *self.result.known]
 
-    def symptoms(self) -> dict[Case, set[str]]:
-        found = {case: {SYMPTOMS[code] for code in x.codes} for case, x in self.outcomes.items()}
+    def baseline(self) -> dict[Case, set[str]]:
+        """The codes with which each case failed. A case that was not judged has none."""
+        codes = {case: set(outcome.codes) for case, outcome in self.outcomes.items()}
         for finding in self.findings:
-            for case in (finding.case, finding.original or finding.case):
-                found.setdefault(case, set()).add(SYMPTOMS[finding.failure.code])
-        return found
+            for case in {finding.case, finding.original or finding.case} - self.outcomes.keys():
+                codes.setdefault(case, set()).add(finding.failure.code)
+        return codes
 
 
-def compare(base: Side, candidate: Side) -> Result:
-    """The candidate's result, in which only what is new is a failure."""
-    before, after = base.symptoms(), candidate.symptoms()
+def entries_of(finding: Finding) -> list[Entry]:
+    """A result of version 1 or 2 has no entries, so its shrunk case stands for one."""
+    if finding.entries or finding.original is None:
+        return finding.entries
+    return [Entry(finding.case, finding.failure.code)]
+
+
+def compare(base: Side, candidate: Side, sorted_already: bool = False) -> Result:
+    """The candidate's result, in which only what is new is a failure.
+
+    A candidate that ran against the base's verdicts has `sorted_already` the new from the old.
+    """
+    after = candidate.result
     result = msgspec.structs.replace(
-        candidate.result, findings=[], known=[], sections=[], caveats=[*candidate.result.caveats]
+        after, stale=[], caveats=[*after.caveats], unchecked=[*after.unchecked]
     )
-    for finding in candidate.findings:
-        (result.known if _was_there(finding, base, before) else result.findings).append(finding)
-    worse = [case for case in candidate.outcomes if after[case] and before.get(case) == set()]
-    if worse and not result.findings:  # the candidate's run took them for a failure that is old
-        case = min(worse, key=lambda case: (case.effort, case.keys))
-        failure = Failure(candidate.outcomes[case].codes[0], "this case did not fail on the base")
-        result.findings.append(
-            Finding(case, failure, occurrences=len(worse), remarks=["not shrunk"])
-        )
-
-    fixed = []
-    for finding in base.findings:
-        cases = [x for x in (finding.case, finding.original) if x in candidate.outcomes]
-        outcomes = {candidate.outcomes[case].status for case in cases if case}
-        present = any(_alike(finding, other) for other in candidate.findings)
-        if outcomes == {"passed"} or not (outcomes or present):
-            fixed.append([_name(finding), "its case passes" if outcomes else "no longer found"])
-        elif "failed" in outcomes and not any(_alike(finding, other) for other in result.known):
-            result.known.append(finding)
-
+    if not sorted_already:
+        _sort(base, candidate, result)
     lost = _lost(base, candidate)
+    fixed = [
+        [_name(finding), "its case passes"]
+        for finding in base.findings
+        if finding.case in candidate.outcomes
+        if candidate.outcomes[finding.case].status == "passed"
+    ]
+    sides = [_side("base", base), _side("candidate", candidate)]
     result.sections = [
-        Section(
-            "Sides",
-            ["side", "target", "device", "cases", "failed"],
-            [_side("base", base), _side("candidate", candidate)],
-        ),
+        Section("Sides", ["side", "target", "device", "cases", "failed"], sides),
+        Section("Loaded", ["side", "file"], _loaded(base, candidate)),
         Section("Lost capabilities", ["what", "cases"], lost, fails=bool(lost)),
         Section("Fixed failures", ["failure", "evidence"], fixed),
         _growth(base, candidate),
     ]
-    result.caveats += _caveats(base, candidate)
-    result.passed = not (result.findings or lost or result.error)
-    result.error = None if result.findings or lost else result.error
-    return result
+    common = base.outcomes.keys() & candidate.outcomes.keys()
+    if both := sum(bool(base.outcomes[x].codes and candidate.outcomes[x].codes) for x in common):
+        note = f"{both:,} cases fail on both sides: a new fault that only they show is not seen"
+        result.caveats.append(note)
+    if sorted_already and (problem := _same_files(base.result, after)):
+        result.stopped = result.stopped or problem
+    return conclude(result)
 
 
-def _was_there(finding: Finding, base: Side, before: dict[Case, set[str]]) -> bool:
-    """By the base's own verdict on the case where it has one, and otherwise by resemblance."""
-    for case in (finding.original, finding.case):
-        if case and case in before:
-            return SYMPTOMS[finding.failure.code] in before[case]
-    return any(_alike(finding, other) for other in base.findings)
+def _sort(base: Side, candidate: Side, result: Result) -> None:
+    """For a candidate that is a folder. Nothing can be run, so only the base's verdicts count."""
+    before, after = base.baseline(), candidate.baseline()
+    failures = {
+        (case, code): failed_on_base(before, case, code)
+        for case, codes in after.items()
+        for code in sorted(codes)
+    }
+    seen_on_base = {code for codes in before.values() for code in codes}
+
+    def is_new(case: Case, code: str) -> bool:
+        if (old := failed_on_base(before, case, code)) is None:
+            return not any(same_code(code, other) for other in seen_on_base)
+        return not old
+
+    result.findings, result.known = [], []
+    for finding in candidate.findings:
+        cases = [finding.case, finding.original or finding.case]
+        new = any(is_new(case, code) for case in cases for code in after[case])
+        (result.findings if new else result.known).append(finding)
+    if not result.findings and (worse := [each for each in failures if is_new(*each)]):
+        case, code = min(worse, key=lambda each: (each[0].effort, each[0].keys))
+        failure = Failure(code, "this case did not fail so on the base")
+        result.findings = [Finding(case, failure, occurrences=len(worse), remarks=["not shrunk"])]
+    if unmatched := {case for (case, _), old in failures.items() if old is None}:
+        result.leave_unchecked(
+            f"the base has no verdict on {len(unmatched):,} cases that the candidate fails: "
+            "give one side as a target, so that it can run the other's cases"
+        )
 
 
-def _alike(a: Finding, b: Finding) -> bool:
-    def marks(x: Finding) -> tuple[object, ...]:
-        return SYMPTOMS[x.failure.code], x.diagnosis.cause, x.case.features, {*x.case.hazards}
+def _same_files(base: Result, candidate: Result) -> str | None:
+    """Two sources of one target that came to the same files were not both used."""
+    then, now = ((side.target, side.versions, side.loaded) for side in (base, candidate))
+    if base.source != candidate.source and base.loaded and then == now:
+        return f"both sides loaded the same files, such as {base.loaded[0]}"
+    return None
 
-    return marks(a) == marks(b)
+
+def _loaded(base: Side, candidate: Side) -> list[list[str]]:
+    """The files that only one side loaded."""
+    sides = {"base": base.result.loaded, "candidate": candidate.result.loaded}
+    shared = set(base.result.loaded) & set(candidate.result.loaded)
+    own = {side: [file for file in files if file not in shared] for side, files in sides.items()}
+    return [[side, file] for side, files in own.items() for file in files[:_MOST_FILES]]
 
 
 def _name(finding: Finding) -> str:
-    needs = ", ".join([*sorted(finding.case.features), *finding.case.hazards])
-    return f"{finding.diagnosis.cause or finding.failure.code}" + f" with {needs}" * bool(needs)
+    name = finding.diagnosis.cause or finding.failure.code
+    needs = [*sorted(finding.case.features), *finding.case.hazards]
+    return f"{name} with {', '.join(needs)}" if needs else name
 
 
 def _side(name: str, side: Side) -> list[str]:
@@ -121,7 +161,7 @@ def _side(name: str, side: Side) -> list[str]:
     failed = sum(tally.failed for tally in r.properties.values())
     return [
         name,
-        r.target + f" from {r.source}" * bool(r.source),
+        f"{r.target} from {r.source}" if r.source else r.target,
         r.device,
         f"{r.cases:,}",
         f"{failed:,}",
@@ -136,25 +176,36 @@ def _lost(base: Side, candidate: Side) -> list[list[str]]:
         if base.outcomes[case].status == "passed"
     )
     rows = [[reason, f"{count:,}"] for reason, count in refused.most_common(20)]
-    old, new, gone = base.result, candidate.result, []
-    for name, words in old.declares.items() if new.declares else ():
-        now = new.declares.get(name, "")
-        if name in FEATURES:
-            gone += [f"the feature {name}"] * (not now)
-        elif name == "max_query_len":
-            shorter = now.isdigit() and (not words.isdigit() or int(now) < int(words))
-            gone += [f"a query length above {now}"] * shorter
-        elif words == "any" != now:
-            gone.append(f"a {name} other than {now}")
-        elif now != "any" and not (now.endswith("...") and not words.endswith("...")):
-            gone += [f"{name} {x}" for x in words.split() if x not in (*now.split(), "...")]
-    gone += [
-        f"doing without {name}"
-        for name in new.assumed
-        if name not in old.assumed and not old.strict
-    ]
-    said = " ".join(refused)
-    return rows + [[f"{what} is no longer declared", "-"] for what in gone if what not in said]
+    old, new = base.result, candidate.result
+    then, now = old.declared or _declared(old.declares), new.declared or _declared(new.declares)
+    gone = list(_no_longer_declared(then, now)) if now else []
+    if not old.strict:
+        gone += [f"doing without {name}" for name in new.assumed if name not in old.assumed]
+    return rows + [[f"{what} is no longer declared", "-"] for what in gone]
+
+
+def _declared(words: dict[str, str]) -> Declared:
+    """A result of version 2 has only the words, which are therefore part of that format."""
+    declared: Declared = {"features": [name for name in words if name in FEATURES]} if words else {}
+    for name in words.keys() - FEATURES:
+        declared[name] = None if words[name] == "any" else words[name].split()
+    return declared
+
+
+def _no_longer_declared(then: Declared, now: Declared) -> Iterator[str]:
+    for name, old in then.items():
+        if (new := now.get(name)) is None:
+            continue
+        if name == "max_query_len":
+            if old is None or int(new[0]) < int(old[0]):
+                yield f"a query length above {new[0]}"
+        elif old is None:
+            yield f"a {name} of any value"
+        else:
+            what = "the feature" if name == "features" else name
+            # Of a predicate only a sample is known; the cases that it refuses show the rest.
+            gone = [] if "..." in new and "..." not in old else old
+            yield from (f"{what} {value}" for value in gone if value not in (*new, "..."))
 
 
 def _growth(base: Side, candidate: Side) -> Section:
@@ -182,50 +233,3 @@ def _growth(base: Side, candidate: Side) -> Section:
             )
     headings = ["cases with", "base", "candidate", "growth", "cases"]
     return Section("RMS error by feature", headings, [row for _, row in sorted(rows, reverse=True)])
-
-
-def _caveats(base: Side, candidate: Side) -> list[str]:
-    common, caveats = base.outcomes.keys() & candidate.outcomes.keys(), []
-    if both := sum(bool(base.outcomes[x].codes and candidate.outcomes[x].codes) for x in common):
-        caveats.append(
-            f"{both:,} cases fail on both sides: a new fault that only they show is not seen"
-        )
-    if len(common) < max(base.result.cases, candidate.result.cases):
-        caveats.append(
-            f"only {len(common):,} cases have a recorded verdict on both sides; "
-            "other failures were matched by their cause, features and hazards"
-        )
-    return caveats
-
-
-def speeds(base: Benchmark, candidate: Benchmark, threshold: float) -> list[Section]:
-    """A row has regressed if it is slower by the threshold on top of both sides' noise."""
-    if base.device != candidate.device:
-        raise CannotRun(
-            f"--bench cannot compare a time on {base.device} with one on {candidate.device}"
-        )
-    before = {w.name: w.times[base.target] for w in base.workloads if base.target in w.times}
-    rows, slower = [], []
-    for workload in candidate.workloads:
-        then, now = before.get(workload.name), workload.times.get(candidate.target)
-        if then is None or then.wrong:
-            continue
-        if now is None or now.wrong:
-            slower.append([workload.name, now.wrong if now and now.wrong else "no longer runs"])
-            continue
-        change, noise = (
-            now.microseconds / then.microseconds - 1,
-            (then.noise or 0) + (now.noise or 0),
-        )
-        times = (f"{x.microseconds:,.1f}" for x in (then, now))
-        rows.append([workload.name, *times, f"{change:+.1%}", f"±{noise:.1%}"])
-        if change > threshold + noise:
-            slower.append(
-                [workload.name, f"{change:.1%} slower, past {threshold:.0%} and the noise"]
-            )
-    if not rows and not slower:
-        raise CannotRun("--bench: the two sides have no workload in common")
-    return [
-        Section("Speed", ["workload", "base µs", "candidate µs", "change", "noise"], rows),
-        Section("Speed regressions", ["workload", "why"], slower, fails=bool(slower)),
-    ]

@@ -1,16 +1,17 @@
 """Compile a target's Triton kernels for chips that are not here."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from kvgate.core.case import Case
 from kvgate.core.chips import CHIPS
 from kvgate.core.verdict import Diagnosis, Failure
-from kvgate.runner import protocol
-from kvgate.runner.check import begin
+from kvgate.runner import protocol, sources
+from kvgate.runner.conclusion import conclude
 from kvgate.runner.pool import Absent, Pool
 from kvgate.runner.process import Lost, Worker
 from kvgate.runner.result import Finding, Result, Section
+from kvgate.runner.run import Progress
 
 
 def compile_for(
@@ -18,7 +19,7 @@ def compile_for(
     chips: Iterable[str],
     layers: int,
     workers: int | None,
-    stage: Callable[[str], None],
+    progress: Progress,
 ) -> Result:
     start, rows, result = time.monotonic(), [], Result(target=target.name, source=target.source)
 
@@ -30,9 +31,9 @@ def compile_for(
             return protocol.Compiled([protocol.Binary("?", failure=failure)], None)
 
     for chip in chips:
-        stage(f"compiling for {chip}")
+        progress.stage(f"compiling for {chip}")
         with Pool(Absent(chip), workers) as pool:
-            result.versions = begin(pool, target)[0].versions
+            result.versions = pool.ask(protocol.Describe(target), protocol.Description).versions
             drawn = pool.ask(protocol.DrawForCompiling(target, layers), protocol.Drawn)
             result.refused |= {f"{chip}: {why}": count for why, count in drawn.refusals.items()}
             cases = drawn.cases
@@ -44,14 +45,18 @@ def compile_for(
                 kernels.setdefault(binary.kernel, []).append(binary)
                 if binary.failure:
                     _add(result, chip, case, binary.kernel, binary.failure)
+                    progress.found(result)
+            result.loaded = sorted({*result.loaded, *answer.loaded})
         rows += [_row(chip, name, binaries) for name, binaries in kernels.items()]
         stops = [answer.stopped for answer in answers if answer.stopped]
         if not kernels:
-            result.error = f"no Triton kernel was launched for {chip}" + "".join(
-                f": {s}" for s in stops[:1]
+            result.leave_unchecked(
+                ": ".join([f"no Triton kernel was launched for {chip}", *stops[:1]])
             )
         elif stops:
-            result.error = f"on {chip}, {len(stops)} cases raised outside a kernel: {stops[0]}"
+            result.leave_unchecked(
+                f"on {chip}, {len(stops)} cases raised outside a kernel: {stops[0]}"
+            )
 
     headings = [
         "chip",
@@ -65,11 +70,9 @@ def compile_for(
     ]
     result.sections = [Section("Compiled", headings, rows)]
     result.caveats.append("these kernels were compiled and not run: they may still be wrong")
-    if result.findings and result.error:
-        result.caveats, result.error = [result.error, *result.caveats], None
-    result.passed, result.device = not (result.findings or result.error), "no device"
-    result.seconds = round(time.monotonic() - start, 1)
-    return result
+    result.stopped = sources.shadowed(target.source, result.loaded)
+    result.device, result.seconds = "no device", round(time.monotonic() - start, 1)
+    return conclude(result)
 
 
 def _add(result: Result, chip: str, case: Case, kernel: str, failure: Failure) -> None:

@@ -1,8 +1,7 @@
 """Write the gate's single-step cases as files, for a port that cannot be called from here."""
 
 import dataclasses
-import hashlib
-import itertools
+import secrets
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,7 +10,7 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
-from kvgate.core import casefile, declaration, vocabulary
+from kvgate.core import casefile, coverage, declaration, vocabulary
 from kvgate.core.atomic import write_atomically
 from kvgate.core.backend import reference_write
 from kvgate.core.capabilities import Capabilities
@@ -23,8 +22,6 @@ from kvgate.properties import inputs
 from kvgate.properties.evaluate import confirmations
 from kvgate.properties.fixture import Fixture
 from kvgate.properties.suite import PROFILES, suite
-from kvgate.runner.describe import to_cover
-from kvgate.runner.result import coverage_of, uncovered
 from kvgate.runner.traits import PLAIN
 
 _EDGE_WORTH = 16  # drawn cases, when there is not room for all
@@ -44,49 +41,62 @@ def export(
     c = dataclasses.replace(capabilities, assumes={*capabilities.assumes, "dense_strides"})
     names = [n for n in vocabulary.PROPERTIES if n in PLAIN - {"addressing", "immutability"}]
     suites = [
-        suite(c, unsupported, n, PROFILES[profile, False], seed)
-        for n in names
-        if writes or n != "write"
+        suite(c, unsupported, name, PROFILES[profile, False], seed, name == "visibility")
+        for name in names
+        if writes or name != "write"
     ]
-    edges = {case for each in suites for case in each.cases[: each.edges]}
+    required = {case for each in suites for case in each.required}
+    edges = {case for each in suites for case in each.edges}
     cases = [x for x in dict.fromkeys(x for each in suites for x in each.cases) if _fileable(x)]
-    cases.sort(key=lambda case: _bytes(case) / (_EDGE_WORTH if case in edges else 1))
-    # A statistical failure counts only if it repeats on other numbers, so those go in too.
-    groups = [
-        [x, *confirmations(x)]
-        if x.inputs in vocabulary.DENSE_INPUTS and x.property != "write"
-        else [x]
-        for x in cases
-    ]
-    sizes = itertools.accumulate(_bytes(group[0]) * len(group) for group in groups)
-    kept = [group for group, size in zip(groups, sizes, strict=True) if size <= mebibytes << 20]
+    cases.sort(key=lambda x: (x not in required, _bytes(x) / (_EDGE_WORTH if x in edges else 1)))
+    kept, room = list[Case](), mebibytes << 20
+    for case in cases:
+        # A statistical failure counts only if it repeats on other numbers, so those go in too.
+        dense = case.inputs in vocabulary.DENSE_INPUTS and case.property != "write"
+        group = [case, *confirmations(case)] if dense else [case]
+        if (size := _bytes(case) * len(group)) <= room:
+            kept, room = kept + group, room - size
     if not kept:
         raise CannotRun(f"no case fits the declaration and {mebibytes} MiB")
-    left_out = [_UNFILEABLE]
-    if len(kept) < len(groups):
-        left_out.append(f"{len(groups) - len(kept):,} cases did not fit the pack's {mebibytes} MiB")
-    covered: dict[str, set[str]] = {}
-    for case, *_ in kept:
-        for dimension, values in coverage_of(case).items():
-            covered.setdefault(dimension, set()).update(values)
-    left_out += uncovered(to_cover(c), covered)
+    left_out, too_large = [_UNFILEABLE], f"did not fit the pack's {mebibytes} MiB"
+    if missing := len(set(cases) - set(kept)):
+        left_out.append(f"{missing:,} cases {too_large}")
+    met = {requirement for case in kept for requirement in coverage.met_by(case)}
+    requirements = [
+        (requirement, "" if requirement in met else reason or f"its case {too_large}")
+        for each in suites
+        for requirement, reason in each.requirements.items()
+    ]
 
-    entries = []
-    for case in dict.fromkeys(case for group in kept for case in group):
-        data = save(_tensors(case, c, writes))
-        # Named by content, so that outputs left from another pack can never be taken for its own.
-        name = f"{case.property}-{hashlib.sha256(data).hexdigest()[:12]}"
-        write_atomically(folder / f"{name}.in.safetensors", data)
-        entries.append(
-            Entry(f"{name}.in.safetensors", f"{name}.out.safetensors", casefile.fields_of(case))
-        )
+    _set_aside_pack(folder)
+    # A port names its outputs after its inputs, so those of another export are never taken.
+    export_id, entries = secrets.token_hex(4), []
+    for number, case in enumerate(dict.fromkeys(kept)):
+        name = f"{case.property}-{export_id}-{number}"
+        inputs, outputs = f"{name}.in.safetensors", f"{name}.out.safetensors"
+        write_atomically(folder / inputs, save(_tensors(case, c, writes)))
+        entries.append(Entry(inputs, outputs, casefile.fields_of(case)))
     manifest = Manifest(
-        capabilities=declaration.to_fields(c), writes=writes, left_out=left_out, cases=entries
+        capabilities=declaration.to_fields(c),
+        writes=writes,
+        left_out=left_out,
+        requirements=requirements,
+        cases=entries,
     )
-    write_atomically(
-        folder / "manifest.json", msgspec.json.format(msgspec.json.encode(manifest), indent=1)
-    )
+    text = msgspec.json.format(msgspec.json.encode(manifest), indent=1)
+    write_atomically(folder / "manifest.json", text)
     return manifest
+
+
+def _set_aside_pack(folder: Path) -> None:
+    """Move the previous pack to `earlier-pack`, in place of the one before it."""
+    patterns = "manifest.json", "*.in.safetensors", "*.out.safetensors"
+    if files := [path for pattern in patterns for path in folder.glob(pattern)]:
+        (earlier := folder / "earlier-pack").mkdir(exist_ok=True)
+        for path in [path for pattern in patterns for path in earlier.glob(pattern)]:
+            path.unlink()
+        for path in files:
+            path.replace(earlier / path.name)
 
 
 def _fileable(case: Case) -> bool:

@@ -9,9 +9,14 @@ import msgspec
 from kvgate.core import casefile, declaration, jsonfile
 from kvgate.core.capabilities import Capabilities
 from kvgate.core.case import Case
+from kvgate.core.coverage import Requirement
 from kvgate.runner.traits import PLAIN
 
-VERSION = 1
+VERSION = 2  # adds `requirements`, and names each file after its export
+_VERSION_1 = (
+    "a pack of version 1 does not tie outputs to their export, or say what a pass requires: "
+    "export it again"
+)
 
 
 class Entry(msgspec.Struct):
@@ -25,6 +30,8 @@ class Manifest(msgspec.Struct, kw_only=True):
     capabilities: dict[str, Any]
     writes: bool  # the port writes the cache; otherwise this step is in it already
     left_out: list[str] = []
+    # What must be judged for a pass. One that no case of the pack meets comes with the reason.
+    requirements: list[tuple[Requirement, str]] = []
     cases: list[Entry]
 
 
@@ -33,6 +40,7 @@ class Pack(NamedTuple):
     writes: bool
     left_out: list[str]
     entries: dict[Case, Entry]
+    requirements: dict[Requirement, str]
 
 
 def load(folder: Path) -> Pack:
@@ -45,13 +53,15 @@ def _parse(content: Any) -> Pack:
     for index, entry in enumerate(manifest.cases):
         try:
             case = casefile.from_fields(entry.case)
-            if not re.fullmatch(r"\w[\w.-]{0,99}", entry.outputs):
-                raise ValueError("outputs must be the name of a file in the pack")
-            if case.property not in PLAIN:
+            for name in ("inputs", "outputs"):
+                if not re.fullmatch(r"\w[\w.-]{0,99}", getattr(entry, name)):
+                    raise ValueError(f"{name} must be the name of a file in the pack")
+            if case.property not in PLAIN or case.history:
                 raise ValueError(f"property: a pack cannot hold {case.property}")
         except (ValueError, msgspec.ValidationError) as error:
             raise ValueError(f"cases[{index}]: {error}") from None
         entries[case] = entry
     if not entries:
         raise ValueError("cases is empty")
-    return Pack(capabilities, manifest.writes, manifest.left_out, entries)
+    left_out = [*manifest.left_out, *([_VERSION_1] if manifest.version == 1 else [])]
+    return Pack(capabilities, manifest.writes, left_out, entries, dict(manifest.requirements))

@@ -1,46 +1,83 @@
 """The output folder: the result in each format, and a case file and a script for each finding."""
 
+import fcntl
 from pathlib import Path
+from typing import Self
 
 import msgspec
 
 from kvgate.core import casefile
 from kvgate.core.atomic import write_atomically
+from kvgate.core.errors import CannotRun
 from kvgate.reports import html, junit, markdown
-from kvgate.runner.result import Result
+from kvgate.runner.result import Finding, Result
 
 
-def save_cases(result: Result, out: Path) -> None:
-    for finding in result.findings:
-        path = out / "failures" / casefile.filename(finding.case)
-        note = f"{finding.failure.code}: {finding.failure.message.splitlines()[0][:200]}".replace(
-            "±", "+-"
-        )
-        write_atomically(path, casefile.dumps(finding.case, note).encode())
+class Folder:
+    """Holds the folder's lock from when it is made. Nothing is written before that."""
+
+    def __init__(self, path: Path, shared: bool = False, keep_failures: bool = False) -> None:
+        """Several `shared` holders may each add case files and nothing else, as pytest's do.
+
+        Otherwise an earlier run's case files move to `earlier`, unless `keep_failures` is set.
+        """
+        self.path, self._shared, self._set_aside = path, shared, not (shared or keep_failures)
+        self._written: set[Path] = set()
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            self._lock = (path / ".lock").open("a+")
+        except OSError as error:
+            raise CannotRun(f"cannot write {path}: {error.strerror}") from None
+        try:
+            fcntl.flock(self._lock, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._lock.close()
+            raise CannotRun(f"another run is using {path}: give this one its own --out") from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.close()
+
+    def save(self, result: Result) -> None:
+        self._save_cases(result)
+        if self._shared:
+            return
+        # The outcomes are many, so each gets one line.
+        bare = msgspec.structs.replace(result, outcomes=[])
+        head = msgspec.json.format(msgspec.json.encode(bare)).removesuffix(b"]\n}")
+        lines = b",".join(b"\n    " + msgspec.json.encode(outcome) for outcome in result.outcomes)
+        for name, form in (("junit.xml", junit), ("summary.md", markdown), ("report.html", html)):
+            write_atomically(
+                self.path / name, form.render(result).encode(errors="backslashreplace")
+            )
+        write_atomically(self.path / "result.json", head + lines + b"]\n}\n")
+
+    def _save_cases(self, result: Result) -> None:
+        """Write each finding's files. Those of a case that has since been shrunk are removed."""
+        if self._set_aside and (result.cases or result.findings):
+            for path in [
+                x for kind in ("json", "py") for x in self.path.glob(f"failures/*.{kind}")
+            ]:
+                (self.path / "earlier").mkdir(exist_ok=True)
+                path.replace(self.path / "earlier" / path.name)
+            self._set_aside = False
+        for finding in result.findings:
+            finding.file = ""
+        current = {self._save_case(finding) for finding in result.findings}
+        for path in self._written - current:
+            path.unlink(missing_ok=True)
+        self._written &= current
+
+    def _save_case(self, finding: Finding) -> Path:
+        path = self.path / "failures" / casefile.filename(finding.case)
+        if not path.exists():
+            self._written.add(path)
+        message = finding.failure.message.splitlines()[0][:200].replace("±", "+-")
+        text = casefile.dumps(finding.case, f"{finding.failure.code}: {message}")
+        write_atomically(path, text.encode())
         finding.file = str(path)
         if finding.script:
             write_atomically(path.with_suffix(".py"), finding.script.encode())
-
-
-def set_aside_failures(out: Path) -> None:
-    """Move an earlier run's case files to `earlier`, so that `failures` is this run's alone."""
-    for path in [p for suffix in ("json", "py") for p in out.glob(f"failures/*.{suffix}")]:
-        (out / "earlier").mkdir(exist_ok=True)
-        path.replace(out / "earlier" / path.name)
-
-
-def discard(cases: set[str]) -> None:
-    """Of findings that turned out to be the same as another."""
-    for path in map(Path, cases):
-        path.unlink(missing_ok=True)
-        path.with_suffix(".py").unlink(missing_ok=True)
-
-
-def save(result: Result, out: Path) -> None:
-    save_cases(result, out)
-    for name, render in (("junit.xml", junit), ("summary.md", markdown), ("report.html", html)):
-        write_atomically(out / name, render.render(result).encode(errors="backslashreplace"))
-    # The outcomes are many, so each gets one line.
-    head = msgspec.json.format(msgspec.json.encode(msgspec.structs.replace(result, outcomes=[])))
-    lines = b",".join(b"\n    " + msgspec.json.encode(outcome) for outcome in result.outcomes)
-    write_atomically(out / "result.json", head.removesuffix(b"]\n}") + lines + b"]\n}\n")
+        return path

@@ -1,10 +1,13 @@
 """A finding in plain text, for a terminal and for pytest alike."""
 
+import json
 import shlex
 
+from kvgate.core import casefile
 from kvgate.core.case import Case
-from kvgate.core.verdict import SYMPTOMS
+from kvgate.core.verdict import SYMPTOMS, Failure
 from kvgate.core.vocabulary import EXTRAS
+from kvgate.runner.protocol import DEFAULT_TIMEOUT
 from kvgate.runner.result import Finding, Result
 
 
@@ -49,8 +52,37 @@ def replay_command(result: Result, finding: Finding) -> str:
     words = ["kvgate", "replay", result.target, finding.file]
     if result.profile == "verify" or SYMPTOMS[finding.failure.code] in ("compile", "shared"):
         return f"case: {finding.file}"
-    words += ["--source", result.source] if result.source else []
-    return shlex.join(words + ["--strict"] * result.strict)
+    return shlex.join(words + replay_options(result))
+
+
+def replay_options(result: Result) -> list[str]:
+    """The options without which a failure might not come back."""
+    words = ["--source", result.source] if result.source else []
+    if result.strict:
+        words.append("--strict")
+    if result.timeout not in (None, DEFAULT_TIMEOUT):
+        words += ["--timeout", f"{result.timeout:g}"]
+    if result.asked_device != "auto":
+        words += ["--device", result.asked_device]
+    return words
+
+
+def first_sight(finding: Finding) -> list[str]:
+    """A failure as it was seen, with all that is needed to run it again."""
+    case, failure = finding.case, finding.failure
+    seen = f"failed: {case.property}   {layer(case)}"
+    said = f"  {failure.code}: {_where(failure)}{failure.message.splitlines()[0]}"
+    return [seen, printable(said), f"  {_case(finding)}"]
+
+
+def _case(finding: Finding) -> str:
+    """The content of a case file, on one line."""
+    fields = {"version": casefile.VERSION} | casefile.fields_of(finding.case)
+    return f"case: {json.dumps(fields)}"
+
+
+def _where(failure: Failure) -> str:
+    return f"{failure.location}: " if failure.location else ""
 
 
 def verdict(result: Result) -> tuple[str, str]:
@@ -72,10 +104,9 @@ def lines(result: Result, finding: Finding) -> list[str]:
         before = f"{count(len(original.seqs), 'sequence')} / {count(original.keys, 'key')}"
         before = count(len(original.script), "line") if original.script else before
         size += f"  (shrunk from {before})"
-    where = f"{failure.location}: " if failure.location else ""
     body = [
         size,
-        *f"{failure.code}: {where}{failure.message}".splitlines(),
+        *f"{failure.code}: {_where(failure)}{failure.message}".splitlines(),
         *finding.diagnosis.lines,
     ]
     if finding.diagnosis.cause != failure.code:
@@ -84,7 +115,7 @@ def lines(result: Result, finding: Finding) -> list[str]:
         body.append("passes " + "; ".join(finding.cures))
     if finding.occurrences > 1:
         body.append(f"{count(finding.occurrences, 'case')} failed alike")
-    body += [*finding.remarks, *[replay_command(result, finding)] * bool(finding.file)]
+    body += [*finding.remarks, replay_command(result, finding) if finding.file else _case(finding)]
     return [f"{case.property}   {layer(case)}", *(f"  {printable(line)}" for line in body)]
 
 
@@ -94,6 +125,8 @@ def limits(result: Result) -> list[str]:
     for name, reason in result.skipped.items():
         skipped.setdefault(reason, []).append(name)
     notes = [
+        *([f"stopped early: {result.stopped}"] if result.stopped and not result.error else []),
+        *(f"not checked: {what}" for what in result.unchecked if what != result.error),
         *(f"skipped {', '.join(names)}: {reason}" for reason, names in skipped.items()),
         *(
             f"refused {count(n, 'case')}: {reason}"

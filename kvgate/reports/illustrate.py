@@ -2,10 +2,10 @@
 
 from kvgate.core.errors import CannotRun
 from kvgate.reports import findings
+from kvgate.reports.replay_script import replay_script
 from kvgate.runner import protocol
 from kvgate.runner.pool import Pool
 from kvgate.runner.process import OutOfTime, Worker
-from kvgate.runner.replay_script import replay_script
 from kvgate.runner.result import Finding, Result
 
 
@@ -13,7 +13,7 @@ def illustrate(pool: Pool, target: protocol.Target, result: Result) -> None:
     versions = ", ".join(f"{name} {version}" for name, version in result.versions.items())
 
     def one(worker: Worker, finding: Finding) -> None:
-        lines = [x for x in findings.lines(result, finding) if not x.startswith("  kvgate replay")]
+        lines = findings.lines(result, finding)[:-1]  # the last says how to replay it
         lines.append(
             findings.printable(f"Found in {result.target} on {result.device}: {versions}.")
         )
@@ -21,7 +21,9 @@ def illustrate(pool: Pool, target: protocol.Target, result: Result) -> None:
             lines.append("On a GPU, run this under compute-sanitizer with no caching allocator.")
         header = "".join(f"# {line}\n" for line in lines)
         case, original = finding.case, finding.original or finding.case
-        finding.script = header + replay_script(target, case)
+        finding.script = header + replay_script(result, case)
+        if result.stopped or case.history:
+            return
         try:
             request = protocol.Illustrate(target, case, finding.failure, original)
             answer = worker.ask(request, protocol.Illustrated)

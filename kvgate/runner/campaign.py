@@ -5,7 +5,6 @@ running/       each worker's case, saved before it runs
 campaign.json  how far the search has come
 """
 
-import fcntl
 import shutil
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,6 @@ import msgspec
 from kvgate.core import casefile, jsonfile
 from kvgate.core.atomic import write_atomically
 from kvgate.core.case import Case
-from kvgate.core.errors import CannotRun
 from kvgate.runner.steering import Steering
 
 VERSION = 1
@@ -42,13 +40,6 @@ class Campaign:
         self._file, self._running = out / "campaign.json", out / "running"
         self.corpus = corpus or out / "corpus"
         self._running.mkdir(parents=True, exist_ok=True)
-        self._lock = (out / ".fuzzing").open("a")
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise CannotRun(
-                f"another run is fuzzing into {out}: give this one its own --out"
-            ) from None
         saved = load(self._file) if self._file.exists() else None
         self.state = saved if saved and saved.subject == subject else State(subject=subject)
         # What was running when a run was killed may be what killed it.
@@ -71,12 +62,10 @@ class Campaign:
         self._path(case, trial=True).unlink(missing_ok=True)
 
     def _path(self, case: Case, trial: bool) -> Path:
-        return self.corpus / ("unsorted-" * trial + casefile.filename(case))
+        name = casefile.filename(case)
+        return self.corpus / (f"unsorted-{name}" if trial else name)
 
     def save(self, unfinished_edges: int) -> None:
         """Jobs that may be under way are left to be done again."""
         state = msgspec.structs.replace(self.state, edges=self.state.edges - unfinished_edges)
         write_atomically(self._file, msgspec.json.encode(state))
-
-    def close(self) -> None:
-        self._lock.close()

@@ -1,5 +1,6 @@
 """A loaded target, in words and plain values that can leave its worker."""
 
+import platform
 import sys
 
 import torch
@@ -12,10 +13,13 @@ from kvgate.core.errors import CannotRun
 from kvgate.core.selection import reasons_against
 from kvgate.properties import models, sizes
 from kvgate.properties.probes import probes
+from kvgate.properties.required import unsampled
 from kvgate.properties.strategies import in_order
 from kvgate.properties.subject import Subject
 from kvgate.runner import protocol
+from kvgate.runner.traits import Simplest
 
+_VERSIONED = ("kvgate", "torch", "triton", "numpy")
 _BYTES_PER_WORKER = 2 * 2**30  # of GPU memory: a context, and room for its cases
 _TELLING_SIZES = {
     "page_size": (1, 7, 16, 32, 64, 544, 1024),
@@ -36,46 +40,49 @@ def describe(subject: Subject, model: tuple[Case, ...]) -> protocol.Description:
         raise CannotRun(f"the target supports no layer of the model: {refused[0]}")
     named = _named(c)
     room = torch.cuda.mem_get_info()[1] * torch.cuda.device_count() if gpu else 0
-    modules = [sys.modules[name] for name in ("kvgate", "torch", "triton") if sys.modules.get(name)]
+    modules = [sys.modules[name] for name in _VERSIONED if sys.modules.get(name)]
+    versions = {module.__name__: str(module.__version__) for module in modules}
+    caveats = [f"a layer of the model was left out: {reason}" for reason in refused]
+    caveats += ["narrowed to the shapes of one model"] if model else unsampled(c)
     return protocol.Description(
         device=torch.cuda.get_device_name() if gpu else "cpu",
         gpu=gpu,
         room_for_workers=room // _BYTES_PER_WORKER if gpu else None,
-        versions={module.__name__: str(module.__version__) for module in modules},
+        versions=versions | {"python": platform.python_version()},
         assumes=in_order(vocabulary.ASSUMPTIONS, c.assumes),
         skipped={name: reason for name, reason in reasons.items() if reason},
-        declared=to_cover(c),
-        simplest={
-            **{name: list(values) for name, values in named.items()},
-            "page_size": list(sizes.page_sizes(c)),
-            "head_size": list(sizes.head_sizes(c)),
-            "gqa_ratio": list(sizes.gqa_ratios(c)),
-        },
-        caveats=[f"a layer of the model was left out: {reason}" for reason in refused],
+        simplest=Simplest(
+            tuple(named["attn_type"]),
+            tuple(named["dtype"]),
+            tuple(named["kv_dtype"]),
+            tuple(sizes.page_sizes(c)),
+            tuple(sizes.head_sizes(c)),
+            tuple(sizes.gqa_ratios(c)),
+        ),
+        caveats=caveats,
         declares=_declares(subject),
+        declared=_declared(c),
     )
 
 
-def to_cover(c: Capabilities) -> dict[str, list[str]]:
-    """By field of a case, the values that are declared one by one."""
-    listed = {name: getattr(c, f"{name}s") for name in _TELLING_SIZES}
-    return {
-        **_named(c),
-        **{name: [*map(str, x)] for name, x in listed.items() if isinstance(x, tuple)},
-        "features": in_order(vocabulary.CASE_FEATURES, c.features),
-        "layout": in_order(vocabulary.LAYOUTS, {*c.other_layouts} - {c.layout}),
-    }
+def _declared(c: Capabilities) -> protocol.Declared:
+    declared: protocol.Declared = {**_named(c)}
+    for name, telling in _TELLING_SIZES.items():
+        given: Sizes = getattr(c, f"{name}s")
+        if callable(given):
+            declared[name] = [*(str(size) for size in telling if allows(given, size)), "..."]
+        else:
+            declared[name] = None if given is None else [str(size) for size in given]
+    declared["max_query_len"] = [str(c.max_query_len)] if c.max_query_len else None
+    declared["layout"] = list(in_order(vocabulary.LAYOUTS, {c.layout, *c.other_layouts}))
+    return declared | {"features": list(in_order(vocabulary.FEATURES, c.features))}
 
 
 def _declares(subject: Subject) -> dict[str, str]:
-    c = subject.capabilities
-    declares = {name: " ".join(values) for name, values in _named(c).items()}
-    declares |= {name: _sizes(getattr(c, f"{name}s"), x) for name, x in _TELLING_SIZES.items()}
-    declares["max_query_len"] = str(c.max_query_len or "any")
-    declares["layout"] = " ".join(in_order(vocabulary.LAYOUTS, {c.layout, *c.other_layouts}))
-    for name in in_order(vocabulary.FEATURES, c.features):
-        declares[name] = "always" if name in c.requires else "yes"
-    return declares
+    c, declared = subject.capabilities, _declared(subject.capabilities)
+    features = {x: "always" if x in c.requires else "yes" for x in declared.pop("features") or ()}
+    words = {name: "any" if x is None else " ".join(x) for name, x in declared.items()}
+    return words | features
 
 
 def survey(subject: Subject, case: Case | None) -> protocol.Surveyed:
@@ -94,9 +101,3 @@ def _named(c: Capabilities) -> dict[str, list[str]]:
         "dtype": in_order(vocabulary.DTYPES, c.dtypes),
         "kv_dtype": in_order(vocabulary.KV_DTYPES, c.kv_dtypes),
     }
-
-
-def _sizes(declared: Sizes, telling: tuple[int, ...]) -> str:
-    if callable(declared):
-        return " ".join([*(str(size) for size in telling if allows(declared, size)), "..."])
-    return "any" if declared is None else " ".join(map(str, declared))

@@ -1,246 +1,203 @@
-"""An open-ended search. Workers take jobs until something new fails; then all of them shrink it."""
+"""An open-ended search: a run that makes up further cases whenever its queue is empty."""
 
+import dataclasses
 import itertools
 import math
-import random
 import threading
 import time
-from collections import Counter, deque
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections import Counter
 
 from kvgate.core.case import Case
-from kvgate.core.verdict import Verdict
-from kvgate.runner import check, known, protocol
+from kvgate.core.choices import Choices
+from kvgate.runner import protocol
 from kvgate.runner.campaign import Campaign
+from kvgate.runner.check import plan
 from kvgate.runner.pool import Pool
-from kvgate.runner.process import OutOfTime, Worker
+from kvgate.runner.process import Ran, Worker
 from kvgate.runner.result import Result
-from kvgate.runner.triage import Budget, Failing, Triage
+from kvgate.runner.run import Progress, Run, Settings
+from kvgate.runner.scheduler import Job
 
-GRACE = 45.0  # seconds past the budget: for a hang to show, and for shrinking
+GRACE = 45.0  # seconds past the budget: for a hang to show, for shrinking and for required cases
 _STEPS = {False: 10, True: 100}  # in a job, by whether the device is a GPU
 _COMPILING_SHARE = 0.25  # of its time: a worker that is over it keeps to the layers that it has
-_AUDITIONS = 6  # layers drawn for each one that is tried
+_LAYERS_PER_KEPT = 6
 # On a GPU, since compiled kernels pile up in a process.
 _LAYERS_PER_SERVER, _JOBS_PER_SERVER = 12, 100
 _SAVE_EVERY, _MEMORY_SAMPLES = 1.0, 10
 _MOST_FRUITLESS = 2000  # cases in a row that were refused, or that would repeat a crash
 
 
-class Search:
-    def __init__(
-        self,
-        pool: Pool,
-        target: protocol.Target,
-        settings: check.Settings,
-        campaign: Campaign,
-        progress: check.Progress,
-    ) -> None:
-        self._pool, self._target, self._settings = pool, target, settings
-        self._campaign, self._state, self._progress = campaign, campaign.state, progress
-        self._lock, self._pause = threading.Lock(), threading.Event()
-        self._failing: list[Failing] = []
+def fuzz(
+    pool: Pool,
+    target: protocol.Target,
+    settings: Settings,
+    campaign: Campaign,
+    seconds: float,
+    progress: Progress | None = None,
+) -> Result:
+    end = time.monotonic() + seconds
+    effort = settings.effort._replace(
+        findings=50, seconds=max(90, seconds / 2), deadline=end + GRACE - 5
+    )
+    run = _Search(pool, target, dataclasses.replace(settings, effort=effort), progress)
+    run.result.profile, run.result.seed = "fuzz", settings.seed
+    pool.stop_at(end + GRACE)
+    try:
+        with run.concluding():
+            run.search(campaign, seconds, end)
+    finally:
+        pool.stop_at(math.inf)
+    return run.result
+
+
+class _Search(Run):
+    def search(self, campaign: Campaign, seconds: float, end: float) -> None:
+        self._campaign, self._state = campaign, campaign.state
+        self._seconds, self._end = seconds, end
+        self._jobs: dict[int, Job] = {}  # by number: those that are under way
+        self._job_of: dict[int, Job] = {}  # by worker
+        self._next_job, self._jobs_done = self._state.jobs, Counter[int]()
         self._layers: list[Case] = []
-        self._open: set[int] = set()  # the jobs that are under way
-        self._left: deque[tuple[int, list[Case]]] = deque()  # of jobs that a failure paused
         self._compiled: dict[int, list[Case]] = {}  # the layers that each worker has run
-        self._jobs = Counter[int]()
-        self._choosing, self._next_job = threading.Lock(), campaign.state.jobs
-        self._edges: list[list[Case]] | None = None  # drawn once the corpus has been replayed
-        self._saved = self._fruitless = self._avoided = 0.0
-        self._over = False
-
-    def run(self, seconds: float, found: Callable[[Result], None]) -> Result:
-        """`found` is told whenever there are new findings, so that a kill cannot lose them."""
-        self._start, self._seconds = time.monotonic(), seconds
-        self._end = self._start + seconds
-        self._pool.stop_at(self._end + GRACE)
-        self._progress.stage("loading the target")
-        self._result, self._about = result, about = check.begin(self._pool, self._target)
-        result.profile, result.seed = "fuzz", self._settings.seed
-        result.skipped = dict(about.skipped)
-        self._properties = [name for name in self._settings.properties if name not in about.skipped]
-        budget = Budget(50, max(90, seconds / 2), self._end + GRACE - 5)
-        self._triage = Triage(
-            self._pool, self._target, about.simplest, self._progress.stage, budget
-        )
+        self._choosing, self._edges = threading.Lock(), list[Job]()
+        self._unsorted: set[Case] = set()
+        self._saved = self._fruitless = 0.0
+        self._open_ended = False
         if self._state.cases:
-            result.caveats.append(f"went on from {self._state.cases:,} cases of earlier runs")
+            self.result.caveats.append(f"went on from {self._state.cases:,} cases of earlier runs")
+        self.begin()
         try:
-            with suppress(OutOfTime):
-                self._search(found)
-        except KeyboardInterrupt:
-            self._pause.set()
-            result.error = "interrupted; run it again to go on"
-        with self._lock:
-            self._over = True
-            self._pause.set()
+            # A shard runs the whole corpus, which may be its alone.
+            self.scheduler.add(campaign.replays)
+            self.work()
+            if not (self.settings.fail_fast and self.result.findings):
+                self._plan()
+                self._open_ended = True
+                self.work(self._next_case)
+        finally:
+            covered = len(self._state.steering.covered)
+            self.result.caveats.append(f"{covered:,} combinations are covered")
+            self._keep_findings()
             self._save()
-        self._pool.stop_at(math.inf)
-        self._conclude()
-        return result
 
-    def _search(self, found: Callable[[Result], None]) -> None:
-        pool, settings = self._pool, self._settings
-        known.replay(pool, self._target, settings.known, self._triage, self._result)
-        corpus = check.sharded(self._campaign.replays, settings.shard)
-        self._left += [(-1, [case]) for case in corpus]
-        while self._fruitless < _MOST_FRUITLESS:
-            late = time.monotonic() > self._end
-            self._progress.stage("fuzzing")
-            self._pause.clear()
-            if self._edges is None and not self._left and not late:
-                self._edges = self._named_edges()
-            pool.map(self._work, range(pool.size))
-            if self._failing:
-                self._sort(found)
-            if self._result.findings and settings.fail_fast:
-                break
-            if time.monotonic() > self._end:
-                break
-        self._triage.add(self._triage.behind_known())
+    def _plan(self) -> None:
+        required, cases = plan(self, "edges")
+        self.scheduler.add(required)
+        by_layer: dict[object, Job] = {}
+        for case in (case for case in cases if case not in required):
+            by_layer.setdefault(case.layer, []).append(case)
+        self._edges = Choices.seeded(str(self.settings.seed)).shuffled(by_layer.values())
 
-    def _named_edges(self) -> list[list[Case]]:
-        """One job for each layer."""
-        jobs: dict[object, list[Case]] = {}
-        seed = self._settings.seed
-        requests = [protocol.Draw(self._target, name, "edges", seed) for name in self._properties]
-        for drawn in self._pool.map(lambda worker, x: worker.ask(x, protocol.Drawn), requests):
-            for case in drawn.cases:
-                jobs.setdefault(case.layer, []).append(case)
-        cases = list(jobs.values())
-        which, count = self._settings.shard or (1, 1)
-        random.Random(seed).shuffle(cases)
-        return cases[which - 1 :: count]
+    def searching(self) -> bool:
+        in_time = time.monotonic() < self._end
+        return self._open_ended and in_time and self._fruitless < _MOST_FRUITLESS
 
-    def _work(self, worker: Worker, _: int) -> None:
-        while not self._pause.is_set() and time.monotonic() < self._end:
-            with self._lock:
-                if not self._left and self._edges is None:
-                    return
-                number, cases = self._left.popleft() if self._left else (self._next_job, [])
-                self._next_job += not cases
-                self._open.add(number)
-            try:
-                cases = cases or self._job(worker, number)
-                while cases and not self._pause.is_set() and time.monotonic() < self._end:
-                    self._try(worker, cases[0])
-                    del cases[0]
-            finally:
-                with self._lock:
-                    if cases:
-                        self._left.appendleft((number, cases))
-                    else:
-                        self._open.discard(number)
+    def _next_case(self, worker: Worker) -> Case | None:
+        while self.searching():
+            self._fruitless += 1  # until a verdict shows otherwise
+            if job := self._job_of.get(worker.index):
+                if not (case := job.pop(0)).contradiction():
+                    return case
+                continue
+            with self.lock:
+                number, self._next_job = self._next_job, self._next_job + 1
+                job = self._jobs[number] = [Case()]  # under way while it is being drawn
+            job[:] = self._job(worker, number)
+            self._job_of[worker.index] = job
+        return None
 
-    def _job(self, worker: Worker, number: int) -> list[Case]:
+    def _job(self, worker: Worker, number: int) -> Job:
         """By turns: named edges while they last, cases near a limit, and two layers."""
         seed, own = self._seed(number), self._compiled.setdefault(worker.index, [])
-        kind, count, chance = number % 4, _STEPS[self._about.gpu], random.Random(seed)
-        self._jobs[worker.index] += 1
-        if len(own) >= _LAYERS_PER_SERVER or self._jobs[worker.index] % _JOBS_PER_SERVER == 0:
-            if self._about.gpu:
+        kind, count, choices = number % 4, _STEPS[self.about.gpu], Choices.seeded(seed)
+        self._jobs_done[worker.index] += 1
+        if len(own) >= _LAYERS_PER_SERVER or self._jobs_done[worker.index] % _JOBS_PER_SERVER == 0:
+            if self.about.gpu:
                 worker.replace_server()
             own.clear()
-        may_compile = worker.compiling <= _COMPILING_SHARE * (time.monotonic() - self._start)
-        with self._lock:
-            if may_compile and kind == 1 and self._edges and self._state.edges < len(self._edges):
+        may_compile = worker.compiling <= _COMPILING_SHARE * self._elapsed
+        with self.lock:
+            if may_compile and kind == 1 and self._state.edges < len(self._edges):
                 self._state.edges += 1
-                return list(self._edges[self._state.edges - 1])
-            near = self._state.steering.neighbours(chance)
+                return self._edges[self._state.edges - 1]
+            near = self._state.steering.neighbours(choices)
         if may_compile and kind == 3 and (cases := list(itertools.islice(near, count // 3))):
             return cases
-        layer = self._new_layer(worker) if may_compile or not own else chance.choice(own)
+        layer = self._new_layer(worker) if may_compile or not own else choices.pick(own)
         if layer is None:
             self._fruitless += _MOST_FRUITLESS / 4
             return []
-        own += [layer] * (layer not in own)
-        request = protocol.DrawSteps(self._target, layer, self._properties, count * 6 // 5, seed)
+        if layer not in own:
+            own.append(layer)
+        properties = [name for name in self.settings.properties if name not in self.result.skipped]
+        request = protocol.DrawSteps(self.target, layer, properties, count * 6 // 5, seed)
         drawn = worker.ask(request, protocol.Drawn).cases
-        self._fruitless += count * (not drawn)
-        with self._lock:
+        if not drawn:
+            self._fruitless += count
+        with self.lock:
             return sorted(drawn, key=lambda case: -self._state.steering.novelty(case))[:count]
 
+    @property
+    def _elapsed(self) -> float:
+        return time.monotonic() - self._end + self._seconds
+
     def _seed(self, number: int) -> str:
-        return f"{self._settings.seed} {self._settings.shard} {number}"
+        return f"{self.settings.seed} {self.settings.shard} {number}"
 
     def _new_layer(self, worker: Worker) -> Case | None:
         """A seed fixes their order, so a second run finds them in the compiler's cache."""
         with self._choosing:
-            if len(self._layers) < _AUDITIONS:
+            if len(self._layers) < _LAYERS_PER_KEPT:
                 seed = self._seed(self._state.steering.layers)
-                request = protocol.DrawLayers(self._target, 30 * _AUDITIONS, seed)
+                request = protocol.DrawLayers(self.target, 30 * _LAYERS_PER_KEPT, seed)
                 self._layers += worker.ask(request, protocol.Drawn).cases
-                random.Random(seed).shuffle(self._layers)
-            some, self._layers = self._layers[:_AUDITIONS], self._layers[_AUDITIONS:]
-            with self._lock:
+            some, self._layers = self._layers[:_LAYERS_PER_KEPT], self._layers[_LAYERS_PER_KEPT:]
+            with self.lock:
                 return self._state.steering.choose(some) if some else None
 
-    def _try(self, worker: Worker, case: Case) -> None:
-        if case.contradiction() or self._triage.would_kill(case):
-            self._fruitless += 1
-            self._avoided += not case.contradiction()
-            return
+    def judge(self, worker: Worker, case: Case) -> Ran:
         self._campaign.starting(worker.index, case)
-        verdict, _ = worker.run(self._target, case)
-        with self._lock:
-            if not self._over:  # otherwise the run was interrupted, and this crash is of its making
-                self._record(case, verdict)
-                self._campaign.finished(worker.index)
+        ran = super().judge(worker, case)
+        self._campaign.finished(worker.index)
+        return ran
 
-    def _record(self, case: Case, verdict: Verdict) -> None:
-        self._result.record(case, verdict)
+    def record(self, case: Case, ran: Ran) -> bool:
+        verdict, new = ran.verdict, super().record(case, ran)
         self._state.steering.record(case, verdict)
-        self._state.cases += not verdict.reason
-        self._fruitless = self._fruitless + 1 if verdict.status == "refused" else 0
-        if new := self._triage.unexplained([(case, failure) for failure in verdict.failures]):
-            self._campaign.keep(case, f"{new[0][1].code}, not yet shrunk", trial=True)
-            self._failing += new
-            self._pause.set()
-        elif verdict.status != "refused":
+        if not verdict.reason:
+            self._state.cases, self._fruitless = self._state.cases + 1, 0
+        if new:
+            self._campaign.keep(case, f"{verdict.failures[0].code}, not yet shrunk", trial=True)
+            self._unsorted.add(case)
+            if self._open_ended:
+                self.scheduler.pause()
+        elif not verdict.reason:
             self._campaign.dismiss(case)
-        elapsed = time.monotonic() - self._start
-        self._progress.search(
-            self._result, len(self._state.steering.covered), self._seconds - elapsed
-        )
+        elapsed, covered = self._elapsed, len(self._state.steering.covered)
+        self.progress.search(self.result, covered, self._seconds - elapsed)
         if elapsed > self._saved + _SAVE_EVERY:
             self._saved = elapsed
             self._save()
-        if elapsed > (len(self._result.memory) + 0.5) * self._seconds / _MEMORY_SAMPLES:
-            self._result.memory.append(self._pool.resident_mebibytes())
+        if elapsed > (len(self.result.memory) + 0.5) * self._seconds / _MEMORY_SAMPLES:
+            self.result.memory.append(self.pool.resident_mebibytes())
+        return new
+
+    def sort(self, most: float) -> None:
+        super().sort(most)
+        self._keep_findings()
+        # A failure leaves the corpus only once a finding stands for it.
+        waiting = {seen.case for seen in self.triage.pending}
+        for case in self._unsorted - waiting:
+            self._campaign.dismiss(case)
+        self._unsorted &= waiting
+
+    def _keep_findings(self) -> None:
+        for finding in self.triage.findings:
+            for entry in finding.entries:
+                self._campaign.keep(entry.case, entry.code)
 
     def _save(self) -> None:
-        self._state.jobs = min({*self._open, self._next_job} - {-1})
-        self._campaign.save(unfinished_edges=min(self._state.edges, len(self._open)))
-
-    def _sort(self, found: Callable[[Result], None]) -> None:
-        failing = list(self._failing)
-        self._triage.add(failing)
-        self._keep(failing)
-        self._failing = []
-        found(self._result)
-
-    def _keep(self, failing: Iterable[Failing]) -> None:
-        self._result.findings = self._triage.findings
-        for finding in self._result.findings:
-            self._campaign.keep(finding.case, finding.failure.code)
-        for case, _ in failing if not self._triage.ungrouped else ():
-            self._campaign.dismiss(case)
-
-    def _conclude(self) -> None:
-        result, interrupted = self._result, self._result.error
-        self._triage.give_up(self._failing)
-        self._keep([])
-        result.error = None
-        check.conclude(result, self._triage, self._about, self._settings)
-        if interrupted and not result.findings:
-            result.passed, result.error = False, interrupted
-        elif interrupted:
-            result.caveats.append(interrupted)
-        if self._avoided:
-            result.caveats.append(
-                f"{self._avoided:,.0f} cases were left out, as they would crash alike"
-            )
-        result.caveats.append(f"{len(self._state.steering.covered):,} combinations are covered")
-        result.seconds = round(time.monotonic() - self._start, 1)
+        self._jobs = {number: job for number, job in self._jobs.items() if job}
+        self._state.jobs = min([*self._jobs, self._next_job])
+        self._campaign.save(unfinished_edges=min(self._state.edges, len(self._jobs)))

@@ -3,33 +3,33 @@
 import json
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
 from kvgate.core import casefile, jsonfile
 from kvgate.core.case import Case
-from kvgate.core.errors import unknown
+from kvgate.core.errors import CannotRun, unknown
 from kvgate.core.verdict import SYMPTOMS
-from kvgate.runner import protocol
-from kvgate.runner.pool import Pool
-from kvgate.runner.result import Result
-from kvgate.runner.triage import Triage
 
-VERSION = 1
+VERSION = 2  # adds `cause` and `needs`
 MAX_ENTRIES = 200
 
 
-class Entry(NamedTuple):
+class Entry(msgspec.Struct, frozen=True):
     case: Case
     code: str
     note: str = ""
+    cause: str | None = None  # the case must still be diagnosed with this
+    needs: tuple[str, ...] = ()  # the case must still pass without any one of these conditions
 
 
 class _Entry(msgspec.Struct, forbid_unknown_fields=True):
     case: dict[str, Any]
     code: str
     note: str = ""
+    cause: str | None = None
+    needs: tuple[str, ...] = ()
 
 
 class _File(msgspec.Struct, forbid_unknown_fields=True):
@@ -51,9 +51,9 @@ def _parse(content: Any) -> tuple[Entry, ...]:
         try:
             if code not in SYMPTOMS:
                 raise ValueError(unknown("code", entry.code, SYMPTOMS))
-            whole = {"version": casefile.VERSION} | entry.case
+            case = casefile.parse({"version": casefile.VERSION} | entry.case)
             note = entry.note.encode(errors="replace").decode()  # JSON may hold half an emoji
-            entries.append(Entry(casefile.parse(whole), code, note))
+            entries.append(Entry(case, code, note, entry.cause, entry.needs))
         except (ValueError, msgspec.ValidationError) as error:
             raise ValueError(f"failures[{index}]: {error}") from None
     return tuple(entries)
@@ -61,27 +61,18 @@ def _parse(content: Any) -> tuple[Entry, ...]:
 
 def dumps(entries: Iterable[Entry]) -> str:
     """One line for each entry, so that it diffs and merges well."""
-    lines = [
-        json.dumps({"note": e.note, "code": e.code, "case": casefile.fields_of(e.case)})
-        for e in entries
-    ]
-    return f'{{"version": {VERSION}, "failures": [\n  ' + ",\n  ".join(lines) + "\n]}\n"
-
-
-def replay(
-    pool: Pool, target: protocol.Target, entries: Iterable[Entry], triage: Triage, result: Result
-) -> None:
-    """An entry excuses anything only while its own case still fails as it says."""
-    entries = list(entries)
-    verdicts = pool.map(lambda worker, entry: worker.run(target, entry.case)[0], entries)
-    for number, (entry, verdict) in enumerate(zip(entries, verdicts, strict=True), 1):
-        name = f"entry {number}, {entry.note or entry.code}"
-        alike = [f for f in verdict.failures if SYMPTOMS[f.code] == SYMPTOMS[entry.code]]
-        if alike:
-            triage.excuse(entry.case, alike[0], entry.note)
-        elif verdict.reason:
-            result.caveats.append(f"a known failure was not tried ({name}): {verdict.reason}")
-        else:
-            result.stale.append(name)
-        if not alike:
-            triage.add([(entry.case, failure) for failure in verdict.failures])
+    lines = []
+    for entry in entries:
+        evidence = {"cause": entry.cause, "needs": entry.needs}
+        fields = {"note": entry.note, "code": entry.code}
+        lines.append(
+            json.dumps(
+                fields
+                | {name: value for name, value in evidence.items() if value}
+                | {"case": casefile.fields_of(entry.case)}
+            )
+        )
+    text = f'{{"version": {VERSION}, "failures": [\n  ' + ",\n  ".join(lines) + "\n]}\n"
+    if len(lines) > MAX_ENTRIES or len(text) > 2**20:
+        raise CannotRun(f"a known-failures file holds at most {MAX_ENTRIES} entries and 1 MiB")
+    return text

@@ -1,12 +1,13 @@
 """The workers of a run, here or on other hosts, each lent to one job at a time."""
 
+import math
 import os
 import queue
 import re
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -30,27 +31,40 @@ def default_workers() -> int:
 
 class Pool:
     def __init__(
-        self, device: str = "auto", workers: int | None = None, gateways: Sequence[str] = ()
+        self,
+        device: str = "auto",
+        workers: int | Worker | None = None,
+        gateways: Sequence[str] = (),
     ) -> None:
-        """With `gateways`, every worker is behind one of them, and `workers` counts for each."""
+        """`workers` is how many to start, or the one to use.
+
+        With `gateways`, every worker is behind one of them, and `workers` counts for each.
+        """
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device) and not isinstance(device, Absent):
             raise CannotRun(unknown("device", device, ("auto", "cpu", "cuda", "cuda:N")))
         self._scratch = tempfile.TemporaryDirectory(prefix="kvgate-", ignore_cleanup_errors=True)
-        self.hosts = Hosts(gateways, device, workers or 1) if gateways else None
-        count, scratch = workers or default_workers(), Path(self._scratch.name)
-        self._workers: Sequence[Worker] = (
-            self.hosts.workers
-            if self.hosts
-            else [Process(device, scratch, i) for i in range(count)]
-        )
-        self.size = len(self._workers)
+        self.device = device
+        self.hosts: Hosts | None = None
+        self._workers: Sequence[Worker]
+        if isinstance(workers, Worker):
+            self._workers = [workers]
+        elif gateways:
+            self.hosts = Hosts(gateways, device, workers or 1)
+            self._workers = self.hosts.workers
+        else:
+            count, scratch = workers or default_workers(), Path(self._scratch.name)
+            self._workers = [Process(device, scratch, index) for index in range(count)]
+        self.size, self._deadline = len(self._workers), math.inf
         self._idle: queue.LifoQueue[Worker | HostLost] = queue.LifoQueue()
         for worker in self._workers:
             self._idle.put(worker)
         self._threads = ThreadPoolExecutor(self.size)
 
     def map(self, job: Callable[[Worker, T], R], items: Iterable[T]) -> list[R]:
-        """A job whose host is lost starts again on another."""
+        """A job whose host is lost starts again on another.
+
+        If one job raises, or on Ctrl-C, the others are stopped first, so the pool stays usable.
+        """
 
         def lend(item: T) -> R:
             while not isinstance(worker := self._idle.get(), HostLost):
@@ -69,7 +83,19 @@ class Pool:
             self._idle.put(worker)
             raise worker
 
-        return list(self._threads.map(lend, items))
+        futures: list[Future[R]] = []
+        try:
+            futures.extend(self._threads.submit(lend, item) for item in items)
+            for future in as_completed(futures):
+                future.result()
+        except BaseException:
+            deadline = self._deadline
+            running = [future for future in futures if not future.cancel()]
+            self.stop_at(0)
+            wait(running)
+            self.stop_at(deadline)
+            raise
+        return [future.result() for future in futures]
 
     def ask(self, request: protocol.Request, reply: type[R]) -> R:
         return self.map(lambda worker, _: worker.ask(request, reply), [None])[0]
@@ -84,6 +110,7 @@ class Pool:
 
     def stop_at(self, deadline: float) -> None:
         """From then on, by time.monotonic, a request raises OutOfTime."""
+        self._deadline = deadline
         for worker in self._workers:
             worker.deadline = deadline
 

@@ -10,14 +10,16 @@ import subprocess
 import sys
 import time
 from abc import ABC, abstractmethod
+from collections import deque
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
 from kvgate.core.case import Case
 from kvgate.core.errors import CannotRun, is_library_file
+from kvgate.core.rules import MAX_HISTORY
 from kvgate.core.verdict import Failure, Verdict
 from kvgate.runner import protocol
 
@@ -31,6 +33,8 @@ _BOOT = (
 _COMPILERS = re.compile(
     rb"_dynamo/convert_frame|utils/cpp_extension|triton/(compiler|runtime/build)"
 )
+_READY = b'{"type":"Ready"'
+POLL = 0.2  # seconds between looks at the deadline, which another thread may move
 _EVENTS = msgspec.json.Decoder(protocol.Event)
 
 
@@ -46,39 +50,67 @@ class OutOfTime(Exception):
     """The run's own deadline passed. That says nothing about the request."""
 
 
+class Ran(NamedTuple):
+    verdict: Verdict
+    lost: bool  # it cost a server
+    history: tuple[Case, ...]  # if it failed: the cases that its server had run before
+    loaded: list[str]
+
+
 class Worker(ABC):
-    index: int
-    compiling = 0.0  # seconds that its cases have spent in Triton's compiler
-    deadline = math.inf  # by time.monotonic
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.compiling = 0.0  # seconds that its cases have spent in Triton's compiler
+        self.deadline = math.inf  # by time.monotonic
+        self.history: deque[tuple[protocol.Target, Case]] = deque(maxlen=MAX_HISTORY)
 
     @abstractmethod
     def ask(self, request: protocol.Request, reply: type[R]) -> R: ...
 
-    @abstractmethod
-    def replace_server(self) -> None: ...
+    def replace_server(self) -> None:
+        """Give the next request a new process, in which no target has been loaded."""
+        self.history.clear()
 
-    @abstractmethod
-    def kill(self) -> None: ...
+    def kill(self) -> None:  # noqa: B027
+        """End its processes at once, from any thread."""
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:  # noqa: B027
+        """Release what it holds, once it has been killed."""
 
-    def run(self, target: protocol.Target, case: Case) -> tuple[Verdict, bool]:
-        """The verdict, and whether it cost a server."""
+    def run(self, target: protocol.Target, case: Case, fresh: bool = False) -> Ran:
+        """Judge a case. One with a history is always run in a new process, after that history."""
+        if fresh or case.history:
+            self.replace_server()
+        earlier = [self._run(target, each).verdict for each in case.history]
+        ran = self._run(target, case.but(history=()) if case.history else case)
+        for number, verdict in enumerate(earlier, 1):
+            if verdict.failures and not ran.verdict.failures:
+                code, message = verdict.failures[0].code, verdict.failures[0].message
+                failure = Failure(code, message, f"case {number} of the history")
+                return ran._replace(verdict=Verdict("failed", (failure,)))
+        return ran
+
+    def _run(self, target: protocol.Target, case: Case) -> Ran:
+        before = tuple(self.history)
         try:
             judged = self.ask(protocol.Run(target, case), protocol.Judged)
         except Lost as lost:
             if not lost.in_target:
                 raise
-            return Verdict("failed", (lost.failure,)), True
+            judged = protocol.Judged(Verdict("failed", (lost.failure,)), spent=True)
         self.compiling += judged.compiling
         if judged.spent:
             self.replace_server()
-        return judged.verdict, judged.spent
+        elif judged.verdict.status != "refused":
+            self.history.append((target, case))
+        same = (x for ran_on, x in before if ran_on.name == target.name)
+        history = tuple(same) if judged.verdict.failures else ()
+        return Ran(judged.verdict, judged.spent, history, judged.loaded)
 
 
 class Process(Worker):
     def __init__(self, device: str, scratch: Path, index: int) -> None:
+        super().__init__(index)
         self._log = (scratch / f"{index}.log").open("a+b", buffering=0)
         threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
         self._process = subprocess.Popen(
@@ -94,20 +126,24 @@ class Process(Worker):
             stdout=subprocess.PIPE,
             stderr=self._log,
             bufsize=0,
-            env=os.environ | threads | {"HYPOTHESIS_STORAGE_DIRECTORY": str(scratch)},
+            env=os.environ | threads,
             start_new_session=True,
         )
-        self._pending, self.pid, self.index = b"", 0, index
+        self._pending, self.pid = b"", 0
 
     def ask(self, request: protocol.Request, reply: type[R]) -> R:
         while not self.pid:
-            if isinstance(event := self._next(_PATIENCE), protocol.Ready):
-                self.pid = event.pid
-            elif event is None:
+            # What a killed server left in the pipe may be half a message.
+            if (line := self._line(_PATIENCE)) is None:
                 raise CannotRun(f"a worker did not start: {self._last_words()}")
+            if line.startswith(_READY):
+                self.pid = msgspec.json.decode(line, type=protocol.Ready).pid
         self._log.truncate(0)
         assert self._process.stdin is not None
-        self._process.stdin.write(msgspec.json.encode(request) + b"\n")
+        try:
+            self._process.stdin.write(msgspec.json.encode(request) + b"\n")
+        except BrokenPipeError:
+            raise CannotRun(f"a worker exited{self._last_words(20)}") from None
         event, entered = self._await_answer()
         if isinstance(event, reply):
             return event
@@ -115,6 +151,7 @@ class Process(Worker):
             raise CannotRun(event.reason)
         assert isinstance(event, protocol.Died)
         self.pid = 0
+        self.history.clear()
         how = (
             signal.Signals(-event.status).name if event.status < 0 else f"exit code {event.status}"
         )
@@ -126,7 +163,8 @@ class Process(Worker):
         clock, start = protocol.Clock(None, False), time.monotonic()
         entered = compiling = False
         while True:
-            event = self._next(clock.seconds or _PATIENCE)
+            line = self._line(clock.seconds or _PATIENCE)
+            event = None if line is None else _EVENTS.decode(line)
             if isinstance(event, protocol.Clock):
                 clock, entered, compiling = event, True, False
                 continue
@@ -148,6 +186,7 @@ class Process(Worker):
         return _COMPILERS.search(self._log.read()) is not None
 
     def replace_server(self) -> None:
+        super().replace_server()
         if self.pid:
             with suppress(ProcessLookupError):
                 os.kill(self.pid, signal.SIGKILL)
@@ -161,22 +200,23 @@ class Process(Worker):
         self._process.communicate()
         self._log.close()
 
-    def _next(self, seconds: float) -> protocol.Event | None:
+    def _line(self, seconds: float) -> bytes | None:
+        """The next line from the worker, or None if there is none within `seconds`."""
         assert self._process.stdout is not None
-        deadline, pipe = time.monotonic() + seconds, self._process.stdout.fileno()
+        patience, pipe = time.monotonic() + seconds, self._process.stdout.fileno()
         while b"\n" not in self._pending:
-            until = min(deadline, self.deadline)
-            if not select.select([pipe], [], [], max(0, until - time.monotonic()))[0]:
-                if until == deadline:
-                    return None
+            if time.monotonic() > self.deadline:
                 self.replace_server()
                 raise OutOfTime
-            if not (data := os.read(pipe, 1 << 20)):
-                raise CannotRun(f"a worker exited{self._last_words(20)}")
-            self._pending += data
+            wait = min(POLL, max(0, patience - time.monotonic()))
+            if select.select([pipe], [], [], wait)[0]:
+                if not (data := os.read(pipe, 1 << 20)):
+                    raise CannotRun(f"a worker exited{self._last_words(20)}")
+                self._pending += data
+            elif time.monotonic() > patience:
+                return None
         line, _, self._pending = self._pending.partition(b"\n")
-        event: protocol.Event = _EVENTS.decode(line)
-        return event
+        return line
 
     def _last_words(self, lines: int = 3) -> str:
         """Where the target was, if the log has a stack, and otherwise what it last printed."""

@@ -3,14 +3,21 @@
 import msgspec
 
 from kvgate.core.case import Case
+from kvgate.core.coverage import Requirement
 from kvgate.core.verdict import Diagnosis, Failure, Picture, Verdict
+from kvgate.runner.traits import Simplest
+
+DEFAULT_TIMEOUT = 20.0  # seconds
+Declared = dict[
+    str, list[str] | None
+]  # the values of each setting; None is any; "..." ends a sample
 
 
 class Target(msgspec.Struct, frozen=True):
     name: str = "triton"
     source: str | None = None
     strict: bool = False
-    timeout: float = 20.0
+    timeout: float = DEFAULT_TIMEOUT
     model: tuple[Case, ...] = ()  # the layers that the search is narrowed to
     widened: bool = False  # give it features and page sizes that it does not declare
 
@@ -84,7 +91,7 @@ class Explain(_Message, frozen=True):
     target: Target
     case: Case
     failure: Failure
-    witnesses: list[Case]
+    similar: list[Case]  # larger cases that fail alike
     needs: list[str]
 
 
@@ -95,10 +102,11 @@ class Description(_Message, frozen=True):
     versions: dict[str, str]
     assumes: list[str]
     skipped: dict[str, str]  # the properties that do not apply, and why
-    declared: dict[str, list[str]]  # by field of a case: the values that should be covered
-    simplest: dict[str, list[int | str]]  # by field of a case: what to shrink toward, best first
+    simplest: Simplest
     caveats: list[str]
     declares: dict[str, str]  # in words
+    declared: Declared
+    loaded: list[str] = []  # the target's files, here and below
 
 
 class Surveyed(_Message, frozen=True):
@@ -107,16 +115,24 @@ class Surveyed(_Message, frozen=True):
     probes: dict[str, Case]
 
 
+class Suite(_Message, frozen=True):
+    cases: list[Case]
+    required: list[Case]  # those of them that a pass depends on
+    edges: int
+    requirements: list[tuple[Requirement, str]]  # each with a reason, if the target refuses it
+    refusals: dict[str, int]
+
+
 class Drawn(_Message, frozen=True):
     cases: list[Case]
-    edges: int
-    refusals: dict[str, int]
+    refusals: dict[str, int] = {}
 
 
 class Judged(_Message, frozen=True):
     verdict: Verdict
     spent: bool = False  # the worker's GPU context is broken, so it must be replaced
     compiling: float = 0.0  # seconds
+    loaded: list[str] = []
 
 
 class Explained(_Message, frozen=True):
@@ -138,6 +154,7 @@ class Binary(msgspec.Struct, frozen=True):
 class Compiled(_Message, frozen=True):
     binaries: list[Binary]  # those that this worker had not compiled before
     stopped: str | None  # why the target's Python code did not get to its end
+    loaded: list[str] = []
 
 
 class ModelRan(_Message, frozen=True):
@@ -149,6 +166,7 @@ class ModelRan(_Message, frozen=True):
     allowed: float
     tokens: tuple[list[int], list[int]]  # greedy: stock's, and the target's
     text: str
+    loaded: list[str] = []
 
 
 class Ready(_Message, frozen=True):
@@ -172,5 +190,6 @@ class Unable(_Message, frozen=True):
 
 _Drawing = Draw | DrawLayers | DrawSteps | DrawForCompiling
 Request = Describe | Survey | _Drawing | Run | Explain | Illustrate | Compile | RunModel
-Reply = Description | Surveyed | Drawn | Judged | Explained | Illustrated | Compiled | ModelRan
+_Cases = Suite | Drawn
+Reply = Description | Surveyed | _Cases | Judged | Explained | Illustrated | Compiled | ModelRan
 Event = Reply | Ready | Clock | Died | Unable

@@ -1,40 +1,39 @@
 """Rerun given cases as they are."""
 
-import time
-from contextlib import suppress
+import math
 from pathlib import Path
 
 from kvgate.core.case import Case
-from kvgate.core.errors import CannotRun
 from kvgate.runner import protocol
-from kvgate.runner.check import begin
 from kvgate.runner.pool import Pool
-from kvgate.runner.result import Finding, Result
+from kvgate.runner.process import Ran, Worker
+from kvgate.runner.result import Result
+from kvgate.runner.run import Progress, Run, Settings
+from kvgate.runner.triage import Effort
 
 
-def replay(pool: Pool, target: protocol.Target, cases: dict[Path, Case]) -> Result:
-    start = time.monotonic()
-    result, about = begin(pool, target)
-    unchecked = []
-    for path, case in cases.items():
-        if reason := about.skipped.get(case.property):
-            result.skipped[case.property] = reason
-            unchecked.append(f"{path} was not checked: {reason}")
-            continue
-        (verdict,) = pool.map(lambda worker, case: worker.run(target, case)[0], [case])
-        result.record(case, verdict)
-        if verdict.reason:
-            unchecked.append(f"{path} was not checked: {verdict.reason}")
-        for failure in verdict.failures:
-            result.findings.append(Finding(case, failure))
-            if failure.code not in ("crashed", "hung", "raised"):
-                with suppress(CannotRun):
-                    request = protocol.Explain(target, case, failure, [], [])
-                    result.findings[-1].diagnosis = pool.ask(request, protocol.Explained).diagnosis
-    if result.findings:
-        result.caveats += unchecked
-    elif unchecked:  # each file was asked for by name, so passing without one would mislead
-        result.error = unchecked[0]
-    result.passed = not result.findings and not unchecked
-    result.seconds = round(time.monotonic() - start, 1)
-    return result
+class _Replay(Run):
+    def judge(self, worker: Worker, case: Case) -> Ran:
+        """Each case gets a new process, as it did when its finding was confirmed."""
+        return worker.run(self.target, case, fresh=bool(worker.history))
+
+
+def replay(
+    pool: Pool,
+    target: protocol.Target,
+    cases: dict[Path, Case],
+    progress: Progress | None = None,
+    source_must_be_used: bool = True,
+) -> Result:
+    effort = Effort(findings=4 * len(cases), seconds=math.inf, shrink=False, merge=False)
+    settings = Settings(effort=effort, source_must_be_used=source_must_be_used)
+    run = _Replay(pool, target, settings, progress)
+    with run.concluding():
+        skipped = run.begin().skipped
+        run.scheduler.add(case for case in cases.values() if case.property not in skipped)
+        run.work()
+        # Each file was asked for by name, so passing without one would mislead.
+        for path, case in cases.items():
+            if reason := skipped.get(case.property) or run.result.outcome_of(case).reason:
+                run.result.leave_unchecked(f"{path} was not checked: {reason}")
+    return run.result

@@ -28,6 +28,7 @@ from kvgate.properties.step import Step
 from kvgate.properties.subject import Inconclusive, Stopped, Subject
 from kvgate.runner import protocol
 from kvgate.runner.literals import HELPER, Unwritable, literal
+from kvgate.runner.signature import shows_as
 from kvgate.runner.traits import PLAIN
 
 MAX_BYTES = 60_000  # what an issue tracker takes in one comment
@@ -73,7 +74,7 @@ def _shows(subject: Subject, case: Case, failure: Failure, text: str) -> bool:
     except Stopped as stop:
         checked = SYMPTOMS[failure.code] in ("output", "lse", "write")
         asserted = stop.failure.message.startswith("AssertionError: kernel:")
-        return asserted if checked else stop.failure.symptom == failure.symptom
+        return asserted if checked else shows_as(failure, case, stop.failure)
     except CannotRun:
         return False
     return False

@@ -1,19 +1,21 @@
 """What a run found and what it covered. This is the format of result.json."""
 
 from collections import Counter
-from collections.abc import Container, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from kvgate.core import jsonfile
+from kvgate.core import casefile, jsonfile
 from kvgate.core.case import Case
+from kvgate.core.coverage import settings_of
 from kvgate.core.errors import unknown
 from kvgate.core.verdict import SYMPTOMS, Diagnosis, Error, Failure, Picture, Status, Verdict
+from kvgate.runner.known import Entry
+from kvgate.runner.protocol import Declared
 
-VERSION = 2  # adds fields to version 1
-_DIMENSIONS = ("attn_type", "dtype", "kv_dtype", "page_size", "head_size", "gqa_ratio")
+VERSION = 3  # each version adds fields
 
 
 class Finding(msgspec.Struct):
@@ -29,6 +31,7 @@ class Finding(msgspec.Struct):
     file: str = ""
     script: str = ""  # the source of a program that shows the failure
     picture: Picture | None = None
+    entries: list[Entry] = []  # what a known-failures file needs to excuse it, in each of its forms
 
 
 class Tally(msgspec.Struct):
@@ -70,16 +73,21 @@ class Outcome(msgspec.Struct, array_like=True):
     kernels: tuple[str, ...] = ()
 
 
-class Result(msgspec.Struct, kw_only=True):
+class Result(msgspec.Struct, kw_only=True, dict=True):
     version: int = VERSION
-    passed: bool = False
+    passed: bool = False  # this and `error` are set by `conclude` alone
     cases: int = 0  # that passed or failed; refused and inconclusive ones do not count
-    error: str | None = None  # why the run could not be completed
+    error: str | None = None  # why a run that found no failure did not pass
+    stopped: str | None = None  # why the run could not be completed
+    unchecked: list[str] = []  # what a pass depends on and was not judged
     target: str
     source: str | None = None
+    loaded: list[str] = []  # the files that the target imported
     strict: bool = False
+    timeout: float | None = None
     profile: str | None = None
     seed: int | None = None
+    asked_device: str = "auto"  # as in --device
     device: str = ""
     versions: dict[str, str] = {}
     seconds: float = 0.0
@@ -97,11 +105,34 @@ class Result(msgspec.Struct, kw_only=True):
     refused: dict[str, int] = {}
     inconclusive: dict[str, int] = {}
     caveats: list[str] = []
-    declares: dict[str, str] = {}
+    declares: dict[str, str] = {}  # in words
+    declared: Declared = {}
     sections: list[Section] = []
     outcomes: list[tuple[dict[str, Any], Outcome]] = []  # of every case of a check, by its fields
 
+    @cached_property
+    def _noted(self) -> dict[Case, Outcome]:
+        return {}
+
+    def outcome_of(self, case: Case) -> Outcome:
+        return self._noted[case]
+
+    def note_outcome(self, case: Case, verdict: Verdict) -> None:
+        """Keep a case's first verdict, for `compare`."""
+        if case not in self._noted:
+            codes = [failure.code for failure in verdict.failures]
+            error = verdict.error.kernel if verdict.error else None
+            outcome = Outcome(verdict.status, codes, error, verdict.reason, verdict.kernels)
+            self._noted[case] = outcome
+            self.outcomes.append((casefile.fields_of(case), outcome))
+
+    def leave_unchecked(self, what: str) -> None:
+        if what not in self.unchecked:
+            self.unchecked.append(what)
+
     def record(self, case: Case, verdict: Verdict) -> None:
+        if self.profile != "fuzz":  # which has too many cases to list
+            self.note_outcome(case, verdict)
         self.caveats += [caveat for caveat in verdict.caveats if caveat not in self.caveats]
         if verdict.status in ("refused", "inconclusive"):
             counts = self.refused if verdict.status == "refused" else self.inconclusive
@@ -111,7 +142,7 @@ class Result(msgspec.Struct, kw_only=True):
         tally = self.properties.setdefault(case.property, Tally())
         tally.passed += verdict.status == "passed"
         tally.failed += verdict.status == "failed"
-        covered = coverage_of(case)
+        covered = settings_of(case) | {"hazards": list(verdict.hazards)}
         covered |= {"kernels": list(verdict.kernels)} if verdict.kernels else {}
         for dimension, values in covered.items():
             counts = self.coverage.setdefault(dimension, {})
@@ -122,29 +153,14 @@ class Result(msgspec.Struct, kw_only=True):
             self.errors.setdefault(storage(case), Errors()).add(verdict.error)
 
 
-def coverage_of(case: Case) -> dict[str, list[str]]:
-    covered = {name: [str(getattr(case, name))] for name in _DIMENSIONS}
-    if not case.paged:
-        covered["page_size"] = covered["kv_dtype"] = []
-    covered |= {"layout": [case.layout]} if case.layout else {}
-    return covered | {"features": sorted(case.features), "hazards": list(case.hazards)}
-
-
-def uncovered(declared: dict[str, list[str]], covered: Mapping[str, Container[str]]) -> list[str]:
-    return [
-        f"declared but never checked: {dimension} {', '.join(missed[:12])}"
-        for dimension, values in declared.items()
-        if (missed := [value for value in values if value not in covered.get(dimension, ())])
-    ]
-
-
 def load(path: Path) -> Result:
     def parse(content: Any) -> Result:
         result = msgspec.convert(jsonfile.versioned(content, "a result", VERSION), Result)
         for index, finding in enumerate([*result.findings, *result.known]):
-            if finding.failure.code not in SYMPTOMS:
-                raise ValueError(unknown("code", finding.failure.code, SYMPTOMS))
-            for case in filter(None, (finding.case, finding.original)):
+            for code in {finding.failure.code, *(x.code for x in finding.entries)} - {*SYMPTOMS}:
+                raise ValueError(unknown("code", code, SYMPTOMS))
+            entries = (entry.case for entry in finding.entries)
+            for case in filter(None, (finding.case, finding.original, *entries)):
                 if problem := case.contradiction():
                     raise ValueError(f"findings[{index}]: {problem}")
         return result

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.util
 import os
+import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -17,18 +18,14 @@ from kvgate.adapters.loading import load
 from kvgate.core.backend import Backend
 from kvgate.core.case import Case
 from kvgate.core.chips import CHIPS
-from kvgate.core.errors import CannotRun
+from kvgate.core.errors import CannotRun, located, users_line
 from kvgate.core.verdict import Failure, Verdict
-from kvgate.properties import exploring
-from kvgate.properties.diagnosis.explain import explain
-from kvgate.properties.diagnosis.picture import picture
 from kvgate.properties.evaluate import evaluate
-from kvgate.properties.models import suite_for
 from kvgate.properties.probes import widened
 from kvgate.properties.subject import Subject
-from kvgate.properties.suite import PROFILES, suite
-from kvgate.runner import garbage, protocol, reproducer
-from kvgate.runner.describe import describe, survey
+from kvgate.runner import garbage, protocol
+from kvgate.runner.answers import answer
+from kvgate.runner.sources import Imports
 
 # On a CPU, slow is not hung. A large case gets a few timeouts, and the clock starts again whenever
 # an interpreted program ends, up to many timeouts in all.
@@ -45,63 +42,36 @@ class Server:
 
     def answer(self, request: protocol.Request) -> protocol.Event:
         try:
-            self._device = self._device or self._start()
-            subject = self._subject(request.target)
-            match request:
-                case protocol.Describe():
-                    return describe(subject, request.target.model)
-                case protocol.Survey(_, wanted):
-                    return survey(subject, wanted)
-                case protocol.Draw(target, property, name, number):
-                    draw = partial(suite_for, list(target.model)) if target.model else suite
-                    profile, refuse = (
-                        PROFILES[name, self._device != "cpu"],
-                        subject.backend.unsupported,
-                    )
-                    drawn = draw(subject.capabilities, refuse, property, profile, number)
-                    return protocol.Drawn(drawn.cases, drawn.edges, dict(drawn.refusals))
-                case protocol.DrawLayers(_, count, seed):
-                    return protocol.Drawn(
-                        exploring.layers(subject.capabilities, count, seed), 0, {}
-                    )
-                case protocol.DrawSteps(_, layer, properties, count, seed):
-                    steps = exploring.steps(subject, layer, properties, count, seed)
-                    return protocol.Drawn(steps, 0, {})
-                case protocol.Illustrate(target, case, failure, original):
-                    return protocol.Illustrated(
-                        reproducer.script(subject, target, case, failure),
-                        picture(subject, original, failure),
-                    )
-                case protocol.DrawForCompiling(_, count):
-                    cases, _, refusals = exploring.for_compiling(subject, count)
-                    return protocol.Drawn(cases, 0, dict(refusals))
-                case protocol.Compile(_, case):
-                    from kvgate.runner.compiling import compile_case
-
-                    return compile_case(subject, case)
-                case protocol.RunModel():
-                    from kvgate.runner.models import run_model
-
-                    return run_model(subject, request)
-                case protocol.Run(_, case):
-                    return self._run(subject, case)
-                case protocol.Explain(_, case, failure, witnesses, needs):
-                    return protocol.Explained(explain(subject, case, failure, witnesses, needs))
+            if not self._device:
+                self.start(self._wanted)
+            subject, source = self._subject(request.target), request.target.source
+            if isinstance(request, protocol.Run):
+                return self._run(subject, request)
+            reply = answer(subject, request)
+            if isinstance(reply, protocol.Description | protocol.ModelRan | protocol.Compiled):
+                return msgspec.structs.replace(reply, loaded=self._imports.of(source))
+            return reply
         except CannotRun as error:
             return protocol.Unable(str(error))
-        except Exception:
+        except Exception as error:
+            if users_line(error):  # as in a predicate of the capabilities
+                return protocol.Unable(f"the target raised {located(error)}")
             return protocol.Unable(f"an error outside the kernel:\n{traceback.format_exc()}")
 
-    def _start(self) -> str:
+    def start(self, wanted: str) -> None:
+        self._device = self._set_up(wanted)
+        self._imports, self._modules = Imports(), 0
+
+    def _set_up(self, wanted: str) -> str:
         torch.set_num_threads(1)
         torch.set_grad_enabled(False)
-        if self._wanted in CHIPS:
+        if wanted in CHIPS:
             from kvgate.runner.compiling import stand_in
 
-            stand_in(self._wanted)
+            stand_in(wanted)
             self._stop_clock_while_compiling()
             return "cpu"
-        device = choose_device(self._wanted, self._index)
+        device = choose_device(wanted, self._index)
         if device == "cpu":
             # Fills torch.empty with NaN, so that reading unwritten scratch memory fails every time.
             torch.set_deterministic_debug_mode("warn")
@@ -166,13 +136,18 @@ class Server:
             self._restarted = now
             self._send(protocol.Clock(self._allowance))
 
-    def _run(self, subject: Subject, case: Case) -> protocol.Judged:
-        self._compiling = 0.0
+    def _run(self, subject: Subject, request: protocol.Run) -> protocol.Judged:
+        case, self._compiling = request.case, 0.0
         self._launched.clear()
         verdict = _interpreted(subject, case) if self._interpreting else evaluate(subject, case)
         verdict = msgspec.structs.replace(verdict, kernels=tuple(sorted(self._launched)))
         spent = verdict.status == "failed" and not self._healthy()
-        return protocol.Judged(verdict, spent, max(0.0, self._compiling))
+        # A target may import its kernels only when it is called.
+        loaded = (
+            self._imports.of(request.target.source) if len(sys.modules) != self._modules else []
+        )
+        self._modules = len(sys.modules)
+        return protocol.Judged(verdict, spent, max(0.0, self._compiling), loaded)
 
     def _healthy(self) -> bool:
         try:

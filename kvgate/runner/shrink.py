@@ -1,21 +1,28 @@
 """Make a failing case as small as it can be while it fails in the same way.
 
-This works on the case itself, not on Hypothesis's record of how it was drawn, so it also shrinks
-named edge cases and crashes, and it changes the layer, which may need compiling, only by plan.
+This works on the case itself, not on a record of how it was drawn, so it also shrinks named edge
+cases and crashes, and it changes the layer, which may need compiling, only by plan.
 """
 
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
+from typing import TypeVar
+
+import msgspec
 
 from kvgate.core.case import Case
 from kvgate.core.hazards import HAZARDS
 from kvgate.core.verdict import Failure, Verdict
 from kvgate.core.vocabulary import INPUTS
+from kvgate.runner.signature import shows_as
 from kvgate.runner.traits import Simplest, traits, with_inputs
 
+T = TypeVar("T")
+
 _LADDER = (1, 2, 3, 4, *(2**power + 1 for power in range(2, 21)))
+_FEW_EARLIER = 3  # cases of a history: few enough to shrink each
 
 
 class Shrinker:
@@ -24,47 +31,60 @@ class Shrinker:
         run: Callable[[list[Case]], list[Verdict]],
         width: int,
         simplest: Simplest,
-        seconds: float,
+        deadline: float,
+        is_new: Callable[[Case, Failure], bool],
     ) -> None:
-        """`run` takes up to `width` cases at once; the outcome does not depend on the width."""
+        """`run` takes up to `width` cases at once; the outcome does not depend on the width.
+
+        `is_new` keeps the search from drifting into a failure that has been found already.
+        """
         self._run, self._width, self._simplest = run, width, simplest
-        self._deadline = time.monotonic() + seconds
+        self._deadline, self._is_new = deadline, is_new
         self._seen: dict[Case, Verdict] = {}
 
     @property
     def out_of_time(self) -> bool:
         return time.monotonic() > self._deadline
 
-    def shrink(self, case: Case, failure: Failure) -> tuple[Case, Failure]:
+    def smaller(self, case: Case, failure: Failure) -> Iterator[tuple[Case, Failure]]:
+        """Ever smaller failing cases, each as soon as it is found."""
         moves = (
+            _shorter_history,
             _shorter_script,
             _fewer_sequences,
             self._fewer_traits,
             _shorter,
             self._plainer_values,
+            self._simpler_history,
         )
         before = None
         while case != before:
             before = case
             for move in moves:
-                while smaller := self._first_failing(move(case), failure):
-                    case, failure = smaller
-        return case, failure
-
-    def verdicts(self, cases: list[Case]) -> list[Verdict]:
-        fresh = [case for case in dict.fromkeys(cases) if case not in self._seen]
-        self._seen.update(zip(fresh, self._run(fresh), strict=True))
-        return [self._seen[case] for case in cases]
+                while found := self._first_failing(move(case), case, failure):
+                    case, failure = found
+                    yield found
 
     def _first_failing(
-        self, cases: Iterable[Case], failure: Failure
+        self, cases: Iterable[Case], larger: Case, failure: Failure
     ) -> tuple[Case, Failure] | None:
         valid = (_tidied(case) for case in cases if case.seqs and not _tidied(case).contradiction())
         while not self.out_of_time and (batch := list(islice(valid, self._width))):
-            for case, verdict in zip(batch, self.verdicts(batch), strict=True):
-                if again := verdict.failure_like(failure):
-                    return case, again
+            untried = [case for case in dict.fromkeys(batch) if case not in self._seen]
+            self._seen.update(zip(untried, self._run(untried), strict=True))
+            for case in batch:
+                for found in self._seen[case].failures:
+                    if shows_as(found, larger, failure) and self._is_new(case, found):
+                        return case, found
         return None
+
+    def _simpler_history(self, case: Case) -> Iterator[Case]:
+        history = case.history
+        for index, earlier in enumerate(history if len(history) <= _FEW_EARLIER else ()):
+            for move in (_shorter_script, _fewer_sequences, self._fewer_traits, _shorter):
+                for simpler in (_tidied(each) for each in move(earlier) if each.seqs):
+                    if not simpler.contradiction():
+                        yield case.but(history=(*history[:index], simpler, *history[index + 1 :]))
 
     def _fewer_traits(self, case: Case) -> Iterator[Case]:
         if len(case.hazards) > 1:
@@ -78,20 +98,18 @@ class Shrinker:
         if (renamed := with_inputs(case, case.inputs)) != case:
             yield renamed
         for field in ("attn_type", "kv_dtype", "dtype"):
-            order, value = self._simplest[field], getattr(case, field)
+            order, value = getattr(self._simplest, field), getattr(case, field)
             earlier = order[: order.index(value)] if value in order else []
             yield from (case.but(**{field: other}) for other in earlier)
         for field in ("gqa_ratio", "head_size"):
-            order, value = self._simplest[field], getattr(case, field)
+            order, value = getattr(self._simplest, field), getattr(case, field)
             if value != order[0]:
                 yield from (case.but(**{field: size}) for size in sorted(order) if size < value)
         yield from (case.but(chunk=chunk) for chunk in _below(case.chunk or 0))
         yield from (case.but(kv_heads=heads) for heads in _below(case.kv_heads))
         yield from (case.but(padding=rows) for rows in _below(case.padding))
-        pages, old = self._simplest["page_size"], case.page_size
-        for page in map(
-            int, [pages[0], *sorted(p for p in pages if int(p) < old)] * (old != pages[0])
-        ):
+        pages, old = self._simplest.page_size, case.page_size
+        for page in [pages[0], *sorted(pages)] if old != pages[0] else []:
             # Keep each length's place among the pages.
             seqs = tuple(
                 (q, max(min(q, n), n // old * page + min(n % old, page - 1))) for q, n in case.seqs
@@ -112,13 +130,25 @@ def _below(value: int, least: int = 1) -> list[int]:
     return [x for x in dict.fromkeys(smaller) if least <= x < value]
 
 
+def _with_a_part_cut(whole: tuple[T, ...]) -> Iterator[tuple[T, ...]]:
+    """The tuple less one stretch of it, the longest stretches first."""
+    for size in sorted(_below(len(whole)), reverse=True):
+        for start in range(0, len(whole), size):
+            yield whole[:start] + whole[start + size :]
+
+
+def _shorter_history(case: Case) -> Iterator[Case]:
+    if len(case.history) > 1:
+        ends = case.history[-1:], case.history[:1]
+        for history in chain(ends, _with_a_part_cut(case.history)):
+            yield msgspec.structs.replace(case, history=history)
+
+
 def _shorter_script(case: Case) -> Iterator[Case]:
     """Best of all, one of its steps fails on a fresh cache, and there is no script."""
-    yield from case.steps()
+    yield from (step.but(history=case.history) for step in case.steps())
     lines = case.script
-    for size in _below(len(lines))[::-1]:
-        for start in range(0, len(lines), size):
-            yield case.but(script=lines[:start] + lines[start + size :])
+    yield from (case.but(script=fewer) for fewer in _with_a_part_cut(lines))
     for index, line in enumerate(lines):
         simpler = [line.replace(part, "", 1) for part in re.findall(r" \d:\d+", line)]
         for number in re.finditer(r"(?<=:)\d+|(?<=\d )\d+$", line):

@@ -1,13 +1,13 @@
 """What a search has covered, and so what it should try next."""
 
 import itertools
-import random
 import zlib
 from collections.abc import Iterator
 
 import msgspec
 
 from kvgate.core.case import Case
+from kvgate.core.choices import Choices
 from kvgate.core.verdict import Verdict
 
 _CLOSE = 0.3  # of a limit: below this, a case is not worth varying
@@ -57,23 +57,23 @@ class Steering(msgspec.Struct):
 
     def record(self, case: Case, verdict: Verdict) -> None:
         if verdict.status in ("passed", "failed"):
-            self.covered |= combinations(case)
+            self.covered |= combinations(case.but(hazards=verdict.hazards))
         for judge, margin in verdict.margins.items() if verdict.status == "passed" else ():
-            if margin > _CLOSE:
+            if margin > _CLOSE and not case.history:
                 rivals = [*self.closest.get(judge, ()), (margin, case)]
                 self.closest[judge] = sorted(rivals, key=lambda each: -each[0])[:_KEPT]
 
-    def neighbours(self, chance: random.Random) -> Iterator[Case]:
+    def neighbours(self, choices: Choices) -> Iterator[Case]:
         """Of one case that came close to a limit: its layer, with other numbers and lengths."""
         close = [case for cases in self.closest.values() for _, case in cases]
-        return _varied(chance.choice(close), chance) if close else iter(())
+        return _varied(choices.pick(close), choices) if close else iter(())
 
 
-def _varied(case: Case, chance: random.Random) -> Iterator[Case]:
+def _varied(case: Case, choices: Choices) -> Iterator[Case]:
     while True:
-        seqs, index = list(case.seqs), chance.randrange(len(case.seqs))
+        seqs, index = list(case.seqs), choices.integer(0, len(case.seqs) - 1)
         queries, keys = seqs[index]
         if keys and case.paged and not case.script:
             longer = keys if keys < 4096 else -keys // 2
-            seqs[index] = queries, max(queries, 1, keys + chance.choice((0, 1, -1, 7, longer)))
-        yield case.but(seqs=tuple(seqs), seed=chance.randrange(2**16))
+            seqs[index] = queries, max(queries, 1, keys + choices.pick((0, 1, -1, 7, longer)))
+        yield case.but(seqs=tuple(seqs), seed=choices.integer(0, 2**16))

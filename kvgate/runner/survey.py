@@ -25,7 +25,7 @@ def survey(pool: Pool, target: protocol.Target, case: Case | None, audit: bool) 
     except CannotRun as error:
         return Entry(target.name, str(error))
     probes, wide = answer.probes if audit else {}, msgspec.structs.replace(target, widened=True)
-    verdicts = pool.map(lambda worker, probe: worker.run(wide, probe)[0], probes.values())
+    verdicts = pool.map(lambda worker, probe: worker.run(wide, probe).verdict, probes.values())
     faults = []
     for name, verdict in zip(probes, verdicts, strict=True):
         if name.startswith("page_size"):

@@ -10,7 +10,17 @@ from typing import NamedTuple
 from kvgate.core.case import Case
 from kvgate.core.vocabulary import EXTREME_INPUTS, INPUTS
 
-Simplest = dict[str, list[int | str]]
+
+class Simplest(NamedTuple):
+    """For each of these fields of a case, the target's values, the simplest first."""
+
+    attn_type: tuple[str, ...]
+    dtype: tuple[str, ...]
+    kv_dtype: tuple[str, ...]
+    page_size: tuple[int, ...]
+    head_size: tuple[int, ...]
+    gqa_ratio: tuple[int, ...]
+
 
 # The property under which each kind of input is judged on its own.
 PLAIN_PROPERTY = {
@@ -32,18 +42,13 @@ _UNQUANTIZED = {
 
 class Trait(NamedTuple):
     name: str
-    cure: str  # completes "it passes ..."
+    change: str  # completes "it passes ..."
     without: Case
 
 
 def traits(case: Case, simplest: Simplest) -> list[Trait]:
     """Those that `case` has, in the order in which to try removing them."""
     return [trait for trait in _removals(case, simplest) if trait.without != case]
-
-
-def names(case: Case, simplest: Simplest) -> frozenset[str]:
-    found = {trait.name for each in (case, *case.steps()) for trait in traits(each, simplest)}
-    return frozenset(found | {"non-causal"} if not case.causal else found)
 
 
 def with_inputs(case: Case, inputs: str) -> Case:
@@ -54,11 +59,15 @@ def with_inputs(case: Case, inputs: str) -> Case:
 
 
 def _removals(case: Case, simplest: Simplest) -> Iterator[Trait]:
-    def change(name: str, cure: str, **fields: object) -> Trait:
-        return Trait(name, cure, case.but(**fields))
+    def change(name: str, words: str, **fields: object) -> Trait:
+        return Trait(name, words, case.but(**fields))
 
     if case.script:
-        yield Trait(case.property, "in a single step on a fresh cache", case.steps()[-1])
+        yield Trait(
+            case.property,
+            "in a single step on a fresh cache",
+            case.steps()[-1].but(history=case.history),
+        )
     elif case.property in ("rope_write", "page_copy", "merge_states"):
         yield change("rope_style", "in the neox style", rope_style="neox")
         yield change("rotary_size", "when every channel rotates", rotary_size=None)
@@ -85,9 +94,9 @@ def _removals(case: Case, simplest: Simplest) -> Iterator[Trait]:
     yield change("kv_sharing", "with a cache of its own", shares_cache=False)
     yield change("mla", "with V apart from K", latent=False)
     if case.value_size is not None:
-        plain = {"latent": False, "value_size": None, "head_size": simplest["head_size"][0]}
+        plain = {"latent": False, "value_size": None, "head_size": simplest.head_size[0]}
         yield change("uneven_heads", "with K and V of one size", **plain)
-    if "decoder" in simplest["attn_type"]:
+    if "decoder" in simplest.attn_type:
         seqs = tuple((min(q, n) if n else q, n) for q, n in case.seqs)
         decoder = {"attn_type": "decoder", "cached": False, "seqs": seqs}
         if case.attn_type != "decoder":
@@ -95,7 +104,7 @@ def _removals(case: Case, simplest: Simplest) -> Iterator[Trait]:
             yield change(kind, "as a decoder", **decoder)
         yield change("non-causal", "when causal", **decoder, causal=True)
     yield change("cached", "on the first cross-attention step", cached=False)
-    if "auto" in simplest["kv_dtype"]:
+    if "auto" in simplest.kv_dtype:
         yield change("fp8", "with an unquantised cache", **_UNQUANTIZED)
     yield change("k_scale", "with k_scale=1", k_scale=1.0)
     yield change("v_scale", "with v_scale=1", v_scale=1.0)
@@ -118,6 +127,7 @@ def _removals(case: Case, simplest: Simplest) -> Iterator[Trait]:
     yield change("kv_heads", "with one KV head", kv_heads=1)
     for field in ("gqa_ratio", "head_size", "page_size", "dtype"):
         if field != "head_size" or case.value_size is None:
-            yield change(field, f"with {field}={simplest[field][0]}", **{field: simplest[field][0]})
+            value = getattr(simplest, field)[0]
+            yield change(field, f"with {field}={value}", **{field: value})
     if case.inputs != INPUTS[0]:
         yield Trait("inputs", "on plainer inputs", with_inputs(case, INPUTS[0]))

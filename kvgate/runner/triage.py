@@ -1,283 +1,280 @@
-"""From many failing cases to a few distinct findings, each shrunk and explained."""
+"""From many failing cases to a few distinct findings, and to those that are excused."""
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import msgspec
-
 from kvgate.core.case import Case
-from kvgate.core.errors import CannotRun
 from kvgate.core.hazards import HAZARDS
 from kvgate.core.verdict import SYMPTOMS, Failure, Verdict
-from kvgate.core.vocabulary import EXTRAS, EXTREME_INPUTS
-from kvgate.runner import protocol, traits
-from kvgate.runner.pool import Pool
-from kvgate.runner.process import Lost, OutOfTime
+from kvgate.core.vocabulary import EXTREME_INPUTS
+from kvgate.runner import signature
+from kvgate.runner.investigation import Examined, Investigator, specific
+from kvgate.runner.known import Entry
 from kvgate.runner.result import Finding
-from kvgate.runner.shrink import Shrinker
+from kvgate.runner.signature import Signature
+from kvgate.runner.traits import Simplest
 
 _SECONDS = 30.0  # for shrinking one failure
-_LAST_WORDS = 15.0  # seconds kept before a deadline, to confirm and explain
-_HANG_TIMEOUT = 1.5  # while shrinking a hang; the result is confirmed at the full timeout
-_RECHECKS, _MOST_MEMBERS = 24, 2000
-_FEATURES = ("window", "softcap", "alibi", "sinks", "non-causal", "fp8", *EXTRAS)
-# Causes too general to show that two failures are the same.
-_GENERAL = (
-    None,
-    "dropped-key",
-    "masked-key",
-    "foreign-slot",
-    "wrong-slot",
-    "precision",
-    *SYMPTOMS,
-    *EXTRAS,
-)
-
+_RESERVE = 15.0  # seconds kept before a deadline, to confirm and explain
+_SAMPLE = 24  # cases of a finding whose controls are run, if it is not excused
 _ECHOED = {"lse-without-sink": "sinks-ignored"}  # in the LSE, and the same mistake in the output
+_CHEAP = 30  # effort; trying every known mistake on a larger case is slow
 
-Failing = tuple[Case, Failure]
+Baseline = Mapping[Case, Collection[str]]  # the codes with which each case failed on a base
 
 
-class Budget(NamedTuple):
-    shrinks: int = 12
-    seconds: float = 90.0  # of shrinking in all
+class Effort(NamedTuple):
+    """How far failures are looked into."""
+
+    findings: int = 12  # the most that are investigated
+    seconds: float = 90.0  # for all of them
     deadline: float = math.inf  # by time.monotonic
+    shrink: bool = True  # otherwise a failure is diagnosed as it is
+    merge: bool = True  # otherwise each failing case is a finding of its own
+    to_excuse: bool = False  # the findings will excuse failures of later runs, so miss none
+
+
+class Seen(NamedTuple):
+    case: Case
+    failure: Failure
+    history: tuple[Case, ...] = ()  # what its worker had run before
 
 
 @dataclass
 class _Group:
     finding: Finding
-    needs: list[frozenset[str]]  # any one of these sets of traits brings the failure about
-    members: list[Case] = field(default_factory=list)
-    known: bool = False
+    signatures: list[Signature]
+    excused: bool = False
+    controlled: set[Case] = field(default_factory=set)  # its cases whose controls were asked for
 
 
 class Triage:
+    """`add` only files a failure. `sort` runs cases, and so needs the workers to itself."""
+
     def __init__(
-        self,
-        pool: Pool,
-        target: protocol.Target,
-        simplest: traits.Simplest,
-        report: Callable[[str], None],
-        budget: Budget,
+        self, investigator: Investigator, simplest: Simplest, effort: Effort, baseline: Baseline
     ) -> None:
-        self._pool, self._target, self._simplest, self._report = pool, target, simplest, report
+        self._investigator, self._simplest = investigator, simplest
+        self._effort, self._baseline = effort, baseline
         self._groups: list[_Group] = []
-        self._budget, self._shrinks_left, self._seconds = budget, budget.shrinks, 0.0
-        self.ungrouped = 0
-        self.controls: dict[Case, Verdict] = {}  # failing cases, without a feature that they need
+        self._in_hand: list[Finding] = []  # the one that is being shrunk
+        self._investigated, self._seconds = 0, 0.0
+        self.pending: list[Seen] = []  # failures that no signature covers
+        self.controls: list[Case] = []  # for the scheduler to take
+        self.verdicts: dict[Case, Verdict] = {}  # of findings' own cases and controls
+        self.failed_on_base = 0  # failures that are excused by the base's verdict alone
 
     @property
     def findings(self) -> list[Finding]:
-        """A mistake in the scores shows in the LSE too, which is not a second failure."""
-
-        def echoes(lse: _Group, output: _Group) -> bool:
-            cause = lse.finding.diagnosis.cause
-            if cause not in _GENERAL:
-                return output.finding.diagnosis.cause in (cause, _ECHOED.get(cause or ""))
-            return lse.needs[0] - {"inputs"} == output.needs[0] - {"inputs"}
-
-        outputs = [g for g in self._groups if SYMPTOMS[g.finding.failure.code] == "output"]
-        return [
-            group.finding
-            for group in self._groups
-            if not group.known
-            if group.finding.failure.code != "wrong-lse"
-            or not any(echoes(group, g) for g in outputs)
-        ]
+        """Those that fail the run. While any failure is pending, there is at least one."""
+        found = [group.finding for group in self._groups if not group.excused] + self._in_hand
+        for case, failure, _ in sorted(self.pending, key=lambda seen: seen.case.effort):
+            if all(SYMPTOMS[x.failure.code] != SYMPTOMS[failure.code] for x in found):
+                found.append(Finding(case, failure, remarks=["not shrunk"]))
+        return found
 
     @property
     def known(self) -> list[Finding]:
-        return [group.finding for group in self._groups if group.known]
+        return [group.finding for group in self._groups if group.excused]
 
-    def excuse(self, case: Case, failure: Failure, note: str) -> None:
-        """Later failures that have this one's symptom, and all that it needs, are not new."""
-        self._shrinks_left += 1
-        group = self._investigate(case, failure, [], shrink=False)
-        group.known, group.finding.occurrences = True, 0
-        group.finding.remarks += [note] * bool(note)
+    def add(self, seen: Seen) -> bool:
+        """Count a failure toward its finding, or keep it as pending. Returns whether it is new."""
+        case, failure, _ = seen
+        on_base = failed_on_base(self._baseline, case, failure.code)
+        for group in sorted(self._groups, key=lambda group: not group.excused):
+            if on_base is None or on_base == group.excused:
+                for covering in (x for x in group.signatures if x.covers(case, failure)):
+                    group.finding.occurrences += 1
+                    self._ask_for_controls(group, covering, case, failure)
+                    return False
+        if on_base:
+            self.failed_on_base += 1
+        else:
+            self.pending.append(seen)
+        return not on_base
 
-    def give_up(self, failing: list[Failing]) -> None:
-        """File these with no more runs."""
-        self._shrinks_left = 0
-        self.add(failing)
+    def keep(self, finding: Finding) -> None:
+        """File a finding that no case of this run can show again."""
+        alone = Signature(finding.failure, frozenset(), self._simplest, finding.case)
+        self._groups.append(_Group(finding, [alone]))
 
-    def unexplained(self, failing: list[Failing]) -> list[Failing]:
-        """The others are counted toward their findings."""
-        return self._unexplained(failing)
+    def _ask_for_controls(
+        self, group: _Group, covering: Signature, case: Case, failure: Failure
+    ) -> None:
+        everything = group.excused or self._effort.to_excuse
+        if everything or (len(group.controlled) < _SAMPLE and case.effort <= _CHEAP):
+            group.controlled.add(case)
+            self.controls += covering.controls(case, failure)
 
     def would_kill(self, case: Case) -> bool:
-        """Whether a case has all that a known crash or hang needs."""
-        fatal = (g for g in self._groups if g.finding.failure.code in ("crashed", "hung", "raised"))
-        return any(need <= self._traits(case) for group in fatal for need in group.needs)
+        """Whether a case meets the conditions of a crash or a hang. Its controls run instead."""
+        for group in self._groups:
+            for each in group.signatures:
+                code, location = each.failure.code, each.failure.location
+                fatal = code in ("crashed", "hung") or (code == "raised" and not location)
+                if fatal and each.holds(case) and self._effort.shrink:
+                    self._ask_for_controls(group, each, case, each.failure)
+                    return True
+        return False
 
-    def add(self, failing: list[Failing], only_first: bool = False) -> None:
-        pending = self._unexplained(failing)
-        while pending:
-            start = time.monotonic()
-            # Take next whatever is least like the failures that are known.
-            case, failure = chosen = min(pending, key=self._familiarity)
-            pending.remove(chosen)
-            late = start > self._budget.deadline - _LAST_WORDS
-            if not self._shrinks_left or self._seconds > self._budget.seconds or late:
-                if any(not group.known for group in self._alike(failure)):
-                    self.ungrouped += len(pending) + 1
-                    return
-                self._groups.append(
-                    _Group(Finding(case, failure, remarks=["not shrunk"]), [frozenset()])
-                )
-            else:
-                self._report(f"shrinking {failure.code}")
-                try:
-                    group = self._investigate(case, failure, pending)
-                    pending = self._unexplained(pending)
-                    if only_first:
-                        return
-                    pending += self._unexplained(self._hidden_behind(group), count=False)
-                except OutOfTime:
-                    pending.append(chosen)
-            self._seconds += time.monotonic() - start
+    def excuse(self, entries: Iterable[Entry]) -> list[tuple[Entry, Verdict]]:
+        """Turn known failures into signatures. Returns those that excuse nothing today."""
+        entries, idle = list(entries), []
+        verdicts = self._investigator.run([entry.case for entry in entries])
+        for entry, verdict in zip(entries, verdicts, strict=True):
+            self.verdicts[entry.case] = verdict
+            alike = [x for x in verdict.failures if signature.same_code(x.code, entry.code)]
+            if alike:
+                finding = Finding(entry.case, alike[0], occurrences=0)
+                examined = self._investigator.examine(finding, [], entry.needs)
+                if entry.cause in (None, finding.diagnosis.cause):
+                    finding.remarks += [entry.note] if entry.note else []
+                    finding.entries = [entry]
+                    self._groups.append(_Group(finding, [examined.signature], excused=True))
+                    self.verdicts |= examined.controls
+                    continue
+            idle.append((entry, verdict))
+        self._add_failures(self.verdicts)
+        return idle
 
-    def _traits(self, case: Case) -> frozenset[str]:
-        kind = {case.inputs} if case.inputs in EXTREME_INPUTS else set()
-        return traits.names(case, self._simplest) | kind
+    def _add_failures(self, verdicts: dict[Case, Verdict]) -> None:
+        for case, verdict in verdicts.items():
+            for failure in verdict.failures:
+                self.add(Seen(case, failure))
 
-    def _alike(self, failure: Failure) -> list[_Group]:
-        return [group for group in self._groups if group.finding.failure.symptom == failure.symptom]
-
-    def _unexplained(self, failing: list[Failing], count: bool = True) -> list[Failing]:
-        rest = []
-        for case, failure in failing:
-            has = self._traits(case)
-            group = next((g for g in self._alike(failure) if any(n <= has for n in g.needs)), None)
-            if group is None:
-                rest.append((case, failure))
-            elif count:
-                group.members += [case] * (len(group.members) < _MOST_MEMBERS)
-                group.finding.occurrences += 1
-        return rest
-
-    def _familiarity(self, failing: Failing) -> tuple[bool, float, bool, int]:
-        case, failure = failing
-        needs = [need for group in self._alike(failure) for need in group.needs]
-        shared = max(
-            (len(need & self._traits(case)) / max(1, len(need)) for need in needs), default=0
-        )
-        return bool(needs), shared, failure.statistical, case.effort
-
-    def _run(self, cases: list[Case], timeout: float | None = None) -> list[Verdict]:
-        target = msgspec.structs.replace(self._target, timeout=timeout or self._target.timeout)
-        return self._pool.map(lambda worker, case: worker.run(target, case)[0], cases)
-
-    def _investigate(
-        self, original: Case, failure: Failure, pending: list[Failing], shrink: bool = True
-    ) -> _Group:
-        self._shrinks_left -= 1
-        timeout = min(_HANG_TIMEOUT, self._target.timeout) if failure.code == "hung" else None
-        seconds = min(_SECONDS, self._budget.deadline - _LAST_WORDS - time.monotonic())
-        shrinker = Shrinker(
-            lambda cases: self._run(cases, timeout), self._pool.size, self._simplest, seconds
-        )
-        case, shrunk = shrinker.shrink(original, failure) if shrink else (original, failure)
-        finding = Finding(case, shrunk, original=original)
-        if shrinker.out_of_time:
-            finding.remarks.append("shrinking ran out of time")
-        if shrink and not self._run([case])[0].failure_like(failure):
-            finding = Finding(
-                original, failure, remarks=["it does not fail every time, so it was not shrunk"]
-            )
-            return self._file(_Group(finding, [frozenset()]))
-
-        left = traits.traits(case, self._simplest)
-        left = [trait for trait in left if trait.without.seqs and not trait.without.contradiction()]
-        verdicts = shrinker.verdicts([trait.without for trait in left])
-        cures = [t for t, verdict in zip(left, verdicts, strict=True) if verdict.status == "passed"]
-        finding.cures = [trait.cure for trait in cures]
-        need = self._traits(case) - {
-            t.name
-            for t, verdict in zip(left, verdicts, strict=True)
-            if verdict.failure_like(failure)
-        }
-        if failure.code not in ("crashed", "hung"):
-            alike = [
-                c for c, f in pending if f.symptom == failure.symptom and need <= self._traits(c)
-            ]
-            request = protocol.Explain(
-                self._target, case, shrunk, _witnesses([original, *alike]), [t.name for t in cures]
-            )
-            try:
-                finding.diagnosis = self._pool.ask(request, protocol.Explained).diagnosis
-            except Lost:
-                finding.remarks.append("the kernel crashed or hung while it was being diagnosed")
-            except CannotRun:  # a GPU fault while probing must not cost the finding
-                finding.remarks.append("it could not be diagnosed")
-                self._pool.replace_servers()
-        cause = finding.diagnosis.cause
-        if cause in HAZARDS and cause != "shuffled_pages":  # many shapes bring out a bad stride
-            need = frozenset([cause])
-        return self._file(_Group(finding, [need], [original]))
-
-    def _file(self, new: _Group) -> _Group:
-        """Merge with a finding that has the same cause, or needs no more than this one does."""
-        cause = new.finding.diagnosis.cause
-        located = new.finding.failure.location != ""
-        for group in self._alike(new.finding.failure):
-            theirs = group.finding.diagnosis.cause
-            same_cause = cause == theirs and cause not in _GENERAL
-            related = (same_cause or located) and not group.known
-            if related or any(need <= new.needs[0] for need in group.needs):
-                group.needs += new.needs
-                group.members += new.members
-                group.finding.occurrences += 1
-                return group
+    def sort(self, stage: Callable[[str], None], improved: Callable[[], None], most: float) -> None:
+        """Investigate pending failures while the effort allows, until there are `most` findings."""
+        effort = self._effort
+        while self.pending and self._investigated < effort.findings:
+            start, found = time.monotonic(), len(self._groups) - len(self.known)
             if (
-                all(new.needs[0] < need for need in group.needs)
-                and cause == theirs
-                and not group.known
+                self._seconds > effort.seconds
+                or start > effort.deadline - _RESERVE
+                or found >= most
             ):
-                new.finding.occurrences += group.finding.occurrences
-                self._groups.remove(group)
-        self._groups.append(new)
-        return new
+                break
+            seen = min(self.pending, key=self._order)
+            self._in_hand = [Finding(seen.case, seen.failure, original=seen.case)]
+            self._in_hand[0].remarks = ["not fully shrunk"] if effort.shrink else []
+            self.pending.remove(seen)
+            stage(f"{'shrinking' if effort.shrink else 'diagnosing'} {seen.failure.code}")
+            examined = self._investigate(self._in_hand[0], seen, improved)
+            self._file(_Group(self._in_hand.pop(), [examined.signature]))
+            waiting, self.pending = [*self.pending], []
+            for each in waiting:
+                self.add(each)
+            self.verdicts |= examined.controls
+            self._add_failures({x: v for x, v in examined.controls.items() if not x.history})
+            self._investigated += 1
+            self._seconds += time.monotonic() - start
+            improved()
 
-    def behind_known(self) -> list[Failing]:
-        """An excused failure must not cover for another that merely has the same traits."""
-        hidden = (each for g in self._groups if g.known for each in self._hidden_behind(g))
-        return self._unexplained(list(hidden), count=False)
+    def _order(self, seen: Seen) -> tuple[object, ...]:
+        """First whatever is least like the findings so far, and is easiest to explain."""
+        case, failure, _ = seen
+        has = signature.trait_names(case, self._simplest)
+        shares = [
+            sum(condition.name in has for condition in each.conditions)
+            / (len(each.conditions) or 1)
+            for group in self._groups
+            for each in group.signatures
+            if SYMPTOMS[each.failure.code] == SYMPTOMS[failure.code]
+        ]
+        hard = failure.code == "wrong-lse", failure.statistical, case.inputs in EXTREME_INPUTS
+        size = case.effort // _CHEAP, len(case.features) + len(case.hazards), case.effort, case.keys
+        return bool(shares), max(shares, default=0), hard, size, repr(case)
 
-    def _hidden_behind(self, group: _Group) -> list[Failing]:
-        """Rerun a finding's cases without a feature that it needs. What still fails is new."""
-        members, group.members = sorted(group.members, key=lambda case: case.effort), []
-        cheapest = {case.layer: case for case in reversed(members)}  # each layer comes first
-        members = sorted(members, key=lambda case: cheapest[case.layer] != case)[:_RECHECKS]
-        needed = [name for name in _FEATURES if all(name in need for need in group.needs)]
-        if not needed or SYMPTOMS[group.finding.failure.code] in ("hung", "crashed"):
+    def _investigate(self, finding: Finding, seen: Seen, improved: Callable[[], None]) -> Examined:
+        effort, investigator = self._effort, self._investigator
+        deadline = min(time.monotonic() + _SECONDS, effort.deadline - _RESERVE)
+        if not effort.shrink:
+            investigator.diagnose(finding, self._similar(finding), self._common_traits(finding))
+        elif investigator.shrink(finding, seen.history, deadline, self._is_new, improved):
+            examined = investigator.examine(finding, self._similar(finding))
+            self.verdicts[finding.case] = Verdict("failed", (finding.failure,))
+            finding.entries = [self._entry(finding, examined.needs)]
+            return examined
+        finding.entries = [Entry(finding.case, finding.failure.code)]
+        traits = [signature.Condition(name) for name in finding.case.features]
+        return Examined(
+            Signature(seen.failure, frozenset(traits), self._simplest, seen.case), (), {}
+        )
+
+    def _entry(self, finding: Finding, needs: tuple[str, ...]) -> Entry:
+        """A cause is recorded only if the entry's own case shows it, as it must in later runs."""
+        cause, alone = finding.diagnosis.cause, Finding(finding.case, finding.failure)
+        if self._effort.to_excuse and specific(cause):
+            self._investigator.diagnose(alone, [], needs)
+        shown = cause if alone.diagnosis.cause == cause else None
+        return Entry(finding.case, finding.failure.code, cause or "", shown, needs)
+
+    def _is_new(self, case: Case, failure: Failure) -> bool:
+        return not any(x.covers(case, failure) for group in self._groups for x in group.signatures)
+
+    def _alike(self, finding: Finding) -> list[Case]:
+        failure = finding.failure
+        return [x.case for x in self.pending if signature.shows_as(failure, x.case, x.failure)]
+
+    def _similar(self, finding: Finding) -> list[Case]:
+        """A few cases that are rich enough to tell mistakes apart, and cheap enough to retry."""
+        needed = finding.case.features
+        cheap = [
+            case
+            for case in dict.fromkeys([finding.original or finding.case, *self._alike(finding)])
+            if case != finding.case and not case.script and not case.history
+            if case.features >= needed and (self._effort.shrink or case.features == needed)
+            if case.tokens <= 48 and case.keys <= 2000 and case.inputs not in EXTREME_INPUTS
+            if all(HAZARDS[name].kind != "addresses" for name in case.hazards)
+        ]
+        return cheap[:: 1 + len(cheap) // 6]
+
+    def _common_traits(self, finding: Finding) -> list[str]:
+        """Where no control is run: what every one of many such failures has."""
+        cases = [finding.case, *self._alike(finding)]
+        if len(cases) < 8:
             return []
-        cases = [
-            trait.without
-            for case in members
-            for trait in traits.traits(case, self._simplest)
-            if trait.name == needed[0]
-        ]
-        verdicts = dict(zip(cases, self._run(cases), strict=True))
-        self.controls |= {case: x for case, x in verdicts.items() if x.status != "refused"}
-        return [
-            (case, failure) for case, verdict in verdicts.items() for failure in verdict.failures
-        ]
+        common = set.intersection(*({*case.features, *case.hazards} for case in cases))
+        if all(case.inputs in EXTREME_INPUTS for case in cases):
+            common.add("inputs")
+        if common:
+            finding.remarks.append(f"every such failing case has {', '.join(sorted(common))}")
+        return sorted(common)
+
+    def _file(self, new: _Group) -> None:
+        """Show a finding with another if they look like one mistake. This excuses nothing."""
+        for group in self._groups if self._effort.merge else ():
+            if not group.excused and (_shown_with(new, group) or _shown_with(group, new)):
+                shown, hidden = (group, new) if _shown_with(new, group) else (new, group)
+                shown.finding.occurrences += hidden.finding.occurrences
+                shown.finding.entries += hidden.finding.entries
+                group.finding, group.signatures = (
+                    shown.finding,
+                    shown.signatures + hidden.signatures,
+                )
+                return
+        self._groups.append(new)
 
 
-def _witnesses(cases: list[Case]) -> list[Case]:
-    """A few cases that are rich enough to tell mistakes apart, and cheap enough to retry."""
-    cheap = [
-        case
-        for case in dict.fromkeys(cases)
-        if not case.script
-        and case.tokens <= 48
-        and case.keys <= 2000
-        and case.inputs not in EXTREME_INPUTS
-        if all(HAZARDS[name].kind != "addresses" for name in case.hazards)
-    ]
-    return cheap[:: 1 + len(cheap) // 6]
+def failed_on_base(baseline: Baseline, case: Case, code: str) -> bool | None:
+    """Whether the base failed this very case in this way, or None if it has no verdict on it."""
+    if case not in baseline:
+        return None
+    return any(signature.same_code(code, old) for old in baseline[case])
+
+
+def _shown_with(minor: _Group, major: _Group) -> bool:
+    one, other = minor.signatures[0], major.signatures[0]
+    cause, theirs = minor.finding.diagnosis.cause, major.finding.diagnosis.cause
+    symptoms = SYMPTOMS[one.failure.code], SYMPTOMS[other.failure.code]
+    if symptoms not in (("lse", "output"), (symptoms[1], symptoms[1])):
+        return False
+    if one.failure.location or other.failure.location:
+        return one.failure.location == other.failure.location
+    if specific(cause):
+        return theirs in (cause, _ECHOED.get(cause or ""))
+    if one.only is not None:  # nothing is known of it that would set it apart
+        return cause in (None, theirs)
+    return other.only is None and other.conditions <= one.conditions

@@ -2,10 +2,11 @@
 
 import faulthandler
 import os
+import select
 import signal
 import sys
 import time
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import msgspec
 
@@ -14,30 +15,57 @@ from kvgate.runner import protocol
 
 def main(device: str, index: int) -> None:
     # The target may print, or read its input: keep both away from the protocol.
-    requests, events = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb", buffering=0)
+    requests, events = os.dup(0), os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     parent = os.getppid()
     from kvgate.runner.server import Server
 
+    server = Server(device, index, lambda event: _send(events, event))
+    # CUDA does not survive a fork. Without it, a new server can begin fully set up.
+    if device == "cpu" or (device == "auto" and not _has_gpu()):
+        server.start("cpu")
     while True:
         if (pid := os.fork()) == 0:
             faulthandler.enable()
             faulthandler.register(signal.SIGUSR1)
             _send(events, protocol.Ready(os.getpid()))
-            server = Server(device, index, lambda event: _send(events, event))
-            for line in requests:
+            for line in os.fdopen(requests, "rb"):
                 _send(events, server.answer(msgspec.json.decode(line, type=protocol.Request)))
             os.killpg(0, signal.SIGKILL)
-        _send(events, protocol.Died(_wait(pid, parent)))
+        status = _wait(pid, parent)
+        while select.select([requests], [], [], 0)[0] and os.read(requests, 1 << 20):
+            pass  # a request that the dead server did not read is no longer wanted
+        _send(events, protocol.Died(status))
+
+
+def _has_gpu() -> bool:
+    """Asked in a child, since the question alone initialises CUDA."""
+    import torch
+
+    if (pid := os.fork()) == 0:
+        os._exit(torch.cuda.is_available())
+    return os.waitpid(pid, 0)[1] != 0
 
 
 def _send(events: BinaryIO, event: protocol.Event) -> None:
-    sys.stdout.flush()
     try:
-        events.write(msgspec.json.encode(event) + b"\n")
+        line = msgspec.json.encode(event)
+    except UnicodeEncodeError:  # as from a file name that is not UTF-8
+        line = msgspec.json.encode(_escaped(msgspec.to_builtins(event)))
+    try:
+        sys.stdout.flush()
+        events.write(line + b"\n")
     except BrokenPipeError:
         os.killpg(0, signal.SIGKILL)
+
+
+def _escaped(value: Any) -> Any:
+    if isinstance(value, str):
+        return value.encode(errors="backslashreplace").decode()
+    if isinstance(value, dict):
+        return {_escaped(name): _escaped(each) for name, each in value.items()}
+    return [_escaped(each) for each in value] if isinstance(value, list | tuple) else value
 
 
 def _wait(pid: int, parent: int) -> int:

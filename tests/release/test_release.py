@@ -55,7 +55,7 @@ def test_a_program_still_runs_and_its_gates_pass(tmp_path):
     ("script", "target", "words"),
     [
         ("literal.py", FAULT, "AssertionError: kernel:"),
-        ("replaying.py", "tests.faults.in_memory:PageIdsInSixteenBits", "cause: high_pages"),
+        ("replaying.py", "tests.faults.in_memory:PageIdsInSixteenBits", "never read key 0"),
     ],
 )
 def test_a_saved_script_fails_until_its_kernel_is_fixed(script, target, words, tmp_path):

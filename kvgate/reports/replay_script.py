@@ -2,12 +2,11 @@
 
 from kvgate.core import casefile
 from kvgate.core.case import Case
-from kvgate.runner import protocol
+from kvgate.reports.findings import replay_options
+from kvgate.runner.result import Result
 
 
-def replay_script(target: protocol.Target, case: Case) -> str:
-    options = ["--source", target.source] if target.source else []
-    options += ["--strict"] * target.strict
+def replay_script(result: Result, case: Case) -> str:
     return f'''\
 import pathlib
 import tempfile
@@ -20,5 +19,5 @@ CASE = """\\
 with tempfile.TemporaryDirectory() as folder:
     path = pathlib.Path(folder, "case.json")
     path.write_text(CASE)
-    main(["replay", {target.name!r}, str(path), "--out", folder, *{options!r}])
+    main(["replay", {result.target!r}, str(path), "--out", folder, *{replay_options(result)!r}])
 '''
