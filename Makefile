@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: check test lint bench peers
+.PHONY: check test sweep lint bench peers
 
 check: .venv/installed
 	$(BIN)/kvgate check $(ARGS)
 
 test: .venv/installed
 	$(BIN)/pytest -n 2 $(ARGS)
+
+sweep: .venv/installed
+	$(BIN)/pytest -n 2 -m sweep $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -8,9 +8,11 @@ from pathlib import Path
 import click
 
 from benchmarks.mutation import Mutant, mutants
-from kvgate.runner.check import Settings, check
+from kvgate.runner.check import check
 from kvgate.runner.pool import Pool
 from kvgate.runner.protocol import Target
+from kvgate.runner.run import Settings
+from kvgate.runner.triage import Effort
 from tests.faults.edited import KERNELS, Edited
 
 FILES = ["flash.py", "tiles.py", "masks.py", "merge.py", "schedule.py", "balance.py"]
@@ -43,7 +45,7 @@ def main(explained: bool, workers: int | None, numbers: tuple[int, ...]) -> None
     with Pool("cpu", workers) as pool:
         for number in chosen:
             target = Target(f"benchmarks.mutants:mutant_{number}", timeout=5)
-            result = check(pool, target, Settings(fail_fast=True, shrink=False))
+            result = check(pool, target, Settings(fail_fast=True, effort=Effort(findings=0)))
             if result.error:
                 raise click.ClickException(result.error)
             name = every_mutant()[number].name

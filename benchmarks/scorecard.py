@@ -8,9 +8,11 @@ from rich.table import Table
 
 from kvgate import interpreter
 from kvgate.reports.terminal import console
-from kvgate.runner.check import Settings, check
+from kvgate.runner.check import check
 from kvgate.runner.pool import Pool
 from kvgate.runner.protocol import Target
+from kvgate.runner.run import Settings
+from kvgate.runner.triage import Effort
 from tests.faults.registry import every_fault
 
 
@@ -32,12 +34,12 @@ def main(
     faults = {name: fault for name, fault in every_fault().items() if not names or name in names}
     # For each fault and seed: whether it was caught, and whether its cause was named.
     runs: dict[str, list[tuple[bool, bool]]] = defaultdict(list)
+    effort = Effort() if diagnose else Effort(findings=0)
     with Pool("cpu", workers) as pool:
         for seed in range(first_seed, first_seed + seeds):
             for name, fault in faults.items():
-                result = check(
-                    pool, Target(fault.target), Settings(seed=seed, fail_fast=True, shrink=diagnose)
-                )
+                settings = Settings(seed=seed, fail_fast=True, effort=effort)
+                result = check(pool, Target(fault.target), settings)
                 cause = result.findings[0].diagnosis.cause if result.findings else "MISSED"
                 runs[name].append((bool(result.findings), cause in fault.causes))
                 verdict = "" if cause in fault.causes else f"  (wanted {fault.causes[0]})"

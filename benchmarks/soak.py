@@ -8,9 +8,10 @@ from pathlib import Path
 import click
 
 from kvgate.reports import files, findings
-from kvgate.runner.check import Settings, check
+from kvgate.runner.check import check
 from kvgate.runner.pool import Pool
 from kvgate.runner.protocol import Target
+from kvgate.runner.run import Settings
 
 
 @click.command(help=__doc__)
@@ -37,8 +38,7 @@ def main(
     checked, alarms, margins = 0, 0, Counter[str]()
     with Pool(device, workers) as pool:
         for turn, name in enumerate(itertools.cycle(targets)):
-            # Drawing cases is slow, so a few kernels in a row share a seed.
-            settings = Settings(profile, first_seed + turn // min(4, len(targets)))
+            settings = Settings(profile, first_seed + turn)
             result = check(pool, Target(name, source), settings)
             if result.error:
                 raise click.ClickException(result.error)
@@ -49,7 +49,8 @@ def main(
                 f"{checked:,} cases; {name}, seed {settings.seed}, {result.seconds} s: "
                 f"closest to its limit is {closest}, {result.margins[closest]:.2f}"
             )
-            files.save_cases(result, Path(".kvgate"))
+            with files.Folder(Path(".kvgate"), shared=True) as folder:
+                folder.save(result)
             for finding in result.findings:
                 click.echo("ALARM " + "\n".join(findings.lines(result, finding)))
             if checked >= cases:

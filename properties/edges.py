@@ -317,7 +317,7 @@ def _ways(wish: Wish, c: Capabilities, seed: int) -> Iterator[Case]:
         case = extras.given(case.but(seqs=adapted(case.seqs, case, c)), extra, c)
         if case.kv_dtype == "int8" and case.scaling != "token_head" and case.property != "write":
             case = case.but(k_scale=0.037, v_scale=1.0 if case.latent else 0.0625)
-        if not extra <= case.features:
+        if not extra <= case.features <= {*c.features} or any(map(c.waives, case.hazards)):
             return
         if not case.tokens or not all(HAZARDS[name].applies(case) for name in case.hazards):
             return

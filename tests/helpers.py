@@ -3,11 +3,16 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from safetensors.torch import save_file
 
+from kvgate.ports import manifest
+from kvgate.properties import inputs
 from kvgate.properties.evaluate import evaluate
+from kvgate.properties.fixture import Fixture
 from kvgate.properties.subject import Subject
 from tests import HAS_TRITON
 
@@ -50,3 +55,13 @@ def verdict(backend, case):
 
 def codes(backend, case):
     return [failure.code for failure in verdict(backend, case).failures]
+
+
+def run_as_port(backend, pack):
+    """Write a pack's outputs, as a port would. Where it raises, nothing is written."""
+    for case, entry in manifest.load(pack).entries.items():
+        batch = Fixture(case, inputs.build(case), "nhd", "cpu").batch
+        backend.update_cache(batch)
+        with suppress(RuntimeError):
+            output, _ = backend.forward(batch)
+            save_file({"output": output.clone()}, pack / entry.outputs)

@@ -10,6 +10,7 @@ import sys
 
 import pytest
 
+from kvgate.core import casefile
 from tests.helpers import ROOT, alive, environment, eventually, kvgate, needs_triton, result_in
 
 CPU = "--device", "cpu"
@@ -64,6 +65,31 @@ def test_what_cannot_run_exits_two_and_leaves_no_pass_behind(arguments, message,
     assert (run.returncode, "Traceback" in run.stderr) == (2, False)
     assert message in run.stderr
     assert result_in(tmp_path)["passed"] is False
+
+
+def test_a_failure_is_saved_and_printed_when_it_is_seen(tmp_path):
+    command = [sys.executable, "-m", "kvgate", "check", "tests.runner.targets:FourBugs", "-n1"]
+    run = subprocess.Popen(command, cwd=tmp_path, env=environment(), stderr=subprocess.PIPE)
+    assert any(line.startswith(b"failed: ") for line in run.stderr)
+    run.kill()
+    run.communicate()
+    assert result_in(tmp_path)["findings"]
+    assert list(tmp_path.glob(".kvgate/failures/*.json"))
+
+
+def test_a_full_disk_does_not_cost_the_finding(tmp_path):
+    """The kernel's first call leaves no room where failures are saved."""
+    (tmp_path / "mine.py").write_text(
+        "import pathlib, kvgate\n"
+        "@kvgate.gate\n"
+        "def mine(batch):\n"
+        "    pathlib.Path('.kvgate/failures').touch()\n"
+        "    return batch.output.fill_(7)\n"
+    )
+    run = kvgate("check", "mine.py:mine", "--property=needles", "-x", "-n1", cwd=tmp_path)
+    assert (run.returncode, "stopped early: cannot write" in run.stdout) == (1, True), run.stdout
+    (line,) = [line for line in run.stdout.splitlines() if line.startswith("  case: ")]
+    assert casefile.parse(json.loads(line.removeprefix("  case: "))).keys == 1
 
 
 def test_a_kernels_words_stay_text(tmp_path):

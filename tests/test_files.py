@@ -40,13 +40,13 @@ def test_a_case_survives_being_saved_by_any_editor(encoding, tmp_path):
     ("text", "message"),
     [
         ('{"version": 1, "seqs": [[1,', "not valid JSON"),
-        ('{"version": 3, "seqs": [[1, 1]]}', "reads versions 1 to 2"),
+        ('{"version": 99, "seqs": [[1, 1]]}', "reads versions 1 to "),
         ('{"seqs": [[1, 1]]}', "version"),
         ('{"version": 1}', "seqs"),
         ('{"version": 1, "seqs": [[1, 1]], "seqs": [[1, 2]]}', "given twice"),
         ('{"version": 1, "seqs": [[1, 1]], "windw": 3}', "did you mean 'window'"),
-        ('{"version": 1, "seqs": [[1, 1]], "window": 0}', r"\$.window"),
-        ('{"version": 1, "seqs": [[1, 1]], "scale": NaN}', r"\$.scale"),
+        ('{"version": 1, "seqs": [[1, 1]], "window": 0}', "window cannot be 0"),
+        ('{"version": 1, "seqs": [[1, 1]], "scale": NaN}', "scale cannot be nan"),
         ('{"version": 1, "seqs": [[3, 2]]}', "at least as many keys"),
         ('{"version": 1, "seqs": [[1, 1]], "hazards": ["nan"]}', "unknown hazard"),
         ('{"version": 1, "seqs": [[1000000, 1000000]]}', r"2\^32 scores"),
@@ -68,6 +68,25 @@ def test_dtypes_are_spelled_as_people_spell_them(tmp_path):
         '{"version":1, "seqs":[[1,1]], "dtype":"torch.BFloat16", "kv_dtype":"FP8_E4M3"}'
     )
     assert casefile.load(path) == Case(dtype="bfloat16", kv_dtype="float8_e4m3fn")
+    assert casefile.load(path) == Case(dtype="bf16", kv_dtype="fp8")
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"kv_heads": 0}, "kv_heads cannot be 0"),
+        ({"window": -3}, "window cannot be -3"),
+        ({"seqs": [[3, 2]]}, "at least as many keys"),
+        ({"dtype": "float64"}, "unknown dtype"),
+        ({"block_size": 16}, "did you mean 'page_size'"),
+    ],
+)
+def test_python_and_files_refuse_a_bad_case_alike(fields, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        Case(**fields)
+    (tmp_path / "case.json").write_text(json.dumps({"version": 2, "seqs": [[1, 1]]} | fields))
+    with pytest.raises(CannotRun, match=message):
+        casefile.load(tmp_path / "case.json")
 
 
 def read_settings(path):
@@ -77,13 +96,17 @@ def read_settings(path):
 READERS = {
     "case-v1.json": casefile.load,
     "case-v2.json": casefile.load,
+    "case-v3.json": casefile.load,
     "known-v1.json": known.load,
+    "known-v2.json": known.load,
     "result-v1.json": results.load,
     "result-v2.json": results.load,
+    "result-v3.json": results.load,
     "bench-v1.json": timings.load,
     "bench-v2.json": timings.load,
     "campaign-v1.json": campaign.load,
     "pack-v1/manifest.json": lambda path: manifest.load(path.parent),
+    "pack-v2/manifest.json": lambda path: manifest.load(path.parent),
     "pyproject.toml": read_settings,
 }
 

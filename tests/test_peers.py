@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,6 @@ import pytest
 from kvgate import Case
 from kvgate.adapters import registry
 from kvgate.core import casefile
-from kvgate.core.errors import CannotRun
 from kvgate.runner.pool import Pool
 from kvgate.runner.protocol import Target
 from kvgate.runner.replay import replay
@@ -108,15 +108,16 @@ def test_every_finding_is_on_its_page_and_names_a_target():
 @pytest.mark.parametrize("name", CALLED)
 def test_a_moved_name_is_not_a_kernel_failure(own_pool, tmp_path, name):
     _, function, versions = CALLED[name]
-    with pytest.raises(CannotRun, match=f"cannot load {function} from .*written for {versions}"):
-        replay(own_pool, edited(name, tmp_path, "def moved("), {Path("case"): PASSING[name][0]})
+    moved = edited(name, tmp_path, "def moved(")
+    result = replay(own_pool, moved, {Path("case"): PASSING[name][0]})
+    assert re.search(f"cannot load {function} from .*written for {versions}", result.error)
 
 
 @needs_triton
 def test_nor_is_a_changed_signature(own_pool, tmp_path):
     changed = edited("vllm-merge", tmp_path, "def merge_attn_states(scratch,")
-    with pytest.raises(CannotRun, match=r"merge_attn_states has changed.*'scratch'.*vLLM 0"):
-        replay(own_pool, changed, {Path("case"): PASSING["vllm-merge"][0]})
+    result = replay(own_pool, changed, {Path("case"): PASSING["vllm-merge"][0]})
+    assert re.search(r"merge_attn_states has changed.*'scratch'.*vLLM 0", result.error)
 
 
 def test_a_package_adds_a_target_through_an_entry_point(tmp_path):

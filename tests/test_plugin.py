@@ -1,5 +1,6 @@
 """`@kvgate.gate` in a user's own test suite."""
 
+import json
 import re
 import shutil
 
@@ -65,7 +66,35 @@ class TestRefusing(Model):
         "Refusing[visibility] FAILED",
     ):
         assert outcome in run.stdout, run.stdout
-    assert "nothing was checked: not today" in run.stdout
+    assert "nothing was checked: refused (not today)" in run.stdout
+
+
+def test_a_write_kernel_that_refuses_every_case_fails(tmp_path):
+    (tmp_path / "test_mine.py").write_text(
+        "import kvgate\n"
+        "from tests.runner.targets import OnlyWrites\n"
+        "@kvgate.gate\n"
+        "class TestMine(OnlyWrites):\n"
+        "    def unsupported(self, case): return 'not today'\n"
+    )
+    run = run_pytest(tmp_path, "--kvgate-workers=1")
+    assert (run.returncode, "FAILED test_mine.py::TestMine[write]" in run.stdout) == (1, True)
+
+
+def test_the_settings_for_workers_and_model_are_obeyed(tmp_path):
+    config = {"num_attention_heads": 6, "num_key_value_heads": 2, "hidden_size": 240}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "pyproject.toml").write_text('[tool.kvgate]\nworkers = 1\nmodel = "config.json"')
+    (tmp_path / "test_mine.py").write_text(
+        "import os, pathlib, kvgate\n"
+        "from tests.faults.model import Model\n"
+        "@kvgate.gate\n"
+        "def test_mine(b):\n"
+        "    pathlib.Path(f'seen-{os.getppid()}-{b.query.shape[2]}').touch()\n"
+        "    return Model().forward(b)[0]\n"
+    )
+    assert run_pytest(tmp_path, "-k", "needles").returncode == 0
+    assert [path.name.split("-")[2] for path in tmp_path.glob("seen-*")] == ["40"]
 
 
 def test_the_plugin_loads_neither_torch_nor_triton(tmp_path):

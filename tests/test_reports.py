@@ -31,7 +31,8 @@ def saved(tmp_path):
         Finding(Case(), Failure("raised", NASTY)),
     ]
     result.sections = [Section("Lost capabilities", ["what"], [[NASTY]], fails=True)]
-    files.save(result, tmp_path)
+    with files.Folder(tmp_path) as folder:
+        folder.save(result)
     assert results.load(tmp_path / "result.json") == result
     return tmp_path
 

@@ -14,8 +14,9 @@ from kvgate.core.batch import batch_features
 from kvgate.core.model_config import layers_of
 from kvgate.properties import inputs, strategies
 from kvgate.properties.fixture import Fixture
-from kvgate.runner.check import Settings, check
+from kvgate.runner.check import check
 from kvgate.runner.protocol import Target
+from kvgate.runner.run import Settings
 from kvgate.runner.survey import survey
 from tests import helpers
 from tests.faults.in_extras import Vectorized

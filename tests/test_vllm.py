@@ -1,17 +1,18 @@
 """vLLM 0.35.0, as `make .venv/peers/vllm` fetches it, or from the folder in KVGATE_VLLM."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 
 from kvgate.core import casefile
-from kvgate.core.errors import CannotRun
-from kvgate.runner.check import Settings, check
+from kvgate.runner.check import check
 from kvgate.runner.pool import Pool
 from kvgate.runner.protocol import Target
 from kvgate.runner.replay import replay
+from kvgate.runner.run import Settings
 from tests.helpers import ROOT, needs_triton
 
 SOURCE = Path(os.environ.get("KVGATE_VLLM", ROOT / ".venv/peers"))
@@ -57,5 +58,5 @@ def test_its_case_passes_once_the_mask_on_v_reaches_the_tiles_last_query(own_poo
 
 def test_a_moved_name_is_not_a_kernel_failure(own_pool, tmp_path):
     target = edited(tmp_path, "def unified_attention(", "def renamed(")
-    with pytest.raises(CannotRun, match=r"cannot load unified_attention.*vLLM 0\.34 and 0\.35"):
-        check(own_pool, target, Settings())
+    error = check(own_pool, target, Settings()).error
+    assert re.search(r"cannot load unified_attention.*vLLM 0\.34 and 0\.35", error)

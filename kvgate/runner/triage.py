@@ -219,13 +219,19 @@ class Triage:
         return [x.case for x in self.pending if signature.shows_as(failure, x.case, x.failure)]
 
     def _similar(self, finding: Finding) -> list[Case]:
-        """A few cases that are rich enough to tell mistakes apart, and cheap enough to retry."""
-        needed = finding.case.features
+        """A few cases that are rich enough to tell mistakes apart, and cheap enough to retry.
+
+        They have no further feature, which might bring out another fault.
+        """
+        needed = frozenset[str]()
+        if self._effort.shrink:
+            needed = signature.trait_names(finding.case, self._simplest)
         cheap = [
             case
             for case in dict.fromkeys([finding.original or finding.case, *self._alike(finding)])
             if case != finding.case and not case.script and not case.history
-            if case.features >= needed and (self._effort.shrink or case.features == needed)
+            if case.features == finding.case.features
+            if needed <= signature.trait_names(case, self._simplest)
             if case.tokens <= 48 and case.keys <= 2000 and case.inputs not in EXTREME_INPUTS
             if all(HAZARDS[name].kind != "addresses" for name in case.hazards)
         ]
@@ -274,7 +280,7 @@ def _shown_with(minor: _Group, major: _Group) -> bool:
     if one.failure.location or other.failure.location:
         return one.failure.location == other.failure.location
     if specific(cause):
-        return theirs in (cause, _ECHOED.get(cause or ""))
+        return theirs in (cause, _ECHOED.get(str(cause), cause))
     if one.only is not None:  # nothing is known of it that would set it apart
         return cause in (None, theirs)
     return other.only is None and other.conditions <= one.conditions

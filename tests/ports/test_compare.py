@@ -5,9 +5,12 @@ import pytest
 
 from kvgate.core.errors import CannotRun
 from kvgate.core.timings import Benchmark, Time, Workload
-from kvgate.ports.compare import Side, compare, speeds
-from kvgate.runner.check import Settings, check
+from kvgate.ports.compare import Side, compare
+from kvgate.ports.speeds import speeds
+from kvgate.runner import result as results
+from kvgate.runner.check import check
 from kvgate.runner.protocol import Target
+from kvgate.runner.run import Settings
 from tests.helpers import ROOT, kvgate, result_in
 
 KERNEL = """
@@ -32,7 +35,6 @@ def side(pool):
 
 
 def test_two_sources_of_one_target(tmp_path):
-    """On this seed the old fault fails every drawn case that shows the new one."""
     old = "in_visibility.WindowInclusive"
     for folder, bases in {"old": old, "new": f"{old}, in_numerics.SinksDropped"}.items():
         (tmp_path / folder).mkdir()
@@ -50,6 +52,26 @@ def test_two_sources_of_one_target(tmp_path):
     run = kvgate("compare", ".kvgate", ".kvgate/base", "--out", "back", cwd=tmp_path)
     assert (run.returncode, "sinks-ignored with sinks" in run.stdout) == (0, True), run.stderr
     assert kvgate("compare", ".kvgate", ".kvgate/base", cwd=tmp_path).returncode == 2
+
+
+def test_a_source_that_was_not_used_is_refused(tmp_path, monkeypatch):
+    """The candidate is installed, and each checkout keeps its package under src/."""
+    for folder, bases in {"old": "in_numerics.Model", "new": "in_numerics.SinksDropped"}.items():
+        (package := tmp_path / folder / "src/mine").mkdir(parents=True)
+        (package / "__init__.py").write_text(KERNEL.format(bases))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "new/src"))
+
+    def compared(folder):
+        sources = "--base-source", f"old/{folder}", "--candidate-source", f"new/{folder}"
+        options = "--property=needles", "-n1"
+        return kvgate("compare", "mine:Mine", "mine:Mine", *sources, *options, cwd=tmp_path)
+
+    run = compared("")
+    assert (run.returncode, "give old/src as the source" in run.stderr) == (2, True), run.stderr
+    assert compared("src").returncode == 1
+    assert str(tmp_path / "new/src/mine/__init__.py") in result_in(tmp_path)["loaded"]
+    base = results.load(tmp_path / ".kvgate/base/result.json")
+    assert str(tmp_path / "old/src/mine/__init__.py") in base.loaded
 
 
 def test_a_lost_capability_fails_and_a_gained_one_does_not(side):

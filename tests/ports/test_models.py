@@ -6,9 +6,9 @@ import pytest
 
 from kvgate import Case
 from kvgate.adapters.oracle import Reference
-from kvgate.core.errors import CannotRun
 from kvgate.ports import model
 from kvgate.runner.protocol import RunModel, Target
+from kvgate.runner.run import Settings
 
 pytest.importorskip("transformers")
 
@@ -23,12 +23,11 @@ class WrongFromTheThirdLayer(Reference):
 
 def run(pool, target):
     name = "sentence-transformers/all-MiniLM-L6-v2"
-    try:
-        return model.run(pool, RunModel(Target(target), name, Case(), None, None, 1))
-    except CannotRun as error:
-        if "cannot load" not in str(error):
-            raise
-        pytest.skip(str(error))
+    request = RunModel(Target(target), name, Case(), None, None, 1)
+    result = model.run(pool, request, Settings())
+    if "cannot load" in str(result.error):
+        pytest.skip(result.error)
+    return result
 
 
 def test_every_layer_is_judged(pool):

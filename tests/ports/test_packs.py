@@ -11,7 +11,8 @@ from kvgate.core import declaration
 from kvgate.core.errors import CannotRun
 from kvgate.ports.export import export
 from kvgate.ports.verify import verify
-from tests.helpers import ROOT, kvgate
+from tests.helpers import ROOT, kvgate, run_as_port
+from tests.runner.misbehaving import Sound
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
@@ -56,11 +57,36 @@ def test_a_port_that_writes_is_judged_on_its_caches(tmp_path):
 def test_what_did_not_fit_the_pack_is_named(tmp_path):
     declared = declaration.from_assignments(["page_sizes=16,65536", "head_sizes=16"])
     export(declared, lambda case: None, False, tmp_path, "quick", 0, 1)
-    assert "declared but never checked: page_size 65536" in verify(tmp_path).caveats
+    assert any("page_size 65536" in gap for gap in verify(tmp_path).unchecked)
 
 
-def test_a_pack_of_version_1_verifies():
-    assert verify(ROOT / "tests/samples/pack-v1").passed
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_pack_of_each_version_verifies(version):
+    assert verify(ROOT / f"tests/samples/pack-v{version}").passed
+
+
+def test_the_outputs_of_an_earlier_export_are_not_taken(tmp_path):
+    def export_again():
+        export(Sound.capabilities, lambda case: None, False, tmp_path, "quick", 0, 1)
+
+    export_again()
+    run_as_port(Sound(), tmp_path)
+    assert verify(tmp_path).passed
+    export_again()
+    assert {each.failure.code for each in verify(tmp_path).findings} == {"missing-output"}
+    # Not even if they are copied back.
+    for path in tmp_path.glob("earlier-pack/*.out.safetensors"):
+        shutil.copy(path, tmp_path)
+    assert not verify(tmp_path).passed
+
+
+def test_an_output_that_cannot_be_read_for_lack_of_memory_fails(monkeypatch):
+    def no_memory(*_):
+        raise MemoryError
+
+    monkeypatch.setattr("kvgate.ports.verify.safe_open", no_memory)
+    (finding,) = verify(ROOT / "tests/samples/pack-v2").findings
+    assert "could not be read: MemoryError" in finding.failure.message
 
 
 def test_a_manifest_cannot_name_a_file_outside_its_pack(tmp_path):

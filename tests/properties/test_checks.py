@@ -115,6 +115,18 @@ def test_a_statistical_failure_that_does_not_repeat_is_chance():
     assert verdict(OnceUnlucky(), case).status == "passed"
 
 
+def test_a_hard_failure_in_a_confirmation_run_counts():
+    class NanTheSecondTime(Model):
+        factor = 1.008
+
+        def store(self, b, rows, output, keys):
+            super().store(b, rows, output * self.factor, keys)
+            self.factor = torch.nan
+
+    case = Case(property="accuracy", inputs="mean_v", dtype="bfloat16", seqs=((64, 300),))
+    assert codes(NanTheSecondTime(), case) == ["non-finite-output"]
+
+
 def test_a_case_that_zeros_would_pass_does_not_count():
     case = Case(property="extremes", inputs="lowest_scores", sinks=True)
     assert verdict(Model(), case).status == "inconclusive"

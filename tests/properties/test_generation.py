@@ -11,13 +11,17 @@ from hypothesis import strategies as st
 
 from kvgate import Capabilities, Case
 from kvgate.core import vocabulary
+from kvgate.core.choices import Choices
 from kvgate.core.hazards import HAZARDS
 from kvgate.properties import inputs, strategies, suite
+from kvgate.properties.effects import effective_hazards
 from kvgate.properties.fixture import Fixture
 from kvgate.reference.cache import bits
 from tests.faults.model import EVERYTHING
+from tests.helpers import python
 
 ALL = Capabilities(**EVERYTHING | {"features": vocabulary.FEATURES})
+FAR = {name for name, hazard in HAZARDS.items() if hazard.kind == "addresses"}
 QUICK = suite.PROFILES["quick", False]
 
 
@@ -73,14 +77,56 @@ def test_refusals_are_counted_and_made_up_for():
 
 def test_a_seed_fixes_the_cases():
     def drawn(seed):
-        return suite.examples(strategies.layers(ALL), 30, seed)
+        return suite.suite(ALL, lambda case: None, "needles", QUICK, seed).cases
 
-    assert drawn("a") == drawn("a") != drawn("b")
+    assert drawn(1) == drawn(1) != drawn(2)
+
+
+def test_the_cases_depend_on_neither_hypothesis_nor_the_order_of_sets(tmp_path, monkeypatch):
+    script = (
+        "import hashlib, sys\n"
+        "from kvgate.adapters.oracle import Reference\n"
+        "from kvgate.core.vocabulary import PROPERTIES\n"
+        "from kvgate.properties.suite import PROFILES, suite\n"
+        "c, quick = Reference.capabilities, PROFILES['quick', False]\n"
+        "cases = [suite(c, lambda _: None, name, quick, 0, True).cases for name in PROPERTIES]\n"
+        "print(hashlib.sha256(repr(cases).encode()).hexdigest(), 'hypothesis' in sys.modules)"
+    )
+    printed = set()
+    for hash_seed in "12":
+        monkeypatch.setenv("PYTHONHASHSEED", hash_seed)
+        printed.add(python("-c", script, cwd=tmp_path).stdout)
+    assert [line.split()[1] for line in printed] == ["False"]
+
+
+@pytest.mark.parametrize("property", ["visibility", "poison", "immutability", "write"])
+def test_a_hazard_counts_as_covered_only_if_it_changes_the_batch(property):
+    def given_to_the_backend(case):
+        built = Fixture(case, inputs.build(case), case.layout or "nhd", "cpu")
+        memory = [bits(buffer.memory).numpy().tobytes() for buffer in built.buffers]
+        views = [(x.shape, x.stride()) for x in built.tensors.values()]
+        return memory, views
+
+    cases = [case for case in quick(ALL) if case.property == property]
+    cases = [x for x in cases if x.pool_elements < 2**16 and not {*x.hazards} & FAR][::4]
+    uncounted = 0
+    for case in cases:
+        counted = effective_hazards(case, case.layout or "nhd")
+        uncounted += len(case.hazards) - len(counted)
+        for name in counted:
+            without = case.but(hazards=[other for other in case.hazards if other != name])
+            assert given_to_the_backend(without) != given_to_the_backend(case), (name, case)
+    assert uncounted
+
+
+def test_a_shuffle_of_one_page_is_not_counted():
+    assert effective_hazards(Case(hazards=["shuffled_pages", "nan_expired"]), "nhd") == ()
 
 
 @given(st.data(), st.sampled_from(["visibility", "extremes", "poison"]))
 def test_drawn_cases_keep_to_the_domain(data, property):
-    case = data.draw(strategies.steps(data.draw(strategies.layers(ALL)), ALL, property, 40))
+    choices = Choices(lambda low, high: data.draw(st.integers(low, high)))
+    case = strategies.step(choices, strategies.layer(choices, ALL), ALL, property, 40)
     if case.tokens:
         assert case.contradiction() is None
         fixture = Fixture(case, inputs.build(case), "nhd", "cpu")

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 import kvgate
 from kvgate import Case
 from kvgate.core import casefile, script
-from kvgate.core.errors import CannotRun
 from kvgate.properties import suite
 from kvgate.reference import rope
-from kvgate.runner.check import Settings, check
+from kvgate.runner.check import check
 from kvgate.runner.protocol import Target
 from kvgate.runner.replay import replay
+from kvgate.runner.run import Settings
 from tests.faults.in_extras import Copy, Merge, Rope
 from tests.faults.model import Model
 from tests.helpers import verdict
@@ -35,8 +35,8 @@ class DeclaresOnly(Model):
 
 
 def test_a_declared_operation_must_be_defined(pool):
-    with pytest.raises(CannotRun, match="does not define copy_pages"):
-        check(pool, Target(f"{__name__}:DeclaresOnly"), Settings())
+    result = check(pool, Target(f"{__name__}:DeclaresOnly"), Settings())
+    assert "does not define copy_pages" in result.error
 
 
 @pytest.mark.parametrize("style", ["neox", "gptj"])
@@ -81,10 +81,10 @@ def test_any_script_leaves_a_sound_kernel_right(more, layer):
     assert verdict(Model(), case).status == "passed"
 
 
-def test_the_state_machine_does_all_that_a_server_does():
+def test_drawn_life_cycles_do_all_that_a_server_does():
     profile = suite.PROFILES["full", False]._replace(layers=60)
     drawn = suite.suite(Model.capabilities, lambda case: None, "life_cycle", profile, 0)
-    cases = drawn.cases[drawn.edges :]
+    cases = drawn.drawn
     verbs = Counter(line.split()[0] for case in cases for line in case.script)
     assert set(verbs) == {"admit", "step", "rollback", "fork", "evict", "free"}
     assert any(isinstance(event, script.Copy) for case in cases for event in script.play(case))

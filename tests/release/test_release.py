@@ -81,7 +81,7 @@ def test_a_campaign_goes_on_from_its_state_and_its_corpus(tmp_path):
     (saved,) = tmp_path.glob(".kvgate/corpus/*.json")
     assert kvgate("fuzz", FAULT, "-x", *QUICKLY, cwd=tmp_path).returncode == 1
     result = result_in(tmp_path)
-    assert f"went on from {before['cases']} cases of earlier runs" in result["caveats"]
+    assert f"went on from {before['cases']:,} cases of earlier runs" in result["caveats"]
     assert casefile.from_fields(result["findings"][0]["original"]) == casefile.load(saved)
     assert casefile.filename(casefile.load(saved)) == saved.name
 

@@ -52,6 +52,72 @@ class RefusesEverything(Small):
         return "not today"
 
 
+class RefusesLongSequences(Small):
+    def unsupported(self, case):
+        return "too long" if case.max_seq_len > 4 else None
+
+
+class RefusesADeclaredDtype(Small):
+    def unsupported(self, case):
+        return "not ported yet" if case.dtype == "bfloat16" else None
+
+
+class RunsOutOfMemory(Small):
+    calls = 0
+
+    def forward(self, b):
+        self.calls += 1
+        if self.calls > 5:
+            raise torch.OutOfMemoryError
+        return super().forward(b)
+
+
+class DecodesOnly(Model):
+    capabilities = kvgate.Capabilities(page_sizes=[16], head_sizes=[16], max_query_len=1)
+
+
+class WrongPast4096Keys(Model):
+    capabilities = kvgate.Capabilities(page_sizes=[16], head_sizes=[16], gqa_ratios=[1, 2])
+
+    def loaded(self, b, keys):
+        return min(keys, 4096)
+
+
+class NanInEveryDecode(WrongPast4096Keys):
+    added = torch.nan
+
+    def store(self, b, rows, output, keys):
+        super().store(b, rows, output + (self.added if len(output) == 1 else 0), keys)
+
+
+class WrongInEveryDecode(NanInEveryDecode):
+    added = 1.0
+
+
+class RemembersAWindow(Small):
+    window = None
+
+    def forward(self, b):
+        self.window = b.window = b.window or self.window
+        return super().forward(b)
+
+
+def open_a_file(*_):
+    raise OSError("cannot open " + os.fsdecode(b"caf\xe9.bin"))
+
+
+class RaisesInForward(Small):
+    forward = open_a_file
+
+
+class RaisesInUnsupported(Small):
+    unsupported = open_a_file
+
+
+class RaisesInAPredicate(Small):
+    capabilities = kvgate.Capabilities(page_sizes=open_a_file)
+
+
 class RaisesMarkup(Small):
     def forward(self, b):
         raise ValueError("[bold]\x1b[2J[/nonsense]")

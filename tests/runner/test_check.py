@@ -1,12 +1,20 @@
+import inspect
+import json
 from pathlib import Path
 
 import pytest
 
 from kvgate import Case
-from kvgate.runner.check import Settings, check
+from kvgate.cli.running import TO_EXCUSE
+from kvgate.core import casefile
+from kvgate.reports import findings
+from kvgate.runner.check import check
+from kvgate.runner.conclusion import exit_code
 from kvgate.runner.protocol import Target
 from kvgate.runner.replay import replay
+from kvgate.runner.run import Progress, Settings
 from tests.helpers import needs_triton
+from tests.runner import targets
 
 
 def run(pool, name, *properties, timeout=20, **settings):
@@ -54,12 +62,90 @@ def test_a_target_may_print(pool):
 
 def test_a_run_that_checked_nothing_does_not_pass(pool):
     result = run(pool, "RefusesEverything", "needles")
-    assert (result.passed, result.cases, result.error) == (
-        False,
-        0,
-        "nothing was checked: not today",
-    )
+    assert (result.passed, result.cases) == (False, 0)
+    assert result.error.startswith("nothing was checked: refused (not today)")
     assert result.refused["not today"] > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("RunsOutOfMemory", "the device ran out of memory"),
+        ("RefusesLongSequences", "visibility on several pages and tiles of keys"),
+        ("RefusesADeclaredDtype", "with dtype bfloat16"),
+    ],
+)
+def test_a_run_that_checked_too_little_says_what_it_left_out(name, words, pool):
+    result = run(pool, name, "visibility")
+    assert (result.passed, result.findings, result.cases > 0) == (False, [], True)
+    assert words in result.error
+
+
+def test_a_narrow_declaration_is_no_failure(pool):
+    assert run(pool, "DecodesOnly", "visibility", "chunking").passed
+
+
+@pytest.mark.parametrize("second", ["NanInEveryDecode", "WrongInEveryDecode"])
+def test_a_known_failure_does_not_excuse_a_wider_one(second, pool):
+    (old,) = run(pool, "WrongPast4096Keys", "visibility", effort=TO_EXCUSE).findings
+    assert run(pool, "WrongPast4096Keys", "visibility", known=old.entries, seed=1).passed
+    assert run(pool, second, "visibility", known=old.entries, fail_fast=True).findings
+
+
+def test_a_fault_that_needs_an_earlier_call_is_saved_with_it(pool):
+    (finding,) = run(pool, "RemembersAWindow", "needles", fail_fast=True).findings
+    (earlier,) = finding.case.history
+    assert (earlier.window, earlier.keys, finding.case.window) == (2, 1, None)
+    target = Target("tests.runner.targets:RemembersAWindow")
+    saved = casefile.parse(json.loads(casefile.dumps(finding.case)))
+    assert replay(pool, target, {Path(): saved}).findings
+    assert replay(pool, target, {Path(): saved.but(history=())}).passed
+
+
+def test_a_failure_that_does_not_come_back_still_fails(pool, tmp_path):
+    (tmp_path / "once.py").write_text(
+        "import pathlib\n"
+        "from tests.runner.targets import Small\n"
+        "class Once(Small):\n"
+        "    def store(self, b, rows, output, keys):\n"
+        "        done = pathlib.Path(__file__).with_name('done')\n"
+        "        super().store(b, rows, output + (not done.exists()), keys)\n"
+        "        done.touch()\n"
+    )
+    (finding,) = run(pool, f"{tmp_path}/once.py:Once", "needles").findings
+    assert "it did not come back" in finding.remarks[0]
+
+
+@pytest.mark.parametrize("stage", ["checking", "shrinking"])
+def test_an_interrupted_run_keeps_its_failures(stage, pool):
+    class Interrupts(Progress):
+        now, failed = "", 0
+
+        def stage(self, name, total=None):
+            self.now = name
+
+        def advance(self, verdict):
+            self.failed += verdict.status == "failed"
+            if stage == "checking" and self.failed == 16:
+                raise KeyboardInterrupt
+
+        def found(self, result):
+            if self.now.startswith("shrinking"):
+                raise KeyboardInterrupt
+
+    target = Target("tests.faults.in_visibility:TopLeftCausal")
+    result = check(pool, target, Settings(properties=["needles"]), Interrupts())
+    assert (result.stopped, result.cases >= 16, exit_code(result)) == ("interrupted", True, 1)
+    assert replay(pool, target, {Path(): result.findings[0].case}).findings
+
+
+@pytest.mark.parametrize("name", ["RaisesInForward", "RaisesInUnsupported", "RaisesInAPredicate"])
+def test_the_users_own_message_file_and_line_are_shown(name, pool):
+    result = run(pool, name, "repeat", fail_fast=True)
+    said = result.error or "\n".join(findings.lines(result, result.findings[0]))
+    line = inspect.getsourcelines(targets.open_a_file)[1] + 1
+    assert r"cannot open caf\udce9.bin" in said
+    assert f"targets.py:{line}" in said
 
 
 def test_unwritten_scratch_memory_fails_every_time(pool):

@@ -2,27 +2,28 @@
 
 import json
 import os
-import random
 import signal
 import socket
 import subprocess
 import sys
-from contextlib import closing
 from itertools import islice
 
 import pytest
 
 from kvgate import Case
 from kvgate.core import casefile
+from kvgate.core.choices import Choices
 from kvgate.core.verdict import Verdict
 from kvgate.runner import known
 from kvgate.runner.campaign import Campaign
-from kvgate.runner.check import Progress, Settings, check
-from kvgate.runner.fuzz import Search
+from kvgate.runner.check import check
+from kvgate.runner.fuzz import fuzz as run_fuzz
+from kvgate.runner.pool import Pool
 from kvgate.runner.protocol import Target
+from kvgate.runner.run import Progress, Settings
 from kvgate.runner.server import choose_device
 from kvgate.runner.steering import Steering
-from tests.helpers import alive, environment, eventually, kvgate, python, result_in
+from tests.helpers import ROOT, alive, environment, eventually, kvgate, python, result_in
 
 TARGETS = "tests.runner.targets"
 QUICKLY = "--property", "needles", "-n", "1", "--device", "cpu"
@@ -40,21 +41,33 @@ class Until(Progress):
             raise KeyboardInterrupt
 
 
-def fuzz(pool, name, out, enough):
-    settings, target = Settings(properties=["needles"]), Target(f"{TARGETS}:{name}", timeout=0.4)
-    with closing(Campaign(out, None, name)) as campaign:
-        return Search(pool, target, settings, campaign, Until(enough)).run(200, lambda _: None)
+def fuzz(pool, name, out, enough, **settings):
+    settings = Settings(properties=["needles"], **settings)
+    target = Target(f"{TARGETS}:{name}", timeout=0.4)
+    return run_fuzz(pool, target, settings, Campaign(out, None, name), 200, Until(enough))
+
+
+def shrunk(result):
+    return any(finding.entries for finding in result.findings)
 
 
 @pytest.mark.parametrize(("name", "code"), [("Aborts", "crashed"), ("Hangs", "hung")])
 def test_a_lost_worker_is_shrunk_and_kept_and_the_search_goes_on(name, code, pool, tmp_path):
-    result = fuzz(pool, name, tmp_path, lambda result: result.findings and result.cases > 60)
+    result = fuzz(pool, name, tmp_path, lambda result: shrunk(result) and result.cases > 60)
     (finding,) = result.findings
     assert (finding.failure.code, finding.case.seqs, finding.case.window) == (code, ((1, 1),), 2)
     assert finding.case in map(casefile.load, tmp_path.glob("corpus/*.json"))
 
-    again = fuzz(pool, name, tmp_path, lambda result: result.findings)
+    again = fuzz(pool, name, tmp_path, shrunk)
     assert again.findings[0].original == finding.case  # from the corpus, before anything else
+
+
+@pytest.mark.parametrize("which", [1, 2, 3])
+def test_every_shard_runs_its_whole_corpus(which, pool, tmp_path):
+    failing = Case(head_size=16, window=2, seqs=((1, 3),))
+    Campaign(tmp_path, None, "").keep(failing, "wrong-output")
+    result = fuzz(pool, "TwoBugs", tmp_path, lambda result: True, shard=(which, 3))
+    assert [finding.case for finding in result.findings] == [failing]
 
 
 def test_a_killed_campaign_loses_nothing_and_leaves_no_process(tmp_path):
@@ -72,26 +85,40 @@ def test_a_killed_campaign_loses_nothing_and_leaves_no_process(tmp_path):
         "        return super().forward(b)\n"
     )
     command = [sys.executable, "-m", "kvgate", "fuzz", "stuck.py:Stuck", *QUICKLY]
-    run = subprocess.Popen([*command, "--time", "5m"], cwd=tmp_path, env=environment())
+    patient = "--time", "5m", "--timeout", "200"
+    run = subprocess.Popen([*command, *patient], cwd=tmp_path, env=environment())
     pids, out = tmp_path / "pids", tmp_path / ".kvgate"
     assert eventually(lambda: pids.exists() and pids.read_text())
-    rival = kvgate(*command[3:], cwd=tmp_path)
+    saved = (out / "result.json").read_bytes()
+    rivals = [
+        kvgate(*arguments, cwd=tmp_path)
+        for arguments in (
+            command[3:],
+            ["check", "reference"],
+            ["replay", "reference", ROOT / "tests/samples/case-v1.json"],
+            ["compare", "reference", "reference"],
+            ["verify", ROOT / "tests/samples/pack-v1"],
+            ["export"],
+        )
+    ]
     run.kill()
     run.wait()
-    assert (rival.returncode, "another run is fuzzing" in rival.stderr) == (2, True)
+    assert {(x.returncode, "another run is using" in x.stderr) for x in rivals} == {(2, True)}
+    assert (out / "result.json").read_bytes() == saved
     assert eventually(lambda: not any(map(alive, json.loads(pids.read_text()))))
     assert result_in(tmp_path)["passed"] is False
 
     (running,) = map(casefile.load, out.glob("running/*.json"))
     before = json.loads((out / "campaign.json").read_text())
-    with closing(Campaign(out, None, before["subject"])) as campaign:
-        assert campaign.replays == [running]
+    assert Campaign(out, None, before["subject"]).replays == [running]
 
     run = subprocess.Popen([*command, "--time", "5m"], cwd=tmp_path, env=environment())
     assert eventually(lambda: not list(out.glob("corpus/*.json")))  # it passed, and was let go
     run.send_signal(signal.SIGTERM)
     assert run.wait() == 2
-    assert f"went on from {before['cases']} cases of earlier runs" in result_in(tmp_path)["caveats"]
+    assert (
+        f"went on from {before['cases']:,} cases of earlier runs" in result_in(tmp_path)["caveats"]
+    )
     assert json.loads((out / "campaign.json").read_text())["jobs"] >= before["jobs"] > 0
 
 
@@ -111,7 +138,7 @@ def test_steering_prefers_what_is_new_and_what_is_close():
     steering.record(plain, Verdict("passed", margins={"census": 0.9}))
     steering.record(Case(alibi=True), Verdict("passed", margins={"census": 0.01}))
     assert 0 == steering.novelty(plain) < steering.novelty(plain.but(alibi=True))
-    near = list(islice(steering.neighbours(random.Random(0)), 20))
+    near = list(islice(steering.neighbours(Choices.seeded("0")), 20))
     assert {case.layer for case in near} == {plain.layer}
     assert len({case.seqs for case in near}) > 2
 
@@ -148,29 +175,51 @@ def test_workers_take_the_gpus_in_turn(monkeypatch):
     assert choose_device("cuda:1", 0) == "cuda:1"
 
 
-def test_two_socket_gateways_share_a_run(tmp_path):
-    servers, specs = [], []
+@pytest.fixture
+def gateways(tmp_path):
+    """Two socket servers on this machine, by their specs."""
+    servers = {}
     try:
         for _ in range(2):
             with socket.create_server(("127.0.0.1", 0)) as free:
                 address = f"127.0.0.1:{free.getsockname()[1]}"
             command = [sys.executable, "-u", "-m", "execnet.script.socketserver", address]
-            servers.append(
-                subprocess.Popen(command, cwd=tmp_path, env=environment(), stdout=subprocess.PIPE)
+            server = servers[f"socket={address}"] = subprocess.Popen(
+                command, cwd=tmp_path, env=environment(), stdout=subprocess.PIPE
             )
-            assert b"Accept loop" in servers[-1].stdout.readline()
-            specs += "--tx", f"socket={address}"
-        arguments = f"{TARGETS}:Aborts", "--time", "15s", *QUICKLY, *specs
-        run = kvgate("fuzz", *arguments, cwd=tmp_path)
-        result = result_in(tmp_path)
-        assert (run.returncode, result["findings"][0]["failure"]["code"]) == (1, "crashed")
-        assert sum("cases ran on socket=" in note for note in result["caveats"]) == 2
-
-        def children(server):
-            return subprocess.run(["pgrep", "-P", str(server.pid)], capture_output=True).stdout
-
-        assert eventually(lambda: not any(map(children, servers)))
+            assert b"Accept loop" in server.stdout.readline()
+        yield servers
     finally:
-        for server in servers:
+        for server in servers.values():
             os.kill(server.pid, signal.SIGKILL)
             server.communicate()
+
+
+def test_two_socket_gateways_share_a_run(gateways, tmp_path):
+    specs = [f"--tx={spec}" for spec in gateways]
+    run = kvgate("fuzz", f"{TARGETS}:Aborts", "--time", "15s", *QUICKLY, *specs, cwd=tmp_path)
+    result = result_in(tmp_path)
+    assert (run.returncode, result["findings"][0]["failure"]["code"]) == (1, "crashed")
+    assert sum("cases ran on socket=" in note for note in result["caveats"]) == 2
+
+    def children(server):
+        return subprocess.run(["pgrep", "-P", str(server.pid)], capture_output=True).stdout
+
+    assert eventually(lambda: not any(map(children, gateways.values())))
+
+
+@pytest.mark.parametrize("silent", [1, 2])
+def test_a_host_that_goes_silent_is_given_up(silent, gateways, tmp_path, monkeypatch):
+    monkeypatch.setattr("kvgate.runner.hosts.SILENCE", 5)
+    to_stop = list(gateways.values())[:silent]
+
+    class Freezes(Progress):
+        def advance(self, verdict):
+            while to_stop:
+                to_stop.pop().send_signal(signal.SIGSTOP)
+
+    settings, campaign = Settings(properties=["needles"]), Campaign(tmp_path, None, "")
+    with Pool("cpu", 1, list(gateways)) as pool:
+        result = run_fuzz(pool, Target(f"{TARGETS}:Small"), settings, campaign, 12, Freezes())
+        assert len(pool.hosts.lost) == silent
+    assert result.passed if silent == 1 else "was lost" in result.error
