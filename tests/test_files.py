@@ -146,7 +146,7 @@ def test_any_value_anywhere_is_read_or_refused_in_a_line(name, data, value, tmp_
             break
         part = part[key]
     part[key] = value
-    path = tmp_path_factory.getbasetemp() / (SAMPLES / name).name
+    path = tmp_path_factory.mktemp("file") / (SAMPLES / name).name
     path.write_text(json.dumps(whole))
     opens_or_says_why_not(name, path)
 
@@ -156,14 +156,14 @@ def test_any_value_anywhere_is_read_or_refused_in_a_line(name, data, value, tmp_
 def test_any_damage_is_read_or_refused_in_a_line(name, data, junk, keep, tmp_path_factory):
     text = (SAMPLES / name).read_bytes()
     cut = data.draw(st.integers(0, len(text)))
-    path = tmp_path_factory.getbasetemp() / (SAMPLES / name).name
+    path = tmp_path_factory.mktemp("file") / (SAMPLES / name).name
     path.write_bytes(text[:cut] + junk + text[cut + 1 :] * keep)
     opens_or_says_why_not(name, path)
 
 
 @given(fields=st.dictionaries(st.sampled_from(Case.__struct_fields__), anything, max_size=2))
 def test_any_json_is_a_sound_case_or_a_clear_error(fields, tmp_path_factory):
-    path = tmp_path_factory.getbasetemp() / "fuzzed.json"
+    path = tmp_path_factory.mktemp("file") / "fuzzed.json"
     path.write_text(json.dumps({"version": 1, "seqs": [[1, 1]], **fields}))
     with suppress(CannotRun):
         assert casefile.load(path).contradiction() is None

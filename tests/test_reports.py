@@ -5,6 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 from markdown_it import MarkdownIt
+from msgspec.json import encode
 
 from kvgate import Case
 from kvgate.core.verdict import Failure
@@ -33,7 +34,7 @@ def saved(tmp_path):
     result.sections = [Section("Lost capabilities", ["what"], [[NASTY]], fails=True)]
     with files.Folder(tmp_path) as folder:
         folder.save(result)
-    assert results.load(tmp_path / "result.json") == result
+    assert encode(results.load(tmp_path / "result.json")) == encode(result)
     return tmp_path
 
 

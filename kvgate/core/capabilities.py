@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, fields
+from functools import partial
+from inspect import signature
 from numbers import Integral
 from typing import Any, Self
 
@@ -157,6 +159,10 @@ class Capabilities:
             None,
             *self.features,
         )
+
+
+# Without this, `help` and editors would show the parameters of __new__.
+Capabilities.__signature__ = signature(partial(Capabilities.__init__, None))  # type: ignore
 
 
 def allows(sizes: Sizes, size: int) -> bool:

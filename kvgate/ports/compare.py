@@ -83,8 +83,8 @@ def compare(base: Side, candidate: Side, sorted_already: bool = False) -> Result
     fixed = [
         [_name(finding), "its case passes"]
         for finding in base.findings
-        if finding.case in candidate.outcomes
-        if candidate.outcomes[finding.case].status == "passed"
+        if (now := _outcome(candidate, finding))
+        if now.status == "passed"
     ]
     sides = [_side("base", base), _side("candidate", candidate)]
     result.sections = [
@@ -101,6 +101,11 @@ def compare(base: Side, candidate: Side, sorted_already: bool = False) -> Result
     if sorted_already and (problem := _same_files(base.result, after)):
         result.stopped = result.stopped or problem
     return conclude(result)
+
+
+def _outcome(side: Side, finding: Finding) -> Outcome | None:
+    """What a side made of the other's finding, shrunk or else as it was first seen."""
+    return side.outcomes.get(finding.case) or side.outcomes.get(finding.original or finding.case)
 
 
 def _sort(base: Side, candidate: Side, result: Result) -> None:

@@ -22,7 +22,7 @@ from kvgate.runner.traits import Simplest
 _HANG_TIMEOUT = 1.5  # while shrinking a hang; the result is confirmed at the full timeout
 _TRIES = 3  # in new processes, of which each must fail
 _GENERAL = {None, "dropped-key", "masked-key", "foreign-slot", "wrong-slot", "precision"}
-_GENERAL |= {*SYMPTOMS, *EXTRAS}
+_GENERAL |= {"empty-row", *SYMPTOMS, *EXTRAS}
 # Many shapes bring out a bad stride or a stray read, so these say nothing about such a fault.
 _SHAPES = ("sequences", "queries", "context", "decode", "kv_heads", "gqa_ratio", "head_size")
 _SHAPES_AND_VALUES = (*_SHAPES, "page_size", "inputs", "many keys", "many queries")

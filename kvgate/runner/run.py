@@ -84,7 +84,8 @@ class Run:
         except KeyboardInterrupt:
             self.result.stopped = INTERRUPTED
         except OutOfTime:
-            pass  # whatever had to be run and was not is counted below
+            if not self._required:  # otherwise, what had to be run and was not is counted below
+                self.result.leave_unchecked("time ran out before the cases were drawn")
         except CannotRun as error:
             self.result.stopped = str(error)
         if self._begun:

@@ -1,5 +1,6 @@
 """Every way in reaches the same verdict, and none passes a run in which a call went wrong."""
 
+import math
 from contextlib import chdir
 
 import pytest
@@ -11,7 +12,7 @@ from kvgate import Case
 from kvgate.cli import main
 from kvgate.core import casefile
 from kvgate.ports.export import export
-from tests.helpers import run_as_port
+from tests.helpers import python, run_as_port
 from tests.runner import misbehaving
 from tests.runner.misbehaving import TRIGGERS, UNJUDGED, WRONG
 
@@ -35,10 +36,7 @@ class Lent:
         return self._pool
 
     def __exit__(self, *_):
-        pass
-
-    def close(self):
-        pass
+        self._pool.stop_at(math.inf)
 
 
 def command(*arguments):
@@ -59,7 +57,7 @@ def known_file(pool, tmp_path_factory):
 def exit_codes(name, known_file, folder):
     """By way in. Each is paired with whether any call of that run went wrong."""
     witness, beside_known = folder / "went-wrong", name.endswith("_and_known")
-    file = folder / f"test_{folder.name}.py"
+    file = folder / "test_mine.py"
     file.write_text(
         "import kvgate\n"
         "from tests.runner.misbehaving import backend\n"
@@ -72,7 +70,8 @@ def exit_codes(name, known_file, folder):
 
     def in_pytest():
         options = ["--kvgate-timeout=0.3", *(x.replace("--", "--kvgate-", 1) for x in known)]
-        return pytest.main([str(file), "-k", "visibility", "-p", "kvgate.plugin", *options])
+        options += "-k", "visibility", "-p", "kvgate.plugin", "--kvgate-workers=1"
+        return python("-m", "pytest", file, *options, cwd=folder).returncode
 
     def through_files():
         port = misbehaving.backend(name.replace("hangs", "raises"), witness)()
@@ -115,7 +114,6 @@ misbehaviours = given(
 
 
 @misbehaviours
-@example(action="sound", trigger="always", beside_known=True)
 @example(action="wrong", trigger="long", beside_known=True)
 @example(action="refuses", trigger="long", beside_known=False)
 @settings(phases=[Phase.explicit])
@@ -125,6 +123,7 @@ def test_every_way_in_agrees(known_file, tmp_path_factory, action, trigger, besi
 
 @pytest.mark.sweep
 @misbehaviours
+@example(action="sound", trigger="always", beside_known=True)
 @example(action="sometimes", trigger="batched", beside_known=True)
 @example(action="hangs", trigger="long", beside_known=False)
 @example(action="exhausts", trigger="prefill", beside_known=False)
