@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from kvgate.core.backend import why_not
 from kvgate.core.errors import CannotRun
-from kvgate.core.gate import gated
 from kvgate.core.vocabulary import PROPERTIES
+from kvgate.properties.spec.backend import why_not
+from kvgate.properties.spec.gate import gated
 
 if TYPE_CHECKING:
     from kvgate.cli.running import Options

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection, Iterable
 
 from kvgate.core import vocabulary
-from kvgate.core.capabilities import Capabilities
-from kvgate.core.case import Case
+from kvgate.properties.spec.capabilities import Capabilities
+from kvgate.properties.spec.case import Case
 
 _CHUNKS = (16, 5, 64, 48, 1, 100, 128)
 

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvgate.core.case import Case
-from kvgate.properties.rng import Stream
+from kvgate.core.rng import Stream
+from kvgate.properties.spec.case import Case
 
 RANGES = 3  # for each sequence; an unused one is empty
 

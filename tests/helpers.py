@@ -10,10 +10,10 @@ import pytest
 from safetensors.torch import save_file
 
 from kvgate.ports import manifest
-from kvgate.properties import inputs
-from kvgate.properties.evaluate import evaluate
-from kvgate.properties.fixture import Fixture
-from kvgate.properties.subject import Subject
+from kvgate.properties.checks.evaluate import evaluate
+from kvgate.properties.checks.tested import BackendUnderTest
+from kvgate.properties.inputs import generated
+from kvgate.properties.memory.placed import PlacedBatch
 from tests import HAS_TRITON
 
 ROOT = Path(__file__).parent.parent
@@ -50,7 +50,7 @@ def result_in(folder):
 
 
 def verdict(backend, case):
-    return evaluate(Subject(backend, backend.capabilities), case)
+    return evaluate(BackendUnderTest(backend, backend.capabilities), case)
 
 
 def codes(backend, case):
@@ -60,7 +60,7 @@ def codes(backend, case):
 def run_as_port(backend, pack):
     """Write a pack's outputs, as a port would. Where it raises, nothing is written."""
     for case, entry in manifest.load(pack).entries.items():
-        batch = Fixture(case, inputs.build(case), "nhd", "cpu").batch
+        batch = PlacedBatch(case, generated.build(case), "nhd", "cpu").batch
         backend.update_cache(batch)
         with suppress(RuntimeError):
             output, _ = backend.forward(batch)

@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from kvgate.core import casefile
+from kvgate.properties.spec import casefile
 from tests.helpers import ROOT, alive, environment, eventually, kvgate, needs_triton, result_in
 
 CPU = "--device", "cpu"

@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 
 from kvgate import Case
 from kvgate.cli import main, settings
-from kvgate.core import casefile, timings
+from kvgate.core import timings
 from kvgate.core.errors import CannotRun
 from kvgate.ports import manifest
+from kvgate.properties.spec import casefile
 from kvgate.runner import campaign, known
 from kvgate.runner import result as results
 from kvgate.runner.result import Result

@@ -9,7 +9,7 @@ import pytest
 
 from kvgate import Case
 from kvgate.adapters import registry
-from kvgate.core import casefile
+from kvgate.properties.spec import casefile
 from kvgate.runner.pool import Pool
 from kvgate.runner.protocol import Target
 from kvgate.runner.replay import replay

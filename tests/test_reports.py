@@ -9,8 +9,8 @@ from msgspec.json import encode
 
 from kvgate import Case
 from kvgate.core.verdict import Failure
+from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.diagnosis.picture import picture
-from kvgate.properties.subject import Subject
 from kvgate.reports import files
 from kvgate.runner import result as results
 from kvgate.runner.result import Finding, Result, Section
@@ -26,7 +26,7 @@ def saved(tmp_path):
     failure = verdict(backend, case).failures[0]
     result = Result(target=NASTY, device="cpu", profile="quick", caveats=[NASTY])
     result.record(case, verdict(backend, case))
-    shown = picture(Subject(backend, backend.capabilities), case, failure)
+    shown = picture(BackendUnderTest(backend, backend.capabilities), case, failure)
     result.findings = [
         Finding(case, failure, picture=shown),
         Finding(Case(), Failure("raised", NASTY)),

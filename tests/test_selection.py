@@ -10,10 +10,12 @@ from hypothesis import strategies as st
 import kvgate
 from kvgate import Capabilities, Case
 from kvgate.adapters.oracle import Reference
-from kvgate.core.batch import batch_features
-from kvgate.core.model_config import layers_of
-from kvgate.properties import inputs, strategies
-from kvgate.properties.fixture import Fixture
+from kvgate.core.choices import Choices
+from kvgate.properties.inputs import generated
+from kvgate.properties.memory.placed import PlacedBatch
+from kvgate.properties.spec.batch import batch_features
+from kvgate.properties.spec.model_config import layers_of
+from kvgate.properties.strategies import drawing
 from kvgate.runner.check import check
 from kvgate.runner.protocol import Target
 from kvgate.runner.run import Settings
@@ -23,9 +25,15 @@ from tests.faults.in_extras import Vectorized
 from tests.faults.model import Model
 
 EVERYTHING = Reference.capabilities
-cases = strategies.layers(EVERYTHING).flatmap(
-    lambda layer: strategies.steps(layer, EVERYTHING, "visibility", 20)
-)
+
+
+@st.composite
+def drawn(draw):
+    choices = Choices(lambda low, high: draw(st.integers(low, high)))
+    return drawing.step(choices, drawing.layer(choices, EVERYTHING), EVERYTHING, "visibility", 20)
+
+
+cases = drawn()
 
 
 class Guarded(Model):
@@ -65,7 +73,7 @@ def test_the_first_backend_without_a_reason_is_selected_and_is_right(case, backe
 @given(cases)
 def test_a_batch_shows_every_feature_of_its_case(case):
     if not (case.contradiction() or EVERYTHING.reasons_against(case)):
-        batch = Fixture(case, inputs.build(case), EVERYTHING.layout_of(case), "cpu").batch
+        batch = PlacedBatch(case, generated.build(case), EVERYTHING.layout_of(case), "cpu").batch
         assert batch_features(batch) == case.features
 
 

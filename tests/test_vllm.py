@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from kvgate.core import casefile
+from kvgate.properties.spec import casefile
 from kvgate.runner.check import check
 from kvgate.runner.pool import Pool
 from kvgate.runner.protocol import Target

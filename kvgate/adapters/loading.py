@@ -7,10 +7,10 @@ from pathlib import Path
 from types import ModuleType
 
 from kvgate.adapters import registry
-from kvgate.core.backend import Backend
-from kvgate.core.capabilities import Capabilities
 from kvgate.core.errors import CannotRun, located, unknown
-from kvgate.core.gate import gated
+from kvgate.properties.spec.backend import Backend
+from kvgate.properties.spec.capabilities import Capabilities
+from kvgate.properties.spec.gate import gated
 
 
 def load(target: str, source: str | None = None) -> Backend:

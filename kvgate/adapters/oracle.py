@@ -6,7 +6,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from kvgate import Backend, Batch, Capabilities
 from kvgate.core import vocabulary
-from kvgate.core.backend import reference_write
+from kvgate.properties.spec.backend import reference_write
 from kvgate.reference import fp8, merge, rope
 from kvgate.reference.attention import Options, paged_attention, unpaged_attention
 from kvgate.reference.cache import Cache

@@ -11,11 +11,11 @@ import torch
 from kvgate.adapters import registry
 from kvgate.adapters.loading import load
 from kvgate.bench import contenders, timing, verify, workloads
-from kvgate.core.backend import Backend, why_not
-from kvgate.core.batch import Batch
-from kvgate.core.case import Case
 from kvgate.core.errors import CannotRun
 from kvgate.core.timings import Benchmark, Time, Workload
+from kvgate.properties.spec.backend import Backend, why_not
+from kvgate.properties.spec.batch import Batch
+from kvgate.properties.spec.case import Case
 from kvgate.runner.pool import default_workers
 
 PEERS = ("vllm-triton", "fa3", "vllm-mla")

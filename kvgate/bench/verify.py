@@ -3,12 +3,12 @@
 import torch
 
 from kvgate.adapters.oracle import attend
-from kvgate.core.batch import Batch
-from kvgate.core.capabilities import Precision
-from kvgate.core.case import Case
-from kvgate.properties import bounds
-from kvgate.properties.codec import exact_codes
-from kvgate.properties.judges import judge_output
+from kvgate.properties.judge import bounds
+from kvgate.properties.judge.judge import judge_output
+from kvgate.properties.memory.codec import exact_codes
+from kvgate.properties.spec.batch import Batch
+from kvgate.properties.spec.capabilities import Precision
+from kvgate.properties.spec.case import Case
 from kvgate.reference import rope
 from kvgate.reference.attention import Options
 from kvgate.reference.cache import Cache, slots_of

@@ -4,11 +4,11 @@ from itertools import accumulate
 
 import torch
 
-from kvgate.core.batch import Batch
-from kvgate.core.case import Case
 from kvgate.core.vocabulary import element_bytes
-from kvgate.properties.fixture import batch_of
-from kvgate.properties.placement import metadata, place
+from kvgate.properties.memory.placed import batch_of
+from kvgate.properties.memory.placement import metadata, place
+from kvgate.properties.spec.batch import Batch
+from kvgate.properties.spec.case import Case
 
 
 def _shape(seqs: list[tuple[int, int]], heads: tuple[int, int, int], **layer: object) -> Case:
@@ -72,7 +72,7 @@ def least_work(case: Case) -> tuple[int, int]:
 
 
 def build(case: Case, device: str) -> Batch:
-    """Random values in shuffled pages, made on the device: these are too large for a fixture."""
+    """Random values in shuffled pages, made on the device: these are too large for a placed."""
     generator = torch.Generator(device).manual_seed(0)
     dtype, placement = getattr(torch, case.dtype), place(case)
 

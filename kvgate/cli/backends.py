@@ -7,8 +7,8 @@ import click
 
 from kvgate.adapters import registry
 from kvgate.cli import options
-from kvgate.core import casefile
 from kvgate.core.errors import CannotRun
+from kvgate.properties.spec import casefile
 from kvgate.reports import matrix
 from kvgate.runner.pool import Pool
 from kvgate.runner.protocol import Target

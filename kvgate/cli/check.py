@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from kvgate.cli import options, running
-from kvgate.core import casefile
+from kvgate.properties.spec import casefile
 from kvgate.reports.live import LiveProgress
 from kvgate.runner.check import check as run_check
 from kvgate.runner.replay import replay as run_replay

@@ -13,11 +13,11 @@ from kvgate.adapters import registry
 from kvgate.cli import options, running
 from kvgate.core import timings
 from kvgate.core.atomic import write_atomically
-from kvgate.core.case import Case
 from kvgate.core.errors import CannotRun
 from kvgate.ports import compare as sides
 from kvgate.ports.compare import Side
 from kvgate.ports.speeds import speeds
+from kvgate.properties.spec.case import Case
 from kvgate.reports.files import Folder
 from kvgate.reports.live import LiveProgress
 from kvgate.runner import sources

@@ -5,8 +5,8 @@ import re
 import click
 
 from kvgate.cli import options, running
-from kvgate.core.chips import CHIPS, USUAL
 from kvgate.core.errors import CannotRun, unknown
+from kvgate.core.gpus import GPUS, USUAL
 from kvgate.ports.compiling import compile_for
 from kvgate.reports.live import LiveProgress
 from kvgate.runner.result import Result
@@ -18,7 +18,7 @@ from kvgate.runner.result import Result
     "--arch",
     "archs",
     multiple=True,
-    help=f"One or several of {', '.join(CHIPS)}. Default: {','.join(USUAL)}.",
+    help=f"One or several of {', '.join(GPUS)}. Default: {','.join(USUAL)}.",
 )
 @click.option(
     "--layers",
@@ -36,8 +36,8 @@ def compile(target: str, archs: tuple[str, ...], layers: int, **given: object) -
     def compiled(progress: LiveProgress) -> Result:
         words = " ".join(archs).lower().replace("_", "").replace(",", " ").split()
         chips = [re.sub(r"^(sm\d+)a$", r"\1", word) for word in words] or USUAL
-        for name in set(chips) - set(CHIPS):
-            raise CannotRun(unknown("arch", name, CHIPS))
+        for name in set(chips) - set(GPUS):
+            raise CannotRun(unknown("arch", name, GPUS))
         return compile_for(run.target(target), dict.fromkeys(chips), layers, run.workers, progress)
 
     running.report(compiled, target, run.out)

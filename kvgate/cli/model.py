@@ -3,8 +3,8 @@
 import click
 
 from kvgate.cli import options, running
-from kvgate.core import casefile
 from kvgate.ports import model as models
+from kvgate.properties.spec import casefile
 from kvgate.reports.live import LiveProgress
 from kvgate.runner.protocol import RunModel
 from kvgate.runner.result import Result

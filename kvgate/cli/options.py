@@ -12,9 +12,10 @@ from typing import Any
 
 import click
 
-from kvgate.core import jsonfile, model_config
-from kvgate.core.case import Case
+from kvgate.core import jsonfile
 from kvgate.core.errors import CannotRun
+from kvgate.properties.spec import model_config
+from kvgate.properties.spec.case import Case
 from kvgate.runner.conclusion import NOT_CHECKED
 from kvgate.runner.protocol import DEFAULT_TIMEOUT
 from kvgate.runner.run import INTERRUPTED

@@ -5,9 +5,9 @@ from pathlib import Path
 import click
 
 from kvgate.cli import options, running
-from kvgate.core import coverage, declaration
-from kvgate.core.backend import Backend, why_not
 from kvgate.core.errors import CannotRun
+from kvgate.properties.spec import coverage, declaration
+from kvgate.properties.spec.backend import Backend, why_not
 from kvgate.reports.files import Folder
 from kvgate.reports.live import LiveProgress
 from kvgate.runner.result import Result
@@ -47,11 +47,11 @@ def export(
             raise CannotRun(f"--declare: {error}") from None
         from kvgate.adapters.loading import load
         from kvgate.ports.export import export as write
-        from kvgate.properties.subject import Subject
+        from kvgate.properties.checks.tested import BackendUnderTest
 
         backend = load(declarer, run.source) if declarer else backend
         writes = writes or why_not(backend, "write") is None
-        refusal = Subject(backend, backend.capabilities).refusal
+        refusal = BackendUnderTest(backend, backend.capabilities).refusal
         drawing = run.profile, run.seed, max_size
         manifest = write(backend.capabilities, refusal, writes, run.out, *drawing)
     for note in manifest.left_out:

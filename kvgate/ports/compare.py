@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import msgspec
 
-from kvgate.core import casefile
-from kvgate.core.case import Case
 from kvgate.core.errors import CannotRun
 from kvgate.core.verdict import SYMPTOMS, Failure
 from kvgate.core.vocabulary import FEATURES
+from kvgate.properties.spec import casefile
+from kvgate.properties.spec.case import Case
 from kvgate.runner import result as results
 from kvgate.runner.conclusion import conclude
 from kvgate.runner.known import Entry

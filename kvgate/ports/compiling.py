@@ -3,9 +3,9 @@
 import time
 from collections.abc import Iterable
 
-from kvgate.core.case import Case
-from kvgate.core.chips import CHIPS
+from kvgate.core.gpus import GPUS
 from kvgate.core.verdict import Diagnosis, Failure
+from kvgate.properties.spec.case import Case
 from kvgate.runner import protocol, sources
 from kvgate.runner.conclusion import conclude
 from kvgate.runner.pool import Absent, Pool
@@ -87,8 +87,8 @@ def _add(result: Result, chip: str, case: Case, kernel: str, failure: Failure) -
 
 def _row(chip: str, kernel: str, binaries: list[protocol.Binary]) -> list[str]:
     spills = [binary.spills for binary in binaries if binary.spills]
-    unit = "registers" if CHIPS[chip].backend == "hip" else "bytes"
+    unit = "registers" if GPUS[chip].backend == "hip" else "bytes"
     errors = sum(binary.failure is not None for binary in binaries)
-    shared = max(binary.shared_memory for binary in binaries), CHIPS[chip].shared_memory
+    shared = max(binary.shared_memory for binary in binaries), GPUS[chip].shared_memory
     counts = (f"{n:,}" for n in (len(binaries), errors, *shared, len(spills)))
     return [chip, kernel, *counts, f"{max(spills):,} {unit}" if spills else "-"]

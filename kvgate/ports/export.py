@@ -10,18 +10,19 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
-from kvgate.core import casefile, coverage, declaration, vocabulary
+from kvgate.core import vocabulary
 from kvgate.core.atomic import write_atomically
-from kvgate.core.backend import reference_write
-from kvgate.core.capabilities import Capabilities
-from kvgate.core.case import Case
 from kvgate.core.errors import CannotRun
-from kvgate.core.hazards import HAZARDS
 from kvgate.ports.manifest import Entry, Manifest
-from kvgate.properties import inputs
-from kvgate.properties.evaluate import confirmations
-from kvgate.properties.fixture import Fixture
-from kvgate.properties.suite import PROFILES, suite
+from kvgate.properties.checks.evaluate import confirmations
+from kvgate.properties.inputs import generated
+from kvgate.properties.memory.placed import PlacedBatch
+from kvgate.properties.spec import casefile, coverage, declaration
+from kvgate.properties.spec.backend import reference_write
+from kvgate.properties.spec.capabilities import Capabilities
+from kvgate.properties.spec.case import Case
+from kvgate.properties.spec.hazards import HAZARDS
+from kvgate.properties.strategies.suite import PROFILES, suite
 from kvgate.runner.traits import PLAIN
 
 _EDGE_WORTH = 16  # drawn cases, when there is not room for all
@@ -111,7 +112,7 @@ def _bytes(case: Case) -> int:
 
 def _tensors(case: Case, c: Capabilities, writes: bool) -> dict[str, Tensor]:
     """Every field of the batch. Its plain numbers are tensors of no dimensions, and 0 is off."""
-    batch = Fixture(case, inputs.build(case), c.layout_of(case), "cpu").batch
+    batch = PlacedBatch(case, generated.build(case), c.layout_of(case), "cpu").batch
     if not writes:
         reference_write(batch, c.layout_of(case))
     tensors = {

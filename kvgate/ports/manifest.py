@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from kvgate.core import casefile, declaration, jsonfile
-from kvgate.core.capabilities import Capabilities
-from kvgate.core.case import Case
-from kvgate.core.coverage import Requirement
+from kvgate.core import jsonfile
+from kvgate.properties.spec import casefile, declaration
+from kvgate.properties.spec.capabilities import Capabilities
+from kvgate.properties.spec.case import Case
+from kvgate.properties.spec.coverage import Requirement
 from kvgate.runner.traits import PLAIN
 
 VERSION = 2  # adds `requirements`, and names each file after its export

@@ -2,9 +2,9 @@
 
 import dataclasses
 
-from kvgate.core.case import Case
 from kvgate.core.errors import CannotRun
 from kvgate.core.verdict import Failure
+from kvgate.properties.spec.case import Case
 from kvgate.runner import protocol
 from kvgate.runner.pool import Pool
 from kvgate.runner.process import Lost

@@ -10,13 +10,13 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 import kvgate
-from kvgate.core.backend import reference_write
-from kvgate.core.case import Case
 from kvgate.core.errors import Violation, described
 from kvgate.ports import manifest
+from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.diagnosis.picture import picture
 from kvgate.properties.diagnosis.residual import name_token
-from kvgate.properties.subject import Subject
+from kvgate.properties.spec.backend import reference_write
+from kvgate.properties.spec.case import Case
 from kvgate.runner import protocol
 from kvgate.runner.answers import InProcess
 from kvgate.runner.pool import Pool
@@ -78,10 +78,10 @@ def verify(folder: Path, progress: Progress | None = None) -> Result:
     pack = manifest.load(folder)
     torch.set_num_threads(1)
     backend = _Recorded(folder, pack)
-    subject = Subject(backend, backend.capabilities, "cpu", backend.playing)
+    tested = BackendUnderTest(backend, backend.capabilities, "cpu", backend.playing)
     target = protocol.Target(str(folder))
     # Nothing can be rerun, so the smallest failing cases stand in for shrunk ones.
-    with Pool(workers=InProcess(subject, name_token)) as pool:
+    with Pool(workers=InProcess(tested, name_token)) as pool:
         run = Run(pool, target, Settings(effort=Effort(shrink=False)), progress)
         result = run.result
         with run.concluding():
@@ -96,5 +96,5 @@ def verify(folder: Path, progress: Progress | None = None) -> Result:
             run.work()
     for finding in result.findings:
         finding.remarks.append(f"inputs: {pack.entries[finding.case].inputs}")
-        finding.picture = picture(subject, finding.case, finding.failure)
+        finding.picture = picture(tested, finding.case, finding.failure)
     return result

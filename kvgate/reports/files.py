@@ -6,9 +6,9 @@ from typing import Self
 
 import msgspec
 
-from kvgate.core import casefile
 from kvgate.core.atomic import write_atomically
 from kvgate.core.errors import CannotRun
+from kvgate.properties.spec import casefile
 from kvgate.reports import html, junit, markdown
 from kvgate.runner.result import Finding, Result
 

@@ -3,10 +3,10 @@
 import json
 import shlex
 
-from kvgate.core import casefile
-from kvgate.core.case import Case
 from kvgate.core.verdict import SYMPTOMS, Failure
 from kvgate.core.vocabulary import EXTRAS
+from kvgate.properties.spec import casefile
+from kvgate.properties.spec.case import Case
 from kvgate.runner.protocol import DEFAULT_TIMEOUT
 from kvgate.runner.result import Finding, Result
 

@@ -5,68 +5,66 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from kvgate.core.backend import why_not
-from kvgate.core.case import Case
 from kvgate.core.verdict import Diagnosis, Row
-from kvgate.properties import exploring
+from kvgate.properties.checks.evaluate import evaluate
+from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.diagnosis import tokens
 from kvgate.properties.diagnosis.explain import explain
 from kvgate.properties.diagnosis.picture import picture
-from kvgate.properties.evaluate import evaluate
-from kvgate.properties.models import suite_for
-from kvgate.properties.subject import Subject
-from kvgate.properties.suite import PROFILES, suite
+from kvgate.properties.spec.backend import why_not
+from kvgate.properties.spec.case import Case
+from kvgate.properties.strategies import exploring
+from kvgate.properties.strategies.models import suite_for
+from kvgate.properties.strategies.suite import PROFILES, suite
 from kvgate.runner import protocol, reproducer
 from kvgate.runner.describe import describe, survey
 from kvgate.runner.process import OutOfTime, Worker
 
 R = TypeVar("R")
-Locator = Callable[[Subject, Case, Row], Diagnosis]
+Locator = Callable[[BackendUnderTest, Case, Row], Diagnosis]
 
 
 def answer(
-    subject: Subject, request: protocol.Request, locate: Locator = tokens.name_token
+    tested: BackendUnderTest, request: protocol.Request, locate: Locator = tokens.name_token
 ) -> protocol.Reply:
     match request:
         case protocol.Describe():
-            return describe(subject, request.target.model)
+            return describe(tested, request.target.model)
         case protocol.Survey(_, wanted):
-            return survey(subject, wanted)
+            return survey(tested, wanted)
         case protocol.Draw():
-            return _suite(subject, request)
+            return _suite(tested, request)
         case protocol.DrawLayers(_, count, seed):
-            return protocol.Drawn(exploring.layers(subject.capabilities, count, seed))
+            return protocol.Drawn(exploring.layers(tested.capabilities, count, seed))
         case protocol.DrawSteps(_, layer, properties, count, seed):
-            return protocol.Drawn(exploring.steps(subject, layer, properties, count, seed))
+            return protocol.Drawn(exploring.steps(tested, layer, properties, count, seed))
         case protocol.DrawForCompiling(_, count):
-            cases, refusals = exploring.for_compiling(subject, count)
+            cases, refusals = exploring.for_compiling(tested, count)
             return protocol.Drawn(cases, dict(refusals))
         case protocol.Run(_, case):
-            return protocol.Judged(evaluate(subject, case))
+            return protocol.Judged(evaluate(tested, case))
         case protocol.Explain(_, case, failure, similar, needs):
-            return protocol.Explained(explain(subject, case, failure, similar, needs, locate))
+            return protocol.Explained(explain(tested, case, failure, similar, needs, locate))
         case protocol.Illustrate(target, case, failure, original):
-            script = reproducer.script(subject, target, case, failure)
-            return protocol.Illustrated(script, picture(subject, original, failure))
+            script = reproducer.script(tested, target, case, failure)
+            return protocol.Illustrated(script, picture(tested, original, failure))
         case protocol.Compile(_, case):
             from kvgate.runner.compiling import compile_case
 
-            return compile_case(subject, case)
+            return compile_case(tested, case)
         case protocol.RunModel():
             from kvgate.runner.models import run_model
 
-            return run_model(subject, request)
+            return run_model(tested, request)
 
 
-def _suite(subject: Subject, request: protocol.Draw) -> protocol.Suite:
+def _suite(tested: BackendUnderTest, request: protocol.Draw) -> protocol.Suite:
     model, property = request.target.model, request.property
     draw = partial(suite_for, list(model)) if model else suite
-    profile = PROFILES[request.profile, subject.device != "cpu"]
+    profile = PROFILES[request.profile, tested.device != "cpu"]
     # Each declared value is required of attention, or else of every operation that there is.
-    every_value = property == "visibility" or why_not(subject.backend, "visibility") is not None
-    drawn = draw(
-        subject.capabilities, subject.refusal, property, profile, request.seed, every_value
-    )
+    every_value = property == "visibility" or why_not(tested.backend, "visibility") is not None
+    drawn = draw(tested.capabilities, tested.refusal, property, profile, request.seed, every_value)
     requirements, refusals = list(drawn.requirements.items()), dict(drawn.refusals)
     return protocol.Suite(drawn.cases, drawn.required, len(drawn.edges), requirements, refusals)
 
@@ -74,9 +72,9 @@ def _suite(subject: Subject, request: protocol.Draw) -> protocol.Suite:
 class InProcess(Worker):
     """A worker with no process of its own, for a backend that cannot crash or hang."""
 
-    def __init__(self, subject: Subject, locate: Locator) -> None:
+    def __init__(self, tested: BackendUnderTest, locate: Locator) -> None:
         super().__init__(0)
-        self._subject, self._locate = subject, locate
+        self._subject, self._locate = tested, locate
 
     def ask(self, request: protocol.Request, reply: type[R]) -> R:
         if time.monotonic() > self.deadline:

@@ -11,9 +11,10 @@ from typing import Any
 
 import msgspec
 
-from kvgate.core import casefile, jsonfile
+from kvgate.core import jsonfile
 from kvgate.core.atomic import write_atomically
-from kvgate.core.case import Case
+from kvgate.properties.spec import casefile
+from kvgate.properties.spec.case import Case
 from kvgate.runner.steering import Steering
 
 VERSION = 1

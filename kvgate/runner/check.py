@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from kvgate.core import coverage
-from kvgate.core.case import Case
 from kvgate.core.verdict import Verdict
 from kvgate.core.vocabulary import PROPERTIES
+from kvgate.properties.spec import coverage
+from kvgate.properties.spec.case import Case
 from kvgate.runner import protocol
 from kvgate.runner.pool import Pool
 from kvgate.runner.process import Worker

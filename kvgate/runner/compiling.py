@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from kvgate.core.case import Case
-from kvgate.core.chips import CHIPS, Chip
 from kvgate.core.errors import CannotRun
+from kvgate.core.gpus import GPUS, Chip
 from kvgate.core.verdict import Failure
-from kvgate.properties.evaluate import evaluate
-from kvgate.properties.subject import Subject, raised
+from kvgate.properties.checks.evaluate import evaluate
+from kvgate.properties.checks.tested import BackendUnderTest, raised
+from kvgate.properties.spec.case import Case
 from kvgate.runner import protocol
 
 _seen: set[object] = set()
@@ -29,7 +29,7 @@ def stand_in(name: str) -> None:
     except ImportError:
         raise CannotRun("compiling needs Triton, which is not installed") from None
 
-    chip = CHIPS[name]
+    chip = GPUS[name]
     sizes = {"multiprocessor_count": chip.processors, "max_shared_mem": chip.shared_memory}
     triton.runtime.driver.set_active(
         SimpleNamespace(
@@ -95,9 +95,9 @@ def _inspect(name: str, kernel: Any, chip: Chip) -> protocol.Binary:
     return protocol.Binary(name, shared, max(map(int, counts), default=0), failure)
 
 
-def compile_case(subject: Subject, case: Case) -> protocol.Compiled:
+def compile_case(tested: BackendUnderTest, case: Case) -> protocol.Compiled:
     """Nothing is computed, so the verdict says only whether the target's own code raised."""
     _binaries.clear()
-    failures = evaluate(subject, case).failures
+    failures = evaluate(tested, case).failures
     stopped = [f"{each.location}: {each.message}" for each in failures if each.code == "raised"]
     return protocol.Compiled(list(_binaries), next(iter(stopped), None))

@@ -6,16 +6,17 @@ import sys
 import torch
 
 from kvgate.core import vocabulary
-from kvgate.core.backend import mismatch, why_not
-from kvgate.core.capabilities import Capabilities, Sizes, allows
-from kvgate.core.case import Case
 from kvgate.core.errors import CannotRun
-from kvgate.core.selection import reasons_against
-from kvgate.properties import models, sizes
-from kvgate.properties.probes import probes
-from kvgate.properties.required import unsampled
-from kvgate.properties.strategies import in_order
-from kvgate.properties.subject import Subject
+from kvgate.properties.checks.tested import BackendUnderTest
+from kvgate.properties.spec import sizes
+from kvgate.properties.spec.backend import mismatch, why_not
+from kvgate.properties.spec.capabilities import Capabilities, Sizes, allows
+from kvgate.properties.spec.case import Case
+from kvgate.properties.spec.selection import reasons_against
+from kvgate.properties.strategies import models
+from kvgate.properties.strategies.drawing import in_order
+from kvgate.properties.strategies.probes import probes
+from kvgate.properties.strategies.required import unsampled
 from kvgate.runner import protocol
 from kvgate.runner.traits import Simplest
 
@@ -28,11 +29,11 @@ _TELLING_SIZES = {
 }
 
 
-def describe(subject: Subject, model: tuple[Case, ...]) -> protocol.Description:
-    c, gpu = subject.capabilities, subject.device != "cpu"
-    if problem := mismatch(subject.backend):
+def describe(tested: BackendUnderTest, model: tuple[Case, ...]) -> protocol.Description:
+    c, gpu = tested.capabilities, tested.device != "cpu"
+    if problem := mismatch(tested.backend):
         raise CannotRun(problem)
-    reasons = {name: why_not(subject.backend, name) for name in vocabulary.PROPERTIES}
+    reasons = {name: why_not(tested.backend, name) for name in vocabulary.PROPERTIES}
     if not any(reason is None for reason in reasons.values()):
         raise CannotRun("the target defines neither forward nor any operation on the cache")
     refused = [reason for layer in model if (reason := models.reason_against(layer, c))]
@@ -60,7 +61,7 @@ def describe(subject: Subject, model: tuple[Case, ...]) -> protocol.Description:
             tuple(sizes.gqa_ratios(c)),
         ),
         caveats=caveats,
-        declares=_declares(subject),
+        declares=_declares(tested),
         declared=_declared(c),
     )
 
@@ -78,20 +79,20 @@ def _declared(c: Capabilities) -> protocol.Declared:
     return declared | {"features": list(in_order(vocabulary.FEATURES, c.features))}
 
 
-def _declares(subject: Subject) -> dict[str, str]:
-    c, declared = subject.capabilities, _declared(subject.capabilities)
+def _declares(tested: BackendUnderTest) -> dict[str, str]:
+    c, declared = tested.capabilities, _declared(tested.capabilities)
     features = {x: "always" if x in c.requires else "yes" for x in declared.pop("features") or ()}
     words = {name: "any" if x is None else " ".join(x) for name, x in declared.items()}
     return words | features
 
 
-def survey(subject: Subject, case: Case | None) -> protocol.Surveyed:
-    attends = why_not(subject.backend, "visibility")
+def survey(tested: BackendUnderTest, case: Case | None) -> protocol.Surveyed:
+    attends = why_not(tested.backend, "visibility")
     reasons = (
-        [] if case is None else [attends] if attends else reasons_against(subject.backend, case)
+        [] if case is None else [attends] if attends else reasons_against(tested.backend, case)
     )
     return protocol.Surveyed(
-        _declares(subject), reasons, {} if attends else probes(subject.capabilities)
+        _declares(tested), reasons, {} if attends else probes(tested.capabilities)
     )
 
 

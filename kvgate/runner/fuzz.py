@@ -7,8 +7,8 @@ import threading
 import time
 from collections import Counter
 
-from kvgate.core.case import Case
 from kvgate.core.choices import Choices
+from kvgate.properties.spec.case import Case
 from kvgate.runner import protocol
 from kvgate.runner.campaign import Campaign
 from kvgate.runner.check import plan

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import msgspec
 
-from kvgate.core.case import Case
 from kvgate.core.errors import CannotRun
-from kvgate.core.hazards import HAZARDS
 from kvgate.core.verdict import SYMPTOMS, Diagnosis, Failure, Verdict
 from kvgate.core.vocabulary import EXTRAS
+from kvgate.properties.spec.case import Case
+from kvgate.properties.spec.hazards import HAZARDS
 from kvgate.runner import protocol, signature
 from kvgate.runner.pool import Pool
 from kvgate.runner.process import Lost

@@ -7,10 +7,11 @@ from typing import Any
 
 import msgspec
 
-from kvgate.core import casefile, jsonfile
-from kvgate.core.case import Case
+from kvgate.core import jsonfile
 from kvgate.core.errors import CannotRun, unknown
 from kvgate.core.verdict import SYMPTOMS
+from kvgate.properties.spec import casefile
+from kvgate.properties.spec.case import Case
 
 VERSION = 2  # adds `cause` and `needs`
 MAX_ENTRIES = 200

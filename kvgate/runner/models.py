@@ -11,14 +11,14 @@ from typing import Any
 from torch import Tensor
 
 from kvgate.adapters.oracle import Reference
-from kvgate.core.case import Case
 from kvgate.core.errors import CannotRun
 from kvgate.core.verdict import Failure
-from kvgate.properties import bounds
-from kvgate.properties.attention import judge_step
+from kvgate.properties.checks.attention import judge_step
+from kvgate.properties.checks.model_layer import Layer
+from kvgate.properties.checks.tested import BackendUnderTest, Stopped
 from kvgate.properties.diagnosis import residual
-from kvgate.properties.layers import Layer
-from kvgate.properties.subject import Stopped, Subject
+from kvgate.properties.judge import bounds
+from kvgate.properties.spec.case import Case
 from kvgate.reference.attention import Options
 from kvgate.runner import protocol
 from kvgate.runner.pretrained import Pretrained
@@ -39,13 +39,13 @@ class _Attention:
     """Called as transformers calls any attention function."""
 
     def __init__(
-        self, model: Pretrained, serving: Case, subject: Subject | None, device: str
+        self, model: Pretrained, serving: Case, tested: BackendUnderTest | None, device: str
     ) -> None:
-        self.model, self.serving, self.subject = model, serving, subject
+        self.model, self.serving, self.tested = model, serving, tested
         oracle = Reference()
-        layout = subject.capabilities.layout if subject else "nhd"
+        layout = tested.capabilities.layout if tested else "nhd"
         oracle.capabilities = dataclasses.replace(oracle.capabilities, layout=layout)
-        self.oracle = Subject(oracle, oracle.capabilities, device)
+        self.oracle = BackendUnderTest(oracle, oracle.capabilities, device)
         self.names = {module: name for name, module in model.module.named_modules()}
         self.layers: dict[str, Layer] = {}
         self.calls, self.refused, self.margin = Counter[str](), Counter[str](), 0.0
@@ -62,13 +62,13 @@ class _Attention:
         options = Options(case.softmax_scale, case.causal, case.window, case.softcap, None, sinks)
         if problem := case.contradiction():
             raise CannotRun(f"{name}: {problem}")
-        reason = self.subject and self.subject.refusal(case)
-        if self.subject is None or reason:
+        reason = self.tested and self.tested.refusal(case)
+        if self.tested is None or reason:
             self.refused.update([reason] if reason else [])
             return layer.step(self.oracle, case, rows, options).returned.float()[None], None
         where = f"{name}, with {case.tokens} queries on {case.keys} keys"
         try:
-            step = layer.step(self.subject, case, rows, options)
+            step = layer.step(self.tested, case, rows, options)
         except Stopped as stop:
             raise _Departed(where, case, stop.failure) from None
         judged = judge_step(step)
@@ -114,7 +114,7 @@ class _Attention:
         return case if case.paged else case.but(kv_dtype="auto", hazards=())
 
 
-def run_model(subject: Subject, request: protocol.RunModel) -> protocol.ModelRan:
+def run_model(tested: BackendUnderTest, request: protocol.RunModel) -> protocol.ModelRan:
     serving = request.serving
     model = Pretrained(
         request.name, request.prompt, request.audio, request.tokens, serving.page_size
@@ -124,7 +124,7 @@ def run_model(subject: Subject, request: protocol.RunModel) -> protocol.ModelRan
     def error(logits: Tensor) -> float:
         return float(((logits - stock).norm() / stock.norm()).nan_to_num(1e9, 1e9))
 
-    oracle = _Attention(model, serving, None, subject.device)
+    oracle = _Attention(model, serving, None, tested.device)
     floor = error(model.run(oracle, tokens)[0])
     if not oracle.layers:
         raise CannotRun(f"{request.name} does not use transformers' attention interface")
@@ -134,8 +134,8 @@ def run_model(subject: Subject, request: protocol.RunModel) -> protocol.ModelRan
         )
 
     r, attention = (
-        bounds.Roundoff.of(serving, subject.capabilities.precision),
-        _Attention(model, serving, subject, subject.device),
+        bounds.Roundoff.of(serving, tested.capabilities.precision),
+        _Attention(model, serving, tested, tested.device),
     )
     coarser = max(r.weights, r.query, r.scores) / r.output
     departure, own, theirs = None, 0.0, list[int]()

@@ -17,10 +17,10 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from kvgate.core.case import Case
 from kvgate.core.errors import CannotRun, is_library_file
-from kvgate.core.rules import MAX_HISTORY
 from kvgate.core.verdict import Failure, Verdict
+from kvgate.properties.spec.case import Case
+from kvgate.properties.spec.rules import MAX_HISTORY
 from kvgate.runner import protocol
 
 R = TypeVar("R")

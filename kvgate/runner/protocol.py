@@ -2,9 +2,9 @@
 
 import msgspec
 
-from kvgate.core.case import Case
-from kvgate.core.coverage import Requirement
 from kvgate.core.verdict import Diagnosis, Failure, Picture, Verdict
+from kvgate.properties.spec.case import Case
+from kvgate.properties.spec.coverage import Requirement
 from kvgate.runner.traits import Simplest
 
 DEFAULT_TIMEOUT = 20.0  # seconds

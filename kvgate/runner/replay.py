@@ -3,7 +3,7 @@
 import math
 from pathlib import Path
 
-from kvgate.core.case import Case
+from kvgate.properties.spec.case import Case
 from kvgate.runner import protocol
 from kvgate.runner.pool import Pool
 from kvgate.runner.process import Ran, Worker

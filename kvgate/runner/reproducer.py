@@ -17,15 +17,15 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from kvgate.adapters import registry
-from kvgate.core.backend import Backend
-from kvgate.core.batch import Batch
-from kvgate.core.case import Case
 from kvgate.core.errors import CannotRun
-from kvgate.core.hazards import HAZARDS
 from kvgate.core.verdict import SYMPTOMS, Failure
-from kvgate.properties.judges import hard_limit
-from kvgate.properties.step import Step
-from kvgate.properties.subject import Inconclusive, Stopped, Subject
+from kvgate.properties.checks.step import Step
+from kvgate.properties.checks.tested import BackendUnderTest, Inconclusive, Stopped
+from kvgate.properties.judge.judge import hard_limit
+from kvgate.properties.spec.backend import Backend
+from kvgate.properties.spec.batch import Batch
+from kvgate.properties.spec.case import Case
+from kvgate.properties.spec.hazards import HAZARDS
 from kvgate.runner import protocol
 from kvgate.runner.literals import HELPER, Unwritable, literal
 from kvgate.runner.signature import shows_as
@@ -41,21 +41,23 @@ if device == "cpu":  # Triton's own interpreter miscomputes bf16 and fp8
 """
 
 
-def script(subject: Subject, target: protocol.Target, case: Case, failure: Failure) -> str | None:
+def script(
+    tested: BackendUnderTest, target: protocol.Target, case: Case, failure: Failure
+) -> str | None:
     simple = case.property in PLAIN and not failure.statistical and not case.fp8_output
     if simple and all(HAZARDS[name].kind != "addresses" for name in case.hazards):
         for form in (_peer_call, _batch_call):
             with suppress(Unwritable, Stopped, Inconclusive):
-                imports, body = form(subject, target, case, failure)
-                text = _preamble(subject, case) + imports + "\n" + HELPER + "\n\n" + body
-                if len(text) <= MAX_BYTES and _shows(subject, case, failure, text):
+                imports, body = form(tested, target, case, failure)
+                text = _preamble(tested, case) + imports + "\n" + HELPER + "\n\n" + body
+                if len(text) <= MAX_BYTES and _shows(tested, case, failure, text):
                     return text
     return None
 
 
-def _preamble(subject: Subject, case: Case) -> str:
+def _preamble(tested: BackendUnderTest, case: Case) -> str:
     gap = "nan" if "nan_padding" in case.hazards else "-64.0"
-    triton = "triton" in sys.modules and subject.device == "cpu"
+    triton = "triton" in sys.modules and tested.device == "cpu"
     return (
         "from math import inf, nan\n\nimport torch\n\n"
         f'device, gap = "cuda" if torch.cuda.is_available() else "cpu", {gap}\n'
@@ -64,13 +66,13 @@ def _preamble(subject: Subject, case: Case) -> str:
     )
 
 
-def _shows(subject: Subject, case: Case, failure: Failure, text: str) -> bool:
+def _shows(tested: BackendUnderTest, case: Case, failure: Failure, text: str) -> bool:
     """Run it. One that would bring this process down is taken on trust."""
-    if failure.code in _FATAL or (failure.code == "raised" and subject.device != "cpu"):
+    if failure.code in _FATAL or (failure.code == "raised" and tested.device != "cpu"):
         return True
-    text = text.replace('"cuda" if torch.cuda.is_available() else "cpu"', repr(subject.device))
+    text = text.replace('"cuda" if torch.cuda.is_available() else "cpu"', repr(tested.device))
     try:
-        subject.call(case, lambda: exec(compile(text, "script", "exec"), {}))
+        tested.call(case, lambda: exec(compile(text, "script", "exec"), {}))
     except Stopped as stop:
         checked = SYMPTOMS[failure.code] in ("output", "lse", "write")
         asserted = stop.failure.message.startswith("AssertionError: kernel:")
@@ -80,11 +82,13 @@ def _shows(subject: Subject, case: Case, failure: Failure, text: str) -> bool:
     return False
 
 
-def _truth(subject: Subject, case: Case) -> Step:
+def _truth(tested: BackendUnderTest, case: Case) -> Step:
     """The step, with the oracle's write done."""
     oracle = Backend()
-    oracle.capabilities = dataclasses.replace(subject.capabilities, forward_writes_cache=False)
-    return Step(Subject(oracle, oracle.capabilities, subject.device), case).run(attend=False)
+    oracle.capabilities = dataclasses.replace(tested.capabilities, forward_writes_cache=False)
+    return Step(BackendUnderTest(oracle, oracle.capabilities, tested.device), case).run(
+        attend=False
+    )
 
 
 def _row(case: Case, failure: Failure) -> tuple[int, int]:
@@ -108,7 +112,7 @@ def _row_check(truth: Step, failure: Failure, got: str) -> str:
 
 def _cache_check(truth: Step, got: str, name: str) -> str:
     return (
-        f"\nexpected = {literal(truth.fixture.tensors[name].contiguous())}.double()\n"
+        f"\nexpected = {literal(truth.placed.tensors[name].contiguous())}.double()\n"
         f"got = {got}.double().reshape(expected.shape)\n"
         "wrong = ((got != expected) & ~(got.isnan() & expected.isnan())).nonzero()\n"
         f'assert not len(wrong), f"kernel: {name} is wrong at {{wrong[:4].tolist()}}"\n'
@@ -116,9 +120,9 @@ def _cache_check(truth: Step, got: str, name: str) -> str:
 
 
 def _batch_call(
-    subject: Subject, target: protocol.Target, case: Case, failure: Failure
+    tested: BackendUnderTest, target: protocol.Target, case: Case, failure: Failure
 ) -> tuple[str, str]:
-    fields = vars(Step(subject, case).fixture.batch)
+    fields = vars(Step(tested, case).placed.batch)
     optional = {field.name: field.default for field in dataclasses.fields(Batch)}
     views = ("value", "value_cache") if case.latent else ()
     body = "".join(
@@ -135,14 +139,14 @@ def _batch_call(
     body += f"batch = Batch(\n{''.join(given)})\n"
     body += f"backend = load({target.name!r}, {target.source!r})\nbackend.update_cache(batch)\n"
     symptom = SYMPTOMS[failure.code]
-    if case.property != "write" or subject.capabilities.forward_writes_cache:
+    if case.property != "write" or tested.capabilities.forward_writes_cache:
         body += "result = backend.forward(batch)\n"
     if symptom in ("output", "lse") and failure.row:
         body += "result = result if isinstance(result, (tuple, list)) else [result]\n"
         got = "result[1]" if symptom == "lse" else "(output if result[0] is None else result[0])"
-        body += _row_check(_truth(subject, case), failure, f"{got}{list(_row(case, failure))}")
+        body += _row_check(_truth(tested, case), failure, f"{got}{list(_row(case, failure))}")
     for name in ("key_cache", "value_cache") if symptom == "write" else ():
-        body += _cache_check(_truth(subject, case), name, name)
+        body += _cache_check(_truth(tested, case), name, name)
     return "from kvgate import Batch\nfrom kvgate.adapters.loading import load\n", body
 
 
@@ -184,21 +188,21 @@ def _record(package: str, calls: list[_Call], function: Callable[[], Any]) -> An
 
 
 def _peer_call(
-    subject: Subject, target: protocol.Target, case: Case, failure: Failure
+    tested: BackendUnderTest, target: protocol.Target, case: Case, failure: Failure
 ) -> tuple[str, str]:
     package = registry.names().get(target.name, registry.Named("")).package
     if package is None or failure.code in _FATAL:
         raise Unwritable
-    step, calls = Step(subject, case), list[_Call]()
+    step, calls = Step(tested, case), list[_Call]()
     attends = case.property != "write"
-    batch = step.fixture.batch
-    run = step.update_and_forward if attends else lambda: subject.backend.update_cache(batch)
+    batch = step.placed.batch
+    run = step.update_and_forward if attends else lambda: tested.backend.update_cache(batch)
     with suppress(Stopped):
         returned = step.call(lambda: _record(package, calls, run))
         if attends:
             step.take(returned)
     for call in reversed(calls):
-        if (check := next(_checks(subject, step, failure, call), None)) is not None:
+        if (check := next(_checks(tested, step, failure, call), None)) is not None:
             tensors = [name for name in call.sources if isinstance(call.arguments[name], Tensor)]
             body = "".join(f"{name} = {call.sources[name]}\n" for name in tensors)
             given = (f"    {n}={n if n in tensors else x},\n" for n, x in call.sources.items())
@@ -207,7 +211,7 @@ def _peer_call(
     raise Unwritable
 
 
-def _checks(subject: Subject, step: Step, failure: Failure, call: _Call) -> Iterator[str]:
+def _checks(tested: BackendUnderTest, step: Step, failure: Failure, call: _Call) -> Iterator[str]:
     """Source that shows the failure in what this call returned or changed."""
     symptom, case = SYMPTOMS[failure.code], step.case
     tensors = {name: x for name, x in call.arguments.items() if isinstance(x, Tensor)}
@@ -216,8 +220,8 @@ def _checks(subject: Subject, step: Step, failure: Failure, call: _Call) -> Iter
     if symptom == "write":
         part = "value_cache" if "value" in failure.message else "key_cache"
         for name, x in tensors.items():
-            if x.data_ptr() == getattr(step.fixture.batch, part).data_ptr():
-                yield _cache_check(_truth(subject, case), name, part)
+            if x.data_ptr() == getattr(step.placed.batch, part).data_ptr():
+                yield _cache_check(_truth(tested, case), name, part)
     if symptom == "output" and failure.row and step.attended:
         at = _row(case, failure)
         row = step.returned[at].nan_to_num(1e30)
@@ -225,4 +229,4 @@ def _checks(subject: Subject, step: Step, failure: Failure, call: _Call) -> Iter
             if x.shape[1:] == step.returned.shape[1:]:
                 same = (x[:, at[1]].cpu().double().nan_to_num(1e30) == row).all(-1).nonzero()[:, 0]
                 for token in sorted(same.tolist(), key=lambda token: token != at[0])[:1]:
-                    yield _row_check(_truth(subject, case), failure, f"{name}[{token}, {at[1]}]")
+                    yield _row_check(_truth(tested, case), failure, f"{name}[{token}, {at[1]}]")

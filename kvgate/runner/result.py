@@ -7,11 +7,12 @@ from typing import Any
 
 import msgspec
 
-from kvgate.core import casefile, jsonfile
-from kvgate.core.case import Case
-from kvgate.core.coverage import settings_of
+from kvgate.core import jsonfile
 from kvgate.core.errors import unknown
 from kvgate.core.verdict import SYMPTOMS, Diagnosis, Error, Failure, Picture, Status, Verdict
+from kvgate.properties.spec import casefile
+from kvgate.properties.spec.case import Case
+from kvgate.properties.spec.coverage import settings_of
 from kvgate.runner.known import Entry
 from kvgate.runner.protocol import Declared
 

@@ -11,13 +11,13 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from kvgate.core import coverage
-from kvgate.core.case import Case
-from kvgate.core.coverage import Requirement
 from kvgate.core.errors import CannotRun
-from kvgate.core.hazards import HAZARDS
 from kvgate.core.verdict import NO_ROOM, Verdict
 from kvgate.core.vocabulary import PROPERTIES
+from kvgate.properties.spec import coverage
+from kvgate.properties.spec.case import Case
+from kvgate.properties.spec.coverage import Requirement
+from kvgate.properties.spec.hazards import HAZARDS
 from kvgate.runner import protocol, sources
 from kvgate.runner.conclusion import conclude
 from kvgate.runner.investigation import Investigator

@@ -4,7 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from kvgate.core.case import Case
+from kvgate.properties.spec.case import Case
 from kvgate.runner.pool import Pool
 from kvgate.runner.process import Worker
 

@@ -15,14 +15,14 @@ import torch
 
 from kvgate import interpreter
 from kvgate.adapters.loading import load
-from kvgate.core.backend import Backend
-from kvgate.core.case import Case
-from kvgate.core.chips import CHIPS
 from kvgate.core.errors import CannotRun, located, users_line
+from kvgate.core.gpus import GPUS
 from kvgate.core.verdict import Failure, Verdict
-from kvgate.properties.evaluate import evaluate
-from kvgate.properties.probes import widened
-from kvgate.properties.subject import Subject
+from kvgate.properties.checks.evaluate import evaluate
+from kvgate.properties.checks.tested import BackendUnderTest
+from kvgate.properties.spec.backend import Backend
+from kvgate.properties.spec.case import Case
+from kvgate.properties.strategies.probes import widened
 from kvgate.runner import garbage, protocol
 from kvgate.runner.answers import answer
 from kvgate.runner.sources import Imports
@@ -44,10 +44,10 @@ class Server:
         try:
             if not self._device:
                 self.start(self._wanted)
-            subject, source = self._subject(request.target), request.target.source
+            tested, source = self._subject(request.target), request.target.source
             if isinstance(request, protocol.Run):
-                return self._run(subject, request)
-            reply = answer(subject, request)
+                return self._run(tested, request)
+            reply = answer(tested, request)
             if isinstance(reply, protocol.Description | protocol.ModelRan | protocol.Compiled):
                 return msgspec.structs.replace(reply, loaded=self._imports.of(source))
             return reply
@@ -65,7 +65,7 @@ class Server:
     def _set_up(self, wanted: str) -> str:
         torch.set_num_threads(1)
         torch.set_grad_enabled(False)
-        if wanted in CHIPS:
+        if wanted in GPUS:
             from kvgate.runner.compiling import stand_in
 
             stand_in(wanted)
@@ -105,7 +105,7 @@ class Server:
         knobs.runtime.jit_cache_hook = compiling
         knobs.runtime.jit_post_compile_hook = compiled
 
-    def _subject(self, target: protocol.Target) -> Subject:
+    def _subject(self, target: protocol.Target) -> BackendUnderTest:
         key = target.name, target.source
         if key not in self._backends:
             self._backends[key] = load(*key)
@@ -114,7 +114,7 @@ class Server:
             capabilities = dataclasses.replace(capabilities, assumes=())
         if target.widened:
             capabilities = widened(capabilities)
-        return Subject(
+        return BackendUnderTest(
             self._backends[key], capabilities, self._device, partial(self._clock, target.timeout)
         )
 
@@ -136,10 +136,10 @@ class Server:
             self._restarted = now
             self._send(protocol.Clock(self._allowance))
 
-    def _run(self, subject: Subject, request: protocol.Run) -> protocol.Judged:
+    def _run(self, tested: BackendUnderTest, request: protocol.Run) -> protocol.Judged:
         case, self._compiling = request.case, 0.0
         self._launched.clear()
-        verdict = _interpreted(subject, case) if self._interpreting else evaluate(subject, case)
+        verdict = _interpreted(tested, case) if self._interpreting else evaluate(tested, case)
         verdict = msgspec.structs.replace(verdict, kernels=tuple(sorted(self._launched)))
         spent = verdict.status == "failed" and not self._healthy()
         # A target may import its kernels only when it is called.
@@ -156,17 +156,17 @@ class Server:
             return False
 
 
-def _interpreted(subject: Subject, case: Case) -> Verdict:
+def _interpreted(tested: BackendUnderTest, case: Case) -> Verdict:
     """A verdict that also says what interpreting left unchecked, and settles conflicting stores."""
     from kvgate.interpreter import launch, sanitizer
 
     launch.caveats.clear()
     sanitizer.conflicts.clear()
-    verdict = evaluate(subject, case)
+    verdict = evaluate(tested, case)
     if sanitizer.conflicts:
         conflict = sanitizer.conflicts[0]
         with sanitizer.first_store_wins():
-            other = evaluate(subject, case)
+            other = evaluate(tested, case)
         if {verdict.status, other.status} == {"passed", "failed"}:
             message = f"{conflict.message}; the result is right in one order only"
             verdict = Verdict("failed", (Failure("race", message, conflict.location),))

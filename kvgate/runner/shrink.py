@@ -12,10 +12,10 @@ from typing import TypeVar
 
 import msgspec
 
-from kvgate.core.case import Case
-from kvgate.core.hazards import HAZARDS
 from kvgate.core.verdict import Failure, Verdict
 from kvgate.core.vocabulary import INPUTS
+from kvgate.properties.spec.case import Case
+from kvgate.properties.spec.hazards import HAZARDS
 from kvgate.runner.signature import shows_as
 from kvgate.runner.traits import Simplest, traits, with_inputs
 

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from kvgate.core.case import Case
 from kvgate.core.verdict import SYMPTOMS, Failure, Verdict
 from kvgate.core.vocabulary import EXTREME_INPUTS
+from kvgate.properties.spec.case import Case
 from kvgate.runner.traits import Simplest, Trait, traits, with_inputs
 
 # A NaN, a row that was never written and a stray write are each more than a wrong number.

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import msgspec
 
-from kvgate.core.case import Case
 from kvgate.core.choices import Choices
 from kvgate.core.verdict import Verdict
+from kvgate.properties.spec.case import Case
 
 _CLOSE = 0.3  # of a limit: below this, a case is not worth varying
 _KEPT = 4  # cases for each judge

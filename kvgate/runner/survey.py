@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from kvgate.core.case import Case
 from kvgate.core.errors import CannotRun
+from kvgate.properties.spec.case import Case
 from kvgate.runner import protocol
 from kvgate.runner.pool import Pool
 

@@ -7,8 +7,8 @@ failure from another.
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kvgate.core.case import Case
 from kvgate.core.vocabulary import EXTREME_INPUTS, INPUTS
+from kvgate.properties.spec.case import Case
 
 
 class Simplest(NamedTuple):

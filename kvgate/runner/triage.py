@@ -6,10 +6,10 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kvgate.core.case import Case
-from kvgate.core.hazards import HAZARDS
 from kvgate.core.verdict import SYMPTOMS, Failure, Verdict
 from kvgate.core.vocabulary import EXTREME_INPUTS
+from kvgate.properties.spec.case import Case
+from kvgate.properties.spec.hazards import HAZARDS
 from kvgate.runner import signature
 from kvgate.runner.investigation import Examined, Investigator, specific
 from kvgate.runner.known import Entry

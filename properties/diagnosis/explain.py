@@ -3,17 +3,17 @@
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
-from kvgate.core.case import Case
-from kvgate.core.hazards import HAZARDS
 from kvgate.core.verdict import SYMPTOMS, Diagnosis, Failure, Row
 from kvgate.core.vocabulary import EXTRAS, EXTREME_INPUTS
-from kvgate.properties.attention import judge_step
+from kvgate.properties.checks.attention import judge_step
+from kvgate.properties.checks.evaluate import room_for
+from kvgate.properties.checks.step import Step
+from kvgate.properties.checks.tested import BackendUnderTest, Inconclusive, Stopped
 from kvgate.properties.diagnosis import mistakes
 from kvgate.properties.diagnosis.tokens import name_token
 from kvgate.properties.diagnosis.write_mistakes import WRITE_MISTAKES
-from kvgate.properties.evaluate import room_for
-from kvgate.properties.step import Step
-from kvgate.properties.subject import Inconclusive, Stopped, Subject
+from kvgate.properties.spec.case import Case
+from kvgate.properties.spec.hazards import HAZARDS
 
 # Failures whose own message is the explanation.
 _EVIDENT = (
@@ -34,23 +34,23 @@ _IMPRECISE = Diagnosis(
 
 
 def explain(
-    subject: Subject,
+    tested: BackendUnderTest,
     case: Case,
     failure: Failure,
-    witnesses: list[Case],
+    similar: list[Case],
     needs: list[str],
-    locate: Callable[[Subject, Case, Row], Diagnosis] = name_token,
+    locate: Callable[[BackendUnderTest, Case, Row], Diagnosis] = name_token,
 ) -> Diagnosis:
-    """`witnesses` are larger cases that fail alike; the case passes without any of `needs`."""
+    """`similar` are larger cases that fail alike; the case passes without any of `needs`."""
     circumstance, symptom = _circumstance(case, failure, needs), SYMPTOMS[failure.code]
     # A failure that needs a hazard or extreme numbers is no mistake in the formula.
     decisive = circumstance.cause in {*HAZARDS, *EXTREME_INPUTS, "empty-row"} - {"shuffled_pages"}
     parts: list[Diagnosis] = []
     single = case.property not in ("life_cycle", "rope_write")
-    with suppress(Stopped, Inconclusive), room_for(case, subject.device):
+    with suppress(Stopped, Inconclusive), room_for(case, tested.device):
         if single and (failure.code == "wrong-write" or symptom in ("output", "lse")):
-            others = [] if decisive else [*_grown(subject, case), *witnesses]
-            failing, passing = _evidence(subject, [case, *others], failure)
+            others = [] if decisive else [*_grown(tested, case), *similar]
+            failing, passing = _evidence(tested, [case, *others], failure)
             if failing and (failure.code == "wrong-write" or not decisive):
                 suspects = _suspects(failure, failing)
                 if failure.statistical:  # larger cases may fail for another, grosser reason
@@ -58,7 +58,7 @@ def explain(
                 parts.append(_best(suspects, failing, passing))
             if failing and symptom == "output":
                 if failure.row and not failure.statistical and case.inputs not in EXTREME_INPUTS:
-                    parts.append(locate(subject, case, failure.row))
+                    parts.append(locate(tested, case, failure.row))
                 if circumstance.cause is None and all(map(_close, failing)):
                     circumstance = _IMPRECISE
 
@@ -72,7 +72,7 @@ def explain(
     return Diagnosis(cause, lines + circumstance.lines)
 
 
-def _grown(subject: Subject, case: Case) -> list[Case]:
+def _grown(tested: BackendUnderTest, case: Case) -> list[Case]:
     """A shrunk case is too small to tell mistakes apart, so give it more queries and keys."""
     cases = []
     for seed, (queries, keys) in enumerate(
@@ -81,19 +81,22 @@ def _grown(subject: Subject, case: Case) -> list[Case]:
         seqs = [(q + queries, n + (keys if case.paged else queries)) for q, n in case.seqs]
         inputs = "peaked" if seed % 2 and case.inputs != "census" else case.inputs
         cases.append(case.but(seqs=tuple(seqs), seed=seed, inputs=inputs))
-    cases = [other for other in cases if not (other.contradiction() or subject.refusal(other))]
+    if case.fp8 and case.scaling == "tensor" and not case.latent:
+        # With a scale of 1, swapping the scales looks the same as ignoring one.
+        cases[1:4] = [other.but(k_scale=0.3, v_scale=1.7) for other in cases[1:4]]
+    cases = [other for other in cases if not (other.contradiction() or tested.refusal(other))]
     return cases if case.effort < 200 else cases[:1]
 
 
 def _evidence(
-    subject: Subject, cases: list[Case], failure: Failure
+    tested: BackendUnderTest, cases: list[Case], failure: Failure
 ) -> tuple[list[Step], list[Step]]:
     """Which cases fail alike in one plain step, and which pass. None, unless the first fails."""
     writes = failure.code == "wrong-write"
     failing: list[Step] = []
     passing: list[Step] = []
     for case in (case for case in cases if not case.script):
-        step = Step(subject, case)
+        step = Step(tested, case)
         try:
             found = step.run(attend=False).failures if writes else judge_step(step.run()).failures
         except Stopped:

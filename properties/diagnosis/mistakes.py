@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kvgate.properties import bounds
-from kvgate.properties.inputs import Sequence
-from kvgate.properties.judges import judge_lse, judge_output
-from kvgate.properties.step import Step
+from kvgate.properties.checks.step import Step
+from kvgate.properties.inputs.generated import Sequence
+from kvgate.properties.judge import bounds
+from kvgate.properties.judge.judge import judge_lse, judge_output
 
 
 class Mistake(NamedTuple):
@@ -119,7 +119,7 @@ def _channels(says: str, used: Callable[[int], int]) -> Mistake:
 
 
 def _first_heads_scale(step: Step, sequence: Sequence) -> bounds.Expected:
-    k, v = (torch.as_tensor(step.fixture.codecs[part].fixed) for part in ("key", "value"))
+    k, v = (torch.as_tensor(step.placed.codecs[part].fixed) for part in ("key", "value"))
     key, value = sequence.key * k.flatten()[0] / k, sequence.value * v.flatten()[0] / v
     return _expect(step, sequence._replace(key=key, value=value))
 

@@ -5,27 +5,27 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from kvgate.core.case import Case
 from kvgate.core.verdict import SYMPTOMS, Failure, Picture
-from kvgate.properties.codec import exact_codes
-from kvgate.properties.evaluate import room_for
-from kvgate.properties.judges import excess, hard_limit
-from kvgate.properties.step import Step
-from kvgate.properties.subject import Inconclusive, Stopped, Subject
+from kvgate.properties.checks.evaluate import room_for
+from kvgate.properties.checks.step import Step
+from kvgate.properties.checks.tested import BackendUnderTest, Inconclusive, Stopped
+from kvgate.properties.judge.judge import excess, hard_limit
+from kvgate.properties.memory.codec import exact_codes
+from kvgate.properties.spec.case import Case
 
 _TOKENS, _HEADS = 96, 32
 _MOST = 1e6  # stands for NaN too
 
 
-def picture(subject: Subject, case: Case, failure: Failure) -> Picture | None:
+def picture(tested: BackendUnderTest, case: Case, failure: Failure) -> Picture | None:
     """None if the failure has no wrong numbers to show in a single step."""
     writes = failure.code == "wrong-write"
     if case.script or case.property == "rope_write":
         return None
     if not writes and SYMPTOMS[failure.code] not in ("output", "lse"):
         return None
-    with suppress(Stopped, Inconclusive), room_for(case, subject.device):
-        step = Step(subject, case).run(attend=not writes)
+    with suppress(Stopped, Inconclusive), room_for(case, tested.device):
+        step = Step(tested, case).run(attend=not writes)
         counts = [n - case.context(s) if writes else q for s, (q, n) in enumerate(case.seqs)]
         tokens = [
             (seq, max(0, keys - count) * (case.attn_type == "decoder") + index)
@@ -62,15 +62,15 @@ def _of_attention(step: Step, failure: Failure) -> Tensor:
 
 def _of_writes(step: Step) -> Tensor:
     """A write is exact or it is not. Rows of sequences without keys are left out."""
-    fixture, writes = step.fixture, step.writes
-    wrong = torch.zeros(len(fixture.slot_mapping), step.case.kv_heads)
+    placed, writes = step.placed, step.writes
+    wrong = torch.zeros(len(placed.slot_mapping), step.case.kv_heads)
     for part, (codes, _) in writes.written.items():
-        right = exact_codes(codes, fixture.new[part][writes.rows], writes.held[part].scales)
+        right = exact_codes(codes, placed.new[part][writes.rows], writes.held[part].scales)
         wrong[writes.rows] += _MOST * ~right.all(-1)
     spans = [
         wrong[first : first + keys - step.case.context(seq)]
         for seq, (first, (_, keys)) in enumerate(
-            zip(fixture.first_rows, step.case.seqs, strict=False)
+            zip(placed.first_rows, step.case.seqs, strict=False)
         )
     ]
     return torch.cat(spans)

@@ -6,16 +6,16 @@ Each guess is a change to the keys that the row reads. It is named only if it gi
 import torch
 from torch import Tensor
 
-from kvgate.core.case import Case
 from kvgate.core.verdict import Diagnosis, Row
-from kvgate.properties.judges import hard_limit, name_row
-from kvgate.properties.step import Step
-from kvgate.properties.subject import Subject
+from kvgate.properties.checks.step import Step
+from kvgate.properties.checks.tested import BackendUnderTest
+from kvgate.properties.judge.judge import hard_limit, name_row
+from kvgate.properties.spec.case import Case
 from kvgate.reference.attention import Options, attend
 
 
-def name_token(subject: Subject, case: Case, row: Row) -> Diagnosis:
-    return from_step(Step(subject, case).run(), row)
+def name_token(tested: BackendUnderTest, case: Case, row: Row) -> Diagnosis:
+    return from_step(Step(tested, case).run(), row)
 
 
 def from_step(step: Step, row: Row) -> Diagnosis:
@@ -43,7 +43,7 @@ def from_step(step: Step, row: Row) -> Diagnosis:
         rows = (output + change[:, :-1]) / (1 + change[:, -1:])
         keys = (possible & _gives(rows, got, output, limit)).nonzero()[:, 0].tolist()
         if len(keys) == 1:
-            slot = int(step.fixture.placement.slots[row.seq][keys[0]]) if case.paged else -1
+            slot = int(step.placed.placement.slots[row.seq][keys[0]]) if case.paged else -1
             page, offset = divmod(slot, case.page_size)
             place = f": page {page:,}, offset {offset}" * (slot >= 0)
             return Diagnosis(

@@ -7,13 +7,13 @@ that it gave those slots. A few such runs narrow any number of slots down to one
 import numpy as np
 import torch
 
-from kvgate.core.case import Case
-from kvgate.core.hazards import HAZARDS
 from kvgate.core.verdict import Diagnosis, Row
-from kvgate.properties.inputs import storable
-from kvgate.properties.judges import name_row
-from kvgate.properties.step import Step
-from kvgate.properties.subject import Subject
+from kvgate.properties.checks.step import Step
+from kvgate.properties.checks.tested import BackendUnderTest
+from kvgate.properties.inputs.generated import storable
+from kvgate.properties.judge.judge import name_row
+from kvgate.properties.spec.case import Case
+from kvgate.properties.spec.hazards import HAZARDS
 from kvgate.reference.attention import attend
 from kvgate.reference.layouts import Part
 
@@ -24,10 +24,10 @@ _FAINT = 1e-4  # of the heaviest key: a lighter one may underflow in a sound ker
 class _Scales:
     """Weighs groups of slots as one row of the kernel does. Without pages, a slot is a row."""
 
-    def __init__(self, subject: Subject, case: Case, row: Row) -> None:
+    def __init__(self, tested: BackendUnderTest, case: Case, row: Row) -> None:
         self.case, self.row = case, row
-        self.step = step = Step(subject, case).run()
-        placement, first = step.fixture.placement, step.fixture.first_rows
+        self.step = step = Step(tested, case).run()
+        placement, first = step.placed.placement, step.placed.first_rows
         if case.paged:
             self.slots = placement.slots
             self.every = (
@@ -44,26 +44,26 @@ class _Scales:
         self.weights = (truth.logits[0, row.head] - truth.lse[0, row.head]).exp().numpy()
 
     def weigh(self, groups: list[np.ndarray], signs: list[np.ndarray] | None = None) -> np.ndarray:
-        case, fixture = self.case, self.step.fixture
+        case, placed = self.case, self.step.placed
         unit = storable(1, case.value_scale)
         values = torch.zeros(len(self.every), case.kv_heads, case.value_channels)
         for channel, group in enumerate(groups):
             sign = torch.from_numpy(signs[channel]).float()[:, None] if signs else 1
             values[np.searchsorted(self.every, group), :, channel] = unit * sign
         part: Part = "key" if case.latent else "value"
-        values = values.to(fixture.new[part].dtype)
+        values = values.to(placed.new[part].dtype)
         if case.latent:
             values = torch.nn.functional.pad(values, (0, case.head_size - case.value_channels))
         if case.paged:
-            fixture.store(part, self.every, values)
+            placed.store(part, self.every, values)
             rows = self.step.writes.rows
-            fixture.new[part][rows] = values[
-                np.searchsorted(self.every, fixture.slot_mapping[rows].numpy())
+            placed.new[part][rows] = values[
+                np.searchsorted(self.every, placed.slot_mapping[rows].numpy())
             ]
         else:
-            fixture.new[part] = values
+            placed.new[part] = values
         if not case.cached:
-            fixture.tensors[part].copy_(fixture.new[part])
+            placed.tensors[part].copy_(placed.new[part])
         token = sum(queries for queries, _ in case.seqs[: self.row.seq]) + self.row.query
         return self.step.run().output[token, self.row.head, : len(groups)].numpy() / unit
 
@@ -97,7 +97,7 @@ def _intruder(scales: _Scales) -> tuple[str, str] | None:
         "expired": "a page before the window",
         "spare": "a page that only a spare table column names",
     }
-    unowned = scales.step.fixture.placement.unowned if case.paged else {}
+    unowned = scales.step.placed.placement.unowned if case.paged else {}
     where = next(
         (regions[r] for r in regions if slot in unowned.get(r, ())), "which no sequence owns"
     )
@@ -149,13 +149,13 @@ def _misweighed(scales: _Scales) -> tuple[str | None, str] | None:
     return None
 
 
-def name_token(subject: Subject, case: Case, row: Row) -> Diagnosis:
+def name_token(tested: BackendUnderTest, case: Case, row: Row) -> Diagnosis:
     # NaN would drown the measurement.
     case = case.but(hazards=tuple(name for name in case.hazards if HAZARDS[name].kind != "nan"))
     if case.fp8_output:  # too coarse to weigh with
         return Diagnosis()
     # A latent cache's values are keys too, and only the census has a query that ignores them.
-    scales = _Scales(subject, case.but(inputs="census") if case.latent else case, row)
+    scales = _Scales(tested, case.but(inputs="census") if case.latent else case, row)
     found = [finding for finding in (_misweighed(scales), _intruder(scales)) if finding]
     found = [finding for finding in found if finding[0]] or found
     lines = tuple(f"{name_row(case, row)} {words}" for _, words in found)

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from kvgate.properties.codec import exact_codes
+from kvgate.properties.checks.step import Step
 from kvgate.properties.diagnosis.mistakes import Mistake
-from kvgate.properties.step import Step
+from kvgate.properties.memory.codec import exact_codes
 from kvgate.reference import fp8
 from kvgate.reference.cache import bits
 
@@ -18,10 +18,10 @@ _Explains = Callable[[Tensor, Tensor, _Scale, _Scale], Tensor]
 
 def _mistake(cause: str, says: str, explains: _Explains) -> Mistake:
     def reproduces(step: Step) -> bool:
-        fixture, wrong = step.fixture, False
+        placed, wrong = step.placed, False
         for part, (got, scales) in step.writes.written.items():
-            rows = fixture.new[part][step.writes.rows]
-            other = fixture.codecs["key" if part == "value" else "value"].fixed
+            rows = placed.new[part][step.writes.rows]
+            other = placed.codecs["key" if part == "value" else "value"].fixed
             if not exact_codes(got, rows, scales).all():
                 wrong = True
                 if not explains(got, rows, scales, other).all():
@@ -50,7 +50,7 @@ def _other_format(got: Tensor, rows: Tensor, scale: _Scale, _: _Scale) -> Tensor
 
 def _unwritten(step: Step) -> bool:
     for part, (got, _) in step.writes.written.items():
-        rows = step.fixture.new[part][step.writes.rows]
+        rows = step.placed.new[part][step.writes.rows]
         untouched = bits(got) == bits(step.writes.previous[part].codes)
         if not (untouched | exact_codes(got, rows, step.writes.held[part].scales)).all():
             return False

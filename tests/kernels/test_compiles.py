@@ -8,6 +8,7 @@ from kvgate.ports.compiling import compile_for
 from kvgate.runner import protocol
 from kvgate.runner.pool import Absent, Pool
 from kvgate.runner.protocol import Target
+from kvgate.runner.run import Progress
 from tests.helpers import ROOT
 
 FP8 = {"kv_dtype": "float8_e4m3fn", "fp8_query": True}
@@ -27,7 +28,7 @@ def hopper():
 
 
 def compiled(target, chip):
-    return compile_for(Target(target), [chip], 1, 1, lambda stage: None)
+    return compile_for(Target(target), [chip], 1, 1, Progress())
 
 
 def test_our_kernels_compile_and_fit_the_smallest_chip():

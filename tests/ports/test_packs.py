@@ -7,10 +7,10 @@ import subprocess
 import pytest
 from safetensors.torch import load_file, save_file
 
-from kvgate.core import declaration
 from kvgate.core.errors import CannotRun
 from kvgate.ports.export import export
 from kvgate.ports.verify import verify
+from kvgate.properties.spec import declaration
 from tests.helpers import ROOT, kvgate, run_as_port
 from tests.runner.misbehaving import Sound
 

@@ -8,8 +8,8 @@ from kvgate import Case
 from kvgate.adapters.oracle import Reference
 from kvgate.core.verdict import Row
 from kvgate.core.vocabulary import LAYOUTS
+from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.diagnosis.tokens import name_token
-from kvgate.properties.subject import Subject
 from tests.faults import in_memory, in_numerics, in_visibility, in_writes
 from tests.faults.model import EVERYTHING, Model
 from tests.helpers import codes, verdict
@@ -190,8 +190,8 @@ def test_weight_that_goes_to_no_value_is_reported():
             return acc / (total + 1)
 
     def lines(kernel):
-        subject = Subject(kernel, kernel.capabilities)
-        return name_token(subject, Case(seqs=((1, 3),)), Row(0, 0, 0)).lines
+        tested = BackendUnderTest(kernel, kernel.capabilities)
+        return name_token(tested, Case(seqs=((1, 3),)), Row(0, 0, 0)).lines
 
     assert lines(Model()) == ()
     assert "gave each key 75% of its weight" in lines(CountsAnAbsentKey())[0]

@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 from kvgate import Capabilities, Case
 from kvgate.core import vocabulary
 from kvgate.core.choices import Choices
-from kvgate.core.hazards import HAZARDS
-from kvgate.properties import inputs, strategies, suite
-from kvgate.properties.effects import effective_hazards
-from kvgate.properties.fixture import Fixture
+from kvgate.properties.checks.effects import effective_hazards
+from kvgate.properties.inputs import generated
+from kvgate.properties.memory.placed import PlacedBatch
+from kvgate.properties.spec.hazards import HAZARDS
+from kvgate.properties.strategies import drawing, suite
 from kvgate.reference.cache import bits
 from tests.faults.model import EVERYTHING
 from tests.helpers import python
@@ -62,7 +63,7 @@ def test_nothing_undeclared_or_assumed_is_drawn():
     }
     assert not any(case.has_empty_rows for case in cases)
     for case in cases[::25]:
-        batch = Fixture(case, inputs.build(case), "nhd", "cpu").batch
+        batch = PlacedBatch(case, generated.build(case), "nhd", "cpu").batch
         assert all(x.is_contiguous() for x in vars(batch).values() if isinstance(x, torch.Tensor))
         assert batch.block_table.shape[1] * 48 >= case.max_seq_len + 256
         assert len(batch.key_cache) > 1000 or batch.value_cache.isfinite().all()
@@ -72,7 +73,7 @@ def test_refusals_are_counted_and_made_up_for():
     drawn = suite.suite(ALL, lambda case: None if case.sinks else "no sink", "needles", QUICK, 0)
     assert drawn.refusals["no sink"] > 0
     assert all(case.sinks for case in drawn.cases)
-    assert len(drawn.cases) >= strategies.RECIPES["needles"].cases / 2
+    assert len(drawn.cases) >= drawing.RECIPES["needles"].cases / 2
 
 
 def test_a_seed_fixes_the_cases():
@@ -87,7 +88,7 @@ def test_the_cases_depend_on_neither_hypothesis_nor_the_order_of_sets(tmp_path, 
         "import hashlib, sys\n"
         "from kvgate.adapters.oracle import Reference\n"
         "from kvgate.core.vocabulary import PROPERTIES\n"
-        "from kvgate.properties.suite import PROFILES, suite\n"
+        "from kvgate.properties.strategies.suite import PROFILES, suite\n"
         "c, quick = Reference.capabilities, PROFILES['quick', False]\n"
         "cases = [suite(c, lambda _: None, name, quick, 0, True).cases for name in PROPERTIES]\n"
         "print(hashlib.sha256(repr(cases).encode()).hexdigest(), 'hypothesis' in sys.modules)"
@@ -102,44 +103,47 @@ def test_the_cases_depend_on_neither_hypothesis_nor_the_order_of_sets(tmp_path, 
 @pytest.mark.parametrize("property", ["visibility", "poison", "immutability", "write"])
 def test_a_hazard_counts_as_covered_only_if_it_changes_the_batch(property):
     def given_to_the_backend(case):
-        built = Fixture(case, inputs.build(case), case.layout or "nhd", "cpu")
+        built = PlacedBatch(case, generated.build(case), case.layout or "nhd", "cpu")
         memory = [bits(buffer.memory).numpy().tobytes() for buffer in built.buffers]
         views = [(x.shape, x.stride()) for x in built.tensors.values()]
         return memory, views
 
     cases = [case for case in quick(ALL) if case.property == property]
     cases = [x for x in cases if x.pool_elements < 2**16 and not {*x.hazards} & FAR][::4]
-    uncounted = 0
+    assert len(cases) >= 8
     for case in cases:
         counted = effective_hazards(case, case.layout or "nhd")
-        uncounted += len(case.hazards) - len(counted)
         for name in counted:
             without = case.but(hazards=[other for other in case.hazards if other != name])
             assert given_to_the_backend(without) != given_to_the_backend(case), (name, case)
-    assert uncounted
 
 
-def test_a_shuffle_of_one_page_is_not_counted():
-    assert effective_hazards(Case(hazards=["shuffled_pages", "nan_expired"]), "nhd") == ()
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"hazards": ["nan_expired"]},  # there is no window
+        {"hazards": ["nan_tail"], "seqs": [(1, 16)]},  # the last page is full
+        {"hazards": ["strided_query"]},  # a gap between heads, with one head
+        {"hazards": ["strided_table"], "csr": True},
+    ],
+)
+def test_a_hazard_with_nothing_to_act_on_is_not_counted(fields):
+    assert effective_hazards(Case(**fields), "nhd") == ()
 
 
 @given(st.data(), st.sampled_from(["visibility", "extremes", "poison"]))
 def test_drawn_cases_keep_to_the_domain(data, property):
     choices = Choices(lambda low, high: data.draw(st.integers(low, high)))
-    case = strategies.step(choices, strategies.layer(choices, ALL), ALL, property, 40)
+    case = drawing.step(choices, drawing.layer(choices, ALL), ALL, property, 40)
     if case.tokens:
         assert case.contradiction() is None
-        fixture = Fixture(case, inputs.build(case), "nhd", "cpu")
-        numbers = [x for each in fixture.inputs.sequences for x in each[:3]]
+        placed = PlacedBatch(case, generated.build(case), "nhd", "cpu")
+        numbers = [x for each in placed.inputs.sequences for x in each[:3]]
         assert all((x.abs() <= 2**14).all() for x in numbers)
-        slots = fixture.slot_mapping[fixture.slot_mapping >= 0]
+        slots = placed.slot_mapping[placed.slot_mapping >= 0]
         assert len(slots.unique()) == len(slots)
-        assert (
-            0
-            <= fixture.batch.block_table.min()
-            <= fixture.batch.block_table.max()
-            < fixture.placement.pool
-        )
+        table = placed.tensors["block_table"]
+        assert 0 <= table.min() <= table.max() < placed.placement.pool
 
 
 def digest(name):
@@ -157,7 +161,7 @@ def digest(name):
         hazards=("shuffled_pages", "stale_ids"),
         seed=7,
     )
-    batch = Fixture(case, inputs.build(case), "nhd", "cpu").batch
+    batch = PlacedBatch(case, generated.build(case), "nhd", "cpu").batch
     tensors = (
         bits(x).numpy().tobytes() for x in vars(batch).values() if isinstance(x, torch.Tensor)
     )

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import kvgate
 from kvgate import Case
-from kvgate.core import casefile, script
-from kvgate.properties import suite
+from kvgate.properties.spec import casefile, script
+from kvgate.properties.strategies import suite
 from kvgate.reference import rope
 from kvgate.runner.check import check
 from kvgate.runner.protocol import Target

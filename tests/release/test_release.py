@@ -5,7 +5,8 @@ import shutil
 
 import pytest
 
-from kvgate.core import casefile, vocabulary
+from kvgate.core import vocabulary
+from kvgate.properties.spec import casefile
 from tests import HAS_TRITON
 from tests.helpers import ROOT, kvgate, python, result_in
 from tests.release import surface, tensors

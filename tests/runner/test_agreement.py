@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from kvgate import Case
 from kvgate.cli import main
-from kvgate.core import casefile
 from kvgate.ports.export import export
+from kvgate.properties.spec import casefile
 from tests.helpers import python, run_as_port
 from tests.runner import misbehaving
 from tests.runner.misbehaving import TRIGGERS, UNJUDGED, WRONG

@@ -6,7 +6,7 @@ import pytest
 
 from kvgate import Case
 from kvgate.cli.running import TO_EXCUSE
-from kvgate.core import casefile
+from kvgate.properties.spec import casefile
 from kvgate.reports import findings
 from kvgate.runner.check import check
 from kvgate.runner.conclusion import exit_code

@@ -11,9 +11,9 @@ from itertools import islice
 import pytest
 
 from kvgate import Case
-from kvgate.core import casefile
 from kvgate.core.choices import Choices
 from kvgate.core.verdict import Verdict
+from kvgate.properties.spec import casefile
 from kvgate.runner import known
 from kvgate.runner.campaign import Campaign
 from kvgate.runner.check import check

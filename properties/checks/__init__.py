@@ -1,0 +1,1 @@
+"""What each property does with a case: call the backend, and assert."""

@@ -1,0 +1,92 @@
+"""Which of a case's hazards change what the backend is given. Only those count as covered.
+
+A hazard may find nothing to act on, as a shuffle of one page does, or be overridden by another. So
+memory is laid out with and without it, with no tensor built, and the two layouts are compared.
+"""
+
+import numpy as np
+
+from kvgate.properties.checks import merge_states
+from kvgate.properties.memory import placed, strides
+from kvgate.properties.memory.placement import place
+from kvgate.properties.spec import script
+from kvgate.properties.spec.case import Case
+from kvgate.properties.spec.hazards import HAZARDS
+
+# Nothing overrides these, so they act wherever they apply.
+_INDEPENDENT = ("idle_scales", "short_slot_mapping")
+
+
+def effective_hazards(case: Case, layout: str) -> tuple[str, ...]:
+    if not case.hazards:
+        return ()
+    describe = {"merge_states": _of_merge, "life_cycle": _of_script}.get(case.property, _of_step)
+    whole = describe(case, layout)
+
+    def without(hazard: str) -> Case:
+        return case.but(hazards=[name for name in case.hazards if name != hazard])
+
+    return tuple(name for name in case.hazards if describe(without(name), layout) != whole)
+
+
+def _of_step(case: Case, layout: str) -> list[object]:
+    counts = [n if case.attn_type == "encoder_decoder" else q for q, n in case.seqs]
+    live = np.repeat([keys > 0 for _, keys in case.seqs], counts)
+    found: list[object] = [*_of_activations(case, sum(counts)), _poison(case, "padding")]
+    found += [name for name in case.hazards if name in _INDEPENDENT and HAZARDS[name].applies(case)]
+    found.append(placed.skipped_rows(case, len(live))[live].tobytes())
+    if not case.paged:
+        return found
+    placement = place(case)
+    found += _strides(strides.caches(case, placement, layout))
+    found += [slots.tobytes() for slots in placement.slots]
+    regions = {name for name, slots in placement.unowned.items() if len(slots)}
+    if case.csr or placement.spare_page not in placement.table:
+        regions.remove("spare")
+    found += [_poison(case, name) for name in sorted(regions)]
+    if not case.csr:
+        far = "far_table" in case.hazards
+        found += [placement.table.tobytes(), far, "strided_table" in case.hazards and not far]
+    return found
+
+
+def _of_script(case: Case, layout: str) -> list[object]:
+    steps = [event for event in script.play(case) if isinstance(event, script.Attend)]
+    evicts = any(request.evicted for step in steps for request in step.requests)
+    first = case.step(steps[0])
+    return [
+        *_of_activations(first, first.tokens),
+        *_strides(strides.caches(first, place(first), layout)),
+        _poison(case, "foreign"),
+        evicts and "stale_ids" in case.hazards,
+    ]
+
+
+def _of_merge(case: Case, layout: str) -> list[object]:
+    empty = any(merge_states.empty_rows(case, side).any() for side in (0, 1))
+    return ["strided_output" in case.hazards, empty and "nan_empty_side" in case.hazards]
+
+
+def _of_activations(case: Case, new_rows: int) -> list[object]:
+    attends = case.property not in ("write", "rope_write", "page_copy")
+    nan_output = attends and ("nan_output" in case.hazards or case.fp8_output)
+    rows = 0 if case.cached else new_rows + case.padding
+    return [*_strides(strides.activations(case, rows)), nan_output]
+
+
+def _strides(allocations: list[strides.Spaced]) -> list[object]:
+    """The stride of an axis with one entry is never used."""
+    return [
+        (
+            name,
+            view.offset,
+            [x for x, size in zip(view.strides, view.shape, strict=True) if size > 1],
+        )
+        for views, _ in allocations
+        for name, view in views.items()
+    ]
+
+
+def _poison(case: Case, region: str) -> str:
+    """As text, since NaN does not equal itself."""
+    return repr([placed.poison(case, region, part) for part in placed.PARTS])

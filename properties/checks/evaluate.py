@@ -1,0 +1,102 @@
+"""The one path from a case to a verdict, which every way in shares."""
+
+import fcntl
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import torch
+from msgspec.structs import replace
+
+from kvgate.core.verdict import NO_ROOM, Verdict
+from kvgate.properties.checks import attention, life_cycle, merge_states, relations, reuse, write
+from kvgate.properties.checks.effects import effective_hazards
+from kvgate.properties.checks.tested import BackendUnderTest, Inconclusive, Stopped
+from kvgate.properties.judge.judge import Judgement
+from kvgate.properties.spec.case import Case
+from kvgate.properties.spec.hazards import HAZARDS
+
+# The other properties differ in what they draw, not in how they are judged.
+_CHECKS: dict[str, Callable[[BackendUnderTest, Case], Judgement]] = {
+    "write": write.writes_exactly,
+    "reuse": reuse.obeys_new_lengths,
+    "repeat": relations.repeats,
+    "placement": relations.ignores_placement,
+    "page_size": relations.ignores_page_size,
+    "neighbours": relations.ignores_neighbours,
+    "chunking": relations.ignores_chunking,
+    "split_merge": relations.merges,
+    "life_cycle": life_cycle.serves,
+    "rope_write": write.rotates_and_writes,
+    "page_copy": write.copies_pages,
+    "merge_states": merge_states.merges_states,
+    "fused_step": relations.fuses,
+}
+_CONFIRMATIONS = 2
+
+
+def confirmations(case: Case) -> list[Case]:
+    return [case.but(seed=case.seed + 1 + n) for n in range(_CONFIRMATIONS)]
+
+
+def evaluate(tested: BackendUnderTest, case: Case) -> Verdict:
+    if reason := case.contradiction() or tested.refusal(case):
+        return Verdict("refused", reason=reason)
+    try:
+        with room_for(case, tested.device):
+            result = _confirmed(tested, case)
+    except Stopped as stop:
+        result = Judgement([*stop.earlier, stop.failure])
+    except (torch.OutOfMemoryError, MemoryError):
+        return Verdict("inconclusive", reason=NO_ROOM)
+    except Inconclusive as reason:
+        return Verdict("inconclusive", reason=str(reason))
+    margins = {
+        name: min(margin, 1e9) for name, margin in result.margins.items() if margin == margin
+    }
+    hazards = effective_hazards(case, tested.capabilities.layout_of(case))
+    if result.failures:
+        return Verdict("failed", tuple(result.failures), margins=margins, hazards=hazards)
+    if not result.conclusive:
+        return Verdict("inconclusive", reason="an output of all zeros would have passed")
+    return Verdict("passed", margins=margins, error=result.error, hazards=hazards)
+
+
+def _confirmed(tested: BackendUnderTest, case: Case) -> Judgement:
+    """The case's judgement, in which a statistical failure stands only if it repeats.
+
+    Over enough cases a statistical limit trips by chance, but not again on fresh values. Any other
+    failure is certain, in whichever of these runs it comes.
+    """
+    check = _CHECKS.get(case.property, attention.agrees_with_oracle)
+    result = check(tested, case)
+    if certain := [failure for failure in result.failures if not failure.statistical]:
+        result.failures = certain
+        return result
+    for other in confirmations(case) if result.failures else ():
+        again = [] if tested.refusal(other) else check(tested, other).failures
+        if certain := [failure for failure in again if not failure.statistical]:
+            when = f" (when run again with seed {other.seed})"
+            result.failures = [replace(each, message=each.message + when) for each in certain]
+            break
+        if not again:
+            result.failures = []
+            break
+    return result
+
+
+@contextmanager
+def room_for(case: Case, device: str) -> Iterator[None]:
+    """On a GPU a huge pool is real memory, so workers take turns and give it back."""
+    if device == "cpu" or all(HAZARDS[name].kind != "addresses" for name in case.hazards):
+        yield
+        return
+    with (Path(tempfile.gettempdir()) / f"kvgate-{os.getuid()}.lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            with suppress(RuntimeError):  # the kernel may have broken the context
+                torch.cuda.empty_cache()

@@ -1,0 +1,161 @@
+"""One cache stays right while a script of requests is served from it.
+
+The model that it is held to has no pages: for each request, just the rows of its tokens.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+
+from kvgate.properties.checks import write
+from kvgate.properties.checks.attention import judge_step
+from kvgate.properties.checks.reuse import capture
+from kvgate.properties.checks.step import Rows, Step
+from kvgate.properties.checks.tested import BackendUnderTest, Stopped
+from kvgate.properties.inputs import generated
+from kvgate.properties.inputs.generated import Sequence
+from kvgate.properties.judge.judge import Judgement
+from kvgate.properties.memory.buffers import Memory
+from kvgate.properties.memory.placed import LastingCache
+from kvgate.properties.memory.placement import TABLE_PADDING, Placement, slots_in
+from kvgate.properties.spec import script
+from kvgate.properties.spec.case import Case
+
+Origin = tuple[int, int]
+
+
+def serves(tested: BackendUnderTest, case: Case) -> Judgement:
+    server, result = _Server(tested, case), Judgement()
+    for index, event in enumerate(events := script.play(case)):
+        try:
+            judged = server.handle(event)
+        except Stopped as stop:
+            judged = Judgement([*stop.earlier, stop.failure])
+        for name, margin in judged.margins.items():
+            result.margins[name] = max(margin, result.margins.get(name, 0))
+        if judged.failures:
+            line = next((e.line for e in events[index:] if isinstance(e, script.Attend)), None)
+            at = "" if line is None else f" (at line {line + 1}, `{case.script[line]}`)"
+            result.failures = [
+                msgspec.structs.replace(failure, message=failure.message + at)
+                for failure in judged.failures
+            ]
+            break
+    return result
+
+
+class _Server:
+    def __init__(self, tested: BackendUnderTest, case: Case) -> None:
+        self.tested, self.case, self.memory = tested, case, Memory()
+        self.pool = script.pool_size(case) + 1
+        self.longest = max(step.max_seq_len for step in case.steps())
+        self.given: dict[Origin, Sequence] = {}  # from position 0, though a run starts later
+        self.cached: dict[Origin, Rows] = {}  # likewise: what the cache means for them
+        self.graphs: dict[object, Callable[[], Any]] = {}
+        # A step that is never run, to fill the pool with poison and to copy and load pages with.
+        idle = case.steps()[0]
+        every = {"foreign": np.arange(self.pool * case.page_size)}
+        placement = replace(self._placement(idle, []), unowned=every)
+        self.idle = Step(tested, idle, lasting=LastingCache(self.memory, placement))
+
+    def handle(self, event: script.Event) -> Judgement:
+        match event:
+            case script.Load(request):
+                origin, placed = request.runs[0].origin, self.idle.placed
+                given = self._make(origin, 1, request.length)
+                self.cached[origin] = {}
+                for part in placed.caches:
+                    placed.store(part, self._slots(request), getattr(given, part))
+                    meaning = placed.codecs[part].encode(getattr(given, part)).meaning
+                    self.cached[origin][part] = meaning
+            case script.Copy(pairs) if "page_copy" in self.tested.capabilities.features:
+                write.copy(self.idle, np.array(pairs))
+                return Judgement(self.idle.failures)
+            case script.Copy(pairs):
+                for cache in self.idle.placed.caches.values():
+                    cache.copy_pages(torch.tensor(pairs))
+            case script.Attend():
+                return self._attend(event)
+        return Judgement()
+
+    def _attend(self, event: script.Attend) -> Judgement:
+        case, sequences, history = self.case.step(event), [], []
+        for index, (request, (queries, keys)) in enumerate(
+            zip(event.requests, event.seqs, strict=True)
+        ):
+            origin = (event.line, index + 10) if event.cached else request.runs[-1].origin
+            query = self._make(origin, queries, keys).query
+            key, value = (
+                torch.cat(
+                    [
+                        getattr(self.given[run.origin], part)[run.start : run.stop]
+                        for run in request.runs
+                    ]
+                )
+                for part in ("key", "value")
+            )
+            sequences.append(Sequence(query, key, value))
+            history.append(self._context(request.runs if event.cached else request.runs[:-1]))
+        lasting = LastingCache(self.memory, self._placement(case, event.requests))
+        step = Step(self.tested, case, generated.assemble(case, sequences), lasting)
+        step.history = history
+        result = judge_step(self._run(step))
+        for request, rows in zip(event.requests, step.cached, strict=True):
+            self.cached.setdefault(request.runs[-1].origin, rows)
+        return result
+
+    def _run(self, step: Step) -> Step:
+        """As servers do, capture a batch of decodes once for each size, and then replay it."""
+        case, features = step.case, self.tested.capabilities.features
+        decodes = case.max_query_len == 1 and (case.attn_type == "decoder" or case.cached)
+        if self.tested.device == "cpu" or "cuda_graph" not in features or not decodes:
+            return step.run()
+        if len(case.seqs) not in self.graphs:
+            step.placed.batch.max_seq_len, graph = self.longest, torch.cuda.CUDAGraph()
+            for buffer in step.placed.buffers:
+                buffer.remember()
+            step.call(step.update_and_forward)
+            returned = step.call(lambda: capture(graph, step))
+            for buffer in step.placed.buffers:
+                buffer.undo_change()
+
+            def replay() -> Any:
+                graph.replay()
+                return returned
+
+            self.graphs[len(case.seqs)] = replay
+        return step.run_fused(self.graphs[len(case.seqs)])
+
+    def _make(self, origin: Origin, queries: int, keys: int) -> Sequence:
+        seed = (self.case.seed * script.MAX_LINES + origin[0]) * 20 + origin[1]
+        self.given[origin] = generated.sequence(
+            self.case.but(seqs=((queries, keys),), seed=seed), 0
+        )
+        return self.given[origin]
+
+    def _context(self, runs: list[script.Run]) -> Rows:
+        return {
+            part: torch.cat(
+                [torch.zeros(0, self.case.kv_heads, channels, dtype=torch.float64)]
+                + [self.cached[run.origin][part][run.start : run.stop] for run in runs]
+            )
+            for part, channels in self.idle.placed.channels.items()
+        }
+
+    def _slots(self, request: script.Request) -> np.ndarray:
+        return slots_in(np.array(request.pages), self.case.page_size)[: request.length]
+
+    def _placement(self, step: Case, requests: list[script.Request]) -> Placement:
+        """An evicted page's id stays in the table with stale_ids, or becomes the null page."""
+        columns = math.ceil((self.longest + TABLE_PADDING) / step.page_size)
+        table = np.full((len(step.seqs), columns), script.NULL_PAGE)
+        for row, request in zip(table, requests, strict=False):
+            first = 0 if "stale_ids" in step.hazards else request.evicted
+            row[first : len(request.pages)] = request.pages[first:]
+        slots = [*map(self._slots, requests)] or [np.full(keys, -1) for _, keys in step.seqs]
+        return Placement(self.pool, np.arange(self.pool), table, slots, {}, script.NULL_PAGE)

@@ -1,0 +1,51 @@
+"""New lengths in the same buffers are obeyed, eagerly and by a captured graph."""
+
+from typing import Any
+
+import torch
+
+from kvgate.properties.checks.attention import judge_step
+from kvgate.properties.checks.step import Step
+from kvgate.properties.checks.tested import BackendUnderTest, Inconclusive
+from kvgate.properties.judge.judge import Judgement
+from kvgate.properties.memory.placement import metadata
+from kvgate.properties.spec.case import Case
+
+
+def obeys_new_lengths(tested: BackendUnderTest, case: Case) -> Judgement:
+    # The earlier step has the same sequences in reverse, with less context, and writes nothing.
+    seqs = [(q, n - case.context(seq) // 2) for seq, (q, n) in enumerate(case.seqs)]
+    earlier = case.but(seqs=tuple(reversed(seqs)))
+    if earlier.seqs == case.seqs or tested.refusal(earlier):
+        raise Inconclusive("there are no other lengths to start from")
+    step = Step(tested, case)
+    placed = step.placed
+    for buffer in placed.buffers:
+        buffer.remember()
+    for name, content in metadata(earlier, placed.placement.table[::-1]).items():
+        placed.tensors[name][: len(content)] = content
+    for name in placed.tensors.keys() & {"tree_mask", "prefix_ranges"}:
+        placed.tensors[name].fill_(name == "tree_mask")
+    placed.tensors["slot_mapping"].fill_(-1)
+
+    step.call(step.update_and_forward)
+    graph, returned = None, None
+    if tested.device != "cpu" and "cuda_graph" in tested.capabilities.features:
+        graph = torch.cuda.CUDAGraph()
+        returned = step.call(lambda: capture(graph, step))
+    for buffer in placed.buffers:
+        buffer.undo_change()
+
+    if graph is None:
+        return judge_step(step.run())
+
+    def replay() -> Any:
+        graph.replay()
+        return returned
+
+    return judge_step(step.run_fused(replay))
+
+
+def capture(graph: torch.cuda.CUDAGraph, step: Step) -> Any:
+    with torch.cuda.graph(graph):
+        return step.update_and_forward()

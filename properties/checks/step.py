@@ -1,0 +1,227 @@
+"""Run one step, and hold it to what every step promises: exact writes, and nothing else changed."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvgate.core.memory import GUARDED
+from kvgate.core.verdict import Failure
+from kvgate.properties.checks.tested import BackendUnderTest, Inconclusive, Stopped
+from kvgate.properties.checks.written import Writes
+from kvgate.properties.inputs.generated import Inputs, Sequence, build
+from kvgate.properties.judge import bounds
+from kvgate.properties.memory.buffers import Change
+from kvgate.properties.memory.codec import nearest_meaning
+from kvgate.properties.memory.placed import LastingCache, PlacedBatch
+from kvgate.properties.spec.case import Case
+from kvgate.reference import fp8, layouts
+from kvgate.reference.layouts import Part
+
+Rows = dict[Part, Tensor]
+
+
+class Step:
+    _output: Tensor  # on the CPU, without the padding rows
+    lse: Tensor | None = None
+
+    def __init__(
+        self,
+        tested: BackendUnderTest,
+        case: Case,
+        inputs: Inputs | None = None,
+        lasting: LastingCache | None = None,
+    ) -> None:
+        self.tested, self.case, self.capabilities = tested, case, tested.capabilities
+        self.inputs, layout = inputs or build(case), self.capabilities.layout_of(case)
+        self.placed = PlacedBatch(case, self.inputs, layout, tested.device, lasting)
+        self.writes = Writes(self.placed)
+        self.failures: list[Failure] = []
+        self.roundoff = bounds.Roundoff.of(case, self.capabilities.precision)
+        self.history: list[Rows] | None = None  # the contexts' meaning, if earlier steps wrote them
+
+    def run(self, attend: bool = True) -> "Step":
+        backend, batch = self.tested.backend, self.placed.batch
+        if self.capabilities.forward_writes_cache:
+            return self.run_fused(self.update_and_forward, attend)
+        self.watch("update_cache", lambda: backend.update_cache(batch), writes=True, attends=False)
+        if attend:
+            self.watch("forward", lambda: backend.forward(batch), writes=False, attends=True)
+        return self
+
+    def update_and_forward(self) -> Any:
+        self.tested.backend.update_cache(self.placed.batch)
+        return self.tested.backend.forward(self.placed.batch)
+
+    def run_fused(self, function: Callable[[], Any], attend: bool = True) -> "Step":
+        """For a call that both writes and attends."""
+        self.watch("the step", function, writes=True, attends=attend)
+        return self
+
+    def call(self, function: Callable[[], Any]) -> Any:
+        GUARDED.clear()
+        GUARDED.update({b.memory.data_ptr(): b.between_guards for b in self.placed.buffers})
+        for buffer in self.placed.buffers:
+            buffer.push()
+        try:
+            returned = self.tested.call(self.case, function)
+        except Stopped as stop:
+            stop.earlier = self.failures
+            raise
+        except Inconclusive:
+            if self.failures:  # what the write got wrong stands, though attention did not run
+                raise Stopped(self.failures[-1], self.failures[:-1]) from None
+            raise
+        finally:
+            GUARDED.clear()
+        for buffer in self.placed.buffers:
+            buffer.pull()
+        return returned
+
+    def watch(
+        self,
+        phase: str,
+        function: Callable[[], Any],
+        writes: bool = False,
+        attends: bool = False,
+        collect: Callable[[Any], None] = lambda returned: None,
+    ) -> None:
+        """What may change is put back afterwards, so that any difference left is a fault.
+
+        `collect` takes, and puts back, whatever else the call was meant to change.
+        """
+        placed = self.placed
+        if writes:
+            self.writes.before()
+        blank = placed.tensors["output"].clone()
+        for buffer in placed.buffers:
+            buffer.remember()
+
+        returned = self.call(function)
+
+        collect(returned)
+        if attends:
+            self.take(returned)
+        if attends or phase == "the step":
+            placed.tensors["output"].copy_(blank)
+        if writes:
+            self.writes.lift()
+        changes = [change for buffer in placed.buffers if (change := buffer.undo_change())]
+        self.failures += [self._blame(phase, change) for change in changes]
+        if writes:
+            self.failures += self.writes.judge()
+        if attends and writes and any(f.code.endswith("-write") for f in self.failures):
+            # The output was fed by a bad cache.
+            raise Stopped(self.failures[-1], self.failures[:-1])
+
+    def take(self, returned: Any, method: str = "forward") -> None:
+        like, tokens = self.placed.tensors["output"], self.case.tokens
+        parts = list(returned) if isinstance(returned, tuple | list) else [returned]
+        wanted = [("output", like.shape, like.dtype)]
+        if "lse" in self.capabilities.features:
+            wanted.append(("lse", like.shape[:2], torch.float32))
+        if not len(wanted) <= len(parts) <= 2:
+            what = 'return (output, lse) if it declares "lse", and otherwise the output'
+            raise Stopped(Failure("bad-return", f"{method} must {what}"), self.failures)
+        del parts[len(wanted) :]  # an LSE that is not declared is not judged
+        if parts[0] is None:
+            parts[0] = like
+        for x, (name, shape, dtype) in zip(parts, wanted, strict=True):
+            shapes = shape, (tokens, *shape[1:])
+            if not isinstance(x, Tensor) or x.dtype != dtype or x.shape not in shapes:
+                got = f"{x.dtype} {list(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
+                message = f"{method} returned {got} as its {name}, not {dtype} {list(shape)}"
+                raise Stopped(Failure("bad-return", message), self.failures)
+        self._output, *rest = (x.detach()[:tokens].to("cpu", copy=True) for x in parts)
+        self.lse = rest[0].double() if rest else None
+
+    @property
+    def attended(self) -> bool:
+        return hasattr(self, "_output")
+
+    @property
+    def returned(self) -> Tensor:
+        """The output in float64."""
+        return fp8.dequantize(self._output, self.inputs.output_scale)
+
+    @property
+    def output(self) -> Tensor:
+        """What is judged. An fp8 code is given the benefit of all that rounds to it."""
+        if not self.case.fp8_output:
+            return self.returned
+        return nearest_meaning(self._output, self.inputs.output_scale, self.expected.output)
+
+    def _blame(self, phase: str, change: Change) -> Failure:
+        name, index, offset = change
+        scales = name in ("k_scale", "v_scale") and self.case.scaling == "token_head"
+        code = "stray-write" if phase != "forward" and ("cache" in name or scales) else None
+        if index is None:
+            message = f"{phase} wrote outside `{name}`, {offset:,} elements from its start"
+            return Failure(code or "out-of-bounds", message)
+        if "cache" not in name:
+            return Failure(code or "modified-input", f"{phase} changed {name}{list(index)}")
+        part: Part = "key" if name == "key_cache" else "value"
+        at = dict(zip(layouts.AXES[self.placed.layout][part], index, strict=True))
+        slot = at.get("S", 0) * self.placed.caches[part].cells.shape[2] + at["s"]
+        where = f"page {at['p']:,}, offset {slot}, head {at['h']} of {name}"
+        if code is None:
+            message = f"forward changed {where} without forward_writes_cache"
+            return Failure("modified-input", message)
+        why = "pairs" if phase == "copy_pages" else "slot_mapping"
+        why = "another layer owns" if self.case.shares_cache else f"{why} does not name"
+        return Failure(code, f"{phase} changed {where}, which {why}")
+
+    @cached_property
+    def cached(self) -> list[Rows]:
+        """What the cache means for each sequence after the write, in float64."""
+        case, placed = self.case, self.placed
+        result: list[Rows] = [{} for _ in case.seqs]
+        for part in placed.channels:
+            # At a tie, whichever neighbour the backend chose.
+            chosen = case.quantized and not case.shares_cache
+            if chosen:
+                held = torch.zeros_like(placed.new[part], dtype=torch.float64)
+                held[self.writes.rows] = self.writes.held[part].meaning
+            for seq, sequence in enumerate(self.inputs.sequences):
+                context, first = case.context(seq), placed.first_rows[seq]
+                meaning = result[seq][part] = (
+                    placed.codecs[part].encode(getattr(sequence, part)).meaning
+                )
+                if chosen:
+                    meaning[context:] = held[first : first + len(meaning) - context]
+                if self.history:
+                    meaning[:context] = self.history[seq][part]
+        return result
+
+    @cached_property
+    def stored(self) -> list[Sequence]:
+        """Each sequence as attention must see it: in float64, through the cache's rounding."""
+        case, result = self.case, []
+        for seq, (sequence, rows) in enumerate(
+            zip(self.inputs.sequences, self.cached, strict=True)
+        ):
+            if self.capabilities.reads_new_kv and not case.shares_cache:
+                cut = case.context(seq)
+                rows = {
+                    p: torch.cat([x[:cut], getattr(sequence, p)[cut:]]) for p, x in rows.items()
+                }
+            query, key = sequence.query, rows["key"]
+            if case.fp8_query:
+                scale = self.inputs.q_scale
+                query = fp8.dequantize(fp8.quantize(query, torch.float8_e4m3fn, scale), scale)
+            value = key[..., : case.value_channels] if case.latent else rows["value"]
+            result.append(sequence._replace(query=query, key=key, value=value))
+        return result
+
+    @cached_property
+    def expected(self) -> bounds.Expected:
+        options = self.inputs.options
+        return bounds.concatenate(
+            [
+                bounds.expect(*s[:3], s.under(options), self.roundoff)
+                for s in self.stored
+                if len(s[0])
+            ]
+        )

@@ -1,0 +1,76 @@
+"""What a step left in the slots that it was told to write, and whether that is right."""
+
+import torch
+from torch import Tensor
+
+from kvgate.core.verdict import Failure
+from kvgate.properties.memory.codec import FP32_SLACK, Coded, exact_codes
+from kvgate.properties.memory.placed import SCALES, PlacedBatch
+from kvgate.reference.cache import bits
+from kvgate.reference.layouts import Part
+
+
+class Writes:
+    def __init__(self, placed: PlacedBatch) -> None:
+        self.placed, mapping = placed, placed.slot_mapping
+        self.rows = ((mapping >= 0) & (not placed.case.shares_cache)).nonzero()[:, 0]
+        self.slots = mapping[self.rows]
+        self.slack = 0.0  # a relative error that the rows may have before they are quantised
+        self.previous: dict[Part, Coded] = {}  # what the slots held before the write
+        self.written: dict[Part, Coded] = {}
+        self.held: dict[Part, Coded] = {}  # what was written, with anything wrong put right
+
+    def before(self) -> None:
+        self.previous = self._read()
+
+    def lift(self) -> None:
+        """Take the written rows out, so that any change that is left is a stray one."""
+        self.written = self._read()
+        self._put(self.previous)
+
+    def judge(self) -> list[Failure]:
+        """And put the rows back as they should be."""
+        failures = [failure for part in self.written if (failure := self._judge(part))]
+        self._put(self.held)
+        return failures
+
+    def _read(self) -> dict[Part, Coded]:
+        def coded(part: Part) -> Coded:
+            cache, codec = self.placed.caches[part], self.placed.codecs[part]
+            scales = cache.scales(self.slots) if codec.per_token else codec.fixed
+            return Coded(cache.stored(self.slots), scales)
+
+        return {part: coded(part) for part in self.placed.caches}
+
+    def _put(self, rows: dict[Part, Coded]) -> None:
+        for part, coded in rows.items():
+            self.placed.caches[part].store(self.slots, *coded)
+
+    def _judge(self, part: Part) -> Failure | None:
+        rows, got = self.placed.new[part][self.rows], self.written[part]
+        wanted = self.held[part] = self.placed.codecs[part].encode(rows)
+        if self.placed.codecs[part].per_token:
+            scales, right_scales = torch.as_tensor(got.scales), torch.as_tensor(wanted.scales)
+            right = (scales / right_scales - 1).abs() <= FP32_SLACK + self.slack
+            for row, head, _ in (~right).nonzero()[:1].tolist():
+                values = f"{float(right_scales[row, head]):.6g}, not {float(scales[row, head]):.6g}"
+                source = f"{part}[{int(self.rows[row])}, {head}]"
+                message = f"{source} should leave {SCALES[part]} at {self._place(row)} as {values}"
+                return Failure("wrong-write", message)
+        right = exact_codes(got.codes, rows, got.scales, self.slack)
+        codes = torch.where(right, bits(got.codes), bits(wanted.codes)).view(got.codes.dtype)
+        self.held[part] = Coded(codes, got.scales)
+        return None if right.all() else self._blame(part, rows, right)
+
+    def _blame(self, part: Part, rows: Tensor, right: Tensor) -> Failure:
+        row, head, channel = at = tuple((~right).nonzero()[0].tolist())
+        got, wanted = self.written[part], self.held[part]
+        source = f"{part}[{int(self.rows[row])}, {head}, {channel}] = {float(rows[at]):.6g}"
+        if self.placed.case.quantized:
+            source += f" at scale {float(torch.as_tensor(got.scales).expand_as(rows)[at]):.6g}"
+        stored = f"{float(wanted.codes.double()[at]):.6g}, not {float(got.codes.double()[at]):.6g}"
+        return Failure("wrong-write", f"{source} should leave {self._place(row)} holding {stored}")
+
+    def _place(self, row: int) -> str:
+        page, offset = divmod(int(self.slots[row]), self.placed.case.page_size)
+        return f"page {page:,}, offset {offset}"

@@ -1,0 +1,1 @@
+"""The queries, keys and values of a case, before any paging."""

@@ -1,0 +1,297 @@
+"""The numbers in a case: each sequence's queries, keys and values, before any paging."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvgate.core.rng import Stream
+from kvgate.properties import marks
+from kvgate.properties.spec.case import Case
+from kvgate.reference import fp8
+from kvgate.reference.attention import Options
+
+LARGEST = 2.0**14  # no query, key or value of an attention case is larger
+
+
+class Sequence(NamedTuple):
+    query: Tensor  # [queries, heads, head_size]
+    key: Tensor  # [keys, kv_heads, head_size], cached tokens included
+    value: Tensor
+    tree: Tensor | None = None  # as `masks.visible` takes them
+    ranges: Tensor | None = None
+
+    def under(self, options: Options) -> Options:
+        return replace(options, tree=self.tree, ranges=self.ranges)
+
+
+class Inputs(NamedTuple):
+    sequences: list[Sequence]
+    options: Options
+    q_scale: float = 1.0  # of an fp8 query
+    output_scale: float = 1.0
+
+
+_Arrays = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+
+@dataclass(frozen=True)
+class _Draw:
+    """One sequence of a case, and its random streams."""
+
+    case: Case
+    seq: int
+
+    @property
+    def query_shape(self) -> tuple[int, int, int]:
+        return self.case.seqs[self.seq][0], self.case.heads, self.case.head_size
+
+    @property
+    def key_shape(self) -> tuple[int, int, int]:
+        return self.case.seqs[self.seq][1], self.case.kv_heads, self.case.head_size
+
+    @property
+    def value_shape(self) -> tuple[int, int, int]:
+        return *self.key_shape[:2], self.case.value_channels
+
+    def stream(self, name: str) -> Stream:
+        return Stream(self.case.seed, name, self.seq)
+
+
+def power_of_two(x: float) -> float:
+    """The largest one that does not exceed x."""
+    return math.ldexp(0.5, math.frexp(x)[1])
+
+
+def storable(x: float, scale: float) -> float:
+    """A number close to x that a cache with this scale holds as a power of two."""
+    return scale * power_of_two(x / scale)
+
+
+def largest_stored(case: Case, scale: float) -> float:
+    limit = fp8.largest(getattr(torch, case.cache_dtype))
+    return storable(min(LARGEST, limit * scale), scale)
+
+
+def _census(draw: _Draw, classes: int) -> _Arrays:
+    """Each key adds +-1 to one channel, so the output counts the keys that were read.
+
+    Signs alternate among the keys of a class and channel, so any range of keys sums to -1, 0 or 1
+    and a single key shows at any length. A query scores 0 against its own class and far less
+    against the others, which ties each value to its key.
+    """
+    case, (keys, kv_heads, size) = draw.case, draw.value_shape
+    member = draw.stream("class").integers(classes, keys, kv_heads)
+    channel = draw.stream("channel").integers(size, keys, kv_heads)
+    for head in range(kv_heads):  # short sequences get a channel for each key
+        channel[:size, head] = draw.stream(f"first {head}").permutation(size)[:keys]
+    value = np.zeros(draw.value_shape, np.float32)
+    for head in range(kv_heads):
+        group = member[:, head] * size + channel[:, head]
+        order = np.argsort(group, kind="stable")
+        rank = np.arange(keys) - np.searchsorted(group[order], group[order])
+        value[order, head, channel[order, head]] = (1 - 2 * (rank % 2)) * storable(1, case.v_scale)
+
+    if classes == 1:
+        return np.zeros(draw.query_shape), draw.stream("key").normal(*draw.key_shape), value
+    size = case.head_size
+    owner, depth = np.arange(size) % classes, storable(4, case.k_scale)
+    wanted = (np.arange(draw.query_shape[0])[:, None] + np.arange(case.heads)) % classes
+    height = power_of_two(16 / (depth * (size // classes) * case.softmax_scale))
+    return (owner == wanted[..., None]) * height, (owner != member[..., None]) * -depth, value
+
+
+def _keyed_census(draw: _Draw) -> _Arrays:
+    return _census(draw, max(1, min(max(2, draw.case.gqa_ratio), draw.case.head_size // 2)))
+
+
+def _needles(draw: _Draw) -> _Arrays:
+    """Each query points at one key: at an end of its range, just outside it, or at a page edge."""
+    case, (queries, heads, size), keys = draw.case, draw.query_shape, draw.key_shape[0]
+    key, value = draw.stream("key").signs(*draw.key_shape), _normal(draw)[2]
+    if keys == 0:
+        return np.ones(draw.query_shape), key, value
+    pos = np.broadcast_to(np.arange(keys - queries, keys)[:, None], (queries, heads))
+    reach = pos % case.chunk + 1 if case.chunk else case.window or keys
+    anywhere = draw.stream("target").integers(keys, queries, heads)
+    edge = anywhere // case.page_size * case.page_size
+    targets = [pos, pos + 1, pos - reach + 1, pos - reach, pos + reach - 1, pos + reach]
+    targets += [edge, edge - 1, anywhere]
+    target = np.choose(draw.stream("kind").integers(len(targets), queries, heads), targets)
+    unit = storable(1, case.k_scale)
+    height = power_of_two(24 / (size * unit * case.softmax_scale))
+    return (
+        height * key[target.clip(0, keys - 1), np.arange(heads) // case.gqa_ratio],
+        unit * key,
+        value,
+    )
+
+
+def _normal(draw: _Draw, spread: float = 1.0) -> _Arrays:
+    """Scores have the standard deviation `spread`, whatever the scale."""
+    gain = spread / (draw.case.softmax_scale * math.sqrt(draw.case.head_size))
+    return (
+        (draw.stream("query").normal(*draw.query_shape) * np.float64(gain)).clip(-LARGEST, LARGEST),
+        draw.stream("key").normal(*draw.key_shape),
+        draw.stream("value").normal(*draw.value_shape),
+    )
+
+
+def _mean_v(draw: _Draw, size: float = 1.0) -> _Arrays:
+    """Values that do not average out, so that sums grow with the context."""
+    query, key, value = _normal(draw)
+    stream, shape = draw.stream("offset"), draw.value_shape[1:]
+    return query, key, (0.5 * value + (1 + stream.uniform(*shape)) * stream.signs(*shape)) * size
+
+
+def _winner(draw: _Draw, sign: int, size: float) -> _Arrays:
+    """Scores of about sign * size, at two levels, with one key of each row on the higher.
+
+    Only a clear winner has a defined answer at such sizes. Each q.k is a power of two, because a
+    sound kernel's fused multiply-add leaves the rounding error of score * scale in the exponent.
+    """
+    case, (queries, _, _), (keys, kv_heads, head_size) = draw.case, draw.query_shape, draw.key_shape
+    several_winners = case.tree or case.chunk or case.prefix_ranges
+    inexact = case.k_scale != power_of_two(case.k_scale) or case.scaling == "token_head"
+    if case.alibi or inexact or several_winners:
+        size = min(size, 2.0**16)
+    used = int(power_of_two(head_size))
+    product = size / (used * case.softmax_scale)
+    k = min(storable(math.sqrt(product), case.k_scale), largest_stored(case, case.k_scale) / 2)
+    # A kernel may fold the scales into a 16-bit query, which must not overflow.
+    q = power_of_two(min(product / k, LARGEST / max(1, case.softmax_scale * max(1, case.k_scale))))
+
+    if case.window is None or case.window >= keys:
+        period, phases = max(1, keys), (keys - queries + 1 if case.causal else keys)
+    else:
+        period = phases = case.window if case.causal else 2 * case.window - 1
+    wins = np.arange(keys)[:, None] % period == draw.stream("phase").integers(
+        max(1, phases), kv_heads
+    )
+    channels = np.arange(head_size) < used
+    key = np.where(wins == (sign > 0), 2 * k, k)[..., None] * channels
+    return np.broadcast_to(sign * q * channels, draw.query_shape), key, _normal(draw)[2]
+
+
+def _large_values(draw: _Draw) -> _Arrays:
+    query, key, value = _normal(draw, 0.25)
+    return query, key, (0.8 + 0.04 * value) * largest_stored(draw.case, draw.case.v_scale)
+
+
+def _small_values(draw: _Draw) -> _Arrays:
+    case = draw.case
+    if case.kv_dtype == "int8":
+        return _mean_v(draw, case.v_scale)
+    if case.fp8:
+        return _mean_v(draw, torch.finfo(getattr(torch, case.kv_dtype)).tiny * case.v_scale / 2)
+    return _mean_v(draw, 2.0**-13 if case.dtype == "float16" else 2.0**-40)
+
+
+def _rounding_edges(draw: _Draw) -> _Arrays:
+    """For writes: every code, the ties between codes and their neighbours, and both far ends."""
+    case = draw.case
+    format = getattr(torch, case.kv_dtype if case.quantized else "float8_e5m2")
+    codes = torch.arange(128, dtype=torch.uint8).view(format).double().numpy()
+    codes = codes[np.isfinite(codes)]
+    ties, ulp = (codes[1:] + codes[:-1]) / 2, torch.finfo(getattr(torch, case.dtype)).eps
+    low = codes[1] * np.array([0, 2.0**-8, 0.25, 0.49, 0.5, 0.51, 0.75, 1.5])
+    high = codes[-1] * np.array([1, 1.02, 1.05, 1.08, 1.14, 2, 100, 1e20])
+    groups = [codes, ties, ties * (1 + ulp), ties * (1 - ulp), low, high]
+    limit = min(torch.finfo(getattr(torch, case.dtype)).max, 1e30)
+
+    def rows(name: str, scale: float, shape: tuple[int, ...]) -> np.ndarray:
+        stream = draw.stream(name)
+        options = [group[stream.integers(len(group), *shape)] for group in groups]
+        chosen = np.choose(stream.integers(len(groups), *shape), options)
+        return np.asarray(chosen * scale).clip(max=limit) * stream.signs(*shape)
+
+    key = rows("key", case.k_scale, draw.key_shape)
+    return np.zeros(draw.query_shape), key, rows("value", case.v_scale, draw.value_shape)
+
+
+_BUILDERS: dict[str, Callable[[_Draw], _Arrays]] = {
+    "census": lambda draw: _census(draw, 1),
+    "keyed_census": _keyed_census,
+    "needles": _needles,
+    "randn": _normal,
+    "peaked": lambda draw: _normal(draw, 4),
+    "mean_v": _mean_v,
+    "high_scores": lambda draw: _winner(draw, 1, 256),
+    "highest_scores": lambda draw: _winner(draw, 1, 2.0**40),
+    "low_scores": lambda draw: _winner(draw, -1, 256),
+    "lowest_scores": lambda draw: _winner(draw, -1, 2.0**40),
+    "near_cap": lambda draw: _normal(draw, draw.case.softcap or 8),
+    "loud_sinks": _mean_v,
+    "large_values": _large_values,
+    "small_values": _small_values,
+    "rounding_edges": _rounding_edges,
+}
+
+
+def _sinks(case: Case) -> Tensor:
+    """Sinks with a good share of the mass. They are exact in bf16, as some kernels take them."""
+    noise = Stream(case.seed, "sinks").normal(case.heads).astype(np.float64)
+    if "census" in case.inputs:  # no heavier than one key, which is the judge's unit
+        sinks = -np.abs(noise)
+    elif case.inputs == "loud_sinks":
+        sinks = noise + np.array([4, 120, -120, 12, 1e4])[(np.arange(case.heads) + case.seed) % 5]
+    else:
+        seen = min(case.max_seq_len, case.window or case.max_seq_len)
+        sinks = noise + 0.7 * seen.bit_length() * (2 if case.inputs == "peaked" else 1)
+    return torch.from_numpy(sinks).float().bfloat16().float()
+
+
+def _slopes(case: Case) -> Tensor:
+    octave = 2.0 ** -(2 + 3 * np.arange(case.heads) % 8)
+    return torch.from_numpy((1 + Stream(case.seed, "slopes").uniform(case.heads)) * octave).float()
+
+
+def _latent(case: Case, seq: int) -> _Arrays:
+    """The values are the keys' first channels, so a probe steers its scores with the others."""
+    rank = case.value_channels
+    steering = case.but(
+        head_size=case.head_size - rank, scale=case.softmax_scale, v_scale=case.k_scale
+    )
+    query, key, value = _BUILDERS[case.inputs](_Draw(steering, seq))
+    query = np.concatenate([np.zeros((*query.shape[:2], rank)), query], -1)
+    if case.inputs in ("randn", "peaked", "near_cap"):
+        query = _BUILDERS[case.inputs](_Draw(case, seq))[0]
+    return query, np.concatenate([value, key], -1), value
+
+
+def sequence(case: Case, seq: int) -> Sequence:
+    arrays = _latent(case, seq) if case.latent else _BUILDERS[case.inputs](_Draw(case, seq))
+    dtype = getattr(torch, case.dtype)
+    query, key, value = (torch.from_numpy(x.astype(np.float32)).to(dtype) for x in arrays)
+    return Sequence(query, key, value, marks.tree(case, seq), marks.ranges(case, seq))
+
+
+def assemble(case: Case, sequences: list[Sequence]) -> Inputs:
+    slopes, sinks = _slopes(case) if case.alibi else None, _sinks(case) if case.sinks else None
+    scores = case.softmax_scale, case.causal, case.window, case.softcap, slopes, sinks
+    inputs = Inputs(sequences, Options(*scores, case.chunk))
+
+    def filling(tensors: list[Tensor]) -> float:
+        """A scale that takes the largest of them to between 128 and 256 in e4m3."""
+        return power_of_two(max(float(x.abs().max()) if x.numel() else 0 for x in tensors)) / 128
+
+    if case.fp8_query:  # a winner's scores must stay powers of two
+        odd = 1.0 if case.inputs.endswith("_scores") else 0.75
+        inputs = inputs._replace(q_scale=odd * filling([s.query for s in sequences]))
+    if case.fp8_output:  # some outputs saturate
+        odd = 0.75 if case.seed % 4 else 0.09375
+        inputs = inputs._replace(output_scale=odd * filling([s.value for s in sequences]))
+    return inputs
+
+
+def build(case: Case) -> Inputs:
+    sequences = [sequence(case, seq) for seq in range(len(case.seqs))]
+    for seq, each in enumerate(sequences if "shared_prefix" in case.hazards else ()):
+        shared = case.shareable_pages(seq) * case.page_size
+        each.key[:shared] = sequences[0].key[:shared]
+        each.value[:shared] = sequences[0].value[:shared]
+    return assemble(case, sequences)

@@ -1,0 +1,1 @@
+"""How a step lies in memory: pages, layouts, strides and poison."""

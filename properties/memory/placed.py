@@ -1,0 +1,274 @@
+"""A case built into a batch, with poison wherever a kernel has no business reading."""
+
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvgate.core.rng import Stream
+from kvgate.properties import marks
+from kvgate.properties.inputs.generated import Inputs, largest_stored, storable
+from kvgate.properties.memory import strides
+from kvgate.properties.memory.buffers import Buffer, Memory, View, laid_out
+from kvgate.properties.memory.codec import Codec
+from kvgate.properties.memory.placement import Placement, metadata, place
+from kvgate.properties.spec.batch import Batch
+from kvgate.properties.spec.case import Case
+from kvgate.reference import fp8
+from kvgate.reference.cache import Cache
+from kvgate.reference.layouts import Part
+
+PARTS: tuple[Part, Part] = ("key", "value")
+SCALES: dict[Part, str] = {"key": "k_scale", "value": "v_scale"}
+OUTPUT_POISON = -29952.0  # exact in every wide dtype, and larger than any right answer
+_VALUE_POISON = 1024.0
+_FP8 = torch.float8_e4m3fn  # of queries and outputs
+
+
+class LastingCache(NamedTuple):
+    """For a step whose caches outlive it. Only the slots that `placement` calls unowned are set."""
+
+    memory: Memory
+    placement: Placement
+
+
+def poison(case: Case, region: str, part: Part) -> float:
+    """What unowned memory holds. A key of 0 gets a fair weight, and then its large value shows."""
+    if f"nan_{region}" in case.hazards:
+        return torch.nan
+    scale = Codec(case, part).base
+    largest = largest_stored(case, scale)
+    if part == "value":
+        # Padding differs from the cache's poison, so that writing it there shows.
+        sign = -1 if region == "padding" else 1
+        return sign * min(storable(_VALUE_POISON, scale), largest)
+    return largest if "loud_keys" in case.hazards else 0.0
+
+
+def skipped_rows(case: Case, rows: int) -> np.ndarray:
+    """Which rows of key and value get slot -1, though their token is live."""
+    return (Stream(case.seed, "skipped").integers(3, rows) == 0) & ("skipped_slots" in case.hazards)
+
+
+class PlacedBatch:
+    def __init__(
+        self,
+        case: Case,
+        inputs: Inputs,
+        layout: str,
+        device: str,
+        lasting: LastingCache | None = None,
+    ) -> None:
+        self.case, self.inputs, self.device, self.layout = case, inputs, device, layout
+        self._memory = lasting.memory if lasting else None
+        self.placement = lasting.placement if lasting else place(case)
+        self.buffers: list[Buffer] = []
+        self.tensors: dict[str, Tensor] = {}
+        # The backend gets views of its own, so that reshaping one in place cannot fool the checks.
+        self._given: dict[str, Tensor] = {}
+        self.caches: dict[Part, Cache] = {}  # of the parts that have memory of their own
+        self.channels = strides.channels_of(case)
+        self.codecs = {part: Codec(case, part) for part in PARTS}
+        self._add_activations()
+        self._add_scales()
+        if case.paged:
+            self._add_caches()
+        else:
+            for part in PARTS:
+                self.add(f"{part}_cache", torch.empty(0, dtype=getattr(torch, case.dtype)), 0)
+        self._add_metadata()
+        self.batch = batch_of(case, layout, self._given)
+
+    def add(self, name: str, content: Tensor, fill: float, gap: int = 0) -> Tensor:
+        """One more guarded tensor. The view that is returned is the backend's."""
+        view = laid_out(tuple(content.shape), gap=gap)
+        self._allocate({name: view}, torch.tensor(fill, dtype=content.dtype))
+        self.tensors[name].copy_(content)
+        return self._given[name]
+
+    def _allocate(
+        self,
+        views: dict[str, View],
+        fill: Tensor,
+        spans: list[tuple[int, int]] | None = None,
+        keep: bool = False,
+    ) -> None:
+        if self._memory:
+            self.buffers.append(self._memory.buffer(views, fill, self.device, keep))
+        else:
+            self.buffers.append(Buffer(views, fill, self.device, spans))
+        self.tensors |= self.buffers[-1].tensors
+        self._given |= {name: x.detach() for name, x in self.buffers[-1].given.items()}
+
+    def _poisoned_row(self, region: str, part: Part) -> Tensor:
+        row = torch.full((self.case.kv_heads, self.channels[part]), poison(self.case, region, part))
+        if self.case.latent:
+            row[:, : self.case.value_channels] = poison(self.case, region, "value")
+        return row
+
+    def _add_activations(self) -> None:
+        case, dtype = self.case, getattr(torch, self.case.dtype)
+        # Where each sequence starts in key and value. A decoder's rows match its queries.
+        counts = [n if case.attn_type == "encoder_decoder" else q for q, n in case.seqs]
+        self.first_rows = [0, *accumulate(0 if case.cached else count for count in counts)]
+        rows = 0 if case.cached else self.first_rows[-1] + case.padding
+        for views, spans in strides.activations(case, rows):
+            if "output" in views:
+                nan = "nan_output" in case.hazards or case.fp8_output
+                fill, narrow = torch.nan if nan else OUTPUT_POISON, case.fp8_output
+            else:
+                fill = poison(self.case, "padding", "key" if [*views] == ["key"] else "value")
+                narrow = case.fp8_query and "query" in views
+            code = fp8.quantize(torch.tensor(fill), _FP8 if narrow else dtype, 1.0)
+            self._allocate(views, code, spans)
+        query, target = torch.cat([s.query for s in self.inputs.sequences]), self.tensors["query"]
+        target[: case.tokens] = fp8.quantize(query, target.dtype, self.inputs.q_scale)
+        self._add_new_tokens(rows)
+
+    def _add_new_tokens(self, rows: int) -> None:
+        case, dtype = self.case, getattr(torch, self.case.dtype)
+        self.slot_mapping = torch.full((rows,), -1)
+        self.new = {
+            part: self._poisoned_row("padding", part).to(dtype).repeat(rows, 1, 1)
+            for part in self.channels
+        }
+        for seq, sequence in enumerate(self.inputs.sequences):
+            context, first = case.context(seq), self.first_rows[seq]
+            at = slice(first, first + len(sequence.key) - context)
+            for part, new in self.new.items():
+                own = getattr(sequence, part)[context:]
+                # A layer that shares a cache has other keys than are in it, which it must not use.
+                new[at] = 2 - own if case.shares_cache else own
+            # Encoder layers get slots too, as in an engine: a write must know to leave them alone.
+            slots = self.placement.slots[seq][context:] if case.paged else np.arange(first, at.stop)
+            self.slot_mapping[at] = torch.from_numpy(slots)
+        self.slot_mapping[skipped_rows(case, rows)] = -1
+        if "short_slot_mapping" in case.hazards:
+            self.slot_mapping = self.slot_mapping[: self.first_rows[-1]]
+        for part, new in ({} if case.cached else self.new).items():
+            self.tensors[part].copy_(new)
+
+    def _add_scales(self) -> None:
+        case, idle = self.case, {"key": 0.37, "value": 2.9}
+        for part, codec in self.codecs.items():
+            if codec.per_token:
+                shape = self.placement.pool, case.page_size, case.kv_heads
+                spaced = "padded_cache" in case.hazards and len(self.placement.present) == shape[0]
+                views = {SCALES[part]: laid_out(shape, gap=3 * spaced)}
+                self._allocate(views, torch.tensor(7.0), self._spans(views), keep=True)
+            elif "idle_scales" in case.hazards and not case.quantized:
+                self.add(SCALES[part], torch.tensor(idle[part]), 7.0)
+            else:
+                self.add(SCALES[part], torch.as_tensor(codec.fixed).squeeze(-1), 7.0)
+        if case.fp8_query:
+            self.add("q_scale", torch.tensor(self.inputs.q_scale), 7.0)
+        if case.fp8_output:
+            self.add("output_scale", torch.tensor(self.inputs.output_scale), 7.0)
+
+    def _add_caches(self) -> None:
+        case, placement = self.case, self.placement
+
+        def gap_code(part: Part) -> Tensor:
+            codec = self.codecs[part]
+            scale = float(torch.as_tensor(codec.fixed).max())
+            return fp8.quantize(
+                torch.tensor(poison(self.case, "padding", part)), codec.dtype, scale
+            )
+
+        for views, spans in strides.caches(case, placement, self.layout):
+            # Between K and V the gaps take the smaller poison, which is in range for both.
+            codes = [gap_code(part) for part in PARTS if f"{part}_cache" in views]
+            fill = min(codes, key=lambda code: abs(float(code.float())))
+            self._allocate(views, fill, spans or self._spans(views), keep=True)
+        for part in self.channels:
+            tensors = self.tensors[f"{part}_cache"], self.tensors[SCALES[part]]
+            self.caches[part] = Cache.of(tensors[0], part, tensors[1], self.layout)
+            for region, slots in placement.unowned.items():
+                self._spoil(part, region, slots)
+            if not self._memory:
+                self._store_context(part)
+
+    def _spoil(self, part: Part, region: str, slots: np.ndarray) -> None:
+        codec, row = self.codecs[part], self._poisoned_row(region, part)
+        codes = fp8.quantize(row, codec.dtype, codec.fixed)
+        scale = torch.nan if f"nan_{region}" in self.case.hazards else 1.0
+        where = torch.from_numpy(slots)
+        self.caches[part].store(where, codes.expand(len(slots), *row.shape), scale)
+
+    def _store_context(self, part: Part) -> None:
+        """Until they are written, this step's slots are part of the tail."""
+        case, every = self.case, self.placement.slots
+        cuts = [n if case.shares_cache else case.context(s) for s, (_, n) in enumerate(case.seqs)]
+        self._spoil(part, "tail", np.concatenate([s[n:] for s, n in zip(every, cuts, strict=True)]))
+        slots = np.concatenate([slots[:n] for slots, n in zip(every, cuts, strict=True)])
+        rows = [getattr(s, part)[:n] for s, n in zip(self.inputs.sequences, cuts, strict=True)]
+        self.store(part, slots, torch.cat(rows))
+
+    def store(self, part: Part, slots: np.ndarray, rows: Tensor) -> None:
+        """As the oracle writes them, but for those whose slot is -1."""
+        where = torch.from_numpy(slots)
+        coded = self.codecs[part].encode(rows[where >= 0])
+        self.caches[part].store(where[where >= 0], *coded)
+
+    def _spans(self, views: dict[str, View]) -> list[tuple[int, int]] | None:
+        """The parts of a huge pool that hold its present pages."""
+        present, stride = self.placement.present, next(iter(views.values())).strides[0]
+        if len(present) == self.placement.pool:
+            return None
+        extent = max(view._replace(shape=(1, *view.shape[1:])).end for view in views.values())
+        if stride > 2 * extent:
+            return [(page * stride, page * stride + extent) for page in present.tolist()]
+        return [(0, extent), (int(present[1]) * stride, int(present[-1]) * stride + extent)]
+
+    def _add_metadata(self) -> None:
+        case, sequences, spare = self.case, self.inputs.sequences, self.placement.spare_page
+        # Reading past a table finds a valid page of poison; past anything else, a harmless value.
+        for name, content in metadata(case, self.placement.table).items():
+            if name == "block_table" and "far_table" in case.hazards:
+                views, spans = strides.far_apart([{name: laid_out(tuple(content.shape))}], 0)
+                self._allocate(views, content.new_tensor(spare), spans)
+                self.tensors[name].copy_(content)
+            elif name == "kv_indices" and self._memory:  # at one address, whatever its length
+                self.add(name, content.new_full((self.placement.table.size,), spare), spare)
+                self.tensors[name] = self.tensors[name][: len(content)].copy_(content)
+                self._given[name] = self._given[name][: len(content)]
+            else:
+                gap = 3 * (name == "block_table" and "strided_table" in case.hazards)
+                self.add(name, content, spare if name in ("block_table", "kv_indices") else 0, gap)
+        self.add("slot_mapping", self.slot_mapping, spare * case.page_size)
+        for name in ("alibi_slopes", "sinks"):
+            if getattr(self.inputs.options, name) is not None:
+                self.add(name, getattr(self.inputs.options, name), 7.0)
+        if case.tree:
+            trees = [s.tree for s in sequences if s.tree is not None]
+            self.add("tree_mask", marks.batched(case, trees), True)
+        if case.prefix_ranges:
+            ranges = [s.ranges for s in sequences if s.ranges is not None]
+            self.add("prefix_ranges", torch.stack(ranges), 0)
+
+
+def batch_of(case: Case, layout: str, tensors: dict[str, Tensor]) -> Batch:
+    given: dict[str, Any] = dict.fromkeys(("key", "value", "alibi_slopes", "sinks")) | tensors
+    if case.latent:
+        given["value"] = given["key"][..., : case.value_channels]
+        given["value_cache"] = given["key_cache"][..., : case.value_channels]
+    if case.csr:
+        given["block_table"] = None
+    return Batch(
+        **given,
+        num_actual_tokens=case.tokens,
+        max_query_len=case.max_query_len,
+        max_seq_len=case.max_seq_len,
+        page_size=case.page_size,
+        attn_type=case.attn_type,
+        causal=case.causal,
+        scale=case.softmax_scale,
+        window=case.window,
+        softcap=case.softcap,
+        layout=layout,
+        latent=case.latent,
+        chunk=case.chunk,
+        shares_cache=case.shares_cache,
+    )

@@ -1,0 +1,106 @@
+"""Which page holds what: the block table as an engine would leave it."""
+
+import math
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvgate.core.rng import Stream
+from kvgate.properties.spec.case import Case
+
+TABLE_PADDING = 256  # keys past the longest sequence, unless the table is tight
+_UNOWNED_PAGES = 3
+
+
+@dataclass(frozen=True)
+class Placement:
+    pool: int  # pages in the cache
+    present: np.ndarray  # the ids that are filled and watched, sorted: all, except in a huge pool
+    table: np.ndarray  # [seqs, columns]
+    slots: list[np.ndarray]  # of each sequence's keys; -1 where the page has expired
+    unowned: dict[str, np.ndarray]  # the other slots of present pages, by region
+    spare_page: int
+
+
+def place(case: Case) -> Placement:
+    hazards, size, seqs = case.hazards, case.page_size, range(len(case.seqs))
+    shared = [case.shareable_pages(s) if s and "shared_prefix" in hazards else 0 for s in seqs]
+    count = sum(case.pages(s) - shared[s] for s in seqs) + _UNOWNED_PAGES
+    stream = Stream(case.seed, "pages")
+    ids = _first_page(case, count) + (
+        stream.permutation(count) if "shuffled_pages" in hazards else np.arange(count)
+    )
+
+    own: list[np.ndarray] = []
+    taken = 0
+    for seq in seqs:
+        fresh = ids[taken : taken + case.pages(seq) - shared[seq]]
+        own.append(np.concatenate([own[0][: shared[seq]], fresh]) if seq else fresh)
+        taken += len(fresh)
+    live = np.unique(np.concatenate([own[s][case.expired_pages(s) :] for s in seqs]))
+    spare = 0 if "null_page" in hazards else int(ids[taken + 1])
+
+    reach = case.max_seq_len + (0 if "tight_table" in hazards else TABLE_PADDING)
+    table = np.full((len(case.seqs), max(1, math.ceil(reach / size))), spare)
+    if "stale_ids" in hazards and len(live):
+        table = live[stream.integers(len(live), *table.shape)]
+    recycles = "null_page" in hazards or "stale_ids" in hazards
+    slots, tails = [], []
+    for seq, (_, keys) in enumerate(case.seqs):
+        expired = case.expired_pages(seq)
+        kept = slice(expired if recycles else 0, len(own[seq]))
+        table[seq, kept] = own[seq][kept]
+        every = slots_in(own[seq], size)
+        every[: expired * size] = -1
+        slots.append(every[:keys])
+        tails.append(every[keys:])
+
+    present = np.union1d(ids, [0])
+    expired_pages = np.setdiff1d(ids[:taken], live)
+    if "null_page" in hazards and any(map(case.expired_pages, seqs)):
+        expired_pages = np.union1d(expired_pages, [0])
+    pages = {
+        "foreign": np.setdiff1d(present, [*ids[:taken], spare]),
+        "spare": np.array([spare]),
+        "expired": expired_pages,
+    }
+    unowned = {region: slots_in(some, size) for region, some in pages.items()}
+    unowned["tail"] = np.concatenate(tails)
+    return Placement(int(present[-1]) + 1, present, table, slots, unowned, spare)
+
+
+def _first_page(case: Case, count: int) -> int:
+    if "huge_pool" in case.hazards:
+        narrower = case.head_size if case.latent else min(case.head_size, case.value_channels)
+        return math.ceil(2**31 / (case.page_size * case.kv_heads * narrower))
+    if "high_pages" in case.hazards:
+        return 2**16
+    if "far_strides" in case.hazards:
+        return 4 * count  # so that the pool spans little more than the 2^32 elements it must
+    return int("null_page" in case.hazards)
+
+
+def slots_in(pages: np.ndarray, page_size: int) -> np.ndarray:
+    return (pages[:, None].astype(np.int64) * page_size + np.arange(page_size)).ravel()
+
+
+def metadata(case: Case, table: np.ndarray) -> dict[str, Tensor]:
+    """The lengths and both forms of the table."""
+    pages = [case.pages(seq) for seq in range(len(case.seqs))]
+    lists = {
+        "block_table": table,
+        "query_start_loc": [0, *accumulate(queries for queries, _ in case.seqs)],
+        "seq_lens": [keys for _, keys in case.seqs],
+        "kv_indptr": [0, *accumulate(pages)],
+        "kv_indices": np.concatenate(
+            [row[:count] for row, count in zip(table, pages, strict=True)]
+        ),
+        "kv_last_page_lens": [
+            keys - (count - 1) * case.page_size if count else 0
+            for (_, keys), count in zip(case.seqs, pages, strict=True)
+        ],
+    }
+    return {name: torch.from_numpy(np.array(x, dtype=np.int32)) for name, x in lists.items()}

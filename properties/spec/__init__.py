@@ -1,0 +1,1 @@
+"""What is tested, as plain values: cases, capabilities and batches. Nothing here imports torch."""

@@ -1,0 +1,121 @@
+"""The interface between a kernel and the gate."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from kvgate.core.vocabulary import OPERATIONS, UNCACHED
+from kvgate.properties.spec.batch import Batch
+from kvgate.properties.spec.capabilities import Capabilities
+from kvgate.properties.spec.case import Case
+from kvgate.properties.spec.hazards import HAZARDS
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Backend:
+    """A step is `update_cache(batch)`, then `forward(batch)`, for every attention type."""
+
+    capabilities: Capabilities = Capabilities()
+
+    def update_cache(self, batch: Batch) -> None:
+        """Write this step's keys and values to the slots named, and nothing else.
+
+        The default is the oracle's write. It stands aside for `forward_writes_cache`, or it
+        would cover for a forward that forgot to write.
+        """
+        if not self.capabilities.forward_writes_cache:
+            reference_write(batch, batch.layout or self.capabilities.layout)
+
+    def forward(self, batch: Batch) -> Tensor | tuple[Tensor, Tensor]:
+        """The output, or (output, lse) with the feature "lse". Changes only `batch.output`."""
+        raise NotImplementedError(f"{type(self).__name__} does not define forward(batch)")
+
+    def unsupported(self, case: Case) -> str | None:
+        """A reason to refuse a combination of things that are each declared, or None."""
+        return None
+
+    def rope_and_update_cache(self, batch: Batch) -> None:
+        """With "rope_write": rotate query and key in place, and write key and value."""
+        raise NotImplementedError
+
+    def copy_pages(self, batch: Batch, pairs: Tensor) -> None:
+        """With "page_copy": for each row of the int64 [n, 2] `pairs`, copy one page to another.
+
+        The destinations are distinct, and none is a source. Per-token scales move with their pages.
+        """
+        raise NotImplementedError
+
+    def merge_states(
+        self, output_a: Tensor, lse_a: Tensor, output_b: Tensor, lse_b: Tensor
+    ) -> tuple[Tensor, Tensor] | Tensor:
+        """With "merge_states": attention over two sets of keys, from attention over each.
+
+        Outputs are [tokens, heads, size], LSEs fp32 [tokens, heads]. Return the merged output, and
+        its LSE too if "lse" is declared.
+        """
+        raise NotImplementedError
+
+    def fused_step(self, batch: Batch) -> Tensor | tuple[Tensor, Tensor]:
+        """With "fused_step": another way to do `update_cache` and `forward`, in one call."""
+        raise NotImplementedError
+
+
+def reference_write(batch: Batch, layout: str) -> None:
+    from kvgate.reference.cache import Cache
+
+    cached = batch.attn_type not in UNCACHED and not batch.shares_cache
+    if cached and batch.key is not None and batch.value is not None:
+        slots = batch.slot_mapping
+        Cache.of(batch.key_cache, "key", batch.k_scale, layout).write(slots, batch.key)
+        if not batch.latent:
+            Cache.of(batch.value_cache, "value", batch.v_scale, layout).write(slots, batch.value)
+
+
+def _overrides(backend: Backend | type[Backend], name: str) -> bool:
+    method = getattr(backend, name)
+    return getattr(method, "__func__", method) is not getattr(Backend, name)
+
+
+def mismatch(backend: Backend) -> str | None:
+    """An operation that is declared and not defined."""
+    for feature, method in OPERATIONS.items():
+        if feature in backend.capabilities.features and not _overrides(backend, method):
+            return f'the target declares "{feature}", but does not define {method}'
+    return None
+
+
+def why_not(backend: Backend | type[Backend], property: str) -> str | None:
+    """Why a property has nothing to say about this backend, or None if it has."""
+    c = backend.capabilities
+    paged = not set(c.attn_types) <= set(UNCACHED)
+    writes = _overrides(backend, "update_cache") or c.forward_writes_cache
+    if property in OPERATIONS and property not in c.features:
+        return "not declared"
+    alone = ("write", "rope_write", "page_copy", "merge_states")
+    if property not in alone and not _overrides(backend, "forward"):
+        return "the target has no forward"
+    needs = {
+        "write": (writes and paged, "the target has no cache write of its own"),
+        "addressing": (
+            paged and not all(c.waives(n) for n, h in HAZARDS.items() if h.kind == "addresses"),
+            "the target has no cache, or assumes a small one",
+        ),
+        **dict.fromkeys(
+            ("placement", "life_cycle", "rope_write", "page_copy", "fused_step"),
+            (paged, "the target has no cache"),
+        ),
+        "encoder": (any(name in c.attn_types for name in UNCACHED), "no encoder type is declared"),
+        "page_size": (
+            paged and not (isinstance(c.page_sizes, tuple) and len(c.page_sizes) == 1),
+            "fewer than two page sizes are declared",
+        ),
+        "chunking": (
+            "decoder" in c.attn_types and c.max_query_len != 1,
+            "the target has no causal prefill",
+        ),
+        "split_merge": (paged and "lse" in c.features, "lse over a cache is not declared"),
+    }
+    met, reason = needs.get(property, (True, ""))
+    return None if met else reason

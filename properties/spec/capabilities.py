@@ -1,0 +1,201 @@
+"""What a backend says that it supports. What is declared is tested, and nothing else is."""
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, fields
+from functools import partial
+from inspect import signature
+from numbers import Integral
+from typing import Any, Self
+
+from kvgate.core import vocabulary
+from kvgate.core.errors import unknown
+from kvgate.properties.spec.batch import Batch, batch_features
+from kvgate.properties.spec.case import Case
+from kvgate.properties.spec.hazards import HAZARDS
+
+Sizes = Collection[int] | Callable[[int], bool] | None
+
+_ROUNDINGS = (*vocabulary.DTYPES, "tfloat32", "float8_e4m3fn")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Precision:
+    """Formats that a kernel rounds to, where they are coarser than the default.
+
+    By default Q, K, the softmax weights and split partials may be rounded to the query's dtype,
+    and everything else is fp32. The judges' limits follow from this.
+    """
+
+    operands: str | None = None  # Q, K, V and the weights; "tfloat32" is tl.dot's default for fp32
+    query: str | None = None
+    weights: str | None = None
+    scores: str | None = None  # also "query": whichever dtype the query has
+    fp8_query_weights: str | None = None  # the weights, in cases whose query arrives in fp8
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            known = (*_ROUNDINGS, "query") if field.name == "scores" else _ROUNDINGS
+            if (given := getattr(self, field.name)) is not None:
+                object.__setattr__(self, field.name, name := vocabulary.spelled(given))
+                if name not in known:
+                    raise ValueError(unknown("precision", given, known))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    attn_types: Collection[str] = ("decoder",)
+    dtypes: Collection[str] = ("float16", "bfloat16")
+    kv_dtypes: Collection[str] = ("auto",)
+    page_sizes: Sizes = None
+    head_sizes: Sizes = None
+    gqa_ratios: Sizes = None
+    max_query_len: int | None = None
+    layout: str = "nhd"
+    features: Collection[str] = ()
+    precision: Precision = Precision()
+    assumes: Collection[str] = ()
+    bitwise: Collection[str] = ()  # the relations that hold bit for bit
+    forward_writes_cache: bool = False
+    reads_new_kv: bool = False
+    requires: Collection[str] = ()  # features that every case has, for a kernel of only that kind
+    other_layouts: Collection[str] = ()  # `batch.layout` then says which a step has
+    uneven_sizes: Collection[tuple[int, int]] = ((192, 128),)  # of K and V, for uneven_heads
+    latent_sizes: Collection[tuple[int, int]] = ((576, 512),)  # likewise, for mla
+
+    def __new__(cls, **given: Any) -> Self:
+        known = [field.name for field in fields(cls)]
+        for name in given.keys() - known:
+            raise TypeError(unknown("capability", name, known))
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        named: dict[str, Iterable[str]] = {
+            "attn_types": vocabulary.ATTN_TYPES,
+            "dtypes": vocabulary.DTYPES,
+            "kv_dtypes": vocabulary.KV_DTYPES,
+            "features": vocabulary.FEATURES,
+            "assumes": vocabulary.ASSUMPTIONS,
+            "bitwise": vocabulary.BITWISE,
+            "requires": vocabulary.CASE_FEATURES,
+            "other_layouts": vocabulary.LAYOUTS,
+        }
+        for field, known in named.items():
+            object.__setattr__(self, field, _names(field, getattr(self, field), known))
+        object.__setattr__(self, "features", frozenset({*self.features, *self.requires}))
+        for field in ("uneven_sizes", "latent_sizes"):
+            object.__setattr__(self, field, _pairs(field, getattr(self, field)))
+        for field in ("page_sizes", "head_sizes", "gqa_ratios"):
+            object.__setattr__(self, field, _sizes(field, getattr(self, field)))
+        for field in ("attn_types", "dtypes", "kv_dtypes"):
+            if not getattr(self, field):
+                raise ValueError(f"{field} is empty, which leaves nothing to check")
+        if self.layout not in vocabulary.LAYOUTS:
+            raise ValueError(unknown("layout", self.layout, vocabulary.LAYOUTS))
+        if self.max_query_len is not None and not _positive(self.max_query_len):
+            raise ValueError(f"max_query_len must be a positive int, not {self.max_query_len!r}")
+        if not isinstance(self.precision, Precision):
+            raise ValueError(f"precision must be a kvgate.Precision, not {self.precision!r}")
+
+    def layout_of(self, case: Case) -> str:
+        return case.layout or self.layout
+
+    def reasons_against(self, case: Case) -> list[str]:
+        """Why a backend with these capabilities must not be given `case`; empty if it may."""
+        if case.script:
+            return [*dict.fromkeys(r for step in case.steps() for r in self.reasons_against(step))]
+        layout, sizes = self.layout_of(case), (case.head_size, case.value_size)
+        heads = (
+            {f"head_size {case.head_size}": allows(self.head_sizes, case.head_size)}
+            if case.value_size is None
+            else {
+                f"the pair of head sizes {sizes}": sizes
+                in (self.latent_sizes if case.latent else self.uneven_sizes)
+            }
+        )
+        declared = {
+            f"attn_type {case.attn_type}": case.attn_type in self.attn_types,
+            f"dtype {case.dtype}": case.dtype in self.dtypes,
+            f"kv_dtype {case.kv_dtype}": not case.paged or case.kv_dtype in self.kv_dtypes,
+            f"page_size {case.page_size}": not case.paged
+            or allows(self.page_sizes, case.page_size),
+            f"the layout {layout}": layout in (self.layout, *self.other_layouts),
+            **heads,
+            f"gqa_ratio {case.gqa_ratio}": allows(self.gqa_ratios, case.gqa_ratio),
+            f"a query length of {case.max_query_len}": case.max_query_len
+            <= (self.max_query_len or case.max_query_len),
+            **{f"the feature {name}": name in self.features for name in sorted(case.features)},
+        }
+        reasons = [f"{what} is not declared" for what, yes in declared.items() if not yes]
+        reasons += [
+            f"the feature {n} is required" for n in sorted({*self.requires} - case.features)
+        ]
+        if case.paged:
+            x = 16 // vocabulary.element_bytes(case.cache_dtype)
+            if layout in ("vectorized", "rocm") and case.head_size % x:
+                reasons.append(f"the {layout} layout needs a head_size that {x} divides")
+            if layout in ("vectorized", "rocm") and case.latent:
+                reasons.append(f"the {layout} layout cannot hold a latent cache")
+            if layout == "vectorized" and case.page_size % x:
+                reasons.append(f"the vectorized layout needs a page_size that {x} divides")
+        if self.max_query_len == 1 and not all(queries for queries, _ in case.seqs):
+            reasons.append("a decode-only backend gets exactly one query for each sequence")
+        if case.has_empty_rows and "no_empty_rows" in self.assumes:
+            reasons.append("empty rows are assumed away by no_empty_rows")
+        reasons += [
+            f"the hazard {name} is assumed away or not declared"
+            for name in case.hazards
+            if self.waives(name)
+        ]
+        return reasons
+
+    def refuse_undeclared(self, batch: Batch) -> None:
+        """Raise for an option of `batch` that is not declared, so that none is silently ignored."""
+        if undeclared := sorted(batch_features(batch) - set(self.features)):
+            raise NotImplementedError(f"this backend does not support {', '.join(undeclared)}")
+
+    def waives(self, hazard: str) -> bool:
+        waivers, feature = HAZARDS[hazard].waived_by, HAZARDS[hazard].feature
+        return any(name in self.assumes for name in waivers) or feature not in (
+            None,
+            *self.features,
+        )
+
+
+# Without this, `help` and editors would show the parameters of __new__.
+Capabilities.__signature__ = signature(partial(Capabilities.__init__, None))  # type: ignore
+
+
+def allows(sizes: Sizes, size: int) -> bool:
+    return sizes is None or bool(sizes(size) if callable(sizes) else size in sizes)
+
+
+def _names(field: str, given: Any, known: Iterable[str]) -> frozenset[str]:
+    if not isinstance(given, Iterable) or isinstance(given, str):
+        given = [given]
+    names = frozenset(map(vocabulary.spelled, given))
+    for name in sorted(names - set(known)):
+        raise ValueError(f"{field}: {unknown('name', name, known)}")
+    return names
+
+
+def _sizes(field: str, given: Any) -> Sizes:
+    if given is None or callable(given):
+        return given
+    sizes = list(given) if isinstance(given, Iterable) else [given]
+    if not sizes or not all(map(_positive, sizes)):
+        raise ValueError(f"{field} must be positive ints or a predicate, not {given!r}")
+    return tuple(sorted(set(map(int, sizes))))
+
+
+def _pairs(field: str, given: Any) -> tuple[tuple[int, int], ...]:
+    pairs = list(given) if isinstance(given, Iterable) else []
+    for pair in pairs or [None]:
+        if not (isinstance(pair, tuple | list) and len(pair) == 2 and all(map(_positive, pair))):
+            raise ValueError(f"{field} must list (K size, V size) pairs, not {given!r}")
+        if pair[0] == pair[1] or (field == "latent_sizes" and pair[0] < pair[1]):
+            raise ValueError(f"{field}: K and V cannot have the sizes {pair[0]} and {pair[1]}")
+    return tuple((int(k), int(v)) for k, v in pairs)
+
+
+def _positive(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0

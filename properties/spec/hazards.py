@@ -1,0 +1,149 @@
+"""States of memory that a serving engine can produce and that a tidy test does not."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from kvgate.core.vocabulary import WRITES
+
+if TYPE_CHECKING:
+    from kvgate.properties.spec.case import Case
+
+
+class Hazard(NamedTuple):
+    kind: Literal["table", "nan", "strides", "addresses", "other"]
+    means: str
+    applies: Callable[[Case], bool]
+    waived_by: tuple[str, ...] = ()
+    feature: str | None = None  # generated only for a backend that declares this
+
+
+def _always(case: Case) -> bool:
+    return True
+
+
+def _paged(case: Case) -> bool:
+    return case.paged
+
+
+def _has_new_tokens(case: Case) -> bool:
+    return not case.cached
+
+
+def _has_tail(case: Case) -> bool:
+    return case.paged and any(keys % case.page_size for _, keys in case.seqs)
+
+
+def _has_expired(case: Case) -> bool:
+    return any(case.expired_pages(seq) for seq in range(len(case.seqs)))
+
+
+def _has_prefix(case: Case) -> bool:
+    return any(case.shareable_pages(seq) for seq in range(1, len(case.seqs)))
+
+
+def _fits_high_pages(case: Case) -> bool:
+    return case.paged and case.page_size * case.kv_heads * case.head_size <= 2**16
+
+
+_FINITE = ("finite_unused_slots",)
+_DENSE = ("dense_strides",)
+_SMALL = ("small_pool",)
+_HEADS = (*_DENSE, "dense_heads")
+
+HAZARDS = {
+    "shuffled_pages": Hazard("table", "pages are in no order", _paged),
+    "shared_prefix": Hazard("table", "sequences share their first pages", _has_prefix),
+    "stale_ids": Hazard("table", "unused table columns name live pages", _paged),
+    "null_page": Hazard("table", "unused table columns name page 0", _paged),
+    "tight_table": Hazard(
+        "table", "the block table has no spare columns", _paged, ("padded_block_table",)
+    ),
+    "nan_tail": Hazard("nan", "the rest of a last page holds NaN", _has_tail, _FINITE),
+    "nan_foreign": Hazard("nan", "pages of no sequence hold NaN", _paged, _FINITE),
+    "nan_expired": Hazard("nan", "pages before the window hold NaN", _has_expired, _FINITE),
+    "nan_spare": Hazard("nan", "spare table columns name a page of NaN", _paged, _FINITE),
+    "nan_padding": Hazard(
+        "nan", "padding rows, and gaps around tensors, hold NaN", _always, _FINITE
+    ),
+    "nan_empty_side": Hazard(
+        "nan",
+        "a state without keys has NaN for its output",
+        lambda case: case.property == "merge_states",
+        _FINITE,
+    ),
+    "nan_output": Hazard("nan", "the output arrives full of NaN", _always),
+    "fused_qkv": Hazard(
+        "strides",
+        "query, key and value are slices of one tensor",
+        lambda case: case.attn_type != "encoder_decoder",
+        _DENSE,
+    ),
+    "strided_query": Hazard("strides", "query has gaps between heads", _always, _DENSE),
+    "strided_output": Hazard("strides", "output has gaps between heads", _always, _DENSE),
+    "head_gaps": Hazard(
+        "strides", "key and value have gaps between heads", _has_new_tokens, _HEADS
+    ),
+    "head_major_rows": Hazard(
+        "strides", "key and value are views of [heads, tokens, size]", _has_new_tokens, _HEADS
+    ),
+    "interleaved_kv": Hazard("strides", "K and V alternate by page", _paged, _DENSE),
+    "head_major_cache": Hazard(
+        "strides", "the caches have their slot and head axes swapped in memory", _paged, _DENSE
+    ),
+    "padded_cache": Hazard("strides", "the caches have gaps between rows", _paged, _DENSE),
+    "uneven_kv": Hazard(
+        "strides", "K and V have different strides", _always, (*_DENSE, "matching_kv_strides")
+    ),
+    "strided_table": Hazard("strides", "the block table is a slice of a wider one", _paged, _DENSE),
+    "high_pages": Hazard("addresses", "page ids exceed 2^16", _fits_high_pages, _SMALL),
+    "huge_pool": Hazard("addresses", "offsets exceed 2^31 in a large pool", _paged, _SMALL),
+    "far_strides": Hazard(
+        "addresses", "offsets exceed 2^32 through a large page stride", _paged, (*_DENSE, *_SMALL)
+    ),
+    "far_tokens": Hazard(
+        "addresses",
+        "the last token is 2^31 elements from the first",
+        lambda case: (
+            case.attn_type != "encoder_decoder" and 3 <= case.tokens <= 64 and not case.padding
+        ),
+        _DENSE,
+        "wide_strides",
+    ),
+    "far_heads": Hazard(
+        "addresses",
+        "the last head is 2^31 elements from the first",
+        lambda case: case.kv_heads == case.heads >= 3,
+        _HEADS,
+        "wide_strides",
+    ),
+    "far_slots": Hazard(
+        "addresses",
+        "a page's last slot is 2^32 elements from its first",
+        lambda case: case.paged and 3 <= case.page_size <= 64,
+        _DENSE,
+        "wide_strides",
+    ),
+    "far_table": Hazard(
+        "addresses",
+        "the block table's last row is 2^31 entries from its first",
+        lambda case: case.paged and not case.csr and 3 <= len(case.seqs) <= 64,
+        _DENSE,
+        "wide_strides",
+    ),
+    "loud_keys": Hazard("other", "unowned slots hold very large keys", _always),
+    "idle_scales": Hazard(
+        "other",
+        "an unquantised cache comes with scales other than 1",
+        lambda case: not case.quantized,
+    ),
+    "short_slot_mapping": Hazard(
+        "other",
+        "slot_mapping is shorter than key",
+        lambda case: case.padding > 0 and not case.cached,
+    ),
+    "skipped_slots": Hazard(
+        "other", "slot -1 falls between live slots", lambda case: case.property in WRITES
+    ),
+}

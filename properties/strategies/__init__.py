@@ -1,0 +1,1 @@
+"""Which cases are drawn for each property."""

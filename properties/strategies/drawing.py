@@ -1,0 +1,321 @@
+"""How cases are drawn: shapes and settings, never tensor elements.
+
+A layer is what a kernel is compiled for; a step is lengths, numbers and hazards for a layer. Each
+starts from something that the backend declares, and keeps only the changes that leave it so.
+"""
+
+from collections.abc import Callable, Collection, Iterable
+from functools import cache
+from itertools import islice, product
+from typing import Any, NamedTuple
+
+from kvgate.core import vocabulary
+from kvgate.core.choices import Choices
+from kvgate.properties import extras
+from kvgate.properties.spec import sizes
+from kvgate.properties.spec.capabilities import Capabilities, Sizes, allows
+from kvgate.properties.spec.case import Case
+from kvgate.properties.spec.hazards import HAZARDS
+from kvgate.properties.spec.rules import LIFE_CYCLE_HAZARDS
+
+Seqs = tuple[tuple[int, int], ...]
+
+_TILES = (8, 16, 32, 64, 128, 256)
+_WINDOWS = (1, 2, 3, 5, 8, 16, 17, 31, 32, 33, 64, 100, 128, 257)
+_CACHE_SCALES = (1.0, 0.5, 0.037, 2.0, 0.3, 0.0625, 1.7, 0.0213)
+_INT8_SCALES = (0.037, 0.125, 0.0625, 0.0213)  # coarser ones would round the probes to zero
+# The features under which a sequence's keys can be cut in two.
+SPLITTABLE = {"softcap", "non_causal", "csr_table", "per_head_scales", "uneven_heads", "mla"}
+_MAX_POOL = 2**22  # elements; filling and watching more would dominate a case's time
+
+
+class Recipe(NamedTuple):
+    """What a property draws."""
+
+    cases: int  # in the quick profile
+    inputs: tuple[str, ...] = ("keyed_census", "randn")
+    needs: str | None = None  # a kind of hazard that every case has
+    suits: Callable[[Case], bool] = lambda layer: True
+    min_seqs: int = 1
+    min_queries: int = 1
+
+
+def _paged(layer: Case) -> bool:
+    return layer.paged
+
+
+def _marked(layer: Case) -> bool:
+    return layer.tree or layer.prefix_ranges
+
+
+RECIPES = {
+    "visibility": Recipe(260, vocabulary.CENSUS_INPUTS),
+    "needles": Recipe(70, ("needles",)),
+    "accuracy": Recipe(130, vocabulary.DENSE_INPUTS),
+    "extremes": Recipe(90, tuple(vocabulary.EXTREME_INPUTS)),
+    "poison": Recipe(120, ("census", "randn"), "nan"),
+    "addressing": Recipe(10, ("census",), "addresses", _paged),
+    "write": Recipe(130, ("randn", "rounding_edges"), suits=_paged),
+    "immutability": Recipe(40, ("randn",), "strides"),
+    "encoder": Recipe(30, suits=lambda layer: not layer.paged),
+    "reuse": Recipe(20, ("census",), min_seqs=2),
+    "repeat": Recipe(10, ("randn",)),
+    "placement": Recipe(10, suits=_paged),
+    "page_size": Recipe(12, suits=_paged),
+    "neighbours": Recipe(12, min_seqs=2),
+    "chunking": Recipe(14, suits=lambda layer: layer.causal and not _marked(layer), min_queries=2),
+    "split_merge": Recipe(10, suits=lambda layer: layer.paged and layer.features <= SPLITTABLE),
+    "life_cycle": Recipe(
+        8, suits=lambda layer: layer.paged and not (_marked(layer) or layer.shares_cache)
+    ),
+    "rope_write": Recipe(
+        24,
+        ("randn",),
+        suits=lambda layer: (
+            layer.attn_type == "decoder" and not layer.features & {"mla", "fp8_query", "kv_sharing"}
+        ),
+    ),
+    "page_copy": Recipe(20, ("randn",), suits=_paged),
+    "merge_states": Recipe(24, ("randn", "peaked", "high_scores", "low_scores")),
+    "fused_step": Recipe(10, suits=_paged),
+}
+
+
+def in_order(known: Iterable[str], declared: Collection[str]) -> list[str]:
+    return [name for name in known if name in declared]
+
+
+def declared(case: Case, c: Capabilities) -> bool:
+    return not (case.contradiction() or c.reasons_against(case))
+
+
+@cache
+def simplest_layers(c: Capabilities) -> list[Case]:
+    """The simplest declared layer of each attention type, layout and cache dtype that has one."""
+    layouts = [None, *in_order(vocabulary.LAYOUTS, {*c.other_layouts} - {c.layout})]
+    kinds = product(
+        in_order(vocabulary.ATTN_TYPES, c.attn_types),
+        layouts,
+        in_order(vocabulary.KV_DTYPES, {*c.kv_dtypes, "auto"}),
+    )
+    found: list[Case] = []
+    for attn_type, layout, kv_dtype in kinds:
+        kind = Case(attn_type=attn_type).but(layout=layout, kv_dtype=kv_dtype)
+        shapes = product(
+            in_order(vocabulary.DTYPES, c.dtypes), sizes.head_sizes(c), sizes.page_sizes(c)
+        )
+        shaped = (
+            kind.but(dtype=dtype, head_size=head, page_size=page, gqa_ratio=sizes.gqa_ratios(c)[0])
+            for dtype, head, page in shapes
+        )
+        if not kind.contradiction() and (not kind.paged or kv_dtype in c.kv_dtypes):
+            layers = (extras.given(layer, (), c) for layer in shaped)
+            found += islice((layer for layer in layers if declared(layer, c)), 1)
+    return list(dict.fromkeys(found))
+
+
+def _sizes(choices: Choices, usual: tuple[int, ...], given: Sizes, universe: range) -> list[int]:
+    """Mostly the sizes that are known to matter, and now and then any that is declared."""
+    if choices.sometimes(6):
+        others = given if isinstance(given, tuple) else [x for x in universe if allows(given, x)]
+        return list(others or usual)
+    return list(usual)
+
+
+def layer(choices: Choices, capabilities: Capabilities) -> Case:
+    """A layer that is declared. There must be one: see `simplest_layers`."""
+    c, found = capabilities, _kind_of_layer(choices, capabilities)
+
+    def keep(changed: Case) -> bool:
+        nonlocal found
+        if not declared(changed, c):
+            return False
+        found = changed
+        return True
+
+    def vary(field: str, options: Iterable[Any]) -> None:
+        """Take a random option, or else the first after it that the rest of the layer allows."""
+        options = list(options)
+        first = choices.integer(0, len(options) - 1)
+        any(keep(found.but(**{field: x})) for x in options[first:] + options[:first])
+
+    def on(feature: str) -> bool:
+        return feature in c.requires or (feature in c.features and choices.sometimes(3))
+
+    vary("dtype", in_order(vocabulary.DTYPES, c.dtypes))
+    if found.paged:
+        vary("page_size", _sizes(choices, sizes.page_sizes(c), c.page_sizes, sizes.EVERY_PAGE))
+    if found.value_size is None:
+        vary("head_size", _sizes(choices, sizes.head_sizes(c), c.head_sizes, sizes.EVERY_HEAD))
+    vary("gqa_ratio", _sizes(choices, sizes.gqa_ratios(c), c.gqa_ratios, sizes.EVERY_RATIO))
+    light = found.page_size * found.head_size <= 2**14 and found.gqa_ratio <= 8
+    vary("kv_heads", (1, 2, 2, 3, 4) if light else (1, 2))
+    if on("non_causal"):
+        vary("causal", [False])
+    if on("window"):
+        vary("window", [*_WINDOWS, found.page_size, found.page_size + 1])
+    if on("softcap"):
+        vary("softcap", (30.0, 1.0, 5.0, 50.0))
+    for name in ("alibi", "sinks"):
+        if on(name):
+            vary(name, [True])
+    # Half the layers have none of the rarer features. The others have one, and now and then more.
+    rare = in_order(vocabulary.EXTRAS, c.features)
+    count = choices.pick((0, 1, 0, 1, 0, 2, 0, 4)) if rare else 0
+    for name in in_order(rare, {*c.requires, *(choices.pick(rare) for _ in range(count))}):
+        keep(extras.given(found, [name], c, choices.integer(0, 83), anew=True))
+    return found
+
+
+def _kind_of_layer(choices: Choices, c: Capabilities) -> Case:
+    """One of the simplest layers: mostly a decoder, in the first layout."""
+    options = simplest_layers(c)
+    for field, usual, more in (
+        ("attn_type", "decoder", 6),
+        ("layout", None, 8),
+        ("kv_dtype", "auto", 1),
+    ):
+        values = list(dict.fromkeys(getattr(option, field) for option in options))
+        value = choices.pick(values + [usual] * more if usual in values else values)
+        options = [option for option in options if getattr(option, field) == value]
+    return options[0]
+
+
+def _length(choices: Choices, units: Iterable[int], small: int) -> int:
+    """Short, or next to a multiple of a page, a tile or the window, or anything."""
+    kind = choices.integer(0, 4)
+    if kind in (0, 4):
+        return choices.integer(1, small if kind == 0 else 12 * small)
+    return max(1, choices.pick(units) * choices.pick((1, 1, 2, 3)) + choices.pick((1, 0, -1, 2)))
+
+
+def _sequence(choices: Choices, layer: Case, min_queries: int) -> tuple[int, int]:
+    units = [*_TILES, *[layer.page_size] * 4, *[layer.window or layer.page_size] * 2]
+    kind = choices.pick(("decode", "decode", "speculative", "prefill", "chunk"))
+    if kind == "decode":
+        queries = 1
+    elif kind == "speculative":
+        queries = choices.integer(2, 9)
+    else:
+        queries = _length(choices, [max(1, tile // layer.gqa_ratio) for tile in _TILES[1:5]], 6)
+    queries = max(queries, min_queries)
+    if kind == "prefill":
+        return queries, queries
+    # Either the whole length or the context before this step falls near an edge.
+    return queries, _length(choices, units, 24) + queries * (
+        kind != "decode" and choices.sometimes(2)
+    )
+
+
+def adapted(seqs: Iterable[tuple[int, int]], layer: Case, capabilities: Capabilities) -> Seqs:
+    """The nearest lengths that mean something for this layer and backend."""
+    result = []
+    for queries, keys in seqs:
+        if not layer.paged:
+            queries = keys = min(queries if queries > 1 else keys, 520)
+        queries = min(queries, capabilities.max_query_len or queries)
+        if not layer.paged:
+            keys = queries
+        elif layer.attn_type == "decoder" and keys:
+            keys = max(keys, queries)
+        idle_decode = capabilities.max_query_len == 1 and not queries
+        if not idle_decode and (keys or "no_empty_rows" not in capabilities.assumes):
+            result.append((queries, keys))
+    return tuple(result)
+
+
+def _affordable(case: Case, effort: int, recipe: Recipe) -> Case:
+    """Cut the costliest sequence down until the case is cheap, keeping the lengths' remainders."""
+    seqs = list(case.seqs)
+    while (cut := case.but(seqs=tuple(seqs))).effort > effort or cut.pool_elements > _MAX_POOL:
+        index = max(range(len(seqs)), key=lambda i: case.but(seqs=(seqs[i],)).effort)
+        queries, keys = seqs[index]
+        crowded = cut.pool_elements > _MAX_POOL and len(seqs) > recipe.min_seqs
+        if queries > max(3, recipe.min_queries) and not crowded:
+            fewer = queries // 2 + 1
+            seqs[index] = fewer, fewer if keys == queries else keys
+        elif sum(q > 0 < n for q, n in seqs) > recipe.min_seqs:
+            seqs.pop(index)
+        elif case.paged and keys > max(2 * case.page_size, 128):
+            seqs[index] = queries, keys - keys // 2 // case.page_size * case.page_size
+        else:
+            break
+    return case.but(seqs=tuple(seqs))
+
+
+def with_hazards(
+    choices: Choices, case: Case, capabilities: Capabilities, needs: str | None
+) -> Case:
+    usable = [n for n, h in HAZARDS.items() if h.applies(case) and not capabilities.waives(n)]
+    chosen = set()
+    # Each kind: one case in how many has it, and how many of its hazards at most.
+    for kind, (one_in, most) in {"table": (2, 2), "strides": (3, 3), "other": (2, 2)}.items():
+        if kind != needs and choices.sometimes(one_in):
+            chosen |= _some(choices, usable, kind, most)
+    if needs:
+        chosen |= _some(choices, usable, needs, 1 if needs == "addresses" else 4)
+    if case.paged and not choices.sometimes(5):
+        chosen.add("shuffled_pages")
+    return case.but(hazards=tuple(in_order(HAZARDS, chosen)))
+
+
+def _some(choices: Choices, usable: list[str], kind: str, most: int) -> set[str]:
+    names = [name for name in usable if HAZARDS[name].kind == kind]
+    return {choices.pick(names) for _ in range(most)} if names else set()
+
+
+def step(
+    choices: Choices, layer: Case, capabilities: Capabilities, property: str, effort: int
+) -> Case:
+    """A case of `property` for this layer, costing at most about `effort`."""
+    recipe = RECIPES[property]
+    count = max(recipe.min_seqs, choices.pick((1, 1, 2, 2, 3, 4, 6)))
+    seqs = [_sequence(choices, layer, recipe.min_queries) for _ in range(count)]
+    if property == "split_merge":
+        seqs = [(1, max(keys, 2)) for _, keys in seqs]
+    elif choices.sometimes(4):
+        idle = choices.pick([(1, 0), (0, 0), (0, seqs[0][1]), (1, 0), (2, 0)])
+        seqs.insert(choices.integer(0, len(seqs)), idle)
+
+    writes = property in ("write", "page_copy")
+    unusable = {"near_cap": not layer.softcap, "loud_sinks": not layer.sinks}
+    case = layer.but(
+        property=property,
+        inputs=choices.pick([name for name in recipe.inputs if not unusable.get(name)]),
+        scale=choices.pick((None, None, 1.0, 0.05, 0.3)),
+        **_scales(choices, layer),
+        seqs=adapted(seqs, layer, capabilities),
+        padding=choices.pick((0, 0, 1, 3, 17)),
+        cached=layer.attn_type == "encoder_decoder" and not writes and choices.sometimes(2),
+        seed=choices.integer(0, 2**16),
+    )
+    if property == "rope_write":
+        partial = [n for n in (layer.head_size // 4 * 2, layer.head_size // 8 * 2, 2) if n]
+        rotary_size = choices.pick([None, None, *partial])
+        case = case.but(rope_style=choices.pick(vocabulary.ROPE_STYLES), rotary_size=rotary_size)
+        case = case.but(seqs=tuple((min(q, 5), n) for q, n in case.seqs))
+    # A write runs no attention, so its lengths cost little.
+    case = _affordable(case, effort * (20 if property == "write" else 1), recipe)
+    case = with_hazards(choices, case, capabilities, recipe.needs)
+    if property == "merge_states" and not capabilities.waives("nan_empty_side") and case.seed % 2:
+        case = case.but(hazards=(*case.hazards, "nan_empty_side"))
+    return case
+
+
+def _scales(choices: Choices, layer: Case) -> dict[str, float]:
+    fixed = layer.quantized and layer.scaling != "token_head"
+    names = ("k_scale", "v_scale")[: 2 - layer.latent] if fixed else ()
+    return {name: choices.pick(_CACHE_SCALES if layer.fp8 else _INT8_SCALES) for name in names}
+
+
+def served(choices: Choices, layer: Case, capabilities: Capabilities) -> Case:
+    """A case of the life cycle, but for its script."""
+    usable = [name for name in LIFE_CYCLE_HAZARDS if not capabilities.waives(name)]
+    return layer.but(
+        property="life_cycle",
+        inputs=choices.pick(RECIPES["life_cycle"].inputs),
+        kv_heads=min(layer.kv_heads, 2),
+        hazards=tuple(name for name in usable if choices.sometimes(3)),
+        seed=choices.integer(0, 2**16),
+        **_scales(choices, layer),
+    )

@@ -1,0 +1,63 @@
+"""The cases of a run that is narrowed to a model's layers."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from itertools import product
+
+from kvgate.core import vocabulary
+from kvgate.properties import extras
+from kvgate.properties.spec import sizes
+from kvgate.properties.spec.capabilities import Capabilities
+from kvgate.properties.spec.case import Case
+from kvgate.properties.spec.model_config import narrowed
+from kvgate.properties.strategies.drawing import adapted, declared, in_order
+from kvgate.properties.strategies.suite import Profile, Suite, suite
+
+_INPUTS = {"visibility": "keyed_census", "accuracy": "randn"}
+
+
+def _served(layer: Case, c: Capabilities) -> Iterator[Case]:
+    """The layer in each way that the backend stores it."""
+    formats = in_order(vocabulary.KV_DTYPES, c.kv_dtypes) if layer.paged else ["auto"]
+    for page_size, kv_dtype, dtype in product(
+        sizes.page_sizes(c), formats, in_order(vocabulary.DTYPES, c.dtypes)
+    ):
+        yield extras.given(layer.but(page_size=page_size, kv_dtype=kv_dtype, dtype=dtype), (), c)
+
+
+def reason_against(layer: Case, c: Capabilities) -> str | None:
+    reasons = [c.reasons_against(case) for case in _served(layer, c)]
+    return None if not all(reasons) else min(reasons, key=len)[0]
+
+
+def suite_for(
+    layers: list[Case],
+    c: Capabilities,
+    unsupported: Callable[[Case], str | None],
+    property: str,
+    profile: Profile,
+    seed: int,
+    every_value: bool,
+) -> Suite:
+    """Drawn cases have the model's head shapes. A few more have its head counts and window too."""
+    whole = Suite([], [], [], {}, Counter())
+    layers = [layer for layer in layers if not reason_against(layer, c)]
+    for layer in layers:
+        own = suite(narrowed(c, layer), unsupported, property, profile, seed, every_value)
+        whole.required.extend(own.required)
+        whole.edges.extend(own.edges)
+        whole.drawn.extend(own.drawn[:: len(layers)])
+        whole.requirements.update(own.requirements)
+        whole.refusals.update(own.refusals)
+        reach = min(layer.window or layer.chunk or 70, 2**15)
+        exact = (
+            case.but(
+                property=property,
+                inputs=_INPUTS[property],
+                hazards=("shuffled_pages",) * case.paged,
+            )
+            for case in _served(layer.but(seqs=adapted([(1, reach + 9), (2, 40)], layer, c)), c)
+            if property in _INPUTS
+        )
+        whole.edges.extend([x for x in exact if declared(x, c) and not unsupported(x)][:2])
+    return whole

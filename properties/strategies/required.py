@@ -1,0 +1,136 @@
+"""The cases that a pass depends on: one for each requirement that the declaration has room for."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from kvgate.core import vocabulary
+from kvgate.core.choices import Choices
+from kvgate.properties.spec import coverage, sizes
+from kvgate.properties.spec.capabilities import Capabilities
+from kvgate.properties.spec.case import Case
+from kvgate.properties.spec.coverage import Requirement
+from kvgate.properties.spec.hazards import HAZARDS
+from kvgate.properties.strategies import drawing, serving
+from kvgate.properties.strategies.drawing import RECIPES, in_order
+
+_MOST_LISTED = 128  # sizes that are each required; a longer list is sampled
+_ATTEMPTS = 60  # random layers, when the backend refuses the plainer ones
+
+
+class Required(NamedTuple):
+    cases: list[Case]
+    requirements: dict[Requirement, str]  # each with the backend's reason, if it refuses them all
+
+
+def required(
+    c: Capabilities,
+    refusal: Callable[[Case], str | None],
+    property: str,
+    every_value: bool,
+    layers: list[Case],
+) -> Required:
+    """Cases are made of `layers` where possible, since those are compiled anyway."""
+    kinds: dict[str, Capabilities] = {coverage.LONG: c, coverage.ANY: c}
+    if property in ("life_cycle", "addressing"):  # their lengths are not what they are about
+        del kinds[coverage.LONG]
+    if every_value:
+        kinds |= dict.fromkeys((coverage.LONG_PREFILL, coverage.PREFILL, coverage.BATCH), c)
+        kinds |= _narrowed_to_each_value(c)
+    layers = sorted(layers, key=lambda x: (len(x.features), x.heads * x.head_size, x.page_size))
+    found, met = Required([], {}), set[Requirement]()
+    for kind, narrowed in kinds.items():
+        wanted = Requirement(property, kind)
+        for case in () if wanted in met else _candidates(wanted, c, narrowed, layers):
+            if reason := refusal(case):
+                found.requirements.setdefault(wanted, f"refused ({reason})")
+            else:
+                found.cases.append(case)
+                met |= coverage.met_by(case)
+                break
+        if wanted in met:
+            found.requirements[wanted] = ""
+    return found
+
+
+def unsampled(c: Capabilities) -> list[str]:
+    """A note for each list of sizes that is too long to test whole."""
+    lists = {name: getattr(c, name) for name in ("page_sizes", "head_sizes", "gqa_ratios")}
+    return [
+        f"only a sample of the {len(values):,} declared {name} is checked"
+        for name, values in lists.items()
+        if isinstance(values, tuple) and len(values) > _MOST_LISTED
+    ]
+
+
+def _narrowed_to_each_value(c: Capabilities) -> dict[str, Capabilities]:
+    """For each value that is declared by name, the capabilities whose cases all have it."""
+    changes: dict[str, dict[str, Any]] = {}
+    named = {
+        "attn_type": in_order(vocabulary.ATTN_TYPES, c.attn_types),
+        "dtype": in_order(vocabulary.DTYPES, c.dtypes),
+        "kv_dtype": in_order(vocabulary.KV_DTYPES, c.kv_dtypes),
+    }
+    for field, names in named.items():
+        changes |= {f"{field} {name}": {f"{field}s": [name]} for name in names}
+    for field in ("page_size", "head_size", "gqa_ratio"):
+        if isinstance(listed := getattr(c, f"{field}s"), tuple):
+            values = listed if len(listed) <= _MOST_LISTED else getattr(sizes, f"{field}s")(c)
+            changes |= {f"{field} {value}": {f"{field}s": [value]} for value in values}
+    for name in in_order(vocabulary.LAYOUTS, {*c.other_layouts} - {c.layout}):
+        changes[f"layout {name}"] = {"other_layouts": [name]}
+    for name in in_order(vocabulary.CASE_FEATURES, c.features):
+        changes[f"features {name}"] = {"requires": {*c.requires, name}}
+    for name, field in (("uneven_heads", "uneven_sizes"), ("mla", "latent_sizes")):
+        for key, value in getattr(c, field) if name in c.features else ():
+            change = {"requires": {*c.requires, name}, field: [(key, value)]}
+            changes[f"head_sizes {key}/{value}"] = change
+    return {kind: dataclasses.replace(c, **change) for kind, change in changes.items()}
+
+
+def _candidates(
+    wanted: Requirement, c: Capabilities, narrowed: Capabilities, layers: list[Case]
+) -> Iterator[Case]:
+    """Declared cases that meet a requirement, the cheapest first."""
+    choices, recipe = Choices.seeded(" ".join(wanted)), RECIPES[wanted.property]
+
+    def every_layer() -> Iterator[Case]:
+        yield from (layer for layer in layers if not narrowed.reasons_against(layer))
+        yield from drawing.simplest_layers(narrowed)
+        for _ in range(_ATTEMPTS if drawing.simplest_layers(narrowed) else 0):
+            yield drawing.layer(choices, narrowed)
+
+    for layer in filter(recipe.suits, every_layer()):
+        for case in _cases(choices, layer, c, wanted):
+            if wanted in coverage.met_by(case) and drawing.declared(case, c):
+                yield case
+
+
+def _cases(choices: Choices, layer: Case, c: Capabilities, wanted: Requirement) -> Iterator[Case]:
+    property, recipe = wanted.property, RECIPES[wanted.property]
+    if property == "life_cycle":
+        yield serving.life_cycle(choices, layer, c)
+        return
+    keys, queries = coverage.long_length(layer) + 2, coverage.TILE_OF_QUERIES + 2
+    lengths = [[(2, keys), (1, 9)], [(1, keys), (1, 9)], [(2, keys), (2, 9)], [(1, keys)]]
+    if property == "split_merge":
+        lengths = [[(1, keys)]]
+    elif property in vocabulary.WRITES or wanted.kind == coverage.LONG_PREFILL:
+        lengths = [[(queries, keys)], *lengths, [(queries, queries)]]
+    lengths += [
+        [(keys, keys), (9, 9)],
+        [(keys, keys)],
+        [(2, 9), (2, 5)],
+        [(1, 9), (1, 5)],
+        [(1, 2)],
+    ]
+    plain = layer.but(property=property, inputs=recipe.inputs[0])
+    if plain.kv_dtype == "int8" and plain.scaling != "token_head":
+        plain = plain.but(k_scale=0.037, v_scale=1.0 if plain.latent else 0.0625)
+    for seqs in (seqs for seqs in lengths if len(seqs) >= recipe.min_seqs):
+        case = plain.but(seqs=drawing.adapted(seqs, layer, c))
+        if case.max_query_len >= recipe.min_queries:
+            usable = [n for n, h in HAZARDS.items() if h.applies(case) and not c.waives(n)]
+            needed = [name for name in usable if HAZARDS[name].kind == recipe.needs][:1]
+            if needed or property != "addressing":
+                yield case.but(hazards=in_order(usable, {"shuffled_pages", *needed}))
