@@ -1,11 +1,49 @@
 """Check paged-attention and KV-cache kernels against a float64 oracle."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from kvgate.core.errors import Mismatch
+from kvgate.core.precision import Precision
 from kvgate.properties.spec.backend import Backend
 from kvgate.properties.spec.batch import Batch
-from kvgate.properties.spec.capabilities import Capabilities, Precision
+from kvgate.properties.spec.capabilities import Capabilities
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.gate import gate
 from kvgate.properties.spec.selection import select
 
-__all__ = ["Backend", "Batch", "Capabilities", "Case", "Precision", "gate", "select"]
-__version__ = "0.2.0"
+if TYPE_CHECKING:
+    from kvgate import strategies
+    from kvgate.testing.cases import check_case
+    from kvgate.testing.tensors import assert_close, capture
+
+__all__ = [
+    "Backend",
+    "Batch",
+    "Capabilities",
+    "Case",
+    "Mismatch",
+    "Precision",
+    "assert_close",
+    "capture",
+    "check_case",
+    "gate",
+    "select",
+    "strategies",
+]
+__version__ = "0.3.0"
+
+# These need torch, so each is imported when it is first used.
+_LAZY = {
+    "check_case": "kvgate.testing.cases",
+    "assert_close": "kvgate.testing.tensors",
+    "capture": "kvgate.testing.tensors",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "strategies":
+        return importlib.import_module("kvgate.strategies")
+    if name in _LAZY:
+        return getattr(importlib.import_module(_LAZY[name]), name)
+    raise AttributeError(f"module 'kvgate' has no attribute {name!r}")

@@ -27,12 +27,17 @@ class Options:
     # [tokens, max_query_len] and [seqs, n, 2].
     tree: Tensor | None = None
     ranges: Tensor | None = None
+    tree_start: int | None = None
+
+    def visible(self, query_pos: Tensor, key_pos: Tensor) -> Tensor:
+        names = "causal", "window", "chunk", "tree", "ranges", "tree_start"
+        return visible(query_pos, key_pos, **{name: getattr(self, name) for name in names})
 
     def for_sequence(self, seq: int, start: int, end: int) -> "Options":
         tree = None if self.tree is None else self.tree[start:end, : end - start]
         return replace(self, tree=tree, ranges=None if self.ranges is None else self.ranges[seq])
 
-    def for_heads(self, heads: slice) -> "Options":
+    def for_heads(self, heads: slice | Tensor | list[int]) -> "Options":
         slopes, sinks = (x if x is None else x[heads] for x in (self.alibi_slopes, self.sinks))
         return replace(self, alibi_slopes=slopes, sinks=sinks)
 
@@ -43,10 +48,20 @@ class Attention(NamedTuple):
     logits: Tensor  # [queries, heads, keys], -inf where masked
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, pos: Tensor, options: Options) -> Attention:
-    """Queries [queries, heads, d] at positions `pos` over one sequence's [keys, kv_heads, d]."""
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    pos: Tensor,
+    options: Options,
+    key_pos: Tensor | None = None,
+) -> Attention:
+    """Queries [queries, heads, d] at positions `pos` over one sequence's [keys, kv_heads, d].
+
+    The keys are at positions 0, 1, 2 and so on, unless `key_pos` says otherwise.
+    """
     groups = (key.shape[1], query.shape[1] // key.shape[1])  # head h reads KV head h // ratio
-    key_pos = torch.arange(len(key), device=key.device)
+    key_pos = torch.arange(len(key), device=key.device) if key_pos is None else key_pos
 
     dots = torch.einsum("qhgd,khd->qhgk", query.double().unflatten(1, groups), key.double())
     logits = options.scale * dots.flatten(1, 2)
@@ -55,10 +70,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, pos: Tensor, options: Opti
     if options.alibi_slopes is not None:
         distance = (pos[:, None, None] - key_pos).abs()
         logits = logits - options.alibi_slopes.double()[:, None] * distance
-    o = options
-    mask = visible(
-        pos, key_pos, causal=o.causal, window=o.window, chunk=o.chunk, tree=o.tree, ranges=o.ranges
-    )
+    mask = options.visible(pos, key_pos)
     logits = logits.masked_fill(~mask[:, None], -torch.inf)
 
     lse = logits.logsumexp(-1)

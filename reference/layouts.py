@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 Part = Literal["key", "value"]
+PARTS: tuple[Part, Part] = ("key", "value")
 
 # Axes: p page, h KV head, s slot, d channel. Capitals count whole groups of x.
 AXES: dict[str, dict[Part, str]] = {

@@ -18,10 +18,12 @@ def visible(
     chunk: int | None = None,
     tree: Tensor | None = None,
     ranges: Tensor | None = None,
+    tree_start: int | None = None,
 ) -> Tensor:
     """A [queries, keys] mask. A window counts the query's own position.
 
     tree: bool [new, new], which of the sequence's new keys each new token sees.
+    tree_start: the position of the first of those. By default they are the last keys.
     ranges: [n, 2], each a [start, end) within which every token sees every other.
     """
     p, j = query_pos[:, None], key_pos
@@ -31,8 +33,9 @@ def visible(
     if chunk is not None:
         mask &= j // chunk == p // chunk
     if tree is not None and len(key_pos):
-        context = len(key_pos) - len(tree)
-        mask[:, context:] &= tree[query_pos - context]
+        first = len(key_pos) - len(tree) if tree_start is None else tree_start
+        new = key_pos >= first
+        mask[:, new] &= tree[query_pos - first][:, key_pos[new] - first]
     for start, end in [] if ranges is None else ranges.tolist():
         mask |= (start <= p) & (p < end) & (start <= j) & (j < end)
     return mask

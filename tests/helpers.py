@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from kvgate.ports import manifest
 from kvgate.properties.checks.evaluate import evaluate
 from kvgate.properties.checks.tested import BackendUnderTest
-from kvgate.properties.inputs import generated
+from kvgate.properties.inputs.build import build
 from kvgate.properties.memory.placed import PlacedBatch
 from tests import HAS_TRITON
 
@@ -60,7 +60,7 @@ def codes(backend, case):
 def run_as_port(backend, pack):
     """Write a pack's outputs, as a port would. Where it raises, nothing is written."""
     for case, entry in manifest.load(pack).entries.items():
-        batch = PlacedBatch(case, generated.build(case), "nhd", "cpu").batch
+        batch = PlacedBatch(case, build(case), "nhd", "cpu").batch
         backend.update_cache(batch)
         with suppress(RuntimeError):
             output, _ = backend.forward(batch)

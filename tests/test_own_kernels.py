@@ -1,6 +1,55 @@
-"""Every property, against kvgate's Triton kernels."""
+"""kvgate's Triton kernels against the oracle. To test your own kernel, copy this file."""
+
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 import kvgate
-from tests.helpers import needs_triton
+from kvgate import Case
+from kvgate.strategies import cases
 
-test_triton = needs_triton(kvgate.gate("triton"))
+pytest.importorskip("triton")
+
+from kvgate.adapters.own_triton import Triton
+
+ATTENTION = ["visibility", "needles", "accuracy", "poison"]
+
+
+@pytest.mark.parametrize("page_size", [1, 16, 1024])
+@given(data=st.data())
+def test_every_page_size_gives_the_oracles_answer(page_size, data, device):
+    case = data.draw(
+        cases(Triton, properties=ATTENTION, attn_types=["decoder"], page_sizes=[page_size])
+    )
+    kvgate.check_case(Triton(), case, device=device)
+
+
+@given(case=cases(Triton, properties=ATTENTION, attn_types=["decoder"], page_sizes=[544]))
+@example(case=Case(page_size=544, seqs=[(3, 545)]))  # the last key is alone on its page
+def test_a_page_need_not_be_a_power_of_two(case, device):
+    kvgate.check_case(Triton(), case, device=device)
+
+
+@given(
+    case=cases(
+        Triton, properties=ATTENTION, kv_dtypes=["fp8_e4m3", "fp8_e5m2"], attn_types=["decoder"]
+    )
+)
+def test_an_fp8_cache_is_read_with_its_scales(case, device):
+    kvgate.check_case(Triton(), case, device=device)
+
+
+@pytest.mark.parametrize("attn_type", ["decoder", "encoder", "encoder_only", "encoder_decoder"])
+@given(data=st.data())
+def test_each_attention_type_sees_its_own_keys(attn_type, data, device):
+    case = data.draw(cases(Triton, properties=["visibility"], attn_types=[attn_type]))
+    kvgate.check_case(Triton(), case, device=device)
+
+
+@given(case=cases(Triton, properties=["write"]))
+def test_the_cache_write_is_exact_and_touches_nothing_else(case, device):
+    kvgate.check_case(Triton(), case, device=device)
+
+
+# The whole gate: one test for each property, with its edge cases, in worker processes.
+test_triton = kvgate.gate("triton")

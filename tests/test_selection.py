@@ -10,12 +10,10 @@ from hypothesis import strategies as st
 import kvgate
 from kvgate import Capabilities, Case
 from kvgate.adapters.oracle import Reference
-from kvgate.core.choices import Choices
-from kvgate.properties.inputs import generated
+from kvgate.properties.inputs.build import build
 from kvgate.properties.memory.placed import PlacedBatch
 from kvgate.properties.spec.batch import batch_features
 from kvgate.properties.spec.model_config import layers_of
-from kvgate.properties.strategies import drawing
 from kvgate.runner.check import check
 from kvgate.runner.protocol import Target
 from kvgate.runner.run import Settings
@@ -27,13 +25,7 @@ from tests.faults.model import Model
 EVERYTHING = Reference.capabilities
 
 
-@st.composite
-def drawn(draw):
-    choices = Choices(lambda low, high: draw(st.integers(low, high)))
-    return drawing.step(choices, drawing.layer(choices, EVERYTHING), EVERYTHING, "visibility", 20)
-
-
-cases = drawn()
+cases = kvgate.strategies.cases(EVERYTHING, properties=["visibility"])
 
 
 class Guarded(Model):
@@ -62,8 +54,6 @@ class NoSinksInHalves(Guarded):
 
 @given(cases, st.permutations([FixedList(), Vectorized(), NoSinksInHalves(), Reference()]))
 def test_the_first_backend_without_a_reason_is_selected_and_is_right(case, backends):
-    if case.contradiction() or EVERYTHING.reasons_against(case):
-        return
     chosen = kvgate.select(backends, case)
     earlier = backends[: backends.index(chosen)]
     assert all(helpers.verdict(backend, case).status == "refused" for backend in earlier)
@@ -72,9 +62,8 @@ def test_the_first_backend_without_a_reason_is_selected_and_is_right(case, backe
 
 @given(cases)
 def test_a_batch_shows_every_feature_of_its_case(case):
-    if not (case.contradiction() or EVERYTHING.reasons_against(case)):
-        batch = PlacedBatch(case, generated.build(case), EVERYTHING.layout_of(case), "cpu").batch
-        assert batch_features(batch) == case.features
+    batch = PlacedBatch(case, build(case), EVERYTHING.layout_of(case), "cpu").batch
+    assert batch_features(batch) == case.features
 
 
 def test_with_no_backend_every_reason_is_given():

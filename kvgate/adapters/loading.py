@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import sys
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 
@@ -37,7 +38,7 @@ def load(target: str, source: str | None = None) -> Backend:
         if isinstance(found, str) and found in registry.names():
             return load(found, source)
         if isinstance(found, type) and issubclass(found, Backend):
-            found = found(*[source] * bool(package))
+            found = found(source) if package else found()  # type: ignore[call-arg]
     except CannotRun:
         raise
     except KeyboardInterrupt:
@@ -51,6 +52,23 @@ def load(target: str, source: str | None = None) -> Backend:
     if not isinstance(found.capabilities, Capabilities):
         raise CannotRun(f"the capabilities of {target} are not a kvgate.Capabilities")
     return found
+
+
+def backend_of(given: object) -> Backend:
+    """From a backend, its class, a gated function or a target's name."""
+    found = gated(given) or given
+    if isinstance(found, str):
+        return _loaded_once(found)
+    if isinstance(found, type) and issubclass(found, Backend):
+        found = found()
+    if not isinstance(found, Backend):
+        raise TypeError(
+            f"expected a kvgate.Backend, a gated function or a target's name, not {given!r}"
+        )
+    return found
+
+
+_loaded_once = cache(load)
 
 
 def _targets_in(owner: object) -> list[str]:

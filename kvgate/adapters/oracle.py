@@ -1,15 +1,15 @@
 """The target `reference`: the oracle itself, rounded to the output's dtype."""
 
-import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from kvgate import Backend, Batch, Capabilities
 from kvgate.core import vocabulary
+from kvgate.properties.features import DECLARABLE
+from kvgate.properties.inputs.given import caches_of, table_of
 from kvgate.properties.spec.backend import reference_write
+from kvgate.properties.spec.batch import oracle_options
 from kvgate.reference import fp8, merge, rope
 from kvgate.reference.attention import Options, paged_attention, unpaged_attention
-from kvgate.reference.cache import Cache
 
 
 class Reference(Backend):
@@ -18,7 +18,7 @@ class Reference(Backend):
         dtypes=vocabulary.DTYPES,
         kv_dtypes=vocabulary.KV_DTYPES,
         other_layouts=vocabulary.LAYOUTS,
-        features={*vocabulary.FEATURES} - {"cuda_graph", "wide_strides"},
+        features={*DECLARABLE} - {"cuda_graph", "wide_strides"},
     )
 
     def update_cache(self, batch: Batch) -> None:
@@ -51,28 +51,12 @@ class Reference(Backend):
         return output.to(output_a.dtype), lse.float()
 
 
-def caches_of(b: Batch, layout: str = "nhd") -> tuple[Cache, Cache]:
-    return (
-        Cache.of(b.key_cache, "key", b.k_scale, b.layout or layout),
-        Cache.of(b.value_cache, "value", b.v_scale, b.layout or layout),
-    )
-
-
-def options_of(b: Batch) -> Options:
-    scores = b.scale, b.causal, b.window, b.softcap, b.alibi_slopes, b.sinks
-    return Options(*scores, b.chunk, b.tree_mask, b.prefix_ranges)
-
-
 def attend(batch: Batch, layout: str = "nhd") -> tuple[Tensor, Tensor]:
     """A batch's output and LSE, in float64."""
-    b, options = batch, options_of(batch)
+    b, options = batch, Options(**oracle_options(batch))
     query = b.query if b.q_scale is None else fp8.dequantize(b.query, b.q_scale)
     if b.attn_type in vocabulary.UNCACHED:
         assert b.key is not None and b.value is not None
         return unpaged_attention(query, b.key, b.value, b.query_start_loc, options)
-    table = b.block_table
-    if table is None:
-        rows = torch.tensor_split(b.kv_indices, b.kv_indptr[1:].tolist())[:-1]
-        table = pad_sequence(list(rows), batch_first=True)
     caches = caches_of(b, layout)
-    return paged_attention(query, *caches, table, b.query_start_loc, b.seq_lens, options)
+    return paged_attention(query, *caches, table_of(b), b.query_start_loc, b.seq_lens, options)

@@ -23,7 +23,12 @@ class Triton(Backend):
         dtypes=vocabulary.DTYPES,
         kv_dtypes=vocabulary.KV_DTYPES,
         other_layouts={"hnd", "vectorized", "rocm"},
-        features=vocabulary.FEATURES,
+        features={
+            *("window", "softcap", "alibi", "sinks", "non_causal", "lse"),
+            *("tree_mask", "chunked_local", "prefix_ranges", "kv_sharing", "csr_table"),
+            *("per_head_scales", "per_token_head_scales", "fp8_query", "fp8_output"),
+            *("uneven_heads", "mla", "cuda_graph", "wide_strides", *vocabulary.OPERATIONS),
+        },
         uneven_sizes=[(192, 128), (64, 96), (40, 24)],
         latent_sizes=[(576, 512), (80, 64), (112, 96)],
         bitwise={"repeat", "placement", "fused_step"},

@@ -12,12 +12,12 @@ from kvgate.adapters.fa3 import FlashAttention3
 from kvgate.adapters.own_triton import Triton, arguments
 from kvgate.adapters.vllm_decode import VllmMla
 from kvgate.adapters.vllm_triton import VllmTriton
+from kvgate.core.precision import Precision
 from kvgate.core.vocabulary import UNCACHED
 from kvgate.kernels.attention import paged_attention
 from kvgate.kernels.plan import plan_attention
 from kvgate.properties.spec.backend import Backend
 from kvgate.properties.spec.batch import Batch
-from kvgate.properties.spec.capabilities import Precision
 
 _FP8_QUERY = Precision(query="float8_e4m3fn", weights="float8_e4m3fn")
 

@@ -72,7 +72,7 @@ def least_work(case: Case) -> tuple[int, int]:
 
 
 def build(case: Case, device: str) -> Batch:
-    """Random values in shuffled pages, made on the device: these are too large for a placed."""
+    """Random values in shuffled pages, made on the device: too large to guard and watch."""
     generator = torch.Generator(device).manual_seed(0)
     dtype, placement = getattr(torch, case.dtype), place(case)
 
@@ -109,6 +109,7 @@ def build(case: Case, device: str) -> Batch:
         tensors["positions"] = torch.arange(case.tokens)
         angles = tensors["positions"][:, None] * torch.logspace(0, -4, case.head_size // 2)
         tensors["cos_sin"] = torch.cat([angles.cos(), angles.sin()], 1).to(dtype)
-    batch = batch_of(case, "nhd", {name: x.to(device) for name, x in tensors.items()})
+    options = {"window": case.window, "softcap": case.softcap, "latent": case.latent}
+    batch = batch_of(case, "nhd", {name: x.to(device) for name, x in tensors.items()} | options)
     batch.rope_style = "neox" if case.property == "rope_write" else None
     return batch

@@ -6,10 +6,15 @@ import click
 
 from kvgate.cli import options, running
 from kvgate.properties.spec import casefile
+from kvgate.properties.spec.case import Case
 from kvgate.reports.live import LiveProgress
 from kvgate.runner.check import check as run_check
 from kvgate.runner.replay import replay as run_replay
 from kvgate.runner.result import Result
+
+_PLACED_ANEW = (
+    "a capture gives its numbers and lengths; page ids, strides and unused slots are the gate's own"
+)
 
 
 @click.command()
@@ -36,13 +41,25 @@ def check(target: str, **given: object) -> None:
 @options.strict
 @options.common
 def replay(target: str, cases: tuple[Path, ...], **given: object) -> None:
-    """Rerun saved or hand-written case files on TARGET."""
+    """Rerun case files on TARGET. A captured step, a .safetensors file, is shrunk too."""
     run = running.Options.of(given | {"workers": 1})
 
     def replayed(progress: LiveProgress) -> Result:
-        loaded, chosen = {path: casefile.load(path) for path in cases}, run.target(target)
+        loaded, chosen = {path: _case_in(path) for path in cases}, run.target(target)
         with run.pool() as pool:
             result = run_replay(pool, chosen, loaded, progress, run.source_must_be_used)
+            result.caveats += (
+                [_PLACED_ANEW] if any(case.excerpt for case in loaded.values()) else []
+            )
             return run.finished(pool, chosen, result)
 
     running.report(replayed, target, run.out, keep_failures=True)
+
+
+def _case_in(path: Path) -> Case:
+    if path.suffix.lower() != ".safetensors":
+        return casefile.load(path)
+    options.require_text(path.absolute())
+    from kvgate.properties.inputs import captured  # which loads torch
+
+    return captured.load(path).case

@@ -44,7 +44,8 @@ def model(
         fields = f"dtype={dtype}", f"kv_dtype={kv_dtype}", f"page_size={page_size}"
         chosen, serving = run.target(target), casefile.from_assignments(fields)
         with run.pool() as pool:
-            request = RunModel(chosen, name, serving, prompt, audio, tokens)
+            capture = str(run.out.absolute() / "model-step.safetensors")
+            request = RunModel(chosen, name, serving, prompt, audio, tokens, capture)
             return run.finished(pool, chosen, models.run(pool, request, run.settings(), progress))
 
     running.report(ran, target, run.out)

@@ -34,3 +34,6 @@ class Choices:
 
     def shuffled(self, options: Iterable[T]) -> list[T]:
         return sorted(options, key=lambda _: self.integer(0, 2**32))
+
+
+SIMPLEST = Choices(lambda low, high: low)

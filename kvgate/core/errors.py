@@ -1,4 +1,4 @@
-"""The two ways for a run to stop early, and where in the user's code it did."""
+"""The ways for a run to stop early, and where in the user's code it did."""
 
 import sys
 import traceback
@@ -20,6 +20,10 @@ _SYNONYMS = {
     "logits_soft_cap": "softcap",
     "softmax_scale": "scale",
     "sm_scale": "scale",
+    "q": "query",
+    "k_cache": "key_cache",
+    "v_cache": "value_cache",
+    "window_size": "window",
     "cu_seqlens_q": "query_start_loc",
     "seqused_k": "seq_lens",
 }
@@ -27,6 +31,12 @@ _SYNONYMS = {
 
 class CannotRun(Exception):
     """The gate could not do its job. This says nothing about the kernel: exit code 2."""
+
+
+class Mismatch(AssertionError):
+    """A kernel's result is wrong. The message is the report."""
+
+    __module__ = "kvgate"
 
 
 class Violation(Exception):

@@ -1,6 +1,7 @@
 """The names that capabilities and case files may use. Defaults come first."""
 
 ATTN_TYPES = ("decoder", "encoder", "encoder_only", "encoder_decoder")
+CACHED = ("decoder", "encoder_decoder")
 UNCACHED = ("encoder", "encoder_only")
 DTYPES = ("float16", "bfloat16", "float32")
 KV_DTYPES = ("auto", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "int8")
@@ -8,21 +9,6 @@ LAYOUTS = ("nhd", "hnd", "vectorized", "rocm")
 SCALINGS = ("tensor", "head", "token_head")
 ROPE_STYLES = ("neox", "gptj")
 
-# Features that a case has or lacks. The first five are drawn often, the extras more rarely.
-EXTRAS = (
-    "csr_table",
-    "per_head_scales",
-    "per_token_head_scales",
-    "fp8_query",
-    "fp8_output",
-    "uneven_heads",
-    "mla",
-    "tree_mask",
-    "chunked_local",
-    "prefix_ranges",
-    "kv_sharing",
-)
-CASE_FEATURES = ("window", "softcap", "alibi", "sinks", "non_causal", *EXTRAS)
 # Features that are a method of the backend. Each has the property of the same name.
 OPERATIONS = {
     "rope_write": "rope_and_update_cache",
@@ -30,7 +16,6 @@ OPERATIONS = {
     "merge_states": "merge_states",
     "fused_step": "fused_step",
 }
-FEATURES = (*CASE_FEATURES, "lse", "cuda_graph", "wide_strides", *OPERATIONS)
 
 ASSUMPTIONS = {
     "finite_unused_slots": "no NaN or infinity where no query may read",

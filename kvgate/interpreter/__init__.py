@@ -3,18 +3,31 @@
 Everything that hooks Triton's private internals lives in this package.
 """
 
+import importlib.util
 import os
-import sys
+from contextlib import suppress
 from functools import cache
 
 from kvgate.core.errors import CannotRun
 
+_enabled = False
+
+
+def is_enabled() -> bool:
+    return _enabled
+
+
+def enable_if_installed() -> None:
+    """If the interpreter cannot be corrected, that is raised again when a kernel is launched."""
+    if importlib.util.find_spec("triton") is not None:
+        with suppress(CannotRun):
+            enable()
+
 
 @cache
 def enable() -> None:
-    """Run every Triton kernel of this process on the CPU. Call it before importing triton."""
-    if "triton" in sys.modules and os.environ.get("TRITON_INTERPRET") != "1":
-        raise CannotRun("kvgate.interpreter.enable() must be called before triton is imported")
+    """Run every Triton kernel of this process on the CPU, even one that is already defined."""
+    global _enabled
     os.environ["TRITON_INTERPRET"] = "1"
     import triton
 
@@ -27,6 +40,7 @@ def enable() -> None:
     except Exception as error:
         wrong = [repr(error)]
     if not wrong:
+        _enabled = True
         return
 
     def refuse(*_: object) -> None:

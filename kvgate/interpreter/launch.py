@@ -11,7 +11,7 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import Autotuner
 from triton.runtime import interpreter as stock
-from triton.runtime.jit import KernelParam, mangle_type
+from triton.runtime.jit import JITFunction, KernelParam, mangle_type
 
 from kvgate.interpreter import sanitizer
 from kvgate.interpreter.language import scalar
@@ -83,9 +83,19 @@ def _untimed(*args: Any, **kwargs: Any) -> list[float]:
     return [0.0] * 3
 
 
+def _interpreted(function: Any) -> Any:
+    if "interpreted" not in vars(function):
+        function.interpreted = stock.InterpretedFunction(function.fn)
+        function.interpreted.pre_run_hooks = function.pre_run_hooks
+    return function.interpreted
+
+
 def install() -> None:
     stock.InterpretedFunction.run = _run
     stock.InterpretedFunction.__call__ = lambda self, *args, **kwargs: self.rewrite()(
         *args, **kwargs
     )
     Autotuner._bench = _untimed
+    # These were decorated before the interpreter was enabled, as Triton's own may have been.
+    JITFunction.run = lambda self, *args, **kwargs: _interpreted(self).run(*args, **kwargs)
+    JITFunction.__call__ = lambda self, *args, **kwargs: _interpreted(self)(*args, **kwargs)

@@ -10,7 +10,7 @@ import msgspec
 
 from kvgate.core.errors import CannotRun
 from kvgate.core.verdict import SYMPTOMS, Failure
-from kvgate.core.vocabulary import FEATURES
+from kvgate.properties.features import DECLARABLE
 from kvgate.properties.spec import casefile
 from kvgate.properties.spec.case import Case
 from kvgate.runner import result as results
@@ -191,8 +191,10 @@ def _lost(base: Side, candidate: Side) -> list[list[str]]:
 
 def _declared(words: dict[str, str]) -> Declared:
     """A result of version 2 has only the words, which are therefore part of that format."""
-    declared: Declared = {"features": [name for name in words if name in FEATURES]} if words else {}
-    for name in words.keys() - FEATURES:
+    declared: Declared = (
+        {"features": [name for name in words if name in DECLARABLE]} if words else {}
+    )
+    for name in words.keys() - DECLARABLE:
         declared[name] = None if words[name] == "any" else words[name].split()
     return declared
 
@@ -222,7 +224,7 @@ def _growth(base: Side, candidate: Side) -> Section:
             for name in (
                 "all",
                 case.dtype,
-                *[case.kv_dtype] * case.quantized,
+                *([case.kv_dtype] if case.quantized else []),
                 *sorted(case.features),
             ):
                 pairs.setdefault(name, []).append((then.error, now.error))

@@ -15,7 +15,8 @@ from kvgate.core.atomic import write_atomically
 from kvgate.core.errors import CannotRun
 from kvgate.ports.manifest import Entry, Manifest
 from kvgate.properties.checks.evaluate import confirmations
-from kvgate.properties.inputs import generated
+from kvgate.properties.inputs.build import build
+from kvgate.properties.inputs.captured import as_tensors
 from kvgate.properties.memory.placed import PlacedBatch
 from kvgate.properties.spec import casefile, coverage, declaration
 from kvgate.properties.spec.backend import reference_write
@@ -111,20 +112,7 @@ def _bytes(case: Case) -> int:
 
 
 def _tensors(case: Case, c: Capabilities, writes: bool) -> dict[str, Tensor]:
-    """Every field of the batch. Its plain numbers are tensors of no dimensions, and 0 is off."""
-    batch = PlacedBatch(case, generated.build(case), c.layout_of(case), "cpu").batch
+    batch = PlacedBatch(case, build(case), c.layout_of(case), "cpu").batch
     if not writes:
         reference_write(batch, c.layout_of(case))
-    tensors = {
-        name: x.clone(memory_format=torch.contiguous_format)
-        for name, x in vars(batch).items()
-        if isinstance(x, Tensor)
-    }
-    integers = ("num_actual_tokens", "max_query_len", "max_seq_len", "page_size", "causal")
-    for name in (*integers, "window", "chunk", "latent", "shares_cache"):
-        tensors[name] = torch.tensor(getattr(batch, name) or 0, dtype=torch.int32)
-    for name in ("scale", "softcap"):
-        tensors[name] = torch.tensor(getattr(batch, name) or 0, dtype=torch.float32)
-    for name, known in (("attn_type", vocabulary.ATTN_TYPES), ("layout", vocabulary.LAYOUTS)):
-        tensors[name] = torch.tensor(known.index(getattr(batch, name)), dtype=torch.int32)
-    return tensors
+    return as_tensors(batch)

@@ -57,7 +57,7 @@ def _parse(content: Any) -> Pack:
             for name in ("inputs", "outputs"):
                 if not re.fullmatch(r"\w[\w.-]{0,99}", getattr(entry, name)):
                     raise ValueError(f"{name} must be the name of a file in the pack")
-            if case.property not in PLAIN or case.history:
+            if case.property not in PLAIN or case.history or case.excerpt:
                 raise ValueError(f"property: a pack cannot hold {case.property}")
         except (ValueError, msgspec.ValidationError) as error:
             raise ValueError(f"cases[{index}]: {error}") from None

@@ -33,14 +33,15 @@ def run(
             run.note_loaded(ran.loaded)
             _record(run.result, request, ran)
             if ran.departure:
-                _investigate(run, *ran.departure)
+                _investigate(run, *ran.departure, ran.captured)
     return run.result
 
 
 def _record(result: Result, request: protocol.RunModel, ran: protocol.ModelRan) -> None:
     serving = request.serving
     result.cases, result.refused = sum(ran.calls.values()), ran.refused
-    result.margins = {"worst case": ran.margin}
+    result.margins = {"closest call": ran.margin}
+    result.caveats += ran.caveats
     calls = ", ".join(f"{count} {kind}" for kind, count in ran.calls.items())
     rows = [
         ["model", request.name],
@@ -63,10 +64,12 @@ def _record(result: Result, request: protocol.RunModel, ran: protocol.ModelRan) 
             result.sections.append(Section("Errors add up", ["", ""], [[what, why]], fails=True))
 
 
-def _investigate(run: Run, where: str, case: Case, failure: Failure) -> None:
-    """A case file holds no activations, so try the layer's shapes on the gate's own numbers."""
+def _investigate(run: Run, where: str, case: Case, failure: Failure, captured: Case | None) -> None:
+    """Shrink the call itself. If it passes alone, try the layer's shapes on the gate's numbers."""
     where = f"first seen in {where}"
     try:
+        run.scheduler.add([captured] if captured else [])
+        run.work()
         probes = {"visibility": "keyed_census", "accuracy": "peaked"}
         run.scheduler.add(case.but(property=name, inputs=x) for name, x in probes.items())
         run.work()
@@ -74,5 +77,5 @@ def _investigate(run: Run, where: str, case: Case, failure: Failure) -> None:
         for finding in run.triage.findings:
             finding.remarks += f"{where}: {failure.message}".splitlines()
         if not run.triage.findings:
-            remark = "only the model's own activations show it, so this case's replay passes"
+            remark = "it shows only after the model's earlier calls, so this case's replay passes"
             run.triage.keep(Finding(case, failure, remarks=[where, remark]))

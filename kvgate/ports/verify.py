@@ -41,8 +41,8 @@ class _Recorded(kvgate.Backend):
     def update_cache(self, batch: kvgate.Batch) -> None:
         if not (self.pack.writes and self.case.paged):
             return reference_write(batch, batch.layout or "nhd")
-        names = ["key_cache", "value_cache"][: 2 - batch.latent]
-        for name in names + ["k_scale", "v_scale"] * (batch.k_scale.ndim == 3):
+        names = ["key_cache"] if batch.latent else ["key_cache", "value_cache"]
+        for name in names + (["k_scale", "v_scale"] if batch.k_scale.ndim == 3 else []):
             getattr(batch, name).copy_(self._read(name, getattr(batch, name)))
 
     def forward(self, batch: kvgate.Batch) -> Tensor | tuple[Tensor, Tensor]:

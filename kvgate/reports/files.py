@@ -58,7 +58,9 @@ class Folder:
         """Write each finding's files. Those of a case that has since been shrunk are removed."""
         if self._set_aside and (result.cases or result.findings):
             for path in [
-                x for kind in ("json", "py") for x in self.path.glob(f"failures/*.{kind}")
+                x
+                for kind in ("json", "py", "safetensors")
+                for x in self.path.glob(f"failures/*.{kind}")
             ]:
                 (self.path / "earlier").mkdir(exist_ok=True)
                 path.replace(self.path / "earlier" / path.name)
@@ -78,6 +80,11 @@ class Folder:
         text = casefile.dumps(finding.case, f"{finding.failure.code}: {message}")
         write_atomically(path, text.encode())
         finding.file = str(path)
+        if finding.script and finding.case.excerpt and finding.case != finding.original:
+            from kvgate.properties.checks.reference_step import save_as_capture  # which loads torch
+
+            finding.file = str(path.with_suffix(".safetensors"))
+            save_as_capture(finding.case, Path(finding.file))
         if finding.script:
             write_atomically(path.with_suffix(".py"), finding.script.encode())
         return path

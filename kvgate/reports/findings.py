@@ -4,9 +4,9 @@ import json
 import shlex
 
 from kvgate.core.verdict import SYMPTOMS, Failure
-from kvgate.core.vocabulary import EXTRAS
 from kvgate.properties.spec import casefile
 from kvgate.properties.spec.case import Case
+from kvgate.properties.spec.excerpt import Excerpt, Ranges
 from kvgate.runner.protocol import DEFAULT_TIMEOUT
 from kvgate.runner.result import Finding, Result
 
@@ -17,35 +17,45 @@ def count(number: int, noun: str) -> str:
 
 
 def layer(case: Case) -> str:
-    parts = [
-        case.attn_type,
-        case.dtype,
-        case.quantized and f"{case.kv_dtype} cache (scales {case.k_scale:g}, {case.value_scale:g})",
-        case.layout,
-        case.paged and f"page {case.page_size}",
-        f"heads {case.heads}/{case.kv_heads}/{case.head_size}",
-        case.value_size and f"V size {case.value_size}",
-        case.chunk and f"chunk {case.chunk}",
-        *(name for name in EXTRAS if name in case.features - {"uneven_heads", "chunked_local"}),
-        case.property == "rope_write" and f"{case.rope_style} on {case.rotary_size or 'all'}",
-        "non_causal" in case.features and "non-causal",
-        case.window and f"window {case.window}",
-        case.softcap and f"softcap {case.softcap:g}",
-        case.alibi and "ALiBi",
-        case.sinks and "sinks",
-        case.scale and f"scale {case.scale:g}",
-    ]
-    return ", ".join(part for part in parts if isinstance(part, str))
+    parts = [case.attn_type, case.dtype]
+    if case.layout:
+        parts.append(case.layout)
+    if case.paged:
+        parts.append(f"page {case.page_size}")
+    parts.append(f"heads {case.heads}/{case.kv_heads}/{case.head_size}")
+    parts += [feature.words(case) for feature in case.used_features]
+    if case.property == "rope_write":
+        parts.append(f"{case.rope_style} on {case.rotary_size or 'all'}")
+    if case.scale:
+        parts.append(f"scale {case.scale:g}")
+    return ", ".join(parts)
 
 
 def step(case: Case) -> str:
     shown = [f"{count(q, 'query')} on {count(n, 'key')}" for q, n in case.seqs[:4]]
     if len(case.seqs) > 4:
         shown.append(f"... ({count(len(case.seqs), 'sequence')})")
-    extras = [count(case.padding, "padding row")] * bool(case.padding) + list(case.hazards)
-    return "; ".join(
-        [", ".join(case.script) or " + ".join(shown), f"{case.inputs} inputs", *extras]
+    parts = [", ".join(case.script) or " + ".join(shown), f"{case.inputs} inputs"]
+    if case.padding:
+        parts.append(count(case.padding, "padding row"))
+    return "; ".join([*parts, *case.hazards])
+
+
+def _origin(excerpt: Excerpt) -> str:
+    """Where a shrunk capture's tokens and heads were in the whole step."""
+
+    def listed(ranges: Ranges) -> str:
+        shown = [f"{a}" if b == a + 1 else f"{a}-{b - 1}" for a, b in ranges[:6] if b > a]
+        return ", ".join([*shown, "..."] if len(ranges) > 6 else shown) or "none"
+
+    parts = [
+        f"sequence {x.seq}: queries {listed(x.queries)}; keys {listed(x.keys)}"
+        for x in excerpt.sequences[:4]
+    ]
+    heads = (
+        f"KV heads {list(excerpt.kv_heads)}, and of each one's query heads {list(excerpt.group)}"
     )
+    return f"in the capture these are {'; '.join(parts)}; {heads}"
 
 
 def replay_command(result: Result, finding: Finding) -> str:
@@ -72,10 +82,10 @@ def first_sight(finding: Finding) -> list[str]:
     case, failure = finding.case, finding.failure
     seen = f"failed: {case.property}   {layer(case)}"
     said = f"  {failure.code}: {_where(failure)}{failure.message.splitlines()[0]}"
-    return [seen, printable(said), f"  {_case(finding)}"]
+    return [seen, printable(said), f"  {as_case_file(finding)}"]
 
 
-def _case(finding: Finding) -> str:
+def as_case_file(finding: Finding) -> str:
     """The content of a case file, on one line."""
     fields = {"version": casefile.VERSION} | casefile.fields_of(finding.case)
     return f"case: {json.dumps(fields)}"
@@ -89,15 +99,25 @@ def verdict(result: Result) -> tuple[str, str]:
     """One word, and what goes after it."""
     if result.error is not None:
         return "ERROR", printable(f"{result.target}: {result.error}")
-    reasons = [count(len(result.findings), "distinct failure")] * bool(result.findings)
+    reasons = [count(len(result.findings), "distinct failure")] if result.findings else []
     reasons += [section.title.lower() for section in result.sections if section.fails]
     ran = f"{count(result.cases, 'case')} on {result.device}, {result.seconds:.0f} s"
-    summary = f"{result.target}: {' and '.join(reasons)}{' in ' * bool(reasons)}{ran}"
+    summary = (
+        f"{result.target}: {' and '.join(reasons)} in {ran}"
+        if reasons
+        else f"{result.target}: {ran}"
+    )
     return "PASSED" if result.passed else "FAILED", printable(summary)
 
 
 def lines(result: Result, finding: Finding) -> list[str]:
-    """The first is the headline, without its FAIL."""
+    """As `described`, and then how to run it again."""
+    again = replay_command(result, finding) if finding.file else as_case_file(finding)
+    return [*described(finding), f"  {printable(again)}"]
+
+
+def described(finding: Finding) -> list[str]:
+    """The first line is the headline, without its FAIL."""
     case, failure, original = finding.case, finding.failure, finding.original
     size = step(case)
     if original and original != case:
@@ -111,11 +131,13 @@ def lines(result: Result, finding: Finding) -> list[str]:
     ]
     if finding.diagnosis.cause != failure.code:
         body.append(f"cause: {finding.diagnosis.cause or 'not known'}")
-    if finding.cures:
-        body.append("passes " + "; ".join(finding.cures))
+    if finding.passes:
+        body.append("passes " + "; ".join(finding.passes))
     if finding.occurrences > 1:
         body.append(f"{count(finding.occurrences, 'case')} failed alike")
-    body += [*finding.remarks, replay_command(result, finding) if finding.file else _case(finding)]
+    if case.excerpt and original and original != case:
+        body.append(_origin(case.excerpt))
+    body += finding.remarks
     return [f"{case.property}   {layer(case)}", *(f"  {printable(line)}" for line in body)]
 
 
@@ -136,8 +158,11 @@ def limits(result: Result) -> list[str]:
             f"inconclusive, {count(n, 'case')}: {reason}"
             for reason, n in result.inconclusive.items()
         ),
-        *[f"assumed, so not tested (see --strict): {', '.join(result.assumed)}"]
-        * bool(result.assumed),
+        *(
+            [f"assumed, so not tested (see --strict): {', '.join(result.assumed)}"]
+            if result.assumed
+            else []
+        ),
         *(
             f"known, {count(each.occurrences, 'case')}: {each.failure.code}; {layer(each.case)}"
             + "".join(f"; {remark}" for remark in each.remarks)

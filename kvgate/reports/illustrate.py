@@ -13,7 +13,7 @@ def illustrate(pool: Pool, target: protocol.Target, result: Result) -> None:
     versions = ", ".join(f"{name} {version}" for name, version in result.versions.items())
 
     def one(worker: Worker, finding: Finding) -> None:
-        lines = findings.lines(result, finding)[:-1]  # the last says how to replay it
+        lines = findings.described(finding)
         lines.append(
             findings.printable(f"Found in {result.target} on {result.device}: {versions}.")
         )

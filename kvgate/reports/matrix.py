@@ -2,7 +2,7 @@
 
 from rich.table import Table
 
-from kvgate.core.vocabulary import FEATURES
+from kvgate.properties.features import DECLARABLE
 from kvgate.reports.findings import count, printable
 from kvgate.reports.terminal import console
 from kvgate.runner.survey import Entry
@@ -13,9 +13,9 @@ def show(entries: list[Entry], selecting: bool, audited: bool) -> None:
     out.width = max(out.width, 24 + 18 * len(loaded))
     table = Table("", *(entry.target for entry in loaded), box=None, pad_edge=False)
     rows = dict.fromkeys(
-        name for entry in loaded for name in entry.declares if name not in FEATURES
+        name for entry in loaded for name in entry.declares if name not in DECLARABLE
     )
-    for row in (*rows, *FEATURES):
+    for row in (*rows, *DECLARABLE):
         table.add_row(row, *(entry.declares.get(row, "-") for entry in loaded))
     out.print(table, "")
 

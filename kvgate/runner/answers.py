@@ -5,7 +5,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from kvgate.core.verdict import Diagnosis, Row
+import msgspec
+
+from kvgate import interpreter
+from kvgate.core.verdict import Diagnosis, Failure, Row, Verdict
 from kvgate.properties.checks.evaluate import evaluate
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.diagnosis import tokens
@@ -42,7 +45,7 @@ def answer(
             cases, refusals = exploring.for_compiling(tested, count)
             return protocol.Drawn(cases, dict(refusals))
         case protocol.Run(_, case):
-            return protocol.Judged(evaluate(tested, case))
+            return protocol.Judged(verdict_on(tested, case))
         case protocol.Explain(_, case, failure, similar, needs):
             return protocol.Explained(explain(tested, case, failure, similar, needs, locate))
         case protocol.Illustrate(target, case, failure, original):
@@ -58,6 +61,29 @@ def answer(
             return run_model(tested, request)
 
 
+def verdict_on(tested: BackendUnderTest, case: Case) -> Verdict:
+    """Where Triton is interpreted, this also settles conflicting stores, and adds its caveats."""
+    if tested.device != "cpu" or not interpreter.is_enabled():
+        return evaluate(tested, case)
+    from kvgate.interpreter import launch, sanitizer
+
+    launch.caveats.clear()
+    sanitizer.conflicts.clear()
+    verdict = evaluate(tested, case)
+    if sanitizer.conflicts:
+        conflict = sanitizer.conflicts[0]
+        with sanitizer.first_store_wins():
+            other = evaluate(tested, case)
+        if {verdict.status, other.status} == {"passed", "failed"}:
+            message = f"{conflict.message}; the result is right in one order only"
+            verdict = Verdict("failed", (Failure("race", message, conflict.location),))
+        elif verdict.status == "passed":
+            launch.caveats.add(
+                f"stores at {conflict.location} overlap, with a right result in either order"
+            )
+    return msgspec.structs.replace(verdict, caveats=(*verdict.caveats, *sorted(launch.caveats)))
+
+
 def _suite(tested: BackendUnderTest, request: protocol.Draw) -> protocol.Suite:
     model, property = request.target.model, request.property
     draw = partial(suite_for, list(model)) if model else suite
@@ -70,15 +96,17 @@ def _suite(tested: BackendUnderTest, request: protocol.Draw) -> protocol.Suite:
 
 
 class InProcess(Worker):
-    """A worker with no process of its own, for a backend that cannot crash or hang."""
+    """A worker with no process or thread of its own. A crash or a hang is the caller's."""
 
-    def __init__(self, tested: BackendUnderTest, locate: Locator) -> None:
+    inline = True
+
+    def __init__(self, tested: BackendUnderTest, locate: Locator = tokens.name_token) -> None:
         super().__init__(0)
-        self._subject, self._locate = tested, locate
+        self._tested, self._locate = tested, locate
 
     def ask(self, request: protocol.Request, reply: type[R]) -> R:
         if time.monotonic() > self.deadline:
             raise OutOfTime
-        answered = answer(self._subject, request, self._locate)
+        answered = answer(self._tested, request, self._locate)
         assert isinstance(answered, reply)
         return answered

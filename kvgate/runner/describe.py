@@ -8,6 +8,8 @@ import torch
 from kvgate.core import vocabulary
 from kvgate.core.errors import CannotRun
 from kvgate.properties.checks.tested import BackendUnderTest
+from kvgate.properties.features import DECLARABLE
+from kvgate.properties.features.base import Simplest
 from kvgate.properties.spec import sizes
 from kvgate.properties.spec.backend import mismatch, why_not
 from kvgate.properties.spec.capabilities import Capabilities, Sizes, allows
@@ -18,7 +20,6 @@ from kvgate.properties.strategies.drawing import in_order
 from kvgate.properties.strategies.probes import probes
 from kvgate.properties.strategies.required import unsampled
 from kvgate.runner import protocol
-from kvgate.runner.traits import Simplest
 
 _VERSIONED = ("kvgate", "torch", "triton", "numpy")
 _BYTES_PER_WORKER = 2 * 2**30  # of GPU memory: a context, and room for its cases
@@ -39,7 +40,6 @@ def describe(tested: BackendUnderTest, model: tuple[Case, ...]) -> protocol.Desc
     refused = [reason for layer in model if (reason := models.reason_against(layer, c))]
     if model and len(refused) == len(model):
         raise CannotRun(f"the target supports no layer of the model: {refused[0]}")
-    named = _named(c)
     room = torch.cuda.mem_get_info()[1] * torch.cuda.device_count() if gpu else 0
     modules = [sys.modules[name] for name in _VERSIONED if sys.modules.get(name)]
     versions = {module.__name__: str(module.__version__) for module in modules}
@@ -52,18 +52,17 @@ def describe(tested: BackendUnderTest, model: tuple[Case, ...]) -> protocol.Desc
         versions=versions | {"python": platform.python_version()},
         assumes=in_order(vocabulary.ASSUMPTIONS, c.assumes),
         skipped={name: reason for name, reason in reasons.items() if reason},
-        simplest=Simplest(
-            tuple(named["attn_type"]),
-            tuple(named["dtype"]),
-            tuple(named["kv_dtype"]),
-            tuple(sizes.page_sizes(c)),
-            tuple(sizes.head_sizes(c)),
-            tuple(sizes.gqa_ratios(c)),
-        ),
+        simplest=simplest(c),
         caveats=caveats,
         declares=_declares(tested),
         declared=_declared(c),
     )
+
+
+def simplest(c: Capabilities) -> Simplest:
+    named = {field: tuple(names) for field, names in _named(c).items()}
+    numbers = sizes.page_sizes(c), sizes.head_sizes(c), sizes.gqa_ratios(c)
+    return Simplest(named["attn_type"], named["dtype"], named["kv_dtype"], *numbers)
 
 
 def _declared(c: Capabilities) -> protocol.Declared:
@@ -76,7 +75,7 @@ def _declared(c: Capabilities) -> protocol.Declared:
             declared[name] = None if given is None else [str(size) for size in given]
     declared["max_query_len"] = [str(c.max_query_len)] if c.max_query_len else None
     declared["layout"] = list(in_order(vocabulary.LAYOUTS, {c.layout, *c.other_layouts}))
-    return declared | {"features": list(in_order(vocabulary.FEATURES, c.features))}
+    return declared | {"features": list(in_order(DECLARABLE, c.features))}
 
 
 def _declares(tested: BackendUnderTest) -> dict[str, str]:

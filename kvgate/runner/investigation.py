@@ -8,7 +8,8 @@ import msgspec
 
 from kvgate.core.errors import CannotRun
 from kvgate.core.verdict import SYMPTOMS, Diagnosis, Failure, Verdict
-from kvgate.core.vocabulary import EXTRAS
+from kvgate.properties.features import RARE_FEATURES
+from kvgate.properties.features.base import Simplest
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.hazards import HAZARDS
 from kvgate.runner import protocol, signature
@@ -17,12 +18,11 @@ from kvgate.runner.process import Lost
 from kvgate.runner.result import Finding
 from kvgate.runner.shrink import Shrinker
 from kvgate.runner.signature import Condition, Signature
-from kvgate.runner.traits import Simplest
 
 _HANG_TIMEOUT = 1.5  # while shrinking a hang; the result is confirmed at the full timeout
 _TRIES = 3  # in new processes, of which each must fail
 _GENERAL = {None, "dropped-key", "masked-key", "foreign-slot", "wrong-slot", "precision"}
-_GENERAL |= {"empty-row", *SYMPTOMS, *EXTRAS}
+_GENERAL |= {"empty-row", *SYMPTOMS, *RARE_FEATURES}
 # Many shapes bring out a bad stride or a stray read, so these say nothing about such a fault.
 _SHAPES = ("sequences", "queries", "context", "decode", "kv_heads", "gqa_ratio", "head_size")
 _SHAPES_AND_VALUES = (*_SHAPES, "page_size", "inputs", "many keys", "many queries")
@@ -115,7 +115,7 @@ class Investigator:
         cases = [trait.without for trait in removals.values()]
         verdicts = dict(zip(cases, self.run(cases, like=failure), strict=True))
         passing = {x: t for x, t in removals.items() if verdicts[t.without].status == "passed"}
-        finding.cures = [trait.change for trait in passing.values()]
+        finding.passes = [trait.change for trait in passing.values()]
         needs = tuple(condition.name for condition in passing)
         self.diagnose(finding, similar, needs)
 

@@ -6,6 +6,7 @@ attention stays in fp32 on the CPU, so the oracle's run shows what the dtypes al
 
 import dataclasses
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -13,13 +14,14 @@ from torch import Tensor
 from kvgate.adapters.oracle import Reference
 from kvgate.core.errors import CannotRun
 from kvgate.core.verdict import Failure
-from kvgate.properties.checks.attention import judge_step
 from kvgate.properties.checks.model_layer import Layer
+from kvgate.properties.checks.step import Step
 from kvgate.properties.checks.tested import BackendUnderTest, Stopped
 from kvgate.properties.diagnosis import residual
+from kvgate.properties.inputs import captured
 from kvgate.properties.judge import bounds
+from kvgate.properties.problem import Problem
 from kvgate.properties.spec.case import Case
-from kvgate.reference.attention import Options
 from kvgate.runner import protocol
 from kvgate.runner.pretrained import Pretrained
 
@@ -31,8 +33,8 @@ _FAITHFUL = {
 
 
 class _Departed(Exception):
-    def __init__(self, where: str, case: Case, failure: Failure) -> None:
-        self.departure = where, case, failure
+    def __init__(self, where: str, case: Case, failure: Failure, step: Step | None = None) -> None:
+        self.departure, self.step = (where, case, failure), step
 
 
 class _Attention:
@@ -48,6 +50,7 @@ class _Attention:
         self.oracle = BackendUnderTest(oracle, oracle.capabilities, device)
         self.names = {module: name for name, module in model.module.named_modules()}
         self.layers: dict[str, Layer] = {}
+        self.caveats: set[str] = set()
         self.calls, self.refused, self.margin = Counter[str](), Counter[str](), 0.0
 
     def __call__(self, module: Any, *given: Any, **more: Any) -> tuple[Tensor, None]:
@@ -59,26 +62,26 @@ class _Attention:
             name, Layer(longest, self.serving.page_size, len(self.layers))
         )
         case, sinks = self._case(name, module, rows, more, layer), more.get("s_aux")
-        options = Options(case.softmax_scale, case.causal, case.window, case.softcap, None, sinks)
         if problem := case.contradiction():
             raise CannotRun(f"{name}: {problem}")
         reason = self.tested and self.tested.refusal(case)
         if self.tested is None or reason:
             self.refused.update([reason] if reason else [])
-            return layer.step(self.oracle, case, rows, options).returned.float()[None], None
+            return layer.step(self.oracle, case, rows, sinks).returned.float()[None], None
         where = f"{name}, with {case.tokens} queries on {case.keys} keys"
         try:
-            step = layer.step(self.tested, case, rows, options)
+            step = layer.step(self.tested, case, rows, sinks)
         except Stopped as stop:
             raise _Departed(where, case, stop.failure) from None
-        judged = judge_step(step)
+        judged = step.judge()
         self.calls[case.attn_type] += 1
         for failure in judged.failures[:1]:
             token = residual.from_step(step, failure.row).lines if failure.row else ()
             message = "\n".join([failure.message, *token])
             raise _Departed(
-                where, case, Failure(failure.code, message, failure.location, failure.row)
+                where, case, Failure(failure.code, message, failure.location, failure.row), step
             )
+        self.caveats.update(judged.caveats)
         self.margin = max([self.margin, *judged.margins.values()])
         return step.returned.float()[None], None
 
@@ -95,8 +98,8 @@ class _Attention:
         if attn_type == "decoder" and len(key) != self.model.position:
             raise CannotRun(f"{name} keeps a shorter cache than its window allows here")
         case = self.serving.but(
-            property="needles",  # which is judged by the worst case alone: activations correlate
-            inputs="needles",
+            property="accuracy",
+            inputs="randn",  # which the model's activations replace
             attn_type=attn_type,
             causal=attn_type == "decoder",
             kv_heads=key.shape[1],
@@ -134,21 +137,28 @@ def run_model(tested: BackendUnderTest, request: protocol.RunModel) -> protocol.
         )
 
     r, attention = (
-        bounds.Roundoff.of(serving, tested.capabilities.precision),
+        bounds.Roundoff.of(Problem([], serving.dtype), tested.capabilities.precision),
         _Attention(model, serving, tested, tested.device),
     )
     coarser = max(r.weights, r.query, r.scores) / r.output
-    departure, own, theirs = None, 0.0, list[int]()
+    departure, captured_case, own, theirs = None, None, 0.0, list[int]()
     try:
         logits, theirs = model.run(attention, tokens)
         own = error(logits)
     except _Departed as departed:
         departure = departed.departure
+        if departed.step and departed.step.attended:
+            captured.save_placed(
+                Path(request.capture), departed.step.placed.host_batch(), departed.step.output
+            )
+            captured_case = captured.load(Path(request.capture)).case
     return protocol.ModelRan(
         calls=dict(attention.calls),
         refused=dict(attention.refused),
         margin=attention.margin,
         departure=departure,
+        captured=captured_case,
+        caveats=sorted(attention.caveats),
         errors=(own, floor),
         allowed=_TIMES_THE_ORACLES * coarser * max(floor, 1e-5),
         tokens=(tokens, theirs),

@@ -65,6 +65,8 @@ class Pool:
 
         If one job raises, or on Ctrl-C, the others are stopped first, so the pool stays usable.
         """
+        if self._workers[0].inline:
+            return [job(self._workers[0], item) for item in items]
 
         def lend(item: T) -> R:
             while not isinstance(worker := self._idle.get(), HostLost):

@@ -58,6 +58,8 @@ class Ran(NamedTuple):
 
 
 class Worker(ABC):
+    inline = False  # its jobs run in the caller's thread
+
     def __init__(self, index: int) -> None:
         self.index = index
         self.compiling = 0.0  # seconds that its cases have spent in Triton's compiler

@@ -3,9 +3,9 @@
 import msgspec
 
 from kvgate.core.verdict import Diagnosis, Failure, Picture, Verdict
+from kvgate.properties.features.base import Simplest
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.coverage import Requirement
-from kvgate.runner.traits import Simplest
 
 DEFAULT_TIMEOUT = 20.0  # seconds
 Declared = dict[
@@ -80,6 +80,7 @@ class RunModel(_Message, frozen=True):
     prompt: str | None
     audio: str | None
     tokens: int
+    capture: str  # where to save the first call that fails
 
 
 class Run(_Message, frozen=True):
@@ -162,6 +163,8 @@ class ModelRan(_Message, frozen=True):
     refused: dict[str, int]
     margin: float
     departure: tuple[str, Case, Failure] | None  # the first call that failed, and where it was
+    captured: Case | None  # that call, as a case whose numbers are in a file
+    caveats: list[str]
     errors: tuple[float, float]  # of the logits against stock's: the target's, and the oracle's
     allowed: float
     tokens: tuple[list[int], list[int]]  # greedy: stock's, and the target's

@@ -21,13 +21,13 @@ from kvgate.core.errors import CannotRun
 from kvgate.core.verdict import SYMPTOMS, Failure
 from kvgate.properties.checks.step import Step
 from kvgate.properties.checks.tested import BackendUnderTest, Inconclusive, Stopped
-from kvgate.properties.judge.judge import hard_limit
+from kvgate.properties.judge.bounds import expect
 from kvgate.properties.spec.backend import Backend
 from kvgate.properties.spec.batch import Batch
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.hazards import HAZARDS
 from kvgate.runner import protocol
-from kvgate.runner.literals import HELPER, Unwritable, literal
+from kvgate.runner.literals import HELPER, MAX_ELEMENTS, Unwritable, literal
 from kvgate.runner.signature import shows_as
 from kvgate.runner.traits import PLAIN
 
@@ -45,6 +45,8 @@ def script(
     tested: BackendUnderTest, target: protocol.Target, case: Case, failure: Failure
 ) -> str | None:
     simple = case.property in PLAIN and not failure.statistical and not case.fp8_output
+    if case.excerpt and case.pool_elements > MAX_ELEMENTS:
+        return None
     if simple and all(HAZARDS[name].kind != "addresses" for name in case.hazards):
         for form in (_peer_call, _batch_call):
             with suppress(Unwritable, Stopped, Inconclusive):
@@ -61,7 +63,7 @@ def _preamble(tested: BackendUnderTest, case: Case) -> str:
     return (
         "from math import inf, nan\n\nimport torch\n\n"
         f'device, gap = "cuda" if torch.cuda.is_available() else "cpu", {gap}\n'
-        + _INTERPRET * triton
+        + (_INTERPRET if triton else "")
         + "\n"
     )
 
@@ -98,8 +100,8 @@ def _row(case: Case, failure: Failure) -> tuple[int, int]:
 
 
 def _row_check(truth: Step, failure: Failure, got: str) -> str:
-    at, expected = _row(truth.case, failure), truth.expected
-    pair = expected.output, hard_limit(truth.case, expected)
+    at, expected = _row(truth.case, failure), expect(truth.stored, truth.capabilities.precision)
+    pair = expected.output, expected.limit
     wanted, limit = (expected.lse, expected.lse_limit) if failure.code == "wrong-lse" else pair
     return (
         "\n# The float64 answer, and the most that rounding can explain.\n"

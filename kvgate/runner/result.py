@@ -25,7 +25,7 @@ class Finding(msgspec.Struct):
     case: Case
     failure: Failure
     diagnosis: Diagnosis = Diagnosis()
-    cures: list[str] = []  # single changes with which the case passes
+    passes: list[str] = msgspec.field(default=[], name="cures")  # with each of these single changes
     original: Case | None = None  # before shrinking
     occurrences: int = 1
     remarks: list[str] = []

@@ -3,11 +3,12 @@
 import dataclasses
 import importlib.util
 import os
+import re
 import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 
 import msgspec
@@ -15,16 +16,14 @@ import torch
 
 from kvgate import interpreter
 from kvgate.adapters.loading import load
-from kvgate.core.errors import CannotRun, located, users_line
+from kvgate.core.errors import CannotRun, located, unknown, users_line
 from kvgate.core.gpus import GPUS
-from kvgate.core.verdict import Failure, Verdict
-from kvgate.properties.checks.evaluate import evaluate
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.spec.backend import Backend
 from kvgate.properties.spec.case import Case
 from kvgate.properties.strategies.probes import widened
 from kvgate.runner import garbage, protocol
-from kvgate.runner.answers import answer
+from kvgate.runner.answers import answer, verdict_on
 from kvgate.runner.sources import Imports
 
 # On a CPU, slow is not hung. A large case gets a few timeouts, and the clock starts again whenever
@@ -35,7 +34,7 @@ _EFFORT_PER_TIMEOUT, _MOST_TIMEOUTS, _MOST_RESTARTS = 50, 5, 30
 class Server:
     def __init__(self, device: str, index: int, send: Callable[[protocol.Event], None]) -> None:
         self._wanted, self._index, self._send = device, index, send
-        self._device, self._interpreting = "", False
+        self._device = ""
         self._backends: dict[tuple[str, str | None], Backend] = {}
         self._launched: set[str] = set()
         self._allowance = self._started = self._restarted = self._compiling = 0.0
@@ -44,7 +43,7 @@ class Server:
         try:
             if not self._device:
                 self.start(self._wanted)
-            tested, source = self._subject(request.target), request.target.source
+            tested, source = self._tested(request.target), request.target.source
             if isinstance(request, protocol.Run):
                 return self._run(tested, request)
             reply = answer(tested, request)
@@ -79,12 +78,12 @@ class Server:
         if importlib.util.find_spec("triton") is None:
             return device
         if device == "cpu":
-            with suppress(CannotRun):  # raised again if a Triton kernel is launched
-                interpreter.enable()
+            interpreter.enable_if_installed()
+            if interpreter.is_enabled():
                 from kvgate.interpreter.launch import after_program, launched
 
                 after_program.append(self._restart_clock)
-                self._interpreting, self._launched = True, launched
+                self._launched = launched
         else:
             os.environ.pop("TRITON_INTERPRET", None)
             self._stop_clock_while_compiling()
@@ -105,7 +104,7 @@ class Server:
         knobs.runtime.jit_cache_hook = compiling
         knobs.runtime.jit_post_compile_hook = compiled
 
-    def _subject(self, target: protocol.Target) -> BackendUnderTest:
+    def _tested(self, target: protocol.Target) -> BackendUnderTest:
         key = target.name, target.source
         if key not in self._backends:
             self._backends[key] = load(*key)
@@ -139,7 +138,7 @@ class Server:
     def _run(self, tested: BackendUnderTest, request: protocol.Run) -> protocol.Judged:
         case, self._compiling = request.case, 0.0
         self._launched.clear()
-        verdict = _interpreted(tested, case) if self._interpreting else evaluate(tested, case)
+        verdict = verdict_on(tested, case)
         verdict = msgspec.structs.replace(verdict, kernels=tuple(sorted(self._launched)))
         spent = verdict.status == "failed" and not self._healthy()
         # A target may import its kernels only when it is called.
@@ -156,31 +155,14 @@ class Server:
             return False
 
 
-def _interpreted(tested: BackendUnderTest, case: Case) -> Verdict:
-    """A verdict that also says what interpreting left unchecked, and settles conflicting stores."""
-    from kvgate.interpreter import launch, sanitizer
-
-    launch.caveats.clear()
-    sanitizer.conflicts.clear()
-    verdict = evaluate(tested, case)
-    if sanitizer.conflicts:
-        conflict = sanitizer.conflicts[0]
-        with sanitizer.first_store_wins():
-            other = evaluate(tested, case)
-        if {verdict.status, other.status} == {"passed", "failed"}:
-            message = f"{conflict.message}; the result is right in one order only"
-            verdict = Verdict("failed", (Failure("race", message, conflict.location),))
-        elif verdict.status == "passed":
-            launch.caveats.add(
-                f"stores at {conflict.location} overlap, with a right result in either order"
-            )
-    return msgspec.structs.replace(verdict, caveats=tuple(sorted(launch.caveats)))
-
-
-def choose_device(wanted: str, worker: int = 0) -> str:
-    """Unless one is named, the workers take the GPUs in turn."""
+def choose_device(wanted: str, worker: int | None = 0) -> str:
+    """Unless one is named, the workers take the GPUs in turn. With no worker, it is the current."""
     if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
         return "cpu"
+    if not re.fullmatch(r"auto|cuda(:\d+)?", wanted):
+        raise CannotRun(unknown("device", wanted, ("auto", "cpu", "cuda", "cuda:N")))
+    if worker is None:
+        worker = torch.cuda.current_device() if torch.cuda.is_available() else 0
     index = int(wanted.partition(":")[2] or worker % max(1, torch.cuda.device_count()))
     if index >= torch.cuda.device_count():
         raise CannotRun(f"--device {wanted}: torch sees {torch.cuda.device_count()} GPUs")

@@ -8,20 +8,16 @@ import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
-from typing import TypeVar
 
-import msgspec
-
+from kvgate.core.ladder import smaller_values, with_a_part_cut
 from kvgate.core.verdict import Failure, Verdict
 from kvgate.core.vocabulary import INPUTS
+from kvgate.properties.features.base import Simplest
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.hazards import HAZARDS
 from kvgate.runner.signature import shows_as
-from kvgate.runner.traits import Simplest, traits, with_inputs
+from kvgate.runner.traits import traits, with_inputs
 
-T = TypeVar("T")
-
-_LADDER = (1, 2, 3, 4, *(2**power + 1 for power in range(2, 21)))
 _FEW_EARLIER = 3  # cases of a history: few enough to shrink each
 
 
@@ -51,6 +47,7 @@ class Shrinker:
         moves = (
             _shorter_history,
             _shorter_script,
+            _smaller_excerpt,
             _fewer_sequences,
             self._fewer_traits,
             _shorter,
@@ -89,14 +86,17 @@ class Shrinker:
     def _fewer_traits(self, case: Case) -> Iterator[Case]:
         if len(case.hazards) > 1:
             yield case.but(hazards=())
-        yield from (trait.without for trait in traits(case, self._simplest))
+        for trait in traits(case, self._simplest):
+            if trait.without.excerpt == case.excerpt:  # a capture keeps its own numbers
+                yield trait.without
 
     def _plainer_values(self, case: Case) -> Iterator[Case]:
         """For the traits that cannot go altogether."""
-        for inputs in INPUTS[: min(INPUTS.index(case.inputs), 6)]:
-            yield with_inputs(case, inputs)
-        if (renamed := with_inputs(case, case.inputs)) != case:
-            yield renamed
+        if not case.excerpt:
+            for inputs in INPUTS[: min(INPUTS.index(case.inputs), 6)]:
+                yield with_inputs(case, inputs)
+            if (renamed := with_inputs(case, case.inputs)) != case:
+                yield renamed
         for field in ("attn_type", "kv_dtype", "dtype"):
             order, value = getattr(self._simplest, field), getattr(case, field)
             earlier = order[: order.index(value)] if value in order else []
@@ -105,9 +105,8 @@ class Shrinker:
             order, value = getattr(self._simplest, field), getattr(case, field)
             if value != order[0]:
                 yield from (case.but(**{field: size}) for size in sorted(order) if size < value)
-        yield from (case.but(chunk=chunk) for chunk in _below(case.chunk or 0))
-        yield from (case.but(kv_heads=heads) for heads in _below(case.kv_heads))
-        yield from (case.but(padding=rows) for rows in _below(case.padding))
+        yield from (case.but(kv_heads=heads) for heads in smaller_values(case.kv_heads))
+        yield from (case.but(padding=rows) for rows in smaller_values(case.padding))
         pages, old = self._simplest.page_size, case.page_size
         for page in [pages[0], *sorted(pages)] if old != pages[0] else []:
             # Keep each length's place among the pages.
@@ -122,38 +121,30 @@ def _tidied(case: Case) -> Case:
     return case.but(hazards=tuple(name for name in case.hazards if HAZARDS[name].applies(case)))
 
 
-def _below(value: int, least: int = 1) -> list[int]:
-    """Smaller values, the boldest first. Long cases are slow, so they get few small steps."""
-    steps = [2**power for power in reversed(range(value.bit_length()))]
-    steps = steps if value <= 2100 else steps[:4]
-    smaller = [least, *_LADDER, *(value - step for step in steps)]
-    return [x for x in dict.fromkeys(smaller) if least <= x < value]
-
-
-def _with_a_part_cut(whole: tuple[T, ...]) -> Iterator[tuple[T, ...]]:
-    """The tuple less one stretch of it, the longest stretches first."""
-    for size in sorted(_below(len(whole)), reverse=True):
-        for start in range(0, len(whole), size):
-            yield whole[:start] + whole[start + size :]
-
-
 def _shorter_history(case: Case) -> Iterator[Case]:
     if len(case.history) > 1:
         ends = case.history[-1:], case.history[:1]
-        for history in chain(ends, _with_a_part_cut(case.history)):
-            yield msgspec.structs.replace(case, history=history)
+        for history in chain(ends, with_a_part_cut(case.history)):
+            yield case.but(history=history)
+
+
+def _smaller_excerpt(case: Case) -> Iterator[Case]:
+    for excerpt in (
+        case.excerpt.smaller(case.attn_type != "encoder_decoder") if case.excerpt else ()
+    ):
+        yield case.but(excerpt=excerpt, **excerpt.shapes())
 
 
 def _shorter_script(case: Case) -> Iterator[Case]:
     """Best of all, one of its steps fails on a fresh cache, and there is no script."""
     yield from (step.but(history=case.history) for step in case.steps())
     lines = case.script
-    yield from (case.but(script=fewer) for fewer in _with_a_part_cut(lines))
+    yield from (case.but(script=fewer) for fewer in with_a_part_cut(lines))
     for index, line in enumerate(lines):
         simpler = [line.replace(part, "", 1) for part in re.findall(r" \d:\d+", line)]
         for number in re.finditer(r"(?<=:)\d+|(?<=\d )\d+$", line):
             head, tail = line[: number.start()], line[number.end() :]
-            simpler += [f"{head}{n}{tail}" for n in _below(int(number[0]), 0)]
+            simpler += [f"{head}{n}{tail}" for n in smaller_values(int(number[0]), 0)]
         yield from (case.but(script=(*lines[:index], x, *lines[index + 1 :])) for x in simpler)
 
 
@@ -161,7 +152,7 @@ def _fewer_sequences(case: Case) -> Iterator[Case]:
     seqs = case.seqs
     if 1 < len(seqs) <= 8:
         yield from (case.but(seqs=(seq,)) for seq in seqs)
-    for count in _below(len(seqs)):
+    for count in smaller_values(len(seqs)):
         yield case.but(seqs=seqs[:count])
         if count <= 8:
             yield case.but(seqs=seqs[-count:])
@@ -174,23 +165,18 @@ def _shorter(case: Case) -> Iterator[Case]:
         for cap in (n for n in (1, 2, 17) if n < case.max_seq_len):
             yield case.but(seqs=tuple((min(q, cap), min(n, cap)) for q, n in case.seqs))
         return
-    # A window of 1 is a trait of its own, as kernels often take it for none.
-    for window in _below(case.window or 0, least=2):
-        yield case.but(window=window)
-        cut = (case.window or 0) - window
-        yield case.but(
-            window=window, seqs=tuple((q, max(min(q, n), n - cut)) for q, n in case.seqs)
-        )
+    for feature in case.used_features:
+        yield from feature.smaller(case)
     for index, (queries, keys) in enumerate(case.seqs):
-        fewer = _below(queries)
+        fewer = smaller_values(queries)
         lengths = [(q, q) for q in fewer if keys] + [(q, keys) for q in fewer]
         lengths += [(q, keys - queries + q) for q in fewer if keys >= queries]
         least = queries if case.attn_type == "decoder" else 1
-        pages = [
-            n for n in (keys % case.page_size + case.page_size, keys - case.page_size) if n >= least
-        ]
+        pages = [keys % case.page_size + case.page_size]
+        if keys <= 2100:  # a longer case is too slow to shorten a page at a time
+            pages.append(keys - case.page_size)
         lengths += [
-            (queries, n) for n in (*_below(keys, least), *pages[: 1 + (keys <= 2100)]) if n < keys
+            (queries, n) for n in (*smaller_values(keys, least), *pages) if least <= n < keys
         ]
         yield from (
             case.but(seqs=(*case.seqs[:index], seq, *case.seqs[index + 1 :])) for seq in lengths

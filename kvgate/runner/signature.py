@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 from kvgate.core.verdict import SYMPTOMS, Failure, Verdict
 from kvgate.core.vocabulary import EXTREME_INPUTS
+from kvgate.properties.features.base import Simplest
 from kvgate.properties.spec.case import Case
-from kvgate.runner.traits import Simplest, Trait, traits, with_inputs
+from kvgate.runner.traits import Trait, traits, with_inputs
 
 # A NaN, a row that was never written and a stray write are each more than a wrong number.
 _KINDS = SYMPTOMS | {

@@ -8,19 +8,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from kvgate.core.vocabulary import EXTREME_INPUTS, INPUTS
+from kvgate.properties.features.base import Simplest
 from kvgate.properties.spec.case import Case
-
-
-class Simplest(NamedTuple):
-    """For each of these fields of a case, the target's values, the simplest first."""
-
-    attn_type: tuple[str, ...]
-    dtype: tuple[str, ...]
-    kv_dtype: tuple[str, ...]
-    page_size: tuple[int, ...]
-    head_size: tuple[int, ...]
-    gqa_ratio: tuple[int, ...]
-
 
 # The property under which each kind of input is judged on its own.
 PLAIN_PROPERTY = {
@@ -30,14 +19,6 @@ PLAIN_PROPERTY = {
     **dict.fromkeys(EXTREME_INPUTS, "extremes"),
 }
 PLAIN = {*PLAIN_PROPERTY.values(), "poison", "addressing", "immutability", "encoder", "write"}
-
-_UNQUANTIZED = {
-    "kv_dtype": "auto",
-    "k_scale": 1.0,
-    "v_scale": 1.0,
-    "scaling": "tensor",
-    "fp8_query": False,
-}
 
 
 class Trait(NamedTuple):
@@ -52,6 +33,7 @@ def traits(case: Case, simplest: Simplest) -> list[Trait]:
 
 
 def with_inputs(case: Case, inputs: str) -> Case:
+    case = case.but(excerpt=None)
     if case.property in PLAIN - {"write"}:
         nan = any(name.startswith("nan_") for name in case.hazards)
         return case.but(inputs=inputs, property="poison" if nan else PLAIN_PROPERTY[inputs])
@@ -77,37 +59,16 @@ def _removals(case: Case, simplest: Simplest) -> Iterator[Trait]:
         yield change(
             hazard, f"without {hazard}", hazards=tuple(h for h in case.hazards if h != hazard)
         )
-    yield change("window", "with the window off", window=None)
-    if case.window == 1:
-        yield change("window 1", "with window=2", window=2)
-    yield change("softcap", "with the softcap off", softcap=None)
-    yield change("alibi", "with ALiBi off", alibi=False)
-    yield change("sinks", "with sinks off", sinks=False)
     yield change("layout", "in the first layout", layout=None)
-    yield change("csr_table", "with a 2-D block table", csr=False)
-    yield change(f"per_{case.scaling}_scales", "with one scale for a cache", scaling="tensor")
-    yield change("fp8_query", "with a 16-bit query", fp8_query=False)
-    yield change("fp8_output", "with an unquantised output", fp8_output=False)
-    yield change("tree_mask", "without the tree mask", tree=False)
-    yield change("chunked_local", "without the chunk", chunk=None)
-    yield change("prefix_ranges", "without prefix ranges", prefix_ranges=False)
-    yield change("kv_sharing", "with a cache of its own", shares_cache=False)
-    yield change("mla", "with V apart from K", latent=False)
-    if case.value_size is not None:
-        plain = {"latent": False, "value_size": None, "head_size": simplest.head_size[0]}
-        yield change("uneven_heads", "with K and V of one size", **plain)
-    if "decoder" in simplest.attn_type:
+    for feature in case.used_features:
+        for name, words, fields in feature.simplifications(case, simplest):
+            yield Trait(name, words, case.but(**fields).without_orphans())
+    if "decoder" in simplest.attn_type and case.attn_type != "decoder":
         seqs = tuple((min(q, n) if n else q, n) for q, n in case.seqs)
         decoder = {"attn_type": "decoder", "cached": False, "seqs": seqs}
-        if case.attn_type != "decoder":
-            kind = "cross-attention" if case.paged else "encoder"
-            yield change(kind, "as a decoder", **decoder)
+        yield change("cross-attention" if case.paged else "encoder", "as a decoder", **decoder)
         yield change("non-causal", "when causal", **decoder, causal=True)
     yield change("cached", "on the first cross-attention step", cached=False)
-    if "auto" in simplest.kv_dtype:
-        yield change("fp8", "with an unquantised cache", **_UNQUANTIZED)
-    yield change("k_scale", "with k_scale=1", k_scale=1.0)
-    yield change("v_scale", "with v_scale=1", v_scale=1.0)
     yield change("scale", "with the default scale", scale=None)
     yield change("padding", "without padding rows", padding=0)
     yield change("empty rows", "without empty rows", seqs=tuple((q, n) for q, n in case.seqs if n))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from kvgate.core.verdict import SYMPTOMS, Failure, Verdict
 from kvgate.core.vocabulary import EXTREME_INPUTS
+from kvgate.properties.features.base import Simplest
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.hazards import HAZARDS
 from kvgate.runner import signature
@@ -15,9 +16,8 @@ from kvgate.runner.investigation import Examined, Investigator, specific
 from kvgate.runner.known import Entry
 from kvgate.runner.result import Finding
 from kvgate.runner.signature import Signature
-from kvgate.runner.traits import Simplest
 
-_SECONDS = 30.0  # for shrinking one failure
+_SECONDS, _CAPTURE_SECONDS = 30.0, 300.0  # for shrinking one failure
 _RESERVE = 15.0  # seconds kept before a deadline, to confirm and explain
 _SAMPLE = 24  # cases of a finding whose controls are run, if it is not excused
 _ECHOED = {"lse-without-sink": "sinks-ignored"}  # in the LSE, and the same mistake in the output
@@ -158,9 +158,10 @@ class Triage:
                 break
             seen = min(self.pending, key=self._order)
             self._in_hand = [Finding(seen.case, seen.failure, original=seen.case)]
-            self._in_hand[0].remarks = ["not fully shrunk"] if effort.shrink else []
+            shrinks = self._shrinks(seen.case)
+            self._in_hand[0].remarks = ["not fully shrunk"] if shrinks else []
             self.pending.remove(seen)
-            stage(f"{'shrinking' if effort.shrink else 'diagnosing'} {seen.failure.code}")
+            stage(f"{'shrinking' if shrinks else 'diagnosing'} {seen.failure.code}")
             examined = self._investigate(self._in_hand[0], seen, improved)
             self._file(_Group(self._in_hand.pop(), [examined.signature]))
             waiting, self.pending = [*self.pending], []
@@ -171,6 +172,10 @@ class Triage:
             self._investigated += 1
             self._seconds += time.monotonic() - start
             improved()
+
+    def _shrinks(self, case: Case) -> bool:
+        """A capture is always shrunk: nobody chose its size."""
+        return self._effort.shrink or case.excerpt is not None
 
     def _order(self, seen: Seen) -> tuple[object, ...]:
         """First whatever is least like the findings so far, and is easiest to explain."""
@@ -189,8 +194,11 @@ class Triage:
 
     def _investigate(self, finding: Finding, seen: Seen, improved: Callable[[], None]) -> Examined:
         effort, investigator = self._effort, self._investigator
-        deadline = min(time.monotonic() + _SECONDS, effort.deadline - _RESERVE)
-        if not effort.shrink:
+        deadline = min(
+            time.monotonic() + (_CAPTURE_SECONDS if seen.case.excerpt else _SECONDS),
+            effort.deadline - _RESERVE,
+        )
+        if not self._shrinks(seen.case):
             investigator.diagnose(finding, self._similar(finding), self._common_traits(finding))
         elif investigator.shrink(finding, seen.history, deadline, self._is_new, improved):
             examined = investigator.examine(finding, self._similar(finding))

@@ -12,6 +12,7 @@ from kvgate.properties.memory.placement import place
 from kvgate.properties.spec import script
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.hazards import HAZARDS
+from kvgate.reference.layouts import PARTS
 
 # Nothing overrides these, so they act wherever they apply.
 _INDEPENDENT = ("idle_scales", "short_slot_mapping")
@@ -51,7 +52,7 @@ def _of_step(case: Case, layout: str) -> list[object]:
 
 
 def _of_script(case: Case, layout: str) -> list[object]:
-    steps = [event for event in script.play(case) if isinstance(event, script.Attend)]
+    steps = script.steps(case)
     evicts = any(request.evicted for step in steps for request in step.requests)
     first = case.step(steps[0])
     return [
@@ -89,4 +90,4 @@ def _strides(allocations: list[strides.Spaced]) -> list[object]:
 
 def _poison(case: Case, region: str) -> str:
     """As text, since NaN does not equal itself."""
-    return repr([placed.poison(case, region, part) for part in placed.PARTS])
+    return repr([placed.poison(case, region, part) for part in PARTS])

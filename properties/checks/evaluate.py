@@ -3,7 +3,7 @@
 import fcntl
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -11,29 +11,13 @@ import torch
 from msgspec.structs import replace
 
 from kvgate.core.verdict import NO_ROOM, Verdict
-from kvgate.properties.checks import attention, life_cycle, merge_states, relations, reuse, write
 from kvgate.properties.checks.effects import effective_hazards
+from kvgate.properties.checks.registry import PROPERTIES
 from kvgate.properties.checks.tested import BackendUnderTest, Inconclusive, Stopped
-from kvgate.properties.judge.judge import Judgement
+from kvgate.properties.judge.judge import ALL_ZEROS, Judgement
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.hazards import HAZARDS
 
-# The other properties differ in what they draw, not in how they are judged.
-_CHECKS: dict[str, Callable[[BackendUnderTest, Case], Judgement]] = {
-    "write": write.writes_exactly,
-    "reuse": reuse.obeys_new_lengths,
-    "repeat": relations.repeats,
-    "placement": relations.ignores_placement,
-    "page_size": relations.ignores_page_size,
-    "neighbours": relations.ignores_neighbours,
-    "chunking": relations.ignores_chunking,
-    "split_merge": relations.merges,
-    "life_cycle": life_cycle.serves,
-    "rope_write": write.rotates_and_writes,
-    "page_copy": write.copies_pages,
-    "merge_states": merge_states.merges_states,
-    "fused_step": relations.fuses,
-}
 _CONFIRMATIONS = 2
 
 
@@ -57,11 +41,12 @@ def evaluate(tested: BackendUnderTest, case: Case) -> Verdict:
         name: min(margin, 1e9) for name, margin in result.margins.items() if margin == margin
     }
     hazards = effective_hazards(case, tested.capabilities.layout_of(case))
+    caveats = tuple(result.caveats)
     if result.failures:
-        return Verdict("failed", tuple(result.failures), margins=margins, hazards=hazards)
+        return Verdict("failed", tuple(result.failures), "", margins, caveats, hazards=hazards)
     if not result.conclusive:
-        return Verdict("inconclusive", reason="an output of all zeros would have passed")
-    return Verdict("passed", margins=margins, error=result.error, hazards=hazards)
+        return Verdict("inconclusive", reason=ALL_ZEROS)
+    return Verdict("passed", margins=margins, caveats=caveats, error=result.error, hazards=hazards)
 
 
 def _confirmed(tested: BackendUnderTest, case: Case) -> Judgement:
@@ -70,7 +55,7 @@ def _confirmed(tested: BackendUnderTest, case: Case) -> Judgement:
     Over enough cases a statistical limit trips by chance, but not again on fresh values. Any other
     failure is certain, in whichever of these runs it comes.
     """
-    check = _CHECKS.get(case.property, attention.agrees_with_oracle)
+    check = PROPERTIES[case.property].check
     result = check(tested, case)
     if certain := [failure for failure in result.failures if not failure.statistical]:
         result.failures = certain

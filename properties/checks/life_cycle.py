@@ -13,12 +13,13 @@ import numpy as np
 import torch
 
 from kvgate.properties.checks import write
-from kvgate.properties.checks.attention import judge_step
+from kvgate.properties.checks.property import Property, masks_by_position
 from kvgate.properties.checks.reuse import capture
 from kvgate.properties.checks.step import Rows, Step
 from kvgate.properties.checks.tested import BackendUnderTest, Stopped
 from kvgate.properties.inputs import generated
-from kvgate.properties.inputs.generated import Sequence
+from kvgate.properties.inputs.build import assemble
+from kvgate.properties.inputs.generated import Numbers
 from kvgate.properties.judge.judge import Judgement
 from kvgate.properties.memory.buffers import Memory
 from kvgate.properties.memory.placed import LastingCache
@@ -36,8 +37,7 @@ def serves(tested: BackendUnderTest, case: Case) -> Judgement:
             judged = server.handle(event)
         except Stopped as stop:
             judged = Judgement([*stop.earlier, stop.failure])
-        for name, margin in judged.margins.items():
-            result.margins[name] = max(margin, result.margins.get(name, 0))
+        result.include(judged)
         if judged.failures:
             line = next((e.line for e in events[index:] if isinstance(e, script.Attend)), None)
             at = "" if line is None else f" (at line {line + 1}, `{case.script[line]}`)"
@@ -54,7 +54,7 @@ class _Server:
         self.tested, self.case, self.memory = tested, case, Memory()
         self.pool = script.pool_size(case) + 1
         self.longest = max(step.max_seq_len for step in case.steps())
-        self.given: dict[Origin, Sequence] = {}  # from position 0, though a run starts later
+        self.given: dict[Origin, Numbers] = {}  # from position 0, though a run starts later
         self.cached: dict[Origin, Rows] = {}  # likewise: what the cache means for them
         self.graphs: dict[object, Callable[[], Any]] = {}
         # A step that is never run, to fill the pool with poison and to copy and load pages with.
@@ -99,12 +99,12 @@ class _Server:
                 )
                 for part in ("key", "value")
             )
-            sequences.append(Sequence(query, key, value))
+            sequences.append(Numbers(query, key, value))
             history.append(self._context(request.runs if event.cached else request.runs[:-1]))
         lasting = LastingCache(self.memory, self._placement(case, event.requests))
-        step = Step(self.tested, case, generated.assemble(case, sequences), lasting)
+        step = Step(self.tested, case, assemble(case, sequences), lasting)
         step.history = history
-        result = judge_step(self._run(step))
+        result = self._run(step).judge()
         for request, rows in zip(event.requests, step.cached, strict=True):
             self.cached.setdefault(request.runs[-1].origin, rows)
         return result
@@ -131,11 +131,9 @@ class _Server:
             self.graphs[len(case.seqs)] = replay
         return step.run_fused(self.graphs[len(case.seqs)])
 
-    def _make(self, origin: Origin, queries: int, keys: int) -> Sequence:
+    def _make(self, origin: Origin, queries: int, keys: int) -> Numbers:
         seed = (self.case.seed * script.MAX_LINES + origin[0]) * 20 + origin[1]
-        self.given[origin] = generated.sequence(
-            self.case.but(seqs=((queries, keys),), seed=seed), 0
-        )
+        self.given[origin] = generated.numbers(self.case.but(seqs=((queries, keys),), seed=seed), 0)
         return self.given[origin]
 
     def _context(self, runs: list[script.Run]) -> Rows:
@@ -159,3 +157,10 @@ class _Server:
             row[first : len(request.pages)] = request.pages[first:]
         slots = [*map(self._slots, requests)] or [np.full(keys, -1) for _, keys in step.seqs]
         return Placement(self.pool, np.arange(self.pool), table, slots, {}, script.NULL_PAGE)
+
+
+def _can_be_served(layer: Case) -> bool:
+    return layer.paged and masks_by_position(layer) and not layer.shares_cache
+
+
+PROPERTIES = (Property("life_cycle", serves, 8, suits=_can_be_served),)

@@ -9,9 +9,11 @@ from torch import Tensor
 
 from kvgate.core.rng import Stream
 from kvgate.core.verdict import Failure
+from kvgate.properties.checks.property import Property
 from kvgate.properties.checks.step import Step
 from kvgate.properties.checks.tested import BackendUnderTest
-from kvgate.properties.judge.judge import Judgement, excess, judge_lse, name_row, worst_element
+from kvgate.properties.judge.bounds import Roundoff, excess, index_of_largest
+from kvgate.properties.judge.judge import Judgement, judge_lse
 from kvgate.properties.spec.case import Case
 from kvgate.reference.merge import merge_states
 
@@ -56,17 +58,22 @@ def merges_states(tested: BackendUnderTest, case: Case) -> Judgement:
     wanted, lse = merge_states(a, lse_a, b, lse_b)
     mass = merge_states(a.abs(), lse_a, b.abs(), lse_b)[0]
     # Each weight and each product may be rounded to the dtype, and an LSE in base 2 to fp32.
-    u, drift = step.roundoff.output, _FP32 * (4 + lse.abs().nan_to_num(0, 0, 0)[..., None])
-    limit = (2 * u + drift) * mass + u * wanted.abs() + 4 * step.roundoff.underflow * (mass > 0)
-    ratio = excess(step.output, wanted, limit)
+    r = Roundoff.of(step.problem, tested.capabilities.precision)
+    u, drift = r.output, _FP32 * (4 + lse.abs().nan_to_num(0, 0, 0)[..., None])
+    limit = (2 * u + drift) * mass + u * wanted.abs() + 4 * r.underflow * (mass > 0)
+    ratio = excess(step.returned, wanted, limit)
     result = Judgement(step.failures, {"merge": float(ratio.max())})
     if ratio.max() > 1:
-        row, at = worst_element(case, ratio)
+        at = index_of_largest(ratio)
+        row = step.problem.row(*at[:2])
         values = f"{float(step.output[at]):.5g}, not {float(wanted[at]):.5g}"
         sides = f"from LSEs {float(lse_a[at[:2]]):.5g} and {float(lse_b[at[:2]]):.5g}"
-        message = f"{name_row(case, row)}, channel {at[2]} is {values}, {sides}"
+        message = f"{step.problem.name(row)}, channel {at[2]} is {values}, {sides}"
         result.failures.append(Failure("wrong-merge", message, row=row))
     elif step.lse is not None:
-        for failure in judge_lse(case, step.lse, lse[..., None], drift).failures:
+        for failure in judge_lse(step.problem, step.lse, lse[..., None], drift).failures:
             result.failures.append(Failure("wrong-merge", failure.message, row=failure.row))
     return result
+
+
+PROPERTIES = (Property("merge_states", merges_states, 24, ("randn", *_LSES)),)

@@ -1,6 +1,7 @@
 """One attention layer of a real model, served by a backend from a paged cache that lasts."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -9,12 +10,12 @@ from torch import Tensor
 from kvgate.core.rng import Stream
 from kvgate.properties.checks.step import Rows, Step
 from kvgate.properties.checks.tested import BackendUnderTest
-from kvgate.properties.inputs.generated import Inputs, Sequence
+from kvgate.properties.inputs.build import assemble
+from kvgate.properties.inputs.generated import Numbers
 from kvgate.properties.memory.buffers import Memory
 from kvgate.properties.memory.placed import LastingCache
 from kvgate.properties.memory.placement import TABLE_PADDING, Placement, slots_in
 from kvgate.properties.spec.case import Case
-from kvgate.reference.attention import Options
 
 
 class Layer:
@@ -32,17 +33,18 @@ class Layer:
         return self._history is not None
 
     def step(
-        self, tested: BackendUnderTest, case: Case, rows: tuple[Tensor, ...], options: Options
+        self, tested: BackendUnderTest, case: Case, rows: tuple[Tensor, ...], sinks: Tensor | None
     ) -> Step:
         """`rows` are the queries, and every key and value so far. Only the new ones are written."""
         dtype = getattr(torch, case.dtype)
-        inputs = Inputs([Sequence(*(x.to(dtype) for x in rows[:3]))], options)
+        problem = assemble(case, [Numbers(*(x.to(dtype) for x in rows))])
+        problem = replace(problem.map(lambda each: each.with_options(sinks=sinks)), data="given")
         if not case.paged:
-            return Step(tested, case, inputs).run()
+            return Step(tested, case, problem).run()
         slots = [slots_in(self._table[0], self._size)[: case.keys]]
         unowned = {} if self.written else {"foreign": np.arange(self._pool * self._size)}
         placement = Placement(self._pool, np.arange(self._pool), self._table, slots, unowned, 0)
-        step = Step(tested, case, inputs, LastingCache(self._memory, placement))
+        step = Step(tested, case, problem, LastingCache(self._memory, placement))
         step.history = self._history
         self._history = step.run().cached
         return step

@@ -3,6 +3,7 @@
 These compare runs with each other. Rounding may differ unless the backend declares `bitwise`.
 """
 
+import dataclasses
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import accumulate
@@ -12,15 +13,19 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from kvgate.core.choices import Choices
 from kvgate.core.verdict import Failure
-from kvgate.properties.checks.attention import judge_step
+from kvgate.properties.checks.property import Property, has_cache, masks_by_position
 from kvgate.properties.checks.step import Step
 from kvgate.properties.checks.tested import BackendUnderTest, Inconclusive, Stopped
-from kvgate.properties.inputs.generated import Sequence
-from kvgate.properties.judge.judge import Judgement, excess, hard_limit, name_row, worst_element
+from kvgate.properties.judge.bounds import excess, index_of_largest
+from kvgate.properties.judge.judge import Judgement
+from kvgate.properties.problem import Sequence
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.sizes import page_sizes
-from kvgate.properties.strategies.drawing import SPLITTABLE
+
+# The features under which a sequence's keys can be cut in two.
+_SPLITTABLE = {"softcap", "non_causal", "csr_table", "per_head_scales", "uneven_heads", "mla"}
 
 
 class _Answer(NamedTuple):
@@ -31,8 +36,8 @@ class _Answer(NamedTuple):
 
 
 def _answer(step: Step) -> _Answer:
-    limit = hard_limit(step.case, step.expected)
-    return _Answer(step.output, step.expected.output, limit, step.returned)
+    expected = step.observed.expected
+    return _Answer(step.observed.values(), expected.output, expected.limit, step.returned)
 
 
 def _joined(steps: list[Step]) -> _Answer:
@@ -41,7 +46,7 @@ def _joined(steps: list[Step]) -> _Answer:
 
 def _wrong(steps: list[Step]) -> list[Failure]:
     """What is certainly wrong in any of these runs by itself."""
-    failures = (failure for step in steps for failure in judge_step(step).failures)
+    failures = (failure for step in steps for failure in step.judge().failures)
     return [failure for failure in failures if not failure.statistical]
 
 
@@ -67,8 +72,10 @@ def _rerun(steps: list[Step], sequences: list[Sequence] | None = None, **changes
     with _keeping_failures(steps):
         if reason := case.contradiction() or first.tested.refusal(case):
             raise Inconclusive(f"the second run is not possible: {reason}")
-        inputs = first.inputs._replace(sequences=sequences or first.inputs.sequences)
-        steps.append(Step(first.tested, case, inputs).run())
+        whole = [each.renumbered() for each in sequences or first.problem.sequences]
+        steps.append(
+            Step(first.tested, case, dataclasses.replace(first.problem, sequences=whole)).run()
+        )
     return steps[-1]
 
 
@@ -84,9 +91,10 @@ def _compare(steps: list[Step], other: _Answer, how: str) -> Judgement:
         same_inputs = (apart.abs() <= 1e-9 * one.truth.abs() + 1e-13).all(-1, keepdim=True)
         code, ratio = "bits-changed", 2.0 * ((one.returned != other.returned) & same_inputs)
     if ratio.max() > 1:
-        row, at = worst_element(case, ratio)
+        at = index_of_largest(ratio)
+        row = first.problem.row(*at[:2])
         values = f"{float(one.output[at]):.8g}, but {float(other.output[at]):.8g} {how}"
-        result.failures.append(Failure(code, f"{name_row(case, row)} gives {values}", row=row))
+        result.failures.append(Failure(code, f"{first.problem.name(row)} gives {values}", row=row))
     # Runs that agree may be wrong alike. Only the first one's rows are those of the case.
     result.failures = result.failures or _wrong([first])
     result.failures = result.failures or [replace(each, row=None) for each in _wrong(steps[1:])]
@@ -131,24 +139,25 @@ def ignores_neighbours(tested: BackendUnderTest, case: Case) -> Judgement:
     if len(case.seqs) == 1:
         raise Inconclusive("the batch has one sequence")
     steps = [Step(tested, case).run()]
-    alone = [_rerun(steps, [each]) for each in steps[0].inputs.sequences if len(each.query)]
+    alone = [_rerun(steps, [each]) for each in steps[0].problem.sequences if len(each.query)]
     return _compare(steps, _joined(alone), "in a batch of its own")
 
 
 def ignores_chunking(tested: BackendUnderTest, case: Case) -> Judgement:
-    if not case.causal or case.tree or case.prefix_ranges:
+    if not _can_be_chunked(case):
         raise Inconclusive("only a causal mask that is the same for every chunk can be cut")
     if not any(queries > 1 and keys for queries, keys in case.seqs):
         raise Inconclusive("there is no causal prefill to cut")
     steps = [Step(tested, case).run()]
     early, late = [], []
-    for query, key, value, *_ in steps[0].inputs.sequences:
-        cut = len(query) // 2
-        end = max(0, len(key) - len(query) + cut)
+    for each in steps[0].problem.sequences:
+        cut = len(each.query) // 2
         if cut:
-            early.append(Sequence(query[:cut], key[:end], value[:end]))
-        if len(query):
-            late.append(Sequence(query[cut:], key, value))
+            early.append(
+                each.with_queries(slice(cut)).with_keys(slice(max(0, each.first_query + cut)))
+            )
+        if len(each.query):
+            late.append(each.with_queries(slice(cut, None)))
     chunks = [_rerun(steps, early), _rerun(steps, late)]
     # The rows of both chunks, put back in the order of the whole.
     starts = [0, *accumulate(queries for queries, _ in case.seqs)]
@@ -161,21 +170,21 @@ def ignores_chunking(tested: BackendUnderTest, case: Case) -> Judgement:
 
 def merges(tested: BackendUnderTest, case: Case) -> Judgement:
     """As cascade attention does: attend to two ranges of keys, and weigh them by their LSE."""
-    if case.features - SPLITTABLE or any(q != 1 or n < 2 for q, n in case.seqs):
+    if not _can_be_split(case) or any(q != 1 or n < 2 for q, n in case.seqs):
         raise Inconclusive("only plain decodes of two keys or more can be split")
     first = Step(tested, case).run()
     steps = [first]
-    cuts = [(sequence, len(sequence.key) // 3 + 1) for sequence in first.inputs.sequences]
+    cuts = [(sequence, len(sequence.key) // 3 + 1) for sequence in first.problem.sequences]
     halves = [
-        _rerun(steps, [Sequence(q, k[:cut], v[:cut]) for (q, k, v, *_), cut in cuts]),
-        _rerun(steps, [Sequence(q, k[cut:], v[cut:]) for (q, k, v, *_), cut in cuts]),
+        _rerun(steps, [sequence.with_keys(slice(cut)) for sequence, cut in cuts]),
+        _rerun(steps, [sequence.with_keys(slice(cut, None)) for sequence, cut in cuts]),
     ]
     weights = torch.stack([step.lse[..., None] for step in halves if step.lse is not None]).softmax(
         0
     )
-    true_weights = torch.stack([step.expected.lse for step in halves]).softmax(0)
+    true_weights = torch.stack([step.observed.expected.lse for step in halves]).softmax(0)
     output, truth, limit, _ = map(torch.stack, zip(*map(_answer, halves), strict=True))
-    drift = torch.stack([step.expected.lse_limit for step in halves]).sum(0).expm1()
+    drift = torch.stack([step.observed.expected.lse_limit for step in halves]).sum(0).expm1()
     reweighed = drift * true_weights.prod(0) * (1 + drift) * (truth[0] - truth[1]).abs()
     merged = _Answer(
         (weights * output).sum(0),
@@ -184,3 +193,26 @@ def merges(tested: BackendUnderTest, case: Case) -> Judgement:
         first.returned,
     )
     return _compare(steps, merged, "when two ranges of its keys are merged by their LSE")
+
+
+def _can_be_chunked(layer: Case) -> bool:
+    return layer.causal and masks_by_position(layer)
+
+
+def _can_be_split(layer: Case) -> bool:
+    return layer.paged and layer.features <= _SPLITTABLE
+
+
+def _as_decodes(choices: Choices, case: Case) -> Case:
+    return case.but(seqs=[(1, max(keys, 2)) for queries, keys in case.seqs if queries and keys])
+
+
+PROPERTIES = (
+    Property("repeat", repeats, 10, ("randn",)),
+    Property("placement", ignores_placement, 10, suits=has_cache),
+    Property("page_size", ignores_page_size, 12, suits=has_cache),
+    Property("neighbours", ignores_neighbours, 12, min_seqs=2),
+    Property("chunking", ignores_chunking, 14, suits=_can_be_chunked, min_queries=2),
+    Property("split_merge", merges, 10, suits=_can_be_split, adjust=_as_decodes),
+    Property("fused_step", fuses, 10, suits=has_cache),
+)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from kvgate.properties.checks.attention import judge_step
+from kvgate.properties.checks.property import Property
 from kvgate.properties.checks.step import Step
 from kvgate.properties.checks.tested import BackendUnderTest, Inconclusive
 from kvgate.properties.judge.judge import Judgement
@@ -37,15 +37,18 @@ def obeys_new_lengths(tested: BackendUnderTest, case: Case) -> Judgement:
         buffer.undo_change()
 
     if graph is None:
-        return judge_step(step.run())
+        return step.run().judge()
 
     def replay() -> Any:
         graph.replay()
         return returned
 
-    return judge_step(step.run_fused(replay))
+    return step.run_fused(replay).judge()
 
 
 def capture(graph: torch.cuda.CUDAGraph, step: Step) -> Any:
     with torch.cuda.graph(graph):
         return step.update_and_forward()
+
+
+PROPERTIES = (Property("reuse", obeys_new_lengths, 20, ("census",), min_seqs=2),)

@@ -1,6 +1,7 @@
 """Run one step, and hold it to what every step promises: exact writes, and nothing else changed."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -11,11 +12,11 @@ from kvgate.core.memory import GUARDED
 from kvgate.core.verdict import Failure
 from kvgate.properties.checks.tested import BackendUnderTest, Inconclusive, Stopped
 from kvgate.properties.checks.written import Writes
-from kvgate.properties.inputs.generated import Inputs, Sequence, build
-from kvgate.properties.judge import bounds
+from kvgate.properties.inputs.build import build
+from kvgate.properties.judge.judge import Judgement, Observed, judge
 from kvgate.properties.memory.buffers import Change
-from kvgate.properties.memory.codec import nearest_meaning
 from kvgate.properties.memory.placed import LastingCache, PlacedBatch
+from kvgate.properties.problem import Problem
 from kvgate.properties.spec.case import Case
 from kvgate.reference import fp8, layouts
 from kvgate.reference.layouts import Part
@@ -24,22 +25,21 @@ Rows = dict[Part, Tensor]
 
 
 class Step:
-    _output: Tensor  # on the CPU, without the padding rows
+    output: Tensor  # on the CPU, without the padding rows
     lse: Tensor | None = None
 
     def __init__(
         self,
         tested: BackendUnderTest,
         case: Case,
-        inputs: Inputs | None = None,
+        problem: Problem | None = None,
         lasting: LastingCache | None = None,
     ) -> None:
         self.tested, self.case, self.capabilities = tested, case, tested.capabilities
-        self.inputs, layout = inputs or build(case), self.capabilities.layout_of(case)
-        self.placed = PlacedBatch(case, self.inputs, layout, tested.device, lasting)
+        self.problem, layout = problem or build(case), self.capabilities.layout_of(case)
+        self.placed = PlacedBatch(case, self.problem, layout, tested.device, lasting)
         self.writes = Writes(self.placed)
         self.failures: list[Failure] = []
-        self.roundoff = bounds.Roundoff.of(case, self.capabilities.precision)
         self.history: list[Rows] | None = None  # the contexts' meaning, if earlier steps wrote them
 
     def run(self, attend: bool = True) -> "Step":
@@ -134,24 +134,33 @@ class Step:
                 got = f"{x.dtype} {list(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
                 message = f"{method} returned {got} as its {name}, not {dtype} {list(shape)}"
                 raise Stopped(Failure("bad-return", message), self.failures)
-        self._output, *rest = (x.detach()[:tokens].to("cpu", copy=True) for x in parts)
+        self.output, *rest = (x.detach()[:tokens].to("cpu", copy=True) for x in parts)
         self.lse = rest[0].double() if rest else None
 
     @property
     def attended(self) -> bool:
-        return hasattr(self, "_output")
+        return hasattr(self, "output")
+
+    def judge(self) -> Judgement:
+        """What the step got wrong in memory, and then in its output."""
+        # A capture may be as large as a server's step, so it is judged where it ran.
+        device = self.tested.device if self.case.excerpt else "cpu"
+        problem, output, precision, lse = self.observed
+        if device != "cpu":
+            problem, output = problem.to(device), output.to(device)
+            lse = None if lse is None else lse.to(device)
+        result = judge(problem, output, precision, lse)
+        result.failures = self.failures + result.failures
+        return result
+
+    @property
+    def observed(self) -> Observed:
+        return Observed(self.stored, self.output, self.capabilities.precision, self.lse)
 
     @property
     def returned(self) -> Tensor:
-        """The output in float64."""
-        return fp8.dequantize(self._output, self.inputs.output_scale)
-
-    @property
-    def output(self) -> Tensor:
-        """What is judged. An fp8 code is given the benefit of all that rounds to it."""
-        if not self.case.fp8_output:
-            return self.returned
-        return nearest_meaning(self._output, self.inputs.output_scale, self.expected.output)
+        """The output in float64, with fp8 codes taken at their face value."""
+        return fp8.dequantize(self.output, self.problem.output_scale or 1.0)
 
     def _blame(self, phase: str, change: Change) -> Failure:
         name, index, offset = change
@@ -184,7 +193,7 @@ class Step:
             if chosen:
                 held = torch.zeros_like(placed.new[part], dtype=torch.float64)
                 held[self.writes.rows] = self.writes.held[part].meaning
-            for seq, sequence in enumerate(self.inputs.sequences):
+            for seq, sequence in enumerate(self.problem.sequences):
                 context, first = case.context(seq), placed.first_rows[seq]
                 meaning = result[seq][part] = (
                     placed.codecs[part].encode(getattr(sequence, part)).meaning
@@ -196,11 +205,11 @@ class Step:
         return result
 
     @cached_property
-    def stored(self) -> list[Sequence]:
-        """Each sequence as attention must see it: in float64, through the cache's rounding."""
+    def stored(self) -> Problem:
+        """The problem as attention must see it: in float64, through the cache's rounding."""
         case, result = self.case, []
         for seq, (sequence, rows) in enumerate(
-            zip(self.inputs.sequences, self.cached, strict=True)
+            zip(self.problem.sequences, self.cached, strict=True)
         ):
             if self.capabilities.reads_new_kv and not case.shares_cache:
                 cut = case.context(seq)
@@ -208,20 +217,8 @@ class Step:
                     p: torch.cat([x[:cut], getattr(sequence, p)[cut:]]) for p, x in rows.items()
                 }
             query, key = sequence.query, rows["key"]
-            if case.fp8_query:
-                scale = self.inputs.q_scale
+            if (scale := self.problem.q_scale) is not None:
                 query = fp8.dequantize(fp8.quantize(query, torch.float8_e4m3fn, scale), scale)
             value = key[..., : case.value_channels] if case.latent else rows["value"]
-            result.append(sequence._replace(query=query, key=key, value=value))
-        return result
-
-    @cached_property
-    def expected(self) -> bounds.Expected:
-        options = self.inputs.options
-        return bounds.concatenate(
-            [
-                bounds.expect(*s[:3], s.under(options), self.roundoff)
-                for s in self.stored
-                if len(s[0])
-            ]
-        )
+            result.append(replace(sequence, query=query, key=key, value=value))
+        return replace(self.problem, sequences=result)

@@ -8,11 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvgate.core.choices import Choices
 from kvgate.core.rng import Stream
 from kvgate.core.verdict import Failure
+from kvgate.core.vocabulary import ROPE_STYLES
+from kvgate.properties.checks.property import Property, has_cache
 from kvgate.properties.checks.step import Step
 from kvgate.properties.checks.tested import BackendUnderTest
-from kvgate.properties.judge.judge import Judgement, excess
+from kvgate.properties.judge.bounds import excess, index_of_largest
+from kvgate.properties.judge.judge import Judgement
 from kvgate.properties.memory.placement import slots_in
 from kvgate.properties.spec.case import Case
 from kvgate.reference import rope
@@ -69,7 +73,7 @@ def _judge_rotation(
     ratio = excess(got.double(), wanted, limit)
     result.margins["rope"] = max(result.margins.get("rope", 0), float(ratio.max()))
     if ratio.max() > 1:
-        index = tuple(int(i) for i in torch.unravel_index(ratio.argmax(), ratio.shape))
+        index = index_of_largest(ratio)
         values = f"{float(got[index]):.5g}, not {float(wanted[index]):.5g}"
         other = "gptj" if style == "neox" else "neox"
         mistakes = {
@@ -126,3 +130,31 @@ def copy(step: Step, pairs: np.ndarray) -> None:
     step.watch("copy_pages", lambda: method(placed.batch, given), collect=collect)
     for part, cache in placed.caches.items():
         cache.store(target, *new[part])
+
+
+def _can_rotate(layer: Case) -> bool:
+    return layer.attn_type == "decoder" and not layer.features & {"mla", "fp8_query", "kv_sharing"}
+
+
+def _with_rotation(choices: Choices, case: Case) -> Case:
+    partial = [n for n in (case.head_size // 4 * 2, case.head_size // 8 * 2, 2) if n]
+    return case.but(
+        rope_style=choices.pick(ROPE_STYLES),
+        rotary_size=choices.pick([None, None, *partial] if case.head_size % 2 == 0 else partial),
+        seqs=[(min(queries, 5), keys) for queries, keys in case.seqs],
+    )
+
+
+def _writing(choices: Choices, case: Case) -> Case:
+    return case.but(cached=False)
+
+
+PROPERTIES = (
+    Property(
+        "write", writes_exactly, 130, ("randn", "rounding_edges"), suits=has_cache, adjust=_writing
+    ),
+    Property(
+        "rope_write", rotates_and_writes, 24, ("randn",), suits=_can_rotate, adjust=_with_rotation
+    ),
+    Property("page_copy", copies_pages, 20, ("randn",), suits=has_cache, adjust=_writing),
+)

@@ -2,18 +2,24 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from typing import Generic, NamedTuple, TypeVar
 
 from kvgate.core.verdict import SYMPTOMS, Diagnosis, Failure, Row
-from kvgate.core.vocabulary import EXTRAS, EXTREME_INPUTS
-from kvgate.properties.checks.attention import judge_step
+from kvgate.core.vocabulary import EXTREME_INPUTS
 from kvgate.properties.checks.evaluate import room_for
 from kvgate.properties.checks.step import Step
 from kvgate.properties.checks.tested import BackendUnderTest, Inconclusive, Stopped
 from kvgate.properties.diagnosis import mistakes
+from kvgate.properties.diagnosis.mistakes import Suspect
+from kvgate.properties.diagnosis.output import IMPRECISE, is_close, sample_of
 from kvgate.properties.diagnosis.tokens import name_token
 from kvgate.properties.diagnosis.write_mistakes import WRITE_MISTAKES
+from kvgate.properties.features import RARE_FEATURES
+from kvgate.properties.judge.judge import Observed
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.hazards import HAZARDS
+
+T = TypeVar("T")
 
 # Failures whose own message is the explanation.
 _EVIDENT = (
@@ -27,9 +33,6 @@ _EVIDENT = (
     "wrong-copy",
     "wrong-rotation",
     "wrong-merge",
-)
-_IMPRECISE = Diagnosis(
-    "precision", ("the error is small: something is rounded more coarsely than declared",)
 )
 
 
@@ -46,35 +49,39 @@ def explain(
     # A failure that needs a hazard or extreme numbers is no mistake in the formula.
     decisive = circumstance.cause in {*HAZARDS, *EXTREME_INPUTS, "empty-row"} - {"shuffled_pages"}
     parts: list[Diagnosis] = []
-    single = case.property not in ("life_cycle", "rope_write")
+    others = [] if decisive else [*_grown(tested, case), *similar]
     with suppress(Stopped, Inconclusive), room_for(case, tested.device):
-        if single and (failure.code == "wrong-write" or symptom in ("output", "lse")):
-            others = [] if decisive else [*_grown(tested, case), *similar]
-            failing, passing = _evidence(tested, [case, *others], failure)
-            if failing and (failure.code == "wrong-write" or not decisive):
-                suspects = _suspects(failure, failing)
+        if case.property in ("life_cycle", "rope_write"):
+            pass  # one plain step does not show these
+        elif failure.code == "wrong-write":
+            parts.append(_best(WRITE_MISTAKES, _writes(tested, [case, *others])))
+        elif symptom in ("output", "lse") and (runs := _outputs(tested, [case, *others])).failing:
+            if not decisive:
+                suspects = mistakes.suspects(case, failure, runs.failing)
                 if failure.statistical:  # larger cases may fail for another, grosser reason
-                    suspects = [mistake for mistake in suspects if mistake.reproduces(failing[0])]
-                parts.append(_best(suspects, failing, passing))
-            if failing and symptom == "output":
+                    suspects = [each for each in suspects if each.reproduces(runs.failing[0])]
+                parts.append(_best(suspects, runs))
+            if symptom == "output":
                 if failure.row and not failure.statistical and case.inputs not in EXTREME_INPUTS:
                     parts.append(locate(tested, case, failure.row))
-                if circumstance.cause is None and all(map(_close, failing)):
-                    circumstance = _IMPRECISE
+                if circumstance.cause is None and all(map(is_close, runs.failing)):
+                    circumstance = IMPRECISE
 
     found = next((part.cause for part in parts if part.cause), None)
     lines = tuple(line for part in reversed(parts) for line in part.lines)
-    if found and circumstance is _IMPRECISE:
+    if found and circumstance is IMPRECISE:
         return Diagnosis(found, lines)
     cause = circumstance.cause if decisive else found or circumstance.cause
     # Failing all else, an opt-in feature without which the case passes says where to look.
-    cause = cause or next((name for name in EXTRAS if name in needs), None)
+    cause = cause or next((name for name in RARE_FEATURES if name in needs), None)
     return Diagnosis(cause, lines + circumstance.lines)
 
 
 def _grown(tested: BackendUnderTest, case: Case) -> list[Case]:
     """A shrunk case is too small to tell mistakes apart, so give it more queries and keys."""
     cases = []
+    if case.excerpt:
+        case = case.but(excerpt=None, inputs="peaked")
     for seed, (queries, keys) in enumerate(
         [(2, 0), (0, 0), (3, 6), (0, 9), (11, 12)], case.seed + 1
     ):
@@ -88,59 +95,62 @@ def _grown(tested: BackendUnderTest, case: Case) -> list[Case]:
     return cases if case.effort < 200 else cases[:1]
 
 
-def _evidence(
-    tested: BackendUnderTest, cases: list[Case], failure: Failure
-) -> tuple[list[Step], list[Step]]:
-    """Which cases fail alike in one plain step, and which pass. None, unless the first fails."""
-    writes = failure.code == "wrong-write"
-    failing: list[Step] = []
-    passing: list[Step] = []
-    for case in (case for case in cases if not case.script):
+class _Runs(NamedTuple, Generic[T]):
+    """Of several cases, each run as one plain step. There are none unless the first one fails."""
+
+    failing: list[T]
+    passing: list[T]
+    poisoned: set[int]  # the failing ones in which a wider window reads poison, by index
+
+
+def _writes(tested: BackendUnderTest, cases: list[Case]) -> _Runs[Step]:
+    runs = _Runs[Step]([], [], set())
+    for case in cases:
         step = Step(tested, case)
-        try:
-            found = step.run(attend=False).failures if writes else judge_step(step.run()).failures
-        except Stopped:
-            found = step.failures
-        # With one key, a wrong score shows only in the LSE.
-        if any(own.code == failure.code if writes else own.row for own in found):
-            failing.append(step)
-        elif not writes and not found and step.attended:
-            passing.append(step)
-        if not failing:
-            return [], []
-    return failing, passing
+        with suppress(Stopped):
+            step.run(attend=False)
+        if any(failure.code == "wrong-write" for failure in step.failures):
+            runs.failing.append(step)
+        if not runs.failing:
+            break
+    return runs
 
 
-def _suspects(failure: Failure, failing: list[Step]) -> Iterable[mistakes.Mistake]:
-    if failure.code == "wrong-write":
-        return WRITE_MISTAKES
-    of_lse = mistakes.LSE_MISTAKES if failure.code == "wrong-lse" else ()
-    return [*of_lse, *mistakes.OUTPUT_MISTAKES, *mistakes.fitted(failing)]
+def _outputs(tested: BackendUnderTest, cases: list[Case]) -> _Runs[Observed]:
+    runs = _Runs[Observed]([], [], set())
+    for case in cases:
+        step = Step(tested, case)
+        with suppress(Stopped):
+            found = step.run().judge().failures
+            # With one key, a wrong score shows only in the LSE.
+            if wrong := next((failure for failure in found if failure.row), None):
+                if HAZARDS["nan_expired"].applies(case):
+                    runs.poisoned.add(len(runs.failing))
+                runs.failing.append(sample_of(step.observed, wrong))
+            elif not found:
+                runs.passing.append(sample_of(step.observed, None))
+        if not runs.failing:
+            break
+    return runs
 
 
-def _best(known: Iterable[mistakes.Mistake], failing: list[Step], passing: list[Step]) -> Diagnosis:
+def _best(suspects: Iterable[Suspect[T]], runs: _Runs[T]) -> Diagnosis:
     """The mistake that reproduces the most failures, if it misses no more than a quarter."""
     best, most = Diagnosis(), 0
-    for mistake in known:
+    for suspect in suspects:
         agree = disagree = 0
-        for step in failing:
-            if mistake.reproduces(step):
+        for index, run in enumerate(runs.failing):
+            if suspect.reproduces(run):
                 agree += 1
-            elif not HAZARDS["nan_expired"].applies(step.case):  # a wider window reads poison there
+            elif index not in runs.poisoned:
                 disagree += 1
-            if 4 * disagree > len(failing):
+            if 4 * disagree > len(runs.failing):
                 break
         # A kernel may err on one path only, so passing cases count against a mistake, but lightly.
         likely = agree > most and agree >= 3 * disagree
-        if likely and agree >= sum(not mistake.reproduces(step) for step in passing):
-            most = agree
-            best = Diagnosis(mistake.cause, (f"reproduced by this mistake: {mistake.says}",))
+        if likely and agree >= sum(not suspect.reproduces(run) for run in runs.passing):
+            best, most = suspect.diagnosis(), agree
     return best
-
-
-def _close(step: Step) -> bool:
-    truth = step.expected.output
-    return bool((step.output - truth).norm() < 0.03 * truth.norm())
 
 
 def _circumstance(case: Case, failure: Failure, needs: list[str]) -> Diagnosis:
@@ -177,4 +187,4 @@ def _circumstance(case: Case, failure: Failure, needs: list[str]) -> Diagnosis:
         )
     if failure.code == "bits-changed":
         return because("not-bitwise", f"the backend declares bitwise={{{case.property!r}}}")
-    return _IMPRECISE if failure.statistical else Diagnosis()
+    return IMPRECISE if failure.statistical else Diagnosis()

@@ -9,11 +9,13 @@ from kvgate.core.verdict import SYMPTOMS, Failure, Picture
 from kvgate.properties.checks.evaluate import room_for
 from kvgate.properties.checks.step import Step
 from kvgate.properties.checks.tested import BackendUnderTest, Inconclusive, Stopped
-from kvgate.properties.judge.judge import excess, hard_limit
+from kvgate.properties.judge.bounds import excess, index_of_largest
+from kvgate.properties.judge.statistics import statistical_limit
 from kvgate.properties.memory.codec import exact_codes
 from kvgate.properties.spec.case import Case
 
 _TOKENS, _HEADS = 96, 32
+_MOST_SCORES = 2**26
 _MOST = 1e6  # stands for NaN too
 
 
@@ -22,25 +24,27 @@ def picture(tested: BackendUnderTest, case: Case, failure: Failure) -> Picture |
     writes = failure.code == "wrong-write"
     if case.script or case.property == "rope_write":
         return None
+    if case.excerpt and case.heads * case.max_query_len * case.keys > _MOST_SCORES:
+        return None
     if not writes and SYMPTOMS[failure.code] not in ("output", "lse"):
         return None
     with suppress(Stopped, Inconclusive), room_for(case, tested.device):
         step = Step(tested, case).run(attend=not writes)
         counts = [n - case.context(s) if writes else q for s, (q, n) in enumerate(case.seqs)]
         tokens = [
-            (seq, max(0, keys - count) * (case.attn_type == "decoder") + index)
+            (seq, index + (max(0, keys - count) if case.attn_type == "decoder" else 0))
             for seq, (count, (_, keys)) in enumerate(zip(counts, case.seqs, strict=True))
             for index in range(count)
         ]
         ratio = _of_writes(step) if writes else _of_attention(step, failure)
-        token, head = (int(i) for i in torch.unravel_index(ratio.argmax(), ratio.shape))
+        token, head = index_of_largest(ratio)
         rows, heads = _around(token, len(ratio), _TOKENS), _around(head, ratio.shape[1], _HEADS)
         shown = ratio[rows, heads].clamp(max=_MOST).tolist()
         return Picture(
             tokens[rows],
             list(range(heads.start, heads.stop)),
             [[float(f"{x:.3g}") for x in row] for row in shown],
-            case.page_size * (writes or case.attn_type == "decoder"),
+            case.page_size if writes or case.attn_type == "decoder" else 0,
         )
     return None
 
@@ -51,13 +55,13 @@ def _around(index: int, size: int, most: int) -> slice:
 
 
 def _of_attention(step: Step, failure: Failure) -> Tensor:
-    expected = step.expected
+    observed = step.observed
+    expected, limit = observed.expected, observed.expected.limit
     if failure.code == "wrong-lse" and step.lse is not None:
         return excess(step.lse[..., None], expected.lse, expected.lse_limit)[..., 0]
-    limit = hard_limit(step.case, expected)
-    if failure.statistical:
-        limit = expected.bias + 6 * expected.sigma
-    return excess(step.output, expected.output, limit).amax(-1)
+    if failure.statistical or observed.problem.data == "given":
+        limit = torch.minimum(limit, statistical_limit(observed.problem, expected))
+    return excess(observed.values(), expected.output, limit).amax(-1)
 
 
 def _of_writes(step: Step) -> Tensor:

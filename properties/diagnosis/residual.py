@@ -3,15 +3,18 @@
 Each guess is a change to the keys that the row reads. It is named only if it gives the row.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from kvgate.core.verdict import Diagnosis, Row
 from kvgate.properties.checks.step import Step
 from kvgate.properties.checks.tested import BackendUnderTest
-from kvgate.properties.judge.judge import hard_limit, name_row
+from kvgate.properties.judge.judge import Observed
 from kvgate.properties.spec.case import Case
-from kvgate.reference.attention import Options, attend
+
+SlotOf = Callable[[int, int], int]  # of a sequence and a position; -1 where there is none
 
 
 def name_token(tested: BackendUnderTest, case: Case, row: Row) -> Diagnosis:
@@ -19,36 +22,41 @@ def name_token(tested: BackendUnderTest, case: Case, row: Row) -> Diagnosis:
 
 
 def from_step(step: Step, row: Row) -> Diagnosis:
-    case, sequence = step.case, step.stored[row.seq]
-    query, key, value = sequence.query[row.query : row.query + 1], sequence.key, sequence.value
-    at = sum(queries for queries, _ in case.seqs[: row.seq]) + row.query, row.head
-    pos, o = torch.tensor([len(key) - len(sequence.query) + row.query]), step.inputs.options
-    truth = attend(query, key, value, pos, sequence.under(o))
-    unmasked = Options(o.scale, False, None, o.softcap, o.alibi_slopes)
-    p = (attend(query, key, value, pos, unmasked).logits - truth.lse[..., None])[0, row.head].exp()
-    seen, output = truth.logits[0, row.head].isfinite(), truth.output[0, row.head]
-    v = value[:, row.head // case.gqa_ratio]
+    slots = step.placed.placement.slots
+
+    def slot_of(seq: int, position: int) -> int:
+        return int(slots[seq][position]) if step.case.paged else -1
+
+    return from_output(step.observed, row, slot_of, step.case.page_size)
+
+
+def from_output(observed: Observed, row: Row, slot_of: SlotOf, page_size: int) -> Diagnosis:
+    problem = observed.problem
+    own = problem.sequences[row.seq].with_one_row(row.query, row.head)
+    truth = own.attend()
+    unmasked = own.with_options(causal=False, window=None, chunk=None, tree=None, ranges=None)
+    p = (unmasked.attend().logits - truth.lse[..., None])[0, 0].exp()
+    seen, output = truth.logits[0, 0].isfinite(), truth.output[0, 0]
     # Each key's part of the output, and in the last column its weight.
-    parts = torch.cat([p[:, None] * v, p[:, None]], 1)
-    own = parts * seen[:, None]
+    parts = torch.cat([p[:, None] * own.value[:, 0], p[:, None]], 1)
+    read = parts.where(seen[:, None], 0)
     guesses = [
         ("dropped-key", "never read key {}", -parts, seen),
         ("doubled-key", "twice read key {}", parts, seen),
         ("masked-key", "read key {}, which it must not see", parts, ~seen),
-        ("dropped-key", "never read key {} or any after it", -own.flip(0).cumsum(0).flip(0), seen),
-        ("dropped-key", "never read key {} or any before it", -own.cumsum(0), seen),
+        ("dropped-key", "never read key {} or any after it", -read.flip(0).cumsum(0).flip(0), seen),
+        ("dropped-key", "never read key {} or any before it", -read.cumsum(0), seen),
     ]
-    got, limit = step.output[at], 2 * hard_limit(case, step.expected)[at]
+    one = observed.with_tokens(torch.tensor([problem.token(row)]))
+    got, limit = one.values()[0, row.head], 2 * one.expected.limit[0, row.head]
     for cause, words, change, possible in guesses:
         rows = (output + change[:, :-1]) / (1 + change[:, -1:])
-        keys = (possible & _gives(rows, got, output, limit)).nonzero()[:, 0].tolist()
+        keys = own.key_pos[possible & _gives(rows, got, output, limit)].tolist()
         if len(keys) == 1:
-            slot = int(step.placed.placement.slots[row.seq][keys[0]]) if case.paged else -1
-            page, offset = divmod(slot, case.page_size)
-            place = f": page {page:,}, offset {offset}" * (slot >= 0)
-            return Diagnosis(
-                cause, (f"{name_row(case, row)} {words.format(f'{keys[0]:,}')}{place}",)
-            )
+            line = f"{problem.name(row)} {words.format(f'{keys[0]:,}')}"
+            if (slot := slot_of(row.seq, keys[0])) >= 0:
+                line += f": page {slot // page_size:,}, offset {slot % page_size}"
+            return Diagnosis(cause, (line,))
     return Diagnosis()
 
 

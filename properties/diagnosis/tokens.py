@@ -11,17 +11,15 @@ from kvgate.core.verdict import Diagnosis, Row
 from kvgate.properties.checks.step import Step
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.inputs.generated import storable
-from kvgate.properties.judge.judge import name_row
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.hazards import HAZARDS
-from kvgate.reference.attention import attend
 from kvgate.reference.layouts import Part
 
 _EXHAUSTIVE_RUNS = 8
 _FAINT = 1e-4  # of the heaviest key: a lighter one may underflow in a sound kernel
 
 
-class _Scales:
+class _Weigher:
     """Weighs groups of slots as one row of the kernel does. Without pages, a slot is a row."""
 
     def __init__(self, tested: BackendUnderTest, case: Case, row: Row) -> None:
@@ -36,12 +34,9 @@ class _Scales:
         else:
             self.slots = [np.arange(first[seq], first[seq + 1]) for seq in range(len(case.seqs))]
             self.every = np.arange(case.tokens + case.padding)
-        query, key, value, *_ = sequence = step.stored[row.seq]
-        pos = torch.tensor([len(key) - len(query) + row.query])
-        options = sequence.under(step.inputs.options)
-        truth = attend(query[row.query : row.query + 1], key, value, pos, options)
-        self.visible = np.flatnonzero(truth.logits[0, row.head].isfinite().numpy())
-        self.weights = (truth.logits[0, row.head] - truth.lse[0, row.head]).exp().numpy()
+        truth = step.stored.sequences[row.seq].with_one_row(row.query, row.head).attend()
+        self.visible = np.flatnonzero(truth.logits[0, 0].isfinite().numpy())
+        self.weights = (truth.logits[0, 0] - truth.lse[0, 0]).exp().numpy()
 
     def weigh(self, groups: list[np.ndarray], signs: list[np.ndarray] | None = None) -> np.ndarray:
         case, placed = self.case, self.step.placed
@@ -64,21 +59,21 @@ class _Scales:
             placed.new[part] = values
         if not case.cached:
             placed.tensors[part].copy_(placed.new[part])
-        token = sum(queries for queries, _ in case.seqs[: self.row.seq]) + self.row.query
-        return self.step.run().output[token, self.row.head, : len(groups)].numpy() / unit
+        token = self.step.problem.token(self.row)
+        return self.step.run().returned[token, self.row.head, : len(groups)].numpy() / unit
 
     def place(self, slot: int) -> str:
         page, offset = divmod(int(slot), self.case.page_size)
         return f"page {page:,}, offset {offset}" if self.case.paged else f"row {slot} of key"
 
 
-def _intruder(scales: _Scales) -> tuple[str, str] | None:
+def _intruder(weigher: _Weigher) -> tuple[str, str] | None:
     """A slot that the row must not read, and did."""
-    case, seq = scales.case, scales.row.seq
-    suspects = np.setdiff1d(scales.every, scales.slots[seq][scales.visible])
+    case, seq = weigher.case, weigher.row.seq
+    suspects = np.setdiff1d(weigher.every, weigher.slots[seq][weigher.visible])
     while len(suspects):
         groups = np.array_split(suspects, min(len(suspects), max(2, case.value_channels)))
-        weights = scales.weigh(groups[: case.value_channels])
+        weights = weigher.weigh(groups[: case.value_channels])
         if not (np.isfinite(weights).all() and (weights > 0).any()):
             return None
         suspects = groups[int((weights > 0).argmax())]
@@ -86,9 +81,9 @@ def _intruder(scales: _Scales) -> tuple[str, str] | None:
             break
     else:
         return None
-    slot, place = suspects[0], scales.place(suspects[0])
+    slot, place = suspects[0], weigher.place(suspects[0])
     for owner in (seq, *range(len(case.seqs))):
-        for key in np.flatnonzero(scales.slots[owner] == slot):
+        for key in np.flatnonzero(weigher.slots[owner] == slot):
             if owner == seq:
                 return "masked-key", f"read key {key:,}, which it must not see: {place}"
             return "foreign-slot", f"read key {key:,} of sequence {owner}: {place}"
@@ -97,17 +92,21 @@ def _intruder(scales: _Scales) -> tuple[str, str] | None:
         "expired": "a page before the window",
         "spare": "a page that only a spare table column names",
     }
-    unowned = scales.step.placed.placement.unowned if case.paged else {}
+    unowned = weigher.step.placed.placement.unowned if case.paged else {}
     where = next(
         (regions[r] for r in regions if slot in unowned.get(r, ())), "which no sequence owns"
     )
     return "foreign-slot", f"read {place}, {where}"
 
 
-def _misweighed(scales: _Scales) -> tuple[str | None, str] | None:
+def _misweighed(weigher: _Weigher) -> tuple[str | None, str] | None:
     """A key that the row must read once, and did not. Or, with no cause, weight that is lost."""
-    size, slots, weights = scales.case.value_channels, scales.slots[scales.row.seq], scales.weights
-    keys = scales.visible[weights[scales.visible] > _FAINT * weights.max(initial=0)]
+    size, slots, weights = (
+        weigher.case.value_channels,
+        weigher.slots[weigher.row.seq],
+        weigher.weights,
+    )
+    keys = weigher.visible[weights[weigher.visible] > _FAINT * weights.max(initial=0)]
     while len(keys) > _EXHAUSTIVE_RUNS * size > _EXHAUSTIVE_RUNS:
         groups = np.array_split(keys, size)
         # Plain sums show many keys lost. Signs that alternate by weight cancel, and show one.
@@ -119,7 +118,7 @@ def _misweighed(scales: _Scales) -> tuple[str | None, str] | None:
             wanted = np.array(
                 [weights[group] @ sign for group, sign in zip(groups, signs, strict=True)]
             )
-            got = scales.weigh([slots[group] for group in groups], signs)
+            got = weigher.weigh([slots[group] for group in groups], signs)
             missing = np.where(got == 0, 10, 1)
             surprise += missing * np.abs(got - wanted) / (0.05 * np.abs(wanted) + weights.max())
         keys = groups[int(np.nan_to_num(surprise).argmax())]
@@ -127,14 +126,16 @@ def _misweighed(scales: _Scales) -> tuple[str | None, str] | None:
         return None
     runs = [keys[start : start + size] for start in range(0, len(keys), size)]
     ratio = (
-        np.concatenate([scales.weigh(list(slots[run][:, None])) for run in runs]) / weights[keys]
+        np.concatenate([weigher.weigh(list(slots[run][:, None])) for run in runs]) / weights[keys]
     )
     if not np.isfinite(ratio).all():
         return None
 
     def naming(culprits: np.ndarray) -> str:
-        more = f" (and {len(culprits) - 1} more, up to {culprits[-1]:,})" * (len(culprits) > 1)
-        return f"key {culprits[0]:,}{more}: {scales.place(slots[culprits[0]])}"
+        more = (
+            f" (and {len(culprits) - 1} more, up to {culprits[-1]:,})" if len(culprits) > 1 else ""
+        )
+        return f"key {culprits[0]:,}{more}: {weigher.place(slots[culprits[0]])}"
 
     if (ratio == 0).any():
         return "dropped-key", f"never read {naming(keys[ratio == 0])}"
@@ -155,8 +156,10 @@ def name_token(tested: BackendUnderTest, case: Case, row: Row) -> Diagnosis:
     if case.fp8_output:  # too coarse to weigh with
         return Diagnosis()
     # A latent cache's values are keys too, and only the census has a query that ignores them.
-    scales = _Scales(tested, case.but(inputs="census") if case.latent else case, row)
-    found = [finding for finding in (_misweighed(scales), _intruder(scales)) if finding]
+    weigher = _Weigher(
+        tested, case.but(inputs="census", excerpt=None) if case.latent else case, row
+    )
+    found = [finding for finding in (_misweighed(weigher), _intruder(weigher)) if finding]
     found = [finding for finding in found if finding[0]] or found
-    lines = tuple(f"{name_row(case, row)} {words}" for _, words in found)
+    lines = tuple(f"{weigher.step.problem.name(row)} {words}" for _, words in found)
     return Diagnosis("wrong-slot" if len(found) == 2 else found[0][0] if found else None, lines)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kvgate.properties.checks.step import Step
-from kvgate.properties.diagnosis.mistakes import Mistake
+from kvgate.properties.diagnosis.mistakes import Suspect
 from kvgate.properties.memory.codec import exact_codes
 from kvgate.reference import fp8
 from kvgate.reference.cache import bits
@@ -16,7 +16,7 @@ _Scale = Tensor | float
 _Explains = Callable[[Tensor, Tensor, _Scale, _Scale], Tensor]
 
 
-def _mistake(cause: str, says: str, explains: _Explains) -> Mistake:
+def _mistake(cause: str, says: str, explains: _Explains) -> Suspect[Step]:
     def reproduces(step: Step) -> bool:
         placed, wrong = step.placed, False
         for part, (got, scales) in step.writes.written.items():
@@ -28,7 +28,7 @@ def _mistake(cause: str, says: str, explains: _Explains) -> Mistake:
                     return False
         return wrong
 
-    return Mistake(cause, says, reproduces)
+    return Suspect(cause, says, reproduces)
 
 
 def _except(where: Callable[[Tensor, Tensor, Tensor], Tensor]) -> _Explains:
@@ -65,10 +65,10 @@ def _wrong_scales(step: Step) -> bool:
 
 
 WRITE_MISTAKES = (
-    Mistake(
+    Suspect(
         "token-scale", "a token's scale is not its largest size over the format's", _wrong_scales
     ),
-    Mistake("unwritten-slot", "the write never reaches some of its slots", _unwritten),
+    Suspect("unwritten-slot", "the write never reaches some of its slots", _unwritten),
     _mistake(
         "kv-scale-ignored",
         "the scale is not applied",

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -10,30 +10,18 @@ import torch
 from torch import Tensor
 
 from kvgate.core.rng import Stream
-from kvgate.properties import marks
 from kvgate.properties.spec.case import Case
 from kvgate.reference import fp8
-from kvgate.reference.attention import Options
 
 LARGEST = 2.0**14  # no query, key or value of an attention case is larger
 
 
-class Sequence(NamedTuple):
+class Numbers(NamedTuple):
+    """Of one sequence, in the case's dtype."""
+
     query: Tensor  # [queries, heads, head_size]
     key: Tensor  # [keys, kv_heads, head_size], cached tokens included
     value: Tensor
-    tree: Tensor | None = None  # as `masks.visible` takes them
-    ranges: Tensor | None = None
-
-    def under(self, options: Options) -> Options:
-        return replace(options, tree=self.tree, ranges=self.ranges)
-
-
-class Inputs(NamedTuple):
-    sequences: list[Sequence]
-    options: Options
-    q_scale: float = 1.0  # of an fp8 query
-    output_scale: float = 1.0
 
 
 _Arrays = tuple[np.ndarray, np.ndarray, np.ndarray]
@@ -232,24 +220,6 @@ _BUILDERS: dict[str, Callable[[_Draw], _Arrays]] = {
 }
 
 
-def _sinks(case: Case) -> Tensor:
-    """Sinks with a good share of the mass. They are exact in bf16, as some kernels take them."""
-    noise = Stream(case.seed, "sinks").normal(case.heads).astype(np.float64)
-    if "census" in case.inputs:  # no heavier than one key, which is the judge's unit
-        sinks = -np.abs(noise)
-    elif case.inputs == "loud_sinks":
-        sinks = noise + np.array([4, 120, -120, 12, 1e4])[(np.arange(case.heads) + case.seed) % 5]
-    else:
-        seen = min(case.max_seq_len, case.window or case.max_seq_len)
-        sinks = noise + 0.7 * seen.bit_length() * (2 if case.inputs == "peaked" else 1)
-    return torch.from_numpy(sinks).float().bfloat16().float()
-
-
-def _slopes(case: Case) -> Tensor:
-    octave = 2.0 ** -(2 + 3 * np.arange(case.heads) % 8)
-    return torch.from_numpy((1 + Stream(case.seed, "slopes").uniform(case.heads)) * octave).float()
-
-
 def _latent(case: Case, seq: int) -> _Arrays:
     """The values are the keys' first channels, so a probe steers its scores with the others."""
     rank = case.value_channels
@@ -263,35 +233,7 @@ def _latent(case: Case, seq: int) -> _Arrays:
     return query, np.concatenate([value, key], -1), value
 
 
-def sequence(case: Case, seq: int) -> Sequence:
+def numbers(case: Case, seq: int) -> Numbers:
     arrays = _latent(case, seq) if case.latent else _BUILDERS[case.inputs](_Draw(case, seq))
     dtype = getattr(torch, case.dtype)
-    query, key, value = (torch.from_numpy(x.astype(np.float32)).to(dtype) for x in arrays)
-    return Sequence(query, key, value, marks.tree(case, seq), marks.ranges(case, seq))
-
-
-def assemble(case: Case, sequences: list[Sequence]) -> Inputs:
-    slopes, sinks = _slopes(case) if case.alibi else None, _sinks(case) if case.sinks else None
-    scores = case.softmax_scale, case.causal, case.window, case.softcap, slopes, sinks
-    inputs = Inputs(sequences, Options(*scores, case.chunk))
-
-    def filling(tensors: list[Tensor]) -> float:
-        """A scale that takes the largest of them to between 128 and 256 in e4m3."""
-        return power_of_two(max(float(x.abs().max()) if x.numel() else 0 for x in tensors)) / 128
-
-    if case.fp8_query:  # a winner's scores must stay powers of two
-        odd = 1.0 if case.inputs.endswith("_scores") else 0.75
-        inputs = inputs._replace(q_scale=odd * filling([s.query for s in sequences]))
-    if case.fp8_output:  # some outputs saturate
-        odd = 0.75 if case.seed % 4 else 0.09375
-        inputs = inputs._replace(output_scale=odd * filling([s.value for s in sequences]))
-    return inputs
-
-
-def build(case: Case) -> Inputs:
-    sequences = [sequence(case, seq) for seq in range(len(case.seqs))]
-    for seq, each in enumerate(sequences if "shared_prefix" in case.hazards else ()):
-        shared = case.shareable_pages(seq) * case.page_size
-        each.key[:shared] = sequences[0].key[:shared]
-        each.value[:shared] = sequences[0].value[:shared]
-    return assemble(case, sequences)
+    return Numbers(*(torch.from_numpy(x.astype(np.float32)).to(dtype) for x in arrays))

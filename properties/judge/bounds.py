@@ -5,14 +5,15 @@ docs/limits.md derives these formulas. p are the softmax weights, v the values, 
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from kvgate.properties.spec.capabilities import Precision
-from kvgate.properties.spec.case import Case
-from kvgate.reference.attention import SCORES_AT_ONCE, Options, attend
-from kvgate.reference.masks import positions
+from kvgate.core.precision import Precision
+from kvgate.properties.problem import Problem, Sequence
+from kvgate.reference.attention import SCORES_AT_ONCE
 
 # Unit roundoff. fp32 gets 16 times its own, for long dot products and approximate exponentials;
 # tensor cores truncate to TF32, so its errors are twice as large as rounding's and of one sign.
@@ -41,12 +42,12 @@ class Roundoff:
     underflow: float  # of a 16-bit query, key, value or output
     weight_underflow: float  # of a normalised weight
     scaled_underflow: float  # of a weight relative to the row's largest
-    k_scale: float
+    query_underflow: float  # of a query that has the scales folded in
 
     @classmethod
-    def of(cls, case: Case, precision: Precision) -> "Roundoff":
-        dtype, fp8, u = case.dtype, case.quantized, _ROUNDOFF[case.dtype]
-        if case.fp8_query and precision.fp8_query_weights:
+    def of(cls, problem: Problem, precision: Precision) -> "Roundoff":
+        dtype, fp8, u = problem.dtype, bool(problem.cache_scales), _ROUNDOFF[problem.dtype]
+        if problem.q_scale is not None and precision.fp8_query_weights:
             precision = replace(precision, weights=precision.fp8_query_weights)
 
         def coarsest(*names: str | None) -> float:
@@ -55,19 +56,21 @@ class Roundoff:
             return max([0.0, *(_ROUNDOFF[name] for name in names if name and name not in skip)])
 
         narrow = dtype == "float16" or "float16" in (precision.operands, precision.weights)
+        underflow = _FP16_UNDERFLOW if narrow else _FP32_UNDERFLOW
+        k_scale = float(problem.cache_scales["key"].min()) if fp8 else 1.0
+        fp8_weights = "float8_e4m3fn" in (precision.operands, precision.weights)
         return cls(
             output=u,
             query=max(u, coarsest(precision.operands, precision.query)),
-            cache=max(u * fp8, coarsest(precision.operands)),
+            cache=max(u if fp8 else 0.0, coarsest(precision.operands)),
             weights=max(u, coarsest(precision.operands, precision.weights)),
             scores=u if precision.scores == "query" else coarsest(precision.scores),
             tanh=min(u, 2.0**-11),  # the hardware's approximation
-            underflow=_FP16_UNDERFLOW if narrow else _FP32_UNDERFLOW,
+            underflow=underflow,
             # Kernels commonly decode fp8 to fp16 and multiply in that, whatever the query's dtype.
             weight_underflow=_FP16_UNDERFLOW if narrow or fp8 else _FP32_UNDERFLOW,
-            scaled_underflow=2.0**-10
-            * ("float8_e4m3fn" in (precision.operands, precision.weights)),
-            k_scale=case.k_scale,
+            scaled_underflow=2.0**-10 if fp8_weights else 0.0,
+            query_underflow=underflow / min(1.0, k_scale),
         )
 
 
@@ -75,7 +78,7 @@ class Expected(NamedTuple):
     """Each is [queries, heads, head_size], or [queries, heads, 1] for what is per row."""
 
     output: Tensor
-    worst_case: Tensor  # no rounding within the precision can exceed this
+    limit: Tensor  # no rounding within the precision can exceed this
     bias: Tensor  # the part of the error that does not average out
     sigma: Tensor  # the standard deviation of the rest
     slope: Tensor  # the output's derivative by the logarithm of the softmax scale
@@ -86,27 +89,50 @@ class Expected(NamedTuple):
     lse_limit: Tensor
 
 
-def expect(query: Tensor, key: Tensor, value: Tensor, options: Options, r: Roundoff) -> Expected:
-    """For one sequence. Key and value are what the cache means, in float64."""
-    pos = positions(len(query), len(key), query.device)
-    step = max(1, SCORES_AT_ONCE // (query.shape[1] * (len(key) + 1)))
-    return concatenate(
-        [
-            expect_at(query[at : at + step], key, value, pos[at : at + step], options, r)
-            for at in range(0, len(query), step)
-        ]
-    )
+# A problem's limits are asked for again and again while a failure is diagnosed.
+_REMEMBERED: WeakKeyDictionary[Problem, dict[Precision, Expected]] = WeakKeyDictionary()
 
 
-def concatenate(parts: list[Expected]) -> Expected:
-    return parts[0] if len(parts) == 1 else Expected(*map(torch.cat, zip(*parts, strict=True)))
+def expect(problem: Problem, precision: Precision) -> Expected:
+    """For every query of a problem, in order."""
+    remembered = _REMEMBERED.setdefault(problem, {})
+    if precision not in remembered:
+        r = Roundoff.of(problem, precision)
+        found = _joined([_of_sequence(each, r) for each in problem.sequences if len(each.query)])
+        limit = found.limit
+        if problem.key_unit is not None:
+            # A quarter of one key. Rows that see no key of their own class have no such unit.
+            quarter = 0.25 * found.top_weight * problem.key_unit
+            limit = torch.where(found.top_logit == 0, torch.minimum(limit, quarter), limit)
+        remembered[precision] = found._replace(
+            limit=limit.masked_fill(found.top_logit == -torch.inf, 0)
+        )
+    return remembered[precision]
 
 
-def expect_at(
-    query: Tensor, key: Tensor, value: Tensor, pos: Tensor, options: Options, r: Roundoff
-) -> Expected:
-    (queries, heads, _), (keys, kv_heads, _) = query.shape, key.shape
-    truth = attend(query, key, value, pos, options)
+def _joined(parts: list[Expected], axis: int = 0) -> Expected:
+    if len(parts) == 1:
+        return parts[0]
+    return Expected(*(torch.cat(each, axis) for each in zip(*parts, strict=True)))
+
+
+def _of_sequence(sequence: Sequence, r: Roundoff) -> Expected:
+    """A long sequence is taken one KV head and a few queries at a time."""
+    (queries, heads, _), ratio = sequence.query.shape, sequence.gqa_ratio
+    if heads > ratio and sequence.key.numel() > SCORES_AT_ONCE // 4:
+        groups = (
+            (slice(h * ratio, (h + 1) * ratio), slice(h, h + 1)) for h in range(heads // ratio)
+        )
+        return _joined([_of_sequence(sequence.with_heads(*group), r) for group in groups], axis=1)
+    step = max(1, SCORES_AT_ONCE // (heads * (len(sequence.key) + 1)))
+    blocks = (sequence.with_queries(slice(at, at + step)) for at in range(0, queries, step))
+    return _joined([_of_block(block.without_unseen_keys(), r) for block in blocks])
+
+
+def _of_block(sequence: Sequence, r: Roundoff) -> Expected:
+    query, key, value = sequence.query.double(), sequence.key.double(), sequence.value.double()
+    (queries, heads, _), (keys, kv_heads, _), options = query.shape, key.shape, sequence.options
+    truth = replace(sequence, query=query, key=key, value=value).attend()
 
     def grouped(x: Tensor) -> Tensor:  # [queries, heads, ...] to [kv_heads, rows, ...]
         return (
@@ -124,14 +150,14 @@ def expect_at(
         else options.sinks.double()
     )
     logits = torch.cat([grouped(truth.logits), grouped(sink[:, None])], -1)
-    q, o, lse = grouped(query.double()), grouped(truth.output), grouped(truth.lse[..., None])
+    q, o, lse = grouped(query), grouped(truth.output), grouped(truth.lse[..., None])
     seen = logits.isfinite()
     log_p = torch.where(seen, logits - lse, -torch.inf)
     slopes = (
         None if options.alibi_slopes is None else grouped(options.alibi_slopes.double()[:, None])
     )
 
-    noise = _score_noise(q, k, logits.nan_to_num(0, 0, 0), slopes, options, r)
+    noise = score_noise(q, k, logits.nan_to_num(0, 0, 0), slopes, sequence, r)
     p, magnitude, squares = log_p.exp(), v.abs(), v * v
 
     def total(x: Tensor) -> Tensor:
@@ -149,9 +175,7 @@ def expect_at(
     moved = (total(gained) * spread(gained)).sqrt() / least
     mass = (p + gained) @ magnitude / least
 
-    floor = (r.scaled_underflow * p.amax(-1, keepdim=True)).clamp(min=r.weight_underflow)
-    coarse = torch.where(r.weights * p < floor, torch.minimum(p, floor), 0)
-    flushed = torch.where(p < 2 * floor, p, 0)
+    coarse, flushed = underflowing(p, r)
     summing = (total(seen) / 32 + 8) * _FP32 + torch.where(
         total(gained) > 0, total(p * noise.fp32), 0
     )
@@ -193,22 +217,29 @@ def expect_at(
     return Expected(*map(ungrouped, (*fields, lse, lse_limit)))
 
 
-class _Noise(NamedTuple):
+def underflowing(p: Tensor, r: Roundoff) -> tuple[Tensor, Tensor]:
+    """Of each weight: its error where it is subnormal, and itself where it may become zero."""
+    floor = (r.scaled_underflow * p.amax(-1, keepdim=True)).clamp(min=r.weight_underflow)
+    coarse = torch.where(r.weights * p < floor, torch.minimum(p, floor), 0)
+    return coarse, torch.where(p < 2 * floor, p, 0)
+
+
+class Noise(NamedTuple):
     """Of each logit, [kv_heads, rows, keys + 1]."""
 
     worst: Tensor
     squared: Tensor  # three times its variance
     fp32: Tensor  # the part that comes from holding the logit in fp32
+    own: Tensor  # all that comes from rounding the logit itself, not q or k
     derivative: Tensor  # by the logarithm of the scale
 
 
-def _score_noise(
-    q: Tensor, k: Tensor, logits: Tensor, slopes: Tensor | None, options: Options, r: Roundoff
-) -> _Noise:
+def score_noise(
+    q: Tensor, k: Tensor, logits: Tensor, slopes: Tensor | None, sequence: Sequence, r: Roundoff
+) -> Noise:
+    options, lost = sequence.options, r.query_underflow
     q = q * options.scale
     scores = q @ k.mT
-    # A kernel may fold the scales into the query before rounding it, and that can underflow.
-    lost = r.underflow / min(1.0, r.k_scale)
     worst = (q.abs() * (2 * r.query + 2 * r.cache + 4 * _FP32) + lost) @ k.abs().mT
     squared = (q * q * (r.query**2 + r.cache**2) + lost**2) @ (k * k).mT
     if r.scores:
@@ -222,8 +253,18 @@ def _score_noise(
         capped = torch.tanh(scores / cap)
         rounded = rounded + (r.tanh + 3 * r.scores) * cap * capped.abs()
         fp32, scores = fp32 + 2 * _FP32 * cap, scores * (1 - capped**2)
-    if (
-        slopes is not None
-    ):  # a kernel may add slope * j, which softmax cannot tell from the distance
-        fp32 = fp32 + _FP32 * slopes * k.shape[1]
-    return _Noise(worst + fp32 + rounded, squared + (fp32 + rounded) ** 2, fp32, scores)
+    if slopes is not None and len(sequence.key):
+        # A kernel may add slope * j, which softmax cannot tell from the distance.
+        fp32 = fp32 + _FP32 * slopes * (sequence.length + 1)
+    own = fp32 + rounded
+    return Noise(worst + own, squared + own**2, fp32, own, scores)
+
+
+def excess(got: Tensor, wanted: Tensor, limit: Tensor) -> Tensor:
+    """Error over limit: 0 where they are equal, infinite where `got` is not a number."""
+    ratio = ((got - wanted).abs() / limit).nan_to_num(torch.inf, torch.inf)
+    return torch.where(got == wanted, 0, ratio)
+
+
+def index_of_largest(x: Tensor) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(int(x.argmax()), x.shape)))

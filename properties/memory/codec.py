@@ -9,10 +9,7 @@ from kvgate.properties.inputs.generated import power_of_two
 from kvgate.properties.spec.case import Case
 from kvgate.reference import fp8
 from kvgate.reference.cache import bits
-from kvgate.reference.layouts import Part
 
-# Of the case's scale, by head. Powers of two keep probes exact; one below 1 would saturate them.
-_HEAD_FACTORS = {"key": (2, 1, 8, 4), "value": (1, 4, 2, 8)}
 FP32_SLACK = 2.0**-21
 
 
@@ -26,14 +23,12 @@ class Coded(NamedTuple):
 
 
 class Codec:
-    def __init__(self, case: Case, part: Part) -> None:
+    def __init__(self, case: Case, scales: Tensor | None) -> None:
+        """`scales` are the problem's, for this part of the cache."""
         self.dtype, self.per_token = getattr(torch, case.cache_dtype), case.scaling == "token_head"
-        # As the backend gets it, rounded to fp32.
-        self.base = torch.tensor(case.k_scale if part == "key" else case.value_scale).item()
-        self.fixed: Tensor | float = self.base
-        if case.scaling == "head":
-            factors = torch.tensor(_HEAD_FACTORS[part])[torch.arange(case.kv_heads) % 4]
-            self.fixed = self.base * factors[:, None].float()
+        self.fixed: Tensor | float = 1.0
+        if scales is not None:
+            self.fixed = scales if case.scaling == "head" else float(scales[0])
 
     def encode(self, rows: Tensor) -> Coded:
         scales = fp8.token_scales(rows, self.dtype) if self.per_token else self.fixed
@@ -51,13 +46,3 @@ def exact_codes(got: Tensor, rows: Tensor, scale: Tensor | float, slack: float =
     scale = scale.double() if isinstance(scale, Tensor) else scale
     choices = (fp8.quantize(rows, got.dtype, scale * (1 + x)) for x in {0.0, -slack, slack})
     return torch.stack([bits(got) == bits(choice) for choice in choices]).any(0)
-
-
-def nearest_meaning(codes: Tensor, scale: float, wanted: Tensor) -> Tensor:
-    """Of all the numbers that round to each fp8 code, the one nearest to `wanted`."""
-    grid = torch.arange(256, dtype=torch.uint8).view(codes.dtype).double()
-    grid, got = grid[grid.isfinite()].unique(), codes.double()
-    infinity = grid.new_tensor([torch.inf])
-    edges = torch.cat([-infinity, (grid[1:] + grid[:-1]) / 2, infinity]) * scale
-    index = torch.searchsorted(grid, got.nan_to_num(0).contiguous())
-    return torch.where(got.isnan(), got, wanted.clamp(edges[index], edges[index + 1]))

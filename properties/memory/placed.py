@@ -8,21 +8,20 @@ import torch
 from torch import Tensor
 
 from kvgate.core.rng import Stream
-from kvgate.properties import marks
-from kvgate.properties.inputs.generated import Inputs, largest_stored, storable
+from kvgate.properties.inputs.generated import largest_stored, storable
+from kvgate.properties.judge.judge import OUTPUT_POISON
 from kvgate.properties.memory import strides
 from kvgate.properties.memory.buffers import Buffer, Memory, View, laid_out
 from kvgate.properties.memory.codec import Codec
 from kvgate.properties.memory.placement import Placement, metadata, place
+from kvgate.properties.problem import Problem
 from kvgate.properties.spec.batch import Batch
 from kvgate.properties.spec.case import Case
 from kvgate.reference import fp8
 from kvgate.reference.cache import Cache
-from kvgate.reference.layouts import Part
+from kvgate.reference.layouts import PARTS, Part
 
-PARTS: tuple[Part, Part] = ("key", "value")
 SCALES: dict[Part, str] = {"key": "k_scale", "value": "v_scale"}
-OUTPUT_POISON = -29952.0  # exact in every wide dtype, and larger than any right answer
 _VALUE_POISON = 1024.0
 _FP8 = torch.float8_e4m3fn  # of queries and outputs
 
@@ -38,7 +37,7 @@ def poison(case: Case, region: str, part: Part) -> float:
     """What unowned memory holds. A key of 0 gets a fair weight, and then its large value shows."""
     if f"nan_{region}" in case.hazards:
         return torch.nan
-    scale = Codec(case, part).base
+    scale = torch.tensor(case.k_scale if part == "key" else case.value_scale).item()  # in fp32
     largest = largest_stored(case, scale)
     if part == "value":
         # Padding differs from the cache's poison, so that writing it there shows.
@@ -56,12 +55,12 @@ class PlacedBatch:
     def __init__(
         self,
         case: Case,
-        inputs: Inputs,
+        problem: Problem,
         layout: str,
         device: str,
         lasting: LastingCache | None = None,
     ) -> None:
-        self.case, self.inputs, self.device, self.layout = case, inputs, device, layout
+        self.case, self.problem, self.device, self.layout = case, problem, device, layout
         self._memory = lasting.memory if lasting else None
         self.placement = lasting.placement if lasting else place(case)
         self.buffers: list[Buffer] = []
@@ -70,7 +69,7 @@ class PlacedBatch:
         self._given: dict[str, Tensor] = {}
         self.caches: dict[Part, Cache] = {}  # of the parts that have memory of their own
         self.channels = strides.channels_of(case)
-        self.codecs = {part: Codec(case, part) for part in PARTS}
+        self.codecs = {part: Codec(case, problem.cache_scales.get(part)) for part in PARTS}
         self._add_activations()
         self._add_scales()
         if case.paged:
@@ -79,7 +78,12 @@ class PlacedBatch:
             for part in PARTS:
                 self.add(f"{part}_cache", torch.empty(0, dtype=getattr(torch, case.dtype)), 0)
         self._add_metadata()
-        self.batch = batch_of(case, layout, self._given)
+        self._features = self._add_features()
+        self.batch = batch_of(case, layout, self._given | self._features)
+
+    def host_batch(self) -> Batch:
+        """The batch as it lies on the host, whatever the device."""
+        return batch_of(self.case, self.layout, self.tensors | self._features)
 
     def add(self, name: str, content: Tensor, fill: float, gap: int = 0) -> Tensor:
         """One more guarded tensor. The view that is returned is the backend's."""
@@ -123,8 +127,8 @@ class PlacedBatch:
                 narrow = case.fp8_query and "query" in views
             code = fp8.quantize(torch.tensor(fill), _FP8 if narrow else dtype, 1.0)
             self._allocate(views, code, spans)
-        query, target = torch.cat([s.query for s in self.inputs.sequences]), self.tensors["query"]
-        target[: case.tokens] = fp8.quantize(query, target.dtype, self.inputs.q_scale)
+        query, target = torch.cat([s.query for s in self.problem.sequences]), self.tensors["query"]
+        target[: case.tokens] = fp8.quantize(query, target.dtype, self.problem.q_scale or 1.0)
         self._add_new_tokens(rows)
 
     def _add_new_tokens(self, rows: int) -> None:
@@ -134,7 +138,7 @@ class PlacedBatch:
             part: self._poisoned_row("padding", part).to(dtype).repeat(rows, 1, 1)
             for part in self.channels
         }
-        for seq, sequence in enumerate(self.inputs.sequences):
+        for seq, sequence in enumerate(self.problem.sequences):
             context, first = case.context(seq), self.first_rows[seq]
             at = slice(first, first + len(sequence.key) - context)
             for part, new in self.new.items():
@@ -163,9 +167,9 @@ class PlacedBatch:
             else:
                 self.add(SCALES[part], torch.as_tensor(codec.fixed).squeeze(-1), 7.0)
         if case.fp8_query:
-            self.add("q_scale", torch.tensor(self.inputs.q_scale), 7.0)
+            self.add("q_scale", torch.tensor(self.problem.q_scale), 7.0)
         if case.fp8_output:
-            self.add("output_scale", torch.tensor(self.inputs.output_scale), 7.0)
+            self.add("output_scale", torch.tensor(self.problem.output_scale), 7.0)
 
     def _add_caches(self) -> None:
         case, placement = self.case, self.placement
@@ -203,7 +207,7 @@ class PlacedBatch:
         cuts = [n if case.shares_cache else case.context(s) for s, (_, n) in enumerate(case.seqs)]
         self._spoil(part, "tail", np.concatenate([s[n:] for s, n in zip(every, cuts, strict=True)]))
         slots = np.concatenate([slots[:n] for slots, n in zip(every, cuts, strict=True)])
-        rows = [getattr(s, part)[:n] for s, n in zip(self.inputs.sequences, cuts, strict=True)]
+        rows = [getattr(s, part)[:n] for s, n in zip(self.problem.sequences, cuts, strict=True)]
         self.store(part, slots, torch.cat(rows))
 
     def store(self, part: Part, slots: np.ndarray, rows: Tensor) -> None:
@@ -223,7 +227,7 @@ class PlacedBatch:
         return [(0, extent), (int(present[1]) * stride, int(present[-1]) * stride + extent)]
 
     def _add_metadata(self) -> None:
-        case, sequences, spare = self.case, self.inputs.sequences, self.placement.spare_page
+        case, spare = self.case, self.placement.spare_page
         # Reading past a table finds a valid page of poison; past anything else, a harmless value.
         for name, content in metadata(case, self.placement.table).items():
             if name == "block_table" and "far_table" in case.hazards:
@@ -238,24 +242,27 @@ class PlacedBatch:
                 gap = 3 * (name == "block_table" and "strided_table" in case.hazards)
                 self.add(name, content, spare if name in ("block_table", "kv_indices") else 0, gap)
         self.add("slot_mapping", self.slot_mapping, spare * case.page_size)
-        for name in ("alibi_slopes", "sinks"):
-            if getattr(self.inputs.options, name) is not None:
-                self.add(name, getattr(self.inputs.options, name), 7.0)
-        if case.tree:
-            trees = [s.tree for s in sequences if s.tree is not None]
-            self.add("tree_mask", marks.batched(case, trees), True)
-        if case.prefix_ranges:
-            ranges = [s.ranges for s in sequences if s.ranges is not None]
-            self.add("prefix_ranges", torch.stack(ranges), 0)
+
+    def _add_features(self) -> dict[str, Any]:
+        """Add the features' tensors, with harmless values past each. Returns the other fields."""
+        plain, options = {}, [sequence.options for sequence in self.problem.sequences]
+        for feature in self.case.used_features:
+            for name, x in feature.batch_fields(self.case, options).items():
+                if isinstance(x, Tensor):
+                    self.add(name, x, 7.0 if x.is_floating_point() else x.dtype == torch.bool)
+                else:
+                    plain[name] = x
+        return plain
 
 
-def batch_of(case: Case, layout: str, tensors: dict[str, Tensor]) -> Batch:
-    given: dict[str, Any] = dict.fromkeys(("key", "value", "alibi_slopes", "sinks")) | tensors
+def batch_of(case: Case, layout: str, fields: dict[str, Any]) -> Batch:
+    """A batch of these tensors and features' fields, with the rest from the case."""
+    given: dict[str, Any] = (
+        dict.fromkeys(("key", "value", "window", "softcap", "alibi_slopes", "sinks")) | fields
+    )
     if case.latent:
         given["value"] = given["key"][..., : case.value_channels]
         given["value_cache"] = given["key_cache"][..., : case.value_channels]
-    if case.csr:
-        given["block_table"] = None
     return Batch(
         **given,
         num_actual_tokens=case.tokens,
@@ -265,10 +272,5 @@ def batch_of(case: Case, layout: str, tensors: dict[str, Tensor]) -> Batch:
         attn_type=case.attn_type,
         causal=case.causal,
         scale=case.softmax_scale,
-        window=case.window,
-        softcap=case.softcap,
         layout=layout,
-        latent=case.latent,
-        chunk=case.chunk,
-        shares_cache=case.shares_cache,
     )

@@ -88,22 +88,28 @@ def mismatch(backend: Backend) -> str | None:
 
 def why_not(backend: Backend | type[Backend], property: str) -> str | None:
     """Why a property has nothing to say about this backend, or None if it has."""
-    c = backend.capabilities
-    paged = not set(c.attn_types) <= set(UNCACHED)
-    writes = _overrides(backend, "update_cache") or c.forward_writes_cache
+    c, alone = backend.capabilities, ("write", "rope_write", "page_copy", "merge_states")
     if property in OPERATIONS and property not in c.features:
         return "not declared"
-    alone = ("write", "rope_write", "page_copy", "merge_states")
     if property not in alone and not _overrides(backend, "forward"):
         return "the target has no forward"
+    if property == "write" and not (_overrides(backend, "update_cache") or c.forward_writes_cache):
+        return "the target has no cache write of its own"
+    return why_not_declared(c, property)
+
+
+def why_not_declared(c: Capabilities, property: str) -> str | None:
+    """As `why_not`, from the capabilities alone."""
+    paged = not set(c.attn_types) <= set(UNCACHED)
+    if property in OPERATIONS and property not in c.features:
+        return "not declared"
     needs = {
-        "write": (writes and paged, "the target has no cache write of its own"),
         "addressing": (
             paged and not all(c.waives(n) for n, h in HAZARDS.items() if h.kind == "addresses"),
             "the target has no cache, or assumes a small one",
         ),
         **dict.fromkeys(
-            ("placement", "life_cycle", "rope_write", "page_copy", "fused_step"),
+            ("write", "placement", "life_cycle", "rope_write", "page_copy", "fused_step"),
             (paged, "the target has no cache"),
         ),
         "encoder": (any(name in c.attn_types for name in UNCACHED), "no encoder type is declared"),

@@ -9,36 +9,13 @@ from typing import Any, Self
 
 from kvgate.core import vocabulary
 from kvgate.core.errors import unknown
+from kvgate.core.precision import Precision
+from kvgate.properties.features import CASE_FEATURES, DECLARABLE, FEATURES
 from kvgate.properties.spec.batch import Batch, batch_features
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.hazards import HAZARDS
 
 Sizes = Collection[int] | Callable[[int], bool] | None
-
-_ROUNDINGS = (*vocabulary.DTYPES, "tfloat32", "float8_e4m3fn")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Precision:
-    """Formats that a kernel rounds to, where they are coarser than the default.
-
-    By default Q, K, the softmax weights and split partials may be rounded to the query's dtype,
-    and everything else is fp32. The judges' limits follow from this.
-    """
-
-    operands: str | None = None  # Q, K, V and the weights; "tfloat32" is tl.dot's default for fp32
-    query: str | None = None
-    weights: str | None = None
-    scores: str | None = None  # also "query": whichever dtype the query has
-    fp8_query_weights: str | None = None  # the weights, in cases whose query arrives in fp8
-
-    def __post_init__(self) -> None:
-        for field in fields(self):
-            known = (*_ROUNDINGS, "query") if field.name == "scores" else _ROUNDINGS
-            if (given := getattr(self, field.name)) is not None:
-                object.__setattr__(self, field.name, name := vocabulary.spelled(given))
-                if name not in known:
-                    raise ValueError(unknown("precision", given, known))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,15 +50,22 @@ class Capabilities:
             "attn_types": vocabulary.ATTN_TYPES,
             "dtypes": vocabulary.DTYPES,
             "kv_dtypes": vocabulary.KV_DTYPES,
-            "features": vocabulary.FEATURES,
+            "features": DECLARABLE,
             "assumes": vocabulary.ASSUMPTIONS,
             "bitwise": vocabulary.BITWISE,
-            "requires": vocabulary.CASE_FEATURES,
+            "requires": CASE_FEATURES,
             "other_layouts": vocabulary.LAYOUTS,
         }
         for field, known in named.items():
             object.__setattr__(self, field, _names(field, getattr(self, field), known))
-        object.__setattr__(self, "features", frozenset({*self.features, *self.requires}))
+        for field, given in (
+            ("requires", self.requires),
+            ("features", {*self.features, *self.requires}),
+        ):
+            needed = {x for name in given if name in FEATURES for x in FEATURES[name].needs}
+            object.__setattr__(
+                self, field, frozenset({*given, *needed.intersection(CASE_FEATURES)})
+            )
         for field in ("uneven_sizes", "latent_sizes"):
             object.__setattr__(self, field, _pairs(field, getattr(self, field)))
         for field in ("page_sizes", "head_sizes", "gqa_ratios"):

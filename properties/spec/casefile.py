@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,22 +10,31 @@ import msgspec
 
 from kvgate.core import jsonfile
 from kvgate.core.errors import CannotRun, unknown
-from kvgate.properties.spec.case import Case
+from kvgate.properties.spec.case import DEFAULTS, Case
 
 VERSION = 3  # each version adds fields, and older files mean what they did
-_RARE = Case.__struct_fields__[Case.__struct_fields__.index("layout") :]  # written only if set
-_NEW_IN_VERSION_3 = {"history"}
-_DEFAULT = Case()
+# Those of version 2, in the order in which they are written. A file's name is a digest of its text.
+# fmt: off
+_ALWAYS_WRITTEN = (
+    "property", "inputs", "attn_type", "dtype", "kv_dtype", "kv_heads", "gqa_ratio", "head_size",
+    "page_size", "causal", "window", "softcap", "alibi", "sinks", "scale", "k_scale", "v_scale",
+    "seqs", "padding", "cached", "hazards", "seed",
+)
+_WRITTEN_IF_SET = (
+    "layout", "csr", "scaling", "fp8_query", "fp8_output", "value_size", "latent", "tree", "chunk",
+    "prefix_ranges", "shares_cache", "rope_style", "rotary_size", "script",
+)
+# fmt: on
+_VERSION_2 = (*_ALWAYS_WRITTEN, *_WRITTEN_IF_SET)
+_ORDER = tuple(dict.fromkeys([*_VERSION_2, *DEFAULTS]))
 
 
-def fields_of(case: Case, optional: Iterable[str] = Case.__struct_fields__) -> dict[str, Any]:
-    """The case as plain values, without those fields of `optional` that have their default."""
-    optional = {*optional} - {"seqs", "causal"}
-    fields = {
-        name: value
-        for name, value in msgspec.structs.asdict(case).items()
-        if name not in optional or value != getattr(_DEFAULT, name)
-    }
+def fields_of(case: Case, always: Collection[str] = ("causal", "seqs")) -> dict[str, Any]:
+    """The case as plain values: the fields in `always`, and those that differ from the default."""
+    values = ((name, getattr(case, name)) for name in _ORDER)
+    fields = {name: x for name, x in values if name in always or x != DEFAULTS[name]}
+    if case.excerpt:
+        fields["excerpt"] = msgspec.to_builtins(case.excerpt)
     if case.history:
         fields["history"] = [fields_of(earlier) for earlier in case.history]
     return fields
@@ -33,8 +42,8 @@ def fields_of(case: Case, optional: Iterable[str] = Case.__struct_fields__) -> d
 
 def dumps(case: Case, note: str | None = None) -> str:
     """The text of a case file, in the oldest version that can hold it."""
-    fields = fields_of(case, _RARE)
-    head = {"version": 3 if _NEW_IN_VERSION_3 & fields.keys() else 2}
+    fields = fields_of(case, _ALWAYS_WRITTEN)
+    head = {"version": VERSION if fields.keys() - _VERSION_2 else 2}
     fields = head | ({"note": note} if note else {}) | fields
     lines = (f"  {json.dumps(name)}: {json.dumps(value)}" for name, value in fields.items())
     return "{\n" + ",\n".join(lines) + "\n}\n"
@@ -77,7 +86,7 @@ def from_fields(given: Any) -> Case:
 def parse(content: Any) -> Case:
     fields = jsonfile.versioned(content, "a case file", VERSION)
     if "seqs" not in fields and "script" not in fields:
-        for name in fields.keys() - {"version", "note", *Case.__struct_fields__}:
-            raise ValueError(unknown("field", name, Case.__struct_fields__))
+        for name in fields.keys() - {"version", "note", *DEFAULTS}:
+            raise ValueError(unknown("field", name, DEFAULTS))
         raise ValueError('not a case file: it needs the field "seqs", as in [[queries, keys], ...]')
     return from_fields({name: x for name, x in fields.items() if name not in ("version", "note")})

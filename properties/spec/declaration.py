@@ -7,7 +7,8 @@ from typing import Any
 import msgspec
 
 from kvgate.core.errors import unknown
-from kvgate.properties.spec.capabilities import Capabilities, Precision
+from kvgate.core.precision import Precision
+from kvgate.properties.spec.capabilities import Capabilities
 
 _FIELDS = [field.name for field in dataclasses.fields(Capabilities)]
 _SINGLE = ("layout", "max_query_len", "forward_writes_cache", "reads_new_kv")

@@ -9,10 +9,11 @@ import msgspec
 from kvgate.core import vocabulary
 from kvgate.core.errors import unknown
 from kvgate.properties.spec.hazards import HAZARDS
+from kvgate.properties.spec.unchecked import UncheckedCase
 
 _NAMES = {
     "property": vocabulary.PROPERTIES,
-    "inputs": vocabulary.INPUTS,
+    "inputs": (*vocabulary.INPUTS, "captured"),
     "attn_type": vocabulary.ATTN_TYPES,
     "dtype": vocabulary.DTYPES,
     "kv_dtype": vocabulary.KV_DTYPES,
@@ -43,6 +44,12 @@ def _types(owner: type) -> dict[str, Any]:
 def _checked(name: str, value: Any, wanted: Any) -> Any:
     if name in _NAMES and (value is not None or name != "layout"):
         return _known(name, value, _NAMES[name])
+    if name == "history":
+        if not isinstance(value, tuple | list) or not all(
+            isinstance(x, UncheckedCase) for x in value
+        ):
+            raise ValueError(f"history cannot be {repr(value)[:60]}: it lists cases")
+        return tuple(value)
     try:
         value = msgspec.convert(_plain(value), wanted)
     except msgspec.ValidationError as error:

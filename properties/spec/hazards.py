@@ -1,49 +1,45 @@
 """States of memory that a serving engine can produce and that a tidy test does not."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from kvgate.core.vocabulary import WRITES
-
-if TYPE_CHECKING:
-    from kvgate.properties.spec.case import Case
+from kvgate.properties.spec.unchecked import UncheckedCase
 
 
 class Hazard(NamedTuple):
     kind: Literal["table", "nan", "strides", "addresses", "other"]
     means: str
-    applies: Callable[[Case], bool]
+    applies: Callable[[UncheckedCase], bool]
     waived_by: tuple[str, ...] = ()
     feature: str | None = None  # generated only for a backend that declares this
 
 
-def _always(case: Case) -> bool:
+def _always(case: UncheckedCase) -> bool:
     return True
 
 
-def _paged(case: Case) -> bool:
+def _paged(case: UncheckedCase) -> bool:
     return case.paged
 
 
-def _has_new_tokens(case: Case) -> bool:
+def _has_new_tokens(case: UncheckedCase) -> bool:
     return not case.cached
 
 
-def _has_tail(case: Case) -> bool:
+def _has_tail(case: UncheckedCase) -> bool:
     return case.paged and any(keys % case.page_size for _, keys in case.seqs)
 
 
-def _has_expired(case: Case) -> bool:
+def _has_expired(case: UncheckedCase) -> bool:
     return any(case.expired_pages(seq) for seq in range(len(case.seqs)))
 
 
-def _has_prefix(case: Case) -> bool:
+def _has_prefix(case: UncheckedCase) -> bool:
     return any(case.shareable_pages(seq) for seq in range(1, len(case.seqs)))
 
 
-def _fits_high_pages(case: Case) -> bool:
+def _fits_high_pages(case: UncheckedCase) -> bool:
     return case.paged and case.page_size * case.kv_heads * case.head_size <= 2**16
 
 

@@ -3,12 +3,12 @@
 import dataclasses
 from typing import Any
 
+from kvgate.properties.features import FEATURES
 from kvgate.properties.spec.capabilities import Capabilities
 from kvgate.properties.spec.case import Case
 
 # The features that a model's architecture fixes. How it is served decides the others.
-_ARCHITECTURE = {"window", "softcap", "alibi", "sinks", "non_causal", "chunked_local"}
-_ARCHITECTURE |= {"mla", "uneven_heads"}
+_ARCHITECTURE = {name for name, feature in FEATURES.items() if feature.architectural}
 _HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "decoder_attention_heads")
 _KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_head_kv", "multi_query_group_num")
 _ENCODERS = ("bert", "electra", "mpnet")

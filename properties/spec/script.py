@@ -17,10 +17,9 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from kvgate.properties.spec.case import Case
+from kvgate.properties.spec.unchecked import UncheckedCase
 
 MAX_LINES, MAX_TOKENS = 256, 2**15
 NULL_PAGE = 0
@@ -78,7 +77,7 @@ Event = Load | Copy | Attend
 class Engine:
     """Freed pages keep their contents, and are the first to be used again."""
 
-    def __init__(self, layer: Case) -> None:
+    def __init__(self, layer: UncheckedCase) -> None:
         self.layer, self.size = layer, layer.page_size
         self.cross = layer.attn_type == "encoder_decoder"
         self.requests: dict[int, Request] = {}
@@ -182,12 +181,16 @@ def problem(lines: tuple[str, ...]) -> str | None:
     return f"at most {MAX_TOKENS} tokens in all" if sum(map(int, growing)) > MAX_TOKENS else None
 
 
-def play(case: Case) -> list[Event]:
+def play(case: UncheckedCase) -> list[Event]:
     engine = Engine(case)
     return [event for line in case.script for event in engine.apply(line)]
 
 
-def pool_size(case: Case) -> int:
+def steps(case: UncheckedCase) -> list[Attend]:
+    return [event for event in play(case) if isinstance(event, Attend)] if case.script else []
+
+
+def pool_size(case: UncheckedCase) -> int:
     engine = Engine(case)
     for line in case.script:
         engine.apply(line)

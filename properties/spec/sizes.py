@@ -17,7 +17,7 @@ def _within(
     chosen = [size for size in favourites if allows(declared, size)]
     if isinstance(declared, tuple):  # a list is tested whole, unless it is a long range
         rest = [size for size in declared if size not in chosen]
-        return (*chosen, *rest[:: 1 + len(rest) // 16], *rest[-1:][: len(rest) >= 16])
+        return tuple(dict.fromkeys([*chosen, *rest[:: 1 + len(rest) // 16], *rest[-1:]]))
     if len(chosen) < 4:  # a predicate that dislikes the favourites
         chosen += [size for size in universe if size not in chosen and allows(declared, size)][:4]
     return tuple(chosen)

@@ -4,81 +4,28 @@ A layer is what a kernel is compiled for; a step is lengths, numbers and hazards
 starts from something that the backend declares, and keeps only the changes that leave it so.
 """
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from functools import cache
 from itertools import islice, product
-from typing import Any, NamedTuple
+from typing import Any
 
 from kvgate.core import vocabulary
 from kvgate.core.choices import Choices
-from kvgate.properties import extras
+from kvgate.properties.checks.property import Property
+from kvgate.properties.checks.registry import PROPERTIES
+from kvgate.properties.features import CASE_FEATURES, RARE_FEATURES
+from kvgate.properties.features.quantized_cache import usual_scales
 from kvgate.properties.spec import sizes
 from kvgate.properties.spec.capabilities import Capabilities, Sizes, allows
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.hazards import HAZARDS
 from kvgate.properties.spec.rules import LIFE_CYCLE_HAZARDS
+from kvgate.properties.strategies.features import with_feature, with_features
 
 Seqs = tuple[tuple[int, int], ...]
 
 _TILES = (8, 16, 32, 64, 128, 256)
-_WINDOWS = (1, 2, 3, 5, 8, 16, 17, 31, 32, 33, 64, 100, 128, 257)
-_CACHE_SCALES = (1.0, 0.5, 0.037, 2.0, 0.3, 0.0625, 1.7, 0.0213)
-_INT8_SCALES = (0.037, 0.125, 0.0625, 0.0213)  # coarser ones would round the probes to zero
-# The features under which a sequence's keys can be cut in two.
-SPLITTABLE = {"softcap", "non_causal", "csr_table", "per_head_scales", "uneven_heads", "mla"}
 _MAX_POOL = 2**22  # elements; filling and watching more would dominate a case's time
-
-
-class Recipe(NamedTuple):
-    """What a property draws."""
-
-    cases: int  # in the quick profile
-    inputs: tuple[str, ...] = ("keyed_census", "randn")
-    needs: str | None = None  # a kind of hazard that every case has
-    suits: Callable[[Case], bool] = lambda layer: True
-    min_seqs: int = 1
-    min_queries: int = 1
-
-
-def _paged(layer: Case) -> bool:
-    return layer.paged
-
-
-def _marked(layer: Case) -> bool:
-    return layer.tree or layer.prefix_ranges
-
-
-RECIPES = {
-    "visibility": Recipe(260, vocabulary.CENSUS_INPUTS),
-    "needles": Recipe(70, ("needles",)),
-    "accuracy": Recipe(130, vocabulary.DENSE_INPUTS),
-    "extremes": Recipe(90, tuple(vocabulary.EXTREME_INPUTS)),
-    "poison": Recipe(120, ("census", "randn"), "nan"),
-    "addressing": Recipe(10, ("census",), "addresses", _paged),
-    "write": Recipe(130, ("randn", "rounding_edges"), suits=_paged),
-    "immutability": Recipe(40, ("randn",), "strides"),
-    "encoder": Recipe(30, suits=lambda layer: not layer.paged),
-    "reuse": Recipe(20, ("census",), min_seqs=2),
-    "repeat": Recipe(10, ("randn",)),
-    "placement": Recipe(10, suits=_paged),
-    "page_size": Recipe(12, suits=_paged),
-    "neighbours": Recipe(12, min_seqs=2),
-    "chunking": Recipe(14, suits=lambda layer: layer.causal and not _marked(layer), min_queries=2),
-    "split_merge": Recipe(10, suits=lambda layer: layer.paged and layer.features <= SPLITTABLE),
-    "life_cycle": Recipe(
-        8, suits=lambda layer: layer.paged and not (_marked(layer) or layer.shares_cache)
-    ),
-    "rope_write": Recipe(
-        24,
-        ("randn",),
-        suits=lambda layer: (
-            layer.attn_type == "decoder" and not layer.features & {"mla", "fp8_query", "kv_sharing"}
-        ),
-    ),
-    "page_copy": Recipe(20, ("randn",), suits=_paged),
-    "merge_states": Recipe(24, ("randn", "peaked", "high_scores", "low_scores")),
-    "fused_step": Recipe(10, suits=_paged),
-}
 
 
 def in_order(known: Iterable[str], declared: Collection[str]) -> list[str]:
@@ -109,9 +56,18 @@ def simplest_layers(c: Capabilities) -> list[Case]:
             for dtype, head, page in shapes
         )
         if not kind.contradiction() and (not kind.paged or kv_dtype in c.kv_dtypes):
-            layers = (extras.given(layer, (), c) for layer in shaped)
+            layers = (with_features(layer, (), c) for layer in shaped)
             found += islice((layer for layer in layers if declared(layer, c)), 1)
     return list(dict.fromkeys(found))
+
+
+def simplest_layer_for(property: str, c: Capabilities) -> Case | None:
+    return next(filter(PROPERTIES[property].suits, simplest_layers(c)), None)
+
+
+def weighted(properties: Iterable[str]) -> list[str]:
+    """Each property, repeated in about its share of a check."""
+    return [name for name in properties for _ in range(1 + PROPERTIES[name].cases // 30)]
 
 
 def _sizes(choices: Choices, usual: tuple[int, ...], given: Sizes, universe: range) -> list[int]:
@@ -139,9 +95,6 @@ def layer(choices: Choices, capabilities: Capabilities) -> Case:
         first = choices.integer(0, len(options) - 1)
         any(keep(found.but(**{field: x})) for x in options[first:] + options[:first])
 
-    def on(feature: str) -> bool:
-        return feature in c.requires or (feature in c.features and choices.sometimes(3))
-
     vary("dtype", in_order(vocabulary.DTYPES, c.dtypes))
     if found.paged:
         vary("page_size", _sizes(choices, sizes.page_sizes(c), c.page_sizes, sizes.EVERY_PAGE))
@@ -150,20 +103,16 @@ def layer(choices: Choices, capabilities: Capabilities) -> Case:
     vary("gqa_ratio", _sizes(choices, sizes.gqa_ratios(c), c.gqa_ratios, sizes.EVERY_RATIO))
     light = found.page_size * found.head_size <= 2**14 and found.gqa_ratio <= 8
     vary("kv_heads", (1, 2, 2, 3, 4) if light else (1, 2))
-    if on("non_causal"):
-        vary("causal", [False])
-    if on("window"):
-        vary("window", [*_WINDOWS, found.page_size, found.page_size + 1])
-    if on("softcap"):
-        vary("softcap", (30.0, 1.0, 5.0, 50.0))
-    for name in ("alibi", "sinks"):
-        if on(name):
-            vary(name, [True])
+    for name in CASE_FEATURES:
+        if name in c.requires or (
+            name in c.features and name not in RARE_FEATURES and choices.sometimes(3)
+        ):
+            keep(with_feature(found, name, c, choices))
     # Half the layers have none of the rarer features. The others have one, and now and then more.
-    rare = in_order(vocabulary.EXTRAS, c.features)
+    rare = in_order(RARE_FEATURES, c.features)
     count = choices.pick((0, 1, 0, 1, 0, 2, 0, 4)) if rare else 0
-    for name in in_order(rare, {*c.requires, *(choices.pick(rare) for _ in range(count))}):
-        keep(extras.given(found, [name], c, choices.integer(0, 83), anew=True))
+    for name in in_order(rare, {choices.pick(rare) for _ in range(count)}):
+        keep(with_feature(found, name, c, choices))
     return found
 
 
@@ -202,9 +151,8 @@ def _sequence(choices: Choices, layer: Case, min_queries: int) -> tuple[int, int
     if kind == "prefill":
         return queries, queries
     # Either the whole length or the context before this step falls near an edge.
-    return queries, _length(choices, units, 24) + queries * (
-        kind != "decode" and choices.sometimes(2)
-    )
+    length = _length(choices, units, 24)
+    return queries, length + queries if kind != "decode" and choices.sometimes(2) else length
 
 
 def adapted(seqs: Iterable[tuple[int, int]], layer: Case, capabilities: Capabilities) -> Seqs:
@@ -224,7 +172,7 @@ def adapted(seqs: Iterable[tuple[int, int]], layer: Case, capabilities: Capabili
     return tuple(result)
 
 
-def _affordable(case: Case, effort: int, recipe: Recipe) -> Case:
+def _affordable(case: Case, effort: int, recipe: Property) -> Case:
     """Cut the costliest sequence down until the case is cheap, keeping the lengths' remainders."""
     seqs = list(case.seqs)
     while (cut := case.but(seqs=tuple(seqs))).effort > effort or cut.pool_elements > _MAX_POOL:
@@ -243,9 +191,10 @@ def _affordable(case: Case, effort: int, recipe: Recipe) -> Case:
     return case.but(seqs=tuple(seqs))
 
 
-def with_hazards(
+def hazards(
     choices: Choices, case: Case, capabilities: Capabilities, needs: str | None
-) -> Case:
+) -> tuple[str, ...]:
+    """Some that apply, and at least one of the kind `needs` if there is one."""
     usable = [n for n, h in HAZARDS.items() if h.applies(case) and not capabilities.waives(n)]
     chosen = set()
     # Each kind: one case in how many has it, and how many of its hazards at most.
@@ -256,7 +205,7 @@ def with_hazards(
         chosen |= _some(choices, usable, needs, 1 if needs == "addresses" else 4)
     if case.paged and not choices.sometimes(5):
         chosen.add("shuffled_pages")
-    return case.but(hazards=tuple(in_order(HAZARDS, chosen)))
+    return tuple(in_order(HAZARDS, chosen))
 
 
 def _some(choices: Choices, usable: list[str], kind: str, most: int) -> set[str]:
@@ -264,48 +213,49 @@ def _some(choices: Choices, usable: list[str], kind: str, most: int) -> set[str]
     return {choices.pick(names) for _ in range(most)} if names else set()
 
 
+def lengths(
+    choices: Choices,
+    layer: Case,
+    capabilities: Capabilities,
+    min_seqs: int = 1,
+    min_queries: int = 1,
+) -> Seqs:
+    count = max(min_seqs, choices.pick((1, 1, 2, 2, 3, 4, 6)))
+    seqs = [_sequence(choices, layer, min_queries) for _ in range(count)]
+    if choices.sometimes(4):
+        idle = choices.pick([(1, 0), (0, 0), (0, seqs[0][1]), (1, 0), (2, 0)])
+        seqs.insert(choices.integer(0, len(seqs)), idle)
+    return adapted(seqs, layer, capabilities)
+
+
 def step(
     choices: Choices, layer: Case, capabilities: Capabilities, property: str, effort: int
 ) -> Case:
     """A case of `property` for this layer, costing at most about `effort`."""
-    recipe = RECIPES[property]
-    count = max(recipe.min_seqs, choices.pick((1, 1, 2, 2, 3, 4, 6)))
-    seqs = [_sequence(choices, layer, recipe.min_queries) for _ in range(count)]
-    if property == "split_merge":
-        seqs = [(1, max(keys, 2)) for _, keys in seqs]
-    elif choices.sometimes(4):
-        idle = choices.pick([(1, 0), (0, 0), (0, seqs[0][1]), (1, 0), (2, 0)])
-        seqs.insert(choices.integer(0, len(seqs)), idle)
-
-    writes = property in ("write", "page_copy")
+    recipe = PROPERTIES[property]
     unusable = {"near_cap": not layer.softcap, "loud_sinks": not layer.sinks}
     case = layer.but(
         property=property,
+        seqs=lengths(choices, layer, capabilities, recipe.min_seqs, recipe.min_queries),
         inputs=choices.pick([name for name in recipe.inputs if not unusable.get(name)]),
         scale=choices.pick((None, None, 1.0, 0.05, 0.3)),
         **_scales(choices, layer),
-        seqs=adapted(seqs, layer, capabilities),
         padding=choices.pick((0, 0, 1, 3, 17)),
-        cached=layer.attn_type == "encoder_decoder" and not writes and choices.sometimes(2),
+        cached=layer.attn_type == "encoder_decoder" and choices.sometimes(2),
         seed=choices.integer(0, 2**16),
     )
-    if property == "rope_write":
-        partial = [n for n in (layer.head_size // 4 * 2, layer.head_size // 8 * 2, 2) if n]
-        rotary_size = choices.pick([None, None, *partial])
-        case = case.but(rope_style=choices.pick(vocabulary.ROPE_STYLES), rotary_size=rotary_size)
-        case = case.but(seqs=tuple((min(q, 5), n) for q, n in case.seqs))
+    case = recipe.adjust(choices, case)
     # A write runs no attention, so its lengths cost little.
     case = _affordable(case, effort * (20 if property == "write" else 1), recipe)
-    case = with_hazards(choices, case, capabilities, recipe.needs)
+    case = case.but(hazards=hazards(choices, case, capabilities, recipe.hazards))
     if property == "merge_states" and not capabilities.waives("nan_empty_side") and case.seed % 2:
         case = case.but(hazards=(*case.hazards, "nan_empty_side"))
     return case
 
 
 def _scales(choices: Choices, layer: Case) -> dict[str, float]:
-    fixed = layer.quantized and layer.scaling != "token_head"
-    names = ("k_scale", "v_scale")[: 2 - layer.latent] if fixed else ()
-    return {name: choices.pick(_CACHE_SCALES if layer.fp8 else _INT8_SCALES) for name in names}
+    names = ["k_scale"] if layer.latent else ["k_scale", "v_scale"]
+    return {name: choices.pick(usual_scales(layer)) for name in names}
 
 
 def served(choices: Choices, layer: Case, capabilities: Capabilities) -> Case:
@@ -313,7 +263,7 @@ def served(choices: Choices, layer: Case, capabilities: Capabilities) -> Case:
     usable = [name for name in LIFE_CYCLE_HAZARDS if not capabilities.waives(name)]
     return layer.but(
         property="life_cycle",
-        inputs=choices.pick(RECIPES["life_cycle"].inputs),
+        inputs=choices.pick(PROPERTIES["life_cycle"].inputs),
         kv_heads=min(layer.kv_heads, 2),
         hazards=tuple(name for name in usable if choices.sometimes(3)),
         seed=choices.integer(0, 2**16),

@@ -5,13 +5,13 @@ from itertools import islice
 
 from kvgate.core import vocabulary
 from kvgate.core.choices import Choices
+from kvgate.properties.checks.registry import PROPERTIES
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.spec import sizes
 from kvgate.properties.spec.backend import why_not
 from kvgate.properties.spec.capabilities import Capabilities
 from kvgate.properties.spec.case import Case
 from kvgate.properties.strategies import drawing, suite
-from kvgate.properties.strategies.drawing import RECIPES
 
 _EFFORTS = {False: (20, 40, 160), True: (20, 40, 40, 100, 400)}  # by whether the device is a GPU
 
@@ -26,9 +26,8 @@ def steps(
     tested: BackendUnderTest, layer: Case, properties: list[str], count: int, seed: str
 ) -> list[Case]:
     c, efforts = tested.capabilities, _EFFORTS[tested.device != "cpu"]
-    choices, suited = Choices.seeded(seed), [n for n in properties if RECIPES[n].suits(layer)]
-    # Each property in about its share of a check.
-    weighted = [n for n in suited if n != "life_cycle" for _ in range(1 + RECIPES[n].cases // 30)]
+    choices, suited = Choices.seeded(seed), [n for n in properties if PROPERTIES[n].suits(layer)]
+    weighted = drawing.weighted(name for name in suited if name != "life_cycle")
     cases = [
         drawing.step(choices, layer, c, choices.pick(weighted), choices.pick(efforts))
         for _ in range(count if weighted else 0)
@@ -61,7 +60,7 @@ def for_compiling(tested: BackendUnderTest, count: int) -> tuple[list[Case], Cou
         for seqs in ([(1, 700), (1, 9)], [(1, 700), (130, 140)]):
             cases.append(layer.but(seqs=drawing.adapted(seqs, layer, c)))
     for name in ("write", *vocabulary.OPERATIONS):
-        suited = (x.but(property=name, inputs="randn") for x in cases if RECIPES[name].suits(x))
+        suited = (x.but(property=name, inputs="randn") for x in cases if PROPERTIES[name].suits(x))
         cases += list(islice(suited, 0, None if name == "write" else 4, 2))
     cases = [case for case in cases if not why_not(tested.backend, case.property)]
     cases = [case for case in cases if not (case.contradiction() or tested.refusal(case))]

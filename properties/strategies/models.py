@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 from itertools import product
 
 from kvgate.core import vocabulary
-from kvgate.properties import extras
 from kvgate.properties.spec import sizes
 from kvgate.properties.spec.capabilities import Capabilities
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.model_config import narrowed
 from kvgate.properties.strategies.drawing import adapted, declared, in_order
+from kvgate.properties.strategies.features import with_features
 from kvgate.properties.strategies.suite import Profile, Suite, suite
 
 _INPUTS = {"visibility": "keyed_census", "accuracy": "randn"}
@@ -22,7 +22,7 @@ def _served(layer: Case, c: Capabilities) -> Iterator[Case]:
     for page_size, kv_dtype, dtype in product(
         sizes.page_sizes(c), formats, in_order(vocabulary.DTYPES, c.dtypes)
     ):
-        yield extras.given(layer.but(page_size=page_size, kv_dtype=kv_dtype, dtype=dtype), (), c)
+        yield with_features(layer.but(page_size=page_size, kv_dtype=kv_dtype, dtype=dtype), (), c)
 
 
 def reason_against(layer: Case, c: Capabilities) -> str | None:
@@ -54,7 +54,7 @@ def suite_for(
             case.but(
                 property=property,
                 inputs=_INPUTS[property],
-                hazards=("shuffled_pages",) * case.paged,
+                hazards=["shuffled_pages"] if case.paged else [],
             )
             for case in _served(layer.but(seqs=adapted([(1, reach + 9), (2, 40)], layer, c)), c)
             if property in _INPUTS

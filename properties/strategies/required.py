@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 
 from kvgate.core import vocabulary
 from kvgate.core.choices import Choices
+from kvgate.properties.checks.registry import PROPERTIES
+from kvgate.properties.features import CASE_FEATURES
 from kvgate.properties.spec import coverage, sizes
 from kvgate.properties.spec.capabilities import Capabilities
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.coverage import Requirement
 from kvgate.properties.spec.hazards import HAZARDS
 from kvgate.properties.strategies import drawing, serving
-from kvgate.properties.strategies.drawing import RECIPES, in_order
+from kvgate.properties.strategies.drawing import in_order
 
 _MOST_LISTED = 128  # sizes that are each required; a longer list is sampled
 _ATTEMPTS = 60  # random layers, when the backend refuses the plainer ones
@@ -79,7 +81,7 @@ def _narrowed_to_each_value(c: Capabilities) -> dict[str, Capabilities]:
             changes |= {f"{field} {value}": {f"{field}s": [value]} for value in values}
     for name in in_order(vocabulary.LAYOUTS, {*c.other_layouts} - {c.layout}):
         changes[f"layout {name}"] = {"other_layouts": [name]}
-    for name in in_order(vocabulary.CASE_FEATURES, c.features):
+    for name in in_order(CASE_FEATURES, c.features):
         changes[f"features {name}"] = {"requires": {*c.requires, name}}
     for name, field in (("uneven_heads", "uneven_sizes"), ("mla", "latent_sizes")):
         for key, value in getattr(c, field) if name in c.features else ():
@@ -92,7 +94,7 @@ def _candidates(
     wanted: Requirement, c: Capabilities, narrowed: Capabilities, layers: list[Case]
 ) -> Iterator[Case]:
     """Declared cases that meet a requirement, the cheapest first."""
-    choices, recipe = Choices.seeded(" ".join(wanted)), RECIPES[wanted.property]
+    choices, recipe = Choices.seeded(" ".join(wanted)), PROPERTIES[wanted.property]
 
     def every_layer() -> Iterator[Case]:
         yield from (layer for layer in layers if not narrowed.reasons_against(layer))
@@ -107,7 +109,7 @@ def _candidates(
 
 
 def _cases(choices: Choices, layer: Case, c: Capabilities, wanted: Requirement) -> Iterator[Case]:
-    property, recipe = wanted.property, RECIPES[wanted.property]
+    property, recipe = wanted.property, PROPERTIES[wanted.property]
     if property == "life_cycle":
         yield serving.life_cycle(choices, layer, c)
         return
@@ -131,6 +133,6 @@ def _cases(choices: Choices, layer: Case, c: Capabilities, wanted: Requirement) 
         case = plain.but(seqs=drawing.adapted(seqs, layer, c))
         if case.max_query_len >= recipe.min_queries:
             usable = [n for n, h in HAZARDS.items() if h.applies(case) and not c.waives(n)]
-            needed = [name for name in usable if HAZARDS[name].kind == recipe.needs][:1]
+            needed = [name for name in usable if HAZARDS[name].kind == recipe.hazards][:1]
             if needed or property != "addressing":
                 yield case.but(hazards=in_order(usable, {"shuffled_pages", *needed}))

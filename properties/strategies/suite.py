@@ -10,11 +10,11 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from kvgate.core.choices import Choices
+from kvgate.properties.checks.registry import PROPERTIES
 from kvgate.properties.spec.capabilities import Capabilities
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.coverage import Requirement
 from kvgate.properties.strategies import drawing, serving
-from kvgate.properties.strategies.drawing import RECIPES
 from kvgate.properties.strategies.edges import edge_cases
 from kvgate.properties.strategies.required import required
 
@@ -55,7 +55,7 @@ def _layers(c: Capabilities, count: int, seed: str) -> list[Case]:
 
 
 def _drawn(c: Capabilities, property: str, profile: Profile, seed: str) -> list[Case]:
-    recipe, choices = RECIPES[property], Choices.seeded(f"{seed} {property}")
+    recipe, choices = PROPERTIES[property], Choices.seeded(f"{seed} {property}")
     suited = choices.shuffled(filter(recipe.suits, _layers(c, profile.layers, seed)))
     layers = itertools.islice(itertools.cycle(suited), recipe.cases * profile.repeats)
     if property == "life_cycle":
@@ -103,7 +103,7 @@ def suite(
         return not reason
 
     edges = edge_cases(c, property, accepts, seed * 1000, profile.gpu)
-    wanted, drawn = RECIPES[property].cases * profile.repeats, list[Case]()
+    wanted, drawn = PROPERTIES[property].cases * profile.repeats, list[Case]()
     for round in range(_ROUNDS if wanted else 0):
         more = _drawn(c, property, profile, f"{seed} {round}")
         drawn += itertools.islice(filter(accepts, more), wanted - len(drawn))

@@ -21,26 +21,42 @@ class WrongFromTheThirdLayer(Reference):
         return super().forward(replace(b, scale=b.scale * (1.5 if self.calls > 2 else 1)))
 
 
-def run(pool, target):
+class ClampsKeys(Reference):
+    """Right on randn, which stays below 4."""
+
+    def forward(self, b):
+        return super().forward(replace(b, key=b.key.clamp(-5, 5)))
+
+
+def run(pool, target, folder):
     name = "sentence-transformers/all-MiniLM-L6-v2"
-    request = RunModel(Target(target), name, Case(), None, None, 1)
+    request = RunModel(
+        Target(target), name, Case(), None, None, 1, str(folder / "step.safetensors")
+    )
     result = model.run(pool, request, Settings())
     if "cannot load" in str(result.error):
         pytest.skip(result.error)
     return result
 
 
-def test_every_layer_is_judged(pool):
-    result = run(pool, "tests.faults.sound:AllAtOnce")
+def test_every_layer_is_judged(pool, tmp_path):
+    result = run(pool, "tests.faults.sound:AllAtOnce", tmp_path)
     assert (result.passed, result.cases) == (True, 6)
 
 
-def test_the_first_layer_that_departs_is_named(pool):
-    result = run(pool, f"{__name__}:WrongFromTheThirdLayer")
+def test_the_first_layer_that_departs_is_named(pool, tmp_path):
+    result = run(pool, f"{__name__}:WrongFromTheThirdLayer", tmp_path)
     assert not result.passed
     assert "layer.2.attention" in dict(result.sections[0].rows)["first to depart"]
 
 
-def test_a_target_that_takes_no_layer_does_not_pass(pool):
-    result = run(pool, "tests.runner.targets:Small")
+def test_a_fault_that_needs_real_activations_is_shrunk_to_a_few_tokens(pool, tmp_path):
+    (finding,) = run(pool, f"{__name__}:ClampsKeys", tmp_path).findings
+    assert (finding.case.inputs, finding.case.heads) == ("captured", 1)
+    assert finding.case.keys <= 3 < 40 < finding.original.keys
+    assert "on plainer inputs" in finding.passes
+
+
+def test_a_target_that_takes_no_layer_does_not_pass(pool, tmp_path):
+    result = run(pool, "tests.runner.targets:Small", tmp_path)
     assert (result.passed, "nothing was checked" in result.error) == (False, True)

@@ -13,15 +13,18 @@ from kvgate import Capabilities, Case
 from kvgate.core import vocabulary
 from kvgate.core.choices import Choices
 from kvgate.properties.checks.effects import effective_hazards
-from kvgate.properties.inputs import generated
+from kvgate.properties.checks.registry import PROPERTIES
+from kvgate.properties.features import DECLARABLE
+from kvgate.properties.inputs.build import build
 from kvgate.properties.memory.placed import PlacedBatch
 from kvgate.properties.spec.hazards import HAZARDS
 from kvgate.properties.strategies import drawing, suite
 from kvgate.reference.cache import bits
 from tests.faults.model import EVERYTHING
 from tests.helpers import python
+from tests.release.tensors import RELEASED_FIELDS
 
-ALL = Capabilities(**EVERYTHING | {"features": vocabulary.FEATURES})
+ALL = Capabilities(**EVERYTHING | {"features": DECLARABLE})
 FAR = {name for name, hazard in HAZARDS.items() if hazard.kind == "addresses"}
 QUICK = suite.PROFILES["quick", False]
 
@@ -63,7 +66,7 @@ def test_nothing_undeclared_or_assumed_is_drawn():
     }
     assert not any(case.has_empty_rows for case in cases)
     for case in cases[::25]:
-        batch = PlacedBatch(case, generated.build(case), "nhd", "cpu").batch
+        batch = PlacedBatch(case, build(case), "nhd", "cpu").batch
         assert all(x.is_contiguous() for x in vars(batch).values() if isinstance(x, torch.Tensor))
         assert batch.block_table.shape[1] * 48 >= case.max_seq_len + 256
         assert len(batch.key_cache) > 1000 or batch.value_cache.isfinite().all()
@@ -73,7 +76,7 @@ def test_refusals_are_counted_and_made_up_for():
     drawn = suite.suite(ALL, lambda case: None if case.sinks else "no sink", "needles", QUICK, 0)
     assert drawn.refusals["no sink"] > 0
     assert all(case.sinks for case in drawn.cases)
-    assert len(drawn.cases) >= drawing.RECIPES["needles"].cases / 2
+    assert len(drawn.cases) >= PROPERTIES["needles"].cases / 2
 
 
 def test_a_seed_fixes_the_cases():
@@ -103,7 +106,7 @@ def test_the_cases_depend_on_neither_hypothesis_nor_the_order_of_sets(tmp_path, 
 @pytest.mark.parametrize("property", ["visibility", "poison", "immutability", "write"])
 def test_a_hazard_counts_as_covered_only_if_it_changes_the_batch(property):
     def given_to_the_backend(case):
-        built = PlacedBatch(case, generated.build(case), case.layout or "nhd", "cpu")
+        built = PlacedBatch(case, build(case), case.layout or "nhd", "cpu")
         memory = [bits(buffer.memory).numpy().tobytes() for buffer in built.buffers]
         views = [(x.shape, x.stride()) for x in built.tensors.values()]
         return memory, views
@@ -137,8 +140,10 @@ def test_drawn_cases_keep_to_the_domain(data, property):
     case = drawing.step(choices, drawing.layer(choices, ALL), ALL, property, 40)
     if case.tokens:
         assert case.contradiction() is None
-        placed = PlacedBatch(case, generated.build(case), "nhd", "cpu")
-        numbers = [x for each in placed.inputs.sequences for x in each[:3]]
+        placed = PlacedBatch(case, build(case), "nhd", "cpu")
+        numbers = [
+            x for each in placed.problem.sequences for x in (each.query, each.key, each.value)
+        ]
         assert all((x.abs() <= 2**14).all() for x in numbers)
         slots = placed.slot_mapping[placed.slot_mapping >= 0]
         assert len(slots.unique()) == len(slots)
@@ -161,10 +166,9 @@ def digest(name):
         hazards=("shuffled_pages", "stale_ids"),
         seed=7,
     )
-    batch = PlacedBatch(case, generated.build(case), "nhd", "cpu").batch
-    tensors = (
-        bits(x).numpy().tobytes() for x in vars(batch).values() if isinstance(x, torch.Tensor)
-    )
+    batch = PlacedBatch(case, build(case), "nhd", "cpu").batch
+    fields = (getattr(batch, name) for name in RELEASED_FIELDS.split())
+    tensors = (bits(x).numpy().tobytes() for x in fields if isinstance(x, torch.Tensor))
     return hashlib.sha256(b"".join(tensors)).hexdigest()[:12]
 
 

@@ -65,3 +65,29 @@ def test_an_element_lands_where_its_layout_says(layout, part, shape, index):
     cache.write(slot, row)
     assert tensor.nonzero().tolist() == [list(index)]
     assert cache.read(slot).equal(row.double())
+
+
+@pytest.mark.parametrize("source", [torch.float16, torch.bfloat16], ids=str)
+def test_every_sixteen_bit_number_rounds_to_int8_as_in_numpy(source):
+    x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(source)
+    x = x[~x.isnan()]
+    theirs = np.rint(x.double().numpy() / 0.25).clip(-128, 127).astype(np.int8)
+    codes = fp8.quantize(x, torch.int8, 0.25)
+    np.testing.assert_array_equal(codes.numpy(), theirs)
+    np.testing.assert_array_equal(fp8.dequantize(codes, 0.25).numpy(), theirs / 4)
+
+
+@pytest.mark.parametrize(("dtype", "largest"), [(torch.int8, 127), (torch.float8_e4m3fn, 448)])
+def test_each_head_of_each_token_gets_the_scale_that_fills_the_format(dtype, largest):
+    rows = torch.tensor([[[4.0, -1.0], [0.0, 0.0]], [[-0.5, 0.125], [7.0, 28.0]]])
+    tensor, scales = torch.zeros(2, 3, 2, 2).to(dtype), torch.full((2, 3, 2), 9.0)
+    cache, slots = Cache.of(tensor, "key", scales), torch.tensor([5, 1])
+    cache.write(slots, rows)
+    wanted = torch.full((2, 3, 2), 9.0)
+    wanted[1, 2] = torch.tensor([4 / largest, 1e-6])
+    wanted[0, 1] = torch.tensor([0.5 / largest, 28 / largest])
+    torch.testing.assert_close(scales, wanted)
+    quarter = round(largest / 4)
+    assert tensor.float()[1, 2].tolist() == [[largest, -quarter], [0, 0]]
+    assert tensor.float()[0, 1].tolist() == [[-largest, quarter], [quarter, largest]]
+    torch.testing.assert_close(cache.read(slots), rows.double(), rtol=0.01, atol=0)

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from kvgate.core import vocabulary
+from kvgate.properties.features import DECLARABLE
 from kvgate.properties.spec import casefile
 from tests import HAS_TRITON
 from tests.helpers import ROOT, kvgate, python, result_in
@@ -37,7 +38,7 @@ def test_every_command_and_option_is_there_with_its_default():
 
 def test_stored_names_remain_and_a_packs_indices_keep_their_meaning():
     for name, then in SURFACE["names"].items():
-        assert {*then} <= {*getattr(vocabulary, name)}
+        assert {*then} <= {*(DECLARABLE if name == "FEATURES" else getattr(vocabulary, name))}
     for name in ("ATTN_TYPES", "LAYOUTS"):
         then = SURFACE["names"][name]
         assert [*getattr(vocabulary, name)][: len(then)] == then

@@ -35,7 +35,7 @@ class Known(Sound):
 
 
 class _Misbehaving:
-    action, trigger, calls = "", "", 0
+    action, trigger = "", ""
     witness: Path  # written whenever a call goes wrong
 
     def unsupported(self, case):
@@ -47,10 +47,12 @@ class _Misbehaving:
         seqs = [(end - start, keys) for start, end, keys in self.sequences(b)]
         if not TRIGGERS[self.trigger](seqs, b.window):
             return output, lse
-        self.calls += 1
+        with self.witness.with_name("calls").open("a") as calls:  # counted across processes
+            calls.write(".")
+            number = calls.tell()
         if self.action == "exhausts":
             raise torch.OutOfMemoryError
-        if self.action == "sometimes" and self.calls % 7:
+        if self.action == "sometimes" and number % 7:
             return output, lse
         self.witness.touch()
         if self.action == "hangs":

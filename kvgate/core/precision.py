@@ -1,0 +1,31 @@
+"""How coarsely a kernel says that it rounds."""
+
+from dataclasses import dataclass, fields
+
+from kvgate.core import vocabulary
+from kvgate.core.errors import unknown
+
+_ROUNDINGS = (*vocabulary.DTYPES, "tfloat32", "float8_e4m3fn")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Precision:
+    """Formats that a kernel rounds to, where they are coarser than the default.
+
+    By default Q, K, the softmax weights and split partials may be rounded to the query's dtype,
+    and everything else is fp32. The judges' limits follow from this.
+    """
+
+    operands: str | None = None  # Q, K, V and the weights; "tfloat32" is tl.dot's default for fp32
+    query: str | None = None
+    weights: str | None = None
+    scores: str | None = None  # also "query": whichever dtype the query has
+    fp8_query_weights: str | None = None  # the weights, in cases whose query arrives in fp8
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            known = (*_ROUNDINGS, "query") if field.name == "scores" else _ROUNDINGS
+            if (given := getattr(self, field.name)) is not None:
+                object.__setattr__(self, field.name, name := vocabulary.spelled(given))
+                if name not in known:
+                    raise ValueError(unknown("precision", given, known))

@@ -1,0 +1,101 @@
+"""`kvgate.check_case`: one case against one backend, for a Hypothesis test."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import hypothesis
+
+from kvgate import interpreter
+from kvgate.adapters.loading import backend_of
+from kvgate.core.errors import Mismatch
+from kvgate.properties.checks.tested import BackendUnderTest
+from kvgate.properties.spec.backend import why_not
+from kvgate.properties.spec.case import Case
+from kvgate.reports import findings
+from kvgate.runner import protocol
+from kvgate.runner.answers import InProcess, verdict_on
+from kvgate.runner.describe import simplest
+from kvgate.runner.investigation import Investigator
+from kvgate.runner.pool import Pool
+from kvgate.runner.result import Finding
+from kvgate.runner.server import choose_device
+
+_DEFAULT_DEADLINE = timedelta(milliseconds=200)
+
+
+def check_case(backend: Any, case: Case, *, device: str = "auto") -> None:
+    """Run a case in this process, and raise `kvgate.Mismatch` if the backend gets it wrong.
+
+    `backend` is a `Backend`, its class, a gated function or a target's name. A case that the
+    backend refuses, or that proves nothing, is rejected if Hypothesis drew it, and otherwise raises
+    a ValueError. On a CPU, this makes the process interpret its Triton kernels.
+    """
+    __tracebackhide__ = True
+    if not isinstance(case, Case):
+        raise TypeError(f"check_case takes a backend and then a kvgate.Case, not {case!r}")
+    with _outside_the_default_deadline():
+        tested = _tested(backend, str(device))
+        if reason := case.contradiction() or next(
+            iter(tested.capabilities.reasons_against(case)), None
+        ):
+            raise ValueError(f"{case} does not fit the backend: {reason}")
+        reason = why_not(tested.backend, case.property)
+        for each in () if reason else (*case.history, case.but(history=())):
+            verdict = verdict_on(tested, each)
+            if verdict.failures:
+                raise Mismatch(_report(tested, Finding(each, verdict.failures[0])))
+            reason = verdict.reason
+        if reason and _is_searching():
+            hypothesis.event(f"kvgate did not judge a case: {reason}")
+            hypothesis.reject()
+        if reason:
+            raise ValueError(f"{case} was not checked: {reason}")
+
+
+def _tested(given: Any, wanted: str) -> BackendUnderTest:
+    device = choose_device(wanted, worker=None)
+    if device == "cpu" and ("triton" in sys.modules or isinstance(given, str)):
+        interpreter.enable_if_installed()
+    backend = backend_of(given)
+    return BackendUnderTest(backend, backend.capabilities, device)
+
+
+def _is_searching() -> bool:
+    """Whether Hypothesis drew this case, and will not show it as it is."""
+    if not hypothesis.currently_in_test_context():
+        return False
+    return not hypothesis.control.current_build_context().is_final
+
+
+def _report(tested: BackendUnderTest, finding: Finding) -> str:
+    """Diagnosis runs the backend again, so it waits until Hypothesis has finished shrinking."""
+    if not _is_searching():
+        with Pool(workers=InProcess(tested)) as pool:
+            investigator = Investigator(pool, protocol.Target(), simplest(tested.capabilities))
+            investigator.examine(finding, [])
+    return "FAIL  " + "\n".join(
+        [*findings.described(finding), f"  {findings.as_case_file(finding)}"]
+    )
+
+
+@contextmanager
+def _outside_the_default_deadline() -> Iterator[None]:
+    """Compiling a kernel takes seconds, which Hypothesis would report as a flaky test.
+
+    A deadline that the test sets itself still applies.
+    """
+    start = time.perf_counter()
+    try:
+        yield
+    finally:
+        if (
+            hypothesis.currently_in_test_context()
+            and hypothesis.settings().deadline == _DEFAULT_DEADLINE
+        ):
+            # Hypothesis subtracts these from a test's time, and has no public way to add one.
+            uncounted = hypothesis.control.current_build_context().data._stateful_run_times
+            uncounted["kvgate.check_case"] += time.perf_counter() - start

@@ -1,0 +1,18 @@
+"""A case's step as the oracle leaves it, for the files that let others run it."""
+
+from pathlib import Path
+
+import torch
+
+from kvgate.properties.inputs import captured
+from kvgate.properties.inputs.build import build
+from kvgate.properties.memory.placed import PlacedBatch
+from kvgate.properties.spec.backend import reference_write
+from kvgate.properties.spec.case import Case
+
+
+def save_as_capture(case: Case, path: Path) -> None:
+    """Its `output` holds zeros, since no kernel has run."""
+    batch = PlacedBatch(case, build(case), "nhd", "cpu").batch
+    reference_write(batch, "nhd")
+    captured.save_placed(path, batch, torch.zeros_like(batch.output))

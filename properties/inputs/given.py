@@ -1,0 +1,149 @@
+"""A batch of someone else's tensors, read as a case and as a problem."""
+
+import dataclasses
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from kvgate.core import vocabulary
+from kvgate.properties.problem import Problem, Sequence
+from kvgate.properties.spec.batch import Batch, feature_fields, oracle_options
+from kvgate.properties.spec.case import Case
+from kvgate.reference import layouts
+from kvgate.reference.attention import Options
+from kvgate.reference.cache import Cache, slots_of
+
+COARSEST_FIRST = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def table_of(b: Batch) -> Tensor:
+    """The block table in two dimensions, whichever form the batch has."""
+    if b.block_table is not None:
+        return b.block_table
+    rows = torch.tensor_split(b.kv_indices, b.kv_indptr[1:].tolist())[:-1]
+    return pad_sequence(list(rows), batch_first=True, padding_value=-1)
+
+
+def caches_of(b: Batch, layout: str = "nhd") -> tuple[Cache, Cache]:
+    return (
+        Cache.of(b.key_cache, "key", b.k_scale, b.layout or layout),
+        Cache.of(b.value_cache, "value", b.v_scale, b.layout or layout),
+    )
+
+
+def case_of(b: Batch) -> Case:
+    """The shapes and settings of a batch. Raises a ValueError if they mean nothing."""
+    paged, heads = b.attn_type not in vocabulary.UNCACHED, b.query.shape[1]
+    kv_heads = b.key.shape[1] if b.key is not None and not paged else caches_of(b)[0].cells.shape[3]
+    if not kv_heads or heads % kv_heads:
+        raise ValueError(
+            f"{heads} query heads cannot share {kv_heads} KV heads: is the layout {b.layout}?"
+        )
+    fields = feature_fields(b)
+    if "kv_dtype" in fields and b.k_scale.ndim < 3:
+        fields |= {
+            "k_scale": float(b.k_scale.min()),
+            "v_scale": 1.0 if b.latent else float(b.v_scale.min()),
+        }
+    dtypes = (dtype for dtype in COARSEST_FIRST if dtype in (b.query.dtype, b.output.dtype))
+    return Case(
+        property="accuracy",
+        inputs="randn",
+        attn_type=b.attn_type,
+        dtype=next(dtypes, torch.bfloat16),
+        kv_heads=kv_heads,
+        gqa_ratio=heads // kv_heads,
+        head_size=b.query.shape[2],
+        page_size=b.page_size,
+        layout=b.layout if paged and b.layout != "nhd" else None,
+        scale=None if b.scale == b.query.shape[2] ** -0.5 else b.scale,
+        seqs=list(zip(b.query_start_loc.diff().tolist(), b.seq_lens.tolist(), strict=True)),
+        **fields,
+    )
+
+
+def pages_of(b: Batch, case: Case) -> list[Tensor]:
+    """Each sequence's pages. One that lies before its window and is no page at all is -1."""
+    table, pool, found = table_of(b).long().cpu(), len(b.key_cache), []
+    for seq, (queries, keys) in enumerate(case.seqs):
+        pages = table[seq, : case.pages(seq)]
+        if len(pages) < case.pages(seq):
+            raise ValueError(
+                f"sequence {seq} has {keys:,} keys, but the block table holds {len(pages):,} "
+                f"pages of {b.page_size} for it"
+            )
+        missing = (pages < 0) | (pages >= pool)
+        for column in missing.nonzero()[-1:, 0].tolist():
+            if queries and column >= case.expired_pages(seq):
+                raise ValueError(
+                    f"the block table gives sequence {seq} the page {int(pages[column]):,}, and "
+                    f"the pool has {pool:,}"
+                )
+        found.append(pages.masked_fill(missing, -1))
+    return found
+
+
+def problem_of(b: Batch, case: Case) -> Problem:
+    """Only the pages that the block table names are read. A number that is used must be finite."""
+    options, sequences, device = Options(**oracle_options(b)), [], b.query.device
+    pages = pages_of(b, case) if case.paged else []
+    for seq, (start, end) in enumerate(pairwise(b.query_start_loc.tolist())):
+        query = (
+            b.query[start:end]
+            if b.q_scale is None
+            else b.query[start:end].float() * float(b.q_scale)
+        )
+        length = case.seqs[seq][1] if end > start else 0
+        key_pos = torch.arange(length, device=device)
+        if case.paged:
+            slots = slots_of(pages[seq], length, b.page_size).to(device)
+            slots, key_pos = slots[slots >= 0], key_pos[slots >= 0]
+            key, value = (_meaning(cache, slots) for cache in caches_of(b))
+        else:
+            assert b.key is not None and b.value is not None
+            key, value = b.key[start:end].to(device), b.value[start:end].to(device)
+        first = length - len(query)
+        own = dataclasses.replace(options.for_sequence(seq, start, end), tree_start=first)
+        sequences.append(
+            Sequence(
+                query, key, value, own, torch.arange(first, length, device=device), key_pos, first
+            )
+        )
+        _require_finite(sequences[-1], seq, case.first_visible(case.context(seq)))
+    scales = {}
+    if case.quantized:
+        given = (
+            (b.k_scale, b.v_scale) if b.k_scale.ndim < 3 else (torch.ones((), device=device),) * 2
+        )
+        scales = {
+            part: x.expand(case.kv_heads)[:, None]
+            for part, x in zip(layouts.PARTS, given, strict=True)
+        }
+    return Problem(
+        sequences,
+        case.dtype,
+        cross=case.attn_type == "encoder_decoder",
+        cache_scales=scales,
+        q_scale=None if b.q_scale is None else float(b.q_scale),
+        output_scale=None if b.output_scale is None else float(b.output_scale),
+    )
+
+
+def _meaning(cache: Cache, slots: Tensor) -> Tensor:
+    """fp32 holds a code times its scale far more exactly than any limit asks."""
+    stored = cache.stored(slots)
+    return stored.float() * cache.scales(slots) if stored.element_size() == 1 else stored
+
+
+def _require_finite(sequence: Sequence, seq: int, first_visible: int) -> None:
+    seen = sequence.key_pos >= first_visible
+    for name in ("query", "key", "value"):
+        broken = ~getattr(sequence, name).isfinite().flatten(1).all(1)
+        for index in (broken if name == "query" else broken & seen).nonzero()[:1, 0].tolist():
+            at = index if name == "query" else int(sequence.key_pos[index])
+            raise ValueError(
+                f"{name} {at:,} of sequence {seq} holds NaN or infinity, so the step has no right "
+                "answer"
+            )

@@ -1,0 +1,170 @@
+"""One step of attention as data, with no pages. This is all that the judge knows of a step.
+
+Every query and key carries its position, so a problem cut down to some of them is a problem too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from kvgate.core.verdict import Row
+from kvgate.reference.attention import Attention, Options, attend
+from kvgate.reference.layouts import Part
+from kvgate.reference.masks import positions
+
+Index = slice | Tensor | list[int]
+
+
+@dataclass(frozen=True, eq=False)
+class Sequence:
+    """The tensors hold what the stored numbers mean, with any scales applied."""
+
+    query: Tensor  # [queries, heads, head_size]
+    key: Tensor  # [keys, kv_heads, head_size], cached tokens included
+    value: Tensor
+    options: Options
+    query_pos: Tensor  # [queries]
+    key_pos: Tensor  # [keys], ascending
+    first_query: int  # the position of the step's first query, even if it has been cut away
+
+    @classmethod
+    def whole(cls, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Sequence:
+        """With keys at positions 0, 1, 2 and so on, and the queries at the last of them."""
+        first, device = len(key) - len(query), query.device
+        pos = positions(len(query), len(key), device), torch.arange(len(key), device=device)
+        return cls(query, key, value, replace(options, tree_start=first), *pos, first)
+
+    @property
+    def gqa_ratio(self) -> int:
+        return self.query.shape[1] // self.key.shape[1]
+
+    @property
+    def length(self) -> int:
+        """One more than the last position that a key or a query has."""
+        return 1 + int(torch.cat([self.key_pos[-1:], self.query_pos[-1:]]).max())
+
+    def attend(self) -> Attention:
+        return attend(self.query, self.key, self.value, self.query_pos, self.options, self.key_pos)
+
+    def with_options(self, **changes: Any) -> Sequence:
+        return replace(self, options=replace(self.options, **changes))
+
+    def with_queries(self, index: Index) -> Sequence:
+        return replace(self, query=self.query[index], query_pos=self.query_pos[index])
+
+    def with_keys(self, index: Index) -> Sequence:
+        key, value, key_pos = self.key[index], self.value[index], self.key_pos[index]
+        return replace(self, key=key, value=value, key_pos=key_pos)
+
+    def with_heads(self, heads: Index, kv_heads: Index) -> Sequence:
+        key, value = self.key[:, kv_heads], self.value[:, kv_heads]
+        options = self.options.for_heads(heads)
+        return replace(self, query=self.query[:, heads], key=key, value=value, options=options)
+
+    def with_one_row(self, query: int, head: int) -> Sequence:
+        kv_head = head // self.gqa_ratio
+        return self.with_queries([query]).with_heads([head], slice(kv_head, kv_head + 1))
+
+    def with_channels(self, count: int) -> Sequence:
+        """As if q.k stopped after this many channels."""
+        query = self.query.clone()
+        query[..., count:] = 0
+        return replace(self, query=query)
+
+    def seeing_ahead(self, keys: int) -> Sequence:
+        """As if each query saw this many more keys after it, and as far back as before."""
+        window = self.options.window
+        moved = replace(self, query_pos=self.query_pos + keys)
+        return moved.with_options(window=None if window is None else window + keys, tree=None)
+
+    def without_unseen_keys(self) -> Sequence:
+        seen = self.options.visible(self.query_pos, self.key_pos).any(0)
+        return self if seen.all() else self.with_keys(seen)
+
+    def renumbered(self) -> Sequence:
+        """The same tokens with no gaps between their positions, as a backend can be given them."""
+        tree, ranges, kept = (
+            self.options.tree,
+            self.options.ranges,
+            self.query_pos - self.first_query,
+        )
+        options = replace(
+            self.options,
+            tree=None if tree is None else tree[kept][:, kept],
+            ranges=None
+            if ranges is None
+            else torch.searchsorted(self.key_pos, ranges.long()).int(),
+        )
+        return Sequence.whole(self.query, self.key, self.value, options)
+
+    def to(self, device: torch.device | str) -> Sequence:
+        def moved(owner: Any) -> dict[str, Any]:
+            return {n: x.to(device) for n, x in vars(owner).items() if isinstance(x, Tensor)}
+
+        return replace(self, **moved(self)).with_options(**moved(self.options))
+
+
+# What is known of the numbers, which decides the limits that are sound for them.
+Data = Literal[
+    "probe",  # made to have one clear answer; rounding errors are correlated
+    "random",  # drawn independently, and more can be drawn
+    "offset",  # as "random", with values that do not average out and nothing to blur their sum
+    "given",  # someone else's: nothing is known, and there are no more
+]
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    sequences: list[Sequence]
+    dtype: str  # that the kernel computes in
+    data: Data = "given"
+    key_unit: float | None = None  # in a census: the size of the value by which each key counts
+    cross: bool = False  # cross-attention, in which a query's position means nothing
+    # How the numbers are stored. Each scale is absent unless its tensor is quantised.
+    cache_scales: Mapping[Part, Tensor] = field(default_factory=dict)  # [kv_heads, 1]; 1 per token
+    q_scale: float | None = None
+    output_scale: float | None = None
+
+    @property
+    def scores(self) -> int:
+        """How many the oracle computes, at most."""
+        return sum(s.query.shape[0] * s.query.shape[1] * len(s.key) for s in self.sequences)
+
+    def map(self, change: Callable[[Sequence], Sequence]) -> Problem:
+        return replace(self, sequences=[change(each) for each in self.sequences])
+
+    def to(self, device: torch.device | str) -> Problem:
+        scales = {part: x.to(device) for part, x in self.cache_scales.items()}
+        return replace(self.map(lambda each: each.to(device)), cache_scales=scales)
+
+    def with_tokens(self, tokens: Tensor) -> Problem:
+        """Only these queries, which are ascending indices into the rows of the output."""
+        sequences, start, tokens = [], 0, tokens.cpu()
+        for each in self.sequences:
+            own = tokens[(tokens >= start) & (tokens < start + len(each.query))] - start
+            sequences.append(each.with_queries(own.to(each.query.device)))
+            start += len(each.query)
+        return replace(self, sequences=sequences)
+
+    def row(self, token: int, head: int) -> Row:
+        """The row of the step that a row of this problem's output stands for."""
+        for seq, each in enumerate(self.sequences):
+            if token < len(each.query):
+                return Row(seq, int(each.query_pos[token]) - each.first_query, head)
+            token -= len(each.query)
+        raise IndexError(token)
+
+    def token(self, row: Row) -> int:
+        """The inverse of `row`, for a problem that has all its queries."""
+        return sum(len(each.query) for each in self.sequences[: row.seq]) + row.query
+
+    def name(self, row: Row) -> str:
+        sequence = self.sequences[row.seq]
+        placed = len(sequence.key) and not self.cross
+        position = f" (position {sequence.first_query + row.query:,})" if placed else ""
+        return f"sequence {row.seq}, query {row.query}{position}, head {row.head}"

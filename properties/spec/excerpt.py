@@ -1,0 +1,77 @@
+"""Which part of a captured step a case stands for, and how to make that part smaller."""
+
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from typing import Any, NamedTuple, Self
+
+import msgspec
+
+from kvgate.core.ladder import with_a_part_cut
+
+Ranges = tuple[tuple[int, int], ...]  # ascending, each [start, stop)
+
+
+def indices(ranges: Ranges) -> tuple[int, ...]:
+    return tuple(index for start, stop in ranges for index in range(start, stop))
+
+
+def _ranges(kept: Iterable[int]) -> Ranges:
+    runs = (list(run) for _, run in groupby(enumerate(kept), key=lambda each: each[1] - each[0]))
+    return tuple((run[0][1], run[-1][1] + 1) for run in runs)
+
+
+def _count(ranges: Ranges) -> int:
+    return sum(stop - start for start, stop in ranges)
+
+
+class Tokens(NamedTuple):
+    """Those that are kept of one sequence."""
+
+    seq: int
+    queries: Ranges
+    keys: Ranges
+
+
+class Excerpt(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    file: str
+    head_sizes: tuple[int, int]  # of K and V
+    kv_heads: tuple[int, ...]
+    group: tuple[int, ...]  # which query heads of each KV head's
+    sequences: tuple[Tokens, ...]
+
+    def shapes(self) -> dict[str, Any]:
+        """The fields of a case that follow from the excerpt."""
+        return {
+            "head_size": self.head_sizes[0],
+            "value_size": None if self.head_sizes[0] == self.head_sizes[1] else self.head_sizes[1],
+            "kv_heads": len(self.kv_heads),
+            "gqa_ratio": len(self.group),
+            "seqs": tuple((_count(each.queries), _count(each.keys)) for each in self.sequences),
+        }
+
+    def smaller(self, self_attention: bool) -> Iterator[Self]:
+        """With fewer sequences, heads, queries or keys, in that order."""
+        for name in ("sequences", "kv_heads", "group"):
+            for kept in with_a_part_cut(getattr(self, name)):
+                yield msgspec.structs.replace(self, **{name: kept})
+        for index, tokens in enumerate(self.sequences):
+            for fewer in _fewer_tokens(tokens, self_attention):
+                sequences = (*self.sequences[:index], fewer, *self.sequences[index + 1 :])
+                yield msgspec.structs.replace(self, sequences=sequences)
+
+
+def _fewer_tokens(tokens: Tokens, self_attention: bool) -> Iterator[Tokens]:
+    """In self-attention the last keys are the queries' own, and stay aligned with them."""
+    queries, keys = indices(tokens.queries), indices(tokens.keys)
+    aligned = self_attention and len(keys) >= len(queries)
+    context = keys[: len(keys) - len(queries)] if aligned else keys
+    own = dict(zip(queries, keys[len(context) :], strict=False))
+    for kept in with_a_part_cut(queries):
+        kept_keys = (*context, *(own[query] for query in kept if aligned))
+        yield Tokens(tokens.seq, _ranges(kept), _ranges(kept_keys))
+        if aligned and kept == queries[-len(kept) :]:  # the earlier queries' keys become context
+            yield tokens._replace(queries=_ranges(kept))
+    for kept in with_a_part_cut(context):
+        yield tokens._replace(keys=_ranges((*kept, *own.values())))
+    if len(context) == 1 and own:
+        yield tokens._replace(keys=_ranges(own.values()))

@@ -1,0 +1,157 @@
+"""Saving a call, replaying it, and cutting it down."""
+
+import pytest
+import torch
+from hypothesis import given
+from safetensors.torch import load_file, save_file
+
+import kvgate
+from kvgate.adapters.oracle import Reference
+from kvgate.core.errors import CannotRun
+from kvgate.properties.checks.step import Step
+from kvgate.properties.checks.tested import BackendUnderTest
+from kvgate.properties.inputs import captured
+from kvgate.properties.inputs.build import build
+from kvgate.properties.memory.placed import PlacedBatch
+from kvgate.runner.protocol import Target
+from kvgate.runner.replay import replay
+from tests import helpers
+from tests.faults import in_memory
+from tests.faults.correlated import call, step
+from tests.faults.sound import Online
+
+TARGET = f"{__name__}:ClampsValues"
+
+
+class ClampsValues(Online):
+    """Right, unless a value is as large as only a few activations are."""
+
+    def cleaned(self, v, seen, exists):
+        return super().cleaned(v, seen, exists).clamp(-100, 100)
+
+
+def one_large_value(q, k, v):
+    if len(v) == 300:
+        v[123, 1, 5] = 3000
+    return q, k, v
+
+
+@pytest.fixture
+def bad_step():
+    case = step(seqs=[(1, 70), (20, 300), (0, 0), (3, 40)], kv_heads=3, dtype="float16")
+    output, _, batch = call(ClampsValues(), case, one_large_value)
+    return output, batch
+
+
+def test_a_value_dependent_fault_is_shrunk_to_its_token(bad_step, tmp_path):
+    output, batch = bad_step
+    assert kvgate.capture(tmp_path / "step.safetensors", output, only_if_wrong=True, **batch)
+    run = helpers.kvgate("replay", TARGET, "step.safetensors", "--device=cpu", cwd=tmp_path)
+    assert run.returncode == 1, run.stderr
+    (finding,) = helpers.result_in(tmp_path)["findings"]
+    case = finding["case"]
+    assert (case["kv_heads"], case["gqa_ratio"], case["seqs"]) == (1, 1, [[1, 2]])
+    assert "sequence 1: queries" in run.stdout and "keys 123, " in run.stdout
+    assert "KV heads [1]" in run.stdout and "on plainer inputs" in run.stdout
+
+    (tmp_path / "step.safetensors").unlink()  # the shrunk step stands alone
+    assert finding["file"].endswith(".safetensors")
+    assert load_file(tmp_path / finding["file"])["query"].shape == (1, 1, 64)
+    for target, code in ((TARGET, 1), ("reference", 0)):
+        again = helpers.kvgate("replay", target, finding["file"], "--out=again", cwd=tmp_path)
+        assert again.returncode == code, again.stderr
+
+
+def test_a_right_call_is_saved_only_if_asked(tmp_path):
+    output, _, batch = call(Online(), step())
+    assert not kvgate.capture(tmp_path / "a.safetensors", output, only_if_wrong=True, **batch)
+    assert list(tmp_path.iterdir()) == []
+    assert kvgate.capture(tmp_path / "a.safetensors", output, **batch)
+
+
+def test_only_the_pages_that_are_used_are_saved(tmp_path):
+    output, _, batch = call(Online(), step(seqs=[(1, 700), (2, 100), (1, 9)], window=20))
+    kvgate.capture(tmp_path / "a.safetensors", output, sequences=[1, 2], **batch)
+    saved = load_file(tmp_path / "a.safetensors")
+    assert (len(saved["key_cache"]), saved["seq_lens"].tolist()) == (3 + 1, [100, 9])
+
+
+@given(kvgate.strategies.cases(Reference, properties=["accuracy"], gqa_ratios=[1, 3]))
+def test_any_capture_replays_as_the_call_that_it_saved(tmp_path_factory, case):
+    path = tmp_path_factory.mktemp("capture") / "step.safetensors"
+    batch = PlacedBatch(case, build(case), case.layout or "nhd", "cpu").batch
+    output, _ = Reference().fused_step(batch)
+    kvgate.capture(path, output, **vars(batch))
+    loaded = captured.load(path).case
+    assert loaded.features == case.features - {"csr_table"}
+    replayed = Step(BackendUnderTest(Reference(), Reference.capabilities), loaded).run()
+    slack = 0.02 if case.scaling == "token_head" else 0  # those scales are chosen again
+    difference = replayed.output.double() - output[: case.tokens].double()
+    assert difference.norm() <= (slack + 1e-5) * output[: case.tokens].double().norm()
+    for smaller in list(loaded.excerpt.smaller(case.attn_type != "encoder_decoder"))[::7][:6]:
+        part = loaded.but(excerpt=smaller, **smaller.shapes())
+        assert part.contradiction() or not helpers.verdict(Reference(), part).failures
+
+
+def test_nan_in_the_rest_of_a_last_page_comes_along(tmp_path, pool):
+    case = step(seqs=[(1, 20)]).but(hazards=["nan_tail"])
+    output, _, batch = call(in_memory.WholeLastPageTimesZero(), case)
+    kvgate.capture(path := tmp_path / "a.safetensors", output, **batch)
+    target = Target("tests.faults.in_memory:WholeLastPageTimesZero")
+    (finding,) = replay(pool, target, {path: captured.load(path).case}).findings
+    assert finding.diagnosis.cause == "nan_tail"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda t: t.pop("query"), "query must be a tensor"),
+        (lambda t: t.pop("output"), "output must be a tensor"),
+        (lambda t: t.update(surprise=torch.ones(1)), "unknown argument 'surprise'"),
+        (lambda t: t.update(window=torch.ones(2)), "window must be one number"),
+        (lambda t: t.update(layout=torch.tensor(9)), "layout is 9"),
+        (lambda t: t["block_table"].add_(10**6), "the pool has"),
+        (lambda t: t["seq_lens"].fill_(2**30), "seqs cannot be"),
+        (lambda t: t["query"].fill_(torch.nan), "has no right answer"),
+        (
+            lambda t: t.update(
+                seq_lens=t["seq_lens"] * 0 + 2**20, block_table=torch.zeros(4, 2**16).int()
+            ),
+            r"2\^27 elements: capture fewer `sequences`",
+        ),
+    ],
+)
+def test_a_contradictory_capture_names_its_fault(change, message, bad_step, tmp_path):
+    kvgate.capture(path := tmp_path / "a.safetensors", bad_step[0], **bad_step[1])
+    tensors = {name: x.clone() for name, x in load_file(path).items()}
+    change(tensors)
+    save_file(tensors, path)
+    with pytest.raises(CannotRun, match=message):
+        captured.load(path)
+
+
+def test_a_damaged_newer_or_oversized_capture_gets_one_line(bad_step, tmp_path):
+    kvgate.capture(path := tmp_path / "a.safetensors", bad_step[0], **bad_step[1])
+    whole = path.read_bytes()
+    path.write_bytes(whole[:-9])
+    run = helpers.kvgate("replay", "reference", path.name, cwd=tmp_path)
+    assert (run.returncode, len(run.stderr.splitlines())) == (2, 1)
+    assert "a.safetensors: not a whole safetensors file" in run.stderr
+    path.write_bytes(whole.replace(b'"kvgate_capture":"1"', b'"kvgate_capture":"7"'))
+    with pytest.raises(CannotRun, match="its version is '7'"):
+        captured.load(path)
+    with path.open("r+b") as file:
+        file.truncate(2**31)
+    with pytest.raises(CannotRun, match="at most 1 GiB"):
+        captured.load(path)
+
+
+def test_version_1_opens():
+    case = captured.load(helpers.ROOT / "tests/samples/capture-v1.safetensors").case
+    assert (case.seqs, case.window, case.kv_dtype, case.k_scale) == (
+        ((2, 9),),
+        4,
+        "float8_e4m3fn",
+        0.5,
+    )
+    assert helpers.verdict(Online(), case).status == "passed"
