@@ -28,6 +28,7 @@ class Options:
     tree: Tensor | None = None
     ranges: Tensor | None = None
     tree_start: int | None = None
+    alibi_sqrt: bool = False
 
     def visible(self, query_pos: Tensor, key_pos: Tensor) -> Tensor:
         names = "causal", "window", "chunk", "tree", "ranges", "tree_start"
@@ -68,7 +69,8 @@ def attend(
     if options.softcap is not None:
         logits = options.softcap * torch.tanh(logits / options.softcap)
     if options.alibi_slopes is not None:
-        distance = (pos[:, None, None] - key_pos).abs()
+        behind = (pos[:, None, None] - key_pos).double()
+        distance = behind.clamp(min=0).sqrt() if options.alibi_sqrt else behind.abs()
         logits = logits - options.alibi_slopes.double()[:, None] * distance
     mask = options.visible(pos, key_pos)
     logits = logits.masked_fill(~mask[:, None], -torch.inf)

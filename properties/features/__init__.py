@@ -9,6 +9,7 @@ from typing import Any
 from kvgate.core.vocabulary import OPERATIONS
 from kvgate.properties.features import (
     alibi,
+    alibi_sqrt,
     chunked_local,
     csr_table,
     fp8_output,
@@ -45,12 +46,14 @@ _EVERY: tuple[Feature[Any], ...] = (
     chunked_local.ChunkedLocal(),
     prefix_ranges.PrefixRanges(),
     kv_sharing.KvSharing(),
+    alibi_sqrt.AlibiSqrt(),
     quantized_cache.QuantizedCache(),
 )
 
 
 @dataclass(frozen=True, kw_only=True)
 class CaseFields(
+    alibi_sqrt.Parameters,
     kv_sharing.Parameters,
     prefix_ranges.Parameters,
     chunked_local.Parameters,
@@ -70,6 +73,7 @@ class CaseFields(
 
 @dataclass(kw_only=True, eq=False)
 class BatchFields(
+    alibi_sqrt.BatchFields,
     kv_sharing.BatchFields,
     prefix_ranges.BatchFields,
     chunked_local.BatchFields,
