@@ -22,8 +22,10 @@ def shape(chance: random.Random) -> tuple[str, Case]:
         chunks = [min(4096, context(700)) for _ in range(chance.randint(1, 5))]
         return [(q, q + chance.choice((0, context(2000)))) for q in chunks]
 
-    kind = chance.choice(("decode", "decode", "drafts", "prefill", "mixed"))
-    seqs = [] if kind == "prefill" else decodes(chance.randint(2, 6) if kind == "drafts" else 1)
+    kind = chance.choice(("decode", "decode", "speculative", "prefill", "mixed"))
+    seqs = (
+        [] if kind == "prefill" else decodes(chance.randint(2, 6) if kind == "speculative" else 1)
+    )
     seqs += prefills() if kind in ("prefill", "mixed") else []
     ratio = chance.randint(1, 16)
     case = Case(

@@ -1,4 +1,4 @@
-"""Every planted fault under the quick profile, beside the two methods that peers use."""
+"""Every planted fault under the quick profile, beside the methods of vLLM and flash-attention."""
 
 import sys
 from collections import defaultdict

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvgate.kernels import fp8, launches, validation
 from kvgate.kernels.addressing import Csr, Pages, pages_of, rows_of, scales_of
-from kvgate.kernels.device import chip_of
+from kvgate.kernels.device import gpu_of
 from kvgate.kernels.flash import Arguments, Scoring, Spec, attend
 from kvgate.kernels.masks import Mask
 from kvgate.kernels.merge import Partials, Results, merge
@@ -108,8 +108,8 @@ def _attend(
     max_query_len: int | None,
     plan: Plan | None,
 ) -> None:
-    chip, paged = chip_of(query.device), block_table is not None
-    formats = [fp8.format_of(x.dtype, chip) for x in (key_cache, query, output)]
+    gpu, paged = gpu_of(query.device), block_table is not None
+    formats = [fp8.format_of(x.dtype, gpu) for x in (key_cache, query, output)]
     queries = rows_of("query", query, formats[1])
     keys, values = validation.caches(query, key_cache, value_cache, layout, paged)
     _, heads, head_size = query.shape
@@ -158,7 +158,7 @@ def _attend(
             rows=schedule.tiling.rows,
             keys=schedule.tiling.keys,
             run=math.gcd(keys.page_size, schedule.tiling.keys) if paged else 1,
-            overlaps=chip.overlaps,
+            overlaps=gpu.overlaps,
         )
         _run(schedule, given, spec, formats, query.device)
 
@@ -178,7 +178,7 @@ def _run(
     if tiling.hopper and _suits_hopper(given):
         from kvgate.kernels.hopper.prefill import prefill
 
-        prefill(schedule, given, partials, spec, chip_of(device).processors)
+        prefill(schedule, given, partials, spec, gpu_of(device).sms)
     else:
         if tiling.hopper:  # its items serve the portable kernel too, on smaller tiles of keys
             tiling = tiling._replace(keys=tiling.keys // 2, warps=8, stages=2)

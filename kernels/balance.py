@@ -1,4 +1,4 @@
-"""Turn tiles into items that keep the whole chip busy to the end.
+"""Turn tiles into items that keep the whole GPU busy to the end.
 
 A tile with more keys than a fair share of the batch's is split into parts, which are merged later.
 The items are then put in the order in which to start them. Sizes count blocks: tiles of keys.
@@ -16,7 +16,7 @@ RECORD = tl.constexpr(8)  # int32 fields set aside for a tile, an item or a merg
 PACES = tl.constexpr(256)  # a tile's last field is -1 - pace, and its pace is less than this
 _LEAST_SHARE = tl.constexpr(2)  # and a tile may be one block over it: less does not pay its merge
 
-MOST_TILES = 8192  # ranking is quadratic, and more than this keep the chip busy in any order
+MOST_TILES = 8192  # ranking is quadratic, and more than this keep the GPU busy in any order
 
 # Tiles that one program places, and that it reads at a time. The kernel's time is that of fetching
 # its code, which grows with their product; an interpreted program is slow whatever its size.

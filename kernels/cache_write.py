@@ -18,7 +18,7 @@ from kvgate.kernels.addressing import (
     scales_of,
     slot_at,
 )
-from kvgate.kernels.device import chip_of
+from kvgate.kernels.device import gpu_of
 
 _ELEMENTS = 2048  # that one program moves, of K and of V
 
@@ -78,7 +78,7 @@ def prepare(
     layout: str,
 ) -> tuple[list[Stream | None], Write, fp8.Format]:
     """Check the arguments of a write, and turn them into a kernel's."""
-    format, first = fp8.format_of(caches[0].dtype, chip_of(rows[0].device)), caches[0]
+    format, first = fp8.format_of(caches[0].dtype, gpu_of(rows[0].device)), caches[0]
     geometry, streams, sizes = geometry_of(first, layout), list[Stream | None](), list[int]()
     require_vector("slot_mapping", slot_mapping, len(slot_mapping))
     for name, x, cache, scale in zip(("key", "value"), rows, caches, scales, strict=True):

@@ -1,4 +1,4 @@
-"""What the launchers need to know about the chip."""
+"""What the launchers need to know about the GPU."""
 
 from functools import cache
 from typing import NamedTuple
@@ -7,8 +7,8 @@ import torch
 import triton
 
 
-class Chip(NamedTuple):
-    processors: int
+class Gpu(NamedTuple):
+    sms: int
     shared_memory: int  # bytes that one program may use
     fp8: frozenset[torch.dtype]  # the formats that it converts in hardware
     hopper: bool = False
@@ -19,12 +19,12 @@ _OCP_FP8 = frozenset({torch.float8_e4m3fn, torch.float8_e5m2})
 
 _GLUON = ("3.6.",)  # Gluon is experimental: these are the versions whose output has passed the gate
 
-# Few processors, so that small inputs are split as large ones are on a GPU.
-INTERPRETER = Chip(processors=4, shared_memory=227 * 1024, fp8=_OCP_FP8)
+# Few SMs, so that small inputs are split as large ones are on a GPU.
+INTERPRETER = Gpu(sms=4, shared_memory=227 * 1024, fp8=_OCP_FP8)
 
 
 @cache
-def chip_of(device: torch.device) -> Chip:
+def gpu_of(device: torch.device) -> Gpu:
     if device.type == "cpu" and triton.knobs.runtime.interpret:
         return INTERPRETER
     if device.type == "cpu" and not getattr(triton.runtime.driver._active, "compiles_only", False):
@@ -38,7 +38,7 @@ def chip_of(device: torch.device) -> Chip:
         driver.get_current_target(),
     )
     converts = target.backend == "cuda" and target.arch >= 90
-    return Chip(
+    return Gpu(
         properties["multiprocessor_count"],
         properties["max_shared_mem"],
         _OCP_FP8 if converts else frozenset(),

@@ -1,4 +1,4 @@
-"""fp8 and int8 codes, by the chip's own conversions if it has them, or by bit arithmetic."""
+"""fp8 and int8 codes, by the GPU's own conversions if it has them, or by bit arithmetic."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from kvgate.kernels.device import Chip
+from kvgate.kernels.device import Gpu
 
 
 class Format(NamedTuple):
@@ -28,12 +28,12 @@ _FORMATS = {
 }
 
 
-def format_of(dtype: torch.dtype, chip: Chip) -> Format:
+def format_of(dtype: torch.dtype, gpu: Gpu) -> Format:
     if dtype == torch.int8:
         return Format(quantized=True, largest=127.0, integer=True)
     if dtype not in _FORMATS:
         return Format()
-    return _FORMATS[dtype]._replace(native=dtype in chip.fp8)
+    return _FORMATS[dtype]._replace(native=dtype in gpu.fp8)
 
 
 @triton.jit

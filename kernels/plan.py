@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kvgate.kernels import tiling, validation
 from kvgate.kernels.addressing import Csr, Geometry, require_vector
-from kvgate.kernels.device import chip_of
+from kvgate.kernels.device import gpu_of
 from kvgate.kernels.schedule import UNLIMITED, Reach, Schedule, schedule
 
 
@@ -82,7 +82,7 @@ def plan_for(
     plain: bool,
 ) -> Plan:
     """`plain` is false where a layout or a mask rules out the Hopper kernel."""
-    chip, (tokens, heads, head_size) = chip_of(query_start_loc.device), shape.query
+    gpu, (tokens, heads, head_size) = gpu_of(query_start_loc.device), shape.query
     seqs, ratio = len(query_start_loc) - 1, heads // shape.kv_heads
     require_vector("query_start_loc", query_start_loc, seqs + 1)
     if isinstance(lengths, Csr):
@@ -95,16 +95,16 @@ def plan_for(
     longest = max_query_len or (1 if tokens == seqs else tokens)
     query_dtype, cache_dtype = shape.dtypes
     widths = max(2, query_dtype.itemsize), cache_dtype.itemsize
-    sizes = tiling.Operands(head_size, shape.value_size, *widths), chip
+    sizes = tiling.Operands(head_size, shape.value_size, *widths), gpu
     suits = 32 < head_size == shape.value_size <= 256 and head_size % 16 == 0 and widths[0] == 2
-    suits = suits and chip.hopper and cache_dtype == query_dtype
+    suits = suits and gpu.hopper and cache_dtype == query_dtype
     suits = suits and plain and not isinstance(lengths, Csr)
     uniform = tokens >= seqs * longest
     wide = tiling.hopper(sizes[0]) if suits else tiling.wide(*sizes)
 
     def scheduled(tiles: tiling.Tiling, above: int, up_to: int, rows: int) -> Schedule:
-        lanes = chip.processors * tiles.resident // shape.kv_heads
-        # Balancing cannot pay under a short window, nor splitting when like tiles fill the chip.
+        lanes = gpu.sms * tiles.resident // shape.kv_heads
+        # Balancing cannot pay under a short window, nor splitting when like tiles fill the GPU.
         short = sum(shape.reach) + tiles.rows < 8 * tiles.keys
         waves = tokens * ratio // (max(lanes, 1) * tiles.rows)
         plenty = uniform and tiles is wide and waves >= 2 * min(seqs, 4)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from kvgate.kernels.device import Chip
+from kvgate.kernels.device import Gpu
 
 NARROW_ROWS = 64  # a sequence with more rows than this is worth wide tiles
 
@@ -14,7 +14,7 @@ class Tiling(NamedTuple):
     keys: int
     warps: int
     stages: int
-    resident: int  # programs for each processor, when keys are split to fill the chip
+    resident: int  # programs for each SM, when keys are split to fill the GPU
     hopper: bool = False
 
 
@@ -38,7 +38,7 @@ def split_channels(head_size: int, value_size: int) -> tuple[int, int]:
     return whole // 2, channels_for(head_size - whole // 2)
 
 
-def narrow(rows: int, programs: int, operands: Operands, chip: Chip) -> Tiling:
+def narrow(rows: int, programs: int, operands: Operands, gpu: Gpu) -> Tiling:
     """For decodes, which are bound by memory: keep as many bytes in flight as there is room for.
 
     Many programs do that by their number. Fewer each need a deeper pipeline.
@@ -52,14 +52,14 @@ def narrow(rows: int, programs: int, operands: Operands, chip: Chip) -> Tiling:
         tiling = Tiling(rows, 32, 1, 3, 8)
     elif rows == 16 and channels <= 64:
         tiling = Tiling(rows, 64, 2, 2 if operands.cache_bytes > 1 else 3, 4)
-    elif programs <= 2 * chip.processors:
-        tiling = Tiling(rows, 64, 4, 3 if programs <= chip.processors else 4, 2)
+    elif programs <= 2 * gpu.sms:
+        tiling = Tiling(rows, 64, 4, 3 if programs <= gpu.sms else 4, 2)
     else:
         tiling = Tiling(rows, 64, 4, 2, 4)
-    return _fitted(tiling, operands, chip)
+    return _fitted(tiling, operands, gpu)
 
 
-def wide(operands: Operands, chip: Chip) -> Tiling:
+def wide(operands: Operands, gpu: Gpu) -> Tiling:
     """For prefills, which are bound by the tensor cores."""
     channels = channels_for(max(operands[:2]))
     if operands.value_size > 256:  # more rows of such sums would not fit the registers
@@ -69,11 +69,11 @@ def wide(operands: Operands, chip: Chip) -> Tiling:
     elif operands.cache_bytes == 1:  # decoding a tile of fp8 is paid once for all the rows
         tiling = Tiling(128, 128 if channels == 128 else 64, 8, 3, 1)
     elif channels == 128:
-        # Two programs share a processor: one multiplies while the other exponentiates.
+        # Two programs share a SM: one multiplies while the other exponentiates.
         tiling = Tiling(64, 64, 4, 3, 2)
     else:
         tiling = Tiling(128, 64, 8, 3, 1)
-    return _fitted(tiling, operands, chip)
+    return _fitted(tiling, operands, gpu)
 
 
 def hopper(operands: Operands) -> Tiling:
@@ -82,15 +82,15 @@ def hopper(operands: Operands) -> Tiling:
     return Tiling(128, 64 if channels > 128 else 128, 4, 3 if channels == 64 else 2, 1, hopper=True)
 
 
-def fits(operands: Operands, chip: Chip) -> bool:
+def fits(operands: Operands, gpu: Gpu) -> bool:
     try:
-        return bool(narrow(16, 1, operands, chip))
+        return bool(narrow(16, 1, operands, gpu))
     except ValueError:
         return False
 
 
-def _fitted(tiling: Tiling, operands: Operands, chip: Chip) -> Tiling:
-    """Shrink a tiling until its buffers fit the chip's shared memory."""
+def _fitted(tiling: Tiling, operands: Operands, gpu: Gpu) -> Tiling:
+    """Shrink a tiling until its buffers fit the GPU's shared memory."""
     head_size, value_size, query_bytes, cache_bytes = operands
     channels = sum(split_channels(head_size, value_size))
     both = channels + channels_for(value_size)
@@ -101,7 +101,7 @@ def _fitted(tiling: Tiling, operands: Operands, chip: Chip) -> Tiling:
         keys = t.keys * (t.stages * cache_bytes + query_bytes * (cache_bytes < query_bytes))
         return t.rows * query_bytes * (channels + t.keys) + keys * both
 
-    while shared(tiling) > chip.shared_memory:
+    while shared(tiling) > gpu.shared_memory:
         if tiling.stages > 2:
             tiling = tiling._replace(stages=tiling.stages - 1)
         elif tiling.keys > 16 and tiling.keys * 4 > tiling.rows:
@@ -111,5 +111,5 @@ def _fitted(tiling: Tiling, operands: Operands, chip: Chip) -> Tiling:
         elif tiling.stages > 1:
             tiling = tiling._replace(stages=1)
         else:
-            raise ValueError(f"{channels} channels a head do not fit this chip's shared memory")
+            raise ValueError(f"{channels} channels a head do not fit this GPU's shared memory")
     return tiling

@@ -52,8 +52,8 @@ def test_the_non_causal_window_bug_is_the_first_thing_found(own_pool):
 def test_its_case_passes_once_the_mask_on_v_reaches_the_tiles_last_query(own_pool, tmp_path):
     cases = {SAMPLE: casefile.load(SAMPLE)}
     assert replay(own_pool, Target("vllm-triton", str(SOURCE)), cases).findings
-    mended = edited(tmp_path, "(dist > -SLIDING_WINDOW)", "(dist > -SLIDING_WINDOW - BLOCK_M)")
-    assert replay(own_pool, mended, cases).passed
+    fixed = edited(tmp_path, "(dist > -SLIDING_WINDOW)", "(dist > -SLIDING_WINDOW - BLOCK_M)")
+    assert replay(own_pool, fixed, cases).passed
 
 
 def test_a_moved_name_is_not_a_kernel_failure(own_pool, tmp_path):

@@ -1,6 +1,6 @@
 """Two ways to fill the rings. Neither reads past a sequence's end, where there may be NaN.
 
-`bulk` has the copy engine move each run of keys that share a page. `gathered` has every thread
+`bulk` has the TMA move each run of keys that share a page. `gathered` has every thread
 fetch its own rows, which suits any page size, and decodes fp8 on the way.
 """
 

@@ -1,6 +1,6 @@
 """What the loader and the multipliers agree on: which item is next, and the order of its tiles.
 
-A program stays on its processor and takes items until there are none, so that one item's first
+A program stays on its SM and takes items until there are none, so that one item's first
 keys are loaded during another's last product.
 """
 

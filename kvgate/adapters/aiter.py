@@ -16,12 +16,12 @@ def _stand_ins(root: Path) -> StandIns:
     packages: StandIns = {f"ops.triton.{name}": {} for name in ("attention", "utils._triton")}
     if not interpreted():
         return packages
-    chip = SimpleNamespace(name="gfx950", is_rdna=False)
+    gpu = SimpleNamespace(name="gfx950", is_rdna=False)
     return packages | {
         "ops.triton._gluon_kernels": {"__path__": []},
-        "ops.triton.utils._triton.arch_info": {"get_arch": lambda: chip.name},
+        "ops.triton.utils._triton.arch_info": {"get_arch": lambda: gpu.name},
         "ops.triton.utils.device_info": {"get_num_sms": lambda: 256},
-        "ops.triton._triton_kernels.flash_attn_triton_amd.utils": {"get_arch": lambda: chip},
+        "ops.triton._triton_kernels.flash_attn_triton_amd.utils": {"get_arch": lambda: gpu},
     }
 
 

@@ -11,7 +11,7 @@ from kvgate.kernels import tiling
 from kvgate.kernels.addressing import Csr
 from kvgate.kernels.attention import paged_attention
 from kvgate.kernels.cache_write import write_cache
-from kvgate.kernels.device import chip_of
+from kvgate.kernels.device import gpu_of
 from kvgate.kernels.merge_states import merge_states
 from kvgate.kernels.page_copy import copy_pages
 from kvgate.kernels.rope_write import rope_and_write_cache
@@ -35,16 +35,16 @@ class Triton(Backend):
     )
 
     def unsupported(self, case: Case) -> str | None:
-        """The largest heads in fp32 need more shared memory than some chips have."""
+        """The largest heads in fp32 need more shared memory than some GPUs have."""
         widths = (vocabulary.element_bytes(name) for name in (case.dtype, case.cache_dtype))
         operands = tiling.Operands(case.head_size, case.value_channels, *widths)
         try:
-            chip = chip_of(
+            gpu = gpu_of(
                 torch.empty(0, device="cuda" if torch.cuda.is_initialized() else "cpu").device
             )
-        except ValueError:  # there is no chip to ask
+        except ValueError:  # there is no GPU to ask
             return None
-        return None if tiling.fits(operands, chip) else "such heads do not fit the shared memory"
+        return None if tiling.fits(operands, gpu) else "such heads do not fit the shared memory"
 
     def update_cache(self, batch: Batch) -> None:
         b = batch

@@ -15,9 +15,9 @@ _SPLITS = 8  # the server's default
 
 
 def _stand_ins(root: Path) -> StandIns:
-    chip = capability()
+    gpu = capability()
     arch = SimpleNamespace(
-        is_sm=lambda *sm: chip[: len(sm)] == sm, is_sm_at_least=lambda *sm: chip >= sm
+        is_sm=lambda *sm: gpu[: len(sm)] == sm, is_sm_at_least=lambda *sm: gpu >= sm
     )
     amd = dict.fromkeys(("is_hip", "is_gfx95_supported", "is_gfx1250_supported"), lambda: False)
     return {

@@ -30,8 +30,8 @@ class CacheWrite:
         if batch.key is None:
             return
         same = "key", "value", "key_cache", "value_cache", "slot_mapping", "k_scale", "v_scale"
-        arguments, chip = {name: getattr(batch, name) for name in same}, capability()
-        with mock.patch("torch.cuda.get_device_capability", lambda device=None: chip):
+        arguments, gpu = {name: getattr(batch, name) for name in same}, capability()
+        with mock.patch("torch.cuda.get_device_capability", lambda device=None: gpu):
             VLLM.call(self.write, **arguments, kv_cache_dtype=cache_format(batch))
 
 

@@ -111,5 +111,5 @@ def _fa3(backend: FlashAttention3, b: Batch) -> Iterator[Setting]:
         tuning = {"num_splits": splits, "pack_gqa": packed}
         plan = partial(backend.call, "get_scheduler_metadata", shape | tuning)
         run = partial(backend.call, "fwd", arguments | tuning | {"scheduler_metadata": plan()})
-        name = f"num_splits={splits}, pack_gqa={packed}" + ", fp8 query" * fp8
+        name = f"num_splits={splits}, pack_gqa={packed}" + (", fp8 query" if fp8 else "")
         yield Setting(name, run, _FP8_QUERY if fp8 else Precision(), plan)

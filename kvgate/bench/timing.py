@@ -9,7 +9,7 @@ import msgspec
 import torch
 
 REPLAYS = 25
-# Seconds. A chip at its power limit lowers its clock, which would slow whatever is timed next.
+# Seconds. A GPU at its power limit lowers its clock, which would slow whatever is timed next.
 _REST = 0.25
 
 

@@ -25,7 +25,7 @@ from kvgate.runner.result import Result
     type=click.IntRange(1, 400),
     default=8,
     show_default=True,
-    help="How many configurations to compile for each chip.",
+    help="How many configurations to compile for each GPU.",
 )
 @running.workers
 @options.common
@@ -35,9 +35,9 @@ def compile(target: str, archs: tuple[str, ...], layers: int, **given: object) -
 
     def compiled(progress: LiveProgress) -> Result:
         words = " ".join(archs).lower().replace("_", "").replace(",", " ").split()
-        chips = [re.sub(r"^(sm\d+)a$", r"\1", word) for word in words] or USUAL
-        for name in set(chips) - set(GPUS):
+        gpus = [re.sub(r"^(sm\d+)a$", r"\1", word) for word in words] or USUAL
+        for name in set(gpus) - set(GPUS):
             raise CannotRun(unknown("arch", name, GPUS))
-        return compile_for(run.target(target), dict.fromkeys(chips), layers, run.workers, progress)
+        return compile_for(run.target(target), dict.fromkeys(gpus), layers, run.workers, progress)
 
     running.report(compiled, target, run.out)

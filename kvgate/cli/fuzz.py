@@ -46,8 +46,8 @@ def fuzz(target: str, seconds: float, corpus: Path | None, **given: object) -> N
 
     def search(progress: LiveProgress) -> Result:
         chosen, settings = run.target(target), run.settings()
-        subject = f"{target} {run.source} {run.strict} {run.seed} {run.shard} {run.properties}"
-        campaign = Campaign(run.out, corpus, subject)
+        identity = f"{target} {run.source} {run.strict} {run.seed} {run.shard} {run.properties}"
+        campaign = Campaign(run.out, corpus, identity)
         with run.pool() as pool:
             result = run_fuzz(pool, chosen, settings, campaign, seconds, progress)
             pool.stop_at(start + seconds + GRACE + 8)

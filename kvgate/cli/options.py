@@ -34,7 +34,7 @@ _OPTIONS = (
     click.option(
         "--source",
         type=click.Path(exists=True, file_okay=False),
-        help="The folder that holds the peer's package, such as vllm/.",
+        help="The folder that holds the project's package, such as vllm/.",
     ),
     out,
     click.option(

@@ -1,1 +1,1 @@
-"""Gating a port: against its origin, on other chips, outside PyTorch, and inside a model."""
+"""Gating a port: against its origin, on other GPUs, outside PyTorch, and inside a model."""

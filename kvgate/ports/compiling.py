@@ -1,4 +1,4 @@
-"""Compile a target's Triton kernels for chips that are not here."""
+"""Compile a target's Triton kernels for GPUs that are not here."""
 
 import time
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ from kvgate.runner.run import Progress
 
 def compile_for(
     target: protocol.Target,
-    chips: Iterable[str],
+    gpus: Iterable[str],
     layers: int,
     workers: int | None,
     progress: Progress,
@@ -30,12 +30,12 @@ def compile_for(
             failure = Failure("compile-error", f"while compiling, {lost.failure.message}")
             return protocol.Compiled([protocol.Binary("?", failure=failure)], None)
 
-    for chip in chips:
-        progress.stage(f"compiling for {chip}")
-        with Pool(Absent(chip), workers) as pool:
+    for gpu in gpus:
+        progress.stage(f"compiling for {gpu}")
+        with Pool(Absent(gpu), workers) as pool:
             result.versions = pool.ask(protocol.Describe(target), protocol.Description).versions
             drawn = pool.ask(protocol.DrawForCompiling(target, layers), protocol.Drawn)
-            result.refused |= {f"{chip}: {why}": count for why, count in drawn.refusals.items()}
+            result.refused |= {f"{gpu}: {why}": count for why, count in drawn.refusals.items()}
             cases = drawn.cases
             answers = pool.map(one, cases)
         result.cases += len(cases)
@@ -44,22 +44,22 @@ def compile_for(
             for binary in answer.binaries:
                 kernels.setdefault(binary.kernel, []).append(binary)
                 if binary.failure:
-                    _add(result, chip, case, binary.kernel, binary.failure)
+                    _add(result, gpu, case, binary.kernel, binary.failure)
                     progress.found(result)
             result.loaded = sorted({*result.loaded, *answer.loaded})
-        rows += [_row(chip, name, binaries) for name, binaries in kernels.items()]
+        rows += [_row(gpu, name, binaries) for name, binaries in kernels.items()]
         stops = [answer.stopped for answer in answers if answer.stopped]
         if not kernels:
             result.leave_unchecked(
-                ": ".join([f"no Triton kernel was launched for {chip}", *stops[:1]])
+                ": ".join([f"no Triton kernel was launched for {gpu}", *stops[:1]])
             )
         elif stops:
             result.leave_unchecked(
-                f"on {chip}, {len(stops)} cases raised outside a kernel: {stops[0]}"
+                f"on {gpu}, {len(stops)} cases raised outside a kernel: {stops[0]}"
             )
 
     headings = [
-        "chip",
+        "GPU",
         "kernel",
         "variants",
         "errors",
@@ -75,9 +75,9 @@ def compile_for(
     return conclude(result)
 
 
-def _add(result: Result, chip: str, case: Case, kernel: str, failure: Failure) -> None:
-    """One finding for each chip, kernel and kind of failure."""
-    diagnosis = Diagnosis(failure.code, (f"compiling {kernel} for {chip}",))
+def _add(result: Result, gpu: str, case: Case, kernel: str, failure: Failure) -> None:
+    """One finding for each GPU, kernel and kind of failure."""
+    diagnosis = Diagnosis(failure.code, (f"compiling {kernel} for {gpu}",))
     alike = next((each for each in result.findings if each.diagnosis == diagnosis), None)
     if alike:
         alike.occurrences += 1
@@ -85,10 +85,10 @@ def _add(result: Result, chip: str, case: Case, kernel: str, failure: Failure) -
         result.findings.append(Finding(case, failure, diagnosis))
 
 
-def _row(chip: str, kernel: str, binaries: list[protocol.Binary]) -> list[str]:
+def _row(gpu: str, kernel: str, binaries: list[protocol.Binary]) -> list[str]:
     spills = [binary.spills for binary in binaries if binary.spills]
-    unit = "registers" if GPUS[chip].backend == "hip" else "bytes"
+    unit = "registers" if GPUS[gpu].backend == "hip" else "bytes"
     errors = sum(binary.failure is not None for binary in binaries)
-    shared = max(binary.shared_memory for binary in binaries), GPUS[chip].shared_memory
+    shared = max(binary.shared_memory for binary in binaries), GPUS[gpu].shared_memory
     counts = (f"{n:,}" for n in (len(binaries), errors, *shared, len(spills)))
-    return [chip, kernel, *counts, f"{max(spills):,} {unit}" if spills else "-"]
+    return [gpu, kernel, *counts, f"{max(spills):,} {unit}" if spills else "-"]

@@ -9,9 +9,9 @@ from kvgate.reports.terminal import console
 def _time(time: Time | None) -> str:
     if time is None:
         return "-"
-    return (
-        "WRONG" if time.wrong else f"{time.microseconds:,.1f}" + "*" * ("fp8 query" in time.setting)
-    )
+    if time.wrong:
+        return "WRONG"
+    return f"{time.microseconds:,.1f}{'*' if 'fp8 query' in time.setting else ''}"
 
 
 def show(benchmark: Benchmark) -> None:

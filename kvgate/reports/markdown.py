@@ -43,5 +43,5 @@ def render(result: Result) -> str:
     kept = len(blocks)
     while sum(map(len, blocks[:kept])) > MAX_CHARACTERS and kept > 1:
         kept -= 1
-    cut = ["The rest is in report.html."] * (kept < len(blocks))
+    cut = ["The rest is in report.html."] if kept < len(blocks) else []
     return "\n\n".join(blocks[:kept] + cut) + "\n"

@@ -36,7 +36,7 @@ def _coverage(result: Result) -> Section:
         values = list(counts)
         if all(value.isdigit() for value in values):
             values = sorted(sorted(values, key=counts.__getitem__)[-_MOST_VALUES:], key=int)
-        more = [f"and {len(counts) - len(values)} more"] * (len(counts) > len(values))
+        more = [f"and {len(counts) - len(values)} more"] if len(counts) > len(values) else []
         shown = [f"{value}({counts[value]})" for value in values]
         rows.append([dimension, " ".join(shown + more) or "none"])
     return Section("Covered", ["setting", "values (cases)"], rows)

@@ -22,7 +22,7 @@ VERSION = 1
 
 class State(msgspec.Struct, kw_only=True):
     version: int = VERSION
-    subject: str = ""  # the target, seed and shard that the rest is about
+    search: str = msgspec.field(default="", name="subject")  # its target, seed and shard
     jobs: int = 0  # the next one's number; all before it are done
     edges: int = 0  # likewise, of the jobs of named edges
     cases: int = 0
@@ -37,12 +37,12 @@ def load(path: Path) -> State:
 
 
 class Campaign:
-    def __init__(self, out: Path, corpus: Path | None, subject: str) -> None:
+    def __init__(self, out: Path, corpus: Path | None, search: str) -> None:
         self._file, self._running = out / "campaign.json", out / "running"
         self.corpus = corpus or out / "corpus"
         self._running.mkdir(parents=True, exist_ok=True)
         saved = load(self._file) if self._file.exists() else None
-        self.state = saved if saved and saved.subject == subject else State(subject=subject)
+        self.state = saved if saved and saved.search == search else State(search=search)
         # What was running when a run was killed may be what killed it.
         for path in self._running.glob("*.json"):
             self.keep(casefile.load(path), "running when a run was cut short", trial=True)

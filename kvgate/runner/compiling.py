@@ -1,4 +1,4 @@
-"""Inside a worker: a stand-in for a chip, on which a launch compiles and runs nothing."""
+"""Inside a worker: a stand-in for a GPU, on which a launch compiles and runs nothing."""
 
 import os
 import re
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from kvgate.core.errors import CannotRun
-from kvgate.core.gpus import GPUS, Chip
+from kvgate.core.gpus import GPUS, Gpu
 from kvgate.core.verdict import Failure
 from kvgate.properties.checks.evaluate import evaluate
 from kvgate.properties.checks.tested import BackendUnderTest, raised
@@ -29,21 +29,21 @@ def stand_in(name: str) -> None:
     except ImportError:
         raise CannotRun("compiling needs Triton, which is not installed") from None
 
-    chip = GPUS[name]
-    sizes = {"multiprocessor_count": chip.processors, "max_shared_mem": chip.shared_memory}
+    gpu = GPUS[name]
+    sizes = {"multiprocessor_count": gpu.sms, "max_shared_mem": gpu.shared_memory}
     triton.runtime.driver.set_active(
         SimpleNamespace(
             compiles_only=True,
             get_current_device=lambda: 0,
             get_current_stream=lambda device: 0,
-            get_current_target=lambda: GPUTarget(chip.backend, chip.arch, chip.warp),
+            get_current_target=lambda: GPUTarget(gpu.backend, gpu.arch, gpu.warp),
             get_active_torch_device=lambda: torch.device("cpu"),
             get_benchmarker=lambda: None,
             utils=SimpleNamespace(get_device_properties=lambda device: sizes),
         )
     )
-    # Launchers ask torch about the chip too.
-    major, minor = divmod(chip.arch, 10) if isinstance(chip.arch, int) else (9, 4)
+    # Launchers ask torch about the GPU too.
+    major, minor = divmod(gpu.arch, 10) if isinstance(gpu.arch, int) else (9, 4)
     answers = {
         "get_device_capability": (major, minor),
         "get_device_properties": SimpleNamespace(
@@ -51,8 +51,8 @@ def stand_in(name: str) -> None:
             major=major,
             minor=minor,
             gcnArchName=name,
-            multi_processor_count=chip.processors,
-            shared_memory_per_block_optin=chip.shared_memory,
+            multi_processor_count=gpu.sms,
+            shared_memory_per_block_optin=gpu.shared_memory,
         ),
     }
     for question, answer in answers.items():
@@ -70,21 +70,21 @@ def stand_in(name: str) -> None:
             return None
         if kernel.hash not in _seen:
             _seen.add(kernel.hash)
-            _binaries.append(_inspect(self.__name__, kernel, chip))
+            _binaries.append(_inspect(self.__name__, kernel, gpu))
         return kernel
 
     triton.JITFunction.run = compile_only
     triton.runtime.Autotuner._bench = lambda *args, **kwargs: [0.0] * 3
 
 
-def _inspect(name: str, kernel: Any, chip: Chip) -> protocol.Binary:
+def _inspect(name: str, kernel: Any, gpu: Gpu) -> protocol.Binary:
     import triton
 
     shared, failure = kernel.metadata.shared, None
-    if shared > chip.shared_memory:
-        message = f"{name} needs {shared:,} bytes of shared memory, of {chip.shared_memory:,}"
+    if shared > gpu.shared_memory:
+        message = f"{name} needs {shared:,} bytes of shared memory, of {gpu.shared_memory:,}"
         failure = Failure("too-much-shared-memory", message)
-    if chip.backend == "hip":
+    if gpu.backend == "hip":
         counts = re.findall(r"\.vgpr_spill_count:\s*(\d+)", kernel.asm["amdgcn"])
     else:
         with tempfile.NamedTemporaryFile(suffix=".cubin", buffering=0) as file:

@@ -21,7 +21,7 @@ R = TypeVar("R")
 
 
 class Absent(str):
-    """As a device: a chip's name, for workers that compile for it and run nothing."""
+    """As a device: a GPU's name, for workers that compile for it and run nothing."""
 
 
 def default_workers() -> int:

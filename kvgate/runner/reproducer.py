@@ -1,6 +1,6 @@
 """A failure as a program of its own, in the plainer of two forms that shows it.
 
-1. A peer's own function, called on literal tensors. It needs only torch and the peer.
+1. Another project's own function, called on literal tensors. It needs only torch and that project.
 2. The target's methods, called on a batch of literal tensors.
 
 Relations, huge pools and statistical failures have neither.

@@ -23,6 +23,7 @@ from kvgate.runner.investigation import Investigator
 from kvgate.runner.pool import Pool
 from kvgate.runner.result import Finding
 from kvgate.runner.server import choose_device
+from kvgate.testing.defaults import torch_defaults
 
 _DEFAULT_DEADLINE = timedelta(milliseconds=200)
 
@@ -37,7 +38,7 @@ def check_case(backend: Any, case: Case, *, device: str = "auto") -> None:
     __tracebackhide__ = True
     if not isinstance(case, Case):
         raise TypeError(f"check_case takes a backend and then a kvgate.Case, not {case!r}")
-    with _outside_the_default_deadline():
+    with _outside_the_default_deadline(), torch_defaults():
         tested = _tested(backend, str(device))
         if reason := case.contradiction() or next(
             iter(tested.capabilities.reasons_against(case)), None

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from kvgate.core.errors import CannotRun, Mismatch
@@ -19,9 +18,10 @@ from kvgate.properties.spec.batch import Batch
 from kvgate.properties.spec.case import Case
 from kvgate.reports import findings
 from kvgate.runner.result import Finding
+from kvgate.testing.defaults import torch_defaults
 
 
-@torch.no_grad()
+@torch_defaults()
 def assert_close(
     output: Tensor,
     /,
@@ -58,7 +58,7 @@ def assert_close(
         raise ValueError(f"these tensors cannot show whether the output is right: {ALL_ZEROS}")
 
 
-@torch.no_grad()
+@torch_defaults()
 def capture(
     path: str | os.PathLike[str],
     output: Tensor,

@@ -45,7 +45,7 @@ def _state(case: Case, side: int) -> tuple[Tensor, Tensor]:
 def merges_states(tested: BackendUnderTest, case: Case) -> Judgement:
     step, rows = Step(tested, case.but(fp8_output=False)), slice(case.tokens)
     states = [*_state(case, 0), *_state(case, 1)]
-    gaps = 16 * ("strided_output" in case.hazards), 0, 32 * ("strided_output" in case.hazards), 0
+    gaps = (16, 0, 32, 0) if "strided_output" in case.hazards else (0, 0, 0, 0)
     names = "output_a", "lse_a", "output_b", "lse_b"
     given = [step.placed.add(n, x, 7.0, gap) for n, x, gap in zip(names, states, gaps, strict=True)]
     step.watch(

@@ -43,7 +43,7 @@ def rotates_and_writes(tested: BackendUnderTest, case: Case) -> Judgement:
     batch.positions, batch.rope_style = placed.add("positions", positions, 0), case.rope_style
     before = {name: placed.tensors[name].clone() for name in ("query", "key")}
     # A key may be quantised straight from fp32, without the rounding to its own dtype.
-    step.writes.slack = torch.finfo(dtype).eps / 2 * case.quantized
+    step.writes.slack = torch.finfo(dtype).eps / 2 if case.quantized else 0.0
 
     def collect(_: object) -> None:
         for name, original in before.items():

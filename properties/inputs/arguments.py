@@ -65,10 +65,14 @@ def checked_tensor(name: str, value: Any, *shape: int | None) -> Tensor:
     return value.detach()
 
 
+def _as_tensor(value: Any) -> Tensor:
+    return value if isinstance(value, Tensor) else torch.as_tensor(value)
+
+
 def _integers(name: str, value: Any, dimensions: int) -> Tensor | None:
     if value is None:
         return None
-    tensor = checked_tensor(name, torch.as_tensor(value), *[None] * dimensions)
+    tensor = checked_tensor(name, _as_tensor(value), *[None] * dimensions)
     if tensor.is_floating_point() and tensor.numel():
         raise ValueError(f"{name} must hold integers, not {tensor.dtype}")
     return tensor.to("cpu", torch.int64)
@@ -94,7 +98,7 @@ def _check_query_and_output(b: Batch) -> None:
 
 
 def _scales(name: str, value: Any, shapes: list[tuple[int, ...]]) -> Tensor:
-    scales = torch.as_tensor(1.0 if value is None else value).detach().float()
+    scales = _as_tensor(1.0 if value is None else value).detach().float()
     if (
         scales.ndim == 2 and (scales == scales[:1]).all()
     ):  # [seqs, kv_heads], as FlashAttention takes

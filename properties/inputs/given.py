@@ -1,6 +1,7 @@
 """A batch of someone else's tensors, read as a case and as a problem."""
 
 import dataclasses
+import math
 from itertools import pairwise
 
 import torch
@@ -58,7 +59,7 @@ def case_of(b: Batch) -> Case:
         head_size=b.query.shape[2],
         page_size=b.page_size,
         layout=b.layout if paged and b.layout != "nhd" else None,
-        scale=None if b.scale == b.query.shape[2] ** -0.5 else b.scale,
+        scale=None if math.isclose(b.scale, b.query.shape[2] ** -0.5) else b.scale,
         seqs=list(zip(b.query_start_loc.diff().tolist(), b.seq_lens.tolist(), strict=True)),
         **fields,
     )

@@ -160,7 +160,7 @@ class PlacedBatch:
             if codec.per_token:
                 shape = self.placement.pool, case.page_size, case.kv_heads
                 spaced = "padded_cache" in case.hazards and len(self.placement.present) == shape[0]
-                views = {SCALES[part]: laid_out(shape, gap=3 * spaced)}
+                views = {SCALES[part]: laid_out(shape, gap=3 if spaced else 0)}
                 self._allocate(views, torch.tensor(7.0), self._spans(views), keep=True)
             elif "idle_scales" in case.hazards and not case.quantized:
                 self.add(SCALES[part], torch.tensor(idle[part]), 7.0)
@@ -239,7 +239,7 @@ class PlacedBatch:
                 self.tensors[name] = self.tensors[name][: len(content)].copy_(content)
                 self._given[name] = self._given[name][: len(content)]
             else:
-                gap = 3 * (name == "block_table" and "strided_table" in case.hazards)
+                gap = 3 if name == "block_table" and "strided_table" in case.hazards else 0
                 self.add(name, content, spare if name in ("block_table", "kv_indices") else 0, gap)
         self.add("slot_mapping", self.slot_mapping, spare * case.page_size)
 

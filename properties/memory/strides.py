@@ -46,17 +46,17 @@ def _spaced(case: Case, allocations: list[Allocation], axes: dict[str, int]) -> 
 def _activations(case: Case, new_rows: int) -> list[Allocation]:
     hazards, size = case.hazards, case.head_size
     shape = case.tokens + case.padding, case.heads, size
-    query = laid_out(shape, gap=_GAP * ("strided_query" in hazards))
+    query = laid_out(shape, gap=_GAP if "strided_query" in hazards else 0)
     output = {
         "output": laid_out(
-            (*shape[:2], case.value_channels), gap=2 * _GAP * ("strided_output" in hazards)
+            (*shape[:2], case.value_channels), gap=2 * _GAP if "strided_output" in hazards else 0
         )
     }
     if case.cached:
         return [{"query": query}, output]
     swap = (0, 1) if "head_major_rows" in hazards else (0, 0)
     key, value = (
-        laid_out((new_rows, case.kv_heads, n), gap=_GAP * ("head_gaps" in hazards), swap=swap)
+        laid_out((new_rows, case.kv_heads, n), gap=_GAP if "head_gaps" in hazards else 0, swap=swap)
         for n in (size, case.value_channels)
     )
     value = _spread(value, 0) if "uneven_kv" in hazards and swap == (0, 0) else value
@@ -79,11 +79,11 @@ def _caches(case: Case, placement: Placement, layout: str) -> list[Allocation]:
     def view(part: layouts.Part) -> View:
         shape = shapes[part]
         swap = (1, 2) if plain and "head_major_cache" in hazards else (0, 0)
-        result = laid_out(shape, gap=_GAP * (plain and "padded_cache" in hazards), swap=swap)
+        result = laid_out(shape, gap=_GAP if plain and "padded_cache" in hazards else 0, swap=swap)
         if "padded_cache" in hazards:
             result = _spread(result, 0)
         if part == "value" and "uneven_kv" in hazards:
-            result = _spread(laid_out(shape, gap=2 * _GAP * plain), 0)
+            result = _spread(laid_out(shape, gap=2 * _GAP if plain else 0), 0)
         return result
 
     views = {f"{part}_cache": view(part) for part in shapes}

@@ -300,7 +300,7 @@ class RemembersFullPages(Model):
 
 @fault("life-cycle", "unwritten-slot", "stale-state")
 class NeverRewritesASlot(Model):
-    """So a token that follows a rejected draft is lost."""
+    """So a token that follows a rejected speculative token is lost."""
 
     capabilities = declares()
 

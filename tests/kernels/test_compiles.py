@@ -27,8 +27,8 @@ def hopper():
         yield pool
 
 
-def compiled(target, chip):
-    return compile_for(Target(target), [chip], 1, 1, Progress())
+def compiled(target, gpu):
+    return compile_for(Target(target), [gpu], 1, 1, Progress())
 
 
 def test_our_kernels_compile_and_fit_the_smallest_chip():

@@ -8,7 +8,7 @@ import triton.language as tl
 from kvgate.kernels import fp8
 from kvgate.kernels.attention import paged_attention
 from kvgate.kernels.cache_write import write_cache
-from kvgate.kernels.device import Chip
+from kvgate.kernels.device import Gpu
 from kvgate.kernels.plan import plan_attention
 from kvgate.reference import attention as oracle
 from kvgate.reference.cache import Cache, bits
@@ -97,7 +97,7 @@ def _round_trip(x, codes, back, FORMAT: tl.constexpr):
 def test_software_fp8_matches_the_oracle_on_every_half(dtype, device):
     x = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=device).view(torch.float16)
     codes, back = torch.empty_like(x, dtype=torch.uint8), torch.empty_like(x)
-    _round_trip[(64,)](x, codes, back, fp8.format_of(dtype, Chip(1, 0, frozenset())))
+    _round_trip[(64,)](x, codes, back, fp8.format_of(dtype, Gpu(1, 0, frozenset())))
     wanted = quantize(x, dtype, 1.0)
     assert codes[~x.isnan()].equal(bits(wanted)[~x.isnan()])
     torch.testing.assert_close(back, wanted.half(), rtol=0, atol=0, equal_nan=True)

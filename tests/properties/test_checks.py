@@ -180,7 +180,7 @@ def test_batches_are_built_in_every_layout(layout, hazard):
 
 
 def test_a_census_whose_keys_cancel_is_a_pass():
-    """A NaN shrinks to such cases, and the mended kernel must be able to replay them."""
+    """A NaN shrinks to such cases, and the fixed kernel must be able to replay them."""
     assert verdict(Model(), Case(head_size=16, window=2, seqs=((1, 130),))).status == "passed"
 
 

@@ -36,7 +36,7 @@ class Known(Sound):
 
 class _Misbehaving:
     action, trigger = "", ""
-    witness: Path  # written whenever a call goes wrong
+    flag_file: Path  # written whenever a call goes wrong
 
     def unsupported(self, case):
         refuses = self.action == "refuses" and TRIGGERS[self.trigger](case.seqs, case.window)
@@ -47,14 +47,14 @@ class _Misbehaving:
         seqs = [(end - start, keys) for start, end, keys in self.sequences(b)]
         if not TRIGGERS[self.trigger](seqs, b.window):
             return output, lse
-        with self.witness.with_name("calls").open("a") as calls:  # counted across processes
+        with self.flag_file.with_name("calls").open("a") as calls:  # counted across processes
             calls.write(".")
             number = calls.tell()
         if self.action == "exhausts":
             raise torch.OutOfMemoryError
         if self.action == "sometimes" and number % 7:
             return output, lse
-        self.witness.touch()
+        self.flag_file.touch()
         if self.action == "hangs":
             time.sleep(1000)
         if self.action == "raises":
@@ -63,10 +63,10 @@ class _Misbehaving:
         return output, lse
 
 
-def backend(name, witness):
+def backend(name, flag_file):
     action, _, trigger = name.removesuffix("_and_known").partition("_when_")
     sound = Known if name.endswith("_and_known") else Sound
     if action == "sound":
         return sound
-    fields = {"action": action, "trigger": trigger, "witness": Path(witness)}
+    fields = {"action": action, "trigger": trigger, "flag_file": Path(flag_file)}
     return type(name, (_Misbehaving, sound), fields)

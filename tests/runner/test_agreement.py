@@ -56,12 +56,12 @@ def known_file(pool, tmp_path_factory):
 
 def exit_codes(name, known_file, folder):
     """By way in. Each is paired with whether any call of that run went wrong."""
-    witness, beside_known = folder / "went-wrong", name.endswith("_and_known")
+    flag_file, beside_known = folder / "went-wrong", name.endswith("_and_known")
     file = folder / "test_mine.py"
     file.write_text(
         "import kvgate\n"
         "from tests.runner.misbehaving import backend\n"
-        f"test_mine = kvgate.gate(backend({name!r}, {str(witness)!r}))\n"
+        f"test_mine = kvgate.gate(backend({name!r}, {str(flag_file)!r}))\n"
     )
     target, known = f"{file}:test_mine", [f"--known={known_file}"] if beside_known else []
     cases = [folder / f"{number}.json" for number in range(len(LENGTHS))]
@@ -74,7 +74,7 @@ def exit_codes(name, known_file, folder):
         return python("-m", "pytest", file, *options, cwd=folder).returncode
 
     def through_files():
-        port = misbehaving.backend(name.replace("hangs", "raises"), witness)()
+        port = misbehaving.backend(name.replace("hangs", "raises"), flag_file)()
         export(port.capabilities, port.unsupported, False, folder / "pack", "quick", 0, 1)
         run_as_port(port, folder / "pack")
         return command("verify", "pack")
@@ -92,8 +92,8 @@ def exit_codes(name, known_file, folder):
     codes = {}
     with chdir(folder):
         for way, run in ways.items():
-            witness.unlink(missing_ok=True)
-            codes[way] = run(), witness.exists()
+            flag_file.unlink(missing_ok=True)
+            codes[way] = run(), flag_file.exists()
     return codes
 
 

@@ -43,7 +43,7 @@ def test_a_lost_worker_is_a_shrunk_finding_and_the_rest_still_runs(pool, name, c
     (finding,) = result.findings
     assert (finding.failure.code, finding.case.seqs, finding.case.window) == (code, ((1, 1),), 2)
     assert words in finding.failure.message
-    assert "with the window off" in finding.cures
+    assert "with the window off" in finding.passes
     assert result.properties["needles"].passed > 30
     assert any("were not run" in caveat for caveat in result.caveats)
 

@@ -146,9 +146,9 @@ def test_steering_prefers_what_is_new_and_what_is_close():
 def test_known_failures_excuse_only_themselves(pool, tmp_path):
     window = known.Entry(Case(window=2, seqs=((1, 3),), head_size=16), "wrong-output", "window")
     sinks = known.Entry(Case(sinks=True, head_size=16), "wrong-output", "sinks")
-    mended = known.Entry(Case(softcap=30.0), "wrong-output", "mended")
+    fixed = known.Entry(Case(softcap=30.0), "wrong-output", "fixed")
     path = tmp_path / "known.json"
-    path.write_text(known.dumps([window, sinks, mended]), "utf-16", newline="\r\n")
+    path.write_text(known.dumps([window, sinks, fixed]), "utf-16", newline="\r\n")
     entries = known.load(path)
 
     def run(*entries):
@@ -157,7 +157,7 @@ def test_known_failures_excuse_only_themselves(pool, tmp_path):
 
     assert {each.diagnosis.cause for each in run(entries[0]).findings} == {"sinks-ignored"}
     result = run(*entries)
-    assert (result.passed, len(result.known), result.stale) == (True, 2, ["entry 3, mended"])
+    assert (result.passed, len(result.known), result.stale) == (True, 2, ["entry 3, fixed"])
 
 
 def test_shards_split_a_run(pool):

@@ -119,6 +119,17 @@ def test_the_forms_that_engines_use_are_taken():
     )
 
 
+def test_the_callers_default_dtype_and_device_change_nothing():
+    output, tensors = plain_call(dtype="float16", kv_dtype="fp8", k_scale=0.3, v_scale=0.3)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.device("meta"):
+            kvgate.assert_close(output, k_scale=0.3, v_scale=0.3, **tensors)
+        assert torch.get_default_dtype() == torch.bfloat16
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_pages_before_the_window_may_be_anything():
     output, tensors = plain_call(window=20, seqs=[(1, 100)])
     tensors["key_cache"][tensors["block_table"][0, 1]] = torch.nan
