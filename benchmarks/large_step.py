@@ -25,8 +25,8 @@ def main(gibibytes: int) -> None:
             "query_start_loc": torch.tensor([0, _QUERIES], dtype=torch.int32),
             "seq_lens": torch.tensor([_KEYS], dtype=torch.int32),
         }
-    # With this window the last query alone misses a key, the first.
-    for name, window in (("right", None), ("one key dropped", _KEYS - 1)):
+    # With this window the last query misses as many as 256 keys.
+    for name, window in (("right", None), ("a tile dropped", _KEYS - 256)):
         output = paged_attention(**step, max_query_len=_QUERIES, window=window)
         torch.cuda.reset_peak_memory_stats()
         before, start, report = torch.cuda.memory_allocated(), time.monotonic(), "passed"

@@ -9,6 +9,7 @@ from typing import Any
 
 from hypothesis import strategies as st
 
+import kvgate.testing.cases  # noqa: F401  Loaded now, so that no test's deadline pays for it.
 from kvgate.core import vocabulary
 from kvgate.core.choices import Choices
 from kvgate.core.errors import unknown

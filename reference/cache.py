@@ -46,8 +46,9 @@ class Cache:
         """In a shape that multiplies [slots, heads, head_size]."""
         if self.token_scales is not None:
             return self.token_scales[slots // self.page_size, slots % self.page_size, heads, None]
-        per_head = isinstance(self.scale, Tensor) and self.scale.numel() > 1
-        return torch.as_tensor(self.scale)[heads, None] if per_head else self.scale
+        if isinstance(self.scale, Tensor) and self.scale.numel() > 1:
+            return self.scale[heads, None]
+        return self.scale
 
     def stored(self, slots: Tensor, heads: slice = slice(None)) -> Tensor:
         """[slots, heads, head_size] in the cache's own dtype."""

@@ -38,6 +38,7 @@ def test_needles_leave_this_process_compiling():
     ).exists()
 
 
+@pytest.mark.sweep
 def test_backends_marks_and_packages_are_collected(tmp_path):
     (tmp_path / "suite").mkdir()
     (tmp_path / "suite/__init__.py").touch()

@@ -4,6 +4,8 @@ A hazard may find nothing to act on, as a shuffle of one page does, or be overri
 memory is laid out with and without it, with no tensor built, and the two layouts are compared.
 """
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from kvgate.properties.checks import merge_states
@@ -12,7 +14,7 @@ from kvgate.properties.memory.placement import place
 from kvgate.properties.spec import script
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.hazards import HAZARDS
-from kvgate.reference.layouts import PARTS
+from kvgate.reference.layouts import PARTS, Part
 
 # Nothing overrides these, so they act wherever they apply.
 _INDEPENDENT = ("idle_scales", "short_slot_mapping")
@@ -33,7 +35,10 @@ def effective_hazards(case: Case, layout: str) -> tuple[str, ...]:
 def _of_step(case: Case, layout: str) -> list[object]:
     counts = [n if case.attn_type == "encoder_decoder" else q for q, n in case.seqs]
     live = np.repeat([keys > 0 for _, keys in case.seqs], counts)
-    found: list[object] = [*_of_activations(case, sum(counts)), _poison(case, "padding")]
+    found = _of_activations(case, sum(counts))
+    # The keys' own poison needs padding rows, or memory around key that nothing else shares.
+    apart = any([*views] == ["key"] for views, _ in strides.activations(case, sum(counts)))
+    found.append(_poison(case, "padding", PARTS if case.padding or apart else ["value"]))
     found += [name for name in case.hazards if name in _INDEPENDENT and HAZARDS[name].applies(case)]
     found.append(placed.skipped_rows(case, len(live))[live].tobytes())
     if not case.paged:
@@ -42,7 +47,8 @@ def _of_step(case: Case, layout: str) -> list[object]:
     found += _strides(strides.caches(case, placement, layout))
     found += [slots.tobytes() for slots in placement.slots]
     regions = {name for name, slots in placement.unowned.items() if len(slots)}
-    if case.csr or placement.spare_page not in placement.table:
+    overwritten = placement.unowned["spare"][0] in placement.unowned["expired"]
+    if case.csr or overwritten or placement.spare_page not in placement.table:
         regions.remove("spare")
     found += [_poison(case, name) for name in sorted(regions)]
     if not case.csr:
@@ -88,6 +94,6 @@ def _strides(allocations: list[strides.Spaced]) -> list[object]:
     ]
 
 
-def _poison(case: Case, region: str) -> str:
+def _poison(case: Case, region: str, parts: Iterable[Part] = PARTS) -> str:
     """As text, since NaN does not equal itself."""
-    return repr([placed.poison(case, region, part) for part in PARTS])
+    return repr([placed.poison(case, region, part) for part in parts])

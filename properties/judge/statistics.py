@@ -113,7 +113,7 @@ def _overall(
     design = torch.stack([o / tau, slope / tau], -1)
     normal = design.flatten(0, 1).T @ design.flatten(0, 1)
     ridge = (1e-9 * normal.trace() + 1).expand(2).diag()
-    influence = design @ torch.linalg.inv(normal + ridge)
+    influence = design @ torch.linalg.inv((normal + ridge).cpu()).to(design.device)
     fit = (influence * (error / tau)[..., None]).sum((0, 1))
     # A weight's rounding moves its whole row at once, so its effects add up within the row.
     coherent = (influence * (o / tau)[..., None]).sum(1) * r.weights * expected.concentration[live]

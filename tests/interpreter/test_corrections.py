@@ -62,9 +62,22 @@ interpreter.enable()
     assert "interpreter cannot be corrected" in python("-c", script, cwd=tmp_path).stderr
 
 
-def test_enabling_after_triton_is_imported_is_refused(tmp_path):
-    run = python("-c", "import triton, kvgate.interpreter as i; i.enable()", cwd=tmp_path)
-    assert "before triton is imported" in run.stderr
+def test_a_kernel_that_was_defined_first_is_interpreted_too(tmp_path):
+    (tmp_path / "late.py").write_text(
+        "import torch, triton, triton.language as tl, kvgate.interpreter\n"
+        "@triton.jit\n"
+        "def twice(x):\n"
+        "    return x + x\n"
+        "@triton.autotune([triton.Config({})], key=[])\n"
+        "@triton.jit\n"
+        "def total(x):\n"
+        "    tl.store(x, tl.sum(twice(tl.load(x + tl.arange(0, 2)))))\n"
+        "kvgate.interpreter.enable()\n"
+        "total[(1,)](x := torch.tensor([1.5, 2.0], dtype=torch.bfloat16))\n"
+        "print(x.tolist())\n"
+    )
+    run = python("late.py", cwd=tmp_path)
+    assert run.stdout.strip() == "[7.0, 2.0]", run.stderr
 
 
 @pytest.mark.parametrize("dtype", [*FORMATS, torch.bfloat16], ids=str)

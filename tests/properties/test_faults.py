@@ -59,9 +59,8 @@ def test_a_sound_kernel_passes_where_rounding_matters_most(kernel, pool):
     assert result.cases > 250
 
 
-@pytest.mark.parametrize(
-    "target", [pytest.param("reference", marks=pytest.mark.sweep), "tests.faults.sound:AllAtOnce"]
-)
+@pytest.mark.sweep
+@pytest.mark.parametrize("target", ["reference", "tests.faults.sound:AllAtOnce"])
 def test_the_most_exact_and_the_least_exact_pass_everything(target, pool):
     result = check(pool, Target(target), Settings())
     assert (result.findings, result.passed) == ([], True)

@@ -86,6 +86,7 @@ def test_a_seed_fixes_the_cases():
     assert drawn(1) == drawn(1) != drawn(2)
 
 
+@pytest.mark.sweep
 def test_the_cases_depend_on_neither_hypothesis_nor_the_order_of_sets(tmp_path, monkeypatch):
     script = (
         "import hashlib, sys\n"

@@ -98,6 +98,7 @@ def test_encoder_sequences_read_only_their_own_rows():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss is in KiB only on Linux")
+@pytest.mark.sweep
 def test_128k_keys_and_2048_queries_fit_in_2_gb(tmp_path):
     script = """
 import resource, torch

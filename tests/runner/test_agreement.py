@@ -115,7 +115,6 @@ misbehaviours = given(
 
 @misbehaviours
 @example(action="wrong", trigger="long", beside_known=True)
-@example(action="refuses", trigger="long", beside_known=False)
 @settings(phases=[Phase.explicit])
 def test_every_way_in_agrees(known_file, tmp_path_factory, action, trigger, beside_known):
     agree(action, trigger, beside_known, known_file, tmp_path_factory.mktemp("run"))
@@ -123,6 +122,7 @@ def test_every_way_in_agrees(known_file, tmp_path_factory, action, trigger, besi
 
 @pytest.mark.sweep
 @misbehaviours
+@example(action="refuses", trigger="long", beside_known=False)
 @example(action="sound", trigger="always", beside_known=True)
 @example(action="sometimes", trigger="batched", beside_known=True)
 @example(action="hangs", trigger="long", beside_known=False)
