@@ -8,6 +8,7 @@ from datetime import timedelta
 from typing import Any
 
 import hypothesis
+from hypothesis.internal.conjecture import junkdrawer
 
 from kvgate import interpreter
 from kvgate.adapters.loading import backend_of
@@ -89,14 +90,11 @@ def _outside_the_default_deadline() -> Iterator[None]:
 
     A deadline that the test sets itself still applies.
     """
-    start = time.perf_counter()
+    # Hypothesis has no public way to stop its clock, but leaves out the time of garbage collection.
+    uncounted, start = getattr(junkdrawer, "_gc_cumulative_time", 0.0), time.perf_counter()
     try:
         yield
     finally:
-        if (
-            hypothesis.currently_in_test_context()
-            and hypothesis.settings().deadline == _DEFAULT_DEADLINE
-        ):
-            # Hypothesis subtracts these from a test's time, and has no public way to add one.
-            uncounted = hypothesis.control.current_build_context().data._stateful_run_times
-            uncounted["kvgate.check_case"] += time.perf_counter() - start
+        in_test = hypothesis.currently_in_test_context()
+        if in_test and hypothesis.settings().deadline == _DEFAULT_DEADLINE:
+            junkdrawer._gc_cumulative_time = uncounted + time.perf_counter() - start

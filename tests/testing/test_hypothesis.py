@@ -1,10 +1,12 @@
 """`kvgate.strategies` and `kvgate.check_case`, as ordinary Hypothesis."""
 
+import time
+
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis.database import InMemoryExampleDatabase
-from hypothesis.errors import Unsatisfiable
+from hypothesis.errors import DeadlineExceeded, Unsatisfiable
 
 import kvgate
 from kvgate import Capabilities, Case, strategies
@@ -72,6 +74,25 @@ def test_a_failure_is_shrunk_reported_and_remembered():
     with pytest.raises(AssertionError):
         test()
     assert tried[0] == smallest
+
+
+def test_a_slow_kernel_misses_only_a_deadline_that_its_test_sets():
+    class Slow(Online):
+        def forward(self, b):
+            time.sleep(0.4)
+            return super().forward(b)
+
+    def run(deadline):
+        @settings(deadline=deadline, database=None)
+        @given(st.just(Case()))
+        def test(case):
+            kvgate.check_case(Slow(), case, device="cpu")
+
+        test()
+
+    run(settings.get_profile("default").deadline)
+    with pytest.raises(DeadlineExceeded):
+        run(100)
 
 
 def test_a_case_that_is_not_judged_never_passes():
