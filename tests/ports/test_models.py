@@ -10,7 +10,7 @@ from kvgate.ports import model
 from kvgate.runner.protocol import RunModel, Target
 from kvgate.runner.run import Settings
 
-pytest.importorskip("transformers")
+transformers = pytest.importorskip("transformers")
 
 
 class WrongFromTheThirdLayer(Reference):
@@ -55,6 +55,29 @@ def test_a_fault_that_needs_real_activations_is_shrunk_to_a_few_tokens(pool, tmp
     assert (finding.case.inputs, finding.case.heads) == ("captured", 1)
     assert finding.case.keys <= 3 < 40 < finding.original.keys
     assert "on plainer inputs" in finding.passes
+
+
+@pytest.mark.sweep
+def test_a_window_that_is_one_key_too_wide_shows_on_real_activations(pool, tmp_path):
+    """SmolLM2's weights, in an architecture that has a window."""
+    name, folder = "HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "model"
+    try:
+        windowed = transformers.MistralForCausalLM.from_pretrained(name, sliding_window=32)
+    except OSError as error:
+        pytest.skip(str(error))
+    windowed.config.model_type = "mistral"
+    windowed.save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(name).save_pretrained(folder)
+
+    def served(target):
+        capture = str(tmp_path / "step.safetensors")
+        request = RunModel(Target(target), str(folder), Case(dtype="bf16"), None, None, 1, capture)
+        return model.run(pool, request, Settings())
+
+    assert served("tests.faults.sound:AllAtOnce").passed
+    result = served("tests.faults.in_visibility:WindowInclusive")
+    assert "layers.0." in dict(result.sections[0].rows)["first to depart"]
+    assert result.findings[0].diagnosis.cause == "window-off-by-one"
 
 
 def test_a_target_that_takes_no_layer_does_not_pass(pool, tmp_path):
