@@ -126,6 +126,7 @@ class Problem:
     key_unit: float | None = None  # in a census: the size of the value by which each key counts
     cross: bool = False  # cross-attention, in which a query's position means nothing
     # How the numbers are stored. Each scale is absent unless its tensor is quantised.
+    kv_dtype: str = "auto"
     cache_scales: Mapping[Part, Tensor] = field(default_factory=dict)  # [kv_heads, 1]; 1 per token
     q_scale: float | None = None
     output_scale: float | None = None

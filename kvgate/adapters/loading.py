@@ -3,33 +3,35 @@
 import importlib
 import importlib.util
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import ModuleType
 
 from kvgate.adapters import registry
 from kvgate.core.errors import CannotRun, located, unknown
+from kvgate.engines import targets as engines
 from kvgate.properties.spec.backend import Backend
 from kvgate.properties.spec.capabilities import Capabilities
 from kvgate.properties.spec.gate import gated
 
 
 def load(target: str, source: str | None = None) -> Backend:
+    with _loading(target):
+        if backend := engines.by_name(target, source):
+            return backend
     spec, package = registry.names().get(target, (target, None))
     where, _, name = spec.rpartition(":")
     if not where or not name:
-        hint = ", or FILE.py:NAME, or MODULE:NAME"
+        hint = ", or vllm/NAME, sglang/NAME, FILE.py:NAME or MODULE:NAME"
         raise CannotRun(unknown("target", target, registry.names()) + hint)
     if source and not registry.takes_source(target):
         raise CannotRun(f"--source does not apply to the target {target}")
     if source and not package:
         sys.path.insert(0, source)  # so that the target imports its kernels from there
-    try:
-        found: object = (
-            _import_file(Path(where), source)
-            if where.endswith(".py")
-            else importlib.import_module(where)
-        )
+    with _loading(target):
+        found: object = _import(where, source)
         for part in name.split("."):
             if not hasattr(found, part):
                 raise CannotRun(f"{where}: {unknown('target', part, _targets_in(found))}")
@@ -39,19 +41,52 @@ def load(target: str, source: str | None = None) -> Backend:
             return load(found, source)
         if isinstance(found, type) and issubclass(found, Backend):
             found = found(source) if package else found()  # type: ignore[call-arg]
-    except CannotRun:
-        raise
-    except KeyboardInterrupt:
+        found = engines.by_class(found, source) or found
+    if not isinstance(found, Backend):
+        raise CannotRun(
+            f"{target} is not a kvgate.Backend, a gated function or an engine's backend class"
+        )
+    if not isinstance(found.capabilities, Capabilities):
+        raise CannotRun(f"the capabilities of {target} are not a kvgate.Capabilities")
+    return found
+
+
+@contextmanager
+def _loading(target: str) -> Iterator[None]:
+    """Whatever the user's code raises becomes one line."""
+    try:
+        yield
+    except (CannotRun, KeyboardInterrupt):
         raise
     except BaseException as error:  # sys.exit and pytest.skip raise no Exception
         if isinstance(error, ModuleNotFoundError) and (error.name or "").startswith("triton"):
             raise CannotRun(f"{target} needs Triton, which is not installed") from None
         raise CannotRun(f"cannot load {target}: {located(error)}") from None
-    if not isinstance(found, Backend):
-        raise CannotRun(f"{target} is not a kvgate.Backend, and not decorated with @kvgate.gate")
-    if not isinstance(found.capabilities, Capabilities):
-        raise CannotRun(f"the capabilities of {target} are not a kvgate.Capabilities")
-    return found
+
+
+def _import(where: str, source: str | None) -> ModuleType:
+    def plainly() -> ModuleType:
+        is_file = where.endswith(".py")
+        return _import_file(Path(where), source) if is_file else importlib.import_module(where)
+
+    if where.startswith("kvgate."):
+        return plainly()
+    return engines.importing_plugin(plainly, _source_text(where), source)
+
+
+def _source_text(where: str) -> str:
+    """Of a file or a module, found without importing anything. Empty if it cannot be."""
+    relative = Path(*where.split("."))
+    candidates = (
+        [Path(where)]
+        if where.endswith(".py")
+        else [
+            Path(folder) / name
+            for folder in sys.path
+            for name in (relative.with_suffix(".py"), relative / "__init__.py")
+        ]
+    )
+    return next((path.read_text(errors="replace") for path in candidates if path.is_file()), "")
 
 
 def backend_of(given: object) -> Backend:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from kvgate.core import packages, posing
 from kvgate.core.errors import CannotRun
 
 # By name below the package: what to find there in place of the real module. A package that is
@@ -31,17 +32,7 @@ class Peer:
 
     def locate(self, source: str | None) -> Path:
         """The package's own folder: in a checkout, an unpacked wheel or an installation."""
-        holder = f"the folder that holds {self.package}/"
-        if source is not None:
-            if not (Path(source) / self.package).is_dir():
-                raise CannotRun(f"--source {source}: expected {holder}")
-            return Path(source).absolute() / self.package
-        if self.package in sys.modules:
-            return Path(sys.modules[self.package].__path__[0])
-        spec = importlib.util.find_spec(self.package)
-        if spec is None or not spec.submodule_search_locations:
-            raise CannotRun(f"{self.package} is not installed: give --source DIR, {holder}")
-        return Path(spec.submodule_search_locations[0])
+        return packages.locate(self.package, source)
 
     def find(self, source: str | None, module: str, name: str) -> Any:
         """A function or class. One that has moved is no kernel's fault."""
@@ -98,5 +89,5 @@ def interpreted() -> bool:
 
 
 def capability() -> tuple[int, int]:
-    """The interpreter takes the code paths of an H100."""
-    return (9, 0) if interpreted() else torch.cuda.get_device_capability()
+    """Unless --arch says otherwise, the interpreter takes the code paths of an H100."""
+    return posing.capability(posing.arch()) if interpreted() else torch.cuda.get_device_capability()

@@ -29,11 +29,13 @@ from kvgate.runner.survey import survey
     is_flag=True,
     help="Try what each target does not declare: is it refused, and does it need to be?",
 )
+@options.arch
 @options.common
 def backends(
     targets: tuple[str, ...],
     wanted: tuple[str, ...],
     audit: bool,
+    arch: str | None,
     device: str,
     source: str | None,
     out: Path,
@@ -46,7 +48,7 @@ def backends(
             entries = [
                 survey(
                     pool,
-                    Target(name, registry.source_for(name, source), timeout=timeout),
+                    Target(name, registry.source_for(name, source), timeout=timeout, arch=arch),
                     case,
                     audit,
                 )

@@ -39,6 +39,7 @@ def check(target: str, **given: object) -> None:
 @click.argument("target")
 @click.argument("cases", nargs=-1, required=True, type=click.Path(path_type=Path))
 @options.strict
+@options.arch
 @options.common
 def replay(target: str, cases: tuple[Path, ...], **given: object) -> None:
     """Rerun case files on TARGET. A captured step, a .safetensors file, is shrunk too."""

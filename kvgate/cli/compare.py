@@ -48,6 +48,7 @@ _FOLDER = click.Path(exists=True, file_okay=False)
 @running.workers
 @running.properties
 @options.strict
+@options.arch
 @options.common
 def compare(
     base: str,

@@ -14,6 +14,7 @@ import click
 
 from kvgate.core import jsonfile
 from kvgate.core.errors import CannotRun
+from kvgate.core.gpus import GPUS
 from kvgate.properties.spec import model_config
 from kvgate.properties.spec.case import Case
 from kvgate.runner.conclusion import NOT_CHECKED
@@ -44,6 +45,11 @@ _OPTIONS = (
         show_default=True,
         help="Seconds for a case, compiling excluded. Large cases on a CPU get more.",
     ),
+)
+arch = click.option(
+    "--arch",
+    type=click.Choice(list(GPUS), case_sensitive=False),
+    help="Without a GPU, the one that an engine's code is told it has. Default: one that suits it.",
 )
 strict = click.option("--strict", is_flag=True, help="Ignore the target's `assumes`.")
 

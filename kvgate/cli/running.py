@@ -78,6 +78,7 @@ search_options = options.stacked(
     ),
     click.option("--add-known", is_flag=True, help="Add this run's failures to the --known file."),
     options.strict,
+    options.arch,
 )
 
 
@@ -104,6 +105,7 @@ class Options:
     add_known: bool = False
     profile: str = "quick"
     model: str | None = None
+    arch: str | None = None
     source_must_be_used: bool = False  # a source from the settings may be meant for other targets
 
     @classmethod
@@ -113,7 +115,14 @@ class Options:
 
     def target(self, name: str) -> Target:
         options.require_text(name, self.source)
-        return Target(name, self.source, self.strict, self.timeout, options.layers_of(self.model))
+        return Target(
+            name,
+            self.source,
+            self.strict,
+            self.timeout,
+            options.layers_of(self.model),
+            arch=self.arch,
+        )
 
     def settings(self) -> Settings:
         return Settings(

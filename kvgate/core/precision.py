@@ -6,6 +6,7 @@ from kvgate.core import vocabulary
 from kvgate.core.errors import unknown
 
 _ROUNDINGS = (*vocabulary.DTYPES, "tfloat32", "float8_e4m3fn")
+_ALSO = {"scores": ["query"], "fp8_cache_operands": ["cache"]}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,10 +22,11 @@ class Precision:
     weights: str | None = None
     scores: str | None = None  # also "query": whichever dtype the query has
     fp8_query_weights: str | None = None  # the weights, in cases whose query arrives in fp8
+    fp8_cache_operands: str | None = None  # Q and the weights, over an fp8 cache; also "cache"
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            known = (*_ROUNDINGS, "query") if field.name == "scores" else _ROUNDINGS
+            known = (*_ROUNDINGS, *_ALSO.get(field.name, ()))
             if (given := getattr(self, field.name)) is not None:
                 object.__setattr__(self, field.name, name := vocabulary.spelled(given))
                 if name not in known:

@@ -112,7 +112,7 @@ def _bytes(case: Case) -> int:
 
 
 def _tensors(case: Case, c: Capabilities, writes: bool) -> dict[str, Tensor]:
-    batch = PlacedBatch(case, build(case), c.layout_of(case), "cpu").batch
+    batch = PlacedBatch(c.as_placed(case), build(case), c.layout_of(case), "cpu").batch
     if not writes:
         reference_write(batch, c.layout_of(case))
     return as_tensors(batch)

@@ -70,6 +70,8 @@ def replay_options(result: Result) -> list[str]:
     words = ["--source", result.source] if result.source else []
     if result.strict:
         words.append("--strict")
+    if result.arch:
+        words += ["--arch", result.arch]
     if result.timeout not in (None, DEFAULT_TIMEOUT):
         words += ["--timeout", f"{result.timeout:g}"]
     if result.asked_device != "auto":
@@ -170,6 +172,7 @@ def limits(result: Result) -> list[str]:
         ),
         *(f"a known failure no longer fails: {entry}" for entry in result.stale),
         *(["only shard {} of {} was run".format(*result.shard)] if result.shard else []),
+        *(f"stood in for {what}" for what in result.stand_ins),
         *result.caveats,
     ]
     return [printable(note) for note in notes]

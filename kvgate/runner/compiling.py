@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from kvgate.core import posing
 from kvgate.core.errors import CannotRun
 from kvgate.core.gpus import GPUS, Gpu
 from kvgate.core.verdict import Failure
@@ -42,21 +43,7 @@ def stand_in(name: str) -> None:
             utils=SimpleNamespace(get_device_properties=lambda device: sizes),
         )
     )
-    # Launchers ask torch about the GPU too.
-    major, minor = divmod(gpu.arch, 10) if isinstance(gpu.arch, int) else (9, 4)
-    answers = {
-        "get_device_capability": (major, minor),
-        "get_device_properties": SimpleNamespace(
-            name=name,
-            major=major,
-            minor=minor,
-            gcnArchName=name,
-            multi_processor_count=gpu.sms,
-            shared_memory_per_block_optin=gpu.shared_memory,
-        ),
-    }
-    for question, answer in answers.items():
-        setattr(torch.cuda, question, lambda device=None, answer=answer: answer)
+    posing.pose_as(name)  # launchers ask torch about the GPU too
 
     launch = triton.JITFunction.run
 

@@ -54,6 +54,7 @@ def describe(tested: BackendUnderTest, model: tuple[Case, ...]) -> protocol.Desc
         skipped={name: reason for name, reason in reasons.items() if reason},
         simplest=simplest(c),
         caveats=caveats,
+        stand_ins=list(tested.backend.stand_ins),
         declares=_declares(tested),
         declared=_declared(c),
     )

@@ -131,15 +131,15 @@ class Process(Worker):
             env=os.environ | threads,
             start_new_session=True,
         )
-        self._pending, self.pid = b"", 0
+        self._pending, self.pid, self._template = b"", 0, 0
+        self._serving: tuple[str, str | None, str | None] | None = None
 
     def ask(self, request: protocol.Request, reply: type[R]) -> R:
-        while not self.pid:
-            # What a killed server left in the pipe may be half a message.
-            if (line := self._line(_PATIENCE)) is None:
-                raise CannotRun(f"a worker did not start: {self._last_words()}")
-            if line.startswith(_READY):
-                self.pid = msgspec.json.decode(line, type=protocol.Ready).pid
+        target = request.target
+        if self._serving not in (None, (target.name, target.source, target.arch)):
+            self._drop_target()
+        self._serving = target.name, target.source, target.arch
+        self._await_server()
         self._log.truncate(0)
         assert self._process.stdin is not None
         try:
@@ -160,6 +160,23 @@ class Process(Worker):
         # A kernel that corrupts memory may bring the process down only after it has returned.
         raise Lost(Failure("crashed", f"the process died ({how}){self._last_words()}"), entered)
 
+    def _await_server(self) -> None:
+        while not self.pid:
+            # What a killed server left in the pipe may be half a message.
+            if (line := self._line(_PATIENCE)) is None:
+                raise CannotRun(f"a worker did not start: {self._last_words()}")
+            if line.startswith(_READY):
+                ready = msgspec.json.decode(line, type=protocol.Ready)
+                self.pid, self._template = ready.pid, ready.template
+
+    def _drop_target(self) -> None:
+        """Each target gets a process of its own, since loading an engine changes a process."""
+        self._await_server()
+        if self._template:
+            with suppress(ProcessLookupError):
+                os.kill(self._template, signal.SIGKILL)
+        self.replace_server()
+
     def _await_answer(self) -> tuple[protocol.Event, bool]:
         """And whether the target's code has run."""
         clock, start = protocol.Clock(None, False), time.monotonic()
@@ -169,6 +186,9 @@ class Process(Worker):
             event = None if line is None else _EVENTS.decode(line)
             if isinstance(event, protocol.Clock):
                 clock, entered, compiling = event, True, False
+                continue
+            if isinstance(event, protocol.Ready):
+                self.pid, self._template = event.pid, event.template
                 continue
             if event is not None:
                 return event, entered

@@ -20,6 +20,7 @@ class Target(msgspec.Struct, frozen=True):
     timeout: float = DEFAULT_TIMEOUT
     model: tuple[Case, ...] = ()  # the layers that the search is narrowed to
     widened: bool = False  # give it features and page sizes that it does not declare
+    arch: str | None = None  # the GPU that other projects' code is told it runs on
 
 
 class _Message(msgspec.Struct, tag=True, frozen=True):
@@ -107,6 +108,7 @@ class Description(_Message, frozen=True):
     caveats: list[str]
     declares: dict[str, str]  # in words
     declared: Declared
+    stand_ins: list[str] = []
     loaded: list[str] = []  # the target's files, here and below
 
 
@@ -174,6 +176,7 @@ class ModelRan(_Message, frozen=True):
 
 class Ready(_Message, frozen=True):
     pid: int
+    template: int = 0  # the process that it was forked from, if that has a target loaded
 
 
 class Clock(_Message, frozen=True):

@@ -85,6 +85,8 @@ class Result(msgspec.Struct, kw_only=True, dict=True):
     source: str | None = None
     loaded: list[str] = []  # the files that the target imported
     strict: bool = False
+    arch: str | None = None  # as in --arch
+    stand_ins: list[str] = []  # for parts of the code under test
     timeout: float | None = None
     profile: str | None = None
     seed: int | None = None

@@ -68,7 +68,7 @@ class Run:
         self.progress = progress or Progress()
         self.result = Result(target=target.name, source=target.source, strict=target.strict)
         self.result.timeout, self.result.shard = target.timeout, settings.shard
-        self.result.asked_device = pool.device
+        self.result.asked_device, self.result.arch = pool.device, target.arch
         self.lock = threading.RLock()
         self._start, self._begun = time.monotonic(), False
         self._unmet: dict[Requirement, str] = {}  # each with the reason
@@ -104,6 +104,7 @@ class Run:
         result.device, result.versions, result.assumed = about.device, about.versions, about.assumes
         result.declares, result.declared = about.declares, about.declared
         result.caveats += about.caveats
+        result.stand_ins = about.stand_ins
         self.note_loaded(about.loaded)
         investigator = Investigator(pool, self.target, about.simplest)
         self.triage = Triage(investigator, about.simplest, settings.effort, settings.baseline)

@@ -16,6 +16,7 @@ import torch
 
 from kvgate import interpreter
 from kvgate.adapters.loading import load
+from kvgate.core import posing
 from kvgate.core.errors import CannotRun, located, unknown, users_line
 from kvgate.core.gpus import GPUS
 from kvgate.properties.checks.tested import BackendUnderTest
@@ -36,13 +37,26 @@ class Server:
         self._wanted, self._index, self._send = device, index, send
         self._device = ""
         self._backends: dict[tuple[str, str | None], Backend] = {}
+        self._failure: CannotRun | None = None
         self._launched: set[str] = set()
         self._allowance = self._started = self._restarted = self._compiling = 0.0
+
+    def loads_slowly(self, target: protocol.Target) -> bool:
+        """Load a target on a CPU, and say whether later servers should be forked from this one."""
+        if self._device != "cpu" or self._backends or self._failure:
+            return False
+        try:
+            return self._tested(target).backend.slow_to_load
+        except CannotRun as error:
+            self._failure = error  # an import that failed halfway cannot be tried again
+            return False
 
     def answer(self, request: protocol.Request) -> protocol.Event:
         try:
             if not self._device:
                 self.start(self._wanted)
+            if self._failure:
+                raise self._failure
             tested, source = self._tested(request.target), request.target.source
             if isinstance(request, protocol.Run):
                 return self._run(tested, request)
@@ -107,6 +121,7 @@ class Server:
     def _tested(self, target: protocol.Target) -> BackendUnderTest:
         key = target.name, target.source
         if key not in self._backends:
+            posing.ASKED.set(self._wanted if self._wanted in GPUS else target.arch)
             self._backends[key] = load(*key)
         capabilities = self._backends[key].capabilities
         if target.strict:
@@ -114,7 +129,11 @@ class Server:
         if target.widened:
             capabilities = widened(capabilities)
         return BackendUnderTest(
-            self._backends[key], capabilities, self._device, partial(self._clock, target.timeout)
+            self._backends[key],
+            capabilities,
+            self._device,
+            partial(self._clock, target.timeout),
+            target.widened,
         )
 
     @contextmanager

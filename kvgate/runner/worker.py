@@ -25,18 +25,28 @@ def main(device: str, index: int) -> None:
     # CUDA does not survive a fork. Without it, a new server can begin fully set up.
     if device == "cpu" or (device == "auto" and not _has_gpu()):
         server.start("cpu")
-    while True:
-        if (pid := os.fork()) == 0:
-            faulthandler.enable()
-            faulthandler.register(signal.SIGUSR1)
-            _send(events, protocol.Ready(os.getpid()))
-            for line in os.fdopen(requests, "rb"):
-                _send(events, server.answer(msgspec.json.decode(line, type=protocol.Request)))
-            os.killpg(0, signal.SIGKILL)
-        status = _wait(pid, parent)
+    _fork_servers(requests, events, parent, template=False)
+    for line in os.fdopen(requests, "rb"):
+        request = msgspec.json.decode(line, type=protocol.Request)
+        slow = server.loads_slowly(request.target)
+        if slow and _fork_servers(requests, events, os.getppid(), template=True) > 1:
+            continue  # the request was the first server's
+        _send(events, server.answer(request))
+    os.killpg(0, signal.SIGKILL)
+
+
+def _fork_servers(requests: int, events: BinaryIO, parent: int, template: bool) -> int:
+    """Fork a server, and another whenever it dies. This returns in each, with its number."""
+    number = 1
+    while pid := os.fork():
+        status, number = _wait(pid, parent), number + 1
         while select.select([requests], [], [], 0)[0] and os.read(requests, 1 << 20):
             pass  # a request that the dead server did not read is no longer wanted
         _send(events, protocol.Died(status))
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    _send(events, protocol.Ready(os.getpid(), os.getppid() if template else 0))
+    return number
 
 
 def _has_gpu() -> bool:

@@ -12,6 +12,7 @@ from kvgate.properties.checks import merge_states
 from kvgate.properties.memory import placed, strides
 from kvgate.properties.memory.placement import place
 from kvgate.properties.spec import script
+from kvgate.properties.spec.capabilities import Capabilities
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.hazards import HAZARDS
 from kvgate.reference.layouts import PARTS, Part
@@ -20,14 +21,15 @@ from kvgate.reference.layouts import PARTS, Part
 _INDEPENDENT = ("idle_scales", "short_slot_mapping")
 
 
-def effective_hazards(case: Case, layout: str) -> tuple[str, ...]:
+def effective_hazards(case: Case, c: Capabilities) -> tuple[str, ...]:
     if not case.hazards:
         return ()
     describe = {"merge_states": _of_merge, "life_cycle": _of_script}.get(case.property, _of_step)
-    whole = describe(case, layout)
+    layout = c.layout_of(case)
+    whole = describe(c.as_placed(case), layout)
 
     def without(hazard: str) -> Case:
-        return case.but(hazards=[name for name in case.hazards if name != hazard])
+        return c.as_placed(case.but(hazards=[name for name in case.hazards if name != hazard]))
 
     return tuple(name for name in case.hazards if describe(without(name), layout) != whole)
 

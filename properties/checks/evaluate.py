@@ -40,7 +40,7 @@ def evaluate(tested: BackendUnderTest, case: Case) -> Verdict:
     margins = {
         name: min(margin, 1e9) for name, margin in result.margins.items() if margin == margin
     }
-    hazards = effective_hazards(case, tested.capabilities.layout_of(case))
+    hazards = effective_hazards(case, tested.capabilities)
     caveats = tuple(result.caveats)
     if result.failures:
         return Verdict("failed", tuple(result.failures), "", margins, caveats, hazards=hazards)

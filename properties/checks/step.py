@@ -37,7 +37,9 @@ class Step:
     ) -> None:
         self.tested, self.case, self.capabilities = tested, case, tested.capabilities
         self.problem, layout = problem or build(case), self.capabilities.layout_of(case)
-        self.placed = PlacedBatch(case, self.problem, layout, tested.device, lasting)
+        self.placed = PlacedBatch(
+            self.capabilities.as_placed(case), self.problem, layout, tested.device, lasting
+        )
         self.writes = Writes(self.placed)
         self.failures: list[Failure] = []
         self.history: list[Rows] | None = None  # the contexts' meaning, if earlier steps wrote them

@@ -39,8 +39,11 @@ class BackendUnderTest:
     capabilities: Capabilities  # the backend's, less its assumptions in a strict run
     device: str = "cpu"
     clock: Callable[[Case], AbstractContextManager[None]] = lambda case: nullcontext()
+    forced: bool = False  # the backend's own `unsupported` is not asked
 
     def refusal(self, case: Case) -> str | None:
+        if self.forced:
+            return next(iter(self.capabilities.reasons_against(case)), None)
         try:
             return next(iter(reasons_against(self.backend, case, self.capabilities)), None)
         except (Exception, SystemExit) as error:

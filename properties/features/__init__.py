@@ -25,6 +25,7 @@ from kvgate.properties.features import (
     softcap,
     tree_mask,
     uneven_heads,
+    variant,
     window,
 )
 from kvgate.properties.features.base import Feature
@@ -48,11 +49,13 @@ _EVERY: tuple[Feature[Any], ...] = (
     kv_sharing.KvSharing(),
     alibi_sqrt.AlibiSqrt(),
     quantized_cache.QuantizedCache(),
+    variant.Variant(),
 )
 
 
 @dataclass(frozen=True, kw_only=True)
 class CaseFields(
+    variant.Parameters,
     alibi_sqrt.Parameters,
     kv_sharing.Parameters,
     prefix_ranges.Parameters,
@@ -73,6 +76,7 @@ class CaseFields(
 
 @dataclass(kw_only=True, eq=False)
 class BatchFields(
+    variant.BatchFields,
     alibi_sqrt.BatchFields,
     kv_sharing.BatchFields,
     prefix_ranges.BatchFields,

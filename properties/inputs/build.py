@@ -48,6 +48,7 @@ def assemble(case: Case, numbers: list[Numbers]) -> Problem:
         _data(case),
         key_unit=storable(1, case.value_scale) if census else None,
         cross=case.attn_type == "encoder_decoder",
+        kv_dtype=case.kv_dtype,
         cache_scales=_cache_scales(case),
         q_scale=q_scale,
         output_scale=output_scale,

@@ -154,7 +154,11 @@ def _load(path: Path, modified: int, size: int) -> Capture:
     heads = tuple(range(case.kv_heads)), tuple(range(case.gqa_ratio))
     excerpt = Excerpt(str(path), (case.head_size, case.value_channels), *heads, whole)
     case = case.but(
-        inputs="captured", excerpt=excerpt, layout=None, cached=case.attn_type == "encoder_decoder"
+        inputs="captured",
+        excerpt=excerpt,
+        variant=None,
+        layout=None,
+        cached=case.attn_type == "encoder_decoder",
     )
     if problem := too_large(case):
         raise ValueError(problem)

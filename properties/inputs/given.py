@@ -126,6 +126,7 @@ def problem_of(b: Batch, case: Case) -> Problem:
         sequences,
         case.dtype,
         cross=case.attn_type == "encoder_decoder",
+        kv_dtype=case.kv_dtype,
         cache_scales=scales,
         q_scale=None if b.q_scale is None else float(b.q_scale),
         output_scale=None if b.output_scale is None else float(b.output_scale),

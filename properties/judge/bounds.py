@@ -23,6 +23,8 @@ _ROUNDOFF = {
     "float32": 2.0**-20,
     "tfloat32": 2.0**-9,
     "float8_e4m3fn": 2.0**-4,
+    "float8_e4m3fnuz": 2.0**-4,
+    "float8_e5m2": 2.0**-3,
 }
 _FP32 = 2.0**-22  # a few fp32 operations in a row
 _FP16_UNDERFLOW = 2.0**-25  # half of the smallest subnormal
@@ -49,6 +51,8 @@ class Roundoff:
         dtype, fp8, u = problem.dtype, bool(problem.cache_scales), _ROUNDOFF[problem.dtype]
         if problem.q_scale is not None and precision.fp8_query_weights:
             precision = replace(precision, weights=precision.fp8_query_weights)
+        with_cache = precision.fp8_cache_operands if problem.kv_dtype.startswith("float8") else None
+        with_cache = problem.kv_dtype if with_cache == "cache" else with_cache
 
         def coarsest(*names: str | None) -> float:
             # TF32 applies to fp32 inputs only.
@@ -58,12 +62,14 @@ class Roundoff:
         narrow = dtype == "float16" or "float16" in (precision.operands, precision.weights)
         underflow = _FP16_UNDERFLOW if narrow else _FP32_UNDERFLOW
         k_scale = float(problem.cache_scales["key"].min()) if fp8 else 1.0
-        fp8_weights = "float8_e4m3fn" in (precision.operands, precision.weights)
+        fp8_weights = any(
+            "float8" in str(x) for x in (precision.operands, precision.weights, with_cache)
+        )
         return cls(
             output=u,
-            query=max(u, coarsest(precision.operands, precision.query)),
+            query=max(u, coarsest(precision.operands, precision.query, with_cache)),
             cache=max(u if fp8 else 0.0, coarsest(precision.operands)),
-            weights=max(u, coarsest(precision.operands, precision.weights)),
+            weights=max(u, coarsest(precision.operands, precision.weights, with_cache)),
             scores=u if precision.scores == "query" else coarsest(precision.scores),
             tanh=min(u, 2.0**-11),  # the hardware's approximation
             underflow=underflow,

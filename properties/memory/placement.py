@@ -80,7 +80,7 @@ def _first_page(case: Case, count: int) -> int:
         return 2**16
     if "far_strides" in case.hazards:
         return 4 * count  # so that the pool spans little more than the 2^32 elements it must
-    return int("null_page" in case.hazards)
+    return int("null_page" in case.hazards or "reserved_page" in case.hazards)
 
 
 def slots_in(pages: np.ndarray, page_size: int) -> np.ndarray:

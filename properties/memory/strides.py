@@ -34,6 +34,8 @@ def activations(case: Case, new_rows: int) -> list[Spaced]:
 
 def caches(case: Case, placement: Placement, layout: str) -> list[Spaced]:
     axes = {"far_slots": 1, "far_heads": 2} if layout == "nhd" else {}
+    if "packed_kv" in case.hazards:
+        axes = {}
     return _spaced(case, _caches(case, placement, layout), axes)
 
 
@@ -87,14 +89,45 @@ def _caches(case: Case, placement: Placement, layout: str) -> list[Allocation]:
         return result
 
     views = {f"{part}_cache": view(part) for part in shapes}
+    if "packed_kv" in hazards and not case.latent:
+        return [_packed(case, placement, shapes, plain)]
     # Gaps would multiply an already huge pool.
     if "huge_pool" in hazards or "high_pages" in hazards:
         return [{f"{part}_cache": laid_out(shape)} for part, shape in shapes.items()]
     if "far_strides" in hazards:
-        return [_side_by_side(views, math.ceil(2**32 / int(placement.present[1]) / 256) * 256)]
+        return [_side_by_side(views, _far_stride(placement))]
     if "interleaved_kv" in hazards:
         return [_side_by_side(views)]
     return [{name: view} for name, view in views.items()]
+
+
+def _packed(
+    case: Case, placement: Placement, shapes: dict[layouts.Part, tuple[int, ...]], by_row: bool
+) -> Allocation:
+    """K and then V in each row, as vLLM keeps them. Layouts without rows alternate by page."""
+    huge = {"huge_pool", "high_pages"} & {*case.hazards}
+    if by_row:
+        swap = (1, 2) if "head_major_cache" in case.hazards else (0, 0)
+        both = laid_out((*shapes["key"][:-1], case.head_size + case.value_channels), swap=swap)
+        views = {
+            "key_cache": View(shapes["key"], both.strides),
+            "value_cache": View(shapes["value"], both.strides, case.head_size),
+        }
+    else:
+        views = _side_by_side({f"{part}_cache": laid_out(shape) for part, shape in shapes.items()})
+    stride = views["key_cache"].strides[0]
+    if "far_strides" in case.hazards:
+        stride = max(stride, _far_stride(placement))
+    elif "padded_cache" in case.hazards and not huge:
+        stride += _GAP
+    return {
+        name: view._replace(strides=(stride, *view.strides[1:])) for name, view in views.items()
+    }
+
+
+def _far_stride(placement: Placement) -> int:
+    """A page stride that puts every used page at least 2^32 elements out."""
+    return math.ceil(2**32 / int(placement.present[1]) / 256) * 256
 
 
 def far_apart(allocations: list[Allocation], axis: int) -> tuple[Allocation, list[tuple[int, int]]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from kvgate.core.vocabulary import OPERATIONS, UNCACHED
@@ -18,6 +19,10 @@ class Backend:
     """A step is `update_cache(batch)`, then `forward(batch)`, for every attention type."""
 
     capabilities: Capabilities = Capabilities()
+    stand_ins: Collection[
+        str
+    ] = ()  # what it replaces in the code under test; the result lists them
+    slow_to_load = False  # on a CPU, new workers are then forked from one that has loaded it
 
     def update_cache(self, batch: Batch) -> None:
         """Write this step's keys and values to the slots named, and nothing else.

@@ -38,6 +38,9 @@ class Capabilities:
     other_layouts: Collection[str] = ()  # `batch.layout` then says which a step has
     uneven_sizes: Collection[tuple[int, int]] = ((192, 128),)  # of K and V, for uneven_heads
     latent_sizes: Collection[tuple[int, int]] = ((576, 512),)  # likewise, for mla
+    packed_kv: bool = False  # the caches are views of one tensor; in nhd and hnd, of each row
+    reserves_page_zero: bool = False  # no sequence owns page 0
+    variants: Collection[str] = ()  # settings of its own, which `batch.variant` then names
 
     def __new__(cls, **given: Any) -> Self:
         known = [field.name for field in fields(cls)]
@@ -73,6 +76,10 @@ class Capabilities:
         for field in ("attn_types", "dtypes", "kv_dtypes"):
             if not getattr(self, field):
                 raise ValueError(f"{field} is empty, which leaves nothing to check")
+        variants = [self.variants] if isinstance(self.variants, str) else list(self.variants)
+        if not all(isinstance(name, str) and 0 < len(name) <= 100 for name in variants):
+            raise ValueError(f"variants must be names of 1 to 100 characters, not {variants!r}")
+        object.__setattr__(self, "variants", tuple(sorted(set(variants))))
         if self.layout not in vocabulary.LAYOUTS:
             raise ValueError(unknown("layout", self.layout, vocabulary.LAYOUTS))
         if self.max_query_len is not None and not _positive(self.max_query_len):
@@ -82,6 +89,12 @@ class Capabilities:
 
     def layout_of(self, case: Case) -> str:
         return case.layout or self.layout
+
+    def as_placed(self, case: Case) -> Case:
+        """`case` with the hazards that describe this backend's memory, which it always gets."""
+        always = {"packed_kv": self.packed_kv, "reserved_page": self.reserves_page_zero}
+        more = [name for name, on in always.items() if on and name not in case.hazards]
+        return case.but(hazards=[*case.hazards, *more]) if more and case.paged else case
 
     def reasons_against(self, case: Case) -> list[str]:
         """Why a backend with these capabilities must not be given `case`; empty if it may."""
@@ -103,6 +116,7 @@ class Capabilities:
             f"page_size {case.page_size}": not case.paged
             or allows(self.page_sizes, case.page_size),
             f"the layout {layout}": layout in (self.layout, *self.other_layouts),
+            f"the variant {case.variant}": case.variant in (None, *self.variants),
             **heads,
             f"gqa_ratio {case.gqa_ratio}": allows(self.gqa_ratios, case.gqa_ratio),
             f"a query length of {case.max_query_len}": case.max_query_len
@@ -138,6 +152,8 @@ class Capabilities:
             raise NotImplementedError(f"this backend does not support {', '.join(undeclared)}")
 
     def waives(self, hazard: str) -> bool:
+        if self.packed_kv and hazard in ("packed_kv", "uneven_kv"):
+            return hazard == "uneven_kv"
         waivers, feature = HAZARDS[hazard].waived_by, HAZARDS[hazard].feature
         return any(name in self.assumes for name in waivers) or feature not in (
             None,

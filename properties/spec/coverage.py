@@ -31,6 +31,8 @@ def settings_of(case: Case) -> dict[str, list[str]]:
         settings["page_size"] = settings["kv_dtype"] = []
     if case.layout:
         settings["layout"] = [case.layout]
+    if case.variant:
+        settings["variant"] = [case.variant]
     if case.value_size:
         settings["head_sizes"] = [f"{case.head_size}/{case.value_size}"]
     return settings | {"features": sorted(case.features)}

@@ -11,7 +11,14 @@ from kvgate.core.precision import Precision
 from kvgate.properties.spec.capabilities import Capabilities
 
 _FIELDS = [field.name for field in dataclasses.fields(Capabilities)]
-_SINGLE = ("layout", "max_query_len", "forward_writes_cache", "reads_new_kv")
+_SINGLE = (
+    "layout",
+    "max_query_len",
+    "forward_writes_cache",
+    "reads_new_kv",
+    "packed_kv",
+    "reserves_page_zero",
+)
 
 
 def to_fields(c: Capabilities) -> dict[str, Any]:

@@ -53,6 +53,7 @@ HAZARDS = {
     "shared_prefix": Hazard("table", "sequences share their first pages", _has_prefix),
     "stale_ids": Hazard("table", "unused table columns name live pages", _paged),
     "null_page": Hazard("table", "unused table columns name page 0", _paged),
+    "reserved_page": Hazard("table", "no sequence owns page 0", _paged),
     "tight_table": Hazard(
         "table", "the block table has no spare columns", _paged, ("padded_block_table",)
     ),
@@ -85,6 +86,12 @@ HAZARDS = {
         "strides", "key and value are views of [heads, tokens, size]", _has_new_tokens, _HEADS
     ),
     "interleaved_kv": Hazard("strides", "K and V alternate by page", _paged, _DENSE),
+    "packed_kv": Hazard(
+        "strides",
+        "K and V are parts of one tensor",
+        lambda case: case.paged and not case.latent,
+        _DENSE,
+    ),
     "head_major_cache": Hazard(
         "strides", "the caches have their slot and head axes swapped in memory", _paged, _DENSE
     ),

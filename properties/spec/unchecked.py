@@ -31,7 +31,15 @@ class UncheckedCase(CaseFields):
         sizes = self.kv_heads, self.gqa_ratio, self.head_size, self.page_size, self.value_size
         declared = (feature for feature in self.used_features if feature.declarable)
         settings = ((name, getattr(self, name)) for feature in declared for name in feature.off)
-        return self.attn_type, self.dtype, self.kv_dtype, *sizes, self.layout, *settings
+        return (
+            self.attn_type,
+            self.dtype,
+            self.kv_dtype,
+            *sizes,
+            self.layout,
+            self.variant,
+            *settings,
+        )
 
     @builtins.property
     def pool_elements(self) -> int:

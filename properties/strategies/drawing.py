@@ -108,6 +108,8 @@ def layer(choices: Choices, capabilities: Capabilities) -> Case:
             name in c.features and name not in RARE_FEATURES and choices.sometimes(3)
         ):
             keep(with_feature(found, name, c, choices))
+    if c.variants and choices.sometimes(3):
+        keep(with_feature(found, "variant", c, choices))
     # Half the layers have none of the rarer features. The others have one, and now and then more.
     rare = in_order(RARE_FEATURES, c.features)
     count = choices.pick((0, 1, 0, 1, 0, 2, 0, 4)) if rare else 0

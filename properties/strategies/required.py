@@ -81,6 +81,7 @@ def _narrowed_to_each_value(c: Capabilities) -> dict[str, Capabilities]:
             changes |= {f"{field} {value}": {f"{field}s": [value]} for value in values}
     for name in in_order(vocabulary.LAYOUTS, {*c.other_layouts} - {c.layout}):
         changes[f"layout {name}"] = {"other_layouts": [name]}
+    changes |= {f"variant {name}": {"variants": [name]} for name in c.variants}
     for name in in_order(CASE_FEATURES, c.features):
         changes[f"features {name}"] = {"requires": {*c.requires, name}}
     for name, field in (("uneven_heads", "uneven_sizes"), ("mla", "latent_sizes")):

@@ -116,7 +116,7 @@ def test_a_hazard_counts_as_covered_only_if_it_changes_the_batch(property):
     cases = [x for x in cases if x.pool_elements < 2**16 and not {*x.hazards} & FAR][::4]
     assert len(cases) >= 8
     for case in cases:
-        counted = effective_hazards(case, case.layout or "nhd")
+        counted = effective_hazards(case, ALL)
         for name in counted:
             without = case.but(hazards=[other for other in case.hazards if other != name])
             assert given_to_the_backend(without) != given_to_the_backend(case), (name, case)
@@ -132,7 +132,7 @@ def test_a_hazard_counts_as_covered_only_if_it_changes_the_batch(property):
     ],
 )
 def test_a_hazard_with_nothing_to_act_on_is_not_counted(fields):
-    assert effective_hazards(Case(**fields), "nhd") == ()
+    assert effective_hazards(Case(**fields), ALL) == ()
 
 
 @given(st.data(), st.sampled_from(["visibility", "extremes", "poison"]))

@@ -1,0 +1,98 @@
+"""Import a whole engine that was never built or installed, with blanks for what goes unused."""
+
+import importlib
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from kvgate.core.errors import CannotRun
+from kvgate.core.packages import locate
+
+
+def require(package: str, *modules: str) -> None:
+    """Import what an engine really needs, before any blank could mislead those modules."""
+    for name in modules:
+        try:
+            importlib.import_module(name)
+        except ImportError as error:
+            raise CannotRun(
+                f"{package}'s classes need {error.name}: install kvgate[engines]"
+            ) from None
+
+
+def put_on_path(package: str, source: str | None) -> Path:
+    """Make `import package` find the one in `source`, or the installed one. Returns its folder."""
+    root = locate(package, source)
+    if package in sys.modules and list(getattr(sys.modules[package], "__path__", ())) != [
+        str(root)
+    ]:
+        raise CannotRun(f"this process has already imported another {package} than {root}")
+    if source is not None:
+        sys.path.insert(0, str(root.parent))
+    return root
+
+
+class _BlankClass(type):
+    """Stands for any class, function or constant of a blank module."""
+
+    def __getattr__(cls, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return _blank_class(name)
+
+    def __getitem__(cls, _: object) -> Any:
+        return cls
+
+    def __get_pydantic_core_schema__(cls, *_: object) -> dict[str, str]:
+        return {"type": "any"}
+
+
+def _blank_class(name: str) -> type:
+    def call(self: object, *args: Any, **kwargs: Any) -> Any:
+        return args[0] if len(args) == 1 and callable(args[0]) else self  # as a decorator would
+
+    members = {
+        "__init__": lambda self, *args, **kwargs: None,
+        "__init_subclass__": classmethod(lambda cls, **kwargs: None),
+        "__call__": call,
+    }
+    return _BlankClass(name, (), members)
+
+
+class _BlankModule(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        setattr(self, name, _blank_class(name))
+        return getattr(self, name)
+
+
+class Blanks(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Once made, it serves each of these modules that is not installed, and their submodules."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._missing = {name for name in names if importlib.util.find_spec(name) is None}
+        self.served: set[str] = set()
+        sys.meta_path.insert(0, self)
+
+    def also(self, *names: str) -> None:
+        """Serve these even if they exist, such as compiled modules that cannot load."""
+        self._missing.update(names)
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if any(name == each or name.startswith(f"{each}.") for each in self._missing):
+            return importlib.machinery.ModuleSpec(name, self, is_package=True)
+        return None
+
+    def create_module(self, spec: importlib.machinery.ModuleSpec) -> ModuleType:
+        if spec.name in self._missing:
+            self.served.add(spec.name)
+        return _BlankModule(spec.name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        pass

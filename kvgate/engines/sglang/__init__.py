@@ -1,0 +1,1 @@
+"""SGLang's backend classes as targets."""

@@ -1,0 +1,1 @@
+"""vLLM's backend classes as targets."""
