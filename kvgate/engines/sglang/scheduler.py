@@ -1,0 +1,132 @@
+"""The gate's batch as SGLang's scheduler would have prepared it."""
+
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+from sglang.srt.model_executor.forward_mode import ForwardMode
+from torch import Tensor
+
+from kvgate.engines.sglang.pools import Room
+from kvgate.engines.sglang.runner import Runner
+from kvgate.properties.spec.batch import Batch
+
+
+class Request(NamedTuple):
+    queries: int
+    prefix: int  # the decoder's tokens from earlier steps
+    encoder_tokens: int
+    pages: Tensor  # its row of the block table
+
+    @property
+    def length(self) -> int:
+        return self.prefix + self.queries
+
+
+def requests_of(batch: Batch) -> list[Request]:
+    """A sequence without queries is a request that was not scheduled, so it is left out."""
+    requests, free_page = [], 1
+    lengths = zip(batch.query_start_loc.diff().tolist(), batch.seq_lens.tolist(), strict=True)
+    for seq, (queries, keys) in enumerate(lengths):
+        if queries == 0:
+            continue
+        if batch.attn_type == "encoder_only":  # SGLang caches these too, in slots of its choice
+            pages = torch.arange(free_page, free_page + keys, device=batch.query.device)
+            requests.append(Request(queries, 0, 0, pages))
+            free_page += keys
+        elif batch.attn_type == "encoder_decoder":
+            earlier = 0 if batch.key is not None else 3  # cross-attention must not depend on it
+            requests.append(Request(queries, earlier, keys, batch.block_table[seq]))
+        else:
+            requests.append(Request(queries, keys - queries, 0, batch.block_table[seq]))
+    return requests
+
+
+def room_for(batch: Batch, requests: list[Request], page_size: int) -> Room:
+    longest = max(request.encoder_tokens + request.length for request in requests)
+    columns = max(-(-longest // page_size), *(len(request.pages) for request in requests))
+    if batch.attn_type == "encoder_only":
+        return Room(1 + batch.num_actual_tokens, len(requests), columns)
+    return Room(len(batch.key_cache), len(requests), columns)
+
+
+def is_decode(requests: list[Request]) -> bool:
+    """A prompt of one token is still a prefill, and so is a batch that has any prefill in it."""
+    return all(request.queries == 1 and request.prefix > 0 for request in requests)
+
+
+def schedule(runner: Runner, batch: Batch, requests: list[Request]) -> Any:
+    """Fill the runner's table from requests to slots, and return the `ForwardBatch`."""
+    # Row 0 is for padding. The others are handed out in no particular order.
+    rows = [runner.room.requests - index for index in range(len(requests))]
+    table = runner.req_to_token_pool.req_to_token
+    for row, request in zip(rows, requests, strict=True):
+        _fill_row(runner, row, request)
+
+    lengths = [request.length for request in requests]
+    positions = [p for request in requests for p in range(request.prefix, request.length)]
+    new_slots = [
+        table[row, request.encoder_tokens :][request.prefix : request.length].long()
+        for row, request in zip(rows, requests, strict=True)
+    ]
+    forward_batch = ForwardBatch(
+        forward_mode=ForwardMode.DECODE if is_decode(requests) else ForwardMode.EXTEND,
+        batch_size=len(requests),
+        input_ids=runner.tensor([0] * len(positions)),
+        positions=runner.tensor(positions),
+        req_pool_indices=runner.tensor(rows),
+        seq_lens=runner.tensor(lengths),
+        seq_lens_cpu=torch.tensor(lengths),
+        seq_lens_sum=sum(lengths),
+        out_cache_loc=torch.cat(new_slots),
+    )
+    if batch.attn_type == "decoder" and not batch.shares_cache:
+        # A row that must not be written goes to the reserved slot, as SGLang's padding does.
+        forward_batch.out_cache_loc[batch.slot_mapping[: len(positions)] < 0] = 0
+    if not is_decode(requests):
+        _describe_extend(forward_batch, runner, requests)
+    if batch.attn_type == "encoder_decoder":
+        _describe_encoder(forward_batch, runner, batch, requests)
+    runner.runner_ids.bind_own_plan(forward_batch)
+    return forward_batch
+
+
+def _fill_row(runner: Runner, row: int, request: Request) -> None:
+    """Past the request's end, the row names whatever the block table's spare columns do."""
+    table, size = runner.req_to_token_pool.req_to_token, runner.page_size
+    offsets = torch.arange(size, device=runner.device)
+    slots = (request.pages.long()[:, None] * size + offsets).flatten()
+    if runner.is_hybrid_swa:
+        # The row names slots of the full layers' pool, and a second table leads on from those.
+        first = size + (row - 1) * table.shape[1]
+        full_slots = torch.arange(first, first + len(slots), device=runner.device)
+        runner.token_to_kv_pool_allocator.full_to_swa_index_mapping[full_slots] = slots
+        slots = full_slots
+    table[row, : len(slots)] = slots
+    if runner.config.cross_attention:
+        # The decoder's own tokens follow the encoder's. This layer has nothing in their slots.
+        table[row, request.encoder_tokens :][: request.length] = 0
+
+
+def _describe_extend(forward_batch: Any, runner: Runner, requests: list[Request]) -> None:
+    queries = [request.queries for request in requests]
+    prefixes = [request.prefix for request in requests]
+    forward_batch.extend_num_tokens = sum(queries)
+    forward_batch.extend_seq_lens = runner.tensor(queries, torch.int32)
+    forward_batch.extend_seq_lens_cpu = queries
+    forward_batch.extend_prefix_lens = runner.tensor(prefixes, torch.int32)
+    forward_batch.extend_prefix_lens_cpu = prefixes
+    forward_batch.extend_start_loc = runner.tensor([0, *accumulate(queries[:-1])], torch.int32)
+
+
+def _describe_encoder(
+    forward_batch: Any, runner: Runner, batch: Batch, requests: list[Request]
+) -> None:
+    lengths = [request.encoder_tokens for request in requests]
+    cached = batch.key is None
+    forward_batch.encoder_lens = runner.tensor(lengths)
+    forward_batch.encoder_lens_cpu = lengths
+    forward_batch.encoder_cached = [cached or length == 0 for length in lengths]
+    written = 0 if cached else sum(lengths)
+    forward_batch.encoder_out_cache_loc = batch.slot_mapping[:written].clamp(min=0)

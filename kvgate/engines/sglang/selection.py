@@ -1,0 +1,34 @@
+"""From a name or a class to the way that SGLang makes that backend."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
+
+from kvgate.core.errors import CannotRun, unknown
+
+
+@dataclass(frozen=True)
+class Selection:
+    label: str  # for messages
+    name: str | None  # in SGLang's registry; for a class, that of its nearest registered ancestor
+    make: Callable[[Any], Any]  # from a model runner to a backend
+
+
+def select(class_or_name: type | str) -> Selection:
+    if isinstance(class_or_name, type):
+        return Selection(class_or_name.__name__, _registered_name(class_or_name), class_or_name)
+    if class_or_name not in ATTENTION_BACKENDS:
+        raise CannotRun(unknown("SGLang backend", class_or_name, ATTENTION_BACKENDS))
+    return Selection(f"sglang/{class_or_name}", class_or_name, ATTENTION_BACKENDS[class_or_name])
+
+
+def _registered_name(backend_class: type) -> str | None:
+    """The registry holds functions, each of which imports its class by name when it is called."""
+    for ancestor in backend_class.__mro__:
+        for name, function in ATTENTION_BACKENDS.items():
+            code = getattr(function, "__code__", None)
+            if code is not None and ancestor.__name__ in code.co_names:
+                return name
+    return None

@@ -1,0 +1,88 @@
+"""What SGLang accepts for a backend, found by asking it, and what it can never be given."""
+
+import inspect
+from dataclasses import replace
+from typing import Any
+
+from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
+
+from kvgate.core.errors import CannotRun, located
+from kvgate.core.precision import Precision
+from kvgate.engines.sglang import flags
+from kvgate.engines.sglang.layer import LayerConfig
+from kvgate.engines.sglang.pools import Room
+from kvgate.engines.sglang.runner import Runner
+from kvgate.engines.sglang.selection import Selection
+from kvgate.properties.spec.capabilities import Capabilities
+from kvgate.properties.spec.case import Case
+
+_SMALL = Room(pages=4, requests=2, columns=4)
+_REFUSALS = (AssertionError, ValueError, NotImplementedError)
+
+# `RadixAttention` takes these for every backend, and no backend is asked whether it has them.
+_OF_THE_LAYER = {"window", "softcap", "non_causal", "chunked_local", "uneven_heads", "kv_sharing"}
+# Over an fp8 cache, SGLang's kernels multiply in fp8.
+_KERNELS = Precision(operands="tfloat32", fp8_cache_operands="cache")
+
+
+def capabilities_of(selection: Selection, device: str) -> Capabilities:
+    """Raises `CannotRun` for a backend that cannot be made here."""
+    plain = LayerConfig(device=device)
+    try:
+        backend = selection.make(Runner(selection.name, plain, _SMALL))
+    except Exception as error:
+        where = "without a GPU" if device == "cpu" else "here"
+        raise CannotRun(
+            f"{selection.label} cannot be made for a plain decoder layer {where}: {located(error)}"
+        ) from None
+    attn_types, features = {"decoder", "encoder_only"}, set(_OF_THE_LAYER)
+    if _accepts(selection, replace(plain, attn_type="encoder_decoder", causal=False)):
+        attn_types.add("encoder_decoder")
+    if _takes(backend.forward_extend, "sinks") or _takes(backend.forward_decode, "sinks"):
+        features.add("sinks")
+    return Capabilities(
+        attn_types=attn_types,
+        dtypes={"float16", "bfloat16", "float32"},
+        kv_dtypes={"auto", "float8_e4m3fn", "float8_e5m2"},
+        features=features,
+        precision=Precision() if selection.name == "torch_native" else _KERNELS,
+        assumes={"dense_strides"},  # SGLang lays out its own pool and activations
+        forward_writes_cache=True,
+        reserves_page_zero=True,
+        variants=flags.variants(selection.name),
+    )
+
+
+def _accepts(selection: Selection, config: LayerConfig) -> bool:
+    """Some refusals are in the registry's function, and these hold for a subclass too."""
+    runner = Runner(selection.name, config, _SMALL)
+    try:
+        if selection.name is not None:
+            ATTENTION_BACKENDS[selection.name](runner)
+        selection.make(runner)
+    except _REFUSALS:
+        return False
+    return True
+
+
+def _takes(method: Any, keyword: str) -> bool:
+    """Whether it names this argument. An override may pass `**kwargs` on to one that does."""
+    for owner in type(method.__self__).__mro__:
+        if (function := vars(owner).get(method.__name__)) is None:
+            continue
+        parameters = inspect.signature(function).parameters
+        if keyword in parameters:
+            return True
+        if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+            return False
+    return True  # every one of them accepts anything
+
+
+def never_scheduled(case: Case) -> str | None:
+    """Why SGLang's scheduler cannot make this step, or None if it can."""
+    if case.attn_type == "decoder" and any(queries and not keys for queries, keys in case.seqs):
+        return "SGLang gives every query a key of its own"
+    writes_encoder_tokens = case.attn_type == "encoder_decoder" and not case.cached
+    if writes_encoder_tokens and any(keys and not queries for queries, keys in case.seqs):
+        return "SGLang writes a request's encoder tokens in the step of its first queries"
+    return None
