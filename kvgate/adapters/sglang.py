@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kvgate import Backend, Batch, Capabilities, Case, Precision
 from kvgate.adapters.peer import Peer, StandIns, capability
+from kvgate.reference import fp8
 
 _SPLITS = 8  # the server's default
 
@@ -32,16 +33,15 @@ SGLANG = Peer("sglang", "SGLang 1.0", _stand_ins)
 
 
 class Sglang(Backend):
-    # An fp8 cache is left out: the kernels then round Q and the weights to fp8, and `Precision`
-    # cannot allow that for those cases alone. The server drops expired keys from extend's list;
-    # here they stay, so that the kernel's own window is tested.
+    # The server drops expired keys from extend's list, and `sglang/triton` tests that. Here they
+    # stay, so that the kernel's own window is tested on every key.
     capabilities = Capabilities(
         dtypes={"float16", "bfloat16", "float32"},
+        kv_dtypes={"auto", "float8_e4m3fn", "float8_e5m2"},
         head_sizes=lambda size: size >= 16,
-        features={"window", "softcap", "sinks", "non_causal"},
-        precision=Precision(operands="tfloat32"),
+        features={"window", "softcap", "sinks", "non_causal", "tree_mask"},
+        precision=Precision(operands="tfloat32", fp8_cache_operands="cache"),
         assumes={"finite_unused_slots", "no_empty_rows"},
-        reads_new_kv=True,
     )
 
     def __init__(self, source: str | None = None) -> None:
@@ -63,8 +63,17 @@ class Sglang(Backend):
         query, output = b.query[: b.num_actual_tokens], b.output[: b.num_actual_tokens]
         shared = {"sm_scale": b.scale, "logit_cap": b.softcap or 0.0, "sinks": b.sinks}
         shared |= {"k_scale": 1.0, "v_scale": 1.0}
+        key, value = b.key, b.value
+        assert key is not None and value is not None
+        if b.key_cache.dtype != query.dtype:
+            shared |= {"k_scale": float(b.k_scale), "v_scale": float(b.v_scale)}
+            key = _as_cached(key, b.key_cache.dtype, float(b.k_scale))
+            value = _as_cached(value, b.value_cache.dtype, float(b.v_scale))
+        # Models pass W - 1 for a window of W, and the layer takes 0 to mean that there is none.
+        window_size = b.window - 1 if b.window is not None and b.window > 1 else None
         if (queries == 1).all():
-            first = (b.seq_lens - (b.window or b.max_seq_len)).clamp(min=0)
+            # The server lists that many keys for a decode, though the query's own is among them.
+            first = (b.seq_lens - (window_size or b.max_seq_len)).clamp(min=0)
             scratch = *output.shape[:2], _SPLITS
             SGLANG.call(
                 self.decode,
@@ -80,18 +89,36 @@ class Sglang(Backend):
             SGLANG.call(
                 self.extend,
                 q_extend=query,
-                k_extend=b.key,
-                v_extend=b.value,
+                k_extend=key,
+                v_extend=value,
                 o_extend=output,
                 qo_indptr=b.query_start_loc,
-                custom_mask=None,
-                mask_indptr=None,
                 is_causal=b.causal,
                 max_len_extend=b.max_query_len,
-                sliding_window_size=-1 if b.window is None else b.window - 1,
+                sliding_window_size=window_size or -1,
+                **_custom_mask(b),
                 **_slots(b, torch.zeros_like(queries), b.seq_lens - queries) | shared,
             )
         return b.output
+
+
+def _as_cached(rows: Tensor, dtype: torch.dtype, scale: float) -> Tensor:
+    """Extend reads this step's tokens as they come and decode from the cache: make those agree."""
+    return fp8.dequantize(fp8.quantize(rows, dtype, scale), scale).to(rows.dtype)
+
+
+def _custom_mask(b: Batch) -> dict[str, Tensor | None]:
+    """A tree as each sequence's [queries, keys] mask, flattened one after another."""
+    if b.tree_mask is None:
+        return {"custom_mask": None, "mask_indptr": None}
+    queries = b.query_start_loc.diff()
+    trees = b.tree_mask[: b.num_actual_tokens].split(queries.tolist())
+    masks = [
+        torch.nn.functional.pad(tree[:, : len(tree)], (keys - len(tree), 0), value=True).flatten()
+        for tree, keys in zip(trees, b.seq_lens.tolist(), strict=True)
+    ]
+    ends = (queries.long() * b.seq_lens).cumsum(0)
+    return {"custom_mask": torch.cat(masks), "mask_indptr": torch.nn.functional.pad(ends, (1, 0))}
 
 
 def _slots(b: Batch, first: Tensor, end: Tensor) -> dict[str, Any]:
