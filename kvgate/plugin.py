@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from kvgate.runner.result import Result
 
 _POOL: pytest.StashKey[Pool] = pytest.StashKey()
-_OPTIONS = "device profile seed source strict timeout known out workers model arch"
+_OPTIONS = "device profile seed source strict timeout known out workers model tensor_parallel arch"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -37,6 +37,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--kvgate-workers", type=int, help="default: one for each core, or 1 under xdist")
     add("--kvgate-arch", help="without a GPU, the one that an engine is told it has")
     add("--kvgate-model", help="check only this model's shapes: a config.json, or its name")
+    add("--kvgate-tensor-parallel", type=int, help="the model's heads on one of this many GPUs")
 
 
 @pytest.hookimpl(tryfirst=True)

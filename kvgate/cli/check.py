@@ -21,6 +21,7 @@ _PLACED_ANEW = (
 @click.argument("target", default="triton")
 @running.profile
 @options.model
+@options.tensor_parallel
 @running.search_options
 @options.common
 def check(target: str, **given: object) -> None:

@@ -44,6 +44,7 @@ _FOLDER = click.Path(exists=True, file_okay=False)
 )
 @running.profile
 @options.model
+@options.tensor_parallel
 @running.seed
 @running.workers
 @running.properties

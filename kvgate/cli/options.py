@@ -15,8 +15,8 @@ import click
 from kvgate.core import jsonfile
 from kvgate.core.errors import CannotRun
 from kvgate.core.gpus import GPUS
-from kvgate.properties.spec import model_config
-from kvgate.properties.spec.case import Case
+from kvgate.models import reading
+from kvgate.properties.spec.model_config import Layers, on_one_gpu
 from kvgate.runner.conclusion import NOT_CHECKED
 from kvgate.runner.protocol import DEFAULT_TIMEOUT
 from kvgate.runner.run import INTERRUPTED
@@ -58,11 +58,32 @@ model = click.option(
     metavar="NAME_OR_CONFIG",
     help="Search only this model's shapes: a config.json, its folder, or a Hugging Face name.",
 )
+tensor_parallel = click.option(
+    "--tensor-parallel",
+    type=click.IntRange(1, 1024),
+    default=1,
+    metavar="N",
+    help="With --model, search the heads that one of N GPUs has.",
+)
 
 
-def layers_of(model: str | None) -> tuple[Case, ...]:
+def layers_of(model: str | None, gpus: int = 1) -> Layers:
+    """The layers that one of `gpus` GPUs has of a model."""
+    if gpus < 1:
+        raise CannotRun(f"--tensor-parallel must be at least 1, not {gpus}")
     if model is None:
-        return ()
+        if gpus > 1:
+            raise CannotRun("--tensor-parallel needs --model")
+        return Layers()
+    whole = jsonfile.load(_config_file(model), reading.read, mebibytes=8)
+    try:
+        cases = [on_one_gpu(layer, gpus) for layer in whole.cases]
+    except ValueError as error:
+        raise CannotRun(f"--tensor-parallel {gpus}: {error}") from None
+    return Layers(tuple(dict.fromkeys(cases)), whole.notes)
+
+
+def _config_file(model: str) -> Path:
     path = Path(model) / "config.json" if Path(model).is_dir() else Path(model)
     if not path.exists() and path.suffix != ".json":
         try:
@@ -74,7 +95,7 @@ def layers_of(model: str | None) -> tuple[Case, ...]:
         except Exception as error:
             reason = str(error).strip().splitlines()[0]
             raise CannotRun(f"{model} is no file, and cannot be downloaded: {reason}") from None
-    return tuple(jsonfile.load(path, model_config.layers_of, mebibytes=8))
+    return path
 
 
 def stacked(*options: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
@@ -14,6 +15,7 @@ from kvgate.cli import options
 from kvgate.core.atomic import write_atomically
 from kvgate.core.errors import CannotRun
 from kvgate.core.vocabulary import PROPERTIES
+from kvgate.properties.spec.model_config import Layers
 from kvgate.reports import terminal
 from kvgate.reports.files import Folder
 from kvgate.reports.findings import printable
@@ -105,6 +107,7 @@ class Options:
     add_known: bool = False
     profile: str = "quick"
     model: str | None = None
+    tensor_parallel: int = 1
     arch: str | None = None
     source_must_be_used: bool = False  # a source from the settings may be meant for other targets
 
@@ -120,9 +123,13 @@ class Options:
             self.source,
             self.strict,
             self.timeout,
-            options.layers_of(self.model),
+            self._layers.cases,
             arch=self.arch,
         )
+
+    @cached_property
+    def _layers(self) -> Layers:
+        return options.layers_of(self.model, self.tensor_parallel)
 
     def settings(self) -> Settings:
         return Settings(
@@ -141,6 +148,7 @@ class Options:
 
     def finished(self, pool: Pool, target: Target, result: Result) -> Result:
         illustrate(pool, target, result)
+        result.caveats += self._layers.notes
         result.caveats += pool.hosts.notes() if pool.hosts else []
         if self.known and self.add_known and result.findings:
             new = [entry for finding in result.findings for entry in finding.entries]

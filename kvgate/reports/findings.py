@@ -8,7 +8,7 @@ from kvgate.properties.spec import casefile
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.excerpt import Excerpt, Ranges
 from kvgate.runner.protocol import DEFAULT_TIMEOUT
-from kvgate.runner.result import Finding, Result
+from kvgate.runner.result import Finding, Reach, Result
 
 
 def count(number: int, noun: str) -> str:
@@ -139,8 +139,31 @@ def described(finding: Finding) -> list[str]:
         body.append(f"{count(finding.occurrences, 'case')} failed alike")
     if case.excerpt and original and original != case:
         body.append(_origin(case.excerpt))
+    if finding.reach:
+        body.append(reached_by(finding.reach))
     body += finding.remarks
     return [f"{case.property}   {layer(case)}", *(f"  {printable(line)}" for line in body)]
+
+
+def reached_by(reach: Reach) -> str:
+    """Which of the table's models reach a finding."""
+    if reach.models:
+        parts = [f"reached by {', '.join(reach.models)}"]
+        if reach.needs:
+            parts[0] += f", given {' and '.join(reach.needs)}"
+    elif reach.untried:
+        parts = ["not known to be reached by a model of the table"]
+    else:
+        parts = ["no model of the table reaches it"]
+    if reach.passed:
+        parts.append(f"it passes on the layers of {_some_models(reach.passed)}")
+    if reach.untried:
+        parts.append(f"not settled for {_some_models(reach.untried)}")
+    return "; ".join(parts)
+
+
+def _some_models(names: list[str]) -> str:
+    return ", ".join(names) if len(names) <= 3 else f"{len(names)} models"
 
 
 def limits(result: Result) -> list[str]:

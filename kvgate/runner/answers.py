@@ -9,6 +9,7 @@ import msgspec
 
 from kvgate import interpreter
 from kvgate.core.verdict import Diagnosis, Failure, Row, Verdict
+from kvgate.models.searching import first_cases
 from kvgate.properties.checks.evaluate import evaluate
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.diagnosis import tokens
@@ -91,6 +92,8 @@ def _suite(tested: BackendUnderTest, request: protocol.Draw) -> protocol.Suite:
     # Each declared value is required of attention, or else of every operation that there is.
     every_value = property == "visibility" or why_not(tested.backend, "visibility") is not None
     drawn = draw(tested.capabilities, tested.refusal, property, profile, request.seed, every_value)
+    if not model:
+        drawn.edges[:0] = first_cases(tested.capabilities, tested.refusal, property, request.seed)
     requirements, refusals = list(drawn.requirements.items()), dict(drawn.refusals)
     return protocol.Suite(drawn.cases, drawn.required, len(drawn.edges), requirements, refusals)
 

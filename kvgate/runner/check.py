@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from kvgate.core.verdict import Verdict
 from kvgate.core.vocabulary import PROPERTIES
+from kvgate.models import table
 from kvgate.properties.spec import coverage
 from kvgate.properties.spec.case import Case
 from kvgate.runner import protocol
@@ -33,7 +34,9 @@ def check(
     run.result.profile, run.result.seed = settings.profile, settings.seed
     with run.concluding():
         about = run.begin()
-        run.scheduler.add(plan(run, settings.profile).cases)
+        cases = plan(run, settings.profile).cases
+        run.scheduler.add(filter(table.has_layer, cases))  # real models' layers go first
+        run.scheduler.add(cases)
         for case in more_cases:
             if reason := about.skipped.get(case.property):
                 refusal = Verdict("refused", reason=f"{case.property}: {reason}")

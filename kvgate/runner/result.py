@@ -19,6 +19,15 @@ from kvgate.runner.protocol import Declared
 VERSION = 3  # each version adds fields
 
 
+class Reach(msgspec.Struct):
+    """Which models of the table reach a finding. One that is in no list cannot meet its needs."""
+
+    models: list[str] = []  # it was rerun on a layer of each, and failed
+    needs: list[str] = []  # what those reruns had besides: a server's settings, extreme inputs
+    passed: list[str] = []  # it was rerun on every layer of theirs that meets its conditions
+    untried: list[str] = []  # they may reach it: no rerun settled it
+
+
 class Finding(msgspec.Struct):
     """One distinct failure."""
 
@@ -33,6 +42,7 @@ class Finding(msgspec.Struct):
     script: str = ""  # the source of a program that shows the failure
     picture: Picture | None = None
     entries: list[Entry] = []  # what a known-failures file needs to excuse it, in each of its forms
+    reach: Reach | None = None  # None where nothing is rerun
 
 
 class Tally(msgspec.Struct):

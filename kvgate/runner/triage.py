@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 from kvgate.core.verdict import SYMPTOMS, Failure, Verdict
 from kvgate.core.vocabulary import EXTREME_INPUTS
+from kvgate.models import table
 from kvgate.properties.features.base import Simplest
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.hazards import HAZARDS
-from kvgate.runner import signature
+from kvgate.runner import reach, signature
 from kvgate.runner.investigation import Examined, Investigator, specific
 from kvgate.runner.known import Entry
-from kvgate.runner.result import Finding
+from kvgate.runner.result import Finding, Reach
 from kvgate.runner.signature import Signature
 
 _SECONDS, _CAPTURE_SECONDS = 30.0, 300.0  # for shrinking one failure
@@ -49,6 +50,8 @@ class _Group:
     signatures: list[Signature]
     excused: bool = False
     controlled: set[Case] = field(default_factory=set)  # its cases whose controls were asked for
+    forms: list[reach.Form] = field(default_factory=list)  # the finding's own comes first
+    on_models: list[Case] = field(default_factory=list)  # its cases on the table's layers
 
 
 class Triage:
@@ -69,12 +72,16 @@ class Triage:
 
     @property
     def findings(self) -> list[Finding]:
-        """Those that fail the run. While any failure is pending, there is at least one."""
+        """Those that fail the run. While any failure is pending, there is at least one.
+
+        Those that a real model reaches come first.
+        """
         found = [group.finding for group in self._groups if not group.excused] + self._in_hand
         for case, failure, _ in sorted(self.pending, key=lambda seen: seen.case.effort):
             if all(SYMPTOMS[x.failure.code] != SYMPTOMS[failure.code] for x in found):
-                found.append(Finding(case, failure, remarks=["not shrunk"]))
-        return found
+                unknown = reach.unknown() if self._effort.shrink else None
+                found.append(Finding(case, failure, remarks=["not shrunk"], reach=unknown))
+        return sorted(found, key=_remoteness)
 
     @property
     def known(self) -> list[Finding]:
@@ -88,6 +95,8 @@ class Triage:
             if on_base is None or on_base == group.excused:
                 for covering in (x for x in group.signatures if x.covers(case, failure)):
                     group.finding.occurrences += 1
+                    if table.has_layer(case):
+                        group.on_models.append(case)
                     self._ask_for_controls(group, covering, case, failure)
                     return False
         if on_base:
@@ -163,7 +172,7 @@ class Triage:
             self.pending.remove(seen)
             stage(f"{'shrinking' if shrinks else 'diagnosing'} {seen.failure.code}")
             examined = self._investigate(self._in_hand[0], seen, improved)
-            self._file(_Group(self._in_hand.pop(), [examined.signature]))
+            self._file(_group_of(self._in_hand.pop(), examined))
             waiting, self.pending = [*self.pending], []
             for each in waiting:
                 self.add(each)
@@ -172,13 +181,30 @@ class Triage:
             self._investigated += 1
             self._seconds += time.monotonic() - start
             improved()
+        for group in self._groups if effort.shrink else ():
+            if not group.excused and group.finding.reach is None:
+                stage("rerunning on models' layers")
+                group.finding.reach = self._reach(group)
+                improved()
+
+    def _reach(self, group: _Group) -> Reach:
+        def run(case: Case) -> Verdict:
+            if time.monotonic() > self._effort.deadline - _RESERVE:
+                return Verdict("inconclusive", reason="time ran out")
+            return self._investigator.run([case])[0]
+
+        if not group.forms:
+            return reach.unknown()
+        return reach.Search(run, self._simplest, group.forms, group.on_models).reach()
 
     def _shrinks(self, case: Case) -> bool:
         """A capture is always shrunk: nobody chose its size."""
         return self._effort.shrink or case.excerpt is not None
 
     def _order(self, seen: Seen) -> tuple[object, ...]:
-        """First whatever is least like the findings so far, and is easiest to explain."""
+        """First what has a real model's features, then what is least like the findings so far,
+        then what is easiest to explain.
+        """
         case, failure, _ = seen
         has = signature.trait_names(case, self._simplest)
         shares = [
@@ -190,7 +216,8 @@ class Triage:
         ]
         hard = failure.code == "wrong-lse", failure.statistical, case.inputs in EXTREME_INPUTS
         size = case.effort // _CHEAP, len(case.features) + len(case.hazards), case.effort, case.keys
-        return bool(shares), max(shares, default=0), hard, size, repr(case)
+        unreal = table.kind_of(case) not in table.by_kind()
+        return unreal, bool(shares), max(shares, default=0), hard, size, repr(case)
 
     def _investigate(self, finding: Finding, seen: Seen, improved: Callable[[], None]) -> Examined:
         effort, investigator = self._effort, self._investigator
@@ -264,12 +291,34 @@ class Triage:
                 shown, hidden = (group, new) if _shown_with(new, group) else (new, group)
                 shown.finding.occurrences += hidden.finding.occurrences
                 shown.finding.entries += hidden.finding.entries
+                shown.finding.reach = None  # a further form may be reached by further models
+                group.forms, group.on_models = (
+                    shown.forms + hidden.forms,
+                    shown.on_models + hidden.on_models,
+                )
                 group.finding, group.signatures = (
                     shown.finding,
                     shown.signatures + hidden.signatures,
                 )
                 return
         self._groups.append(new)
+
+
+def _group_of(finding: Finding, examined: Examined) -> _Group:
+    """It has no form if no control was run, or if it is a capture, which fits no other layer."""
+    group = _Group(finding, [examined.signature])
+    if examined.controls and not finding.case.excerpt:
+        needs = frozenset(x for x in examined.signature.conditions if x.name in examined.needs)
+        group.forms.append(reach.Form(finding.case, finding.failure, needs))
+    if finding.original and table.has_layer(finding.original):
+        group.on_models.append(finding.original)
+    return group
+
+
+def _remoteness(finding: Finding) -> tuple[bool, ...]:
+    """Least for a finding that a model reaches by itself, and most for one that none reaches."""
+    found = finding.reach or reach.unknown()
+    return not found.models, bool(found.needs), not found.models and not found.untried
 
 
 def failed_on_base(baseline: Baseline, case: Case, code: str) -> bool | None:

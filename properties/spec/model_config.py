@@ -1,25 +1,65 @@
-"""A model's attention layers, from its Hugging Face config.json."""
+"""A model's attention layers as cases, and a guess at them from a config.json's usual fields."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvgate.properties.features import FEATURES
 from kvgate.properties.spec.capabilities import Capabilities
 from kvgate.properties.spec.case import Case
 
 # The features that a model's architecture fixes. How it is served decides the others.
-_ARCHITECTURE = {name for name, feature in FEATURES.items() if feature.architectural}
+ARCHITECTURE = {name for name, feature in FEATURES.items() if feature.architectural}
 _HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "decoder_attention_heads")
 _KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_head_kv", "multi_query_group_num")
 _ENCODERS = ("bert", "electra", "mpnet")
+SPARSE = (
+    "the model attends only to keys that an indexer selects, which kvgate cannot express: "
+    "its layers were checked as dense attention, and the sparse selection was not checked"
+)
+
+
+class Layers(NamedTuple):
+    cases: tuple[Case, ...] = ()  # one for each kind of layer, with no lengths
+    notes: tuple[str, ...] = ()  # where they may differ from the model
+
+
+def text_fields(config: Any) -> dict[str, Any]:
+    """The part of a config that describes its language model."""
+    if not isinstance(config, dict):
+        raise ValueError("a model's config is a JSON object")
+    for name in ("thinker_config", "text_config", "llm_config", "language_config"):
+        if isinstance(config.get(name), dict):
+            return text_fields(config[name])
+    return config
+
+
+def latent_layers(layer: Case, rank: int, rotary: int) -> list[Case]:
+    """An MLA layer as engines run it: on the latent cache to decode, and expanded to prefill."""
+    decode = layer.but(
+        kv_heads=1,
+        gqa_ratio=layer.heads,
+        head_size=rank + rotary,
+        value_size=rank if rotary else None,  # with no rotary part, V is all of K
+        latent=rotary > 0,
+    )
+    return [each.but(scale=layer.softmax_scale) for each in (decode, layer)]
+
+
+def on_one_gpu(layer: Case, gpus: int) -> Case:
+    """One GPU's share of a layer. KV heads are divided, or replicated if there are too few."""
+    if layer.heads % gpus:
+        raise ValueError(f"{layer.heads} query heads cannot be divided among {gpus} GPUs")
+    if layer.kv_heads % gpus and gpus % layer.kv_heads:
+        raise ValueError(
+            f"{layer.kv_heads} KV heads can be neither divided among {gpus} GPUs nor replicated"
+        )
+    kv_heads = max(1, layer.kv_heads // gpus)
+    return layer.but(kv_heads=kv_heads, gqa_ratio=layer.heads // gpus // kv_heads)
 
 
 def layers_of(config: Any) -> list[Case]:
-    """One case for each kind of layer, with no lengths. Raises ValueError, naming the field."""
-    if not isinstance(config, dict):
-        raise ValueError("a model's config is a JSON object")
-    if isinstance(config.get("text_config"), dict):
-        config = config["text_config"]
+    """A guess at each kind of layer, with no lengths. Raises ValueError, naming the field."""
+    config = text_fields(config)
 
     def size(*names: str, default: int | None = None) -> int:
         name = next((name for name in names if config.get(name) is not None), None)
@@ -32,11 +72,10 @@ def layers_of(config: Any) -> list[Case]:
     if config.get("kv_lora_rank"):
         rank, rotary = size("kv_lora_rank"), size("qk_rope_head_dim")
         whole, value = size("qk_nope_head_dim") + rotary, size("v_head_dim")
-        decode = Case(gqa_ratio=heads, head_size=rank + rotary, value_size=rank, latent=True)
-        prefill = Case(
+        expanded = Case(
             kv_heads=heads, head_size=whole, value_size=value if value != whole else None
         )
-        return [layer.but(scale=whole**-0.5) for layer in (decode, prefill)]
+        return latent_layers(expanded.but(scale=whole**-0.5), rank, rotary)
 
     shared = config.get("multi_query") and not config.get("new_decoder_architecture")
     kv_heads = 1 if shared else size(*_KV_HEADS, default=heads)
@@ -55,6 +94,8 @@ def layers_of(config: Any) -> list[Case]:
         alibi=bool(config.get("alibi")) or kind in ("bloom", "mpt"),
         sinks=kind == "gpt_oss",
     )
+    if type(scalar := config.get("query_pre_attn_scalar")) in (int, float) and scalar > 0:
+        layer = layer.but(scale=scalar**-0.5)
     if config.get("is_encoder_decoder"):
         others = [
             layer.but(attn_type=name, causal=False) for name in ("encoder", "encoder_decoder")
@@ -78,7 +119,7 @@ def narrowed(c: Capabilities, layer: Case) -> Capabilities:
         c,
         attn_types=[layer.attn_type],
         gqa_ratios=[layer.gqa_ratio],
-        features={*c.features} - _ARCHITECTURE,
+        features={*c.features} - ARCHITECTURE,
         requires={*c.requires, *layer.features},
         **(sizes if layer.value_size else {"head_sizes": [layer.head_size]}),
     )

@@ -16,7 +16,7 @@ from kvgate.properties.strategies.suite import Profile, Suite, suite
 _INPUTS = {"visibility": "keyed_census", "accuracy": "randn"}
 
 
-def _served(layer: Case, c: Capabilities) -> Iterator[Case]:
+def ways_to_serve(layer: Case, c: Capabilities) -> Iterator[Case]:
     """The layer in each way that the backend stores it."""
     formats = in_order(vocabulary.KV_DTYPES, c.kv_dtypes) if layer.paged else ["auto"]
     for page_size, kv_dtype, dtype in product(
@@ -26,7 +26,7 @@ def _served(layer: Case, c: Capabilities) -> Iterator[Case]:
 
 
 def reason_against(layer: Case, c: Capabilities) -> str | None:
-    reasons = [c.reasons_against(case) for case in _served(layer, c)]
+    reasons = [c.reasons_against(case) for case in ways_to_serve(layer, c)]
     return None if not all(reasons) else min(reasons, key=len)[0]
 
 
@@ -50,13 +50,14 @@ def suite_for(
         whole.requirements.update(own.requirements)
         whole.refusals.update(own.refusals)
         reach = min(layer.window or layer.chunk or 70, 2**15)
+        seqs = adapted([(1, reach + 9), (2, 40)], layer, c)
         exact = (
             case.but(
                 property=property,
                 inputs=_INPUTS[property],
                 hazards=["shuffled_pages"] if case.paged else [],
             )
-            for case in _served(layer.but(seqs=adapted([(1, reach + 9), (2, 40)], layer, c)), c)
+            for case in ways_to_serve(layer.but(seqs=seqs), c)
             if property in _INPUTS
         )
         whole.edges.extend([x for x in exact if declared(x, c) and not unsupported(x)][:2])

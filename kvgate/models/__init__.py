@@ -1,0 +1,1 @@
+"""Real models: their attention layers, and a table of those that are widely served."""

@@ -1,0 +1,74 @@
+"""The few cases on the table's layers with which every check begins."""
+
+from collections.abc import Callable, Iterator
+
+from kvgate.models import table
+from kvgate.properties.spec.capabilities import Capabilities
+from kvgate.properties.spec.case import Case
+from kvgate.properties.strategies.drawing import adapted, declared
+from kvgate.properties.strategies.models import ways_to_serve
+
+Refusal = Callable[[Case], str | None]
+
+_INPUTS = {"visibility": "keyed_census", "accuracy": "randn"}
+_MOST_EFFORT = 48  # for a case's second KV head
+
+
+def first_cases(c: Capabilities, unsupported: Refusal, property: str, seed: int) -> list[Case]:
+    """For each kind of layer that the target takes, up to three cases between two properties.
+
+    Visibility gets the kind's first model. Accuracy gets the second, if there is one, and the
+    third on an fp8 cache. With fewer models than that, the first ones are used again.
+    """
+    if property not in _INPUTS:
+        return []
+
+    def case_on(layer: Case, fp8: bool) -> Case | None:
+        steps = (_step(way, c, property, seed) for way in _ways(layer, c, fp8))
+        return next((x for x in steps if declared(x, c) and not unsupported(x)), None)
+
+    cases: list[Case] = []
+    for models in table.by_kind().values():
+        layers = list(dict.fromkeys(each.layer.but(kv_heads=1) for each in models))
+        plain = [case for layer in layers if (case := case_on(layer, fp8=False))]
+        if property == "visibility":
+            cases += plain[:1]
+            continue
+        turned = layers[2:] + layers[:2]
+        fp8 = next(filter(None, (case_on(layer, fp8=True) for layer in turned)), None)
+        if fp8:
+            cases += [*plain[1:2], fp8]
+        else:
+            cases += plain[1:2] or plain[:1]
+    return cases
+
+
+def _ways(layer: Case, c: Capabilities, fp8: bool) -> Iterator[Case]:
+    """The layer as the target can store it, in bfloat16 if it can, as most models are served."""
+    ways = sorted(ways_to_serve(layer, c), key=lambda way: way.dtype != "bfloat16")
+    for way in ways:
+        if (way.fp8 if fp8 else not way.quantized) and table.same_layer(way, layer):
+            yield way
+
+
+def _step(layer: Case, c: Capabilities, property: str, seed: int) -> Case:
+    """A decode and a chunk of a prefill. Visibility has both past the window, accuracy one."""
+    reach = layer.window or layer.chunk or 64
+    if not layer.paged:
+        seqs = [(reach + 6, reach + 6), (5, 5)]
+    elif property == "visibility" and reach <= 1024:
+        seqs = [(1, reach + 37), (3, reach + 2)]
+    else:
+        seqs = [(1, reach + 37), (3, 21)]
+    case = layer.but(
+        property=property,
+        inputs="peaked" if layer.softcap and property == "accuracy" else _INPUTS[property],
+        seqs=adapted(seqs, layer, c),
+        hazards=["shuffled_pages"] if layer.paged else [],
+        seed=seed,
+    )
+    if case.fp8 and case.scaling != "token_head":
+        case = case.but(k_scale=0.5, v_scale=1.0 if case.latent else 0.3)
+    if not case.latent and 2 * case.effort <= _MOST_EFFORT:
+        case = case.but(kv_heads=2)
+    return case

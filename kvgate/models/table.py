@@ -1,0 +1,61 @@
+"""The layers of widely served models, as one GPU of a usual deployment has them."""
+
+import tomllib
+from collections.abc import Iterator
+from functools import cache
+from importlib import resources
+from typing import Any, NamedTuple
+
+from kvgate.properties.spec.case import Case
+from kvgate.properties.spec.model_config import ARCHITECTURE, latent_layers, on_one_gpu
+
+# The features that follow from which model is served, and not from the server's settings.
+MODEL_FEATURES = frozenset({*ARCHITECTURE, "kv_sharing", "prefix_ranges"})
+Kind = tuple[str, frozenset[str]]
+
+
+class ModelLayer(NamedTuple):
+    model: str
+    layer: Case
+    context: int  # the most keys that a sequence can have
+
+
+@cache
+def layers() -> tuple[ModelLayer, ...]:
+    text = resources.files(__package__).joinpath("table.toml").read_text(encoding="utf-8")
+    return tuple(x for name, row in tomllib.loads(text).items() for x in _layers_of(name, row))
+
+
+def _layers_of(name: str, row: dict[str, Any]) -> Iterator[ModelLayer]:
+    for fields in row["layers"]:
+        heads, kv_heads = fields.pop("heads")
+        context = fields.pop("context", row["context"])
+        rank, rotary = fields.pop("latent_rank", None), fields.pop("rotary", 0)
+        whole = Case(kv_heads=kv_heads, gqa_ratio=heads // kv_heads, **fields)
+        for layer in latent_layers(whole, rank, rotary) if rank else [whole]:
+            yield ModelLayer(name, on_one_gpu(layer, row["tensor_parallel"]), context)
+
+
+def kind_of(case: Case) -> Kind:
+    """A case's attention type, and those of its features that a model fixes."""
+    return case.attn_type, case.features & MODEL_FEATURES
+
+
+@cache
+def by_kind() -> dict[Kind, list[ModelLayer]]:
+    kinds: dict[Kind, list[ModelLayer]] = {}
+    for each in layers():
+        kinds.setdefault(kind_of(each.layer), []).append(each)
+    return kinds
+
+
+def same_layer(case: Case, layer: Case) -> bool:
+    """Whether a case is of this layer, with any number of KV heads."""
+    names = "gqa_ratio", "head_size", "value_size", "scale", "window", "chunk", "softcap"
+    return kind_of(case) == kind_of(layer) and all(
+        getattr(case, name) == getattr(layer, name) for name in names
+    )
+
+
+def has_layer(case: Case) -> bool:
+    return any(same_layer(case, each.layer) for each in by_kind().get(kind_of(case), ()))

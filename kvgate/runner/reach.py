@@ -1,0 +1,236 @@
+"""Which widely served models reach a finding, found by rerunning it on their layers."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from kvgate.core.verdict import Failure, Verdict
+from kvgate.core.vocabulary import EXTREME_INPUTS
+from kvgate.models import table
+from kvgate.properties.features import FEATURES
+from kvgate.properties.features.base import Simplest
+from kvgate.properties.spec.case import Case
+from kvgate.properties.spec.hazards import HAZARDS
+from kvgate.runner import signature
+from kvgate.runner.result import Reach
+from kvgate.runner.signature import Condition
+from kvgate.runner.traits import PLAIN, with_inputs
+
+RUNS = 6  # for one finding, controls included
+_RUNS_IF_FATAL = {"hung": 2, "crashed": 4}  # each costs a timeout or a new process
+_MOST_EFFORT = 300
+_LAYER_FIELDS = ("attn_type", "causal", "kv_heads", "gqa_ratio", "head_size", "scale")
+# Whether a model's layer meets these is for its rerun to say.
+_LEFT_TO_THE_RERUN = ("head_size", "context", "decode", "past the window")
+
+
+class Form(NamedTuple):
+    """One way in which a finding fails."""
+
+    case: Case
+    failure: Failure
+    needs: frozenset[Condition]  # those whose controls passed
+
+
+class _Trial(NamedTuple):
+    """A layer that meets a form's conditions, and the cases that could show the form on it."""
+
+    form: Form
+    layer: Case
+    models: list[str]
+    cases: list[Case]
+    complete: bool  # if they all pass, the layer does not reach the form
+
+
+def unknown() -> Reach:
+    """For a failure that is not understood, so that no model can be ruled out."""
+    return Reach(untried=list(dict.fromkeys(each.model for each in table.layers())))
+
+
+class Search:
+    """One finding's reruns. `on_models` are cases of the table's layers that failed alike."""
+
+    def __init__(
+        self,
+        run: Callable[[Case], Verdict],
+        simplest: Simplest,
+        forms: Sequence[Form],
+        on_models: Sequence[Case],
+    ) -> None:
+        self._run, self._simplest = run, simplest
+        self._forms, self._on_models = forms, on_models
+        self._runs_left = _RUNS_IF_FATAL.get(forms[0].failure.code, RUNS)
+
+    def reach(self) -> Reach:
+        reach = Reach()
+        for trial in self._in_order([x for form in self._forms for x in self._trials(form)]):
+            self._try(trial, reach)
+        reach.models = list(dict.fromkeys(reach.models))
+        reach.untried = [x for x in dict.fromkeys(reach.untried) if x not in reach.models]
+        others = {*reach.models, *reach.untried}
+        reach.passed = [x for x in dict.fromkeys(reach.passed) if x not in others]
+        return reach
+
+    def _trials(self, form: Form) -> Iterator[_Trial]:
+        models: dict[Case, list[table.ModelLayer]] = {}
+        for each in table.layers():
+            models.setdefault(each.layer, []).append(each)
+        needed = {each.name for each in form.needs if not each.least} - {*_LEFT_TO_THE_RERUN}
+        for layer, users in models.items():
+            seen = [case for case in self._on_models if table.same_layer(case, layer)]
+            shown = [*_on_layer(form, layer), *(x.but(kv_heads=layer.kv_heads) for x in seen[:1])]
+            fitting = [
+                case
+                for case in shown
+                if not case.contradiction()
+                if needed <= signature.trait_names(case, self._simplest)
+            ]
+            keys = min((_longest(case) for case in fitting), default=0)
+            if fitting and (names := [each.model for each in users if keys <= each.context]):
+                cheap = [x for case in fitting if (x := _affordable(case, form.case.effort))]
+                local = form.case.window or form.case.chunk
+                complete = len(cheap) == len(fitting) and not (form.case.script and local)
+                yield _Trial(form, layer, names, cheap, complete)
+
+    def _in_order(self, trials: list[_Trial]) -> list[_Trial]:
+        """First layers that were seen to fail, then the most alike, with no shape twice early."""
+        met: dict[object, int] = {}
+
+        def rank(trial: _Trial) -> tuple[object, ...]:
+            case, layer = trial.form.case, trial.layer
+            needs = {each.name for each in trial.form.needs}
+            shape = trial.form, table.kind_of(layer), layer.head_size, layer.gqa_ratio
+            met[shape] = met.get(shape, 0) + 1
+            unlike = [
+                _unlikeness(getattr(case, name), getattr(layer, name))
+                for name in ("head_size", "gqa_ratio", "window")
+                if name in needs
+            ]
+            return (
+                not any(table.same_layer(x, layer) for x in self._on_models),
+                case.attn_type != layer.attn_type,
+                sum(unlike),
+                met[shape],
+                len(table.kind_of(case)[1] ^ table.kind_of(layer)[1]),
+            )
+
+        return sorted(trials, key=rank)
+
+    def _try(self, trial: _Trial, reach: Reach) -> None:
+        """File a layer's models under what its reruns show. One that is refused reaches nothing."""
+        verdicts = []
+        for case in trial.cases:
+            if self._runs_left < (2 if trial.form.needs else 1):
+                reach.untried += trial.models
+                return
+            verdicts.append(verdict := self._judged(case))
+            if self._shows(trial.form, case, verdict):
+                settings = _settings(case, trial.form.needs)
+                reach.models += trial.models
+                reach.needs += [each for each in settings if each not in reach.needs]
+                return
+        statuses = {verdict.status for verdict in verdicts}
+        if statuses - {"passed", "refused"} or not (trial.complete or statuses == {"refused"}):
+            reach.untried += trial.models
+        elif "passed" in statuses:
+            reach.passed += trial.models
+
+    def _shows(self, form: Form, case: Case, verdict: Verdict) -> bool:
+        """Whether `case` fails as the form does, and passes without something that it needs.
+
+        Without that control, any other fault of the model's layer would count as this one.
+        """
+        if not any(signature.shows_as(form.failure, case, x) for x in verdict.failures):
+            return False
+        controls = signature.controls(case, form.needs, self._simplest)
+        if not controls:
+            return True
+        # A feature or a hazard tells one fault from another better than a size does.
+        telling = min(controls, key=lambda x: (x.name not in (*FEATURES, *HAZARDS), x))
+        return self._judged(controls[telling].without).status == "passed"
+
+    def _judged(self, case: Case) -> Verdict:
+        verdict = self._run(case)
+        if verdict.status != "refused":  # which runs no kernel
+            self._runs_left -= 1
+        return verdict
+
+
+def _on_layer(form: Form, layer: Case) -> list[Case]:
+    """The form's case with a model's layer in place of its own, in up to three strengths."""
+    case = form.case
+    fields = [*_LAYER_FIELDS, *(x for name in table.MODEL_FEATURES for x in FEATURES[name].off)]
+    moved = case.but(**{name: getattr(layer, name) for name in fields})
+    if layer.attn_type != case.attn_type:
+        if case.property not in PLAIN - {"addressing", "write"}:  # the others suit only some types
+            return []
+        lost = [x.name for x in moved.used_features if layer.attn_type not in x.attn_types]
+        moved = moved.without(lost).but(cached=False, layout=case.layout if layer.paged else None)
+    if layer.latent:
+        moved = moved.but(v_scale=1.0)
+
+    old, new = case.window or case.chunk, layer.window or layer.chunk
+    growth = new - old if old and new else 0
+
+    def grown(length: int) -> int:
+        return length + growth if old and length >= old else length
+
+    few = [(queries, grown(keys)) for queries, keys in case.seqs]
+    many = [(grown(queries) if queries > 1 else queries, grown(n)) for queries, n in case.seqs]
+    cases = [moved.but(seqs=_fitted(seqs, layer)) for seqs in (few, many)]
+    if Condition("softcap") in form.needs and case.property in PLAIN:
+        cases.append(with_inputs(cases[0], "near_cap"))  # a model's cap leaves small scores alone
+    return list(dict.fromkeys(cases))
+
+
+def _fitted(seqs: list[tuple[int, int]], layer: Case) -> list[tuple[int, int]]:
+    if not layer.paged:
+        return [(keys, keys) for _, keys in seqs]
+    if layer.attn_type == "decoder":
+        return [(min(queries, keys) if keys else queries, keys) for queries, keys in seqs]
+    return seqs
+
+
+def _longest(case: Case) -> int:
+    return max(step.max_seq_len for step in case.steps() or [case])
+
+
+def _affordable(case: Case, own_effort: int) -> Case | None:
+    """The case as it is, or else with two KV heads, or None if even that would be slow."""
+    options = case, case.but(kv_heads=min(case.kv_heads, 2))
+    return next((x for x in options if x.effort <= max(_MOST_EFFORT, 2 * own_effort)), None)
+
+
+def _unlikeness(size: int, other: int) -> float:
+    """Kernels pad a size to a power of two, so whether it is one matters more than how near."""
+    padded = (size.bit_count() > 1) != (other.bit_count() > 1)
+    return padded + abs(size - other) / (size + other)
+
+
+def _settings(case: Case, needs: frozenset[Condition]) -> Iterator[str]:
+    """What a case that fails needs besides a model's layer, in words."""
+    needed = {each.name for each in needs}
+    for feature in case.used_features:
+        if feature.name == "variant":
+            yield f"the setting {case.variant}"
+        elif feature.name == "fp8":
+            yield f"a cache of {case.kv_dtype}"
+        elif feature.name == "prefix_ranges" and feature.name in needed:
+            yield "an image in the prompt"
+        elif feature.name not in table.MODEL_FEATURES:
+            yield feature.words(case)
+    if needed & {"k_scale", "v_scale"}:
+        yield "cache scales other than 1"
+    if "page_size" in needed:
+        yield f"page size {case.page_size}"
+    if needed & {"dtype", case.dtype}:
+        yield f"dtype {case.dtype}"
+    if needed & {"rope_style", "rotary_size"}:
+        yield f"RoPE in the {case.rope_style} style on {case.rotary_size or 'all'} channels"
+    yield from sorted(needed & {"padding", "empty rows", "idle sequences"})
+    if case.layout:
+        yield f"the {case.layout} layout"
+    if case.inputs in EXTREME_INPUTS:
+        yield f"extreme inputs ({EXTREME_INPUTS[case.inputs]})"
+    for name in case.hazards:
+        if name in needed and name != "shuffled_pages":  # which every server has
+            yield f"{name} ({HAZARDS[name].means})"

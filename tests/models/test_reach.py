@@ -1,0 +1,170 @@
+"""Real models' layers are searched first, and each finding says which models reach it."""
+
+import dataclasses
+
+import pytest
+
+from kvgate import Capabilities, Case
+from kvgate.adapters.oracle import Reference
+from kvgate.models import table
+from kvgate.models.searching import first_cases
+from kvgate.properties.checks.tested import BackendUnderTest
+from kvgate.properties.spec import casefile
+from kvgate.reports import findings
+from kvgate.runner import reach
+from kvgate.runner.answers import InProcess
+from kvgate.runner.check import check
+from kvgate.runner.pool import Pool
+from kvgate.runner.protocol import Target
+from kvgate.runner.run import Run, Settings
+from kvgate.runner.triage import Effort
+from tests.faults.model import Model, is_fp8
+
+WINDOWED = {each.model for each in table.layers() if each.layer.window}
+
+
+class Sound(Model):
+    capabilities = Capabilities(
+        kv_dtypes=["auto", "fp8"],
+        page_sizes=[16, 544],
+        features={"window", "sinks", "non_causal"},
+        variants=["--fast"],
+    )
+
+
+class WideWindow(Sound):
+    def in_window(self, b, distance):
+        return distance.abs() <= b.window
+
+
+class ShortWindowsAreWide(Sound):
+    def in_window(self, b, distance):
+        return distance.abs() < b.window + (b.window < 32)
+
+
+class AlwaysCausal(Sound):
+    def forward(self, b):
+        return super().forward(dataclasses.replace(b, causal=True))
+
+
+class TwoFaults(AlwaysCausal, WideWindow):
+    pass
+
+
+class ShortWindowsAndSinks(ShortWindowsAreWide):
+    def forward(self, b):
+        return super().forward(dataclasses.replace(b, sinks=None))
+
+
+class WideWindowOnSomeServers(Sound):
+    def in_window(self, b, distance):
+        wrong = is_fp8(b) and b.page_size == 544 and b.variant == "--fast"
+        return distance.abs() < b.window + wrong
+
+
+class NoHeadsOf96(Sound):
+    def store(self, b, rows, output, keys):
+        b.output[rows] = output * (2 if output.shape[-1] == 96 else 1)
+
+
+def inline(backend):
+    return Pool(workers=InProcess(BackendUnderTest(backend, backend.capabilities)))
+
+
+def findings_of(backend, *cases, effort=Effort()):  # noqa: B008
+    with inline(backend) as pool:
+        run = Run(pool, Target("inline"), Settings(effort=effort), None)
+        with run.concluding():
+            run.begin()
+            run.scheduler.add(cases)
+            run.work()
+    return run.result.findings
+
+
+PAST_A_WINDOW = Case(window=5, seqs=[(1, 20)])
+NON_CAUSAL = Case(causal=False, seqs=[(2, 2)])
+
+
+def test_every_kind_of_layer_is_searched_within_the_budget():
+    c = Reference.capabilities
+    seen, accurate = (first_cases(c, lambda case: None, x, 0) for x in ("visibility", "accuracy"))
+    assert len(seen + accurate) <= 50
+    assert all(map(table.has_layer, seen + accurate))
+    assert {table.kind_of(case) for case in seen} == set(table.by_kind())
+    cached = {table.kind_of(case) for case in seen if case.paged}
+    assert {table.kind_of(case) for case in accurate if case.fp8} == cached
+    assert all(case.max_seq_len > (case.window or case.chunk or 0) for case in seen + accurate)
+
+
+def test_only_declared_layers_are_searched():
+    c = Capabilities(head_sizes=[64], dtypes=["float16"])
+    cases = first_cases(c, lambda case: "no" if case.gqa_ratio == 4 else None, "visibility", 0)
+    assert [(case.gqa_ratio, case.head_size, case.dtype) for case in cases] == [(71, 64, "float16")]
+
+
+def test_a_check_begins_with_models_layers():
+    with inline(Sound()) as pool:
+        settings = Settings(profile="edges", properties=["needles", "visibility", "accuracy"])
+        result = check(pool, Target("inline"), settings)
+    assert result.passed
+    real = [table.has_layer(casefile.from_fields(fields)) for fields, _ in result.outcomes]
+    assert sum(real) >= 8
+    assert real == sorted(real, reverse=True)
+
+
+def test_a_fault_in_any_window_is_reached_by_windowed_models(monkeypatch):
+    reruns, judged = [], reach.Search._judged
+    monkeypatch.setattr(reach.Search, "_judged", lambda *x: reruns.append(judged(*x)) or reruns[-1])
+    (finding,) = findings_of(WideWindow(), PAST_A_WINDOW)
+    found = finding.reach
+    assert found.models and {*found.models, *found.untried} <= WINDOWED
+    assert (found.needs, found.passed) == ([], [])
+    assert sum(verdict.status != "refused" for verdict in reruns) <= reach.RUNS
+    assert f"  reached by {found.models[0]}" in "\n".join(findings.described(finding))
+
+
+def test_matching_features_are_not_enough():
+    (finding,) = findings_of(ShortWindowsAreWide(), PAST_A_WINDOW)
+    assert finding.reach.models == []
+    assert "gpt-oss 20B" in finding.reach.passed
+
+
+def test_another_fault_of_a_models_layer_does_not_count():
+    (finding,) = findings_of(ShortWindowsAndSinks(), PAST_A_WINDOW)
+    assert finding.reach.models == []
+    assert "gpt-oss 20B" in finding.reach.untried
+
+
+def test_no_model_is_a_non_causal_decoder():
+    (finding,) = findings_of(AlwaysCausal(), NON_CAUSAL)
+    assert "  no model of the table reaches it" in findings.described(finding)
+
+
+def test_a_shape_leads_to_the_model_that_has_it():
+    (finding,) = findings_of(NoHeadsOf96(), Case(head_size=96))
+    assert finding.reach.models == ["Phi-3 mini 4k"]
+
+
+def test_server_settings_are_named():
+    served = PAST_A_WINDOW.but(kv_dtype="fp8", page_size=544, variant="--fast")
+    (finding,) = findings_of(WideWindowOnSomeServers(), served)
+    assert finding.reach.models
+    assert finding.reach.needs == [
+        "a cache of float8_e4m3fn",
+        "the setting --fast",
+        "page size 544",
+    ]
+
+
+def test_what_a_model_reaches_is_investigated_and_reported_first():
+    first, second = findings_of(TwoFaults(), NON_CAUSAL, PAST_A_WINDOW)
+    assert first.case.window and first.reach.models
+    assert not second.case.causal and not second.reach.models
+    found = findings_of(TwoFaults(), NON_CAUSAL, PAST_A_WINDOW, effort=Effort(findings=1))
+    assert [finding.original for finding in found] == [PAST_A_WINDOW]
+
+
+def test_nothing_is_rerun_without_shrinking(monkeypatch):
+    monkeypatch.setattr(reach, "Search", lambda *_: pytest.fail("a finding was rerun"))
+    (finding,) = findings_of(WideWindow(), PAST_A_WINDOW, effort=Effort(shrink=False))
+    assert finding.reach is None
