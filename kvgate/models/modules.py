@@ -62,6 +62,12 @@ class _Site(NamedTuple):
         return own if type(own) is int and own >= 0 else int(numbers[0]) if numbers else None
 
     @property
+    def side(self) -> str | None:
+        """Which half of an encoder-decoder model it is in."""
+        match = re.match(r"(?:\.\w+)??\.(encoder|decoder)\.", self.path)
+        return match[1] if match else None
+
+    @property
     def layer_type(self) -> str | None:
         types, index = getattr(self.config, "layer_types", None), self.number_in_stack
         return types[index] if types and index is not None and index < len(types) else None
@@ -74,7 +80,7 @@ def layers_in(model: Any) -> Layers:
         raise ValueError("it has no softmax attention that kvgate can read")
     # Towers for images and sound have no vocabulary. They count only as a decoder's one encoder.
     text = [site for site in sites if getattr(site.config, "vocab_size", None)]
-    needs_encoder = model.config.is_encoder_decoder and not any(".encoder." in x.path for x in text)
+    needs_encoder = model.config.is_encoder_decoder and all(x.side != "encoder" for x in text)
     if text and not needs_encoder:
         sites = text
     has_decoder = any(_is_causal(site, model) for site in sites)
@@ -176,8 +182,8 @@ def _is_cross(site: _Site) -> bool:
 def _is_causal(site: _Site, model: Any) -> bool:
     if _is_cross(site) or site.setting("is_causal") is False:
         return False
-    if model.config.is_encoder_decoder and re.match(r"(\.\w+)?\.(en|de)coder\.", site.path):
-        return ".decoder." in site.path
+    if model.config.is_encoder_decoder and site.side:
+        return site.side == "decoder"
     if site.setting("use_bidirectional_attention") in (True, "all"):
         return site.config.model_type in _PREFIX_LM
     if site.masks == {"create_causal_mask"}:

@@ -236,3 +236,11 @@ def test_the_setting_reaches_the_cases_and_the_guess_reaches_the_result(tmp_path
 def test_the_table_agrees_with_these_models(row, name, gpus):
     listed = [each.layer for each in table.layers() if each.model == row]
     assert rounded(listed) == rounded(on_one_gpu(each, gpus) for each in MODELS[name][1])
+
+
+def test_pytest_takes_the_option_too(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"num_attention_heads": 6, "head_dim": 32}))
+    (tmp_path / "test_it.py").write_text("import kvgate\ntest_gate = kvgate.gate('reference')")
+    options = "--kvgate-model", "config.json", "--kvgate-tensor-parallel", "4"
+    run = helpers.python("-m", "pytest", "-k", "repeat", *options, cwd=tmp_path)
+    assert "--tensor-parallel 4: 6 query heads cannot be divided" in run.stdout
