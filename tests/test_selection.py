@@ -85,6 +85,17 @@ def test_the_audit_finds_a_needless_refusal_and_an_ignored_option(pool):
     assert faults("Guarded") == []
 
 
+class RefusesInCode(Guarded):
+    def unsupported(self, case):
+        return "not tried" if case.page_size % 17 == 0 or case.softcap else None
+
+
+def test_the_audit_also_tries_what_unsupported_refuses(pool):
+    entry = survey(pool, Target(f"{__name__}:RefusesInCode"), None, audit=True)
+    assert entry.faults == ["page_size 544 is refused, though the kernel handles it"]
+    assert entry.notes == ["softcap is refused, though its probe passes"]
+
+
 def test_the_command_prints_the_matrix_and_selects(tmp_path):
     targets = f"{__name__}:FixedList", "reference"
     wanted = "--select", "page_size=544", "--select", "dtype=BF16"

@@ -1,31 +1,12 @@
 """The target `aiter`: the Triton unified attention of AMD's AITER."""
 
-from pathlib import Path
-from types import SimpleNamespace
-
 import torch
 from torch import Tensor
 
 from kvgate import Backend, Batch, Capabilities, Case
-from kvgate.adapters.peer import Peer, StandIns, interpreted
+from kvgate.adapters.peer import interpreted
 from kvgate.core.errors import CannotRun
-
-
-def _stand_ins(root: Path) -> StandIns:
-    """The interpreter takes the code paths of an MI355X."""
-    packages: StandIns = {f"ops.triton.{name}": {} for name in ("attention", "utils._triton")}
-    if not interpreted():
-        return packages
-    gpu = SimpleNamespace(name="gfx950", is_rdna=False)
-    return packages | {
-        "ops.triton._gluon_kernels": {"__path__": []},
-        "ops.triton.utils._triton.arch_info": {"get_arch": lambda: gpu.name},
-        "ops.triton.utils.device_info": {"get_num_sms": lambda: 256},
-        "ops.triton._triton_kernels.flash_attn_triton_amd.utils": {"get_arch": lambda: gpu},
-    }
-
-
-AITER = Peer("aiter", "AITER 0.1.7 and 0.1.20", _stand_ins)
+from kvgate.engines.aiter import AITER, unified_attention
 
 
 class Aiter(Backend):
@@ -42,9 +23,7 @@ class Aiter(Backend):
     def __init__(self, source: str | None = None) -> None:
         if not interpreted() and torch.version.hip is None:
             raise CannotRun("AITER's launch options need an AMD GPU: use --device cpu")
-        moved = (AITER.locate(source) / "ops/triton/attention/unified_attention.py").exists()
-        module = f"ops.triton{'.attention' * moved}.unified_attention"
-        self.attend = AITER.find(source, module, "unified_attention")
+        self.attend = unified_attention(source)
 
     def unsupported(self, case: Case) -> str | None:
         if case.alibi and case.sinks:

@@ -33,6 +33,7 @@ def pose_as(name: str) -> None:
     """Make torch's questions about the device get this GPU's answers, for the whole process."""
     import torch
 
+    ASKED.set(name)
     gpu, (major, minor) = GPUS[name], capability(name)
     properties = SimpleNamespace(
         name=_MARKETED_AS[name],

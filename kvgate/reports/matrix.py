@@ -33,5 +33,7 @@ def show(entries: list[Entry], selecting: bool, audited: bool) -> None:
     for entry in loaded if audited else ():
         for fault in entry.faults:
             say(f"FAIL  {entry.target}: {fault}", "red")
+        for note in entry.notes:
+            say(f"note: {entry.target}: {note}", "yellow")
         if not entry.faults:
             say(f"{entry.target}: nothing wrong in {count(entry.probed, 'probe')}")

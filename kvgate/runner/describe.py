@@ -91,9 +91,15 @@ def survey(tested: BackendUnderTest, case: Case | None) -> protocol.Surveyed:
     reasons = (
         [] if case is None else [attends] if attends else reasons_against(tested.backend, case)
     )
-    return protocol.Surveyed(
-        _declares(tested), reasons, {} if attends else probes(tested.capabilities)
-    )
+
+    def refuses(probe: Case) -> bool:
+        try:
+            return bool(tested.backend.unsupported(probe))
+        except Exception:  # it need not expect what is not declared
+            return False
+
+    outside = {} if attends else probes(tested.capabilities, refuses)
+    return protocol.Surveyed(_declares(tested), reasons, outside)
 
 
 def _named(c: Capabilities) -> dict[str, list[str]]:

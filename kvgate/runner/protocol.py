@@ -8,9 +8,8 @@ from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.coverage import Requirement
 
 DEFAULT_TIMEOUT = 20.0  # seconds
-Declared = dict[
-    str, list[str] | None
-]  # the values of each setting; None is any; "..." ends a sample
+# The values of each setting. None is any, and "..." ends a sample.
+Declared = dict[str, list[str] | None]
 
 
 class Target(msgspec.Struct, frozen=True):
@@ -115,7 +114,7 @@ class Description(_Message, frozen=True):
 class Surveyed(_Message, frozen=True):
     declares: dict[str, str]
     reasons: list[str]  # against the case
-    probes: dict[str, Case]
+    probes: dict[str, tuple[Case, bool]]  # each with whether `unsupported` refuses it
 
 
 class Suite(_Message, frozen=True):

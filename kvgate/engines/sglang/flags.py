@@ -10,14 +10,12 @@ from sglang.srt.runtime_context import get_context
 DETERMINISTIC = "--enable-deterministic-inference"
 ONE_POOL = "--disable-hybrid-swa-memory"
 _TRITON_SPLITS = "--triton-attention-num-kv-splits 3"
-_TRITON_LEAN = "--enable-lean-attention"
 
 _FIELDS: dict[str | None, dict[str, Any]] = {
     None: {},
     DETERMINISTIC: {"enable_deterministic_inference": True},
     ONE_POOL: {"disable_hybrid_swa_memory": True},
     _TRITON_SPLITS: {"triton_attention_num_kv_splits": 3},
-    _TRITON_LEAN: {"enable_lean_attention": True},
 }
 
 
@@ -27,7 +25,7 @@ def variants(backend_name: str | None) -> list[str]:
     if backend_name in DETERMINISTIC_ATTENTION_BACKEND_CHOICES:
         flags.append(DETERMINISTIC)
     if backend_name == "triton":
-        flags += [_TRITON_SPLITS, _TRITON_LEAN]
+        flags.append(_TRITON_SPLITS)
     return flags
 
 

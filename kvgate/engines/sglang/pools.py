@@ -40,8 +40,11 @@ class Room(NamedTuple):
 
 
 def has_window_pool(config: LayerConfig) -> bool:
-    """By default a model's local layers have a pool of their own, with other slot numbers."""
-    local = config.window is not None or config.chunk is not None
+    """By default a model's local layers have a pool of their own, with other slot numbers.
+
+    A window of 1 reaches SGLang as none, and it refuses to keep such a layer in that pool.
+    """
+    local = config.chunk is not None or (config.window is not None and config.window > 1)
     return local and config.variant != ONE_POOL
 
 

@@ -36,8 +36,11 @@ def capabilities_of(selection: Selection, device: str) -> Capabilities:
             f"{selection.label} cannot be made for a plain decoder layer {where}: {located(error)}"
         ) from None
     attn_types, features = {"decoder", "encoder_only"}, set(_OF_THE_LAYER)
+    assumes = {"dense_strides"}  # SGLang lays out its own pool and activations
     if _accepts(selection, replace(plain, attn_type="encoder_decoder", causal=False)):
         attn_types.add("encoder_decoder")
+    else:
+        assumes.add("no_empty_rows")  # only a request without encoder tokens has any
     if _takes(backend.forward_extend, "sinks") or _takes(backend.forward_decode, "sinks"):
         features.add("sinks")
     return Capabilities(
@@ -46,7 +49,7 @@ def capabilities_of(selection: Selection, device: str) -> Capabilities:
         kv_dtypes={"auto", "float8_e4m3fn", "float8_e5m2"},
         features=features,
         precision=Precision() if selection.name == "torch_native" else _KERNELS,
-        assumes={"dense_strides"},  # SGLang lays out its own pool and activations
+        assumes=assumes,
         forward_writes_cache=True,
         reserves_page_zero=True,
         variants=flags.variants(selection.name),
@@ -78,6 +81,14 @@ def _takes(method: Any, keyword: str) -> bool:
     return True  # every one of them accepts anything
 
 
+def _has_nan_behind_the_window(case: Case) -> bool:
+    """The table's columns for expired pages may name any page, and so any of these regions."""
+    expires = any(case.expired_pages(seq) for seq in range(len(case.seqs)))
+    evicts = any(line.startswith("evict") for line in case.script)
+    nan_in_cache = {"nan_expired", "nan_foreign", "nan_spare", "nan_tail"} & {*case.hazards}
+    return (expires or evicts) and bool(nan_in_cache)
+
+
 def never_scheduled(case: Case) -> str | None:
     """Why SGLang's scheduler cannot make this step, or None if it can."""
     if case.attn_type == "decoder" and any(queries and not keys for queries, keys in case.seqs):
@@ -85,4 +96,6 @@ def never_scheduled(case: Case) -> str | None:
     writes_encoder_tokens = case.attn_type == "encoder_decoder" and not case.cached
     if writes_encoder_tokens and any(keys and not queries for queries, keys in case.seqs):
         return "SGLang writes a request's encoder tokens in the step of its first queries"
+    if case.variant == flags.ONE_POOL and _has_nan_behind_the_window(case):
+        return f"with {flags.ONE_POOL}, a request keeps the pages behind its window"
     return None

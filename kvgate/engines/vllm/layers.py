@@ -1,0 +1,280 @@
+"""vLLM's attention layer for the settings of a case, made as a model would make it."""
+
+import copy
+import inspect
+import os
+import typing
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvgate.engines.vllm.startup import Vllm
+from kvgate.properties.spec.unchecked import UncheckedCase
+
+NAMED_CACHE_DTYPE = "--kv-cache-dtype spelled out"  # as bfloat16 for auto, or fp8_e4m3 for fp8
+LAYOUT = "VLLM_KV_CACHE_LAYOUT="
+_PREFIXES = "model.layers.0.attn", "model.layers.1.attn"
+
+
+class Refused(Exception):
+    """vLLM would not start with this configuration."""
+
+
+class Capacity(NamedTuple):
+    """What a server fixes when it starts."""
+
+    pages: int = 64
+    longest: int = 2048  # max_model_len
+    seqs: int = 16
+    tokens: int = 512
+
+
+class Weights(NamedTuple):
+    """What a layer takes from its model, beside the settings of a case."""
+
+    scale: float
+    alibi_slopes: tuple[float, ...] | None
+    sinks: tuple[float, ...] | None
+
+    @classmethod
+    def any_for(cls, layer: UncheckedCase) -> "Weights":
+        by_head = (0.5,) * layer.heads
+        return cls(
+            layer.softmax_scale, by_head if layer.alibi else None, by_head if layer.sinks else None
+        )
+
+
+class Layer(NamedTuple):
+    config: Any
+    attention: Any
+    owner: Any  # the layer whose cache it uses: itself, unless it shares one
+
+
+def cache_dtype_name(layer: UncheckedCase) -> str:
+    """The value of --kv-cache-dtype."""
+    if layer.scaling == "token_head":
+        if layer.kv_dtype == "float8_e5m2":
+            raise Refused("vLLM has no e5m2 cache with a scale for each token")
+        return "fp8_per_token_head" if layer.fp8 else "int8_per_token_head"
+    if layer.kv_dtype == "int8":
+        raise Refused("vLLM has no int8 cache with fixed scales")
+    if layer.kv_dtype == "float8_e5m2":
+        return "fp8_e5m2"
+    if layer.variant == NAMED_CACHE_DTYPE and layer.dtype != "float32":
+        return "fp8_e4m3" if layer.fp8 else layer.dtype
+    return "fp8" if layer.fp8 else "auto"
+
+
+@cache
+def _default_config(config: Any, device: torch.device) -> Any:
+    eager = config.CompilationConfig(
+        mode=0, cudagraph_mode=config.CUDAGraphMode.NONE, custom_ops=["none"]
+    )
+    return config.VllmConfig(
+        device_config=config.DeviceConfig(device.type), compilation_config=eager
+    )
+
+
+def _config(vllm: Vllm, member: Any, layer: UncheckedCase, capacity: Capacity) -> Any:
+    """A real VllmConfig, but for its model, which is only what attention asks of one."""
+    config = copy.copy(_default_config(vllm.module("config"), vllm.device))
+
+    def changed(name: str, **fields: Any) -> None:
+        if hasattr(config, name):
+            setattr(config, name, part := copy.copy(getattr(config, name)))
+            vars(part).update(fields)
+
+    changed("compilation_config", static_forward_context={})
+    changed("kernel_config", enable_jit_warmup=False)
+    changed("attention_config", backend=member, use_non_causal="non_causal" in layer.features)
+    changed("scheduler_config", max_num_seqs=capacity.seqs, max_num_batched_tokens=capacity.tokens)
+    changed(
+        "cache_config",
+        block_size=layer.page_size,
+        user_specified_block_size=layer.paged,
+        cache_dtype=cache_dtype_name(layer),
+        num_gpu_blocks=capacity.pages,
+    )
+    rank, rotary = layer.value_channels, layer.head_size - layer.value_channels
+    latent = {
+        "kv_lora_rank": rank,
+        "qk_nope_head_dim": rank,
+        "qk_rope_head_dim": rotary,
+        "v_head_dim": rank,
+    }
+    text = SimpleNamespace(model_type="kvgate", **latent if layer.latent else {})
+    config.model_config = _Model(
+        dtype=getattr(torch, layer.dtype),
+        max_model_len=capacity.longest,
+        is_mm_prefix_lm=layer.prefix_ranges,
+        use_mla=layer.latent,
+        hf_config=text,
+        hf_text_config=text,
+        get_num_attention_heads=lambda _: layer.heads,
+        get_num_kv_heads=lambda _: layer.kv_heads,
+        get_head_size=lambda: layer.head_size,
+    )
+    return config
+
+
+class _Model(SimpleNamespace):
+    """Whatever else is asked of it is off."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return None
+
+
+@contextmanager
+def configured(vllm: Vllm, config: Any) -> Iterator[None]:
+    with vllm.module("config").set_current_vllm_config(config):
+        yield
+
+
+def make(
+    vllm: Vllm,
+    member: Any,
+    layer: UncheckedCase,
+    weights: Weights,
+    capacity: Capacity,
+    forced: bool = False,
+) -> Layer:
+    """Raises Refused, with vLLM's reason, if its selection or its layer will not have it.
+
+    With `forced`, the layer is handed its backend, and so nothing is selected or validated.
+    """
+    if cache_dtype_name(layer) not in typing.get_args(vllm.module("config.cache").CacheDType):
+        raise Refused(f"vLLM {vllm.version} has no --kv-cache-dtype {cache_dtype_name(layer)}")
+    chosen = {"attn_backend": member.get_class()} if forced else {}
+    config = _config(vllm, member, layer, capacity)
+    if not hasattr(config, "attention_config"):  # before there was a flag for it
+        os.environ["VLLM_ATTENTION_BACKEND"] = member.name
+        vllm.module("attention.selector")._cached_get_attn_backend.cache_clear()
+    dtype = torch.get_default_dtype()
+    torch.set_default_dtype(getattr(torch, layer.dtype))
+    try:
+        with configured(vllm, config):
+            make_one = _latent if layer.latent else _attention
+            owner = attention = make_one(
+                vllm, config, layer, weights, prefix=_PREFIXES[0], **chosen
+            )
+            if layer.shares_cache:
+                shared = {"prefix": _PREFIXES[1], "kv_sharing_target_layer_name": _PREFIXES[0]}
+                attention = make_one(vllm, config, layer, weights, **shared, **chosen)
+    except (ValueError, NotImplementedError, AssertionError) as error:
+        reason = str(error).rpartition("Reason: ")[2].strip("[]'") or type(error).__name__
+        raise Refused(f"vLLM refuses it: {reason.splitlines()[0][:200]}") from None
+    except TypeError as error:
+        if "keyword argument" not in str(error):
+            raise
+        raise Refused(f"vLLM's layer takes no {str(error).rpartition('argument ')[2]}") from None
+    finally:
+        torch.set_default_dtype(dtype)
+    if not isinstance(attention.impl, member.get_class().get_impl_cls()):
+        raise Refused(f"vLLM gives this layer to {type(attention.impl).__name__}")
+    if not forced:
+        _check_unvalidated(attention.attn_backend, layer)
+    return Layer(config, attention.to(vllm.device), owner)
+
+
+def _check_unvalidated(backend: Any, layer: UncheckedCase) -> None:
+    """What vLLM's models and model runner ask of a backend, and its layer does not."""
+
+    def says(question: str, *arguments: Any) -> bool:
+        return hasattr(backend, question) and getattr(backend, question)(*arguments)
+
+    if "non_causal" in layer.features and not says("supports_non_causal"):
+        raise Refused("the backend has no non-causal decoder")
+    if layer.prefix_ranges and not says("supports_mm_prefix"):
+        raise Refused("the backend has no prefix ranges")
+    if layer.scaling == "head" and not says("supports_per_head_quant_scales"):
+        raise Refused("the backend has no scales for each head")
+    if "uneven_heads" in layer.features and not says(
+        "supports_head_size_v", layer.head_size, layer.value_size
+    ):
+        raise Refused("the backend does not take these sizes of K and V")
+    if layer.chunk and layer.chunk % layer.page_size:
+        raise Refused("vLLM needs a page size that divides the chunk")
+
+
+def _attention(
+    vllm: Vllm, config: Any, layer: UncheckedCase, weights: Weights, **names: Any
+) -> Any:
+    sinks = None if weights.sinks is None else torch.tensor(weights.sinks, device=vllm.device)
+    options: dict[str, Any] = {
+        "alibi_slopes": weights.alibi_slopes and list(weights.alibi_slopes),
+        "use_alibi_sqrt": layer.alibi_sqrt or None,
+        "logits_soft_cap": layer.softcap,
+        "per_layer_sliding_window": layer.window,
+        "attention_chunk_size": layer.chunk,
+        "head_size_v": layer.value_size,
+        "sinks": sinks,
+        "attn_type": "encoder" if layer.attn_type == "encoder" else None,
+    }
+    kinds = {"encoder_only": "EncoderOnlyAttention", "encoder_decoder": "CrossAttention"}
+    kind = vllm.find(
+        "ChunkedLocalAttention" if layer.chunk else kinds.get(layer.attn_type, "Attention")
+    )
+    return kind(
+        num_heads=layer.heads,
+        head_size=layer.head_size,
+        scale=weights.scale,
+        num_kv_heads=layer.kv_heads,
+        cache_config=config.cache_config,
+        **names,
+        **{name: value for name, value in options.items() if value is not None},
+    )
+
+
+class _Identity(torch.nn.Module):
+    """In place of MLA's up-projection, so that a head's query and output are the latent ones."""
+
+    def __init__(self, vllm: Vllm, heads: int, rank: int) -> None:
+        super().__init__()
+        self.quant_method = vllm.module("model_executor.layers.linear").UnquantizedLinearMethod()
+        self._sizes, self._like = (heads, rank), torch.empty(0, device=vllm.device)
+
+    @property
+    def weight(self) -> Tensor:
+        heads, rank = self._sizes
+        return torch.eye(rank).to(self._like).repeat(2 * heads, 1)
+
+
+class _NoPrefill:
+    """MLA's prefill is another backend's, which is compiled."""
+
+    def __init__(self, **_: Any) -> None:
+        pass
+
+    def clone(self) -> "_NoPrefill":
+        return self
+
+
+def _latent(vllm: Vllm, config: Any, layer: UncheckedCase, weights: Weights, **names: Any) -> Any:
+    kind, rank = vllm.find("MLAAttention"), layer.value_channels
+    options: dict[str, Any] = {"sliding_window": layer.window} if layer.window else {}
+    for name in layer.features - {"mla", "window", "kv_sharing"}:
+        raise Refused(f"vLLM's MLA layer takes no {name}")
+    if "prefill_backend_cls" in inspect.signature(kind).parameters:
+        options["prefill_backend_cls"] = _NoPrefill
+    attention = kind(
+        num_heads=layer.heads,
+        scale=weights.scale,
+        qk_nope_head_dim=rank,
+        qk_rope_head_dim=layer.head_size - rank,
+        v_head_dim=rank,
+        q_lora_rank=None,
+        kv_lora_rank=rank,
+        kv_b_proj=_Identity(vllm, layer.heads, rank),
+        cache_config=config.cache_config,
+        **options,
+        **names,
+    )
+    attention.impl.dcp_world_size = 1  # which older releases would ask of a process group
+    return attention

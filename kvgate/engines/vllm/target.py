@@ -1,0 +1,245 @@
+"""One of vLLM's backend classes as a kvgate backend. What it supports is asked of vLLM."""
+
+import sys
+from collections.abc import Iterator
+from functools import lru_cache, partial
+from itertools import product
+from typing import Any
+
+from torch import Tensor
+
+from kvgate.core import vocabulary
+from kvgate.core.errors import CannotRun, located, unknown
+from kvgate.core.precision import Precision
+from kvgate.engines import aiter
+from kvgate.engines.vllm import cache, layers
+from kvgate.engines.vllm.layers import LAYOUT, NAMED_CACHE_DTYPE, Capacity, Refused, Weights
+from kvgate.engines.vllm.runner import Runner, table_columns
+from kvgate.engines.vllm.startup import KNOWN, Vllm
+from kvgate.properties.spec.backend import Backend
+from kvgate.properties.spec.batch import Batch, batch_features, feature_fields
+from kvgate.properties.spec.capabilities import Capabilities
+from kvgate.properties.spec.case import Case
+from kvgate.properties.spec.unchecked import UncheckedCase
+from kvgate.reference import layouts
+
+# Each feature that vLLM's layers have, as fields of a case.
+_FEATURES: dict[str, dict[str, Any]] = {
+    "window": {"window": 128},
+    "softcap": {"softcap": 30.0},
+    "alibi": {"alibi": True},
+    "alibi_sqrt": {"alibi": True, "alibi_sqrt": True},
+    "sinks": {"sinks": True},
+    "non_causal": {"causal": False},
+    "chunked_local": {"chunk": 2**13},
+    "prefix_ranges": {"prefix_ranges": True},
+    "kv_sharing": {"shares_cache": True},
+    "uneven_heads": {"head_size": 192, "value_size": 128},
+}
+# Without a GPU these run on Triton or torch alone. The others call compiled code.
+_UNCOMPILED = (
+    "TRITON_ATTN",
+    "TRITON_MLA",
+    "ROCM_ATTN",
+    "ROCM_AITER_UNIFIED_ATTN",
+    "FLEX_ATTENTION",
+)
+
+
+class VllmTarget(Backend):
+    slow_to_load = True
+
+    def __init__(self, vllm: Vllm, class_or_name: Any) -> None:
+        self._vllm, self._member = vllm, _registered(vllm, class_or_name)
+        self._class = self._member.get_class()
+        if vllm.posed and "Unified" in self._class.get_impl_cls().__name__:
+            _load_aiter(vllm)
+        self._refusal = lru_cache(maxsize=4096)(self._refusal_of)
+        self._serving: tuple[object, Runner] | None = None
+        self.capabilities = self._declared()
+        self.stand_ins = vllm.stand_ins()
+        if self._class.is_mla():
+            self.stand_ins += [
+                "MLA's up-projection, by the identity; its prefill is another backend's"
+            ]
+
+    def unsupported(self, case: Case) -> str | None:
+        if case.attn_type == "encoder_decoder" and not case.cached:
+            idle = any(not queries for queries, _ in case.seqs)
+            if idle or "skipped_slots" in case.hazards:
+                return "vLLM's cross-attention writes every key of a request, at its first query"
+        return self._refusal(_settings_of(case))
+
+    def update_cache(self, batch: Batch) -> None:
+        self._runner_for(batch).update_cache(batch)
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self._runner_for(batch).forward(batch)
+
+    def _refusal_of(self, layer: UncheckedCase) -> str | None:
+        try:
+            layers.make(self._vllm, self._member, layer, Weights.any_for(layer), Capacity())
+        except Refused as refusal:
+            return str(refusal)
+        except (AttributeError, ImportError, TypeError) as error:
+            raise CannotRun(
+                f"cannot make a layer of vLLM {self._vllm.version}: {located(error)}; {KNOWN}"
+            ) from None
+        return None
+
+    def _runner_for(self, b: Batch) -> Runner:
+        """The same one for as long as the settings and the pool stay the same."""
+        if missing := batch_features(b) - {*_FEATURES, *self.capabilities.features}:
+            raise NotImplementedError(f"vLLM's layers have no {', '.join(sorted(missing))}")
+        if b.key is None:
+            kv_heads = layouts.canonical(b.key_cache, b.layout or "nhd", "key").shape[3]
+        else:
+            kv_heads = b.key.shape[1]
+        layer = UncheckedCase(
+            attn_type=b.attn_type,
+            dtype=vocabulary.spelled(b.query.dtype),
+            kv_heads=kv_heads,
+            gqa_ratio=b.query.shape[1] // kv_heads,
+            head_size=b.query.shape[2],
+            page_size=b.page_size,
+            **feature_fields(b),
+        )
+        by_head = (None if x is None else tuple(x.tolist()) for x in (b.alibi_slopes, b.sinks))
+        weights, usual = Weights(b.scale, *by_head), Capacity()
+        capacity = Capacity(
+            len(b.key_cache) or usual.pages,
+            max(table_columns(b) * b.page_size, b.max_seq_len),
+            max(usual.seqs, len(b.seq_lens)),
+            max(usual.tokens, len(b.query)),
+        )
+        if self._serving is None or self._serving[0] != (layer, weights, capacity):
+            self._serving = None  # which frees its cache first
+            # Only an audit sends a batch that vLLM would refuse.
+            forced = self._refusal(_settings_of(layer)) is not None
+            runner = Runner(self._vllm, self._member, layer, weights, capacity, forced)
+            self._serving = (layer, weights, capacity), runner
+        return self._serving[1]
+
+    def _declared(self) -> Capabilities:
+        backend, latent = self._class, self._class.is_mla()
+        plain = next((layer for layer in _plain_layers(latent) if not self._refusal(layer)), None)
+        if plain is None:
+            reason = self._refusal(next(_plain_layers(latent)))
+            raise CannotRun(f"{self._member.name} takes no plain layer on this GPU: {reason}")
+
+        def takes(**changes: Any) -> bool:
+            return not self._refusal(plain.but(**changes))
+
+        formats = [vocabulary.spelled(self._vllm.platform.fp8_dtype()), "float8_e5m2", "int8"]
+        scalings = {
+            scaling: [name for name in formats if takes(kv_dtype=name, scaling=scaling)]
+            for scaling in vocabulary.SCALINGS
+        }
+        features = {name for name, fields in _FEATURES.items() if takes(**fields)}
+        features |= {f"per_{name}_scales" for name in ("head", "token_head") if scalings[name]}
+        quantizes_query = any(
+            self._quantizes_query(plain.but(kv_dtype=name)) for name in scalings["tensor"]
+        )
+        return Capabilities(
+            attn_types=[
+                x
+                for x in vocabulary.ATTN_TYPES
+                if x == "decoder" or (not latent and takes(attn_type=x, causal=False))
+            ],
+            dtypes=[name for name in vocabulary.DTYPES if takes(dtype=name)],
+            kv_dtypes={"auto", *(name for names in scalings.values() for name in names)},
+            page_sizes=lambda size: _is_kernel_block_size(backend, size),
+            head_sizes=lambda size: bool(backend.supports_head_size(size)),
+            max_query_len=1 if latent else None,
+            layout=cache.kvgate_layout(backend),
+            features=features - {"uneven_heads"} if latent else features,
+            requires={"mla"} if latent else (),
+            precision=Precision(
+                operands="tfloat32", fp8_cache_operands="cache" if quantizes_query else None
+            ),
+            # Strides are vLLM's own, and the runner leaves it no row without keys.
+            assumes={
+                "dense_strides",
+                "no_empty_rows",
+                *(["small_pool"] if self._is_eager_flex() else []),
+            },
+            reserves_page_zero=True,
+            variants=[
+                NAMED_CACHE_DTYPE,
+                *(LAYOUT + name for name in cache.layout_names(self._vllm, backend)[1:]),
+            ],
+        )
+
+    def _quantizes_query(self, layer: UncheckedCase) -> bool:
+        made = layers.make(self._vllm, self._member, layer, Weights.any_for(layer), Capacity())
+        return bool(getattr(made.attention.impl, "supports_quant_query_input", False))
+
+    def _is_eager_flex(self) -> bool:
+        """Uncompiled, FlexAttention scores every slot of the pool."""
+        return self._member.name == "FLEX_ATTENTION" and self._vllm.posed is not None
+
+
+def _registered(vllm: Vllm, class_or_name: Any) -> Any:
+    """The member of vLLM's list of backends. A class replaces the one whose name it has."""
+    members = vllm.find("AttentionBackendEnum").__members__
+    if isinstance(class_or_name, type):
+        member = members.get(class_or_name.get_name(), members["CUSTOM"])  # type: ignore[attr-defined]
+        vllm.find("register_backend")(
+            member, f"{class_or_name.__module__}.{class_or_name.__qualname__}"
+        )
+        return member
+    name = class_or_name.upper().replace("-", "_")
+    if name not in members:
+        raise CannotRun(unknown(f"backend of vLLM {vllm.version}", name, members))
+    if vllm.posed and not name.startswith(_UNCOMPILED):
+        raise CannotRun(
+            f"{name} calls compiled code, and so needs its GPU; without one, try "
+            f"{', '.join(_UNCOMPILED)}"
+        )
+    return members[name]
+
+
+def _load_aiter(vllm: Vllm) -> None:
+    """The AITER that is beside vLLM, or else the installed one."""
+    holder = vllm.root.parent
+    attend = aiter.unified_attention(str(holder) if (holder / "aiter").is_dir() else None)
+    module = sys.modules["aiter.ops.triton.unified_attention"]
+    module.unified_attention = partial(aiter.AITER.call, attend)  # type: ignore[attr-defined]
+
+
+def _settings_of(case: UncheckedCase) -> UncheckedCase:
+    """The fields that vLLM's validation sees."""
+    fields = (
+        "attn_type",
+        "dtype",
+        "kv_dtype",
+        "head_size",
+        "value_size",
+        "page_size",
+        "causal",
+        "variant",
+    )
+    own = (name for feature in case.used_features if feature.declarable for name in feature.off)
+    return UncheckedCase(
+        kv_heads=case.kv_heads,
+        gqa_ratio=case.gqa_ratio,
+        **{n: getattr(case, n) for n in (*fields, *own)},
+    )
+
+
+def _plain_layers(latent: bool) -> Iterator[UncheckedCase]:
+    sizes: dict[str, Any] = (
+        {"head_size": 576, "value_size": 512, "latent": True} if latent else {"head_size": 128}
+    )
+    for page_size, dtype in product((16, 64, 128, 32, 1), ("bfloat16", "float16")):
+        yield UncheckedCase(page_size=page_size, dtype=dtype, gqa_ratio=8, **sizes)
+
+
+def _is_kernel_block_size(backend: Any, size: int) -> bool:
+    """A larger page is split into several of these before the backend sees it."""
+    if hasattr(backend, "get_supported_kernel_block_sizes"):
+        known = backend.get_supported_kernel_block_sizes()
+    else:
+        known = backend.supported_kernel_block_sizes
+    fits = (size == each if isinstance(each, int) else size % each.base == 0 for each in known)
+    return bool(backend.supports_block_size(size)) and any(fits)

@@ -1,0 +1,73 @@
+"""Subclasses of SGLang's backends, as a plugin would write them. Most have a fault in the glue."""
+
+from copy import copy
+
+import torch
+from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
+
+
+class Sound(TritonAttnBackend):
+    def forward_extend(self, *args, **kwargs):
+        return super().forward_extend(*args, **kwargs)
+
+
+class WiderDecodeWindow(TritonAttnBackend):
+    """Sound too: it fixes the decode that reads one key too few."""
+
+    def _window_rails(self, *args, with_offsets, **kwargs):
+        lengths = self.window_lengths
+        if not with_offsets:
+            self.window_lengths = {name: length + 1 for name, length in lengths.items()}
+        try:
+            return super()._window_rails(*args, with_offsets=with_offsets, **kwargs)
+        finally:
+            self.window_lengths = lengths
+
+
+class RowsInBatchOrder(TritonAttnBackend):
+    """The metadata takes request i to have row i + 1 of the table."""
+
+    def init_forward_metadata(self, forward_batch):
+        forward_batch = copy(forward_batch)
+        forward_batch.req_pool_indices = 1 + torch.arange(forward_batch.batch_size)
+        super().init_forward_metadata(forward_batch)
+
+
+class MetadataOfTheFirstStep(TritonAttnBackend):
+    """Only a backend that lasts across steps can show this."""
+
+    def init_forward_metadata(self, forward_batch):
+        if self.forward_metadata is None:
+            super().init_forward_metadata(forward_batch)
+
+
+class WindowWritesUntranslated(TritonAttnBackend):
+    """A windowed layer writes at the full pool's slot numbers, as far as they fit."""
+
+    def _set_window_write_ids(self, forward_batch, rails):
+        for rail in rails.values():
+            rail.out_cache_loc = forward_batch.out_cache_loc % self.token_to_kv_pool.size_swa
+
+
+class WriteWithoutScales(TritonAttnBackend):
+    def _set_kv_buffer(self, forward_batch, layer, loc_info, k, v, k_scale=None, v_scale=None):
+        super()._set_kv_buffer(forward_batch, layer, loc_info, k, v)
+
+
+class ScalesKeysInPlace(TritonAttnBackend):
+    """The write is right, but the prefill then attends to keys that were divided by their scale."""
+
+    def _forward_extend_kernel(self, layer, q, k, *args, **kwargs):
+        return super()._forward_extend_kernel(layer, q, k / layer.k_scale, *args, **kwargs)
+
+
+class DropsSinks(TritonAttnBackend):
+    def forward_extend(self, *args, sinks=None, **kwargs):
+        return super().forward_extend(*args, **kwargs)
+
+
+class NoEncoderWrite(TorchNativeAttnBackend):
+    def forward_extend(self, q, k, v, layer, forward_batch, save_kv_cache=True):
+        save = save_kv_cache and not layer.is_cross_attention
+        return super().forward_extend(q, k, v, layer, forward_batch, save)
