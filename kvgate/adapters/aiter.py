@@ -1,9 +1,12 @@
 """The target `aiter`: the Triton unified attention of AMD's AITER."""
 
+import dataclasses
+import inspect
+
 import torch
 from torch import Tensor
 
-from kvgate import Backend, Batch, Capabilities, Case
+from kvgate import Backend, Batch, Capabilities, Case, Precision
 from kvgate.adapters.peer import interpreted
 from kvgate.core.errors import CannotRun
 from kvgate.engines.aiter import AITER, unified_attention
@@ -16,7 +19,8 @@ class Aiter(Backend):
         kv_dtypes={"auto", "float8_e4m3fn"},
         page_sizes=lambda size: size % 16 == 0,
         head_sizes=lambda size: size >= 32,
-        features={"window", "softcap", "alibi", "sinks"},
+        features={"window", "softcap", "alibi", "sinks", "fp8_query"},
+        precision=Precision(fp8_query_weights="float8_e4m3fn"),
         assumes={"padded_block_table", "finite_unused_slots", "no_empty_rows"},
     )
 
@@ -24,6 +28,9 @@ class Aiter(Backend):
         if not interpreted() and torch.version.hip is None:
             raise CannotRun("AITER's launch options need an AMD GPU: use --device cpu")
         self.attend = unified_attention(source)
+        if "assert q_descale is None" in inspect.getsource(self.attend):  # as in 0.1.7
+            features = {*self.capabilities.features} - {"fp8_query"}
+            self.capabilities = dataclasses.replace(self.capabilities, features=features)
 
     def unsupported(self, case: Case) -> str | None:
         if case.alibi and case.sinks:
@@ -48,7 +55,7 @@ class Aiter(Backend):
             window_size=(-1, -1) if b.window is None else (b.window - 1, 0),
             block_table=b.block_table,
             softcap=b.softcap or 0,
-            q_descale=None,
+            q_descale=b.q_scale,
             k_descale=b.k_scale if fp8 else None,
             v_descale=b.v_scale if fp8 else None,
             alibi_slopes=b.alibi_slopes,

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from kvgate import Backend, Batch, Capabilities
 from kvgate.adapters.vllm_source import VLLM, function
+from kvgate.adapters.vllm_triton import on_this_platform
 
 _KEYS_PER_SPLIT, _MOST_SPLITS = 512, 264
 
@@ -23,6 +24,7 @@ class VllmMla(Backend):
 
     def __init__(self, source: str | None = None) -> None:
         self.decode = function(source, "triton_decode_attention", "decode_attention_fwd")
+        self.capabilities = on_this_platform(self.capabilities)
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         self.capabilities.refuse_undeclared(batch)

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from kvgate import Backend, Batch, Capabilities, Case, Precision
 from kvgate.adapters.vllm_source import VLLM, function
-from kvgate.adapters.vllm_triton import CacheWrite, cache_format
+from kvgate.adapters.vllm_triton import CacheWrite, cache_format, on_this_platform
 
 
 class VllmRocm(Backend):
@@ -18,13 +18,14 @@ class VllmRocm(Backend):
         layout="rocm",
         features={"window", "alibi", "non_causal"},
         precision=Precision(operands="tfloat32"),
-        assumes={"padded_block_table", "finite_unused_slots", "dense_heads", "matching_kv_strides"},
+        assumes={"padded_block_table", "dense_heads", "matching_kv_strides"},
         reads_new_kv=True,
     )
 
     def __init__(self, source: str | None = None) -> None:
         name = "chunked_prefill_paged_decode"
         self.attend, self.write = function(source, name, name), CacheWrite(source)
+        self.capabilities = on_this_platform(self.capabilities)
 
     def unsupported(self, case: Case) -> str | None:
         if case.alibi and not case.causal:

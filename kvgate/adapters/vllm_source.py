@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from kvgate.adapters.peer import Peer, StandIns, capability, interpreted
+from kvgate.core import posing
 from kvgate.core.errors import CannotRun
-
-_H100_SHARED_MEMORY = 232_448
+from kvgate.core.gpus import GPUS
 
 
 def _definitions(path: Path, *names: str) -> dict[str, Any]:
@@ -24,16 +24,32 @@ def _definitions(path: Path, *names: str) -> dict[str, Any]:
     return {name: scope[name] for name in names if name in scope}
 
 
-class _Platform:
-    """An NVIDIA GPU."""
+def _amd_arch() -> str:
+    """The name of the AMD GPU that vLLM runs on or is told it does. Empty for an NVIDIA one."""
+    if interpreted() or not torch.cuda.is_available():
+        return posing.arch() if posing.arch().startswith("gfx") else ""
+    if torch.version.hip is None:
+        return ""
+    return str(torch.cuda.get_device_properties().gcnArchName).partition(":")[0]
 
+
+def fp8_dtype() -> torch.dtype:
+    """vLLM views every fp8 cache as this."""
+    return torch.float8_e4m3fnuz if _amd_arch() == "gfx942" else torch.float8_e4m3fn
+
+
+class _Platform:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("is_"):
-            return lambda *_: name in ("is_cuda", "is_cuda_alike")
+            vendor = "is_rocm" if _amd_arch() else "is_cuda"
+            return lambda *_: name in (vendor, "is_cuda_alike")
         raise CannotRun(f"vLLM asks its platform for {name}; {VLLM.known}")
 
     def fp8_dtype(self) -> torch.dtype:
-        return torch.float8_e4m3fn
+        return fp8_dtype()
+
+    def is_fp8_fnuz(self) -> bool:
+        return fp8_dtype() == torch.float8_e4m3fnuz
 
     def get_device_capability(self) -> tuple[int, int]:
         return capability()
@@ -64,6 +80,15 @@ def _dispatcher(*, kernel: Any = None, **_: Any) -> Any:
     return decorate
 
 
+def _rocm_platform(arch: str) -> dict[str, Any]:
+    """The compiled decode kernel is never chosen, so that the Triton one is tested."""
+    answers = {f"on_{name}": arch == name for name in ("gfx1100", "gfx1151", "gfx1201")}
+    answers |= dict.fromkeys(("on_rdna", "on_gfx1x"), arch.startswith("gfx1"))
+    answers["use_rocm_custom_paged_attention"] = False
+    functions = {name: lambda *_, answer=answer: answer for name, answer in answers.items()}
+    return functions | {"get_cdna_version": lambda: {"gfx942": 3, "gfx950": 4}.get(arch, 0)}
+
+
 def _stand_ins(root: Path) -> StandIns:
     import triton
 
@@ -74,18 +99,17 @@ def _stand_ins(root: Path) -> StandIns:
 
     def shared_memory() -> int:
         if interpreted():
-            return _H100_SHARED_MEMORY
+            return GPUS[posing.arch()].shared_memory
         properties = triton.runtime.driver.active.utils.get_device_properties
         return int(properties(torch.cuda.current_device())["max_shared_mem"])
 
+    largest = 448.0 if fp8_dtype() == torch.float8_e4m3fn else 224.0
     quantized = {"is_quantized_kv_cache": lambda name: name.startswith("fp8")}
     modes = _definitions(root / "v1/kv_cache_interface.py", "KVQuantMode")
     return {
         "v1.attention.ops": {},
         "_custom_ops": {},
-        "platforms.rocm": dict.fromkeys(
-            ("on_rdna", "use_rocm_custom_paged_attention"), lambda *_: False
-        ),
+        "platforms.rocm": _rocm_platform(_amd_arch()),
         "utils.math_utils": {"RCP_LN2": 1 / math.log(2)},
         "utils.mem_utils": {"get_max_shared_memory_bytes": shared_memory},
         "envs": {"__getattr__": unset},
@@ -104,13 +128,13 @@ def _stand_ins(root: Path) -> StandIns:
         "v1.kv_cache_interface": modes | quantized,
         "utils.torch_utils": quantized,
         "model_executor.layers.quantization.utils.quant_utils": {
-            "FP8_DTYPE": torch.float8_e4m3fn,
-            "get_fp8_min_max": lambda: (-448.0, 448.0),
+            "FP8_DTYPE": fp8_dtype(),
+            "get_fp8_min_max": lambda: (-largest, largest),
         },
     }
 
 
-VLLM = Peer("vllm", "vLLM 0.34 and 0.35", _stand_ins)
+VLLM = Peer("vllm", "vLLM 0.34 and 0.35 (vllm/NAME takes 0.12 and later)", _stand_ins)
 
 
 def function(source: str | None, module: str, name: str) -> Any:

@@ -1,5 +1,7 @@
 """The target `vllm-triton`: vLLM's unified attention and cache write, as its backend calls them."""
 
+import dataclasses
+import math
 from typing import Any
 from unittest import mock
 
@@ -8,7 +10,7 @@ from torch import Tensor
 
 from kvgate import Backend, Batch, Capabilities, Case, Precision
 from kvgate.adapters.peer import capability
-from kvgate.adapters.vllm_source import VLLM, function
+from kvgate.adapters.vllm_source import VLLM, fp8_dtype, function
 
 _SEGMENTS = 16  # into which the split path cuts the keys
 _MIN_PROGRAMS = 128  # with fewer than this, vLLM takes the split path
@@ -17,6 +19,14 @@ _SPLIT_QUERIES = 8  # but not for longer queries than this
 
 def cache_format(batch: Batch) -> str:
     return "fp8" if batch.key_cache.element_size() == 1 else "auto"
+
+
+def on_this_platform(c: Capabilities) -> Capabilities:
+    """With the platform's own fp8 format. kvgate has no fp8 query in the other."""
+    if fp8_dtype() == torch.float8_e4m3fn:
+        return c
+    kv_dtypes = {*c.kv_dtypes, "float8_e4m3fnuz"} - {"float8_e4m3fn"}
+    return dataclasses.replace(c, kv_dtypes=kv_dtypes, features={*c.features} - {"fp8_query"})
 
 
 class CacheWrite:
@@ -41,11 +51,13 @@ class VllmTriton(Backend):
     capabilities = Capabilities(
         attn_types={"decoder", "encoder_decoder"},
         dtypes={"float16", "bfloat16", "float32"},
-        kv_dtypes={"auto", "float8_e4m3fn"},
+        kv_dtypes={"auto", "float8_e4m3fn", "int8"},
         page_sizes=lambda size: size % 16 == 0,
         head_sizes=lambda size: size >= 32,
-        features={"window", "softcap", "alibi", "sinks", "non_causal", "cuda_graph"},
-        precision=Precision(operands="tfloat32"),
+        features={"window", "softcap", "alibi", "sinks", "non_causal", "cuda_graph"}
+        | {"fp8_query", "per_token_head_scales", "alibi_sqrt"}
+        | {"prefix_ranges", "chunked_local", "tree_mask"},
+        precision=Precision(operands="tfloat32", fp8_query_weights="float8_e4m3fn"),
         assumes={"padded_block_table", "no_empty_rows", "dense_heads", "matching_kv_strides"},
     )
 
@@ -53,16 +65,45 @@ class VllmTriton(Backend):
         self.attend = function(source, "triton_unified_attention", "unified_attention")
         self.modes = function(source, "triton_unified_attention", "KVQuantMode")
         self.write = CacheWrite(source)
+        name = "triton_reshape_and_cache_flash"
+        self.write_with_scales = function(source, name, f"{name}_per_token_head_quant")
+        self.capabilities = on_this_platform(self.capabilities)
 
     def unsupported(self, case: Case) -> str | None:
-        if case.alibi and (case.sinks or not case.causal):
+        looks_ahead = not case.causal or case.prefix_ranges
+        if case.alibi and not case.alibi_sqrt and (case.sinks or looks_ahead):
             # slope * (key - context) differs from the distance by a constant in each causal row.
             return "vLLM's ALiBi is a signed offset, defined only for causal rows without a sink"
+        if case.kv_dtype == "int8" and case.scaling != "token_head":
+            return "vLLM has no int8 cache with fixed scales"
+        if case.scaling == "token_head" and case.kv_dtype == "float8_e4m3fnuz":
+            return "vLLM scales each token to 224 in e4m3fnuz, where kvgate expects 240"
+        if case.scaling == "token_head" and case.fp8_query:
+            return "vLLM quantises the query only over a cache with one scale"
+        if case.scaling == "token_head" and "short_slot_mapping" in case.hazards:
+            return "vLLM pads slot_mapping for the write that makes each token's scale"
+        if case.tree and sum(queries > 1 for queries, _ in case.seqs) > 1:
+            return "vLLM's qq_bias is one tree for the whole batch"
         return None
 
     def update_cache(self, batch: Batch) -> None:
         self.capabilities.refuse_undeclared(batch)
-        self.write(batch)
+        if batch.key is None or batch.k_scale.ndim < 3:
+            return self.write(batch)
+        same = "key", "value", "key_cache", "value_cache", "slot_mapping"
+        VLLM.call(
+            self.write_with_scales,
+            **{name: getattr(batch, name) for name in same},
+            k_scale_cache=batch.k_scale,
+            v_scale_cache=batch.v_scale,
+            kv_quant_mode=self._mode(batch),
+        )
+
+    def _mode(self, b: Batch) -> Any:
+        if b.k_scale.ndim == 3:
+            kind = "INT8" if b.key_cache.dtype == torch.int8 else "FP8"
+            return self.modes[f"{kind}_PER_TOKEN_HEAD"]
+        return self.modes.FP8_PER_TENSOR if b.key_cache.element_size() == 1 else self.modes.NONE
 
     def forward(self, batch: Batch) -> Tensor:
         self.capabilities.refuse_undeclared(batch)
@@ -77,7 +118,8 @@ class VllmTriton(Backend):
         def scratch(*trailing: int) -> Tensor:
             return b.query.new_empty((rows, heads, segments, *trailing), dtype=torch.float32)
 
-        fp8 = b.key_cache.element_size() == 1
+        scales = "{}_scale_cache" if b.k_scale.ndim == 3 else "{}_descale"
+        window, ranges = b.chunk or b.window, b.prefix_ranges
         return {
             "q": b.query[: b.num_actual_tokens],
             "k": b.key_cache,
@@ -89,18 +131,32 @@ class VllmTriton(Backend):
             "max_seqlen_k": b.max_seq_len,
             "softmax_scale": b.scale,
             "causal": b.causal,
-            "window_size": (-1, -1) if b.window is None else (b.window - 1, 0),
+            "window_size": (-1, -1) if window is None else (window - 1, 0),
+            "chunk_lookback": 0 if b.chunk else -1,
+            "mm_prefix_range": None if ranges is None else ranges - ranges.new_tensor([0, 1]),
+            "qq_bias": _tree_bias(b),
+            "use_alibi_sqrt": b.alibi_sqrt,
             "block_table": b.block_table,
             "softcap": b.softcap or 0,
             "alibi_slopes": b.alibi_slopes,
             "sinks": b.sinks,
-            "q_descale": None,
-            "k_descale": b.k_scale,
-            "v_descale": b.v_scale,
-            "kv_quant_mode": self.modes.FP8_PER_TENSOR if fp8 else self.modes.NONE,
+            "q_descale": b.q_scale,
+            "k_descale": None,
+            "v_descale": None,
+            scales.format("k"): b.k_scale,
+            scales.format("v"): b.v_scale,
+            "kv_quant_mode": self._mode(b),
             "seq_threshold_3D": threshold,
             "num_par_softmax_segments": segments,
             "softmax_segm_output": scratch(1 << (head_size - 1).bit_length()),
             "softmax_segm_max": scratch(),
             "softmax_segm_expsum": scratch(),
         }
+
+
+def _tree_bias(b: Batch) -> Tensor | None:
+    """The longest sequence's tree. Every other sequence has one query, which sees itself."""
+    if b.tree_mask is None:
+        return None
+    first = b.query_start_loc[b.query_start_loc.diff().argmax()]
+    return torch.where(b.tree_mask[first : first + b.max_query_len], 0.0, -math.inf).contiguous()

@@ -95,6 +95,7 @@ def unknown(what: str, name: object, known: Iterable[str]) -> str:
     """The message for a name that is not one of `known`."""
     known, word = sorted(known), str(name).lower()
     word = _SYNONYMS.get(word) or _SYNONYMS.get(word.removesuffix("s"), word)
-    nearest = get_close_matches(word, known, n=1, cutoff=0.4)
-    hint = f"did you mean {nearest[0]!r}? " if nearest else ""
+    lowered = {each.lower(): each for each in known}
+    nearest = get_close_matches(word, lowered, n=1, cutoff=0.4)
+    hint = f"did you mean {lowered[nearest[0]]!r}? " if nearest else ""
     return f"unknown {what} {name!r}: {hint}Known: {', '.join(known)}"

@@ -1,14 +1,11 @@
 """SGLang's own backend classes, driven by the gate."""
 
 import json
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 
 import pytest
-import torch
 
-from kvgate import Case, interpreter
+from kvgate import Case
 from kvgate.adapters import loading
 from kvgate.core.errors import CannotRun
 from kvgate.properties.spec import casefile
@@ -51,20 +48,6 @@ ORDINARY = [
     EXTEND.but(property="write", hazards=["skipped_slots"]),
     Case(attn_type="encoder_only", seqs=[(5, 5), (1, 1)]),
 ]
-
-
-@pytest.fixture(scope="module")
-def process():
-    """Starting SGLang takes seconds and changes torch, so one other process does it for all."""
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn, initializer=prepare) as executor:
-        yield executor
-
-
-def prepare():
-    torch.set_num_threads(1)
-    interpreter.enable()
-    torch.use_deterministic_algorithms(True, warn_only=True)  # fills torch.empty with NaN
 
 
 @cache

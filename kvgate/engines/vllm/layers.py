@@ -49,6 +49,17 @@ class Weights(NamedTuple):
         )
 
 
+class Selection(NamedTuple):
+    member: Any  # of vLLM's list of backends
+    path: str  # of the class that is registered under it
+
+    def register(self, vllm: Vllm) -> Any:
+        """Several classes in one process may share a member, so this precedes every use."""
+        vllm.find("register_backend")(self.member, self.path)
+        vllm.find("_cached_get_attn_backend").cache_clear()
+        return self.member.get_class()
+
+
 class Layer(NamedTuple):
     config: Any
     attention: Any
@@ -60,6 +71,8 @@ def cache_dtype_name(layer: UncheckedCase) -> str:
     if layer.scaling == "token_head":
         if layer.kv_dtype == "float8_e5m2":
             raise Refused("vLLM has no e5m2 cache with a scale for each token")
+        if layer.kv_dtype == "float8_e4m3fnuz":
+            raise Refused("vLLM scales each token to 224 in e4m3fnuz, where kvgate expects 240")
         return "fp8_per_token_head" if layer.fp8 else "int8_per_token_head"
     if layer.kv_dtype == "int8":
         raise Refused("vLLM has no int8 cache with fixed scales")
@@ -139,7 +152,7 @@ def configured(vllm: Vllm, config: Any) -> Iterator[None]:
 
 def make(
     vllm: Vllm,
-    member: Any,
+    selection: Selection,
     layer: UncheckedCase,
     weights: Weights,
     capacity: Capacity,
@@ -151,11 +164,11 @@ def make(
     """
     if cache_dtype_name(layer) not in typing.get_args(vllm.module("config.cache").CacheDType):
         raise Refused(f"vLLM {vllm.version} has no --kv-cache-dtype {cache_dtype_name(layer)}")
-    chosen = {"attn_backend": member.get_class()} if forced else {}
+    member, backend = selection.member, selection.register(vllm)
+    chosen = {"attn_backend": backend} if forced else {}
     config = _config(vllm, member, layer, capacity)
     if not hasattr(config, "attention_config"):  # before there was a flag for it
         os.environ["VLLM_ATTENTION_BACKEND"] = member.name
-        vllm.module("attention.selector")._cached_get_attn_backend.cache_clear()
     dtype = torch.get_default_dtype()
     torch.set_default_dtype(getattr(torch, layer.dtype))
     try:
@@ -176,7 +189,7 @@ def make(
         raise Refused(f"vLLM's layer takes no {str(error).rpartition('argument ')[2]}") from None
     finally:
         torch.set_default_dtype(dtype)
-    if not isinstance(attention.impl, member.get_class().get_impl_cls()):
+    if not isinstance(attention.impl, backend.get_impl_cls()):
         raise Refused(f"vLLM gives this layer to {type(attention.impl).__name__}")
     if not forced:
         _check_unvalidated(attention.attn_backend, layer)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from kvgate.engines.vllm import cache, layers
-from kvgate.engines.vllm.layers import Capacity, Weights
+from kvgate.engines.vllm.layers import Capacity, Selection, Weights
 from kvgate.engines.vllm.startup import Vllm
 from kvgate.properties.inputs.generated import power_of_two
 from kvgate.properties.inputs.given import caches_of
@@ -34,14 +34,14 @@ class Runner:
     def __init__(
         self,
         vllm: Vllm,
-        member: Any,
+        selection: Selection,
         layer: UncheckedCase,
         weights: Weights,
         capacity: Capacity,
         forced: bool,
     ) -> None:
         self._vllm, self._layer = vllm, layer
-        made = layers.make(vllm, member, layer, weights, capacity, forced)
+        made = layers.make(vllm, selection, layer, weights, capacity, forced)
         self._config, self._attention = made.config, made.attention
         self._name, self._parts = made.attention.layer_name, dict[str, Tensor]()
         with layers.configured(vllm, made.config):
@@ -89,8 +89,13 @@ class Runner:
         self, b: Batch, key: Tensor | None, value: Tensor | None, metadata: Any, writes: bool
     ) -> Tensor:
         self._load_scales(b)
+        if b.shares_cache and not (self._layer.latent or self._vllm.shared_layers_have_kv):
+            key = value = None
         context = self._vllm.module("forward_context")
-        slots = {"slot_mapping": {self._name: b.slot_mapping} if writes else {}}
+        mapping = b.slot_mapping
+        if self._writes_apart and key is not None:  # such a write gets a slot for each padding row
+            mapping = torch.nn.functional.pad(mapping, (0, len(key) - len(mapping)), value=-1)
+        slots = {"slot_mapping": {self._name: mapping} if writes else {}}
         if "slot_mapping" not in context.ForwardContext.__dataclass_fields__:
             slots = {}
         with context.set_forward_context({self._name: metadata}, self._config, **slots):

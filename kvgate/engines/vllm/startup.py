@@ -8,6 +8,7 @@ import re
 import sys
 import warnings
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -26,8 +27,8 @@ KNOWN = "these targets were written for vLLM 0.12 to 0.35"
 # vLLM imports these on the way to its attention layers, which do not use them.
 _UNUSED = """aiohttp blake3 cachetools cbor2 cloudpickle compressed_tensors cpuinfo einops fastapi
 gguf ijson jsonschema llguidance mistral_common openai_harmony orjson oss_harmony
-partial_json_parser prometheus_client pybase64 requests sentencepiece starlette tiktoken urllib3 uvicorn
-uvloop xgrammar zmq"""
+partial_json_parser prometheus_client pybase64 requests sentencepiece starlette tiktoken urllib3
+uvicorn uvloop xgrammar zmq"""
 _COMPILED = (
     "vllm._C",
     "vllm._C_stable_libtorch",
@@ -50,6 +51,7 @@ _HOMES = {
     },
     "AttentionBackendEnum": ("v1.attention.backends.registry", "attention.backends.registry"),
     "register_backend": ("v1.attention.backends.registry", "attention.backends.registry"),
+    "_cached_get_attn_backend": ("v1.attention.selector", "attention.selector"),
     "CommonAttentionMetadata": ("v1.attention.backend", "v1.attention.backends.utils"),
 }
 
@@ -68,6 +70,12 @@ class Vllm:
     @property
     def platform(self) -> Any:
         return self.module("platforms").current_platform
+
+    @cached_property
+    def shared_layers_have_kv(self) -> bool:
+        """Whether a layer that shares another's cache is still given its own, unused, K and V."""
+        gemma = self.root / "model_executor/models/gemma3n.py"
+        return gemma.exists() and "(q, None, None)" not in gemma.read_text(encoding="utf-8")
 
     def module(self, name: str) -> Any:
         return importlib.import_module(f"vllm.{name}")

@@ -13,7 +13,14 @@ from kvgate.core.errors import CannotRun, located, unknown
 from kvgate.core.precision import Precision
 from kvgate.engines import aiter
 from kvgate.engines.vllm import cache, layers
-from kvgate.engines.vllm.layers import LAYOUT, NAMED_CACHE_DTYPE, Capacity, Refused, Weights
+from kvgate.engines.vllm.layers import (
+    LAYOUT,
+    NAMED_CACHE_DTYPE,
+    Capacity,
+    Refused,
+    Selection,
+    Weights,
+)
 from kvgate.engines.vllm.runner import Runner, table_columns
 from kvgate.engines.vllm.startup import KNOWN, Vllm
 from kvgate.properties.spec.backend import Backend
@@ -50,8 +57,8 @@ class VllmTarget(Backend):
     slow_to_load = True
 
     def __init__(self, vllm: Vllm, class_or_name: Any) -> None:
-        self._vllm, self._member = vllm, _registered(vllm, class_or_name)
-        self._class = self._member.get_class()
+        self._vllm, self._selection = vllm, _selected(vllm, class_or_name)
+        self._class = self._selection.register(vllm)
         if vllm.posed and "Unified" in self._class.get_impl_cls().__name__:
             _load_aiter(vllm)
         self._refusal = lru_cache(maxsize=4096)(self._refusal_of)
@@ -78,7 +85,7 @@ class VllmTarget(Backend):
 
     def _refusal_of(self, layer: UncheckedCase) -> str | None:
         try:
-            layers.make(self._vllm, self._member, layer, Weights.any_for(layer), Capacity())
+            layers.make(self._vllm, self._selection, layer, Weights.any_for(layer), Capacity())
         except Refused as refusal:
             return str(refusal)
         except (AttributeError, ImportError, TypeError) as error:
@@ -116,7 +123,7 @@ class VllmTarget(Backend):
             self._serving = None  # which frees its cache first
             # Only an audit sends a batch that vLLM would refuse.
             forced = self._refusal(_settings_of(layer)) is not None
-            runner = Runner(self._vllm, self._member, layer, weights, capacity, forced)
+            runner = Runner(self._vllm, self._selection, layer, weights, capacity, forced)
             self._serving = (layer, weights, capacity), runner
         return self._serving[1]
 
@@ -125,7 +132,9 @@ class VllmTarget(Backend):
         plain = next((layer for layer in _plain_layers(latent) if not self._refusal(layer)), None)
         if plain is None:
             reason = self._refusal(next(_plain_layers(latent)))
-            raise CannotRun(f"{self._member.name} takes no plain layer on this GPU: {reason}")
+            raise CannotRun(
+                f"{self._selection.member.name} takes no plain layer on this GPU: {reason}"
+            )
 
         def takes(**changes: Any) -> bool:
             return not self._refusal(plain.but(**changes))
@@ -171,23 +180,20 @@ class VllmTarget(Backend):
         )
 
     def _quantizes_query(self, layer: UncheckedCase) -> bool:
-        made = layers.make(self._vllm, self._member, layer, Weights.any_for(layer), Capacity())
+        made = layers.make(self._vllm, self._selection, layer, Weights.any_for(layer), Capacity())
         return bool(getattr(made.attention.impl, "supports_quant_query_input", False))
 
     def _is_eager_flex(self) -> bool:
         """Uncompiled, FlexAttention scores every slot of the pool."""
-        return self._member.name == "FLEX_ATTENTION" and self._vllm.posed is not None
+        return self._selection.member.name == "FLEX_ATTENTION" and self._vllm.posed is not None
 
 
-def _registered(vllm: Vllm, class_or_name: Any) -> Any:
-    """The member of vLLM's list of backends. A class replaces the one whose name it has."""
+def _selected(vllm: Vllm, class_or_name: Any) -> Selection:
+    """A class takes the place of the backend whose name it has."""
     members = vllm.find("AttentionBackendEnum").__members__
-    if isinstance(class_or_name, type):
-        member = members.get(class_or_name.get_name(), members["CUSTOM"])  # type: ignore[attr-defined]
-        vllm.find("register_backend")(
-            member, f"{class_or_name.__module__}.{class_or_name.__qualname__}"
-        )
-        return member
+    if not isinstance(class_or_name, str):
+        member = members.get(class_or_name.get_name(), members["CUSTOM"])
+        return Selection(member, f"{class_or_name.__module__}.{class_or_name.__qualname__}")
     name = class_or_name.upper().replace("-", "_")
     if name not in members:
         raise CannotRun(unknown(f"backend of vLLM {vllm.version}", name, members))
@@ -196,7 +202,7 @@ def _registered(vllm: Vllm, class_or_name: Any) -> Any:
             f"{name} calls compiled code, and so needs its GPU; without one, try "
             f"{', '.join(_UNCOMPILED)}"
         )
-    return members[name]
+    return Selection(members[name], members[name].value)
 
 
 def _load_aiter(vllm: Vllm) -> None:

@@ -1,0 +1,32 @@
+"""The findings' stand-alone scripts, each in an engine that is started as the gate starts it."""
+
+import pytest
+
+from tests import helpers
+from tests.helpers import ROOT, needs_triton
+
+PEERS = ROOT / ".venv/peers"
+LAUNCH = """
+import importlib, runpy, sys
+from kvgate import interpreter
+interpreter.enable()
+engine, source, script = sys.argv[1:]
+importlib.import_module(f"kvgate.engines.{engine}").start(source, script.rpartition("/")[2])
+runpy.run_path(script)
+"""
+
+
+@needs_triton
+@pytest.mark.sweep
+@pytest.mark.parametrize("script", sorted(x.name for x in (ROOT / "docs/findings").glob("*.py")))
+def test_a_script_shows_its_bug(script, tmp_path):
+    engine, path = script.partition("_")[0], ROOT / "docs/findings" / script
+    if not (PEERS / engine).is_dir():
+        pytest.skip(f"no {engine}")
+    done = helpers.python("-c", LAUNCH, engine, PEERS, path, cwd=tmp_path)
+    print(done.stdout, done.stderr[-400:])
+    assert done.returncode == 1
+    assert "kvgate" not in path.read_text()
+    if "Traceback" in done.stderr:
+        assert "raises" in path.read_text().partition("\n")[0]
+        assert str(PEERS / engine) in done.stderr

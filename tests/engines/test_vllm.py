@@ -1,0 +1,143 @@
+"""vLLM's own backend classes, driven by the gate."""
+
+import itertools
+import json
+from functools import cache
+
+import pytest
+
+from kvgate import Case
+from kvgate.adapters import loading
+from kvgate.core.errors import CannotRun
+from kvgate.properties.checks.tested import BackendUnderTest
+from kvgate.properties.spec import casefile
+from kvgate.properties.strategies.suite import PROFILES, suite
+from tests import helpers
+from tests.helpers import ROOT, needs_triton
+
+PEERS = ROOT / ".venv/peers"
+FAULTS = ROOT / "tests/engines/vllm_faults.py"
+FINDINGS = ROOT / "docs/findings"
+
+pytestmark = [
+    needs_triton,
+    pytest.mark.skipif(not (PEERS / "vllm").is_dir(), reason="vLLM is not unpacked"),
+]
+
+DECODE = Case(seqs=[(1, 40), (1, 7)], gqa_ratio=2, hazards=["shuffled_pages"])
+MIXED = DECODE.but(seqs=[(5, 40), (0, 3), (3, 3), (1, 9)])
+DENSE = {"property": "accuracy", "inputs": "randn"}
+FP8 = MIXED.but(**DENSE, kv_dtype="float8_e4m3fn", k_scale=0.125, v_scale=0.5)
+ENCODER = Case(attn_type="encoder_only", seqs=[(5, 5), (1, 1)])
+STEPS = Case(property="life_cycle", script=["admit 0 15", "step 0:1", "step 0:1"])
+MLA = Case(latent=True, head_size=576, value_size=512, seqs=[(1, 40), (1, 3)], gqa_ratio=4)
+
+PLANTED = {
+    "NoEncoderGuard": ENCODER,
+    "DropsSoftcap": MIXED.but(**DENSE, softcap=1.0),
+    "WindowOneWider": MIXED.but(window=7),
+    "WritesValuesWithKeyScale": FP8,
+    "KnowsOneSpellingOfFp8": FP8.but(variant="--kv-cache-dtype spelled out"),
+    "AlwaysCausal": MIXED.but(causal=False),
+    "TableOfTheFirstStep": STEPS,
+}
+ORDINARY = {
+    "TRITON_ATTN": [
+        DECODE.but(hazards=["huge_pool"]),
+        MIXED.but(padding=3, hazards=["nan_padding", "nan_foreign", "short_slot_mapping"]),
+        MIXED.but(page_size=544, variant="VLLM_KV_CACHE_LAYOUT=BLHNC"),
+        MIXED.but(**DENSE, kv_dtype="int8", scaling="token_head", dtype="bfloat16"),
+        MIXED.but(shares_cache=True),
+        MIXED.but(prefix_ranges=True),
+        Case(attn_type="encoder_decoder", seqs=[(5, 19), (1, 3)]),
+    ],
+    "FLEX_ATTENTION": [MIXED.but(window=7), ENCODER],
+    "TRITON_MLA": [MLA],
+}
+
+
+@cache
+def loaded(name):
+    return loading.load(f"vllm/{name}" if name.isupper() else f"{FAULTS}:{name}", str(PEERS))
+
+
+@cache
+def run(name, case):
+    return helpers.verdict(loaded(name), case)
+
+
+def verdict(process, name, case):
+    return process.submit(run, name, case).result()
+
+
+@pytest.mark.parametrize("name", ORDINARY)
+def test_ordinary_cases_pass(process, name):
+    for case in ORDINARY[name]:
+        assert verdict(process, name, case).status == "passed", case
+
+
+def test_only_what_vllm_accepts_is_declared(process):
+    assert verdict(process, "TRITON_ATTN", DECODE.but(page_size=7)).status == "refused"
+    assert verdict(process, "FLEX_ATTENTION", DECODE.but(softcap=30.0)).status == "refused"
+    assert verdict(process, "TRITON_MLA", DECODE).status == "refused"
+
+
+@pytest.mark.parametrize("name", ["TRITON_ATTN", "FLEX_ATTENTION", "TRITON_MLA"])
+def test_each_finding_still_fails(process, name):
+    for path in FINDINGS.glob(f"vllm-{name}-*.json"):
+        code = json.loads(path.read_text())["note"].partition(":")[0]
+        failures = verdict(process, name, casefile.load(path)).failures
+        assert code in [failure.code for failure in failures], path.name
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("TRITON_ATN", "did you mean"), ("FLASH_ATTN", "needs its GPU")]
+)
+def test_a_backend_that_cannot_run_is_refused_with_the_cause(process, name, cause):
+    with pytest.raises(CannotRun, match=cause):
+        verdict(process, name, DECODE)
+
+
+def first_case_that_tells_apart(fault):
+    """Of the quick gate's own cases, one that the faulty class fails and the sound one passes."""
+    backend = loaded(fault)
+    tested = BackendUnderTest(backend, backend.capabilities)
+    suites = (
+        suite(backend.capabilities, tested.refusal, name, PROFILES["quick", False], 0).cases
+        for name in ("accuracy", "visibility", "encoder", "life_cycle")
+    )
+    for case in filter(None, itertools.chain(*itertools.zip_longest(*suites))):
+        if run(fault, case).failures and run("Sound", case).status == "passed":
+            return case
+
+
+@pytest.mark.parametrize("fault", PLANTED)
+def test_a_fault_in_the_glue_is_caught(process, fault):
+    assert verdict(process, "Sound", PLANTED[fault]).status == "passed"
+    assert verdict(process, fault, PLANTED[fault]).status == "failed"
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("fault", PLANTED)
+def test_the_gate_draws_a_case_for_it(process, fault):
+    assert process.submit(first_case_that_tells_apart, fault).result()
+
+
+@pytest.mark.sweep
+def test_the_rocm_backend_runs_as_an_amd_gpu_and_its_findings_still_fail(tmp_path):
+    paths = sorted(FINDINGS.glob("vllm-ROCM_ATTN-*.json"))
+    (case := tmp_path / "case.json").write_text(casefile.dumps(MIXED))
+    options = "--source", PEERS, "--device", "cpu"
+    helpers.kvgate("replay", "vllm/ROCM_ATTN", case, *paths, *options, cwd=tmp_path)
+    result = helpers.result_in(tmp_path)
+    assert (result["cases"], len(result["findings"])) == (len(paths) + 1, len(paths))
+    assert "posed as gfx942" in result["stand_ins"][0]
+
+
+def test_a_release_that_is_too_old_is_refused_with_the_cause(tmp_path):
+    (package := tmp_path / "vllm").mkdir()
+    (package / "__init__.py").touch()
+    (package / "_version.py").write_text("__version__ = version = '0.10.1'")
+    done = helpers.kvgate("check", "vllm/TRITON_ATTN", "--source", tmp_path, cwd=tmp_path)
+    assert done.returncode == 2
+    assert "vLLM 0.10.1 has no registry of backends" in done.stdout + done.stderr
