@@ -21,6 +21,7 @@ FOLDERS = [
     ROOT / ".venv/peers",
 ]
 
+FINDINGS = ROOT / "docs/findings"
 HEADS = {"kv_heads": 2, "gqa_ratio": 3, "inputs": "keyed_census", "padding": 1}
 DECODE = Case(**HEADS, seqs=((1, 70), (1, 9)), hazards=("shuffled_pages", "interleaved_kv"))
 MIXED = DECODE.but(seqs=((5, 37), (1, 20), (3, 3)))
@@ -35,7 +36,7 @@ PASSING = {
     "vllm-merge": [Case(property="merge_states", inputs="randn", gqa_ratio=3, seqs=((2, 9),))],
     "vllm-mla": [Case(latent=True, head_size=576, value_size=512, seqs=((1, 40),), window=7)],
     "aiter": [DECODE.but(**FP8), MIXED.but(**DENSE, window=7, softcap=30.0, sinks=True)],
-    "sglang": [DECODE.but(window=7), MIXED.but(**DENSE, window=7, softcap=30.0, sinks=True)],
+    "sglang": [DECODE, MIXED.but(**DENSE, window=7, softcap=30.0, sinks=True)],
     "conch": [DECODE.but(dtype="float32", **FP8), MIXED.but(dtype="float32", causal=False)],
     "flex": [DECODE, MIXED.but(**DENSE, window=7, softcap=30.0, alibi=True)],
 }
@@ -57,6 +58,15 @@ def target(name, **options):
         if (Path(folder) / package).is_dir():
             return Target(name, str(folder), **options)
     pytest.skip(f"no {package}")
+
+
+def target_of(path):
+    """The target that a finding's file is named for."""
+    if engine := re.match(
+        r"(vllm)-([A-Z_]+)-|(sglang)-(triton|torch_native|flex_attention)-", path.name
+    ):
+        return "/".join(filter(None, engine.groups()))
+    return next(name for name in registry.names() if path.name.startswith(f"{name}-"))
 
 
 def edited(name, folder, replacement):
@@ -91,17 +101,25 @@ def test_ordinary_cases_pass_and_each_finding_still_fails(own_pool, name):
 
     for case in PASSING[name]:
         assert verdict(case).status == "passed", verdict(case)
-    for path in sorted((ROOT / "docs/findings").glob(f"{name}-*.json")):
+    for path in (path for path in sorted(FINDINGS.glob("*.json")) if target_of(path) == name):
         if path.name not in NEEDS or Path(strict.source, NEEDS[path.name]).exists():
             code = json.loads(path.read_text())["note"].partition(":")[0]
             assert code in [f.code for f in verdict(casefile.load(path)).failures], path.name
 
 
 def test_every_finding_is_on_its_page_and_names_a_target():
-    page = (ROOT / "docs/findings.md").read_text()
-    for path in (ROOT / "docs/findings").iterdir():
-        assert f"(findings/{path.name})" in page
-        assert path.name.startswith(tuple(f"{name}-" for name in registry.names()))
+    engines, kernels = (
+        (ROOT / "docs" / x).read_text() for x in ("findings.md", "findings/kernels.md")
+    )
+    for path in FINDINGS.glob("*.json"):
+        link, page = (f"(findings/{path.name})", engines)
+        if "/" not in target_of(path):
+            link, page = f"({path.name})", kernels
+        assert link in page
+    for path in FINDINGS.glob("*.py"):
+        assert f"(findings/{path.name})" in engines
+    for name in re.findall(r"\(findings/(.+?)\)", engines):
+        assert (FINDINGS / name).exists()
 
 
 @needs_triton

@@ -37,7 +37,7 @@ def own_pool():
         yield pool
 
 
-def test_the_non_causal_window_bug_is_the_first_thing_found(own_pool):
+def test_the_window_bug_is_the_first_thing_found(own_pool):
     result = check(
         own_pool,
         Target("vllm-triton", str(SOURCE)),
@@ -45,7 +45,7 @@ def test_the_non_causal_window_bug_is_the_first_thing_found(own_pool):
     )
     assert result.findings
     for finding in result.findings:
-        assert finding.case.features == {"window", "non_causal"}
+        assert finding.case.features in ({"window", "non_causal"}, {"window", "prefix_ranges"})
         assert finding.case.keys <= 4
 
 

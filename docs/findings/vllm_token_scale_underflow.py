@@ -1,8 +1,8 @@
 """With a scale for each token and fp16, TRITON_ATTN loses the keys that have small weights.
 
-`kernel_unified_attention` multiplies each weight by its token's V scale, about |V| / 448, and rounds
-that to fp16. Below 3e-8 it is zero, though the weight still counts in the softmax's sum. Behind an
-attention sink, most of a long context has such weights.
+`kernel_unified_attention` multiplies each weight by its token's V scale, about |V| / 448, and
+rounds that to fp16. Below 3e-8 it is zero, though the weight still counts in the softmax's sum.
+Behind an attention sink, most of a long context has such weights.
 
 Run it where vLLM 0.35.0 is installed. It exits 1 while the bug is there.
 """

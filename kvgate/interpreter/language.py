@@ -1,8 +1,8 @@
 """Python constructs and library calls that mean something else in compiled code."""
 
 import ast
-import builtins
 import inspect
+import math
 from collections.abc import Callable, Iterator
 from functools import partial, reduce
 from types import SimpleNamespace
@@ -12,21 +12,29 @@ import numpy as np
 import triton.language as tl
 from triton.language.extra import libdevice
 from triton.language.extra.cuda import libdevice as cuda_libdevice
+from triton.language.extra.hip import libdevice as hip_libdevice
 from triton.runtime import interpreter as stock
 
 from kvgate.core.errors import CannotRun
 from kvgate.interpreter.numerics import EMULATED, Handle, decode, encode
 
-_AS_IN_NUMPY = "abs ceil cos exp exp2 expm1 floor isinf isnan log log1p log2 rint sin sqrt tanh"
+_AS_IN_NUMPY = """abs ceil copysign cos cosh exp exp2 expm1 floor fmod isinf isnan log log10 log1p
+log2 rint signbit sin sinh sqrt tan tanh trunc"""
 _LIBDEVICE: dict[str, Callable[..., np.ndarray]] = {
     **{name: getattr(np, name) for name in _AS_IN_NUMPY.split()},
+    **{f"a{name}": getattr(np, f"arc{name}") for name in ("cos", "sin", "tan", "tan2")},
     "div_rn": np.divide,
+    "erf": np.vectorize(math.erf),
+    "erfc": np.vectorize(math.erfc),
     "fast_dividef": np.divide,
     "fast_expf": np.exp,
     "fast_logf": np.log,
     "fast_tanhf": np.tanh,
+    "fma": lambda x, y, z: x.astype(np.float64) * y + z,
+    "llrint": lambda x: np.rint(x).astype(np.int64),
     "nearbyint": np.rint,
     "pow": np.power,
+    "round": lambda x: np.trunc(x + np.copysign(0.5, x.astype(np.float64))),
     "rsqrt": lambda x: 1 / np.sqrt(x),
 }
 
@@ -61,10 +69,11 @@ def _negate(x: Any) -> Any:
     return x == 0 if isinstance(x, tl.tensor) else not x
 
 
-def _extreme(name: str, *values: Any, **options: Any) -> Any:
-    if any(isinstance(x, tl.tensor) for x in values):
-        return reduce(partial(getattr(tl, f"{name}imum"), **options), values)
-    return getattr(builtins, name)(*values, **options)
+def _extreme(function: Any, *values: Any, **options: Any) -> Any:
+    """Python's `min` and `max` act on each element. A module may mean others by those names."""
+    if function in (min, max) and any(isinstance(x, tl.tensor) for x in values):
+        return reduce(partial(tl.minimum if function is min else tl.maximum, **options), values)
+    return function(*values, **options)
 
 
 class _AsCompiled(ast.NodeTransformer):
@@ -90,7 +99,7 @@ class _AsCompiled(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
         if isinstance(node.func, ast.Name) and node.func.id in ("min", "max"):
-            return _helper("extreme", node, [ast.Constant(node.func.id), *node.args], node.keywords)
+            return _helper("extreme", node, [node.func, *node.args], node.keywords)
         return node
 
 
@@ -106,7 +115,9 @@ def _library_call(name: str, *args: Any, **_: Any) -> Any:
     for other in others:
         x = stock.interpreter_semantic.broadcast_impl_value(x, other)[0]
     values = _LIBDEVICE[name](decode(x.handle), *(decode(other.handle) for other in others))
-    dtype = tl.int1 if values.dtype == bool else x.dtype
+    dtype = tl.int64 if name == "llrint" else x.dtype
+    if values.dtype == bool:
+        dtype = tl.int32 if name == "signbit" else tl.int1
     result_type = x.type.with_element_ty(dtype) if x.type.is_block() else dtype
     return tl.tensor(encode(values, dtype), result_type)
 
@@ -130,7 +141,9 @@ def install() -> None:
         visit=lambda tree: rewrite(_AsCompiled().visit(tree))
     )
 
-    for module in (libdevice, cuda_libdevice):
+    for module in (libdevice, cuda_libdevice, hip_libdevice):
         for name, _ in inspect.getmembers(module, inspect.isfunction):
             setattr(module, name, partial(_library_call, name))
     tl.inline_asm_elementwise = partial(_unsupported, "inline assembly")
+    # Launches run one after another, so there is never an earlier one to wait for.
+    tl.extra.cuda.gdc_wait = tl.extra.cuda.gdc_launch_dependents = lambda: None

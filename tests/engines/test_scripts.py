@@ -1,6 +1,7 @@
 """The findings' stand-alone scripts, each in an engine that is started as the gate starts it."""
 
 import pytest
+import torch
 
 from tests import helpers
 from tests.helpers import ROOT, needs_triton
@@ -8,8 +9,9 @@ from tests.helpers import ROOT, needs_triton
 PEERS = ROOT / ".venv/peers"
 LAUNCH = """
 import importlib, runpy, sys
+import torch
 from kvgate import interpreter
-interpreter.enable()
+torch.cuda.init() if torch.cuda.is_available() else interpreter.enable()
 engine, source, script = sys.argv[1:]
 importlib.import_module(f"kvgate.engines.{engine}").start(source, script.rpartition("/")[2])
 runpy.run_path(script)
@@ -23,6 +25,8 @@ def test_a_script_shows_its_bug(script, tmp_path):
     engine, path = script.partition("_")[0], ROOT / "docs/findings" / script
     if not (PEERS / engine).is_dir():
         pytest.skip(f"no {engine}")
+    if "Hopper" in path.read_text() and not torch.cuda.is_available():
+        pytest.skip("no GPU")
     done = helpers.python("-c", LAUNCH, engine, PEERS, path, cwd=tmp_path)
     print(done.stdout, done.stderr[-400:])
     assert done.returncode == 1

@@ -212,6 +212,8 @@ def _check_unvalidated(backend: Any, layer: UncheckedCase) -> None:
         "supports_head_size_v", layer.head_size, layer.value_size
     ):
         raise Refused("the backend does not take these sizes of K and V")
+    if "uneven_heads" in layer.features and layer.attn_type == "encoder_decoder":
+        raise Refused("vLLM's cross-attention has a cache with one size for K and V")
     if layer.chunk and layer.chunk % layer.page_size:
         raise Refused("vLLM needs a page size that divides the chunk")
 
@@ -219,6 +221,7 @@ def _check_unvalidated(backend: Any, layer: UncheckedCase) -> None:
 def _attention(
     vllm: Vllm, config: Any, layer: UncheckedCase, weights: Weights, **names: Any
 ) -> Any:
+    # A model's sinks have its dtype, which is the default one here.
     sinks = None if weights.sinks is None else torch.tensor(weights.sinks, device=vllm.device)
     options: dict[str, Any] = {
         "alibi_slopes": weights.alibi_slopes and list(weights.alibi_slopes),
