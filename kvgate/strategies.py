@@ -19,11 +19,12 @@ from kvgate.properties.spec.backend import why_not, why_not_declared
 from kvgate.properties.spec.capabilities import Capabilities
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.gate import gated
-from kvgate.properties.strategies import drawing, serving
+from kvgate.properties.strategies import drawing, serving, serving_sizes
 
 __all__ = ["cases", "hazards", "head_sizes", "layers", "lengths", "page_sizes", "steps"]
 
 Declaration = Any  # capabilities, or what has them: a backend, its class or a gated function
+_ONLY_BY_NAME = ("addressing", "serving_sizes")
 _EFFORT = 40  # about how many loop iterations an interpreted kernel takes for a drawn step
 
 
@@ -34,7 +35,8 @@ def cases(
 
     The keywords replace fields of the capabilities, as in `page_sizes=[544]` or
     `requires={"window"}`. By default every property that applies is drawn but `addressing`, whose
-    faults bring the process down. Given a backend, those that it has no method for are left out.
+    faults bring the process down, and the slow `serving_sizes`. Given a backend, those that it has
+    no method for are left out.
     """
     c, names = _narrowed(capabilities, narrowed), _properties(capabilities, properties)
     fallbacks = {name: drawing.simplest_layer_for(name, c) for name in names}
@@ -69,6 +71,8 @@ def steps(
         raise ValueError(f"the property {name} does not apply to this layer")
     if name == "life_cycle":
         return st.composite(lambda draw: serving.life_cycle(_choices(draw), layer, c))()
+    if name == "serving_sizes":
+        return st.composite(lambda draw: serving_sizes.small_step(_choices(draw), layer, c))()
     return st.composite(lambda draw: drawing.step(_choices(draw), layer, c, name, _EFFORT))()
 
 
@@ -111,7 +115,7 @@ def _narrowed(declaration: Declaration, changes: dict[str, Any]) -> Capabilities
 
 def _properties(declaration: Declaration, given: Collection[str] | None) -> list[str]:
     if given is None:
-        names = [name for name in vocabulary.PROPERTIES if name != "addressing"]
+        names = [name for name in vocabulary.PROPERTIES if name not in _ONLY_BY_NAME]
         backend = gated(declaration) or declaration
         if isinstance(backend, Capabilities | str):
             return names

@@ -18,7 +18,7 @@ class Reference(Backend):
         dtypes=vocabulary.DTYPES,
         kv_dtypes=vocabulary.KV_DTYPES,
         other_layouts=vocabulary.LAYOUTS,
-        features={*DECLARABLE} - {"cuda_graph", "wide_strides"},
+        features={*DECLARABLE} - {"cuda_graph", "wide_strides", "plan"},
     )
 
     def update_cache(self, batch: Batch) -> None:

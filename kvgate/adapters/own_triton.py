@@ -14,6 +14,7 @@ from kvgate.kernels.cache_write import write_cache
 from kvgate.kernels.device import gpu_of
 from kvgate.kernels.merge_states import merge_states
 from kvgate.kernels.page_copy import copy_pages
+from kvgate.kernels.plan import Plan, plan_attention
 from kvgate.kernels.rope_write import rope_and_write_cache
 
 
@@ -57,7 +58,18 @@ class Triton(Backend):
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         # Poisoned like the output, so that a row left unwritten cannot pass by luck.
         lse = batch.query.new_full(batch.query.shape[:2], torch.nan, dtype=torch.float32)
-        return paged_attention(**arguments(batch), lse=lse), lse
+        return paged_attention(**arguments(batch), lse=lse, plan=batch.plan), lse
+
+    def plan(self, batch: Batch) -> Plan:
+        given = arguments(batch)
+        table = given["block_table"]
+        lengths = table if isinstance(table, Csr) else given["seq_lens"]
+        same = ("max_query_len", "causal", "window", "layout", "chunk", "prefix_ranges")
+        return plan_attention(
+            *(batch.query, given["key_cache"], batch.query_start_loc, lengths),
+            value_size=batch.output.shape[2],
+            **{name: given[name] for name in same},
+        )
 
     def fused_step(self, batch: Batch) -> tuple[Tensor, Tensor]:
         self.update_cache(batch)

@@ -1,5 +1,6 @@
 """The ways for a run to stop early, and where in the user's code it did."""
 
+import os
 import sys
 import traceback
 from collections.abc import Iterable
@@ -57,7 +58,7 @@ def is_library_file(path: str) -> bool:
 
 
 def place(frame: FrameType, line: int) -> str:
-    return f"{Path(frame.f_code.co_filename).name}:{line}"
+    return f"{os.path.basename(frame.f_code.co_filename)}:{line}"
 
 
 def caller() -> str:

@@ -23,9 +23,15 @@ class Precision:
     scores: str | None = None  # also "query": whichever dtype the query has
     fp8_query_weights: str | None = None  # the weights, in cases whose query arrives in fp8
     fp8_cache_operands: str | None = None  # Q and the weights, over an fp8 cache; also "cache"
+    # Weights are rounded to fp8 unscaled, so those under 2^-10 of the row's largest become zero.
+    light_weights_vanish: bool = False
 
     def __post_init__(self) -> None:
-        for field in fields(self):
+        if not isinstance(self.light_weights_vanish, bool):
+            raise ValueError(
+                f"light_weights_vanish is True or False: {self.light_weights_vanish!r}"
+            )
+        for field in fields(self)[:-1]:
             known = (*_ROUNDINGS, *_ALSO.get(field.name, ()))
             if (given := getattr(self, field.name)) is not None:
                 object.__setattr__(self, field.name, name := vocabulary.spelled(given))

@@ -4,6 +4,8 @@ from typing import Literal
 
 import msgspec
 
+from kvgate.core.launches import Trace
+
 Status = Literal["passed", "failed", "refused", "inconclusive"]
 
 # Each code, and the symptom that it belongs to. One bug often shows as several codes of a symptom.
@@ -27,12 +29,15 @@ SYMPTOMS = {
     "missing-output": "missing",
     "compile-error": "compile",
     "too-much-shared-memory": "shared",
+    "too-much-tensor-memory": "shared",
     "raised": "raised",
     "crashed": "crashed",
     "hung": "hung",
 }
 
-NO_ROOM = "the device ran out of memory"  # the reason of an inconclusive verdict
+# Reasons of an inconclusive verdict.
+NO_ROOM = "the device ran out of memory"
+TOO_SLOW = "a step of a server's size took too long on a CPU (see --timeout)"
 
 
 class Row(msgspec.Struct, frozen=True):
@@ -63,7 +68,7 @@ class Verdict(msgspec.Struct, frozen=True):
     margins: dict[str, float] = {}  # each judge's worst error over its limit
     caveats: tuple[str, ...] = ()
     error: Error | None = None
-    kernels: tuple[str, ...] = ()  # the Triton kernels that the case launched
+    trace: Trace = Trace()
     hazards: tuple[str, ...] = ()  # those of the case that changed what the backend was given
 
 

@@ -15,6 +15,7 @@ OPERATIONS = {
     "page_copy": "copy_pages",
     "merge_states": "merge_states",
     "fused_step": "fused_step",
+    "plan": "plan",
 }
 
 ASSUMPTIONS = {
@@ -38,6 +39,7 @@ PROPERTIES = {
     "write": "writes are exact and touch nothing else",
     "immutability": "inputs are not modified, whatever their strides",
     "encoder": "encoder attention never touches the cache",
+    "serving_sizes": "the layers and the batches that servers run are right, however large",
     "reuse": "new lengths in the same buffers, or in a captured graph, are obeyed",
     "repeat": "a second run gives the same answer",
     "placement": "the answer does not depend on which pages are used",
@@ -50,7 +52,14 @@ PROPERTIES = {
     "page_copy": "pages are copied exactly, and nothing else changes",
     "merge_states": "two attention states are weighed by their LSE",
     "fused_step": "one call that writes and attends equals the two calls apart",
+    "plan": "one plan serves every layer and every replay, on dirty scratch memory",
 }
+# Those that run one step and judge its output. They differ only in what they draw.
+AGAINST_THE_ORACLE = (
+    *("visibility", "needles", "accuracy", "extremes", "poison", "addressing"),
+    *("immutability", "encoder", "serving_sizes"),
+)
+STEERED = ("visibility", "needles", "accuracy", "poison")  # to the edges of a kernel's own tiles
 WRITES = ("write", "rope_write")
 BITWISE = ("repeat", "placement", "page_size", "neighbours", "chunking", "fused_step")
 
@@ -65,6 +74,7 @@ EXTREME_INPUTS = {
     "loud_sinks": "sinks far above or below every score",
     "large_values": "large values of one sign",
     "small_values": "values near the bottom of the dtype's range",
+    "heavy_key": "one key that outweighs each of many others",
 }
 INPUTS = (*CENSUS_INPUTS, "needles", *DENSE_INPUTS, *EXTREME_INPUTS, "rounding_edges")
 

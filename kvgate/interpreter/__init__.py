@@ -32,9 +32,17 @@ def enable() -> None:
     import triton
 
     try:
-        from kvgate.interpreter import language, launch, numerics, sanitizer, selfcheck, shortcuts
+        from kvgate.interpreter import (
+            branches,
+            language,
+            launch,
+            numerics,
+            sanitizer,
+            selfcheck,
+            shortcuts,
+        )
 
-        for part in (numerics, language, launch, sanitizer, shortcuts):
+        for part in (numerics, language, branches, launch, shortcuts, sanitizer):
             part.install()
         wrong = selfcheck.failures()
     except Exception as error:

@@ -2,8 +2,10 @@
 
 import inspect
 import itertools
+import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -13,11 +15,12 @@ from triton.runtime import Autotuner
 from triton.runtime import interpreter as stock
 from triton.runtime.jit import JITFunction, KernelParam, mangle_type
 
+from kvgate.core.errors import CannotRun, Violation, described, is_library, users_line
+from kvgate.core.launches import note_launch
 from kvgate.interpreter import sanitizer
 from kvgate.interpreter.language import scalar
 
 caveats: set[str] = set()  # what interpreting has left unchecked since this was last cleared
-launched: set[str] = set()  # the kernels' names, likewise
 after_program: list[Callable[[], None]] = []
 
 
@@ -55,7 +58,8 @@ def _run(self: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
     grid = grid(bound.arguments) if callable(grid) else grid
     grid = (*map(int, grid), 1, 1)[:3]
 
-    launched.add(self.fn.__name__)
+    constants = (x for name, x in bound.arguments.items() if parameters[name].is_constexpr)
+    note_launch(self.fn.__name__, constants)
     sanitizer.begin_launch()
     arguments = {
         name: value
@@ -67,6 +71,7 @@ def _run(self: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
     builder.set_grid_dim(*grid)
     caveats.add("Triton kernels were interpreted, not compiled")
     with (
+        _owning_its_gaps(),
         np.errstate(all="ignore"),
         warnings.catch_warnings(action="ignore", category=RuntimeWarning),
     ):
@@ -76,6 +81,25 @@ def _run(self: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
             kernel(**arguments)
             for observer in after_program:
                 observer()
+
+
+@contextmanager
+def _owning_its_gaps() -> Iterator[None]:
+    """An error in the interpreter's own code says nothing about the kernel."""
+    try:
+        yield
+    except (AssertionError, CannotRun, MemoryError, OSError, Violation):
+        raise
+    except Exception as error:
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        inside = itertools.takewhile(is_library, reversed(frames))
+        modules = (str(frame.f_globals["__name__"]) for frame in inside)
+        raiser = next((name for name in modules if not name.startswith(("numpy", "torch"))), "")
+        lacks_a_method = getattr(error, "obj", None) is stock.interpreter_builder
+        if raiser in (stock.__name__, "kvgate.interpreter.numerics") or lacks_a_method:
+            cause = f"{users_line(error)} ({described(error)})"
+            raise CannotRun(f"the interpreter cannot run {cause}: use a GPU") from None
+        raise
 
 
 def _untimed(*args: Any, **kwargs: Any) -> list[float]:

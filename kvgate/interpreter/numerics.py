@@ -1,5 +1,6 @@
 """bf16 and fp8 as numbers. The stock interpreter computes on their raw bits and misrounds casts."""
 
+import ctypes
 from collections.abc import Callable
 from typing import Any
 
@@ -48,7 +49,8 @@ def encode(values: np.ndarray, dtype: Any) -> Any:
 def install() -> None:
     builder = stock.InterpreterBuilder
     binary, unary, convert = builder.binary_op, builder.unary_op, builder.create_fp_to_fp
-    reduce = stock.ReduceOps.apply_impl
+    reduce, scan = stock.ReduceOps.apply_impl, stock.ScanOps.apply_impl
+    update = builder.create_atomic_rmw
 
     def binary_op(self: Any, a: Any, b: Any, op: Callable[..., np.ndarray]) -> Any:
         if a.dtype.scalar.name in EMULATED:
@@ -90,6 +92,27 @@ def install() -> None:
         dtype = result.type.with_element_ty(x.dtype) if result.type.is_block() else x.dtype
         return tl.tensor(encode(result.handle.data, x.dtype), dtype)
 
+    def apply_scan(self: Any, inputs: Any) -> Any:
+        """Any but a sum or a product calls the kernel's own function, on handles."""
+        x, plain = inputs[0], (tl.standard._sum_combine, tl.standard._prod_combine)
+        if x.dtype.name not in EMULATED or all(self.combine_fn is not each for each in plain):
+            return scan(self, inputs)
+        (result,) = scan(self, (self.to_tensor(decode(x.handle), tl.float32),))
+        return [tl.tensor(encode(result.handle.data, x.dtype), x.type)]
+
+    def atomic(self: Any, op: Any, at: Any, x: Any, mask: Any, *ordering: Any) -> Any:
+        if x.dtype.name not in EMULATED or op != stock._ir.ATOMIC_OP.FADD:
+            return update(self, op, at, x, mask, *ordering)
+        # Lanes may share an address, so they take turns.
+        old = np.zeros_like(x.data)
+        for lane in map(tuple, np.argwhere(np.broadcast_to(mask.data, old.shape))):
+            cell = ctypes.c_uint16.from_address(int(at.data[lane]))
+            old[lane] = cell.value
+            both = decode(Handle(np.array([old[lane], x.data[lane]]), x.dtype))
+            cell.value = int(encode(both.sum(keepdims=True), x.dtype).data[0])
+        return Handle(old, x.dtype)
+
+    builder.create_atomic_rmw, stock.ScanOps.apply_impl = atomic, apply_scan
     builder.binary_op, builder.unary_op, builder.create_fp_to_fp = binary_op, unary_op, fp_to_fp
     builder.create_fma, builder.create_dot, builder.create_clampf = fma, dot, clamp
     builder.cast_impl = lambda _, x, dtype: encode(decode(x), dtype)

@@ -84,15 +84,20 @@ def _live(mask: Any) -> np.ndarray:
 
 
 def _addresses(pointers: Any, mask: Any) -> np.ndarray:
-    live, addresses = _live(mask), pointers.data.view(np.int64)
-    return addresses.ravel() if live.all() else addresses[np.broadcast_to(live, addresses.shape)]
+    addresses: np.ndarray = pointers.data.view(np.int64)
+    if mask is True or np.count_nonzero(live := _live(mask)) == live.size:
+        return addresses.ravel()
+    return addresses[np.broadcast_to(live, addresses.shape)]
 
 
 def _in_bounds(verb: str, pointers: Any, addresses: np.ndarray) -> tuple[Origin | None, int]:
     width = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
     if not addresses.size:
         return None, width
-    first, last = int(addresses.min()), int(addresses.max())
+    if addresses.size == 1:
+        first = last = addresses.item()
+    else:
+        first, last = int(addresses.min()), int(addresses.max())
     origin = pointers.attr.get("origin")
     if origin is None:  # made from an integer: all we can ask is that it stays where it starts
         origin = next((o for o in _launch.origins if o.low <= first < o.high), None)
@@ -121,7 +126,7 @@ def _foreign(earlier: np.ndarray) -> np.ndarray:
     return (earlier > 0) & (earlier < _launch.own_stores_from) & (not _launch.synchronised)
 
 
-def _check_load(pointers: Any, mask: Any) -> None:
+def check_load(pointers: Any, mask: Any) -> None:
     addresses = _addresses(pointers, mask)
     origin, width = _in_bounds("reads", pointers, addresses)
     if origin is None or (shadow := _launch.shadows.get((origin.low, width))) is None:
@@ -208,7 +213,7 @@ def _common_origin(_: Any, condition: Any, a: Any, b: Any) -> Origin | None:
 
 
 def install() -> None:
-    _before("create_masked_load", lambda pointers, mask, *_: _check_load(pointers, mask))
+    _before("create_masked_load", lambda pointers, mask, *_: check_load(pointers, mask))
     _before(
         "create_atomic_rmw", lambda op, pointers, values, mask, *_: _check_atomic(pointers, mask)
     )

@@ -1,10 +1,11 @@
-"""Speed, with no change of meaning. Most of the interpreter's time goes to re-deriving types.
+"""Speed, with no change of meaning: arithmetic goes straight to numpy.
 
 An operator's result type depends only on its operands' types. So the first use of each
 combination takes Triton's own route, and later uses go straight to numpy, provided that numpy
 gave the same bits that first time.
 """
 
+import ctypes
 import dataclasses
 from collections.abc import Callable
 from functools import cache
@@ -14,6 +15,7 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter as stock
 
+from kvgate.interpreter import recording, sanitizer
 from kvgate.interpreter.numerics import Handle
 
 _Formula = Callable[[Any, Any], np.ndarray]
@@ -38,15 +40,11 @@ _COMPARISONS: dict[str, _Formula] = {
 }
 
 
-def _result(data: np.ndarray, like: Any, origin: Any = None) -> Any:
-    """A tensor of the same type as `like`, skipping the checks that `like` has passed."""
+def _result(data: np.ndarray, model: Any, origin: Any) -> Any:
     handle = object.__new__(Handle)
-    handle.data, handle.dtype = data, like.handle.dtype
+    handle.data, handle.dtype = data, model.handle.dtype
     handle.attr = {} if origin is None else {"origin": origin}
-    tensor = object.__new__(tl.tensor)
-    tensor.__dict__.update(like.__dict__)
-    tensor.handle = handle
-    return tensor
+    return recording.like(model, handle)
 
 
 def _formula(name: str, x: Any, y: Any, result: Any) -> _Formula | None:
@@ -65,17 +63,21 @@ def _formula(name: str, x: Any, y: Any, result: Any) -> _Formula | None:
         mixed = len(kinds) > 1 or (float in (type(x), type(y)) and kinds != {"fp32"})
         return None if mixed else _COMPARISONS[name]
     dtype, op = _PLAIN.get(result.dtype.name), _ARITHMETIC[name]
+    if dtype and kinds == {result.dtype.name} and name != "truediv":
+        return op  # numpy gives a Python number the dtype of the array beside it
     return dtype and (lambda a, b: op(np.asarray(a, dtype), np.asarray(b, dtype)))
 
 
 def _shorten_operator(name: str, reflected: bool) -> None:
     method = f"__{'r' if reflected else ''}{name}__"
-    slow = getattr(tl.tensor, method, None)
-    if slow is None:
+    if not hasattr(tl.tensor, method):
         return
+    slow = recording.remembering(getattr(tl.tensor, method))
     known: dict[tuple[Any, ...], tuple[_Formula | None, Any]] = {}
 
     def operator(self: Any, other: Any, **semantic: Any) -> Any:
+        if stock.interpreter_semantic.builder is not stock.interpreter_builder:
+            return slow(self, other)  # as part of an operation that is being recorded
         while type(other) is tl.constexpr:
             other = other.value
         if type(other) is tl.tensor:
@@ -103,50 +105,32 @@ def _same(data: np.ndarray, result: Any) -> bool:
     return same_kind and data.tobytes() == expected.tobytes()
 
 
-def _shorten_indexing() -> None:
-    """x[:, None] and the like are the only indexing that there is."""
-    slow, known = tl.tensor.__getitem__, {}
-
-    def getitem(self: Any, index: Any, **semantic: Any) -> Any:
-        key = self.type.name, repr(index)
-        if key not in known:
-            known[key] = slow(self, index)
-        like = known[key]
-        data = self.handle.data.reshape(like.handle.data.shape)
-        return _result(data, like, self.handle.attr.get("origin"))
-
-    tl.tensor.__getitem__ = getitem
+def _broadcast(_: Any, x: Any, shape: Any) -> Any:
+    data, shape = x.data, tuple(map(int, shape))
+    if not data.flags.c_contiguous or data.ndim != len(shape):
+        return Handle(np.broadcast_to(data, shape), x.dtype.scalar)
+    strides = [step if size > 1 else 0 for step, size in zip(data.strides, data.shape, strict=True)]
+    return Handle(np.ndarray(shape, data.dtype, data, 0, strides), x.dtype.scalar)
 
 
-def _shorten_casts() -> None:
-    slow, known = tl.tensor.to, {}
-
-    def to(self: Any, dtype: Any, *args: Any, **kwargs: Any) -> Any:
-        if args or kwargs or not isinstance(dtype, tl.dtype):
-            return slow(self, dtype, *args, **kwargs)
-        if self.dtype.name == dtype.name:
-            return self
-        if self.dtype.name not in _PLAIN or dtype.name not in _PLAIN:
-            return slow(self, dtype)
-        key = self.type.name, dtype.name
-        if key not in known:
-            known[key] = slow(self, dtype)
-        return _result(self.handle.data.astype(_PLAIN[dtype.name]), known[key])
-
-    tl.tensor.to = to
+def _expand_dims(_: Any, x: Any, axis: int) -> Any:
+    return Handle(x.data[(slice(None),) * axis + (None,)], x.dtype.scalar)
 
 
-def _shorten_ranges() -> None:
-    slow = tl.arange
-    known = cache(slow)
+def _shorten_scalar_loads() -> None:
+    """Most loads are of one number, such as a length."""
+    slow = stock.InterpreterBuilder.create_load
 
-    def arange(start: Any, end: Any, **semantic: Any) -> Any:
-        if type(start) is not int or type(end) is not int:
-            return slow(start, end)
-        like = known(start, end)
-        return _result(like.handle.data, like)
+    def load(self: Any, pointer: Any, *options: Any) -> Any:
+        if pointer.data.size > 1:
+            return slow(self, pointer, *options)
+        sanitizer.check_load(pointer, True)
+        dtype = pointer.get_element_ty()
+        kind = stock._get_np_dtype(dtype)
+        content = ctypes.string_at(pointer.data.item(), kind.itemsize)
+        return Handle(np.ndarray(pointer.data.shape, kind, content), dtype)
 
-    tl.arange = arange
+    stock.InterpreterBuilder.create_load = load
 
 
 def _memoise_constructors() -> None:
@@ -184,11 +168,13 @@ def install() -> None:
         return numpy_dtypes[dtype.name]
 
     stock._get_np_dtype = cached_dtype
+    Handle.__post_init__ = lambda self: None  # which checks the interpreter's own bookkeeping
     stock.InterpretedFunction.rewrite = cache(stock.InterpretedFunction.rewrite)
+    stock.InterpreterBuilder.create_broadcast = _broadcast
+    stock.InterpreterBuilder.create_expand_dims = _expand_dims
+    _shorten_scalar_loads()
     _memoise_constructors()
-    _shorten_indexing()
-    _shorten_casts()
-    _shorten_ranges()
+    recording.install()
     for name in (*_ARITHMETIC, *_COMPARISONS):
         _shorten_operator(name, reflected=False)
     for name in _ARITHMETIC:

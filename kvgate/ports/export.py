@@ -41,7 +41,11 @@ def export(
 ) -> Manifest:
     torch.set_num_threads(1)
     c = dataclasses.replace(capabilities, assumes={*capabilities.assumes, "dense_strides"})
-    names = [n for n in vocabulary.PROPERTIES if n in PLAIN - {"addressing", "immutability"}]
+    names = [
+        n
+        for n in vocabulary.PROPERTIES
+        if n in PLAIN - {"addressing", "immutability", "serving_sizes"}
+    ]
     suites = [
         suite(c, unsupported, name, PROFILES[profile, False], seed, name == "visibility")
         for name in names

@@ -10,6 +10,8 @@ from kvgate.properties.spec.excerpt import Excerpt, Ranges
 from kvgate.runner.protocol import DEFAULT_TIMEOUT
 from kvgate.runner.result import Finding, Reach, Result
 
+_MOST_PLACES = 12
+
 
 def count(number: int, noun: str) -> str:
     plural = f"{noun[:-1]}ies" if noun.endswith("ry") else f"{noun}s"
@@ -36,6 +38,8 @@ def step(case: Case) -> str:
     if len(case.seqs) > 4:
         shown.append(f"... ({count(len(case.seqs), 'sequence')})")
     parts = [", ".join(case.script) or " + ".join(shown), f"{case.inputs} inputs"]
+    if case.copies > 1:
+        parts[0] += f", {case.copies:,} times over"
     if case.padding:
         parts.append(count(case.padding, "padding row"))
     return "; ".join([*parts, *case.hazards])
@@ -195,10 +199,18 @@ def limits(result: Result) -> list[str]:
         ),
         *(f"a known failure no longer fails: {entry}" for entry in result.stale),
         *(["only shard {} of {} was run".format(*result.shard)] if result.shard else []),
+        *_never_ran(result.unreached),
         *(f"stood in for {what}" for what in result.stand_ins),
         *result.caveats,
     ]
     return [printable(note) for note in notes]
+
+
+def _never_ran(places: list[str]) -> list[str]:
+    shown = (
+        places if len(places) <= _MOST_PLACES else [*places[:_MOST_PLACES], "more in result.json"]
+    )
+    return [f"lines of the kernels that never ran: {', '.join(shown)}"] if places else []
 
 
 def printable(text: str) -> str:

@@ -9,7 +9,8 @@ _MOST_VALUES = 22
 
 
 def sections(result: Result) -> list[Section]:
-    searched = [_properties(result), _coverage(result), _errors(result)] if result.profile else []
+    tables = (_properties, _coverage, _largest, _errors) if result.profile else ()
+    searched = [table(result) for table in tables]
     return [
         Section(s.title, s.headings, [[*map(printable, row)] for row in s.rows], s.fails)
         for s in (*searched, *result.sections)
@@ -40,6 +41,11 @@ def _coverage(result: Result) -> Section:
         shown = [f"{value}({counts[value]})" for value in values]
         rows.append([dimension, " ".join(shown + more) or "none"])
     return Section("Covered", ["setting", "values (cases)"], rows)
+
+
+def _largest(result: Result) -> Section:
+    rows = [[what, f"{size:,}"] for what, size in result.largest.items()]
+    return Section("Largest judged", ["", ""], rows)
 
 
 def _errors(result: Result) -> Section:

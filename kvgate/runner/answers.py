@@ -1,6 +1,7 @@
 """What a worker does for each request, once its target is loaded."""
 
 import time
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
@@ -17,8 +18,10 @@ from kvgate.properties.diagnosis.explain import explain
 from kvgate.properties.diagnosis.picture import picture
 from kvgate.properties.spec.backend import why_not
 from kvgate.properties.spec.case import Case
-from kvgate.properties.strategies import exploring
-from kvgate.properties.strategies.models import suite_for
+from kvgate.properties.spec.model_config import narrowed
+from kvgate.properties.strategies import exploring, further
+from kvgate.properties.strategies.drawing import declared
+from kvgate.properties.strategies.models import reason_against, suite_for
 from kvgate.properties.strategies.suite import PROFILES, suite
 from kvgate.runner import protocol, reproducer
 from kvgate.runner.describe import describe, survey
@@ -38,6 +41,8 @@ def answer(
             return survey(tested, wanted)
         case protocol.Draw():
             return _suite(tested, request)
+        case protocol.DrawFurther():
+            return _further(tested, request)
         case protocol.DrawLayers(_, count, seed):
             return protocol.Drawn(exploring.layers(tested.capabilities, count, seed))
         case protocol.DrawSteps(_, layer, properties, count, seed):
@@ -96,6 +101,18 @@ def _suite(tested: BackendUnderTest, request: protocol.Draw) -> protocol.Suite:
         drawn.edges[:0] = first_cases(tested.capabilities, tested.refusal, property, request.seed)
     requirements, refusals = list(drawn.requirements.items()), dict(drawn.refusals)
     return protocol.Suite(drawn.cases, drawn.required, len(drawn.edges), requirements, refusals)
+
+
+def _further(tested: BackendUnderTest, request: protocol.DrawFurther) -> protocol.Drawn:
+    c, model = tested.capabilities, request.target.model
+    settings = request.property, PROFILES[request.profile, tested.device != "cpu"], request.seed
+    cases = further.steered_cases(c, request.traced, *settings)
+    narrowings = [narrowed(c, layer) for layer in model if not reason_against(layer, c)]
+    for each in narrowings or [c]:
+        cases += further.large_cases(each, request.interpreted, *settings)
+    reasons = {case: tested.refusal(case) for case in cases if declared(case, c)}
+    accepted = [case for case, reason in reasons.items() if not reason]
+    return protocol.Drawn(accepted, dict(Counter(filter(None, reasons.values()))))
 
 
 class InProcess(Worker):

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from kvgate.core.verdict import Verdict
-from kvgate.core.vocabulary import PROPERTIES
+from kvgate.core.vocabulary import AGAINST_THE_ORACLE, PROPERTIES, STEERED
 from kvgate.models import table
 from kvgate.properties.spec import coverage
 from kvgate.properties.spec.case import Case
@@ -35,7 +35,10 @@ def check(
     with run.concluding():
         about = run.begin()
         cases = plan(run, settings.profile).cases
-        run.scheduler.add(filter(table.has_layer, cases))  # real models' layers go first
+        if about.gpu:  # where the usual layers have kernels of their own
+            usual = {case.layer for case in cases if case.property == "serving_sizes"}
+            run.scheduler.add(case for case in cases if case.layer in usual)
+        run.scheduler.add(filter(table.has_layer, cases))  # real models' layers go early
         run.scheduler.add(cases)
         for case in more_cases:
             if reason := about.skipped.get(case.property):
@@ -44,6 +47,9 @@ def check(
             else:
                 run.scheduler.add([case])
         run.work()
+        if not (settings.fail_fast and run.triage.findings):
+            run.scheduler.add(_further(run, cases))
+            run.work()
     return run.result
 
 
@@ -76,6 +82,28 @@ def plan(run: Run, profile: str) -> Plan:
         wanted = {x: why for x, why in suite.requirements if why or x in within_reach}
         run.require(wanted, required)
     return Plan(required, cases)
+
+
+def _further(run: Run, planned: list[Case]) -> list[Case]:
+    """Cases on the edges of the tiles that the kernels have, and as large as they can afford."""
+    settings, result = run.settings, run.result
+    plain = (case for case in planned if case.property in AGAINST_THE_ORACLE)
+    traced = [(case, run.traces[case]) for case in plain if case in run.traces]
+    interpreted = not run.about.gpu and bool(result.coverage.get("kernels"))
+
+    def draw(worker: Worker, name: str) -> protocol.Drawn:
+        models = traced if name in STEERED else []
+        request = protocol.DrawFurther(
+            run.target, name, settings.profile, settings.seed, models, interpreted
+        )
+        return worker.ask(request, protocol.Drawn)
+
+    run.progress.stage("drawing further cases")
+    names = [name for name in ("serving_sizes", "write", *STEERED) if name in result.properties]
+    drawn = run.pool.map(draw, [name for name in names if name in settings.properties])
+    for each in drawn:
+        result.refused = dict(Counter(result.refused) + Counter(each.refusals))
+    return _sharded([case for each in drawn for case in each.cases], settings.shard)
 
 
 def _sharded(cases: list[Case], shard: tuple[int, int] | None) -> list[Case]:

@@ -18,6 +18,7 @@ from kvgate.properties.checks.tested import BackendUnderTest, raised
 from kvgate.properties.spec.case import Case
 from kvgate.runner import protocol
 
+_TENSOR_MEMORY = 512  # columns, on the GPUs that have any
 _seen: set[object] = set()
 _binaries: list[protocol.Binary] = []
 
@@ -71,6 +72,9 @@ def _inspect(name: str, kernel: Any, gpu: Gpu) -> protocol.Binary:
     if shared > gpu.shared_memory:
         message = f"{name} needs {shared:,} bytes of shared memory, of {gpu.shared_memory:,}"
         failure = Failure("too-much-shared-memory", message)
+    if (columns := getattr(kernel.metadata, "tmem_size", None) or 0) > _TENSOR_MEMORY:
+        message = f"{name} needs {columns:,} columns of tensor memory, of {_TENSOR_MEMORY}"
+        failure = Failure("too-much-tensor-memory", message)
     if gpu.backend == "hip":
         counts = re.findall(r"\.vgpr_spill_count:\s*(\d+)", kernel.asm["amdgcn"])
     else:

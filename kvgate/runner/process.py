@@ -18,7 +18,7 @@ from typing import NamedTuple, TypeVar
 import msgspec
 
 from kvgate.core.errors import CannotRun, is_library_file
-from kvgate.core.verdict import Failure, Verdict
+from kvgate.core.verdict import TOO_SLOW, Failure, Verdict
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.rules import MAX_HISTORY
 from kvgate.runner import protocol
@@ -41,9 +41,9 @@ _EVENTS = msgspec.json.Decoder(protocol.Event)
 class Lost(CannotRun):
     """The server died, or was killed, before it answered."""
 
-    def __init__(self, failure: Failure, in_target: bool) -> None:
+    def __init__(self, failure: Failure, in_target: bool, too_slow: bool = False) -> None:
         super().__init__(f"a worker was lost outside the kernel: {failure.message}")
-        self.failure, self.in_target = failure, in_target
+        self.failure, self.in_target, self.too_slow = failure, in_target, too_slow
 
 
 class OutOfTime(Exception):
@@ -99,7 +99,11 @@ class Worker(ABC):
         except Lost as lost:
             if not lost.in_target:
                 raise
-            judged = protocol.Judged(Verdict("failed", (lost.failure,)), spent=True)
+            slow, failed = (
+                Verdict("inconclusive", reason=TOO_SLOW),
+                Verdict("failed", (lost.failure,)),
+            )
+            judged = protocol.Judged(slow if lost.too_slow else failed, spent=True)
         self.compiling += judged.compiling
         if judged.spent:
             self.replace_server()
@@ -197,7 +201,7 @@ class Process(Worker):
             if not (compiling or was_compiling) or time.monotonic() - start > _PATIENCE:
                 message = f"no answer within {clock.seconds or _PATIENCE:.3g} s{self._last_words()}"
                 self.replace_server()
-                raise Lost(Failure("hung", message), clock.in_target)
+                raise Lost(Failure("hung", message), clock.in_target, clock.may_be_slow)
 
     def _is_compiling(self) -> bool:
         self._log.truncate(0)

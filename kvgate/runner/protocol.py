@@ -2,6 +2,7 @@
 
 import msgspec
 
+from kvgate.core.launches import Trace
 from kvgate.core.verdict import Diagnosis, Failure, Picture, Verdict
 from kvgate.properties.features.base import Simplest
 from kvgate.properties.spec.case import Case
@@ -40,6 +41,15 @@ class Draw(_Message, frozen=True):
     property: str
     profile: str
     seed: int
+
+
+class DrawFurther(_Message, frozen=True):
+    target: Target
+    property: str
+    profile: str
+    seed: int
+    traced: list[tuple[Case, Trace]]  # passing cases of attention that ran Triton kernels
+    interpreted: bool
 
 
 class DrawLayers(_Message, frozen=True):
@@ -183,6 +193,7 @@ class Clock(_Message, frozen=True):
 
     seconds: float | None
     in_target: bool = True
+    may_be_slow: bool = False  # so that running out of time is no hang
 
 
 class Died(_Message, frozen=True):
@@ -193,7 +204,7 @@ class Unable(_Message, frozen=True):
     reason: str
 
 
-_Drawing = Draw | DrawLayers | DrawSteps | DrawForCompiling
+_Drawing = Draw | DrawFurther | DrawLayers | DrawSteps | DrawForCompiling
 Request = Describe | Survey | _Drawing | Run | Explain | Illustrate | Compile | RunModel
 _Cases = Suite | Drawn
 Reply = Description | Surveyed | _Cases | Judged | Explained | Illustrated | Compiled | ModelRan

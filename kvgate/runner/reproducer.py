@@ -45,7 +45,8 @@ def script(
     tested: BackendUnderTest, target: protocol.Target, case: Case, failure: Failure
 ) -> str | None:
     simple = case.property in PLAIN and not failure.statistical and not case.fp8_output
-    if case.excerpt and case.pool_elements > MAX_ELEMENTS:
+    large = case.excerpt or case.property == "serving_sizes"
+    if case.copies > 1 or (large and case.pool_elements > MAX_ELEMENTS):
         return None
     if simple and all(HAZARDS[name].kind != "addresses" for name in case.hazards):
         for form in (_peer_call, _batch_call):

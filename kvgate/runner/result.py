@@ -12,7 +12,7 @@ from kvgate.core.errors import unknown
 from kvgate.core.verdict import SYMPTOMS, Diagnosis, Error, Failure, Picture, Status, Verdict
 from kvgate.properties.spec import casefile
 from kvgate.properties.spec.case import Case
-from kvgate.properties.spec.coverage import settings_of
+from kvgate.properties.spec.coverage import settings_of, sizes_of
 from kvgate.runner.known import Entry
 from kvgate.runner.protocol import Declared
 
@@ -111,6 +111,8 @@ class Result(msgspec.Struct, kw_only=True, dict=True):
     shard: tuple[int, int] | None = None
     properties: dict[str, Tally] = {}
     coverage: dict[str, dict[str, int]] = {}
+    largest: dict[str, int] = {}  # of each size, among the cases that were judged
+    unreached: list[str] = []  # the lines of interpreted kernels that no case ran
     margins: dict[str, float] = {}  # each judge's worst error over its limit, among passing cases
     errors: dict[str, Errors] = {}  # by how the numbers are stored
     assumed: list[str] = []
@@ -135,7 +137,9 @@ class Result(msgspec.Struct, kw_only=True, dict=True):
         if case not in self._noted:
             codes = [failure.code for failure in verdict.failures]
             error = verdict.error.kernel if verdict.error else None
-            outcome = Outcome(verdict.status, codes, error, verdict.reason, verdict.kernels)
+            outcome = Outcome(
+                verdict.status, codes, error, verdict.reason, (*verdict.trace.kernels,)
+            )
             self._noted[case] = outcome
             self.outcomes.append((casefile.fields_of(case), outcome))
 
@@ -156,10 +160,11 @@ class Result(msgspec.Struct, kw_only=True, dict=True):
         tally.passed += verdict.status == "passed"
         tally.failed += verdict.status == "failed"
         covered = settings_of(case) | {"hazards": list(verdict.hazards)}
-        covered |= {"kernels": list(verdict.kernels)} if verdict.kernels else {}
+        covered |= {"kernels": list(verdict.trace.kernels)} if verdict.trace.kernels else {}
         for dimension, values in covered.items():
             counts = self.coverage.setdefault(dimension, {})
             counts.update({value: counts.get(value, 0) + 1 for value in values})
+        self.largest = dict(Counter(self.largest) | Counter(sizes_of(case)))
         if verdict.status == "passed":
             self.margins = dict(Counter(self.margins) | Counter(verdict.margins))
         if verdict.error:

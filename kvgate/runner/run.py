@@ -5,6 +5,7 @@ they queue and in what they require to have been judged.
 """
 
 import math
+import re
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -12,6 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from kvgate.core.errors import CannotRun
+from kvgate.core.launches import Trace
 from kvgate.core.verdict import NO_ROOM, Verdict
 from kvgate.core.vocabulary import PROPERTIES
 from kvgate.properties.spec import coverage
@@ -75,6 +77,9 @@ class Run:
         self._required: set[Case] = set()
         self._out_of_memory: list[Case] = []
         self._losses = self._avoided = 0
+        self.traces: dict[Case, Trace] = {}  # of the passing cases that ran a Triton kernel
+        self._taken: set[str] = set()  # branches of interpreted kernels
+        self._passed_by: set[str] = set()
 
     @contextmanager
     def concluding(self) -> Iterator[None]:
@@ -191,6 +196,10 @@ class Run:
         """Take in one verdict. Returns whether it holds a new failure."""
         verdict = ran.verdict
         self.result.record(case, verdict)
+        self._taken.update(verdict.trace.taken)
+        self._passed_by.update(verdict.trace.passed_by)
+        if verdict.status == "passed" and verdict.trace.kernels and not self.searching():
+            self.traces[case] = verdict.trace
         for met in coverage.met_by(case) & self._unmet.keys():
             if verdict.reason:
                 self._unmet[met] = verdict.reason
@@ -222,6 +231,7 @@ class Run:
         result, triage = self.result, self.triage
         for case, verdict in triage.verdicts.items():
             result.note_outcome(case, verdict)
+        result.unreached = sorted(self._passed_by - self._taken, key=_file_and_line)
         left = self.scheduler.waiting + len(self._out_of_memory)
         if result.findings:  # the run fails in any case, so these only say how far it got
             shown = sum(finding.original is None for finding in result.findings)
@@ -253,3 +263,8 @@ class Run:
                 result.stopped = result.stopped or problem
             else:
                 result.caveats.append(problem)
+
+
+def _file_and_line(place: str) -> tuple[str, int]:
+    file, _, lines = place.rpartition(":")
+    return file, int(re.split(r"\D", lines)[0])

@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import msgspec
 import torch
@@ -19,10 +20,13 @@ from kvgate.adapters.loading import load
 from kvgate.core import posing
 from kvgate.core.errors import CannotRun, located, unknown, users_line
 from kvgate.core.gpus import GPUS
+from kvgate.core.launches import note_launch, take_trace
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.spec.backend import Backend
 from kvgate.properties.spec.case import Case
+from kvgate.properties.spec.rules import MAX_SEQS
 from kvgate.properties.strategies.probes import widened
+from kvgate.properties.strategies.serving_sizes import SMALL
 from kvgate.runner import garbage, protocol
 from kvgate.runner.answers import answer, verdict_on
 from kvgate.runner.sources import Imports
@@ -30,6 +34,7 @@ from kvgate.runner.sources import Imports
 # On a CPU, slow is not hung. A large case gets a few timeouts, and the clock starts again whenever
 # an interpreted program ends, up to many timeouts in all.
 _EFFORT_PER_TIMEOUT, _MOST_TIMEOUTS, _MOST_RESTARTS = 50, 5, 30
+_CROWDED_SHARE = 8
 
 
 class Server:
@@ -38,7 +43,7 @@ class Server:
         self._device = ""
         self._backends: dict[tuple[str, str | None], Backend] = {}
         self._failure: CannotRun | None = None
-        self._launched: set[str] = set()
+        self._may_be_slow = False
         self._allowance = self._started = self._restarted = self._compiling = 0.0
 
     def loads_slowly(self, target: protocol.Target) -> bool:
@@ -94,13 +99,13 @@ class Server:
         if device == "cpu":
             interpreter.enable_if_installed()
             if interpreter.is_enabled():
-                from kvgate.interpreter.launch import after_program, launched
+                from kvgate.interpreter.launch import after_program
 
                 after_program.append(self._restart_clock)
-                self._launched = launched
         else:
             os.environ.pop("TRITON_INTERPRET", None)
             self._stop_clock_while_compiling()
+            _note_compiled_launches()
         return device
 
     def _stop_clock_while_compiling(self) -> None:
@@ -114,7 +119,6 @@ class Server:
             self._compiling += time.monotonic()
             self._send(protocol.Clock(self._allowance))
 
-        knobs.runtime.launch_enter_hook.add(lambda launch: self._launched.add(launch.get()["name"]))
         knobs.runtime.jit_cache_hook = compiling
         knobs.runtime.jit_post_compile_hook = compiled
 
@@ -140,8 +144,13 @@ class Server:
     def _clock(self, timeout: float, case: Case) -> Iterator[None]:
         size = min(_MOST_TIMEOUTS, max(1, case.effort / _EFFORT_PER_TIMEOUT))
         self._allowance = timeout * (size if self._device == "cpu" else 1)
+        large = case.property == "serving_sizes" and case.effort > SMALL.effort
+        self._may_be_slow = self._device == "cpu" and (large or case.copies > 1)
+        if self._may_be_slow:
+            crowded = case.copies * len(case.seqs) > MAX_SEQS  # a loop in Python has no chance
+            self._allowance = timeout / (_CROWDED_SHARE if crowded else 1)
         self._started = self._restarted = time.monotonic()
-        self._send(protocol.Clock(self._allowance))
+        self._send(protocol.Clock(self._allowance, may_be_slow=self._may_be_slow))
         try:
             yield
         finally:
@@ -150,15 +159,15 @@ class Server:
     def _restart_clock(self) -> None:
         now = time.monotonic()
         due = now - self._restarted > self._allowance / 4
-        if due and now - self._started < _MOST_RESTARTS * self._allowance:
+        if due and not self._may_be_slow and now - self._started < _MOST_RESTARTS * self._allowance:
             self._restarted = now
             self._send(protocol.Clock(self._allowance))
 
     def _run(self, tested: BackendUnderTest, request: protocol.Run) -> protocol.Judged:
         case, self._compiling = request.case, 0.0
-        self._launched.clear()
+        take_trace()
         verdict = verdict_on(tested, case)
-        verdict = msgspec.structs.replace(verdict, kernels=tuple(sorted(self._launched)))
+        verdict = msgspec.structs.replace(verdict, trace=take_trace())
         spent = verdict.status == "failed" and not self._healthy()
         # A target may import its kernels only when it is called.
         loaded = (
@@ -172,6 +181,21 @@ class Server:
             return self._device == "cpu" or torch.ones(1, device=self._device).item() == 1
         except RuntimeError:
             return False
+
+
+def _note_compiled_launches() -> None:
+    """Triton asks every compiled kernel for its metadata as it is launched, if it has a hook."""
+    from triton import knobs
+    from triton.compiler import CompiledKernel
+
+    metadata = CompiledKernel.launch_metadata
+
+    def noting(kernel: Any, *args: Any) -> Any:
+        note_launch(kernel.name, getattr(kernel.src, "constants", {}).values())
+        return metadata(kernel, *args)
+
+    CompiledKernel.launch_metadata = noting
+    knobs.runtime.launch_enter_hook.add(lambda launch: None)
 
 
 def choose_device(wanted: str, worker: int | None = 0) -> str:

@@ -18,6 +18,7 @@ from kvgate.properties.spec.hazards import HAZARDS
 from kvgate.runner.signature import shows_as
 from kvgate.runner.traits import traits, with_inputs
 
+_MOST_CUTS = 14  # of a large batch: its halves, quarters and eighths
 _FEW_EARLIER = 3  # cases of a history: few enough to shrink each
 
 
@@ -106,6 +107,7 @@ class Shrinker:
             if value != order[0]:
                 yield from (case.but(**{field: size}) for size in sorted(order) if size < value)
         yield from (case.but(kv_heads=heads) for heads in smaller_values(case.kv_heads))
+        yield from (case.but(copies=count) for count in smaller_values(case.copies, 2))
         yield from (case.but(padding=rows) for rows in smaller_values(case.padding))
         pages, old = self._simplest.page_size, case.page_size
         for page in [pages[0], *sorted(pages)] if old != pages[0] else []:
@@ -158,6 +160,8 @@ def _fewer_sequences(case: Case) -> Iterator[Case]:
             yield case.but(seqs=seqs[-count:])
     if len(seqs) <= 8:
         yield from (case.but(seqs=seqs[:i] + seqs[i + 1 :]) for i in range(len(seqs)))
+    else:
+        yield from (case.but(seqs=fewer) for fewer in islice(with_a_part_cut(seqs), _MOST_CUTS))
 
 
 def _shorter(case: Case) -> Iterator[Case]:

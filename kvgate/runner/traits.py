@@ -7,7 +7,7 @@ failure from another.
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kvgate.core.vocabulary import EXTREME_INPUTS, INPUTS
+from kvgate.core.vocabulary import AGAINST_THE_ORACLE, EXTREME_INPUTS, INPUTS
 from kvgate.properties.features.base import Simplest
 from kvgate.properties.spec.case import Case
 
@@ -18,7 +18,8 @@ PLAIN_PROPERTY = {
     **dict.fromkeys(("randn", "peaked", "mean_v"), "accuracy"),
     **dict.fromkeys(EXTREME_INPUTS, "extremes"),
 }
-PLAIN = {*PLAIN_PROPERTY.values(), "poison", "addressing", "immutability", "encoder", "write"}
+PLAIN = {*AGAINST_THE_ORACLE, "write"}
+_JUDGED_WHOLE = 2**21  # scores; only the property serving_sizes judges a sample of more
 
 
 class Trait(NamedTuple):
@@ -34,7 +35,8 @@ def traits(case: Case, simplest: Simplest) -> list[Trait]:
 
 def with_inputs(case: Case, inputs: str) -> Case:
     case = case.but(excerpt=None)
-    if case.property in PLAIN - {"write"}:
+    sampled = case.property == "serving_sizes" and case.scores > _JUDGED_WHOLE
+    if case.property in AGAINST_THE_ORACLE and not sampled:
         nan = any(name.startswith("nan_") for name in case.hazards)
         return case.but(inputs=inputs, property="poison" if nan else PLAIN_PROPERTY[inputs])
     return case.but(inputs=inputs)
@@ -55,6 +57,7 @@ def _removals(case: Case, simplest: Simplest) -> Iterator[Trait]:
         yield change("rotary_size", "when every channel rotates", rotary_size=None)
     elif case.property not in PLAIN:
         yield change(case.property, "in a single step", property=PLAIN_PROPERTY[case.inputs])
+    yield change("copies", "without copies of its sequences", copies=1)
     for hazard in case.hazards:
         yield change(
             hazard, f"without {hazard}", hazards=tuple(h for h in case.hazards if h != hazard)

@@ -4,6 +4,8 @@ import torch
 
 from kvgate.core.verdict import Error
 from kvgate.core.vocabulary import CENSUS_INPUTS, DENSE_INPUTS, EXTREME_INPUTS
+from kvgate.properties.checks.busy import judge_while_busy
+from kvgate.properties.checks.copies import judge_copies
 from kvgate.properties.checks.property import Property, has_cache
 from kvgate.properties.checks.step import Step
 from kvgate.properties.checks.tested import BackendUnderTest
@@ -16,15 +18,25 @@ from kvgate.reference.attention import SCORES_AT_ONCE
 def agrees_with_oracle(tested: BackendUnderTest, case: Case) -> Judgement:
     step = Step(tested, case).run()
     result = step.judge()
-    if case.inputs == "randn" and not result.failures:
+    if result.failures:
+        return result
+    if (
+        case.inputs == "randn"
+        and case.scores <= SCORES_AT_ONCE
+        and case.property != "serving_sizes"
+    ):
         result.error = _error(step)
+    if case.copies > 1:
+        result.include(judge_copies(step))
+    elif case.property == "serving_sizes" and tested.device != "cpu":
+        result.include(judge_while_busy(step))
     return result
 
 
 def _error(step: Step) -> Error | None:
     """What the kernel costs, and apart from it what quantising its inputs and output does."""
     case, truth = step.case, step.observed.expected.output
-    if not truth.any() or case.heads * case.max_query_len * case.max_seq_len > SCORES_AT_ONCE:
+    if not truth.any():
         return None
     kernel = float((step.observed.values() - truth).norm() / truth.norm())
     if not (case.quantized or case.fp8_output):
@@ -44,4 +56,5 @@ PROPERTIES = (
     Property("addressing", agrees_with_oracle, 10, ("census",), "addresses", suits=has_cache),
     Property("immutability", agrees_with_oracle, 40, ("randn",), hazards="strides"),
     Property("encoder", agrees_with_oracle, 30, suits=lambda layer: not layer.paged),
+    Property("serving_sizes", agrees_with_oracle, 24, ("keyed_census", "needles", "randn")),
 )

@@ -1,5 +1,6 @@
 """Run one step, and hold it to what every step promises: exact writes, and nothing else changed."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
@@ -23,6 +24,10 @@ from kvgate.reference.layouts import Part
 
 Rows = dict[Part, Tensor]
 
+_SCORES_FOR_A_GPU = 2**23
+# That are judged of a step of a server's size: without a GPU, beside one, and on one.
+_MOST_SCORES = 2**21, 2**23, 2**27
+
 
 class Step:
     output: Tensor  # on the CPU, without the padding rows
@@ -42,6 +47,7 @@ class Step:
         )
         self.writes = Writes(self.placed)
         self.failures: list[Failure] = []
+        self.beside: Callable[[], None] = lambda: None  # started just before each call
         self.history: list[Rows] | None = None  # the contexts' meaning, if earlier steps wrote them
 
     def run(self, attend: bool = True) -> "Step":
@@ -67,6 +73,7 @@ class Step:
         GUARDED.update({b.memory.data_ptr(): b.between_guards for b in self.placed.buffers})
         for buffer in self.placed.buffers:
             buffer.push()
+        self.beside()
         try:
             returned = self.tested.call(self.case, function)
         except Stopped as stop:
@@ -120,6 +127,12 @@ class Step:
 
     def take(self, returned: Any, method: str = "forward") -> None:
         like, tokens = self.placed.tensors["output"], self.case.tokens
+        self.output, self.lse = self.results(returned, like, tokens, method)
+
+    def results(
+        self, returned: Any, like: Tensor, tokens: int, method: str = "forward"
+    ) -> tuple[Tensor, Tensor | None]:
+        """The output and the LSE in what a backend returned, on the CPU and without padding."""
         parts = list(returned) if isinstance(returned, tuple | list) else [returned]
         wanted = [("output", like.shape, like.dtype)]
         if "lse" in self.capabilities.features:
@@ -136,8 +149,8 @@ class Step:
                 got = f"{x.dtype} {list(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
                 message = f"{method} returned {got} as its {name}, not {dtype} {list(shape)}"
                 raise Stopped(Failure("bad-return", message), self.failures)
-        self.output, *rest = (x.detach()[:tokens].to("cpu", copy=True) for x in parts)
-        self.lse = rest[0].double() if rest else None
+        output, *rest = (x.detach()[:tokens].to("cpu", copy=True) for x in parts)
+        return output, rest[0].double() if rest else None
 
     @property
     def attended(self) -> bool:
@@ -145,13 +158,18 @@ class Step:
 
     def judge(self) -> Judgement:
         """What the step got wrong in memory, and then in its output."""
-        # A capture may be as large as a server's step, so it is judged where it ran.
-        device = self.tested.device if self.case.excerpt else "cpu"
+        case = self.case
+        # Workers take turns at a GPU, so it is faster only for sequences with many scores.
+        large = case.excerpt or case.heads * max(q * n for q, n in case.seqs) > _SCORES_FOR_A_GPU
+        device = self.tested.device if large else "cpu"
         problem, output, precision, lse = self.observed
         if device != "cpu":
             problem, output = problem.to(device), output.to(device)
             lse = None if lse is None else lse.to(device)
-        result = judge(problem, output, precision, lse)
+        most = _MOST_SCORES[(self.tested.device != "cpu") + (device != "cpu")]
+        result = judge(
+            problem, output, precision, lse, most if case.property == "serving_sizes" else math.inf
+        )
         result.failures = self.failures + result.failures
         return result
 

@@ -42,6 +42,9 @@ class BackendUnderTest:
     forced: bool = False  # the backend's own `unsupported` is not asked
 
     def refusal(self, case: Case) -> str | None:
+        if case.copies > 1:  # a backend is asked about both batches that it would get
+            alone = case.but(copies=1)
+            return self.refusal(alone) or self.refusal(alone.but(seqs=case.seqs * case.copies))
         if self.forced:
             return next(iter(self.capabilities.reasons_against(case)), None)
         try:

@@ -43,6 +43,7 @@ class BaseCase:
     scale: Factor | None = None  # None: head_size ** -0.5
     seqs: tuple[tuple[Length, Length], ...] = ((1, 1),)  # (queries, keys)
     padding: Annotated[int, Meta(ge=0, le=4096)] = 0  # rows past the last sequence
+    copies: Annotated[int, Meta(ge=1, le=2**17)] = 1  # of seqs, in a further batch after this one
     cached: bool = False  # cross-attention whose encoder tokens an earlier step wrote
     hazards: tuple[str, ...] = ()
     seed: Annotated[int, Meta(ge=0)] = 0
@@ -69,6 +70,10 @@ class BaseCase:
     @builtins.property
     def keys(self) -> int:
         return sum(keys for _, keys in self.seqs)
+
+    @builtins.property
+    def scores(self) -> int:
+        return self.heads * sum(queries * keys for queries, keys in self.seqs)
 
     @builtins.property
     def max_query_len(self) -> int:
@@ -135,6 +140,7 @@ class BaseBatch:
     positions: Tensor | None = None  # rope_write: int64 [tokens], rows of cos_sin
     cos_sin: Tensor | None = None  # [positions, rotary size]: the cosines, then the sines
     rope_style: str | None = None  # "neox" pairs channels half apart, "gptj" adjacent ones
+    plan: Any = None  # what the backend's `plan` returned, if that was called for this step
 
 
 class Declared(Protocol):

@@ -165,6 +165,22 @@ def _winner(draw: _Draw, sign: int, size: float) -> _Arrays:
     return np.broadcast_to(sign * q * channels, draw.query_shape), key, _normal(draw)[2]
 
 
+def _heavy_key(draw: _Draw) -> _Arrays:
+    """The first key that a row sees scores 7.5 above the rest, as an attention sink does.
+
+    Each other weight is then too light for unscaled e4m3, though together they may be most of the
+    row. Every value is the same, so any weight that is lost shows in the output.
+    """
+    case, keys = draw.case, draw.key_shape[0]
+    unit = storable(1, case.k_scale)
+    heavy = np.arange(keys) % (case.window or case.chunk or keys + 1) == 0
+    height = min(LARGEST, 7.5 / (case.head_size * unit * case.softmax_scale))
+    # With a scale for each token, small values give small scales, which a kernel may fold in.
+    size = 2.0**-7 if case.scaling == "token_head" else storable(1, case.v_scale)
+    key = np.broadcast_to(unit * heavy[:, None, None], draw.key_shape)
+    return np.full(draw.query_shape, height), key, np.full(draw.value_shape, size)
+
+
 def _large_values(draw: _Draw) -> _Arrays:
     query, key, value = _normal(draw, 0.25)
     return query, key, (0.8 + 0.04 * value) * largest_stored(draw.case, draw.case.v_scale)
@@ -216,6 +232,7 @@ _BUILDERS: dict[str, Callable[[_Draw], _Arrays]] = {
     "loud_sinks": _mean_v,
     "large_values": _large_values,
     "small_values": _small_values,
+    "heavy_key": _heavy_key,
     "rounding_edges": _rounding_edges,
 }
 

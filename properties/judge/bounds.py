@@ -29,6 +29,8 @@ _ROUNDOFF = {
 _FP32 = 2.0**-22  # a few fp32 operations in a row
 _FP16_UNDERFLOW = 2.0**-25  # half of the smallest subnormal
 _FP32_UNDERFLOW = 2.0**-100
+_E4M3_UNDERFLOW = 2.0**-10
+_WEIGHT_SCALE = 2.0**7  # the least by which weights are scaled up before they are rounded to fp8
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,7 @@ class Roundoff:
         fp8_weights = any(
             "float8" in str(x) for x in (precision.operands, precision.weights, with_cache)
         )
+        lightest = _E4M3_UNDERFLOW / (1 if precision.light_weights_vanish else _WEIGHT_SCALE)
         return cls(
             output=u,
             query=max(u, coarsest(precision.operands, precision.query, with_cache)),
@@ -75,7 +78,7 @@ class Roundoff:
             underflow=underflow,
             # Kernels commonly decode fp8 to fp16 and multiply in that, whatever the query's dtype.
             weight_underflow=_FP16_UNDERFLOW if narrow or fp8 else _FP32_UNDERFLOW,
-            scaled_underflow=2.0**-10 if fp8_weights else 0.0,
+            scaled_underflow=lightest if fp8_weights else 0.0,
             query_underflow=underflow / min(1.0, k_scale),
         )
 

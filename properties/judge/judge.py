@@ -1,9 +1,11 @@
 """The judge: is an output within what rounding explains? Every limit comes from the problem."""
 
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from kvgate.core.precision import Precision
@@ -31,6 +33,11 @@ class Judgement:
         self.caveats += other.caveats
         for name, margin in other.margins.items():
             self.margins[name] = max(margin, self.margins.get(name, 0))
+
+    def saying(self, run: str) -> "Judgement":
+        """With each failure's message led by the run that it came in."""
+        self.failures = [replace(x, message=f"{run}, {x.message}") for x in self.failures]
+        return self
 
 
 class Observed(NamedTuple):
@@ -62,19 +69,29 @@ class Observed(NamedTuple):
 
 
 def judge(
-    problem: Problem, output: Tensor, precision: Precision, lse: Tensor | None = None
+    problem: Problem,
+    output: Tensor,
+    precision: Precision,
+    lse: Tensor | None = None,
+    most_scores: float = math.inf,
 ) -> Judgement:
-    """Judge an output, and its LSE. Of given data with too many scores, a sample is judged."""
+    """Judge an output, and its LSE. With more than `most_scores`, a sample of it is judged.
+
+    So it is of given data that has more scores than its device can afford.
+    """
     observed, result = (
         Observed(problem, output.contiguous(), precision, lse),
         Judgement(conclusive=False),
     )
-    tokens, most = torch.arange(len(output)), affordable_scores(output.device)
-    if problem.data == "given" and problem.scores > most:
-        broken = (~output.float().isfinite()).flatten(1).any(1).nonzero()[:1, 0].tolist()
-        tokens = sampled_tokens(problem, most, broken)
+    tokens, given = torch.arange(len(output)), problem.data == "given"
+    most_scores = min(most_scores, affordable_scores(output.device) if given else math.inf)
+    if problem.scores > most_scores:
+        values = output.float().flatten(1)
+        broken = (~values.isfinite() | (values == OUTPUT_POISON)).any(1).nonzero()[:1, 0]
+        tokens = sampled_tokens(problem, most_scores, broken.tolist())
+        sample = f"{len(tokens):,} of the {len(output):,}" if given else "the largest steps'"
         result.caveats.append(
-            f"only a sample of {len(tokens):,} of the {len(output):,} queries was judged; "
+            f"only a sample of {sample} queries was judged; "
             "the others were checked for NaN and infinity alone"
         )
     for some in tokens.split(max(1, _ELEMENTS_AT_ONCE // output[0].numel())):

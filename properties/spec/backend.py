@@ -66,6 +66,13 @@ class Backend:
         """With "fused_step": another way to do `update_cache` and `forward`, in one call."""
         raise NotImplementedError
 
+    def plan(self, batch: Batch) -> object:
+        """With "plan": schedule a step from its lengths, for all the layers that share its shapes.
+
+        The result comes back as `batch.plan`. Where that is None, `forward` plans for itself.
+        """
+        raise NotImplementedError
+
 
 def reference_write(batch: Batch, layout: str) -> None:
     from kvgate.reference.cache import Cache

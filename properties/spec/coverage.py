@@ -6,6 +6,7 @@ a loop over tiles, and a case that goes round neither says little about them.
 
 from typing import NamedTuple
 
+from kvgate.core.vocabulary import AGAINST_THE_ORACLE, WRITES
 from kvgate.properties.spec.case import Case
 
 TILE_OF_KEYS, TILE_OF_QUERIES = 256, 128  # the largest that kernels commonly use
@@ -36,6 +37,23 @@ def settings_of(case: Case) -> dict[str, list[str]]:
     if case.value_size:
         settings["head_sizes"] = [f"{case.head_size}/{case.value_size}"]
     return settings | {"features": sorted(case.features)}
+
+
+def sizes_of(case: Case) -> dict[str, int]:
+    """The sizes on which kernels dispatch, in words."""
+    if case.property in WRITES:
+        return {"tokens in a write": case.tokens}
+    if case.property not in AGAINST_THE_ORACLE:
+        return {}
+    prefills = [keys for queries, keys in case.seqs if queries > TILE_OF_QUERIES]
+    return {
+        "keys in a sequence": case.max_seq_len,
+        "queries in a sequence": case.max_query_len,
+        f"keys under more than {TILE_OF_QUERIES} queries": max(prefills, default=0),
+        "sequences in a batch": case.copies * len(case.seqs),
+        "tokens in a batch": case.copies * case.tokens,
+        "KV heads": case.kv_heads,
+    }
 
 
 def long_length(layer: Case) -> int:

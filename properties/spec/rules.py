@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kvgate.core.vocabulary import CENSUS_INPUTS, DENSE_INPUTS, WRITES
+from kvgate.core.vocabulary import AGAINST_THE_ORACLE, CENSUS_INPUTS, DENSE_INPUTS, WRITES
 from kvgate.properties.spec import script
 from kvgate.properties.spec.hazards import HAZARDS
 from kvgate.properties.spec.unchecked import UncheckedCase
@@ -25,7 +25,7 @@ def meaningless(case: UncheckedCase) -> Iterator[str]:
     if not 1 <= len(case.seqs) <= MAX_SEQS or case.tokens == 0:
         yield f"seqs must list 1 to {MAX_SEQS} sequences, with at least one query among them"
     yield from case.feature_problems()
-    for rules in (_layer, _property, _life_cycle, _excerpt):
+    for rules in (_layer, _property, _copies, _life_cycle, _excerpt):
         yield from rules(case)
 
 
@@ -71,6 +71,14 @@ def _property(case: UncheckedCase) -> Iterator[str]:
         yield f"hazards: {far[0]} does not fit these shapes"
 
 
+def _copies(case: UncheckedCase) -> Iterator[str]:
+    if case.copies > 1:
+        if case.property not in AGAINST_THE_ORACLE or case.attn_type != "decoder":
+            yield "copies need a decoder, and a property that compares one step with the oracle"
+        if case.tree or case.prefix_ranges or case.fp8_output or case.excerpt:
+            yield "copies do not apply with tree, prefix_ranges, fp8_output or an excerpt"
+
+
 def _life_cycle(case: UncheckedCase) -> Iterator[str]:
     if bool(case.script) != (case.property == "life_cycle"):
         yield "script and the property life_cycle need each other"
@@ -101,12 +109,12 @@ def _excerpt(case: UncheckedCase) -> Iterator[str]:
 
 
 def _size(case: UncheckedCase) -> Iterator[str]:
-    rows = case.tokens + case.padding
+    rows = case.copies * case.tokens + case.padding
     queries = rows * case.heads * max(case.head_size, case.value_channels)
-    table = len(case.seqs) * case.max_seq_len // case.page_size
+    table = case.copies * len(case.seqs) * case.max_seq_len // case.page_size
     tree = rows * case.max_query_len if case.tree else 0
     if max(queries, table, tree, case.pool_elements) > MAX_ELEMENTS:
         yield "seqs: the queries, the pages or the block table would exceed 2^27 elements"
-    scores = case.heads * sum(queries * keys for queries, keys in case.seqs)
-    if scores > MAX_SCORES and case.inputs != "captured":  # of which the judge takes a sample
+    sampled = case.inputs == "captured" or case.property == "serving_sizes"
+    if case.scores > MAX_SCORES and not sampled:
         yield "seqs: the oracle would need more than 2^32 scores"

@@ -4,7 +4,7 @@ A layer is what a kernel is compiled for; a step is lengths, numbers and hazards
 starts from something that the backend declares, and keeps only the changes that leave it so.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from functools import cache
 from itertools import islice, product
 from typing import Any
@@ -17,7 +17,7 @@ from kvgate.properties.features import CASE_FEATURES, RARE_FEATURES
 from kvgate.properties.features.quantized_cache import usual_scales
 from kvgate.properties.spec import sizes
 from kvgate.properties.spec.capabilities import Capabilities, Sizes, allows
-from kvgate.properties.spec.case import Case
+from kvgate.properties.spec.case import DEFAULTS, Case
 from kvgate.properties.spec.hazards import HAZARDS
 from kvgate.properties.spec.rules import LIFE_CYCLE_HAZARDS
 from kvgate.properties.strategies.features import with_feature, with_features
@@ -25,6 +25,14 @@ from kvgate.properties.strategies.features import with_feature, with_features
 Seqs = tuple[tuple[int, int], ...]
 
 _TILES = (8, 16, 32, 64, 128, 256)
+USUAL_WINDOWS = (128, 256, 512, 1024, 4096)
+_USUAL = {
+    "dtype": ("bfloat16", "bfloat16", "float16"),
+    "page_size": (16, 16, 32, 64, 128, 256, 544, 1),
+    "head_size": (128, 128, 64, 256, 96),
+    "gqa_ratio": (4, 1, 8, 2, 6, 7, 16),
+    "kv_heads": (8, 8, 1, 2, 4),
+}
 _MAX_POOL = 2**22  # elements; filling and watching more would dominate a case's time
 
 
@@ -39,13 +47,16 @@ def declared(case: Case, c: Capabilities) -> bool:
 @cache
 def simplest_layers(c: Capabilities) -> list[Case]:
     """The simplest declared layer of each attention type, layout and cache dtype that has one."""
+    return list(dict.fromkeys(each_simplest_layer(c)))
+
+
+def each_simplest_layer(c: Capabilities) -> Iterator[Case]:
     layouts = [None, *in_order(vocabulary.LAYOUTS, {*c.other_layouts} - {c.layout})]
     kinds = product(
         in_order(vocabulary.ATTN_TYPES, c.attn_types),
         layouts,
         in_order(vocabulary.KV_DTYPES, {*c.kv_dtypes, "auto"}),
     )
-    found: list[Case] = []
     for attn_type, layout, kv_dtype in kinds:
         kind = Case(attn_type=attn_type).but(layout=layout, kv_dtype=kv_dtype)
         shapes = product(
@@ -57,8 +68,7 @@ def simplest_layers(c: Capabilities) -> list[Case]:
         )
         if not kind.contradiction() and (not kind.paged or kv_dtype in c.kv_dtypes):
             layers = (with_features(layer, (), c) for layer in shaped)
-            found += islice((layer for layer in layers if declared(layer, c)), 1)
-    return list(dict.fromkeys(found))
+            yield from islice((layer for layer in layers if declared(layer, c)), 1)
 
 
 def simplest_layer_for(property: str, c: Capabilities) -> Case | None:
@@ -78,8 +88,11 @@ def _sizes(choices: Choices, usual: tuple[int, ...], given: Sizes, universe: ran
     return list(usual)
 
 
-def layer(choices: Choices, capabilities: Capabilities) -> Case:
-    """A layer that is declared. There must be one: see `simplest_layers`."""
+def layer(choices: Choices, capabilities: Capabilities, usual: bool = False) -> Case:
+    """A layer that is declared. There must be one: see `simplest_layers`.
+
+    A `usual` one has the sizes that served models have, wherever those are declared.
+    """
     c, found = capabilities, _kind_of_layer(choices, capabilities)
 
     def keep(changed: Case) -> bool:
@@ -91,7 +104,7 @@ def layer(choices: Choices, capabilities: Capabilities) -> Case:
 
     def vary(field: str, options: Iterable[Any]) -> None:
         """Take a random option, or else the first after it that the rest of the layer allows."""
-        options = list(options)
+        options = list(_USUAL[field] if usual and field in _USUAL else options)
         first = choices.integer(0, len(options) - 1)
         any(keep(found.but(**{field: x})) for x in options[first:] + options[:first])
 
@@ -104,18 +117,29 @@ def layer(choices: Choices, capabilities: Capabilities) -> Case:
     light = found.page_size * found.head_size <= 2**14 and found.gqa_ratio <= 8
     vary("kv_heads", (1, 2, 2, 3, 4) if light else (1, 2))
     for name in CASE_FEATURES:
+        one_in = 8 if usual and name != "window" else 3
         if name in c.requires or (
-            name in c.features and name not in RARE_FEATURES and choices.sometimes(3)
+            name in c.features and name not in RARE_FEATURES and choices.sometimes(one_in)
         ):
             keep(with_feature(found, name, c, choices))
     if c.variants and choices.sometimes(3):
         keep(with_feature(found, "variant", c, choices))
     # Half the layers have none of the rarer features. The others have one, and now and then more.
     rare = in_order(RARE_FEATURES, c.features)
-    count = choices.pick((0, 1, 0, 1, 0, 2, 0, 4)) if rare else 0
+    counts = (0, 0, 0, 1) if usual else (0, 1, 0, 1, 0, 2, 0, 4)
+    count = choices.pick(counts) if rare else 0
     for name in in_order(rare, {choices.pick(rare) for _ in range(count)}):
         keep(with_feature(found, name, c, choices))
+    for field in ("window", "chunk") if usual else ():
+        if getattr(found, field):
+            vary(field, USUAL_WINDOWS)
     return found
+
+
+def layer_of(case: Case) -> Case:
+    """The case without its step."""
+    step = "property", "inputs", "scale", "k_scale", "v_scale", "seqs", "padding", "cached"
+    return case.but(**{name: DEFAULTS[name] for name in (*step, "hazards", "seed")})
 
 
 def _kind_of_layer(choices: Choices, c: Capabilities) -> Case:
@@ -235,10 +259,26 @@ def step(
 ) -> Case:
     """A case of `property` for this layer, costing at most about `effort`."""
     recipe = PROPERTIES[property]
+    seqs = lengths(choices, layer, capabilities, recipe.min_seqs, recipe.min_queries)
+    # A write runs no attention, so its lengths cost little.
+    effort *= 20 if property == "write" else 1
+    return with_lengths(choices, layer, capabilities, property, seqs, effort)
+
+
+def with_lengths(
+    choices: Choices,
+    layer: Case,
+    capabilities: Capabilities,
+    property: str,
+    seqs: Seqs,
+    effort: int | None = None,
+) -> Case:
+    """A case of `property` on these lengths, which are cut down if they cost more than `effort`."""
+    recipe = PROPERTIES[property]
     unusable = {"near_cap": not layer.softcap, "loud_sinks": not layer.sinks}
     case = layer.but(
         property=property,
-        seqs=lengths(choices, layer, capabilities, recipe.min_seqs, recipe.min_queries),
+        seqs=seqs,
         inputs=choices.pick([name for name in recipe.inputs if not unusable.get(name)]),
         scale=choices.pick((None, None, 1.0, 0.05, 0.3)),
         **_scales(choices, layer),
@@ -247,8 +287,7 @@ def step(
         seed=choices.integer(0, 2**16),
     )
     case = recipe.adjust(choices, case)
-    # A write runs no attention, so its lengths cost little.
-    case = _affordable(case, effort * (20 if property == "write" else 1), recipe)
+    case = case if effort is None else _affordable(case, effort, recipe)
     case = case.but(hazards=hazards(choices, case, capabilities, recipe.hazards))
     if property == "merge_states" and not capabilities.waives("nan_empty_side") and case.seed % 2:
         case = case.but(hazards=(*case.hazards, "nan_empty_side"))

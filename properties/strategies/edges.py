@@ -13,7 +13,7 @@ from kvgate.properties.spec import sizes
 from kvgate.properties.spec.capabilities import Capabilities, allows
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.hazards import HAZARDS
-from kvgate.properties.strategies.drawing import adapted, in_order
+from kvgate.properties.strategies.drawing import USUAL_WINDOWS, adapted, in_order
 from kvgate.properties.strategies.features import with_features
 
 Template = dict[str, Any]
@@ -115,6 +115,14 @@ def windows(c: Capabilities) -> Iterator[Template]:
         )
 
 
+def usual_windows(c: Capabilities) -> Iterator[Template]:
+    """A kernel sizes its work by the longest sequence, whose window may span the fewest pages."""
+    for window, page, beyond in itertools.product(USUAL_WINDOWS[:4], (16, 64), (0, 1)):
+        longest = window + 2 * page + beyond
+        seqs = [(1, longest), (1, longest - page + 1 - 2 * beyond)]
+        yield _template("serving_sizes", "census", seqs, window=window, page_size=page)
+
+
 def attention_types(c: Capabilities) -> Iterator[Template]:
     for name in vocabulary.UNCACHED:
         yield _template(
@@ -170,6 +178,11 @@ def extreme_values(c: Capabilities) -> Iterator[Template]:
     yield _template("extremes", "highest_scores", _MIXED, softcap=30.0)
     yield _template("extremes", "lowest_scores", _MIXED, softcap=30.0)
     yield _template("extremes", "small_values", _MIXED, dtype="bfloat16")
+    # Light weights underflow in whichever narrow format a kernel rounds them to.
+    formats: list[Template] = [{"kv_dtype": name} for name in _fp8_formats(c)]
+    for format in (*formats, {"feature": "fp8_query"}, {"feature": "per_token_head_scales"}):
+        for seqs in ([(1, 2100)], [(12, 1500)]):
+            yield _template("extremes", "heavy_key", seqs, **format)
     # A window's mask may be a finite number, and it leaves some rows no key in their first tile.
     yield _template(
         "extremes", "lowest_scores", [(1, 40), (3, 70)], window=2, head_size=256, scale=1.0
@@ -276,6 +289,7 @@ EDGES = (
     page_edges,
     every_head_shape,
     windows,
+    usual_windows,
     attention_types,
     idle_rows,
     each_hazard,

@@ -11,7 +11,7 @@ from kvgate.properties.spec import sizes
 from kvgate.properties.spec.backend import why_not
 from kvgate.properties.spec.capabilities import Capabilities
 from kvgate.properties.spec.case import Case
-from kvgate.properties.strategies import drawing, suite
+from kvgate.properties.strategies import drawing, serving_sizes, suite
 
 _EFFORTS = {False: (20, 40, 160), True: (20, 40, 40, 100, 400)}  # by whether the device is a GPU
 
@@ -19,7 +19,9 @@ _EFFORTS = {False: (20, 40, 160), True: (20, 40, 40, 100, 400)}  # by whether th
 def layers(capabilities: Capabilities, count: int, seed: str) -> list[Case]:
     choices = Choices.seeded(seed)
     count = count if drawing.simplest_layers(capabilities) else 0
-    return list(dict.fromkeys(drawing.layer(choices, capabilities) for _ in range(count)))
+    return list(
+        dict.fromkeys(drawing.layer(choices, capabilities, n % 4 == 3) for n in range(count))
+    )
 
 
 def steps(
@@ -29,7 +31,9 @@ def steps(
     choices, suited = Choices.seeded(seed), [n for n in properties if PROPERTIES[n].suits(layer)]
     weighted = drawing.weighted(name for name in suited if name != "life_cycle")
     cases = [
-        drawing.step(choices, layer, c, choices.pick(weighted), choices.pick(efforts))
+        serving_sizes.small_step(choices, layer, c)
+        if (name := choices.pick(weighted)) == "serving_sizes"
+        else drawing.step(choices, layer, c, name, choices.pick(efforts))
         for _ in range(count if weighted else 0)
     ]
     if "life_cycle" in suited:

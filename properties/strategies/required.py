@@ -99,7 +99,7 @@ def _candidates(
 
     def every_layer() -> Iterator[Case]:
         yield from (layer for layer in layers if not narrowed.reasons_against(layer))
-        yield from drawing.simplest_layers(narrowed)
+        yield from drawing.each_simplest_layer(narrowed)
         for _ in range(_ATTEMPTS if drawing.simplest_layers(narrowed) else 0):
             yield drawing.layer(choices, narrowed)
 

@@ -14,7 +14,7 @@ from kvgate.properties.checks.registry import PROPERTIES
 from kvgate.properties.spec.capabilities import Capabilities
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.coverage import Requirement
-from kvgate.properties.strategies import drawing, serving
+from kvgate.properties.strategies import drawing, serving, serving_sizes
 from kvgate.properties.strategies.edges import edge_cases
 from kvgate.properties.strategies.required import required
 
@@ -34,6 +34,7 @@ PROFILES = {
     **{("edges", gpu): Profile(layers=0, repeats=0, effort=0, gpu=gpu) for gpu in (False, True)},
 }  # by name, and whether the device is a GPU
 _ROUNDS = 4  # of drawing again, to make up for what the backend refuses
+_USUAL_LAYERS = 16
 _LAYERS_PER_KEPT, _SCRIPTS_PER_KEPT = 3, 6
 
 
@@ -44,23 +45,37 @@ def _pairs(layer: Case) -> set[tuple[object, object]]:
 
 
 @lru_cache(maxsize=16)
-def _layers(c: Capabilities, count: int, seed: str) -> list[Case]:
+def _layers(c: Capabilities, count: int, seed: str, usual: bool = False) -> list[Case]:
     """From each few layers, the one that crosses the most pairs of settings not yet crossed."""
     choices, covered, kept = Choices.seeded(seed), set[tuple[object, object]](), []
     for _ in range(count if drawing.simplest_layers(c) else 0):
-        drawn = [drawing.layer(choices, c) for _ in range(_LAYERS_PER_KEPT)]
+        drawn = [drawing.layer(choices, c, usual) for _ in range(_LAYERS_PER_KEPT)]
         kept.append(max(drawn, key=lambda layer: len(_pairs(layer) - covered)))
         covered |= _pairs(kept[-1])
     return kept
 
 
+def usual_layers(c: Capabilities, profile: Profile, seed: object) -> list[Case]:
+    """Layers with the sizes of served models."""
+    return _layers(c, _USUAL_LAYERS * min(profile.repeats, 4), f"{seed} usual", usual=True)
+
+
 def _drawn(c: Capabilities, property: str, profile: Profile, seed: str) -> list[Case]:
     recipe, choices = PROPERTIES[property], Choices.seeded(f"{seed} {property}")
+    if property == "serving_sizes":
+        usual = itertools.cycle(usual_layers(c, profile, seed))
+        usual_ones = itertools.islice(usual, recipe.cases * profile.repeats)
+        return [serving_sizes.small_step(choices, layer, c) for layer in usual_ones]
     suited = choices.shuffled(filter(recipe.suits, _layers(c, profile.layers, seed)))
     layers = itertools.islice(itertools.cycle(suited), recipe.cases * profile.repeats)
     if property == "life_cycle":
         return [script(choices, suited, c, profile.effort) for _ in layers]
-    return [drawing.step(choices, layer, c, property, profile.effort) for layer in layers]
+    cases = [drawing.step(choices, layer, c, property, profile.effort) for layer in layers]
+    if property == "plan":  # kernels plan most for the layers that servers have
+        for layer in usual_layers(c, profile, seed)[: len(cases) // 2]:
+            small = serving_sizes.small_step(choices, layer, c)
+            cases.insert(0, small.but(property=property, inputs=recipe.inputs[0]))
+    return cases
 
 
 def script(choices: Choices, layers: list[Case], c: Capabilities, effort: int) -> Case:

@@ -1,0 +1,53 @@
+"""What the Triton kernels of this process have done since the record was last taken."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import msgspec
+
+_LEAST, _MOST = 4, 2**17  # a smaller constant is a flag, and a larger one no length
+
+
+class Trace(msgspec.Struct, frozen=True):
+    """The way that one case took through a target's kernels. Branches are known if interpreted."""
+
+    kernels: dict[str, tuple[int, ...]] = {}  # each with its constants, such as its tile sizes
+    taken: tuple[str, ...] = ()  # branches, by file and lines
+    passed_by: dict[str, tuple[int, ...]] = {}  # each with the numbers in its condition
+
+
+_launched: dict[str, set[int]] = {}
+entered: set["Branch"] = set()
+
+
+class Branch:
+    """The body of a function, of a loop, or of one side of an `if`."""
+
+    def __init__(self, place: str, numbers: Iterable[Any] = ()) -> None:
+        self.place, self.numbers = place, tuple(sorted({*_sizes(numbers)}))
+        self.inner: list[Branch] = []
+
+
+def note_launch(kernel: str, constants: Iterable[Any]) -> None:
+    _launched.setdefault(kernel, set()).update(_sizes(constants))
+
+
+def take_trace() -> Trace:
+    passed_by = (x for branch in entered for x in branch.inner if x not in entered)
+    trace = Trace(
+        {name: tuple(sorted(constants)) for name, constants in sorted(_launched.items())},
+        tuple(sorted(branch.place for branch in entered)),
+        dict(sorted((branch.place, branch.numbers) for branch in passed_by)),
+    )
+    _launched.clear()
+    entered.clear()
+    return trace
+
+
+def _sizes(values: Iterable[Any]) -> Iterator[int]:
+    for value in values:
+        value = getattr(value, "value", value)  # of a tl.constexpr
+        if isinstance(value, tuple):
+            yield from _sizes(value)
+        elif type(value) is int and _LEAST <= value <= _MOST:
+            yield value

@@ -1,0 +1,56 @@
+"""Make each branch of an interpreted kernel say that it ran."""
+
+import ast
+from pathlib import Path
+from typing import Any
+
+from triton.runtime import interpreter as stock
+
+from kvgate.core import launches
+from kvgate.core.errors import is_library_file
+from kvgate.core.launches import Branch
+
+_branches: list[Branch] = []  # a kernel's code names each by its index
+
+
+def _mark(block: list[ast.stmt], branch: Branch, file: str, names: dict[str, Any]) -> None:
+    for statement in block:
+        if isinstance(statement, ast.If | ast.While):
+            numbers = _numbers_in(statement.test, names)
+        elif isinstance(statement, ast.For):
+            numbers = _numbers_in(statement.iter, names)
+        else:
+            continue
+        for side in [statement.body, statement.orelse][: 2 if isinstance(statement, ast.If) else 1]:
+            place = _lines(file, side) if side else f"{file}:{statement.lineno} (else)"
+            branch.inner.append(Branch(place, numbers))
+            _mark(side, branch.inner[-1], file, names)
+    block.insert(0, ast.parse(f"_kvgate_enter({len(_branches)})").body[0])
+    _branches.append(branch)
+
+
+def _lines(file: str, block: list[ast.stmt]) -> str:
+    first, last = block[0].lineno, block[-1].end_lineno or 0
+    return f"{file}:{first}-{last}" if last > first else f"{file}:{first}"
+
+
+def _numbers_in(condition: ast.expr, names: dict[str, Any]) -> list[Any]:
+    """Those that are written there, and the values of the module's names."""
+    nodes = list(ast.walk(condition))
+    written = [node.value for node in nodes if isinstance(node, ast.Constant)]
+    return written + [names.get(node.id) for node in nodes if isinstance(node, ast.Name)]
+
+
+def install() -> None:
+    transform = stock.FunctionRewriter._transform_ast
+
+    def marked(self: Any, source: str) -> Any:
+        tree = transform(self, source)
+        if not is_library_file(self.filename):
+            file, body = Path(self.filename).name, tree.body[0].body
+            _mark(body, Branch(f"{file} {self.fn.__name__}"), file, self.fn.__globals__)
+        return tree
+
+    stock.FunctionRewriter._transform_ast = marked
+    # The rewriter copies its module's globals into the kernel's.
+    stock._kvgate_enter = lambda index: launches.entered.add(_branches[index])

@@ -1,0 +1,52 @@
+"""The cases that are drawn once a target has run, since they depend on what it turned out to be."""
+
+import itertools
+
+from kvgate.core.choices import Choices
+from kvgate.core.vocabulary import STEERED
+from kvgate.properties.checks.registry import PROPERTIES
+from kvgate.properties.spec.capabilities import Capabilities
+from kvgate.properties.spec.case import Case
+from kvgate.properties.strategies import serving_sizes, steered
+from kvgate.properties.strategies.steered import Traced
+from kvgate.properties.strategies.suite import Profile, usual_layers
+
+_AIMED_EFFORT = 600
+
+
+def steered_cases(
+    c: Capabilities, traced: list[Traced], property: str, profile: Profile, seed: int
+) -> list[Case]:
+    """`traced` are passing cases of plain attention, each with the Triton kernels that it ran."""
+    if property not in STEERED or not traced:
+        return []
+    choices = Choices.seeded(f"{seed} {property} steered")
+    count = PROPERTIES[property].cases * profile.repeats // (2 if profile.gpu else 5)
+    effort = profile.effort * (3 if profile.gpu else 1)
+    edges = steered.on_tile_edges(choices, traced, c, property, effort, profile.gpu)
+    cases = list(itertools.islice(edges, count))
+    if property == "visibility":
+        cases += steered.toward_unreached(choices, traced, c, property, _AIMED_EFFORT)
+    return cases
+
+
+def large_cases(
+    c: Capabilities, interpreted: bool, property: str, profile: Profile, seed: int
+) -> list[Case]:
+    """As large as the device can afford, which is least where kernels are interpreted."""
+    choices, layers = (
+        Choices.seeded(f"{seed} {property} large"),
+        usual_layers(c, profile, f"{seed} 0"),
+    )
+    if profile.gpu:
+        budget, rounds = serving_sizes.GPU, 4 * profile.repeats
+    elif interpreted:
+        budget, rounds = serving_sizes.INTERPRETED, profile.repeats
+    else:
+        budget, rounds = serving_sizes.CPU, profile.repeats
+    if property == "write":
+        return list(serving_sizes.large_writes(choices, layers, c, budget, 2 + rounds))
+    if property != "serving_sizes":
+        return []
+    cases = list(serving_sizes.large_steps(choices, layers, c, budget, rounds))
+    return cases if interpreted else cases + serving_sizes.many_rows(choices, layers, c, budget)
