@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks.mutation import Mutant, mutants
+from benchmarks.mutation import Mutant, applied, mutants
 from kvgate.runner.check import check
 from kvgate.runner.pool import Pool
 from kvgate.runner.protocol import Target
@@ -30,7 +30,9 @@ def __getattr__(name: str) -> type[Edited]:
     if not name.startswith("mutant_"):
         raise AttributeError(name)
     mutant = every_mutant()[int(name.removeprefix("mutant_"))]
-    return type(name, (Edited,), {"sources": lambda self: {mutant.name.split()[0]: mutant.source}})
+    file = mutant.name.split()[0]
+    source = applied((KERNELS / file).read_text(), [mutant])
+    return type(name, (Edited,), {"sources": lambda self: {file: source}})
 
 
 @click.command(help=__doc__)

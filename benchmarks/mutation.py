@@ -2,7 +2,7 @@
 
 import ast
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 _FLIPS: dict[type, type] = {
@@ -19,12 +19,24 @@ _OPPOSITES: dict[type, type] = {
     ast.FloorDiv: ast.Mod,
     ast.Mod: ast.FloorDiv,
 }
-_MASK_POSITION = {"tl.load": 1, "tl.store": 2}
+_MASK_POSITION = {"tl.load": 1, "tl.store": 2, "gl.load": 1, "gl.store": 2}
 
 
 class Mutant(NamedTuple):
     name: str  # the file, the function and the change: stable while that code is
-    source: str
+    start: int  # the characters of the source that it replaces
+    end: int
+    text: str
+
+
+def applied(source: str, chosen: Iterable[Mutant]) -> str:
+    """Of changes that overlap, only one is made."""
+    untouched = len(source)
+    for mutant in sorted(chosen, key=lambda each: -each.start):
+        if mutant.end <= untouched:
+            source = source[: mutant.start] + mutant.text + source[mutant.end :]
+            untouched = mutant.start
+    return source
 
 
 def mutants(file: str, source: str) -> Iterator[Mutant]:
@@ -44,7 +56,7 @@ def mutants(file: str, source: str) -> Iterator[Mutant]:
                 while name in seen:
                     name += " (again)"
                 seen.add(name)
-                yield Mutant(name, f"{source[:start]}({ast.unparse(changed)}){source[end:]}")
+                yield Mutant(name, start, end, f"({ast.unparse(changed)})")
 
 
 def _changes(node: ast.AST) -> Iterator[ast.expr]:
@@ -66,10 +78,12 @@ def _changes(node: ast.AST) -> Iterator[ast.expr]:
 def _call_changes(node: ast.Call, name: str) -> Iterator[ast.expr]:
     if isinstance(node.func, ast.Attribute) and node.func.attr == "to":
         yield node.func.value
-    if name in ("tl.minimum", "tl.maximum"):
-        other = "maximum" if name == "tl.minimum" else "minimum"
-        yield ast.Call(ast.Attribute(ast.Name("tl"), other), node.args, node.keywords)
-    if name == "tl.arange":
+    if name in ("tl.minimum", "tl.maximum", "gl.minimum", "gl.maximum"):
+        other = "maximum" if name.endswith("minimum") else "minimum"
+        yield ast.Call(ast.Attribute(ast.Name(name[:2]), other), node.args, node.keywords)
+    if name == "gl.store":
+        yield ast.Constant(None)
+    if name in ("tl.arange", "gl.arange"):
         yield ast.BinOp(node, ast.Add(), ast.Constant(1))
     if name in _MASK_POSITION:
         unmasked = copy.copy(node)

@@ -23,6 +23,7 @@ _PLACED_ANEW = (
 @options.model
 @options.tensor_parallel
 @running.search_options
+@running.sanitize
 @options.common
 def check(target: str, **given: object) -> None:
     """Run the gate on TARGET (default: kvgate's own Triton kernels)."""
@@ -41,6 +42,7 @@ def check(target: str, **given: object) -> None:
 @click.argument("cases", nargs=-1, required=True, type=click.Path(path_type=Path))
 @options.strict
 @options.arch
+@running.sanitize
 @options.common
 def replay(target: str, cases: tuple[Path, ...], **given: object) -> None:
     """Rerun case files on TARGET. A captured step, a .safetensors file, is shrunk too."""

@@ -22,6 +22,7 @@ from kvgate.reports.findings import printable
 from kvgate.reports.illustrate import illustrate
 from kvgate.reports.live import UNFINISHED, LiveProgress
 from kvgate.runner import known
+from kvgate.runner.compute_sanitizer import TOOLS
 from kvgate.runner.conclusion import conclude, exit_code
 from kvgate.runner.known import Entry
 from kvgate.runner.pool import Pool
@@ -60,6 +61,11 @@ profile = click.option(
     type=click.Choice(["quick", "full"], case_sensitive=False),
     default="quick",
     show_default=True,
+)
+sanitize = click.option(
+    "--sanitize",
+    type=click.Choice(list(TOOLS), case_sensitive=False),
+    help="Run under this tool of compute-sanitizer. `check` then runs only a small set of cases.",
 )
 search_options = options.stacked(
     seed,
@@ -109,6 +115,7 @@ class Options:
     model: str | None = None
     tensor_parallel: int = 1
     arch: str | None = None
+    sanitize: str | None = None
     source_must_be_used: bool = False  # a source from the settings may be meant for other targets
 
     @classmethod
@@ -144,7 +151,7 @@ class Options:
         )
 
     def pool(self) -> Pool:
-        return Pool(self.device, self.workers, self.tx)
+        return Pool(self.device, self.workers, self.tx, self.sanitize)
 
     def finished(self, pool: Pool, target: Target, result: Result) -> Result:
         illustrate(pool, target, result)

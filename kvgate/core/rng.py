@@ -9,6 +9,8 @@ import zlib
 
 import numpy as np
 
+_AT_ONCE = 2**15  # numbers, whose bits then stay in the processor's cache
+
 
 class Stream:
     def __init__(self, seed: int, name: str, index: int = 0) -> None:
@@ -28,9 +30,14 @@ class Stream:
 
     def normal(self, *shape: int) -> np.ndarray:
         """The sum of four uniforms: mean 0, variance 1, within +-3.5."""
-        parts = self._raw(shape).reshape(-1).view(np.uint16).astype(np.float32)
-        total = parts[0::4] + parts[1::4] + parts[2::4] + parts[3::4]
-        return ((total - np.float32(2 * 65535)) * np.float32(math.sqrt(3) / 65536)).reshape(shape)
+        result = np.empty(math.prod(shape), np.float32)
+        for start in range(0, len(result), _AT_ONCE):
+            total = result[start : start + _AT_ONCE]
+            parts = self._raw(total.shape).view(np.uint16).astype(np.float32)
+            total[:] = parts[0::4] + parts[1::4] + parts[2::4] + parts[3::4]
+        result -= np.float32(2 * 65535)
+        result *= np.float32(math.sqrt(3) / 65536)
+        return result.reshape(shape)
 
     def permutation(self, count: int) -> np.ndarray:
         return np.argsort(self._raw((count,)), kind="stable")

@@ -74,6 +74,8 @@ def replay_options(result: Result) -> list[str]:
     words = ["--source", result.source] if result.source else []
     if result.strict:
         words.append("--strict")
+    if result.sanitize:
+        words += ["--sanitize", result.sanitize]
     if result.arch:
         words += ["--arch", result.arch]
     if result.timeout not in (None, DEFAULT_TIMEOUT):

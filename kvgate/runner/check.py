@@ -34,7 +34,10 @@ def check(
     run.result.profile, run.result.seed = settings.profile, settings.seed
     with run.concluding():
         about = run.begin()
-        cases = plan(run, settings.profile).cases
+        required, cases = plan(run, settings.profile)
+        if pool.sanitize:
+            cases = [*required, *(x for x in cases if x.property == "serving_sizes")]
+            run.result.caveats.append(f"only a small set of cases ran, under {pool.sanitize}")
         if about.gpu:  # where the usual layers have kernels of their own
             usual = {case.layer for case in cases if case.property == "serving_sizes"}
             run.scheduler.add(case for case in cases if case.layer in usual)
@@ -47,7 +50,7 @@ def check(
             else:
                 run.scheduler.add([case])
         run.work()
-        if not (settings.fail_fast and run.triage.findings):
+        if not (pool.sanitize or (settings.fail_fast and run.triage.findings)):
             run.scheduler.add(_further(run, cases))
             run.work()
     return run.result

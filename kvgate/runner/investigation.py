@@ -21,6 +21,7 @@ from kvgate.runner.signature import Condition, Signature
 
 _HANG_TIMEOUT = 1.5  # while shrinking a hang; the result is confirmed at the full timeout
 _TRIES = 3  # in new processes, of which each must fail
+_RERUNS, _CHEAP = 24, 8  # to see whether a failure is intermittent, on a case of little effort
 _GENERAL = {None, "dropped-key", "masked-key", "foreign-slot", "wrong-slot", "precision"}
 _GENERAL |= {"empty-row", *SYMPTOMS, *RARE_FEATURES}
 # Many shapes bring out a bad stride or a stray read, so these say nothing about such a fault.
@@ -91,6 +92,7 @@ class Investigator:
                     break
                 return True
         finding.case, finding.failure = original, first
+        self._note_if_intermittent(finding)
         finding.remarks = [
             "it did not come back every time in a new process, even after the same earlier "
             "calls, so it is not shrunk and its replay may pass; it is a failure all the same"
@@ -101,6 +103,19 @@ class Investigator:
         tries = 1 if failure.code == "hung" else _TRIES
         return all(signature.again(x, failure) for x in self.run([case] * tries, fresh=True))
 
+    def _note_if_intermittent(self, finding: Finding) -> bool:
+        """Rerun a finding's case. It has failed once already."""
+        case, failure = finding.case, finding.failure
+        if case.history or failure.code == "hung":
+            return False
+        reruns = self.run([case] * (_RERUNS if case.effort <= _CHEAP else _TRIES))
+        passed = sum(verdict.status == "passed" for verdict in reruns)
+        failed = 1 + sum(signature.again(verdict, failure) is not None for verdict in reruns)
+        if passed:
+            line = f"intermittent, {failed} of {failed + passed} runs"
+            finding.diagnosis = Diagnosis("intermittent", (line,))
+        return passed > 0
+
     def examine(
         self, finding: Finding, similar: list[Case], recorded: Collection[str] = ()
     ) -> Examined:
@@ -110,10 +125,16 @@ class Investigator:
         passed, and which therefore stay in the signature whatever the controls do now.
         """
         case, failure, simplest = finding.case, finding.failure, self._simplest
+        if self._note_if_intermittent(finding):  # then a control that passes says nothing
+            return Examined(Signature(failure, frozenset(), simplest, case), (), {})
         met = signature.conditions(case, simplest)
         removals = signature.controls(case, frozenset(met), simplest)
         cases = [trait.without for trait in removals.values()]
         verdicts = dict(zip(cases, self.run(cases, like=failure), strict=True))
+        hazards = [trait.without for trait in removals.values() if trait.name in HAZARDS]
+        for _ in range(_TRIES - 1):  # before a hazard is blamed
+            again = [x for x in hazards if verdicts[x].status == "passed"]
+            verdicts |= dict(zip(again, self.run(again, like=failure), strict=True))
         passing = {x: t for x, t in removals.items() if verdicts[t.without].status == "passed"}
         finding.passes = [trait.change for trait in passing.values()]
         needs = tuple(condition.name for condition in passing)

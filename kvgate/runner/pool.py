@@ -35,15 +35,19 @@ class Pool:
         device: str = "auto",
         workers: int | Worker | None = None,
         gateways: Sequence[str] = (),
+        sanitize: str | None = None,
     ) -> None:
         """`workers` is how many to start, or the one to use.
 
         With `gateways`, every worker is behind one of them, and `workers` counts for each.
+        `sanitize` names a tool of compute-sanitizer, under which each worker then runs.
         """
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device) and not isinstance(device, Absent):
             raise CannotRun(unknown("device", device, ("auto", "cpu", "cuda", "cuda:N")))
+        if sanitize and (gateways or device == "cpu"):
+            raise CannotRun("--sanitize needs a GPU on this host")
         self._scratch = tempfile.TemporaryDirectory(prefix="kvgate-", ignore_cleanup_errors=True)
-        self.device = device
+        self.device, self.sanitize = device, sanitize
         self.hosts: Hosts | None = None
         self._workers: Sequence[Worker]
         if isinstance(workers, Worker):
@@ -53,7 +57,7 @@ class Pool:
             self._workers = self.hosts.workers
         else:
             count, scratch = workers or default_workers(), Path(self._scratch.name)
-            self._workers = [Process(device, scratch, index) for index in range(count)]
+            self._workers = [Process(device, scratch, index, sanitize) for index in range(count)]
         self.size, self._deadline = len(self._workers), math.inf
         self._idle: queue.LifoQueue[Worker | HostLost] = queue.LifoQueue()
         for worker in self._workers:

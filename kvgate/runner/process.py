@@ -22,6 +22,7 @@ from kvgate.core.verdict import TOO_SLOW, Failure, Verdict
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.rules import MAX_HISTORY
 from kvgate.runner import protocol
+from kvgate.runner.compute_sanitizer import ENVIRONMENT, Sanitizer
 
 R = TypeVar("R")
 
@@ -58,6 +59,7 @@ class Ran(NamedTuple):
 
 
 class Worker(ABC):
+    sanitizer: Sanitizer | None = None
     inline = False  # its jobs run in the caller's thread
 
     def __init__(self, index: int) -> None:
@@ -104,6 +106,8 @@ class Worker(ABC):
                 Verdict("failed", (lost.failure,)),
             )
             judged = protocol.Judged(slow if lost.too_slow else failed, spent=True)
+        if self.sanitizer and (failure := self.sanitizer.failure()):
+            judged = protocol.Judged(Verdict("failed", (failure,)), judged.spent)
         self.compiling += judged.compiling
         if judged.spent:
             self.replace_server()
@@ -115,12 +119,14 @@ class Worker(ABC):
 
 
 class Process(Worker):
-    def __init__(self, device: str, scratch: Path, index: int) -> None:
+    def __init__(self, device: str, scratch: Path, index: int, sanitize: str | None = None) -> None:
         super().__init__(index)
+        self.sanitizer = Sanitizer(sanitize, scratch / f"{index}.sanitizer") if sanitize else None
         self._log = (scratch / f"{index}.log").open("a+b", buffering=0)
         threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
         self._process = subprocess.Popen(
             [
+                *(self.sanitizer.command if self.sanitizer else ()),
                 sys.executable,
                 "-c",
                 _BOOT,
@@ -132,7 +138,7 @@ class Process(Worker):
             stdout=subprocess.PIPE,
             stderr=self._log,
             bufsize=0,
-            env=os.environ | threads,
+            env=os.environ | threads | (ENVIRONMENT if self.sanitizer else {}),
             start_new_session=True,
         )
         self._pending, self.pid, self._template = b"", 0, 0

@@ -96,6 +96,7 @@ class Result(msgspec.Struct, kw_only=True, dict=True):
     loaded: list[str] = []  # the files that the target imported
     strict: bool = False
     arch: str | None = None  # as in --arch
+    sanitize: str | None = None  # as in --sanitize
     stand_ins: list[str] = []  # for parts of the code under test
     timeout: float | None = None
     profile: str | None = None

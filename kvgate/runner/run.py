@@ -71,6 +71,7 @@ class Run:
         self.result = Result(target=target.name, source=target.source, strict=target.strict)
         self.result.timeout, self.result.shard = target.timeout, settings.shard
         self.result.asked_device, self.result.arch = pool.device, target.arch
+        self.result.sanitize = pool.sanitize
         self.lock = threading.RLock()
         self._start, self._begun = time.monotonic(), False
         self._unmet: dict[Requirement, str] = {}  # each with the reason
@@ -104,6 +105,8 @@ class Run:
         pool, result, settings = self.pool, self.result, self.settings
         self.progress.stage("loading the target")
         self.about = about = pool.ask(protocol.Describe(self.target), protocol.Description)
+        if pool.sanitize and not about.gpu:
+            raise CannotRun("--sanitize needs a GPU; interpreted kernels are always sanitized")
         if about.room_for_workers is not None:
             pool.keep(about.room_for_workers)
         result.device, result.versions, result.assumed = about.device, about.versions, about.assumes

@@ -34,7 +34,7 @@ def judge_while_busy(step: Step) -> Judgement:
 
 @cache
 def _stream_and_memory(device: str) -> tuple[torch.cuda.Stream, Tensor]:
-    return torch.cuda.Stream(device), torch.zeros(_ELEMENTS, device=device)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(device), torch.zeros(_ELEMENTS, device=device)
 
 
 def _keep_busy(device: str) -> None:

@@ -91,6 +91,7 @@ def _compare(steps: list[Step], other: _Answer, how: str) -> Judgement:
         same_inputs = (apart.abs() <= 1e-9 * one.truth.abs() + 1e-13).all(-1, keepdim=True)
         code, ratio = "bits-changed", 2.0 * ((one.returned != other.returned) & same_inputs)
     if ratio.max() > 1:
+        result.difference = ratio.amax(-1)
         at = index_of_largest(ratio)
         row = first.problem.row(*at[:2])
         values = f"{float(one.output[at]):.8g}, but {float(other.output[at]):.8g} {how}"

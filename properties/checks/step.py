@@ -204,8 +204,13 @@ class Step:
 
     @cached_property
     def cached(self) -> list[Rows]:
-        """What the cache means for each sequence after the write, in float64."""
+        """What the cache means for each sequence after the write.
+
+        Unless it is rounded, or an earlier step wrote it, that is the problem's own numbers.
+        """
         case, placed = self.case, self.placed
+        if not (case.quantized or self.history):
+            return [{p: getattr(s, p) for p in placed.channels} for s in self.problem.sequences]
         result: list[Rows] = [{} for _ in case.seqs]
         for part in placed.channels:
             # At a tie, whichever neighbour the backend chose.
@@ -226,7 +231,7 @@ class Step:
 
     @cached_property
     def stored(self) -> Problem:
-        """The problem as attention must see it: in float64, through the cache's rounding."""
+        """The problem as attention must see it: through the cache's rounding."""
         case, result = self.case, []
         for seq, (sequence, rows) in enumerate(
             zip(self.problem.sequences, self.cached, strict=True)

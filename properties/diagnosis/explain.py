@@ -6,7 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from kvgate.core.verdict import SYMPTOMS, Diagnosis, Failure, Row
 from kvgate.core.vocabulary import EXTREME_INPUTS
-from kvgate.properties.checks.evaluate import room_for
+from kvgate.properties.checks.evaluate import evaluate, room_for
 from kvgate.properties.checks.step import Step
 from kvgate.properties.checks.tested import BackendUnderTest, Inconclusive, Stopped
 from kvgate.properties.diagnosis import mistakes
@@ -14,7 +14,7 @@ from kvgate.properties.diagnosis.mistakes import Suspect
 from kvgate.properties.diagnosis.output import IMPRECISE, is_close, sample_of
 from kvgate.properties.diagnosis.tokens import name_token
 from kvgate.properties.diagnosis.write_mistakes import WRITE_MISTAKES
-from kvgate.properties.features import RARE_FEATURES
+from kvgate.properties.features import FEATURES, RARE_FEATURES
 from kvgate.properties.judge.judge import Observed
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.hazards import HAZARDS
@@ -46,12 +46,15 @@ def explain(
 ) -> Diagnosis:
     """`similar` are larger cases that fail alike; the case passes without any of `needs`."""
     circumstance, symptom = _circumstance(case, failure, needs), SYMPTOMS[failure.code]
+    if circumstance.cause == "stale_ids" and _fails_on_shared_pages(tested, case):
+        words = "it happens when the table names a page twice, by a stale id or a shared prefix"
+        return Diagnosis("repeated-page", (words,))
     # A failure that needs a hazard or extreme numbers is no mistake in the formula.
     decisive = circumstance.cause in {*HAZARDS, *EXTREME_INPUTS, "empty-row"} - {"shuffled_pages"}
     parts: list[Diagnosis] = []
     others = [] if decisive else [*_grown(tested, case), *similar]
     with suppress(Stopped, Inconclusive), room_for(case, tested.device):
-        if case.property in ("life_cycle", "rope_write"):
+        if case.property in ("life_cycle", "rope_write", "plan") or case.copies > 1:
             pass  # one plain step does not show these
         elif failure.code == "wrong-write":
             parts.append(_best(WRITE_MISTAKES, _writes(tested, [case, *others])))
@@ -69,8 +72,10 @@ def explain(
 
     found = next((part.cause for part in parts if part.cause), None)
     lines = tuple(line for part in reversed(parts) for line in part.lines)
-    if found and circumstance is IMPRECISE:
-        return Diagnosis(found, lines)
+    # A small error that needs a mask or a score term may as well be a mistake in that.
+    formula = any(FEATURES[name].options for name in FEATURES.keys() & needs)
+    if circumstance is IMPRECISE and (found or formula):
+        circumstance = Diagnosis()
     cause = circumstance.cause if decisive else found or circumstance.cause
     # Failing all else, an opt-in feature without which the case passes says where to look.
     cause = cause or next((name for name in RARE_FEATURES if name in needs), None)
@@ -101,6 +106,7 @@ class _Runs(NamedTuple, Generic[T]):
     failing: list[T]
     passing: list[T]
     poisoned: set[int]  # the failing ones in which a wider window reads poison, by index
+    path: Callable[[T], object] = lambda run: None  # equal for runs that a kernel treats alike
 
 
 def _writes(tested: BackendUnderTest, cases: list[Case]) -> _Runs[Step]:
@@ -117,7 +123,7 @@ def _writes(tested: BackendUnderTest, cases: list[Case]) -> _Runs[Step]:
 
 
 def _outputs(tested: BackendUnderTest, cases: list[Case]) -> _Runs[Observed]:
-    runs = _Runs[Observed]([], [], set())
+    runs = _Runs[Observed]([], [], set(), _is_decode)
     for case in cases:
         step = Step(tested, case)
         with suppress(Stopped):
@@ -135,22 +141,39 @@ def _outputs(tested: BackendUnderTest, cases: list[Case]) -> _Runs[Observed]:
 
 
 def _best(suspects: Iterable[Suspect[T]], runs: _Runs[T]) -> Diagnosis:
-    """The mistake that reproduces the most failures, if it misses no more than a quarter."""
-    best, most = Diagnosis(), 0
+    """The mistake that reproduces the most failures, and at least two.
+
+    It may miss a quarter of them, as a kernel may have another fault too. It may not predict a
+    failure where the kernel passed, unless that run took another path.
+    """
+    best, most = Diagnosis(), 1
     for suspect in suspects:
-        agree = disagree = 0
+        agreeing, disagree = list[T](), 0
         for index, run in enumerate(runs.failing):
             if suspect.reproduces(run):
-                agree += 1
+                agreeing.append(run)
             elif index not in runs.poisoned:
                 disagree += 1
             if 4 * disagree > len(runs.failing):
                 break
-        # A kernel may err on one path only, so passing cases count against a mistake, but lightly.
-        likely = agree > most and agree >= 3 * disagree
-        if likely and agree >= sum(not suspect.reproduces(run) for run in runs.passing):
-            best, most = suspect.diagnosis(), agree
+        if len(agreeing) > most and len(agreeing) >= 3 * disagree:
+            paths = {runs.path(run) for run in agreeing}
+            if all(suspect.reproduces(run) for run in runs.passing if runs.path(run) in paths):
+                best, most = suspect.diagnosis(), len(agreeing)
     return best
+
+
+def _is_decode(observed: Observed) -> bool:
+    return all(len(sequence.query) <= 1 for sequence in observed.problem.sequences)
+
+
+def _fails_on_shared_pages(tested: BackendUnderTest, case: Case) -> bool:
+    """Stale ids name a live page a second time. So does a shared prefix, with no stale column."""
+    queries, keys = max(case.seqs)
+    seqs = [(queries, keys + case.page_size)] * 2
+    plain = case.but(seqs=seqs, hazards=[name for name in case.hazards if name != "stale_ids"])
+    shared = plain.but(hazards=[*plain.hazards, "shared_prefix"])
+    return [evaluate(tested, x).status for x in (plain, shared)] == ["passed", "failed"]
 
 
 def _circumstance(case: Case, failure: Failure, needs: list[str]) -> Diagnosis:
@@ -173,6 +196,11 @@ def _circumstance(case: Case, failure: Failure, needs: list[str]) -> Diagnosis:
         return because(
             "empty-row", "a row with no keys must give output 0 and LSE -inf (or its sink)"
         )
+    if "copies" in needs:
+        rows = case.copies * case.tokens
+        return because("many-rows", f"it happens only in a large batch: this has {rows:,} rows")
+    if "plan" in needs:
+        return because("reused-plan", "it happens only when a plan is made apart, or used again")
     if failure.code in _EVIDENT:
         return Diagnosis(failure.code)
     if case.inputs in EXTREME_INPUTS and "inputs" in needs:

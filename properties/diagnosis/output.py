@@ -15,7 +15,7 @@ IMPRECISE = Diagnosis(
 def sample_of(observed: Observed, failure: Failure | None) -> Observed:
     """The failing query, and as many others as it is cheap to try every mistake on."""
     problem = observed.problem
-    if problem.data != "given":
+    if problem.scores <= _SCORES:
         return observed
     first = [problem.token(failure.row)] if failure and failure.row else []
     return observed.with_tokens(sampled_tokens(problem, _SCORES, first))

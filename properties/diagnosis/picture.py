@@ -7,6 +7,7 @@ from torch import Tensor
 
 from kvgate.core.verdict import SYMPTOMS, Failure, Picture
 from kvgate.properties.checks.evaluate import room_for
+from kvgate.properties.checks.registry import PROPERTIES
 from kvgate.properties.checks.step import Step
 from kvgate.properties.checks.tested import BackendUnderTest, Inconclusive, Stopped
 from kvgate.properties.judge.bounds import excess, index_of_largest
@@ -15,7 +16,7 @@ from kvgate.properties.memory.codec import exact_codes
 from kvgate.properties.spec.case import Case
 
 _TOKENS, _HEADS = 96, 32
-_MOST_SCORES = 2**26
+_MOST_SCORES = 2**24
 _MOST = 1e6  # stands for NaN too
 
 
@@ -24,9 +25,9 @@ def picture(tested: BackendUnderTest, case: Case, failure: Failure) -> Picture |
     writes = failure.code == "wrong-write"
     if case.script or case.property == "rope_write":
         return None
-    if case.excerpt and case.heads * case.max_query_len * case.keys > _MOST_SCORES:
+    if case.copies > 1 or case.property == "plan" or (case.scores > _MOST_SCORES and not writes):
         return None
-    if not writes and SYMPTOMS[failure.code] not in ("output", "lse"):
+    if not writes and SYMPTOMS[failure.code] not in ("output", "lse", "bits"):
         return None
     with suppress(Stopped, Inconclusive), room_for(case, tested.device):
         step = Step(tested, case).run(attend=not writes)
@@ -36,7 +37,12 @@ def picture(tested: BackendUnderTest, case: Case, failure: Failure) -> Picture |
             for seq, (count, (_, keys)) in enumerate(zip(counts, case.seqs, strict=True))
             for index in range(count)
         ]
-        ratio = _of_writes(step) if writes else _of_attention(step, failure)
+        if failure.code in ("answer-changed", "bits-changed"):
+            ratio = PROPERTIES[case.property].check(tested, case).difference
+        else:
+            ratio = _of_writes(step) if writes else _of_attention(step, failure)
+        if ratio is None or (ratio.max() <= 1 and not failure.statistical):
+            return None  # this run does not show it
         token, head = index_of_largest(ratio)
         rows, heads = _around(token, len(ratio), _TOKENS), _around(head, ratio.shape[1], _HEADS)
         shown = ratio[rows, heads].clamp(max=_MOST).tolist()

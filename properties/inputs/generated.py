@@ -90,7 +90,8 @@ def _census(draw: _Draw, classes: int) -> _Arrays:
     owner, depth = np.arange(size) % classes, storable(4, case.k_scale)
     wanted = (np.arange(draw.query_shape[0])[:, None] + np.arange(case.heads)) % classes
     height = power_of_two(16 / (depth * (size // classes) * case.softmax_scale))
-    return (owner == wanted[..., None]) * height, (owner != member[..., None]) * -depth, value
+    key = (owner != member[..., None]) * np.float32(-depth)
+    return (owner == wanted[..., None]) * height, key, value
 
 
 def _keyed_census(draw: _Draw) -> _Arrays:
@@ -253,4 +254,4 @@ def _latent(case: Case, seq: int) -> _Arrays:
 def numbers(case: Case, seq: int) -> Numbers:
     arrays = _latent(case, seq) if case.latent else _BUILDERS[case.inputs](_Draw(case, seq))
     dtype = getattr(torch, case.dtype)
-    return Numbers(*(torch.from_numpy(x.astype(np.float32)).to(dtype) for x in arrays))
+    return Numbers(*(torch.from_numpy(np.require(x, np.float32, "WC")).to(dtype) for x in arrays))

@@ -27,6 +27,7 @@ class Judgement:
     conclusive: bool = True  # false if an output of all zeros would have passed
     error: Error | None = None
     caveats: list[str] = field(default_factory=list)
+    difference: Tensor | None = None  # between a relation's runs, over its limit: [tokens, heads]
 
     def include(self, other: "Judgement") -> None:
         self.failures += other.failures

@@ -99,9 +99,10 @@ class Buffer:
         first = None
         for (start, stop), before in zip(self._spans, self._before, strict=True):
             now = self.memory[start:stop]
-            if not np.array_equal(now.numpy(), before.numpy()):
+            if not torch.equal(now, before):
                 first = first or self._locate(start + int((now != before).nonzero()[0]) - GUARD)
                 now.copy_(before)
+        self._before = []
         return first
 
     def _locate(self, element: int) -> Change:

@@ -23,7 +23,7 @@ class Budget(NamedTuple):
 
 
 SMALL = Budget(effort=120, elements=2**20)
-INTERPRETED = Budget(effort=2400, elements=2**23 + 2**21, written=2**10)
+INTERPRETED = Budget(effort=1000, elements=2**22, written=2**10)
 CPU = Budget(effort=2**15, elements=2**23 + 2**21, written=2**12)
 GPU = Budget(effort=2**20, elements=2**24 + 2**23, written=2**13)
 

@@ -11,7 +11,7 @@ class Fault(NamedTuple):
 
     @property
     def opt_in(self):
-        return self.target.startswith("tests.faults.in_extras:")
+        return self.target.startswith(("tests.faults.in_extras:", "tests.faults.at_serving_sizes:"))
 
 
 FAULTS: dict[str, Fault] = {}
@@ -28,5 +28,5 @@ def fault(kind, *causes):
 def every_fault():
     for part in ("visibility", "memory", "numerics", "writes", "triton", "extras"):
         importlib.import_module(f"tests.faults.in_{part}")
-
+    importlib.import_module("tests.faults.at_serving_sizes")
     return FAULTS

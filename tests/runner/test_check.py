@@ -49,7 +49,7 @@ def test_a_lost_worker_is_a_shrunk_finding_and_the_rest_still_runs(pool, name, c
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param("slow_triton:Slow", marks=needs_triton), "targets:CompilesSlowly"]
+    "name", [pytest.param("triton_kernels:Slow", marks=needs_triton), "targets:CompilesSlowly"]
 )
 def test_compiling_or_finishing_program_after_program_is_not_a_hang(pool, name):
     result = replay(pool, Target(f"tests.runner.{name}", timeout=0.7), {Path(): Case()})

@@ -15,3 +15,8 @@ class Slow(Small):
     def forward(self, b):
         _dawdle[(40,)](time.sleep)
         return super().forward(b)
+
+
+@triton.jit(do_not_specialize=["index"])
+def read_and_discard(scratch, index):
+    tl.store(scratch, tl.load(scratch + index))
