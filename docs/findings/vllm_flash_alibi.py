@@ -14,7 +14,7 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends.flash_attn import FlashAttentionBackend
-from vllm.v1.kv_cache_interface import FullAttentionSpec
+from vllm.v1.kv_cache_interface import AttentionSpec
 
 SIZE, BLOCK, DTYPE = 64, 16, torch.bfloat16
 torch.set_default_dtype(DTYPE)
@@ -30,7 +30,7 @@ with set_current_vllm_config(config):
     layer = Attention(1, SIZE, 1.0, **options).cuda()
     layer.kv_cache = torch.zeros(2, 1, BLOCK, 2 * SIZE, device="cuda")
     config.model_config = Mock(rswa_window=None, is_mm_prefix_lm=False, is_diffusion=False)
-    spec = FullAttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=SIZE, dtype=DTYPE)
+    spec = AttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=SIZE, dtype=DTYPE)
     builder = FlashAttentionBackend.get_builder_cls()(spec, ["attn"], config, torch.device("cuda"))
     starts, slots = ints([0, 1]), ints([BLOCK]).long()
     step = CommonAttentionMetadata(starts, starts.cpu(), ints([1]), 1, 1, 1, 1, ints([[1]]), slots)

@@ -59,7 +59,6 @@ AGAINST_THE_ORACLE = (
     *("visibility", "needles", "accuracy", "extremes", "poison", "addressing"),
     *("immutability", "encoder", "serving_sizes"),
 )
-STEERED = ("visibility", "needles", "accuracy", "poison")  # to the edges of a kernel's own tiles
 WRITES = ("write", "rope_write")
 BITWISE = ("repeat", "placement", "page_size", "neighbours", "chunking", "fused_step")
 

@@ -85,12 +85,13 @@ def install() -> None:
 
     def apply_reduction(self: Any, inputs: Any) -> Any:
         x = inputs[0]
-        if len(inputs) > 1 or x.dtype.name not in EMULATED:
+        # A kernel's own function is called on handles, but numpy stands in for Triton's.
+        if x.dtype.name not in EMULATED or self.combine_fn.fn.__module__ != tl.standard.__name__:
             return reduce(self, inputs)
-        result = reduce(self, (self.to_tensor(decode(x.handle), tl.float32),))
-        result = result[0] if isinstance(result, list) else result
+        results = reduce(self, (self.to_tensor(decode(x.handle), tl.float32), *inputs[1:]))
+        result, *indices = results if isinstance(results, list | tuple) else [results]
         dtype = result.type.with_element_ty(x.dtype) if result.type.is_block() else x.dtype
-        return tl.tensor(encode(result.handle.data, x.dtype), dtype)
+        return tl.tensor(encode(result.handle.data, x.dtype), dtype), *indices
 
     def apply_scan(self: Any, inputs: Any) -> Any:
         """Any but a sum or a product calls the kernel's own function, on handles."""
@@ -101,7 +102,11 @@ def install() -> None:
         return [tl.tensor(encode(result.handle.data, x.dtype), x.type)]
 
     def atomic(self: Any, op: Any, at: Any, x: Any, mask: Any, *ordering: Any) -> Any:
-        if x.dtype.name not in EMULATED or op != stock._ir.ATOMIC_OP.FADD:
+        if x.dtype.is_floating() and op != stock._ir.ATOMIC_OP.FADD:  # these act on the bits
+            words = Handle(x.data.view(f"u{x.data.itemsize}"), x.dtype)
+            old = update(self, op, at, words, mask, *ordering).data
+            return Handle(old.view(x.data.dtype), x.dtype)
+        if x.dtype.name not in EMULATED:
             return update(self, op, at, x, mask, *ordering)
         # Lanes may share an address, so they take turns.
         old = np.zeros_like(x.data)

@@ -41,7 +41,7 @@ def answer(
             return survey(tested, wanted)
         case protocol.Draw():
             return _suite(tested, request)
-        case protocol.DrawFurther():
+        case protocol.DrawLarge() | protocol.DrawSteered():
             return _further(tested, request)
         case protocol.DrawLayers(_, count, seed):
             return protocol.Drawn(exploring.layers(tested.capabilities, count, seed))
@@ -103,13 +103,20 @@ def _suite(tested: BackendUnderTest, request: protocol.Draw) -> protocol.Suite:
     return protocol.Suite(drawn.cases, drawn.required, len(drawn.edges), requirements, refusals)
 
 
-def _further(tested: BackendUnderTest, request: protocol.DrawFurther) -> protocol.Drawn:
+def _further(
+    tested: BackendUnderTest, request: protocol.DrawLarge | protocol.DrawSteered
+) -> protocol.Drawn:
     c, model = tested.capabilities, request.target.model
     settings = request.property, PROFILES[request.profile, tested.device != "cpu"], request.seed
-    cases = further.steered_cases(c, request.traced, *settings)
-    narrowings = [narrowed(c, layer) for layer in model if not reason_against(layer, c)]
-    for each in narrowings or [c]:
-        cases += further.large_cases(each, request.interpreted, *settings)
+    if isinstance(request, protocol.DrawSteered):
+        cases = further.steered_cases(c, request.traced, *settings)
+    else:
+        narrowings = [narrowed(c, x) for x in model if not reason_against(x, c)] or [c]
+        cases = [
+            case
+            for each in narrowings
+            for case in further.large_cases(each, request.interpreted, *settings)
+        ]
     reasons = {case: tested.refusal(case) for case in cases if declared(case, c)}
     accepted = [case for case, reason in reasons.items() if not reason]
     return protocol.Drawn(accepted, dict(Counter(filter(None, reasons.values()))))

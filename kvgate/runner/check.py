@@ -2,11 +2,12 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import NamedTuple
 
 from kvgate.core.verdict import Verdict
-from kvgate.core.vocabulary import AGAINST_THE_ORACLE, PROPERTIES, STEERED
+from kvgate.core.vocabulary import AGAINST_THE_ORACLE, PROPERTIES
 from kvgate.models import table
 from kvgate.properties.spec import coverage
 from kvgate.properties.spec.case import Case
@@ -15,6 +16,8 @@ from kvgate.runner.pool import Pool
 from kvgate.runner.process import Worker
 from kvgate.runner.result import Result, Tally
 from kvgate.runner.run import Progress, Run, Settings
+
+_STEERED = ("visibility", "needles", "accuracy", "poison")
 
 
 class Plan(NamedTuple):
@@ -38,7 +41,8 @@ def check(
         if pool.sanitize:
             cases = [*required, *(x for x in cases if x.property == "serving_sizes")]
             run.result.caveats.append(f"only a small set of cases ran, under {pool.sanitize}")
-        if about.gpu:  # where the usual layers have kernels of their own
+        elif about.gpu:  # the usual layers have kernels of their own, and the slowest cases
+            cases += _large(run)
             usual = {case.layer for case in cases if case.property == "serving_sizes"}
             run.scheduler.add(case for case in cases if case.layer in usual)
         run.scheduler.add(filter(table.has_layer, cases))  # real models' layers go early
@@ -51,7 +55,9 @@ def check(
                 run.scheduler.add([case])
         run.work()
         if not (pool.sanitize or (settings.fail_fast and run.triage.findings)):
-            run.scheduler.add(_further(run, cases))
+            if not about.gpu:
+                run.scheduler.add(_large(run))
+            run.scheduler.add(_steered(run, cases))
             run.work()
     return run.result
 
@@ -87,23 +93,28 @@ def plan(run: Run, profile: str) -> Plan:
     return Plan(required, cases)
 
 
-def _further(run: Run, planned: list[Case]) -> list[Case]:
-    """Cases on the edges of the tiles that the kernels have, and as large as they can afford."""
-    settings, result = run.settings, run.result
-    plain = (case for case in planned if case.property in AGAINST_THE_ORACLE)
+def _large(run: Run) -> list[Case]:
+    """As large as the device can afford. On a CPU, that depends on whether kernels have run."""
+    settings, interpreted = run.settings, bool(run.result.coverage.get("kernels"))
+    request = partial(protocol.DrawLarge, run.target, settings.profile, settings.seed, interpreted)
+    return _drawn(run, request, ("serving_sizes", "write"))
+
+
+def _steered(run: Run, planned: list[Case]) -> list[Case]:
+    """On the edges of the tiles that the kernels turned out to have."""
+    settings, plain = run.settings, (x for x in planned if x.property in AGAINST_THE_ORACLE)
     traced = [(case, run.traces[case]) for case in plain if case in run.traces]
-    interpreted = not run.about.gpu and bool(result.coverage.get("kernels"))
+    request = partial(protocol.DrawSteered, run.target, settings.profile, settings.seed, traced)
+    return _drawn(run, request, _STEERED if traced else ())
 
-    def draw(worker: Worker, name: str) -> protocol.Drawn:
-        models = traced if name in STEERED else []
-        request = protocol.DrawFurther(
-            run.target, name, settings.profile, settings.seed, models, interpreted
-        )
-        return worker.ask(request, protocol.Drawn)
 
-    run.progress.stage("drawing further cases")
-    names = [name for name in ("serving_sizes", "write", *STEERED) if name in result.properties]
-    drawn = run.pool.map(draw, [name for name in names if name in settings.properties])
+def _drawn(
+    run: Run, request: Callable[[str], protocol.Request], names: Iterable[str]
+) -> list[Case]:
+    """This shard's cases of those properties that the run has."""
+    settings, result = run.settings, run.result
+    names = [name for name in names if name in settings.properties and name not in result.skipped]
+    drawn = run.pool.map(lambda worker, name: worker.ask(request(name), protocol.Drawn), names)
     for each in drawn:
         result.refused = dict(Counter(result.refused) + Counter(each.refusals))
     return _sharded([case for each in drawn for case in each.cases], settings.shard)

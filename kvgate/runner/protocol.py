@@ -43,13 +43,20 @@ class Draw(_Message, frozen=True):
     seed: int
 
 
-class DrawFurther(_Message, frozen=True):
+class DrawLarge(_Message, frozen=True):
     target: Target
+    profile: str
+    seed: int
+    interpreted: bool
     property: str
+
+
+class DrawSteered(_Message, frozen=True):
+    target: Target
     profile: str
     seed: int
     traced: list[tuple[Case, Trace]]  # passing cases of attention that ran Triton kernels
-    interpreted: bool
+    property: str
 
 
 class DrawLayers(_Message, frozen=True):
@@ -204,7 +211,7 @@ class Unable(_Message, frozen=True):
     reason: str
 
 
-_Drawing = Draw | DrawFurther | DrawLayers | DrawSteps | DrawForCompiling
+_Drawing = Draw | DrawLarge | DrawSteered | DrawLayers | DrawSteps | DrawForCompiling
 Request = Describe | Survey | _Drawing | Run | Explain | Illustrate | Compile | RunModel
 _Cases = Suite | Drawn
 Reply = Description | Surveyed | _Cases | Judged | Explained | Illustrated | Compiled | ModelRan

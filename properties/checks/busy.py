@@ -14,7 +14,7 @@ from kvgate.properties.judge.judge import Judgement
 from kvgate.reference.cache import bits
 
 _RUNS = 2
-_LAUNCHES, _ELEMENTS = 200, 2**24  # some milliseconds of work, mostly on memory
+_LAUNCHES, _ELEMENTS = 100, 2**26  # about 10 ms of work, mostly on memory
 
 
 def judge_while_busy(step: Step) -> Judgement:

@@ -3,7 +3,6 @@
 import itertools
 
 from kvgate.core.choices import Choices
-from kvgate.core.vocabulary import STEERED
 from kvgate.properties.checks.registry import PROPERTIES
 from kvgate.properties.spec.capabilities import Capabilities
 from kvgate.properties.spec.case import Case
@@ -18,8 +17,6 @@ def steered_cases(
     c: Capabilities, traced: list[Traced], property: str, profile: Profile, seed: int
 ) -> list[Case]:
     """`traced` are passing cases of plain attention, each with the Triton kernels that it ran."""
-    if property not in STEERED or not traced:
-        return []
     choices = Choices.seeded(f"{seed} {property} steered")
     count = PROPERTIES[property].cases * profile.repeats // (2 if profile.gpu else 5)
     effort = profile.effort * (3 if profile.gpu else 1)
@@ -46,7 +43,5 @@ def large_cases(
         budget, rounds = serving_sizes.CPU, profile.repeats
     if property == "write":
         return list(serving_sizes.large_writes(choices, layers, c, budget, 2 + rounds))
-    if property != "serving_sizes":
-        return []
     cases = list(serving_sizes.large_steps(choices, layers, c, budget, rounds))
     return cases if interpreted else cases + serving_sizes.many_rows(choices, layers, c, budget)

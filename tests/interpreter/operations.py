@@ -1,12 +1,13 @@
 """Every operation of triton.language, on every dtype.
 
 `python -m tests.interpreter.operations FILE.npz` records what a GPU gives. An operation that does
-not compile for a dtype has no record. `on_a_gpu.npz` is from an H100, with Triton 3.6.
+not compile for a dtype has no record. `on_a_gpu.npz` is from an H200, with Triton 3.6.
 """
 
 import linecache
 import multiprocessing
 import sys
+import zlib
 from functools import cache
 
 import numpy as np
@@ -22,7 +23,7 @@ KEPT = 32  # elements of each result
 # 0 to 6. `a` and `b` are [32, 32]. `at` points to a copy of y, which `held(at)` reads back.
 _UNARY = "abs ceil cos erf exp exp2 floor log log2 rsqrt sigmoid sin sqrt sqrt_rn zeros_like ravel"
 _BINARY = "add sub mul div_rn fdiv umulhi maximum minimum interleave join"
-_REDUCTIONS = "sum xor_sum reduce_or cumsum cumprod sort flip softmax argmax argmin"
+_REDUCTIONS = "sum xor_sum reduce_or cumsum cumprod sort flip argmax argmin"
 _ATOMICS = "add and or xor max min xchg"
 _CASTS = "float16 bfloat16 float32 float64 float8e4nv float8e5 int1"
 _LIBDEVICE = """abs acos asin atan ceil cos cosh erf erfc exp exp2 expm1 floor isinf isnan log log10
@@ -65,6 +66,10 @@ OPERATIONS = [
     "tl.full([4, 8], 1.3, x.dtype)",
     "tl.zeros([4, 8], x.dtype)",
     "tl.load(at, index < 5, other=2)",
+    "tl.softmax(y)",
+    "tl.philox(7, index, index, index, index)[0]",
+    "tl.uint_to_uniform_float(tl.randint(7, index))",
+    "tl.pair_uniform_to_normal(tl.rand(7, index), tl.rand(8, index))[0]",
     "tl.sum(y)",
     "tl.sum(y, 0, keep_dims=True)",
     "tl.cumsum(y, 1, reverse=True)",
@@ -141,13 +146,15 @@ def inputs(dtype):
     else:
         x[[0, 1, 2, 25, 26, 28]] = x.new_tensor([1.5, 1.5, 300, torch.nan, torch.inf, -torch.inf])
         y[4:8] += 2.0**-10
+    if dtype == "float8_e4m3fn":  # which has no infinity
+        x[x.isinf()] = torch.nan
     tensors = [each.to(getattr(torch, dtype)) for each in (x, y, z)]
     return [*tensors, tensors[1].clone()]
 
 
 @cache
 def kernel_for(operation):
-    source, name = _SOURCE.format(operation), f"{operation}.py"
+    source, name = _SOURCE.format(operation), f"operation_{zlib.crc32(operation.encode())}.py"
     linecache.cache[name] = len(source), None, source.splitlines(True), name  # Triton reads it
     exec(compile(source, name, "exec"), names := {"__name__": "operation"})
     return names["kernel"]
