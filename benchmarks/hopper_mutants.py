@@ -30,7 +30,7 @@ from tests.faults.edited import KERNELS
 # Each imports only those before it.
 FILES = ["work.py", "rows.py", "softmax.py", "loaders.py", "multiplier.py"]
 SURVIVORS = Path(__file__).with_name("hopper_survivors.toml")
-_MOST_EFFORT = 20_000  # of the cases that each mutant meets alone
+_MOST_EFFORT, _MOST_CASES = 20_000, 30  # of each layer's cases that a mutant meets alone
 
 
 @cache
@@ -72,8 +72,14 @@ def _layers(result: Path) -> list[list[Case]]:
         return {(copy, case.window is None), mask, *sizes, *case.features}
 
     left, ordered, seen = list(layers.values()), [], set[object]()
+
+    def worth(cases: list[Case]) -> tuple[bool, int]:
+        """A causal decoder goes first, since it runs the most code."""
+        usual = cases[0].causal and cases[0].paged and not cases[0].fp8_query
+        return usual and not seen, (len(facts(cases[0]) - seen) + 1) * min(len(cases), 12)
+
     while left:
-        best = max(left, key=lambda x: (len(facts(x[0]) - seen) + 1) * min(len(x), 12))
+        best = max(left, key=worth)
         left.remove(best)
         seen |= facts(best[0])
         ordered.append(sorted(best, key=lambda case: case.effort))
@@ -98,7 +104,8 @@ def _first_failure(
 @click.option("--seconds", default=3600.0, show_default=True)
 def main(result: Path, alone: int, every: int, seconds: float) -> None:
     layers, fates = _layers(result), dict[int, str]()
-    first = [case for cases in layers[:alone] for case in cases if case.effort <= _MOST_EFFORT]
+    cheap = ([case for case in cases if case.effort <= _MOST_EFFORT] for cases in layers[:alone])
+    first = [case for cases in cheap for case in cases[:: len(cases) // _MOST_CASES + 1]]
 
     def meet(worker: Worker, job: tuple[int, list[Case]]) -> None:
         found = _first_failure(worker, [job[0]], job[1])

@@ -16,7 +16,6 @@ from kvgate.properties.strategies import drawing
 Traced = tuple[Case, Trace]
 
 _OFFSETS = (0, 1, -1, 2, -2)
-_CHEAPEST = 8  # of the cases that go one way: those that are varied
 _MOST_AIMED = 8  # branches that never ran, for each property
 
 
@@ -26,20 +25,21 @@ def on_tile_edges(
     """Endless. By turns they go to the kernel and to the branch that have had the fewest cases."""
     kernels: dict[str, list[Traced]] = {}
     branches: dict[str, list[Traced]] = {}
-    for each in sorted(traced, key=lambda each: each[0].effort > effort):
+    for each in traced:
         for name in each[1].kernels:
             kernels.setdefault(name, []).append(each)
         for place in each[1].taken:
             branches.setdefault(place, []).append(each)
     counts = Counter({name: len(some) for name, some in (kernels | branches).items()})
-    varied = Counter[Case]()
+    layers = {name: _by_layer(some, effort) for name, some in (kernels | branches).items()}
+    varied = Counter[object]()
     for ways in itertools.cycle(filter(None, (kernels, branches))):
-        some = ways[min(ways, key=counts.__getitem__)]
-        # One way may be compiled in many forms, so take a case that has been varied least.
-        drawn = [choices.pick(some[: max(_CHEAPEST, len(some) // 2)]) for _ in range(3)]
-        case, trace = min(drawn, key=lambda each: varied[each[0]])
+        some = layers[min(ways, key=counts.__getitem__)]
+        # One way is compiled anew for each layer, so take a layer that has been varied little.
+        drawn = [choices.pick(choices.pick(some)) for _ in range(3)]
+        case, trace = min(drawn, key=lambda each: varied[each[0].layer])
         counts.update([*trace.kernels, *trace.taken])
-        varied[case] += 1
+        varied[case.layer] += 1
         units = sorted({x for constants in trace.kernels.values() for x in constants}) or [64]
         layer = _layer(choices, drawing.layer_of(case), c, units, 12 if gpu else 3)
         count = choices.pick((2, 4, 8, 16) if gpu else (1, 2, 3))
@@ -49,6 +49,14 @@ def on_tile_edges(
         yield drawing.with_lengths(
             choices, layer, c, property, drawing.adapted(seqs, layer, c), effort
         )
+
+
+def _by_layer(traced: list[Traced], effort: int) -> list[list[Traced]]:
+    """Only those within `effort`, if there are any."""
+    layers: dict[object, list[Traced]] = {}
+    for each in [x for x in traced if x[0].effort <= effort] or traced:
+        layers.setdefault(each[0].layer, []).append(each)
+    return list(layers.values())
 
 
 def _near(choices: Choices, length: int, units: list[int]) -> int:

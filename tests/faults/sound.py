@@ -5,6 +5,7 @@ import math
 import torch
 
 import kvgate
+from tests.faults.at_serving_sizes import Planned, ScaledFp8Weights
 from tests.faults.model import EVERYTHING, Model, is_fp8, is_paged, rounded, words
 
 
@@ -172,4 +173,6 @@ SOUND = (
     AllAtOnce,
     FusedStep,
     HeadMajorCsr,
+    ScaledFp8Weights,
+    Planned,
 )

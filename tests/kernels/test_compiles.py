@@ -52,5 +52,10 @@ def test_errors_and_hunger_are_reported():
     assert codes == {"compile-error", "too-much-shared-memory"}
 
 
+def test_too_much_tensor_memory_is_refused():
+    result = compiled("tests.ports.hungry:wide_accumulator", "sm100")
+    assert [finding.failure.code for finding in result.findings] == ["too-much-tensor-memory"]
+
+
 def test_a_target_without_triton_kernels_does_not_pass():
     assert "no Triton kernel" in compiled("reference", "sm90").error
