@@ -74,9 +74,12 @@ def _layers(result: Path) -> list[list[Case]]:
     left, ordered, seen = list(layers.values()), [], set[object]()
 
     def worth(cases: list[Case]) -> tuple[bool, int]:
-        """A causal decoder goes first, since it runs the most code."""
+        """A causal decoder with a plan goes first, since it runs the most code."""
         usual = cases[0].causal and cases[0].paged and not cases[0].fp8_query
-        return usual and not seen, (len(facts(cases[0]) - seen) + 1) * min(len(cases), 12)
+        planned = any(case.property == "plan" for case in cases)
+        return usual and planned and not seen, (len(facts(cases[0]) - seen) + 1) * min(
+            len(cases), 12
+        )
 
     while left:
         best = max(left, key=worth)
@@ -106,6 +109,7 @@ def main(result: Path, alone: int, every: int, seconds: float) -> None:
     layers, fates = _layers(result), dict[int, str]()
     cheap = ([case for case in cases if case.effort <= _MOST_EFFORT] for cases in layers[:alone])
     first = [case for cases in cheap for case in cases[:: len(cases) // _MOST_CASES + 1]]
+    first += [case for cases in layers[:alone] for case in cases if case.property == "plan"]
 
     def meet(worker: Worker, job: tuple[int, list[Case]]) -> None:
         found = _first_failure(worker, [job[0]], job[1])

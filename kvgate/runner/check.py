@@ -97,7 +97,7 @@ def _large(run: Run) -> list[Case]:
     """As large as the device can afford. On a CPU, that depends on whether kernels have run."""
     settings, interpreted = run.settings, bool(run.result.coverage.get("kernels"))
     request = partial(protocol.DrawLarge, run.target, settings.profile, settings.seed, interpreted)
-    return _drawn(run, request, ("serving_sizes", "write"))
+    return _drawn(run, request, ("serving_sizes", "write", "plan"))
 
 
 def _steered(run: Run, planned: list[Case]) -> list[Case]:

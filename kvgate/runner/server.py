@@ -144,7 +144,7 @@ class Server:
     def _clock(self, timeout: float, case: Case) -> Iterator[None]:
         size = min(_MOST_TIMEOUTS, max(1, case.effort / _EFFORT_PER_TIMEOUT))
         self._allowance = timeout * (size if self._device == "cpu" else 1)
-        large = case.property == "serving_sizes" and case.effort > SMALL.effort
+        large = case.property in ("serving_sizes", "plan") and case.effort > SMALL.effort
         self._may_be_slow = self._device == "cpu" and (large or case.copies > 1)
         if self._may_be_slow:
             crowded = case.copies * len(case.seqs) > MAX_SEQS  # a loop in Python has no chance

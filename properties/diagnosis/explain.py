@@ -96,8 +96,9 @@ def _grown(tested: BackendUnderTest, case: Case) -> list[Case]:
     if case.fp8 and case.scaling == "tensor" and not case.latent:
         # With a scale of 1, swapping the scales looks the same as ignoring one.
         cases[1:4] = [other.but(k_scale=0.3, v_scale=1.7) for other in cases[1:4]]
-    cases = [other for other in cases if not (other.contradiction() or tested.refusal(other))]
-    return cases if case.effort < 200 else cases[:1]
+    if case.effort >= 200:  # two are affordable, and dense values rule out the most mistakes
+        cases = [cases[0], case.but(inputs="peaked", seed=case.seed + 2)]
+    return [other for other in cases if not (other.contradiction() or tested.refusal(other))]
 
 
 class _Runs(NamedTuple, Generic[T]):

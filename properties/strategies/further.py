@@ -43,5 +43,8 @@ def large_cases(
         budget, rounds = serving_sizes.CPU, profile.repeats
     if property == "write":
         return list(serving_sizes.large_writes(choices, layers, c, budget, 2 + rounds))
+    if property == "plan":  # each is run for several layers
+        layers = layers if profile.gpu else layers[: 0 if interpreted else 2]
+        return list(serving_sizes.planned_steps(choices, layers, c, serving_sizes.CPU))
     cases = list(serving_sizes.large_steps(choices, layers, c, budget, rounds))
     return cases if interpreted else cases + serving_sizes.many_rows(choices, layers, c, budget)

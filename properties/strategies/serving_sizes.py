@@ -1,5 +1,6 @@
 """Steps as servers run them: the usual layers, on batches of every size that a budget allows."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -135,20 +136,30 @@ def large_steps(
             yield case
 
 
+def planned_steps(
+    choices: Choices, layers: list[Case], c: Capabilities, budget: Budget
+) -> Iterator[Case]:
+    """With more units of work than a GPU has multiprocessors, so that a plan must hand them out."""
+    for layer, kind in zip(layers, itertools.cycle((_mixed_batch, _many_prompts))):
+        if case := _fitted(choices, layer, c, kind if layer.paged else _many_prompts, 1, budget):
+            yield case.but(property="plan", inputs="keyed_census")
+
+
 def many_rows(choices: Choices, layers: list[Case], c: Capabilities, budget: Budget) -> list[Case]:
     """More than 2^16 rows, of prefills and of decodes, as copies of a small batch."""
-    cases: list[Case] = []
     suited = [layer for layer in layers if not layer.but(copies=2).contradiction()]
-    for seqs in ([(40, 40), (24, 50)], [(1, 2), (1, 19), (1, 5)]) if suited else ():
-        for layer in _lighter(choices.pick(suited), c):
-            case = drawing.with_lengths(
-                choices, layer, c, "serving_sizes", drawing.adapted(seqs, layer, c)
-            )
+
+    def fitting(seqs: Lengths) -> Iterator[Case]:
+        for layer in (x for usual in choices.shuffled(suited) for x in _lighter(usual, c)):
+            adapted = drawing.adapted(seqs, layer, c)
+            case = drawing.with_lengths(choices, layer, c, "serving_sizes", adapted)
             case = case.but(copies=_ROWS // case.tokens + 1, inputs="keyed_census")
             if _affordable(case, budget):
-                cases.append(case)
-                break
-    return cases[-1:] if c.max_query_len == 1 else cases
+                yield case
+
+    prefills, decodes = [(40, 40), (24, 50)], [(1, 2), (1, 19), (1, 5)]
+    batches = [decodes] if c.max_query_len == 1 else [prefills, decodes]
+    return [case for seqs in batches for case in itertools.islice(fitting(seqs), 1)]
 
 
 def large_writes(

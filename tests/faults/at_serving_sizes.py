@@ -115,6 +115,14 @@ class CounterStaysInThePlan(Planned):
         return len(plan["queue"]) - 1
 
 
+@fault("graph-replay", "reused-plan")
+class CounterStaysWhenWorkIsHandedOut(Planned):
+    """Each of 132 multiprocessors has its first sequence without asking the counter."""
+
+    def counter_after(self, plan):
+        return max(0, len(plan["queue"]) - 132)
+
+
 @fault("unused-slot-leak", "reused-plan")
 class PlanKeepsTheFirstLayersQuery(Planned):
     def plan(self, b):

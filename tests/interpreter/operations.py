@@ -1,7 +1,7 @@
 """Every operation of triton.language, on every dtype.
 
 `python -m tests.interpreter.operations FILE.npz` records what a GPU gives. An operation that does
-not compile for a dtype has no record. `on_a_gpu.npz` is from an H200, with Triton 3.6.
+not compile for a dtype has no record. `on_a_gpu.npz` is from Hopper GPUs, with Triton 3.6.
 """
 
 import linecache

@@ -35,6 +35,12 @@ class Hangs(Small):
         time.sleep(1000)
 
 
+class SlowOnLargeSteps(Small):
+    def forward(self, b):
+        time.sleep(1000 * (b.max_seq_len > 2**17))
+        return super().forward(b)
+
+
 class CompilesSlowly(Small):
     def forward(self, b):
         exec(compile("time.sleep(1.5)", "torch/utils/cpp_extension.py", "exec"))

@@ -56,6 +56,14 @@ def test_compiling_or_finishing_program_after_program_is_not_a_hang(pool, name):
     assert (result.passed, result.findings) == (True, [])
 
 
+def test_a_large_step_that_is_too_slow_for_a_cpu_is_not_judged_and_the_result_says_so(pool):
+    target = Target("tests.runner.targets:SlowOnLargeSteps", timeout=0.2)
+    large = Case(property="serving_sizes", seqs=[(1, 2**17 + 1)], gqa_ratio=8)
+    result = replay(pool, target, {Path(): large})
+    assert (result.passed, result.findings) == (False, [])
+    assert "took too long on a CPU" in result.error
+
+
 def test_a_target_may_print(pool):
     assert run(pool, "Chatters", "repeat").passed
 
