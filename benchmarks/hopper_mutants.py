@@ -77,9 +77,8 @@ def _layers(result: Path) -> list[list[Case]]:
         """A causal decoder with a plan goes first, since it runs the most code."""
         usual = cases[0].causal and cases[0].paged and not cases[0].fp8_query
         planned = any(case.property == "plan" for case in cases)
-        return usual and planned and not seen, (len(facts(cases[0]) - seen) + 1) * min(
-            len(cases), 12
-        )
+        new = len(facts(cases[0]) - seen)
+        return usual and planned and not seen, (new + 1) * min(len(cases), 12)
 
     while left:
         best = max(left, key=worth)

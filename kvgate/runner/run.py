@@ -234,7 +234,8 @@ class Run:
         result, triage = self.result, self.triage
         for case, verdict in triage.verdicts.items():
             result.note_outcome(case, verdict)
-        result.unreached = sorted(self._passed_by - self._taken, key=_file_and_line)
+        if self._required:  # a replay of a few cases is not meant to reach every line
+            result.unreached = sorted(self._passed_by - self._taken, key=_file_and_line)
         left = self.scheduler.waiting + len(self._out_of_memory)
         if result.findings:  # the run fails in any case, so these only say how far it got
             shown = sum(finding.original is None for finding in result.findings)
