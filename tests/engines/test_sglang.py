@@ -101,7 +101,7 @@ def test_each_finding_still_fails_and_is_on_its_page(process, name):
     for path in paths:
         code = json.loads(path.read_text())["note"].partition(":")[0]
         assert code in codes(process, f"sglang/{name}", casefile.load(path)), path.name
-        assert f"({path.name})" in (FINDINGS / "sglang.md").read_text()
+        assert f"(findings/{path.name})" in (FINDINGS.parent / "findings.md").read_text()
 
 
 @pytest.mark.parametrize(
