@@ -44,7 +44,8 @@ def load(target: str, source: str | None = None) -> Backend:
         found = engines.by_class(found, source) or found
     if not isinstance(found, Backend):
         raise CannotRun(
-            f"{target} is not a kvgate.Backend, a gated function or an engine's backend class"
+            f"{target} is not a kvgate.Backend or an engine's backend class, "
+            "and not decorated with @kvgate.gate"
         )
     if not isinstance(found.capabilities, Capabilities):
         raise CannotRun(f"the capabilities of {target} are not a kvgate.Capabilities")

@@ -100,11 +100,13 @@ class PlacedBatch:
         keep: bool = False,
     ) -> None:
         if self._memory:
-            self.buffers.append(self._memory.buffer(views, fill, self.device, keep))
+            buffer = self._memory.buffer(views, fill, self.device, keep)
         else:
-            self.buffers.append(Buffer(views, fill, self.device, spans))
-        self.tensors |= self.buffers[-1].tensors
-        self._given |= {name: x.detach() for name, x in self.buffers[-1].given.items()}
+            buffer = Buffer(views, fill, self.device, spans)
+        if buffer not in self.buffers:  # lasting memory gives one buffer for the same views
+            self.buffers.append(buffer)
+        self.tensors |= buffer.tensors
+        self._given |= {name: x.detach() for name, x in buffer.given.items()}
 
     def _poisoned_row(self, region: str, part: Part) -> Tensor:
         row = torch.full((self.case.kv_heads, self.channels[part]), poison(self.case, region, part))

@@ -34,6 +34,7 @@ def side(pool):
     return run
 
 
+@pytest.mark.sweep
 def test_two_sources_of_one_target(tmp_path):
     old = "in_visibility.WindowInclusive"
     for folder, bases in {"old": old, "new": f"{old}, in_numerics.SinksDropped"}.items():
@@ -54,6 +55,7 @@ def test_two_sources_of_one_target(tmp_path):
     assert kvgate("compare", ".kvgate", ".kvgate/base", cwd=tmp_path).returncode == 2
 
 
+@pytest.mark.sweep
 def test_a_source_that_was_not_used_is_refused(tmp_path, monkeypatch):
     """The candidate is installed, and each checkout keeps its package under src/."""
     for folder, bases in {"old": "in_numerics.Model", "new": "in_numerics.SinksDropped"}.items():
@@ -74,6 +76,7 @@ def test_a_source_that_was_not_used_is_refused(tmp_path, monkeypatch):
     assert str(tmp_path / "old/src/mine/__init__.py") in base.loaded
 
 
+@pytest.mark.sweep
 def test_a_lost_capability_fails_and_a_gained_one_does_not(side):
     whole, small = side("tests.faults.model:Model"), side("Small")
     lost = compare(whole, small)

@@ -44,12 +44,14 @@ def test_every_layer_is_judged(pool, tmp_path):
     assert (result.passed, result.cases) == (True, 6)
 
 
+@pytest.mark.sweep
 def test_the_first_layer_that_departs_is_named(pool, tmp_path):
     result = run(pool, f"{__name__}:WrongFromTheThirdLayer", tmp_path)
     assert not result.passed
     assert "layer.2.attention" in dict(result.sections[0].rows)["first to depart"]
 
 
+@pytest.mark.sweep
 def test_a_fault_that_needs_real_activations_is_shrunk_to_a_few_tokens(pool, tmp_path):
     (finding,) = run(pool, f"{__name__}:ClampsKeys", tmp_path).findings
     assert (finding.case.inputs, finding.case.heads) == ("captured", 1)

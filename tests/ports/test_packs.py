@@ -15,6 +15,7 @@ from tests.helpers import ROOT, kvgate, run_as_port
 from tests.runner.misbehaving import Sound
 
 
+@pytest.mark.sweep
 @pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
 def test_the_example_in_c(tmp_path):
     declared = "--declare", "dtypes=FP32", "--declare", "features=window"
@@ -42,6 +43,7 @@ def test_the_example_in_c(tmp_path):
     assert "offset 15" in run.stdout
 
 
+@pytest.mark.sweep
 def test_a_port_that_writes_is_judged_on_its_caches(tmp_path):
     declared = declaration.from_assignments(["page_sizes=16", "head_sizes=16", "gqa_ratios=1"])
     manifest = export(declared, lambda case: None, True, tmp_path, "quick", 0, 1)
@@ -54,6 +56,7 @@ def test_a_port_that_writes_is_judged_on_its_caches(tmp_path):
     assert "unwritten-slot" in {each.diagnosis.cause for each in verify(tmp_path).findings}
 
 
+@pytest.mark.sweep
 def test_what_did_not_fit_the_pack_is_named(tmp_path):
     declared = declaration.from_assignments(["page_sizes=16,65536", "head_sizes=16"])
     export(declared, lambda case: None, False, tmp_path, "quick", 0, 1)

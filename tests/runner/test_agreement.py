@@ -106,22 +106,13 @@ def agree(action, trigger, beside_known, known_file, folder):
         assert {codes[way][0] for way in ("check", "fuzz", "replay")} == {2}, codes
 
 
-misbehaviours = given(
+@pytest.mark.sweep
+@given(
     action=st.sampled_from(["sound", *WRONG, *UNJUDGED]),
     trigger=st.sampled_from(list(TRIGGERS)),
     beside_known=st.booleans(),
 )
-
-
-@misbehaviours
 @example(action="wrong", trigger="long", beside_known=True)
-@settings(phases=[Phase.explicit])
-def test_every_way_in_agrees(known_file, tmp_path_factory, action, trigger, beside_known):
-    agree(action, trigger, beside_known, known_file, tmp_path_factory.mktemp("run"))
-
-
-@pytest.mark.sweep
-@misbehaviours
 @example(action="refuses", trigger="long", beside_known=False)
 @example(action="sound", trigger="always", beside_known=True)
 @example(action="sometimes", trigger="batched", beside_known=True)

@@ -22,6 +22,7 @@ def run(pool, name, *properties, timeout=20, **settings):
     return check(pool, target, Settings(properties=properties, **settings))
 
 
+@pytest.mark.sweep
 def test_one_failure_does_not_hide_another(pool):
     result = run(pool, "FourBugs", "visibility", "write")
     causes = {finding.diagnosis.cause for finding in result.findings}
@@ -34,8 +35,8 @@ def test_one_failure_does_not_hide_another(pool):
     ("name", "code", "words"),
     [
         ("Segfaults", "crashed", "SIGSEGV"),
-        ("Exits", "crashed", "exit code 0"),
-        ("Hangs", "hung", "targets.py"),
+        pytest.param("Exits", "crashed", "exit code 0", marks=pytest.mark.sweep),
+        pytest.param("Hangs", "hung", "targets.py", marks=pytest.mark.sweep),
     ],
 )
 def test_a_lost_worker_is_a_shrunk_finding_and_the_rest_still_runs(pool, name, code, words):
@@ -78,9 +79,9 @@ def test_a_run_that_checked_nothing_does_not_pass(pool):
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("RunsOutOfMemory", "the device ran out of memory"),
+        pytest.param("RunsOutOfMemory", "the device ran out of memory", marks=pytest.mark.sweep),
         ("RefusesLongSequences", "visibility on several pages and tiles of keys"),
-        ("RefusesADeclaredDtype", "with dtype bfloat16"),
+        pytest.param("RefusesADeclaredDtype", "with dtype bfloat16", marks=pytest.mark.sweep),
     ],
 )
 def test_a_run_that_checked_too_little_says_what_it_left_out(name, words, pool):
@@ -89,10 +90,12 @@ def test_a_run_that_checked_too_little_says_what_it_left_out(name, words, pool):
     assert words in result.error
 
 
+@pytest.mark.sweep
 def test_a_narrow_declaration_is_no_failure(pool):
     assert run(pool, "DecodesOnly", "visibility", "chunking").passed
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("second", ["NanInEveryDecode", "WrongInEveryDecode"])
 def test_a_known_failure_does_not_excuse_a_wider_one(second, pool):
     (old,) = run(pool, "WrongPast4096Keys", "visibility", effort=TO_EXCUSE).findings
@@ -100,6 +103,7 @@ def test_a_known_failure_does_not_excuse_a_wider_one(second, pool):
     assert run(pool, second, "visibility", known=old.entries, fail_fast=True).findings
 
 
+@pytest.mark.sweep
 def test_a_fault_that_needs_an_earlier_call_is_saved_with_it(pool):
     (finding,) = run(pool, "RemembersAWindow", "needles", fail_fast=True).findings
     (earlier,) = finding.case.history
@@ -156,11 +160,13 @@ def test_the_users_own_message_file_and_line_are_shown(name, pool):
     assert f"targets.py:{line}" in said
 
 
+@pytest.mark.sweep
 def test_unwritten_scratch_memory_fails_every_time(pool):
     (finding,) = run(pool, "ReadsUnwrittenScratch", "needles").findings
     assert (finding.failure.code, finding.remarks) == ("non-finite-output", [])
 
 
+@pytest.mark.sweep
 def test_a_write_kernel_can_be_gated_alone(pool):
     result = run(pool, "OnlyWrites", "write", "visibility")
     assert (result.passed, result.skipped) == (True, {"visibility": "the target has no forward"})
@@ -175,6 +181,7 @@ def test_the_token_is_named_in_a_long_context(pool):
     assert "twice read key 512: page 32, offset 0" in finding.diagnosis.lines[0]
 
 
+@pytest.mark.sweep
 def test_a_seed_fixes_the_result(pool):
     first, again, other = (
         run(pool, "tests.faults.in_visibility:TopLeftCausal", "needles", seed=seed)

@@ -51,6 +51,7 @@ def shrunk(result):
     return any(finding.entries for finding in result.findings)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("name", "code"), [("Aborts", "crashed"), ("Hangs", "hung")])
 def test_a_lost_worker_is_shrunk_and_kept_and_the_search_goes_on(name, code, pool, tmp_path):
     result = fuzz(pool, name, tmp_path, lambda result: shrunk(result) and result.cases > 60)
@@ -70,6 +71,7 @@ def test_every_shard_runs_its_whole_corpus(which, pool, tmp_path):
     assert [finding.case for finding in result.findings] == [failing]
 
 
+@pytest.mark.sweep
 def test_a_killed_campaign_loses_nothing_and_leaves_no_process(tmp_path):
     (tmp_path / "stuck.py").write_text(
         "import os, pathlib, time\n"
@@ -195,6 +197,7 @@ def gateways(tmp_path):
             server.communicate()
 
 
+@pytest.mark.sweep
 def test_two_socket_gateways_share_a_run(gateways, tmp_path):
     specs = [f"--tx={spec}" for spec in gateways]
     run = kvgate("fuzz", f"{TARGETS}:Aborts", "--time", "15s", *QUICKLY, *specs, cwd=tmp_path)
@@ -208,6 +211,7 @@ def test_two_socket_gateways_share_a_run(gateways, tmp_path):
     assert eventually(lambda: not any(map(children, gateways.values())))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("silent", [1, 2])
 def test_a_host_that_goes_silent_is_given_up(silent, gateways, tmp_path, monkeypatch):
     monkeypatch.setattr("kvgate.runner.hosts.SILENCE", 5)

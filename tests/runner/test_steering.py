@@ -3,6 +3,8 @@
 import inspect
 import itertools
 
+import pytest
+
 from kvgate import Capabilities, Case
 from kvgate.core.choices import Choices
 from kvgate.core.launches import Trace
@@ -31,6 +33,7 @@ def test_a_rare_kernel_gets_the_cases():
     assert {case.head_size for case in drawn([*usual, rare], 19)} == {96}
 
 
+@pytest.mark.sweep
 @needs_triton
 def test_a_rare_branch_is_reached_and_a_dead_one_is_reported(pool):
     from tests.runner import triton_kernels
