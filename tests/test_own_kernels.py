@@ -52,4 +52,5 @@ def test_the_cache_write_is_exact_and_touches_nothing_else(case, device):
 
 
 # The whole gate: one test for each property, with its edge cases, in worker processes.
-test_triton = kvgate.gate("triton")
+# `make check` runs the same cases, so `make test` leaves it out.
+test_triton = pytest.mark.sweep(kvgate.gate("triton"))

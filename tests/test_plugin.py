@@ -17,6 +17,7 @@ def run_pytest(folder, *arguments):
     )
 
 
+@pytest.mark.sweep
 @needs_triton
 @pytest.mark.parametrize("parallel", [[], ["-n", "2"]], ids=["plain", "xdist"])
 def test_a_sound_kernel_passes_and_a_buggy_one_shows_its_shrunk_case(parallel, tmp_path):
@@ -82,6 +83,7 @@ def test_a_write_kernel_that_refuses_every_case_fails(tmp_path):
     assert (run.returncode, "FAILED test_mine.py::TestMine[write]" in run.stdout) == (1, True)
 
 
+@pytest.mark.sweep
 def test_the_settings_for_workers_and_model_are_obeyed(tmp_path):
     config = {"num_attention_heads": 6, "num_key_value_heads": 2, "hidden_size": 240}
     (tmp_path / "config.json").write_text(json.dumps(config))

@@ -37,6 +37,7 @@ def own_pool():
         yield pool
 
 
+@pytest.mark.sweep
 def test_the_window_bug_is_the_first_thing_found(own_pool):
     result = check(
         own_pool,

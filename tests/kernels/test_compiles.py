@@ -46,16 +46,19 @@ def test_the_hopper_kernel_is_reached_and_compiles(layer, hopper):
     assert "attend_hopper" in [binary.kernel for binary in answer.binaries]
 
 
+@pytest.mark.sweep
 def test_errors_and_hunger_are_reported():
     result = compiled("tests.ports.hungry:faulty", "sm86")
     codes = {finding.failure.code for finding in result.findings}
     assert codes == {"compile-error", "too-much-shared-memory"}
 
 
+@pytest.mark.sweep
 def test_too_much_tensor_memory_is_refused():
     result = compiled("tests.ports.hungry:wide_accumulator", "sm100")
     assert [finding.failure.code for finding in result.findings] == ["too-much-tensor-memory"]
 
 
+@pytest.mark.sweep
 def test_a_target_without_triton_kernels_does_not_pass():
     assert "no Triton kernel" in compiled("reference", "sm90").error

@@ -102,6 +102,7 @@ def test_only_declared_layers_are_searched():
     assert [(case.gqa_ratio, case.head_size, case.dtype) for case in cases] == [(71, 64, "float16")]
 
 
+@pytest.mark.sweep
 def test_a_check_begins_with_models_layers():
     with inline(Sound()) as pool:
         settings = Settings(profile="edges", properties=["needles", "visibility", "accuracy"])

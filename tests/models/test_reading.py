@@ -210,6 +210,7 @@ def test_tensor_parallelism_needs_a_model():
         layers_of(None, 2)
 
 
+@pytest.mark.sweep
 def test_the_setting_reaches_the_cases_and_the_guess_reaches_the_result(tmp_path):
     config = {"num_attention_heads": 24, "num_key_value_heads": 2, "head_dim": 32}
     (tmp_path / "config.json").write_text(json.dumps(config))

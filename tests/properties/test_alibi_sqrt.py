@@ -45,11 +45,13 @@ def run(pool, name):
     return check(pool, Target(f"{__name__}:{name}"), settings)
 
 
+@pytest.mark.sweep
 def test_a_sound_kernel_passes(pool):
     result = run(pool, "Sound")
     assert result.passed and result.coverage["features"]["alibi_sqrt"] > 10
 
 
+@pytest.mark.sweep
 def test_faulty_ones_are_shrunk_to_the_feature(pool):
     assert run(pool, "Linear").findings[0].diagnosis.cause == "alibi-linear"
     case = run(pool, "BiasesLaterKeys").findings[0].case

@@ -80,6 +80,7 @@ def test_a_repeated_page_is_not_blamed_on_stale_ids(pool):
     assert found.diagnosis.cause == "repeated-page"
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("fault", [WrongNowAndThen, WrongMostTimes])
 def test_an_intermittent_fault_is_called_that(pool, fault):
     cases = [Case(seqs=[(1, 40)], hazards=["shuffled_pages"], seed=n) for n in range(40)]

@@ -13,11 +13,9 @@ from tests.helpers import HAS_TRITON, needs_triton
 FAULTS = every_fault()
 # One for each way of reaching a cause. The scorecard diagnoses them all.
 NAMED = [
-    "TopLeftCausal",
     "WindowInclusive",
     "CacheScalesSwapped",
     "ValueScaleTwoPercentOff",
-    "LseInBaseTwo",
     "KvHeadByRemainder",
     "CrossAttentionOvershoots",
     "WindowAssumesPagesInOrder",
@@ -28,7 +26,6 @@ NAMED = [
     "MinusOneWrapsAround",
     "TiesAwayFromZero",
     "PlanKeptFromWarmUp",
-    pytest.param("TritonClearsTheNextHeadsOutput", marks=needs_triton),
 ]
 
 
@@ -44,7 +41,15 @@ def test_a_planted_fault_is_caught(name, pool):
     assert result.findings[0].failure.code != "raised" or "raised" in FAULTS[name].causes
 
 
-@pytest.mark.parametrize("name", NAMED)
+@pytest.mark.parametrize(
+    "name",
+    [
+        "TopLeftCausal",
+        "LseInBaseTwo",
+        *(pytest.param(name, marks=pytest.mark.sweep) for name in NAMED),
+        pytest.param("TritonClearsTheNextHeadsOutput", marks=[pytest.mark.sweep, needs_triton]),
+    ],
+)
 def test_a_planted_fault_is_named(name, pool):
     result = check(pool, Target(FAULTS[name].target), Settings(fail_fast=True))
     assert result.findings[0].diagnosis.cause in FAULTS[name].causes

@@ -189,6 +189,7 @@ DIGESTS = {
     "large_values": "60f4b00dcc8a",
     "small_values": "d53d0ca25b6c",
     "rounding_edges": "6661002c844f",
+    "heavy_key": "df2a299c94de",
 }
 
 

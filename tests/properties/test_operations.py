@@ -99,3 +99,15 @@ def test_a_life_cycle_shrinks_to_a_few_lines_and_replays(pool, tmp_path):
     cases = {path: casefile.load(path)}
     assert replay(pool, target, cases).findings[0].failure == finding.failure
     assert replay(pool, Target("reference"), cases).passed
+
+
+class CopiesAndAttends(Model):
+    capabilities = kvgate.Capabilities(features={"page_copy"})
+    copy_pages = Copy.copy_pages
+
+
+def test_a_life_cycle_may_copy_pages_more_than_once():
+    lines = "admit 0 2", "step 0:5", "fork 0 1 3", "step 1:1", "fork 0 2 3", "step 2:1"
+    case = Case(property="life_cycle", script=lines)
+    assert sum(isinstance(event, script.Copy) for event in script.play(case)) == 2
+    assert verdict(CopiesAndAttends(), case).status == "passed"

@@ -88,6 +88,7 @@ def test_a_campaign_goes_on_from_its_state_and_its_corpus(tmp_path):
     assert casefile.filename(casefile.load(saved)) == saved.name
 
 
+@pytest.mark.sweep
 def test_a_result_can_be_the_base_of_a_comparison(tmp_path):
     run = kvgate("compare", WRITTEN / "base", FAULT, *QUICKLY, cwd=tmp_path)
     assert run.returncode == 0, run.stdout + run.stderr

@@ -43,6 +43,7 @@ def bad_step():
     return output, batch
 
 
+@pytest.mark.sweep
 def test_a_value_dependent_fault_is_shrunk_to_its_token(bad_step, tmp_path):
     output, batch = bad_step
     assert kvgate.capture(tmp_path / "step.safetensors", output, only_if_wrong=True, **batch)

@@ -127,6 +127,7 @@ def test_a_bad_narrowing_is_named(arguments, message):
         strategies.cases(Capabilities(), **arguments)
 
 
+@pytest.mark.sweep
 @needs_triton
 def test_a_triton_kernel_needs_no_set_up_and_no_settings(tmp_path):
     """In a process that imports the kernel first, under Hypothesis's default deadline."""
