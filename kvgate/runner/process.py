@@ -138,7 +138,7 @@ class Process(Worker):
             stdout=subprocess.PIPE,
             stderr=self._log,
             bufsize=0,
-            env=os.environ | threads | (ENVIRONMENT if self.sanitizer else {}),
+            env={**os.environ, **threads, **(ENVIRONMENT if self.sanitizer else {})},
             start_new_session=True,
         )
         self._pending, self.pid, self._template = b"", 0, 0

@@ -254,4 +254,5 @@ def _latent(case: Case, seq: int) -> _Arrays:
 def numbers(case: Case, seq: int) -> Numbers:
     arrays = _latent(case, seq) if case.latent else _BUILDERS[case.inputs](_Draw(case, seq))
     dtype = getattr(torch, case.dtype)
-    return Numbers(*(torch.from_numpy(np.require(x, np.float32, "WC")).to(dtype) for x in arrays))
+    plain = (np.require(x, np.float32, ["WRITEABLE", "C_CONTIGUOUS"]) for x in arrays)
+    return Numbers(*(torch.from_numpy(x).to(dtype) for x in plain))
