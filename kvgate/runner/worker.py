@@ -43,10 +43,18 @@ def _fork_servers(requests: int, events: BinaryIO, parent: int, template: bool) 
         while select.select([requests], [], [], 0)[0] and os.read(requests, 1 << 20):
             pass  # a request that the dead server did not read is no longer wanted
         _send(events, protocol.Died(status))
+    _renew_thread_pool()
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     _send(events, protocol.Ready(os.getpid(), os.getppid() if template else 0))
     return number
+
+
+def _renew_thread_pool() -> None:
+    """Torch renews its pool on first use after a fork, and raises if two threads do so at once."""
+    import torch
+
+    torch.set_num_threads(1)
 
 
 def _has_gpu() -> bool:

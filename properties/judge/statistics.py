@@ -118,8 +118,13 @@ def _overall(
     # A weight's rounding moves its whole row at once, so its effects add up within the row.
     coherent = (influence * (o / tau)[..., None]).sum(1) * r.weights * expected.concentration[live]
     variance = influence.square().sum((0, 1)) + coherent.square().sum(0) / 3
-    deviation = (variance * len(error) / samples).sqrt()
     u = max(r.output, r.scores, min(r.query, 2.0**-8))
+    if r.weights > u:
+        # It also moves every channel along that key's value, which can look like a wrong softmax
+        # scale. At most the heaviest key's share of all channels' variance falls in one direction.
+        share = (expected.top_weight / expected.concentration)[live].square()
+        variance[1] += (influence[..., 1].square() * share).sum() * o.shape[-1]
+    deviation = (variance * len(error) / samples).sqrt()
     for index, what in enumerate(("output", "softmax scale")):
         allowed = 1.5 * u + r.cache + 4 * float(deviation[index])
         message = f"the {what} is off by a factor of {1 + float(fit[index]):.4f}"

@@ -11,6 +11,7 @@ from kvgate.core.vocabulary import LAYOUTS
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.diagnosis.tokens import name_token
 from tests.faults import in_memory, in_numerics, in_visibility, in_writes
+from tests.faults.at_serving_sizes import ScaledFp8Weights
 from tests.faults.model import EVERYTHING, Model
 from tests.helpers import codes, verdict
 
@@ -101,6 +102,21 @@ def test_each_statistical_judge_sees_what_the_worst_case_cannot(judge, inputs, s
     result = verdict(Spoilt(), case)
     assert [failure.code for failure in result.failures] == ["imprecise-output"]
     assert result.margins["worst case"] < 1 < result.margins[judge]
+
+
+def test_rounded_fp8_weights_are_not_taken_for_a_wrong_softmax_scale():
+    class ScaleTenPercentOff(ScaledFp8Weights):
+        def scale(self, b):
+            return 1.1 * super().scale(b)
+
+    case = Case(
+        property="accuracy", inputs="randn", kv_dtype="fp8_e4m3", fp8_query=True, head_size=256
+    )
+    for seed in range(20):
+        margins = verdict(ScaledFp8Weights(), case.but(seqs=[(1, 2)], seed=seed)).margins
+        assert margins["softmax scale factor"] < 1
+    wrong = verdict(ScaleTenPercentOff(), case.but(seqs=[(8, 100)]))
+    assert (wrong.status, wrong.margins["softmax scale factor"] > 1) == ("failed", True)
 
 
 def test_a_statistical_failure_that_does_not_repeat_is_chance():

@@ -69,5 +69,5 @@ def test_a_sound_kernel_passes_where_rounding_matters_most(kernel, pool):
 def test_the_most_exact_and_the_least_exact_pass_everything(target, pool):
     result = check(pool, Target(target), Settings())
     assert (result.findings, result.passed) == ([], True)
-    undeclared = {"rope_write", "page_copy", "merge_states", "fused_step", "plan"}
-    assert set(result.skipped) == (set() if target == "reference" else undeclared)
+    operations = {"rope_write", "page_copy", "merge_states", "fused_step"}
+    assert set(result.skipped) == {"plan"} | (set() if target == "reference" else operations)
