@@ -101,6 +101,12 @@ def agree(action, trigger, beside_known, known_file, folder):
     name = f"{action}_when_{trigger}" + ("_and_known" if beside_known else "")
     codes = exit_codes(name, known_file, folder)
     assert [way for way, (code, went_wrong) in codes.items() if went_wrong and code != 1] == []
+    if (action, trigger) == ("refuses", "unwindowed"):
+        # A kernel for windows only is narrow: all that it declares is judged. But it cannot replay
+        # a case without a window, and it has lost what the base of a comparison had.
+        expected = dict.fromkeys(codes, 0) | {"replay": 2, "compare": 1}
+        assert {way: code for way, (code, _) in codes.items()} == expected
+        return
     assert {code == 0 for code, _ in codes.values()} == {action == "sound"}, codes
     if action in UNJUDGED:
         assert {codes[way][0] for way in ("check", "fuzz", "replay")} == {2}, codes
