@@ -13,19 +13,22 @@ from tests.helpers import HAS_TRITON, needs_triton
 FAULTS = every_fault()
 # One for each way of reaching a cause. The scorecard diagnoses them all.
 NAMED = [
-    "WindowInclusive",
-    "CacheScalesSwapped",
-    "ValueScaleTwoPercentOff",
-    "KvHeadByRemainder",
-    "CrossAttentionOvershoots",
-    "WindowAssumesPagesInOrder",
-    "PageIdsInSixteenBits",
-    "WholeLastPageTimesZero",
-    "MaximumStartsAtZero",
-    "DividesByAnEmptySum",
-    "MinusOneWrapsAround",
-    "TiesAwayFromZero",
-    "PlanKeptFromWarmUp",
+    "TopLeftCausal",
+    "LseInBaseTwo",
+    pytest.param("WindowInclusive", marks=pytest.mark.sweep),
+    pytest.param("CacheScalesSwapped", marks=pytest.mark.sweep),
+    pytest.param("ValueScaleTwoPercentOff", marks=pytest.mark.sweep),
+    pytest.param("KvHeadByRemainder", marks=pytest.mark.sweep),
+    pytest.param("CrossAttentionOvershoots", marks=pytest.mark.sweep),
+    pytest.param("WindowAssumesPagesInOrder", marks=pytest.mark.sweep),
+    pytest.param("PageIdsInSixteenBits", marks=pytest.mark.sweep),
+    pytest.param("WholeLastPageTimesZero", marks=pytest.mark.sweep),
+    pytest.param("MaximumStartsAtZero", marks=pytest.mark.sweep),
+    pytest.param("DividesByAnEmptySum", marks=pytest.mark.sweep),
+    pytest.param("MinusOneWrapsAround", marks=pytest.mark.sweep),
+    pytest.param("TiesAwayFromZero", marks=pytest.mark.sweep),
+    pytest.param("PlanKeptFromWarmUp", marks=pytest.mark.sweep),
+    pytest.param("TritonClearsTheNextHeadsOutput", marks=[pytest.mark.sweep, needs_triton]),
 ]
 
 
@@ -41,15 +44,7 @@ def test_a_planted_fault_is_caught(name, pool):
     assert result.findings[0].failure.code != "raised" or "raised" in FAULTS[name].causes
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "TopLeftCausal",
-        "LseInBaseTwo",
-        *(pytest.param(name, marks=pytest.mark.sweep) for name in NAMED),
-        pytest.param("TritonClearsTheNextHeadsOutput", marks=[pytest.mark.sweep, needs_triton]),
-    ],
-)
+@pytest.mark.parametrize("name", NAMED)
 def test_a_planted_fault_is_named(name, pool):
     result = check(pool, Target(FAULTS[name].target), Settings(fail_fast=True))
     assert result.findings[0].diagnosis.cause in FAULTS[name].causes
