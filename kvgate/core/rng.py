@@ -20,7 +20,8 @@ class Stream:
         return self._bits.random_raw(math.prod(shape)).reshape(shape)
 
     def integers(self, below: int, *shape: int) -> np.ndarray:
-        return (self._raw(shape) >> np.uint64(1)).astype(np.int64) % below
+        x = (self._raw(shape) >> np.uint64(1)).view(np.int64)
+        return x - x // below * below  # numpy divides several times faster than it takes remainders
 
     def signs(self, *shape: int) -> np.ndarray:
         return 1.0 - 2 * self.integers(2, *shape)

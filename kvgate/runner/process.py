@@ -34,6 +34,9 @@ _BOOT = (
 _COMPILERS = re.compile(
     rb"_dynamo/convert_frame|utils/cpp_extension|triton/(compiler|runtime/build)"
 )
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+# glibc otherwise returns a case's memory to the system, and the next case faults it in again.
+_KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**27), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 _READY = b'{"type":"Ready"'
 POLL = 0.2  # seconds between looks at the deadline, which another thread may move
 _EVENTS = msgspec.json.Decoder(protocol.Event)
@@ -123,7 +126,6 @@ class Process(Worker):
         super().__init__(index)
         self.sanitizer = Sanitizer(sanitize, scratch / f"{index}.sanitizer") if sanitize else None
         self._log = (scratch / f"{index}.log").open("a+b", buffering=0)
-        threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
         self._process = subprocess.Popen(
             [
                 *(self.sanitizer.command if self.sanitizer else ()),
@@ -138,7 +140,12 @@ class Process(Worker):
             stdout=subprocess.PIPE,
             stderr=self._log,
             bufsize=0,
-            env={**os.environ, **threads, **(ENVIRONMENT if self.sanitizer else {})},
+            env={
+                **os.environ,
+                **_ONE_THREAD,
+                **_KEEP_MEMORY,
+                **(ENVIRONMENT if self.sanitizer else {}),
+            },
             start_new_session=True,
         )
         self._pending, self.pid, self._template = b"", 0, 0

@@ -138,6 +138,7 @@ def _of_sequence(sequence: Sequence, r: Roundoff) -> Expected:
     return _joined([_of_block(block.without_unseen_keys(), r) for block in blocks])
 
 
+@torch.inference_mode()  # which makes each of its many small operations cheaper
 def _of_block(sequence: Sequence, r: Roundoff) -> Expected:
     query, key, value = sequence.query.double(), sequence.key.double(), sequence.value.double()
     (queries, heads, _), (keys, kv_heads, _), options = query.shape, key.shape, sequence.options

@@ -99,7 +99,7 @@ class Buffer:
         first = None
         for (start, stop), before in zip(self._spans, self._before, strict=True):
             now = self.memory[start:stop]
-            if not torch.equal(now, before):
+            if not np.array_equal(now.numpy(), before.numpy()):  # faster than torch.equal
                 first = first or self._locate(start + int((now != before).nonzero()[0]) - GUARD)
                 now.copy_(before)
         self._before = []

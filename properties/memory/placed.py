@@ -37,7 +37,7 @@ def poison(case: Case, region: str, part: Part) -> float:
     """What unowned memory holds. A key of 0 gets a fair weight, and then its large value shows."""
     if f"nan_{region}" in case.hazards:
         return torch.nan
-    scale = torch.tensor(case.k_scale if part == "key" else case.value_scale).item()  # in fp32
+    scale = float(np.float32(case.k_scale if part == "key" else case.value_scale))
     largest = largest_stored(case, scale)
     if part == "value":
         # Padding differs from the cache's poison, so that writing it there shows.
@@ -48,7 +48,9 @@ def poison(case: Case, region: str, part: Part) -> float:
 
 def skipped_rows(case: Case, rows: int) -> np.ndarray:
     """Which rows of key and value get slot -1, though their token is live."""
-    return (Stream(case.seed, "skipped").integers(3, rows) == 0) & ("skipped_slots" in case.hazards)
+    if "skipped_slots" not in case.hazards:
+        return np.zeros(rows, bool)
+    return np.asarray(Stream(case.seed, "skipped").integers(3, rows) == 0)
 
 
 class PlacedBatch:
@@ -197,6 +199,8 @@ class PlacedBatch:
                 self._store_context(part)
 
     def _spoil(self, part: Part, region: str, slots: np.ndarray) -> None:
+        if not len(slots):
+            return
         codec, row = self.codecs[part], self._poisoned_row(region, part)
         codes = fp8.quantize(row, codec.dtype, codec.fixed)
         scale = torch.nan if f"nan_{region}" in self.case.hazards else 1.0

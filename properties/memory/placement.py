@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from kvgate.core.rng import Stream
 from kvgate.properties.spec.case import Case
+from kvgate.properties.spec.hazards import HAZARDS
 
 TABLE_PADDING = 256  # keys past the longest sequence, unless the table is tight
 _UNOWNED_PAGES = 3
@@ -26,6 +28,13 @@ class Placement:
 
 
 def place(case: Case) -> Placement:
+    """The result may be shared, and must not be changed."""
+    moving = [name for name in case.hazards if HAZARDS[name].kind in ("table", "addresses")]
+    return _place(case.but(hazards=moving))
+
+
+@lru_cache(maxsize=4)
+def _place(case: Case) -> Placement:
     hazards, size, seqs = case.hazards, case.page_size, range(len(case.seqs))
     shared = [case.shareable_pages(s) if s and "shared_prefix" in hazards else 0 for s in seqs]
     count = sum(case.pages(s) - shared[s] for s in seqs) + _UNOWNED_PAGES
@@ -63,7 +72,7 @@ def place(case: Case) -> Placement:
     if "null_page" in hazards and any(map(case.expired_pages, seqs)):
         expired_pages = np.union1d(expired_pages, [0])
     pages = {
-        "foreign": np.setdiff1d(present, [*ids[:taken], spare]),
+        "foreign": np.setdiff1d(present, np.append(ids[:taken], spare)),
         "spare": np.array([spare]),
         "expired": expired_pages,
     }
