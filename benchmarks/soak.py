@@ -1,7 +1,9 @@
 """Count false alarms: run sound kernels on fresh seeds until enough cases have been checked."""
 
 import itertools
+import math
 import sys
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from kvgate.runner.run import Settings
 
 @click.command(help=__doc__)
 @click.option("--cases", default=100_000, show_default=True)
+@click.option("--seconds", default=math.inf, help="Stop after this long, even within a run.")
 @click.option("--first-seed", default=100, show_default=True)
 @click.option("--profile", default="quick", show_default=True)
 @click.option("--device", default="cpu", show_default=True)
@@ -24,6 +27,7 @@ from kvgate.runner.run import Settings
 @click.argument("targets", nargs=-1)
 def main(
     cases: int,
+    seconds: float,
     first_seed: int,
     profile: str,
     device: str,
@@ -37,10 +41,14 @@ def main(
         targets = tuple(f"{kernel.__module__}:{kernel.__name__}" for kernel in SOUND)
     checked, alarms, margins = 0, 0, Counter[str]()
     with Pool(device, workers) as pool:
+        pool.stop_at(end := time.monotonic() + seconds)
         for turn, name in enumerate(itertools.cycle(targets)):
             settings = Settings(profile, first_seed + turn)
             result = check(pool, Target(name, source), settings)
-            if result.error:
+            late = time.monotonic() > end
+            if late and not result.cases:
+                break
+            if result.error and not late:
                 raise click.ClickException(result.error)
             checked, alarms = checked + result.cases, alarms + len(result.findings)
             margins |= Counter(result.margins)
@@ -53,7 +61,7 @@ def main(
                 folder.save(result)
             for finding in result.findings:
                 click.echo("ALARM " + "\n".join(findings.lines(result, finding)))
-            if checked >= cases:
+            if checked >= cases or late:
                 break
     click.echo(f"{alarms} alarms in {checked:,} cases. Worst error over limit, by judge:")
     click.echo(", ".join(f"{name} {margin:.2f}" for name, margin in sorted(margins.items())))

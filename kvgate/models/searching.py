@@ -1,12 +1,14 @@
-"""The few cases on the table's layers with which every check begins."""
+"""The cases on the table's layers: a few with which every check begins, and long prefills."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 
 from kvgate.models import table
 from kvgate.properties.spec.capabilities import Capabilities
 from kvgate.properties.spec.case import Case
 from kvgate.properties.strategies.drawing import adapted, declared
 from kvgate.properties.strategies.models import ways_to_serve
+from kvgate.properties.strategies.serving_sizes import past_the_window
 
 Refusal = Callable[[Case], str | None]
 
@@ -40,6 +42,23 @@ def first_cases(c: Capabilities, unsupported: Refusal, property: str, seed: int)
             cases += [*plain[1:2], fp8]
         else:
             cases += plain[1:2] or plain[:1]
+    return cases
+
+
+def windowed_prefills(c: Capabilities, layers: Iterable[Case], seed: int) -> list[Case]:
+    """For each of these layers that has a window or a chunk, a prefill beyond it."""
+    cases: list[Case] = []
+    for layer in dict.fromkeys(x.but(kv_heads=1) for x in layers if x.window or x.chunk):
+        steps = (
+            way.but(
+                property="serving_sizes",
+                seqs=adapted(past_the_window(way), way, c),
+                hazards=["shuffled_pages"] if way.paged else [],
+                seed=seed,
+            )
+            for way in _ways(layer, c, fp8=False)
+        )
+        cases += islice((case for case in steps if declared(case, c)), 1)
     return cases
 
 

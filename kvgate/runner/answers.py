@@ -10,7 +10,8 @@ import msgspec
 
 from kvgate import interpreter
 from kvgate.core.verdict import Diagnosis, Failure, Row, Verdict
-from kvgate.models.searching import first_cases
+from kvgate.models import table
+from kvgate.models.searching import first_cases, windowed_prefills
 from kvgate.properties.checks.evaluate import evaluate
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.diagnosis import tokens
@@ -117,6 +118,9 @@ def _further(
             for each in narrowings
             for case in further.large_cases(each, request.interpreted, *settings)
         ]
+        if request.property == "serving_sizes" and (model or not request.interpreted):
+            layers = model or [each.layer for each in table.layers()]
+            cases += windowed_prefills(c, layers, request.seed)
     reasons = {case: tested.refusal(case) for case in cases if declared(case, c)}
     accepted = [case for case, reason in reasons.items() if not reason]
     return protocol.Drawn(accepted, dict(Counter(filter(None, reasons.values()))))

@@ -87,6 +87,8 @@ class Step:
             GUARDED.clear()
         for buffer in self.placed.buffers:
             buffer.pull()
+        if self.tested.device != "cpu":
+            torch.cuda.synchronize()
         return returned
 
     def watch(

@@ -10,6 +10,7 @@ from kvgate.core.memory import reserve
 from kvgate.reference.cache import bits
 
 GUARD = 4096  # elements on each side
+_MOST_PINNED = 2**23  # bytes of one buffer; torch never gives pinned memory back
 
 
 class View(NamedTuple):
@@ -61,7 +62,8 @@ class Buffer:
         total, word = self.size + 2 * GUARD, bits(fill)
         if spans is None:
             self._spans = [(0, total)]
-            self.memory = torch.full((total,), int(word), dtype=word.dtype)
+            pinned = device != "cpu" and total * word.element_size() <= _MOST_PINNED
+            self.memory = torch.full((total,), int(word), dtype=word.dtype, pin_memory=pinned)
         else:
             self._spans = [(start, min(stop + 2 * GUARD, total)) for start, stop in spans]
             self.memory = torch.frombuffer(reserve(total * word.element_size()), dtype=word.dtype)
@@ -83,8 +85,9 @@ class Buffer:
             self._twin[start:stop].copy_(self.memory[start:stop], non_blocking=True)
 
     def pull(self) -> None:
+        """The copy is complete once the device has been synchronised."""
         for start, stop in self._spans if self._twin is not self.memory else ():
-            self.memory[start:stop].copy_(self._twin[start:stop])
+            self.memory[start:stop].copy_(self._twin[start:stop], non_blocking=True)
 
     @property
     def between_guards(self) -> tuple[int, int]:

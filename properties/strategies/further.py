@@ -47,4 +47,7 @@ def large_cases(
         layers = layers if profile.gpu else layers[: 0 if interpreted else 2]
         return list(serving_sizes.planned_steps(choices, layers, c, serving_sizes.CPU))
     cases = list(serving_sizes.large_steps(choices, layers, c, budget, rounds))
-    return cases if interpreted else cases + serving_sizes.many_rows(choices, layers, c, budget)
+    if not interpreted:
+        cases += serving_sizes.many_rows(choices, layers, c, budget)
+    count = rounds if interpreted else 8 + rounds
+    return cases + list(serving_sizes.windowed_steps(choices, layers, c, budget, count))

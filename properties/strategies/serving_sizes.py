@@ -86,6 +86,12 @@ def _long_context(choices: Choices, layer: Case, room: int) -> Lengths:
     return choices.shuffled([longest, *_decodes(choices, choices.integer(0, 2), 8 + room)])
 
 
+def past_the_window(layer: Case) -> Lengths:
+    """Several tiles of queries, whose windows all start well inside the sequence."""
+    reach, queries = layer.window or layer.chunk or 0, max(40, 450 // layer.gqa_ratio)
+    return [(queries, reach + reach // 4 + queries + 37) if layer.paged else (2 * reach + 390,) * 2]
+
+
 _LARGE = (_chunked_prefill, _mixed_batch, _long_context, _many_prompts)
 
 
@@ -134,6 +140,17 @@ def large_steps(
         suited = [x for x in layers if x.paged or kind is _many_prompts]
         if suited and (case := _fitted(choices, choices.pick(suited), c, kind, 3, budget)):
             yield case
+
+
+def windowed_steps(
+    choices: Choices, layers: list[Case], c: Capabilities, budget: Budget, count: int
+) -> Iterator[Case]:
+    """With windows of any size, so that both their edges fall anywhere in a kernel's tiles."""
+    suited = [x for x in layers if drawing.declared(x.but(window=2), c)]
+    for layer in itertools.islice(itertools.cycle(choices.shuffled(suited)), count):
+        layer = layer.but(window=_in_an_octave(choices, 8, 10), kv_heads=1)
+        if case := _fitted(choices, layer, c, lambda _, x, __: past_the_window(x), 0, budget):
+            yield case.but(inputs="census")
 
 
 def planned_steps(

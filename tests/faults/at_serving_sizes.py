@@ -28,6 +28,23 @@ class PartitionsFromTheLongestSequence(Model):
         return mask & (index < first_page(keys) * b.page_size + 256 * partitions)
 
 
+@fault("window", "masked-key")
+class MaskedTilesCountFromKeyZero(Model):
+    """Tiles of keys start at the window's start, but which of them need a mask is counted from 0."""
+
+    def visible(self, b, pos, index, keys):
+        mask = super().visible(b, pos, index, keys)
+        if not b.window or not len(index):
+            return mask
+        tokens, ratio = pos - pos[0], b.query.shape[1] // b.key.shape[1]
+        first = pos[0] + tokens * ratio // 128 * 128 // ratio
+        after, back = first + -(-128 // ratio), b.window - 1
+        ahead, start = 0 if b.causal else back, (first - back).clamp(min=0)
+        tile, last = (index - start) // 128, ((after + ahead).clamp(max=keys) - start - 1) // 128
+        inner = (tile >= -((back - after) // 128)) & (tile < (first + ahead) // 128) & (tile < last)
+        return mask | (inner & (index >= start) & (start > 0))
+
+
 @fault("cache-write", "unwritten-slot")
 class CoreKeepsItsFirstHead(Model):
     """Blocks of 32 tokens are dealt to 110 cores, head by head. None moves on to the next head."""
