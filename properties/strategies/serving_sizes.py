@@ -149,6 +149,9 @@ def windowed_steps(
     suited = [x for x in layers if drawing.declared(x.but(window=2), c)]
     for layer in itertools.islice(itertools.cycle(choices.shuffled(suited)), count):
         layer = layer.but(window=_in_an_octave(choices, 8, 10), kv_heads=1)
+        ungrouped = layer.but(gqa_ratio=sizes.gqa_ratios(c)[0])  # a tile then spans the most tokens
+        if choices.sometimes(2) and drawing.declared(ungrouped, c):
+            layer = ungrouped
         if case := _fitted(choices, layer, c, lambda _, x, __: past_the_window(x), 0, budget):
             yield case.but(inputs="census")
 

@@ -30,7 +30,7 @@ class PartitionsFromTheLongestSequence(Model):
 
 @fault("window", "masked-key")
 class MaskedTilesCountFromKeyZero(Model):
-    """Tiles of keys start at the window's start, but which of them need a mask is counted from 0."""
+    """Tiles of keys begin at the window's start, but those that need a mask are counted from 0."""
 
     def visible(self, b, pos, index, keys):
         mask = super().visible(b, pos, index, keys)
