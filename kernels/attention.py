@@ -24,6 +24,9 @@ class _Masks(NamedTuple):
     chunk: int | None
     tree: Tensor | None
     ranges: Tensor | None
+    causal_flags: Tensor | None
+    chunk_lookback: int
+    clamped_ranges: bool
 
 
 class _Scores(NamedTuple):
@@ -63,6 +66,9 @@ def paged_attention(
     chunk: int | None = None,
     tree_mask: Tensor | None = None,
     prefix_ranges: Tensor | None = None,
+    causal_flags: Tensor | None = None,
+    chunk_lookback: int = 0,
+    clamped_ranges: bool = False,
 ) -> Tensor:
     """Prefills and decodes in any mix, over a cache that already holds this step's tokens.
 
@@ -77,6 +83,9 @@ def paged_attention(
     q_scale, output_scale: fp32 scalars, for an fp8 query or output. An fp8 query needs `output`.
     chunk, tree_mask, prefix_ranges: at most one, and causal. A tree is bool [tokens, queries], over
         the sequence's new keys. Ranges are int32 [seqs, n, 2], disjoint and each [start, end).
+    causal_flags: bool [seqs], with causal=False: the sequences that are causal all the same.
+    chunk_lookback: how many chunks before its own a query sees.
+    clamped_ranges: the ranges reach back no further than the window.
     lse: fp32 [tokens, heads], filled with the natural log-sum-exp if given.
     plan: from `plan_attention`, to share between layers on one stream. Capture its making too.
 
@@ -86,7 +95,8 @@ def paged_attention(
     if output is None:
         size = validation.geometry(value_cache, layout, block_table is not None, True).head_size
         output = query.new_empty((*query.shape[:2], size))
-    masks = _Masks(causal, window, chunk, tree_mask, prefix_ranges)
+    rare = tree_mask, prefix_ranges, causal_flags, chunk_lookback, clamped_ranges
+    masks = _Masks(causal, window, chunk, *rare)
     scores = _Scores(scale, softcap, alibi_slopes, sinks, q_scale, k_scale, v_scale, output_scale)
     tensors = query, key_cache, value_cache, block_table, query_start_loc, seq_lens, output, lse
     launches.call(_attend, *tensors, masks, scores, layout, max_query_len, plan)
@@ -119,10 +129,11 @@ def _attend(
     validation.scoring(heads, scale, s.softcap, s.alibi_slopes, s.sinks)
     validation.masks(*m, query, query_start_loc)
 
-    shape = shape_of(query, keys, values.head_size, key_cache.dtype, *m[:3], m.ranges is None)
+    reach = m.causal, m.window, m.chunk, m.chunk_lookback, m.ranges is None
+    shape = shape_of(query, keys, values.head_size, key_cache.dtype, *reach)
     if plan is None:
         lengths = block_table if isinstance(block_table, Csr) else seq_lens
-        plain = layout in ("nhd", "hnd") and all(x is None for x in m[2:])
+        plain = layout in ("nhd", "hnd") and all(x is None for x in m[2:6])
         plan = plan_for(shape, query_start_loc, lengths, max_query_len, plain)
     elif plan.shape != shape:
         raise ValueError(f"the plan was made for {plan.shape}, not {shape}")
@@ -132,11 +143,12 @@ def _attend(
     k = pages_of(key_cache, formats[0], layout) if paged else _unpaged(key_cache)
     v = pages_of(value_cache, formats[0], layout, True) if paged else _unpaged(value_cache)
     table, indptr = block_table[1::-1] if isinstance(block_table, Csr) else (block_table, None)
+    tree_stride = None if m.tree is None else m.tree.stride(0)
     given = Arguments(
         queries,
         Source(k, v, table, indptr, k_scales, v_scales),
         Scoring(scale, s.softcap and float(s.softcap), s.alibi_slopes, s.q_scale, k_scale),
-        Mask(shape.window, m.chunk, m.ranges, m.tree, None if m.tree is None else m.tree.stride(0)),
+        Mask(shape.window, m.chunk, m.ranges, m.tree, tree_stride, m.causal_flags),
         Results(rows_of("output", output, formats[2]), lse, s.sinks, v_scale, s.output_scale),
     )
     channels, tail = split_channels(head_size, values.head_size)
@@ -155,6 +167,7 @@ def _attend(
             causal=m.causal,
             windowed=m.window is not None or m.chunk is not None,
             ranges=0 if m.ranges is None else m.ranges.shape[1],
+            clamped_ranges=m.clamped_ranges,
             rows=schedule.tiling.rows,
             keys=schedule.tiling.keys,
             run=math.gcd(keys.page_size, schedule.tiling.keys) if paged else 1,

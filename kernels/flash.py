@@ -30,6 +30,7 @@ class Spec(NamedTuple):
     causal: bool
     windowed: bool
     ranges: int
+    clamped_ranges: bool
     rows: int
     keys: int
     run: int  # gcd(page_size, keys): this many keys of a tile always share a page
@@ -90,7 +91,8 @@ def attend(
     last_row = tl.minimum(first_row + SPEC.rows, rows) - 1
     lowest, seen_to = masks.reach(context + first_row // SPEC.ratio, seq, mask, SPEC)
     seen_from, highest = masks.reach(context + last_row // SPEC.ratio, seq, mask, SPEC)
-    if mask.chunk is not None or mask.ranges is not None:  # the schedule knows neither
+    # The schedule knows none of these.
+    if mask.chunk is not None or mask.ranges is not None or mask.causal_flags is not None:
         key_start, key_end = tl.maximum(key_start, lowest), tl.minimum(key_end, highest + 1)
     if mask.tree is not None:
         seen_to = context - 1

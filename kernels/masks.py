@@ -9,11 +9,12 @@ import triton.language as tl
 class Mask(NamedTuple):
     """What is None is off."""
 
-    back: Any  # a window reaches this far from the query
+    back: Any  # a window, or the earliest chunk, reaches at most this far from the query
     chunk: Any
     ranges: Any  # int32 [seqs, SPEC.ranges, 2]
     tree: Any  # bool [tokens, columns]
     tree_stride: Any
+    causal_flags: Any  # bool [seqs]
 
 
 @triton.jit
@@ -22,14 +23,17 @@ def reach(pos, seq, mask, SPEC: tl.constexpr):
     first, last = pos - mask.back, pos
     if not SPEC.causal:
         last += mask.back
+    if mask.causal_flags is not None:
+        last = tl.where(tl.load(mask.causal_flags + seq), pos, last)
     if mask.chunk is not None:
-        first = pos - pos % mask.chunk
+        first = pos - pos % mask.chunk - tl.maximum(mask.back + 1 - mask.chunk, 0)
     if mask.ranges is not None:
         for index in tl.static_range(tl.constexpr(SPEC.ranges)):
             bounds = mask.ranges + (seq * SPEC.ranges + index) * 2
             start, end = tl.load(bounds), tl.load(bounds + 1)
             inside = (start <= pos) & (pos < end)
-            first = tl.where(inside, tl.minimum(first, start), first)
+            if not SPEC.clamped_ranges:
+                first = tl.where(inside, tl.minimum(first, start), first)
             last = tl.where(inside, end - 1, last)
     return first, last
 
@@ -38,7 +42,7 @@ def reach(pos, seq, mask, SPEC: tl.constexpr):
 def masked(logits, key, present, rows, mask, SPEC: tl.constexpr):
     first, last, token, live, context = rows
     visible = present[None, :]
-    if SPEC.causal or SPEC.windowed:
+    if SPEC.causal or SPEC.windowed or mask.causal_flags is not None:
         visible = visible & (key[None, :] <= last[:, None])
     if SPEC.windowed:
         visible = visible & (key[None, :] >= first[:, None])

@@ -36,6 +36,7 @@ def shape_of(
     causal: bool,
     window: int | None,
     chunk: int | None,
+    chunk_lookback: int,
     bounded: bool,
 ) -> Shape:
     for name, size in (("window", window), ("chunk", chunk)):
@@ -43,7 +44,8 @@ def shape_of(
             raise ValueError(f"{name} must be at least 1 (the query itself) or None, not {size}")
     if query.shape[1] % keys.kv_heads:
         raise ValueError(f"{query.shape[1]} query heads cannot share {keys.kv_heads} KV heads")
-    back = min((window or chunk or UNLIMITED + 1) - 1, UNLIMITED)
+    span = chunk * (chunk_lookback + 1) if chunk else window
+    back = min((span or UNLIMITED + 1) - 1, UNLIMITED)
     reach = Reach(back, 0 if causal else back) if bounded else Reach(UNLIMITED, UNLIMITED)
     dtypes = query.dtype, cache_dtype
     return Shape(query.shape, keys.kv_heads, value_size, keys.page_size, dtypes, back, reach)
@@ -62,13 +64,14 @@ def plan_attention(
     value_size: int | None = None,
     chunk: int | None = None,
     prefix_ranges: Tensor | None = None,
+    chunk_lookback: int = 0,
 ) -> Plan:
     """Schedule a step. For encoder attention, pass `key` as the cache and no `seq_lens`.
 
     `max_query_len` only picks the tile sizes: the result is right whatever it says.
     """
     keys = validation.geometry(key_cache, layout, paged=seq_lens is not None)
-    mask = causal, window, chunk, prefix_ranges is None
+    mask = causal, window, chunk, chunk_lookback, prefix_ranges is None
     shape = shape_of(query, keys, value_size or keys.head_size, key_cache.dtype, *mask)
     plain = layout in ("nhd", "hnd") and chunk is None and prefix_ranges is None
     return plan_for(shape, query_start_loc, seq_lens, max_query_len, plain)

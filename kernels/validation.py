@@ -82,6 +82,9 @@ def masks(
     chunk: int | None,
     tree: Tensor | None,
     ranges: Tensor | None,
+    causal_flags: Tensor | None,
+    chunk_lookback: int,
+    clamped_ranges: bool,
     query: Tensor,
     query_start_loc: Tensor,
 ) -> None:
@@ -99,3 +102,10 @@ def masks(
     seqs = len(query_start_loc) - 1
     if ranges is not None and not (ranges.shape[::2] == (seqs, 2) and ranges.is_contiguous()):
         raise ValueError(f"prefix_ranges must be a dense [{seqs}, n, 2], not {list(ranges.shape)}")
+    require_vector("causal_flags", causal_flags, seqs)
+    if causal_flags is not None and (causal or causal_flags.dtype != torch.bool):
+        raise ValueError("causal_flags must be bool, and goes with causal=False")
+    if chunk_lookback < 0 or (chunk_lookback and chunk is None):
+        raise ValueError(f"chunk_lookback is {chunk_lookback}: it needs a chunk, and is at least 0")
+    if clamped_ranges and (ranges is None or window is None):
+        raise ValueError("clamped_ranges needs prefix_ranges and a window")

@@ -17,7 +17,7 @@ SCORES_AT_ONCE = 2**22  # bounds memory: a float64 score matrix of this size tak
 @dataclass(frozen=True)
 class Options:
     scale: float
-    causal: bool = True
+    causal: bool | Tensor = True  # for a batch, it may be [seqs]
     window: int | None = None
     softcap: float | None = None
     alibi_slopes: Tensor | None = None  # [heads]
@@ -29,14 +29,19 @@ class Options:
     ranges: Tensor | None = None
     tree_start: int | None = None
     alibi_sqrt: bool = False
+    chunk_lookback: int = 0
+    clamped_ranges: bool = False
 
     def visible(self, query_pos: Tensor, key_pos: Tensor) -> Tensor:
-        names = "causal", "window", "chunk", "tree", "ranges", "tree_start"
+        names = ["causal", "window", "chunk", "chunk_lookback"]
+        names += ["tree", "tree_start", "ranges", "clamped_ranges"]
         return visible(query_pos, key_pos, **{name: getattr(self, name) for name in names})
 
     def for_sequence(self, seq: int, start: int, end: int) -> "Options":
         tree = None if self.tree is None else self.tree[start:end, : end - start]
-        return replace(self, tree=tree, ranges=None if self.ranges is None else self.ranges[seq])
+        ranges = None if self.ranges is None else self.ranges[seq]
+        causal = bool(self.causal[seq]) if isinstance(self.causal, Tensor) else self.causal
+        return replace(self, causal=causal, tree=tree, ranges=ranges)
 
     def for_heads(self, heads: slice | Tensor | list[int]) -> "Options":
         slopes, sinks = (x if x is None else x[heads] for x in (self.alibi_slopes, self.sinks))

@@ -28,7 +28,9 @@ class Triton(Backend):
             *("window", "softcap", "alibi", "sinks", "non_causal", "lse"),
             *("tree_mask", "chunked_local", "prefix_ranges", "kv_sharing", "csr_table"),
             *("per_head_scales", "per_token_head_scales", "fp8_query", "fp8_output"),
-            *("uneven_heads", "mla", "cuda_graph", "wide_strides", *vocabulary.OPERATIONS),
+            *("clamped_ranges", "causal_flags", "chunk_lookback"),
+            *("uneven_heads", "mla", "cuda_graph", "wide_strides"),
+            *("rope_write", "page_copy", "merge_states", "fused_step", "plan"),
         },
         uneven_sizes=[(192, 128), (64, 96), (40, 24)],
         latent_sizes=[(576, 512), (80, 64), (112, 96)],
@@ -64,7 +66,8 @@ class Triton(Backend):
         given = arguments(batch)
         table = given["block_table"]
         lengths = table if isinstance(table, Csr) else given["seq_lens"]
-        same = ("max_query_len", "causal", "window", "layout", "chunk", "prefix_ranges")
+        same = ["max_query_len", "causal", "window", "layout"]
+        same += ["chunk", "chunk_lookback", "prefix_ranges"]
         return plan_attention(
             *(batch.query, given["key_cache"], batch.query_start_loc, lengths),
             value_size=batch.output.shape[2],
@@ -101,6 +104,7 @@ def arguments(b: Batch) -> dict[str, Any]:
     same = ["query", "query_start_loc", "max_query_len", "scale", "causal", "window", "softcap"]
     same += ["alibi_slopes", "sinks", "k_scale", "v_scale", "output", "q_scale", "output_scale"]
     same += ["chunk", "tree_mask", "prefix_ranges"]
+    same += ["causal_flags", "chunk_lookback", "clamped_ranges"]
     keys: tuple[Any, ...] = b.key_cache, b.value_cache, b.block_table, b.seq_lens
     if b.attn_type in vocabulary.UNCACHED:
         keys = b.key, b.value, None, None

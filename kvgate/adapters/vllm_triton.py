@@ -56,7 +56,8 @@ class VllmTriton(Backend):
         head_sizes=lambda size: size >= 32,
         features={"window", "softcap", "alibi", "sinks", "non_causal", "cuda_graph"}
         | {"fp8_query", "per_token_head_scales", "alibi_sqrt"}
-        | {"prefix_ranges", "chunked_local", "tree_mask"},
+        | {"prefix_ranges", "chunked_local", "tree_mask"}
+        | {"clamped_ranges", "causal_flags", "chunk_lookback"},
         precision=Precision(operands="tfloat32", fp8_query_weights="float8_e4m3fn"),
         assumes={"padded_block_table", "no_empty_rows", "dense_heads", "matching_kv_strides"},
     )
@@ -119,7 +120,7 @@ class VllmTriton(Backend):
             return b.query.new_empty((rows, heads, segments, *trailing), dtype=torch.float32)
 
         scales = "{}_scale_cache" if b.k_scale.ndim == 3 else "{}_descale"
-        window, ranges = b.chunk or b.window, b.prefix_ranges
+        window, ranges = b.chunk * (b.chunk_lookback + 1) if b.chunk else b.window, b.prefix_ranges
         return {
             "q": b.query[: b.num_actual_tokens],
             "k": b.key_cache,
@@ -130,9 +131,10 @@ class VllmTriton(Backend):
             "seqused_k": b.seq_lens,
             "max_seqlen_k": b.max_seq_len,
             "softmax_scale": b.scale,
-            "causal": b.causal,
+            "causal": b.causal if b.causal_flags is None else b.causal_flags,
             "window_size": (-1, -1) if window is None else (window - 1, 0),
-            "chunk_lookback": 0 if b.chunk else -1,
+            "chunk_lookback": b.chunk_lookback if b.chunk else -1,
+            "mm_prefix_clamp_sliding_window": b.clamped_ranges,
             "mm_prefix_range": None if ranges is None else ranges - ranges.new_tensor([0, 1]),
             "qq_bias": _tree_bias(b),
             "use_alibi_sqrt": b.alibi_sqrt,

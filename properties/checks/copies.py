@@ -4,11 +4,13 @@ The copies read the same pages, and write nothing: their tokens are in the cache
 """
 
 import dataclasses
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from kvgate.properties.checks.step import Step
+from kvgate.properties.features import AXES
 from kvgate.properties.judge.bounds import excess
 from kvgate.properties.judge.judge import OUTPUT_POISON, Judgement
 from kvgate.properties.spec.batch import Batch
@@ -52,8 +54,15 @@ def _copied(b: Batch, copies: int) -> Batch:
 
     assert b.key is not None and b.value is not None
     key = rows(b.key[:tokens])
+    counts = {"tokens": tokens, "seqs": len(b.seq_lens)}
+    of_features: dict[str, Any] = {
+        name: rows(x[: counts[str(axes[0])]])
+        for name, axes in AXES.items()
+        if axes[0] in counts and (x := getattr(b, name)) is not None
+    }
     return dataclasses.replace(
         b,
+        **of_features,
         query=rows(b.query[:tokens]),
         output=rows(torch.full_like(b.output[:tokens], OUTPUT_POISON)),
         key=key,

@@ -10,7 +10,10 @@ from kvgate.core.vocabulary import OPERATIONS
 from kvgate.properties.features import (
     alibi,
     alibi_sqrt,
+    causal_flags,
+    chunk_lookback,
     chunked_local,
+    clamped_ranges,
     csr_table,
     fp8_output,
     fp8_query,
@@ -48,6 +51,9 @@ _EVERY: tuple[Feature[Any], ...] = (
     prefix_ranges.PrefixRanges(),
     kv_sharing.KvSharing(),
     alibi_sqrt.AlibiSqrt(),
+    clamped_ranges.ClampedRanges(),
+    causal_flags.CausalFlags(),
+    chunk_lookback.ChunkLookback(),
     quantized_cache.QuantizedCache(),
     variant.Variant(),
 )
@@ -55,6 +61,9 @@ _EVERY: tuple[Feature[Any], ...] = (
 
 @dataclass(frozen=True, kw_only=True)
 class CaseFields(
+    chunk_lookback.Parameters,
+    causal_flags.Parameters,
+    clamped_ranges.Parameters,
     variant.Parameters,
     alibi_sqrt.Parameters,
     kv_sharing.Parameters,
@@ -76,6 +85,9 @@ class CaseFields(
 
 @dataclass(kw_only=True, eq=False)
 class BatchFields(
+    chunk_lookback.BatchFields,
+    causal_flags.BatchFields,
+    clamped_ranges.BatchFields,
     variant.BatchFields,
     alibi_sqrt.BatchFields,
     kv_sharing.BatchFields,
@@ -99,4 +111,6 @@ FEATURES = {feature.name: feature for feature in _EVERY}
 # The names that `Capabilities.features` takes: those that a case has or lacks, and the rest.
 CASE_FEATURES = tuple(name for name, feature in FEATURES.items() if feature.declarable)
 RARE_FEATURES = tuple(name for name in CASE_FEATURES if FEATURES[name].rare)
+# The features' tensors in a batch, and what each of their axes counts.
+AXES = {field: axes for feature in _EVERY for field, axes in feature.axes.items()}
 DECLARABLE = (*CASE_FEATURES, "lse", "cuda_graph", "wide_strides", *OPERATIONS)

@@ -34,6 +34,7 @@ class Alibi(Feature[Parameters]):
     name, without = "alibi", "with ALiBi off"
     off, options = {"alibi": False}, {"alibi_slopes": "alibi_slopes"}
     attn_types = ("decoder", "encoder", "encoder_only")
+    axes = {"alibi_slopes": ("heads",)}
     rare, architectural = False, True
     mistakes = (
         Mistake.of_options("alibi-ignored", "ALiBi is ignored", alibi_slopes=None),

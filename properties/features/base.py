@@ -187,6 +187,8 @@ class Feature(Generic[C]):
     off: Mapping[str, Any]  # its fields of a case, with the values that they have without it
     without: str  # completes "it passes ..."
     options: Mapping[str, str] = {}  # each option of the oracle that it sets, and its batch field
+    # Its tensors in a batch. Each axis counts "tokens", "seqs" or "heads", or has a size, or any.
+    axes: Mapping[str, tuple[str | int | None, ...]] = {}
     attn_types: Collection[str] = vocabulary.ATTN_TYPES
     needs: Collection[str] = ()  # other features
     excludes: Collection[str] = ()
@@ -194,6 +196,7 @@ class Feature(Generic[C]):
     rare = True  # drawn in few cases, and given edge cases of its own
     declarable = True  # a backend lists it in `features`
     architectural = False  # a model has it or lacks it, however it is served
+    irregular = False  # the keys that a query sees are not those of a causal mask or a window
 
     def used(self, case: C) -> bool:
         return any(getattr(case, field) != value for field, value in self.off.items())
@@ -226,7 +229,7 @@ class Feature(Generic[C]):
         return {name: getattr(case, name) for name in self.options}
 
     def batch_fields(self, case: C, options: list[Options]) -> Mapping[str, Any]:
-        """Its fields of a batch, from each sequence's options."""
+        """Its fields of a batch, from each sequence's options. NumPy arrays become tensors."""
         return {field: getattr(options[0], name) for name, field in self.options.items()}
 
     def case_fields(self, batch: Any) -> Mapping[str, Any]:

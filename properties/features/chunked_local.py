@@ -39,7 +39,7 @@ class ChunkedLocal(Feature[Parameters]):
     name, without = "chunked_local", "without the chunk"
     off, options = {"chunk": None}, {"chunk": "chunk"}
     attn_types, excludes = ("decoder",), ("non_causal", "window", "prefix_ranges")
-    architectural = True
+    architectural = irregular = True
     mistakes = (
         Mistake.of_options("mask-ignored", "the chunk is ignored", chunk=None),
         Mistake("chunk-as-window", "the chunk slides, as a window does", _as_window),

@@ -38,6 +38,7 @@ class BatchFields(BaseBatch):
 class PrefixRanges(Feature[Parameters]):
     name, without = "prefix_ranges", "without prefix ranges"
     off, options = {"prefix_ranges": False}, {"ranges": "prefix_ranges"}
+    axes, irregular = {"prefix_ranges": ("seqs", None, 2)}, True
     attn_types, excludes = ("decoder",), ("non_causal",)
     mistakes = (
         Mistake.of_options("mask-ignored", "the prefix ranges are ignored", ranges=None),

@@ -40,6 +40,7 @@ def _repeated(times: int) -> Mistake:
 class Sinks(Feature[Parameters]):
     name, without = "sinks", "with sinks off"
     off, options = {"sinks": False}, {"sinks": "sinks"}
+    axes = {"sinks": ("heads",)}
     rare, architectural = False, True
     mistakes = (
         Mistake.of_options("sinks-ignored", "the sinks are ignored", sinks=None),

@@ -35,6 +35,7 @@ class BatchFields(BaseBatch):
 class TreeMask(Feature[Parameters]):
     name, without = "tree_mask", "without the tree mask"
     off, options = {"tree": False}, {"tree": "tree_mask"}
+    axes, irregular = {"tree_mask": ("tokens", None)}, True
     attn_types = ("decoder",)
     excludes = ("non_causal", "window", "alibi", "chunked_local", "prefix_ranges")
     mistakes = (Mistake.of_options("mask-ignored", "the tree mask is ignored", tree=None),)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kvgate.core import vocabulary
 from kvgate.core.errors import unknown
+from kvgate.properties.features import AXES
 from kvgate.properties.inputs.given import COARSEST_FIRST, table_of
 from kvgate.properties.spec.batch import Batch
 from kvgate.reference import layouts
@@ -211,22 +212,23 @@ def _check_options(b: Batch) -> None:
             "window is one number that counts the query too: for (left, right) give left + 1, "
             "and for (-1, -1) give None"
         )
-    b.causal = b.attn_type == "decoder" if b.causal is None else b.causal
+    if b.causal is None:
+        b.causal = b.attn_type == "decoder" and b.causal_flags is None
     b.softcap = b.softcap or None
     b.scale = b.query.shape[2] ** -0.5 if b.scale is None else float(b.scale)
     more_queries = ((b.seq_lens > 0) & (b.query_start_loc.diff() > b.seq_lens)).any()
     if b.attn_type == "decoder" and not b.causal and more_queries:
         b.attn_type = "encoder_decoder"
-    shapes: dict[str, tuple[int | None, ...]] = {
-        "alibi_slopes": (b.query.shape[1],),
-        "sinks": (b.query.shape[1],),
-        "tree_mask": (None, None),
-        "prefix_ranges": (len(b.seq_lens), None, 2),
-    }
-    for name, shape in shapes.items():
+    counts = {"heads": b.query.shape[1], "seqs": len(b.seq_lens), "tokens": None}
+    for name, axes in AXES.items():
         if getattr(b, name) is not None:
-            setattr(b, name, checked_tensor(name, getattr(b, name), *shape).to(b.query.device))
-    if (tree := b.tree_mask) is not None:
-        covers = len(tree) >= b.num_actual_tokens and tree.shape[1] >= b.max_query_len
-        if not covers or tree.dtype != torch.bool:
-            raise ValueError("tree_mask must be a bool tensor of shape [tokens, max_query_len]")
+            shape = (counts[axis] if isinstance(axis, str) else axis for axis in axes)
+            tensor = checked_tensor(name, getattr(b, name), *shape).to(b.query.device)
+            if axes[0] == "tokens" and len(tensor) < b.num_actual_tokens:
+                raise ValueError(
+                    f"{name} has {len(tensor):,} rows for {b.num_actual_tokens:,} queries"
+                )
+            setattr(b, name, tensor)
+    tree = b.tree_mask
+    if tree is not None and (tree.shape[1] < b.max_query_len or tree.dtype != torch.bool):
+        raise ValueError("tree_mask must be a bool tensor of shape [tokens, max_query_len]")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kvgate.core import vocabulary
+from kvgate.properties.features import AXES
 from kvgate.properties.inputs import captured, generated
 from kvgate.properties.inputs.generated import Numbers, power_of_two, storable
 from kvgate.properties.problem import Data, Problem, Sequence
@@ -56,11 +57,11 @@ def assemble(case: Case, numbers: list[Numbers]) -> Problem:
 
 
 def _options(case: Case, seq: int) -> Options:
-    values: dict[str, Any] = {}
+    values: dict[str, Any] = {"causal": case.causal}
     for feature in case.used_features:
         values |= feature.option_values(case, seq)
     values |= {name: torch.from_numpy(x) for name, x in values.items() if isinstance(x, np.ndarray)}
-    return Options(case.softmax_scale, case.causal, **values)
+    return Options(case.softmax_scale, **values)
 
 
 def _data(case: Case) -> Data:
@@ -94,10 +95,9 @@ def _captured(case: Case) -> Problem:
     problem = assemble(case, [Numbers(s.query, s.key, s.value) for s in recorded.sequences])
 
     def with_recorded(own: Sequence, theirs: Sequence) -> Sequence:
-        tensors = {n: x for n, x in vars(theirs.options).items() if isinstance(x, Tensor)}
-        return own.with_options(
-            **{n: x for n, x in tensors.items() if getattr(own.options, n) is not None}
-        )
+        named = (each for feature in case.used_features for each in feature.options.items())
+        values = {name: getattr(theirs.options, name) for name, field in named if field in AXES}
+        return own.with_options(**{name: x for name, x in values.items() if x is not None})
 
     return replace(
         problem,

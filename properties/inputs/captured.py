@@ -16,6 +16,7 @@ from kvgate.core import vocabulary
 from kvgate.core.atomic import write_atomically
 from kvgate.core.errors import CannotRun
 from kvgate.core.jsonfile import one_line
+from kvgate.properties.features import AXES
 from kvgate.properties.inputs import given
 from kvgate.properties.inputs.arguments import batch_from
 from kvgate.properties.problem import Problem, Sequence
@@ -60,7 +61,9 @@ def _from_tensor(name: str, tensor: Tensor) -> Any:
                 f"{name} is {number}, which is no index into {', '.join(_NUMBERED[name])}"
             )
         return _NUMBERED[name][int(number)]
-    return bool(number) if kind == "bool" else number or None
+    if kind == "bool":
+        return bool(number)
+    return number or None
 
 
 def save(path: Path, batch: Batch, seqs: Iterable[int] | None = None) -> Case:
@@ -77,11 +80,14 @@ def save(path: Path, batch: Batch, seqs: Iterable[int] | None = None) -> Case:
 
     unused = ("key", "value", "slot_mapping", "kv_indptr", "kv_indices", "kv_last_page_lens")
     fields: dict[str, Any] = dict.fromkeys(unused)
-    for name in ("query", "output", "tree_mask", *(() if case.paged else ("key", "value"))):
+    for name in ("query", "output", *(() if case.paged else ("key", "value"))):
         fields[name] = taken(getattr(b, name), rows)
+    along = {"tokens": rows, "seqs": torch.tensor(seqs)}
+    for name, (first_axis, *_) in AXES.items():
+        if first_axis in along:
+            fields[name] = taken(getattr(b, name), along[str(first_axis)])
     lengths = torch.tensor(kept.seqs, dtype=torch.int32)
     fields |= {
-        "prefix_ranges": taken(b.prefix_ranges, torch.tensor(seqs)),
         "query_start_loc": torch.nn.functional.pad(lengths[:, 0].cumsum(0), (1, 0)).int(),
         "seq_lens": lengths[:, 1],
         "num_actual_tokens": kept.tokens,

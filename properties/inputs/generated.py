@@ -105,7 +105,9 @@ def _needles(draw: _Draw) -> _Arrays:
     if keys == 0:
         return np.ones(draw.query_shape), key, value
     pos = np.broadcast_to(np.arange(keys - queries, keys)[:, None], (queries, heads))
-    reach = pos % case.chunk + 1 if case.chunk else case.window or keys
+    reach: np.ndarray | int = case.window or keys
+    if case.chunk:
+        reach = pos % case.chunk + 1 + case.chunk * case.chunk_lookback
     anywhere = draw.stream("target").integers(keys, queries, heads)
     edge = anywhere // case.page_size * case.page_size
     targets = [pos, pos + 1, pos - reach + 1, pos - reach, pos + reach - 1, pos + reach]
@@ -144,7 +146,7 @@ def _winner(draw: _Draw, sign: int, size: float) -> _Arrays:
     sound kernel's fused multiply-add leaves the rounding error of score * scale in the exponent.
     """
     case, (queries, _, _), (keys, kv_heads, head_size) = draw.case, draw.query_shape, draw.key_shape
-    several_winners = case.tree or case.chunk or case.prefix_ranges
+    several_winners = any(feature.irregular for feature in case.used_features)
     inexact = case.k_scale != power_of_two(case.k_scale) or case.scaling == "token_head"
     if case.alibi or inexact or several_winners:
         size = min(size, 2.0**16)

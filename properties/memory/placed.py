@@ -254,7 +254,8 @@ class PlacedBatch:
         plain, options = {}, [sequence.options for sequence in self.problem.sequences]
         for feature in self.case.used_features:
             for name, x in feature.batch_fields(self.case, options).items():
-                if isinstance(x, Tensor):
+                if isinstance(x, Tensor | np.ndarray):
+                    x = torch.as_tensor(x)
                     self.add(name, x, 7.0 if x.is_floating_point() else x.dtype == torch.bool)
                 else:
                     plain[name] = x

@@ -28,5 +28,5 @@ def batch_features(batch: Batch) -> frozenset[str]:
 def oracle_options(batch: Batch) -> dict[str, Any]:
     """The fields of the oracle's `Options` for a whole batch."""
     named = (each for feature in FEATURES.values() for each in feature.options.items())
-    options = {option: getattr(batch, field) for option, field in named}
+    options = {option: x for option, field in named if (x := getattr(batch, field)) is not None}
     return {"scale": batch.scale, "causal": batch.causal, **options}

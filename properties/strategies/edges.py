@@ -211,6 +211,12 @@ def each_rare_feature(c: Capabilities) -> Iterator[Template]:
     for variant in range(3):
         yield _census([(70, 300), (2, 130)], "nan_expired", chunk=(16, 48, 100)[variant])
         yield _census([(40, 100), (9, 9)], prefix_ranges=True, window=(2, 33, None)[variant])
+        window = (2, 33, 100)[variant]
+        yield _census([(90, 200), (9, 9)], prefix_ranges=True, clamped_ranges=True, window=window)
+        mixed = [(70, 200), (70, 200), (3, 600), (3, 600)]
+        yield _census(mixed, causal=False, causal_flags=True, window=(2, 33, None)[variant])
+        looking_back: Template = {"chunk": (16, 48, 100)[variant], "chunk_lookback": 3 - variant}
+        yield _census([(70, 300), (2, 130)], "nan_expired", **looking_back)
     # The first speculative token is a tile's last key.
     yield _census([(9, 72), (9, 40)], tree=True)
     # A latent query is zero but for its rotary part.

@@ -156,6 +156,27 @@ misread(
     declares("prefix_ranges"),
     lambda b: {"prefix_ranges": maybe(b.prefix_ranges, lambda x: x + x.new_tensor([0, 1]))},
 )
+misread(
+    "RangesReachPastTheWindow",
+    "mask",
+    ["ranges-unclamped"],
+    declares("clamped_ranges"),
+    lambda b: {"clamped_ranges": False},
+)
+misread(
+    "FirstSequencesFlagForAll",
+    "mask",
+    ["first-flag"],
+    declares("causal_flags"),
+    lambda b: {"causal_flags": maybe(b.causal_flags, lambda x: x[:1].expand_as(x))},
+)
+misread(
+    "LookbackCountsTheOwnChunk",
+    "mask",
+    ["lookback-off-by-one"],
+    declares("chunk_lookback"),
+    lambda b: {"chunk_lookback": max(0, b.chunk_lookback - 1)},
+)
 
 
 @fault("fp8-encoding", "rounding")
