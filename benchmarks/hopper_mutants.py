@@ -102,9 +102,9 @@ def _first_failure(
 @click.command(help=__doc__)
 @click.argument("result", type=click.Path(exists=True, path_type=Path))
 @click.option("--alone", default=5, show_default=True, help="Layers that each mutant meets alone.")
-@click.option("--every", default=1, show_default=True, help="Take only every Nth mutant.")
+@click.option("--first", "first_number", default=0, help="Start at this mutant.")
 @click.option("--seconds", default=3600.0, show_default=True)
-def main(result: Path, alone: int, every: int, seconds: float) -> None:
+def main(result: Path, alone: int, first_number: int, seconds: float) -> None:
     layers, fates = _layers(result), dict[int, str]()
     cheap = ([case for case in cases if case.effort <= _MOST_EFFORT] for cases in layers[:alone])
     first = [case for cases in cheap for case in cases[:: len(cases) // _MOST_CASES + 1]]
@@ -117,7 +117,7 @@ def main(result: Path, alone: int, every: int, seconds: float) -> None:
 
     with Pool("cuda") as pool, suppress(OutOfTime):
         pool.stop_at(time.monotonic() + seconds)
-        pool.map(meet, [(number, first) for number in range(0, len(every_mutant()), every)])
+        pool.map(meet, [(number, first) for number in range(first_number, len(every_mutant()))])
         while layers and (alive := [n for n, fate in fates.items() if fate == "survived"]):
             click.echo(f"{len(alive)} survivors meet {len(layers)} layers together")
             failed = pool.map(lambda worker, cases: _first_failure(worker, alive, cases), layers)

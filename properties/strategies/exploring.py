@@ -36,6 +36,8 @@ def steps(
         else drawing.step(choices, layer, c, name, choices.pick(efforts))
         for _ in range(count if weighted else 0)
     ]
+    if "serving_sizes" in suited and tested.device != "cpu" and layer.window:
+        cases += serving_sizes.windowed_steps(choices, [layer], c, serving_sizes.CPU, 1)
     if "life_cycle" in suited:
         cases.append(suite.script(choices, [layer], c, efforts[1]))
     return list(dict.fromkeys(cases))
