@@ -11,6 +11,7 @@ from kvgate.properties.spec.capabilities import Capabilities
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.gate import gate
 from kvgate.properties.spec.selection import select
+from kvgate.reference.formats import RowFormat
 
 if TYPE_CHECKING:
     from kvgate import strategies
@@ -24,6 +25,7 @@ __all__ = [
     "Case",
     "Mismatch",
     "Precision",
+    "RowFormat",
     "assert_close",
     "capture",
     "check_case",

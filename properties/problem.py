@@ -14,6 +14,7 @@ from torch import Tensor
 
 from kvgate.core.verdict import Row
 from kvgate.reference.attention import Attention, Options, attend
+from kvgate.reference.formats import RowFormat
 from kvgate.reference.layouts import Part
 from kvgate.reference.masks import positions
 
@@ -55,7 +56,10 @@ class Sequence:
         return replace(self, options=replace(self.options, **changes))
 
     def with_queries(self, index: Index) -> Sequence:
-        return replace(self, query=self.query[index], query_pos=self.query_pos[index])
+        options = self.options.for_queries(index)
+        return replace(
+            self, query=self.query[index], query_pos=self.query_pos[index], options=options
+        )
 
     def with_keys(self, index: Index) -> Sequence:
         key, value, key_pos = self.key[index], self.value[index], self.key_pos[index]
@@ -63,7 +67,7 @@ class Sequence:
 
     def with_heads(self, heads: Index, kv_heads: Index) -> Sequence:
         key, value = self.key[:, kv_heads], self.value[:, kv_heads]
-        options = self.options.for_heads(heads)
+        options = self.options.for_heads(heads).for_kv_heads(kv_heads)
         return replace(self, query=self.query[:, heads], key=key, value=value, options=options)
 
     def with_one_row(self, query: int, head: int) -> Sequence:
@@ -83,7 +87,7 @@ class Sequence:
         return moved.with_options(window=None if window is None else window + keys, tree=None)
 
     def without_unseen_keys(self) -> Sequence:
-        seen = self.options.visible(self.query_pos, self.key_pos).any(0)
+        seen = self.options.times_read(self.query_pos, self.key_pos).bool().any(0).any(0)
         return self if seen.all() else self.with_keys(seen)
 
     def renumbered(self) -> Sequence:
@@ -99,8 +103,17 @@ class Sequence:
             ranges=None
             if ranges is None
             else torch.searchsorted(self.key_pos, ranges.long()).int(),
+            topk_indices=self._renumbered_lists(),
         )
         return Sequence.whole(self.query, self.key, self.value, options)
+
+    def _renumbered_lists(self) -> Tensor | None:
+        """A key that was cut away becomes -1, and so does a block that no key is left in."""
+        lists, block = self.options.topk_indices, self.options.topk_block
+        if lists is None or block > 1:
+            return lists if lists is None else lists.where(lists * block < len(self.key), -1)
+        found = torch.searchsorted(self.key_pos, lists.long().contiguous()).int()
+        return found.where(torch.isin(lists, self.key_pos), -1)
 
     def to(self, device: torch.device | str) -> Sequence:
         def moved(owner: Any) -> dict[str, Any]:
@@ -127,6 +140,7 @@ class Problem:
     cross: bool = False  # cross-attention, in which a query's position means nothing
     # How the numbers are stored. Each scale is absent unless its tensor is quantised.
     kv_dtype: str = "auto"
+    row_format: RowFormat | None = None
     cache_scales: Mapping[Part, Tensor] = field(default_factory=dict)  # [kv_heads, 1]; 1 per token
     q_scale: float | None = None
     output_scale: float | None = None

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from kvgate.reference.cache import Cache, slots_of
 from kvgate.reference.masks import positions, visible
+from kvgate.reference.parallel import held_positions, rank_of
+from kvgate.reference.selection import times_listed
 
 SCORES_AT_ONCE = 2**22  # bounds memory: a float64 score matrix of this size takes 32 MiB
 
@@ -31,17 +33,58 @@ class Options:
     alibi_sqrt: bool = False
     chunk_lookback: int = 0
     clamped_ranges: bool = False
+    topk_indices: Tensor | None = None  # [queries, 1 or kv_heads, k]: keys, or blocks of them
+    topk_block: int = 1
+    cp_ranks: int = 1
+    cp_rank: int = 0
+    cp_interleave: int = 1
+    global_seq_lens: Tensor | None = None  # [seqs], for a batch on one of several ranks
 
     def visible(self, query_pos: Tensor, key_pos: Tensor) -> Tensor:
-        names = ["causal", "window", "chunk", "chunk_lookback"]
-        names += ["tree", "tree_start", "ranges", "clamped_ranges"]
-        return visible(query_pos, key_pos, **{name: getattr(self, name) for name in names})
+        """[queries, keys], before any lists. A list of single keys replaces the causal mask."""
+        names = (
+            "window",
+            "chunk",
+            "chunk_lookback",
+            "tree",
+            "tree_start",
+            "ranges",
+            "clamped_ranges",
+        )
+        causal = bool(self.causal) and (self.topk_indices is None or self.topk_block > 1)
+        mask = visible(query_pos, key_pos, causal=causal, **{n: getattr(self, n) for n in names})
+        if self.cp_ranks > 1:
+            mask &= rank_of(key_pos, self.cp_ranks, self.cp_interleave) == self.cp_rank
+        return mask
+
+    def times_read(self, query_pos: Tensor, key_pos: Tensor) -> Tensor:
+        """[queries, 1 or kv_heads, keys]"""
+        mask = self.visible(query_pos, key_pos)[:, None]
+        if self.topk_indices is None:
+            return mask
+        return mask * times_listed(self.topk_indices, key_pos, self.topk_block)
+
+    def for_queries(self, index: slice | Tensor | list[int]) -> "Options":
+        lists = self.topk_indices
+        return self if lists is None else replace(self, topk_indices=lists[index])
+
+    def for_kv_heads(self, index: slice | Tensor | list[int]) -> "Options":
+        lists = self.topk_indices
+        if lists is None or lists.shape[1] == 1:
+            return self
+        return replace(self, topk_indices=lists[:, index])
 
     def for_sequence(self, seq: int, start: int, end: int) -> "Options":
         tree = None if self.tree is None else self.tree[start:end, : end - start]
         ranges = None if self.ranges is None else self.ranges[seq]
         causal = bool(self.causal[seq]) if isinstance(self.causal, Tensor) else self.causal
-        return replace(self, causal=causal, tree=tree, ranges=ranges)
+        return replace(self, causal=causal, tree=tree, ranges=ranges).for_queries(slice(start, end))
+
+    def placed(self, seq: int, queries: int, keys: int, on: torch.device) -> tuple[Tensor, Tensor]:
+        """The positions of a sequence's queries, and of the keys in its cache."""
+        length = keys if self.global_seq_lens is None else int(self.global_seq_lens[seq])
+        share = self.cp_ranks, self.cp_interleave, self.cp_rank
+        return positions(queries, length, on), held_positions(keys, *share, on)
 
     def for_heads(self, heads: slice | Tensor | list[int]) -> "Options":
         slopes, sinks = (x if x is None else x[heads] for x in (self.alibi_slopes, self.sinks))
@@ -77,16 +120,20 @@ def attend(
         behind = (pos[:, None, None] - key_pos).double()
         distance = behind.clamp(min=0).sqrt() if options.alibi_sqrt else behind.abs()
         logits = logits - options.alibi_slopes.double()[:, None] * distance
-    mask = options.visible(pos, key_pos)
-    logits = logits.masked_fill(~mask[:, None], -torch.inf)
+    times = options.times_read(pos, key_pos)
+    if options.topk_indices is not None:  # a key that is listed twice has twice the weight
+        times = times.repeat_interleave(query.shape[1] // times.shape[1], 1)
+        logits = logits + times.double().log()
+    mask = times.bool()
+    logits = logits.masked_fill(~mask, -torch.inf)
 
     lse = logits.logsumexp(-1)
     if options.sinks is not None:  # one more logit, whose value is zero
         lse = torch.logaddexp(lse, options.sinks.double())
-    weights = torch.where(mask[:, None], (logits - lse[..., None]).exp(), 0)
+    weights = torch.where(mask, (logits - lse[..., None]).exp(), 0)
 
     # A key that no query reads may hold NaN, which a zero weight would not cancel.
-    value = torch.where(mask.any(0)[:, None, None], value.double(), 0)
+    value = torch.where(mask.any(0).any(0)[:, None, None], value.double(), 0)
     output = torch.einsum("qhgk,khd->qhgd", weights.unflatten(1, groups), value)
     return Attention(output.flatten(1, 2), lse, logits)
 
@@ -106,7 +153,7 @@ def paged_attention(
         slots = slots_of(block_table[seq], int(seq_lens[seq]), keys.page_size)
         return keys.read(slots, head), values.read(slots, head)
 
-    sizes = values.cells.shape[3], values.cells.shape[4] * values.cells.shape[5]
+    sizes = values.cells.shape[3], values.channels
     return _over_batch(query, query_start_loc, *sizes, tokens, options)
 
 
@@ -138,11 +185,12 @@ def _over_batch(
         for kv_head in range(kv_heads):
             heads = slice(kv_head * ratio, (kv_head + 1) * ratio)
             key, value = tokens(seq, slice(kv_head, kv_head + 1))
-            pos = positions(end - start, len(key), query.device)
-            own = options.for_sequence(seq, start, end).for_heads(heads)
+            pos, key_pos = options.placed(seq, end - start, len(key), query.device)
+            own = options.for_sequence(seq, start, end).for_heads(heads).for_kv_heads([kv_head])
             step = max(1, SCORES_AT_ONCE // max(1, ratio * len(key)))
             for first in range(0, end - start, step):
                 at = slice(start + first, min(start + first + step, end)), heads
-                result = attend(query[at], key, value, pos[first : first + step], own)
+                some = slice(first, first + step)
+                result = attend(query[at], key, value, pos[some], own.for_queries(some), key_pos)
                 output[at], lse[at] = result.output, result.lse
     return output, lse

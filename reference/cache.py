@@ -39,6 +39,10 @@ class Cache:
         return self.cells.shape[1] * self.cells.shape[2]
 
     @property
+    def channels(self) -> int:
+        return self.cells.shape[4] * self.cells.shape[5]
+
+    @property
     def token_scales(self) -> Tensor | None:
         return self.scale if isinstance(self.scale, Tensor) and self.scale.ndim == 3 else None
 

@@ -15,3 +15,12 @@ def merge_states(
         return torch.where(own[..., None] > -torch.inf, weighed, 0)
 
     return share(output_a, lse_a) + share(output_b, lse_b), lse
+
+
+def merge_ranks(outputs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
+    """The same over the first axis of each. Here an LSE of +inf means no keys too."""
+    lses = lses.double().masked_fill(lses == torch.inf, -torch.inf)
+    output, lse = torch.zeros_like(outputs[0]), torch.full_like(lses[0], -torch.inf)
+    for side in zip(outputs, lses, strict=True):
+        output, lse = merge_states(output, lse, *side)
+    return output, lse

@@ -1,5 +1,10 @@
 """The target `reference`: the oracle itself, rounded to the output's dtype."""
 
+import math
+from collections.abc import Iterator
+from itertools import pairwise
+
+import torch
 from torch import Tensor
 
 from kvgate import Backend, Batch, Capabilities
@@ -8,8 +13,9 @@ from kvgate.properties.features import DECLARABLE
 from kvgate.properties.inputs.given import caches_of, table_of
 from kvgate.properties.spec.backend import reference_write
 from kvgate.properties.spec.batch import oracle_options
-from kvgate.reference import fp8, merge, rope
+from kvgate.reference import compress, fp8, merge, rope, selection
 from kvgate.reference.attention import Options, paged_attention, unpaged_attention
+from kvgate.reference.cache import slots_of
 
 
 class Reference(Backend):
@@ -19,6 +25,7 @@ class Reference(Backend):
         kv_dtypes=vocabulary.KV_DTYPES,
         other_layouts=vocabulary.LAYOUTS,
         features={*DECLARABLE} - {"cuda_graph", "wide_strides", "plan"},
+        latent_sizes=[(576, 512), (512, 512), (128, 128)],
     )
 
     def update_cache(self, batch: Batch) -> None:
@@ -49,6 +56,46 @@ class Reference(Backend):
     ) -> tuple[Tensor, Tensor]:
         output, lse = merge.merge_states(output_a, lse_a, output_b, lse_b)
         return output.to(output_a.dtype), lse.float()
+
+    def merge_ranks(self, outputs: Tensor, lses: Tensor, base_2: bool) -> tuple[Tensor, Tensor]:
+        unit = math.log(2) if base_2 else 1.0
+        output, lse = merge.merge_ranks(outputs, lses.double() * unit)
+        return output.to(outputs.dtype), (lse / unit).float()
+
+    def indexer_logits(self, batch: Batch) -> Tensor:
+        b = batch
+        assert b.index_query is not None and b.index_weights is not None
+        logits = b.index_weights.new_full((b.num_actual_tokens, b.max_seq_len), -torch.inf)
+        for rows, key, _ in _sequences(b):
+            own = selection.indexer_logits(b.index_query[rows], b.index_weights[rows], key)
+            seen = torch.ones_like(own, dtype=torch.bool).tril(len(key) - len(own))
+            logits[rows, : len(key)] = own.where(seen, -torch.inf)
+        return logits
+
+    def indexer_topk(self, batch: Batch) -> Tensor:
+        return selection.top_k(self.indexer_logits(batch), batch.index_topk or 0)
+
+    def compress(self, batch: Batch) -> Tensor:
+        b = batch
+        assert (
+            b.compress_ratio and b.norm_eps and b.norm_weight is not None and b.cos_sin is not None
+        )
+        ratio, norm = b.compress_ratio, (b.norm_weight, b.norm_eps, b.cos_sin)
+        entries = b.norm_weight.new_zeros(b.num_actual_tokens, len(b.norm_weight))
+        for rows, values, scores in _sequences(b):
+            context = max(0, len(values) - (rows.stop - rows.start))
+            for group in range(context // ratio, len(values) // ratio):
+                entry = compress.entry(values, scores, group, ratio, b.compress_overlap, *norm)
+                entries[rows.start + (group + 1) * ratio - 1 - context] = entry
+        return entries
+
+
+def _sequences(b: Batch) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Each one's rows of the query, and the keys and values of its one KV head."""
+    keys, values = caches_of(b)
+    for seq, (start, end) in enumerate(pairwise(b.query_start_loc.tolist())):
+        slots = slots_of(table_of(b)[seq], int(b.seq_lens[seq]), b.page_size)
+        yield slice(start, end), keys.read(slots)[:, 0], values.read(slots)[:, 0]
 
 
 def attend(batch: Batch, layout: str = "nhd") -> tuple[Tensor, Tensor]:

@@ -23,6 +23,8 @@ class Precision:
     scores: str | None = None  # also "query": whichever dtype the query has
     fp8_query_weights: str | None = None  # the weights, in cases whose query arrives in fp8
     fp8_cache_operands: str | None = None  # Q and the weights, over an fp8 cache; also "cache"
+    group_scales: str | None = None  # a packed row's scales, before they multiply its codes
+    entries: str | None = None  # what `compress` returns, if it has been through a cache
     # Weights are rounded to fp8 unscaled, so those under 2^-10 of the row's largest become zero.
     light_weights_vanish: bool = False
 

@@ -16,7 +16,11 @@ OPERATIONS = {
     "merge_states": "merge_states",
     "fused_step": "fused_step",
     "plan": "plan",
+    **{name: name for name in ("merge_ranks", "indexer_logits", "indexer_topk", "compress")},
 }
+MERGES = ("merge_states", "merge_ranks")
+INDEXER = ("indexer_logits", "indexer_topk")
+WITHOUT_ATTENTION = ("rope_write", "page_copy", *MERGES, *INDEXER, "compress")  # nor a `forward`
 
 ASSUMPTIONS = {
     "finite_unused_slots": "no NaN or infinity where no query may read",
@@ -26,6 +30,11 @@ ASSUMPTIONS = {
     "dense_heads": "a token's heads are adjacent in key and value",
     "matching_kv_strides": "the two caches have the same strides",
     "small_pool": "page ids stay below 2^16, and offsets into the cache below 2^31",
+    "sorted_indices": "each list of keys ascends",
+    "distinct_indices": "no list names a key twice",
+    "compact_lists": "-1 comes only after a list's last key",
+    "full_lists": "each list is as long as k and the keys that its query sees allow",
+    "negative_empty_lse": "a rank without keys has LSE -inf, and never +inf",
 }
 
 # Each property, and what it claims.
@@ -53,6 +62,10 @@ PROPERTIES = {
     "merge_states": "two attention states are weighed by their LSE",
     "fused_step": "one call that writes and attends equals the two calls apart",
     "plan": "one plan serves every layer and every replay, on dirty scratch memory",
+    "merge_ranks": "the states of all ranks, weighed by their LSE, equal the whole",
+    "indexer_logits": "the indexer scores each key that a query sees, up to rounding",
+    "indexer_topk": "the indexer chooses keys that no other key beats beyond rounding",
+    "compress": "each group of tokens is pooled, normalised and rotated into one entry",
 }
 # Those that run one step and judge its output. They differ only in what they draw.
 AGAINST_THE_ORACLE = (

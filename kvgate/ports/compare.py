@@ -224,7 +224,7 @@ def _growth(base: Side, candidate: Side) -> Section:
             for name in (
                 "all",
                 case.dtype,
-                *([case.kv_dtype] if case.quantized else []),
+                *([case.kv_dtype] if case.kv_dtype != "auto" else []),
                 *sorted(case.features),
             ):
                 pairs.setdefault(name, []).append((then.error, now.error))

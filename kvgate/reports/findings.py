@@ -28,6 +28,14 @@ def layer(case: Case) -> str:
     parts += [feature.words(case) for feature in case.used_features]
     if case.property == "rope_write":
         parts.append(f"{case.rope_style} on {case.rotary_size or 'all'}")
+    if case.property == "merge_ranks":
+        parts.append(f"{case.merged_ranks} ranks{' in base 2' if case.base_2 else ''}")
+    if case.property == "indexer_topk":
+        parts.append(f"top {case.index_topk}")
+    if case.property == "compress":
+        parts.append(
+            f"ratio {case.compress_ratio}{' with overlap' if case.compress_overlap else ''}"
+        )
     if case.scale:
         parts.append(f"scale {case.scale:g}")
     return ", ".join(parts)

@@ -7,12 +7,13 @@ import torch
 
 from kvgate.core import vocabulary
 from kvgate.core.errors import CannotRun
+from kvgate.core.sizes import Sizes, allows
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.features import DECLARABLE
 from kvgate.properties.features.base import Simplest
 from kvgate.properties.spec import sizes
 from kvgate.properties.spec.backend import mismatch, why_not
-from kvgate.properties.spec.capabilities import Capabilities, Sizes, allows
+from kvgate.properties.spec.capabilities import Capabilities
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.selection import reasons_against
 from kvgate.properties.strategies import models

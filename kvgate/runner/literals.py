@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kvgate.reference.cache import bits
+from kvgate.reference.formats import RowFormat
 
 MAX_ELEMENTS = 2**22
 
@@ -35,6 +36,8 @@ def literal(value: Any, scope: str = "") -> str:
         return _tensor(value)
     if isinstance(value, enum.Enum):
         return f"{scope}.{type(value).__name__}.{value.name}"
+    if isinstance(value, RowFormat):
+        return f"kvgate.{value!r}"
     if value is None or isinstance(value, bool | int | float | str | torch.dtype):
         return repr(value)
     if type(value) in (tuple, list):

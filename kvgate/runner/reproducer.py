@@ -133,7 +133,9 @@ def _batch_call(
         for name, x in fields.items()
         if isinstance(x, Tensor) and name not in views
     )
-    body += "".join(f"{n} = {n.replace('value', 'key')}[..., :{case.value_size}]\n" for n in views)
+    body += "".join(
+        f"{n} = {n.replace('value', 'key')}[..., :{fields[n].shape[-1]}]\n" for n in views
+    )
     given = (
         f"    {n}={n if isinstance(x, Tensor) else literal(x)},\n"
         for n, x in fields.items()
@@ -141,6 +143,8 @@ def _batch_call(
     )
     body += f"batch = Batch(\n{''.join(given)})\n"
     body += f"backend = load({target.name!r}, {target.source!r})\nbackend.update_cache(batch)\n"
+    if case.row_format:
+        body = "import kvgate\n\n" + body
     symptom = SYMPTOMS[failure.code]
     if case.property != "write" or tested.capabilities.forward_writes_cache:
         body += "result = backend.forward(batch)\n"

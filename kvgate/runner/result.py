@@ -191,4 +191,6 @@ def storage(case: Case) -> str:
     scaling = {"tensor": "", "head": ", per head", "token_head": ", per token and head"}
     if case.fp8_output or case.fp8_query:
         return "fp8 output" if case.fp8_output else "fp8 query and cache"
+    if case.row_format:
+        return f"{case.row_format.name} cache"
     return f"{case.kv_dtype} cache{scaling[case.scaling]}" if case.quantized else case.dtype

@@ -108,6 +108,8 @@ class Shrinker:
                 yield from (case.but(**{field: size}) for size in sorted(order) if size < value)
         yield from (case.but(kv_heads=heads) for heads in smaller_values(case.kv_heads))
         yield from (case.but(copies=count) for count in smaller_values(case.copies, 2))
+        if case.property == "indexer_topk":
+            yield from (case.but(index_topk=k) for k in smaller_values(case.index_topk))
         yield from (case.but(padding=rows) for rows in smaller_values(case.padding))
         pages, old = self._simplest.page_size, case.page_size
         for page in [pages[0], *sorted(pages)] if old != pages[0] else []:

@@ -22,6 +22,8 @@ def _size(name: str, size: int) -> str:
 def _layer_facts(case: Case) -> list[str]:
     facts = [case.attn_type, case.dtype, case.kv_dtype, f"layout {case.layout}"]
     facts += [_size("head", case.head_size), _size("ratio", case.gqa_ratio)]
+    facts += [case.row_format.name] if case.row_format else []
+    facts += [_size("topk", case.topk)] if case.topk else []
     return [*facts, _size("page", case.page_size), *sorted(case.features)]
 
 

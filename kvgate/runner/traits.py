@@ -7,7 +7,7 @@ failure from another.
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kvgate.core.vocabulary import AGAINST_THE_ORACLE, EXTREME_INPUTS, INPUTS
+from kvgate.core.vocabulary import AGAINST_THE_ORACLE, EXTREME_INPUTS, INPUTS, WITHOUT_ATTENTION
 from kvgate.properties.features.base import Simplest
 from kvgate.properties.spec.case import Case
 
@@ -52,7 +52,11 @@ def _removals(case: Case, simplest: Simplest) -> Iterator[Trait]:
             "in a single step on a fresh cache",
             case.steps()[-1].but(history=case.history),
         )
-    elif case.property in ("rope_write", "page_copy", "merge_states"):
+    elif case.property in WITHOUT_ATTENTION:
+        yield change("base_2", "with natural LSEs", base_2=False)
+        yield change("merged_ranks", "with two ranks", merged_ranks=2)
+        yield change("compress_overlap", "without overlap", compress_overlap=False)
+        yield change("compress_ratio", "with compress_ratio=4", compress_ratio=4)
         yield change("rope_style", "in the neox style", rope_style="neox")
         yield change("rotary_size", "when every channel rotates", rotary_size=None)
     elif case.property not in PLAIN:
@@ -90,7 +94,7 @@ def _removals(case: Case, simplest: Simplest) -> Iterator[Trait]:
         )
     yield change("kv_heads", "with one KV head", kv_heads=1)
     for field in ("gqa_ratio", "head_size", "page_size", "dtype"):
-        if field != "head_size" or case.value_size is None:
+        if field != "head_size" or not (case.value_size or case.latent):
             value = getattr(simplest, field)[0]
             yield change(field, f"with {field}={value}", **{field: value})
     if case.inputs != INPUTS[0]:

@@ -8,7 +8,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from kvgate.properties.checks import merge_states
+from kvgate.core.vocabulary import MERGES, WITHOUT_ATTENTION
+from kvgate.properties.checks import merges
+from kvgate.properties.features import sparse
 from kvgate.properties.memory import placed, strides
 from kvgate.properties.memory.placement import place
 from kvgate.properties.spec import script
@@ -24,7 +26,7 @@ _INDEPENDENT = ("idle_scales", "short_slot_mapping")
 def effective_hazards(case: Case, c: Capabilities) -> tuple[str, ...]:
     if not case.hazards:
         return ()
-    describe = {"merge_states": _of_merge, "life_cycle": _of_script}.get(case.property, _of_step)
+    describe = _of_merge if case.property in MERGES else _of_script if case.script else _of_step
     layout = c.layout_of(case)
     whole = describe(c.as_placed(case), layout)
 
@@ -43,6 +45,8 @@ def _of_step(case: Case, layout: str) -> list[object]:
     found.append(_poison(case, "padding", PARTS if case.padding or apart else ["value"]))
     found += [name for name in case.hazards if name in _INDEPENDENT and HAZARDS[name].applies(case)]
     found.append(placed.skipped_rows(case, len(live))[live].tobytes())
+    if case.topk and _attends(case):
+        found += [sparse.lists(case, seq).tobytes() for seq in range(len(case.seqs))]
     if not case.paged:
         return found
     placement = place(case)
@@ -59,6 +63,10 @@ def _of_step(case: Case, layout: str) -> list[object]:
     return found
 
 
+def _attends(case: Case) -> bool:
+    return case.property not in ("write", *WITHOUT_ATTENTION)
+
+
 def _of_script(case: Case, layout: str) -> list[object]:
     steps = script.steps(case)
     evicts = any(request.evicted for step in steps for request in step.requests)
@@ -72,13 +80,13 @@ def _of_script(case: Case, layout: str) -> list[object]:
 
 
 def _of_merge(case: Case, layout: str) -> list[object]:
-    empty = any(merge_states.empty_rows(case, side).any() for side in (0, 1))
-    return ["strided_output" in case.hazards, empty and "nan_empty_side" in case.hazards]
+    empty = any(merges.empty_rows(case, side).any() for side in range(case.merged_ranks))
+    of_empty_rows = (name in case.hazards for name in ("nan_empty_side", "infinite_empty_lse"))
+    return ["strided_output" in case.hazards, *(empty and used for used in of_empty_rows)]
 
 
 def _of_activations(case: Case, new_rows: int) -> list[object]:
-    attends = case.property not in ("write", "rope_write", "page_copy")
-    nan_output = attends and ("nan_output" in case.hazards or case.fp8_output)
+    nan_output = _attends(case) and ("nan_output" in case.hazards or case.fp8_output)
     rows = 0 if case.cached else new_rows + case.padding
     return [*_strides(strides.activations(case, rows)), nan_output]
 

@@ -23,7 +23,7 @@ from kvgate.properties.inputs.generated import Numbers
 from kvgate.properties.judge.judge import Judgement
 from kvgate.properties.memory.buffers import Memory
 from kvgate.properties.memory.placed import LastingCache
-from kvgate.properties.memory.placement import TABLE_PADDING, Placement, slots_in
+from kvgate.properties.memory.placement import TABLE_PADDING, Placement, slots_in, slots_of_keys
 from kvgate.properties.spec import script
 from kvgate.properties.spec.case import Case
 
@@ -71,7 +71,7 @@ class _Server:
                 self.cached[origin] = {}
                 for part in placed.caches:
                     placed.store(part, self._slots(request), getattr(given, part))
-                    meaning = placed.codecs[part].encode(getattr(given, part)).meaning
+                    meaning = placed.codecs[part].through_the_cache(getattr(given, part))
                     self.cached[origin][part] = meaning
             case script.Copy(pairs) if "page_copy" in self.tested.capabilities.features:
                 write.copy(self.idle, np.array(pairs))
@@ -146,7 +146,8 @@ class _Server:
         }
 
     def _slots(self, request: script.Request) -> np.ndarray:
-        return slots_in(np.array(request.pages), self.case.page_size)[: request.length]
+        every = slots_in(np.array(request.pages), self.case.page_size)
+        return slots_of_keys(self.case, every, request.length)
 
     def _placement(self, step: Case, requests: list[script.Request]) -> Placement:
         """An evicted page's id stays in the table with stale_ids, or becomes the null page."""

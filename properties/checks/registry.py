@@ -2,16 +2,15 @@
 
 from kvgate.properties.checks import (
     attention,
+    compress,
+    indexer,
     life_cycle,
-    merge_states,
+    merges,
     relations,
     reuse,
     shared_plan,
     write,
 )
 
-PROPERTIES = {
-    each.name: each
-    for module in (attention, write, reuse, relations, life_cycle, merge_states, shared_plan)
-    for each in module.PROPERTIES
-}
+_MODULES = attention, write, reuse, relations, life_cycle, merges, shared_plan, indexer, compress
+PROPERTIES = {each.name: each for module in _MODULES for each in module.PROPERTIES}

@@ -25,7 +25,15 @@ from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.sizes import page_sizes
 
 # The features under which a sequence's keys can be cut in two.
-_SPLITTABLE = {"softcap", "non_causal", "csr_table", "per_head_scales", "uneven_heads", "mla"}
+_SPLITTABLE = {
+    "softcap",
+    "non_causal",
+    "csr_table",
+    "per_head_scales",
+    "uneven_heads",
+    "mla",
+    "packed_rows",
+}
 
 
 class _Answer(NamedTuple):
@@ -114,7 +122,8 @@ def fuses(tested: BackendUnderTest, case: Case) -> Judgement:
     result = _compare([first, second], _answer(second), "in one fused call")
     if not result.failures and "fused_step" in first.capabilities.bitwise:
         for part, rows in first.writes.written.items():
-            if not torch.equal(rows.meaning, second.writes.written[part].meaning):
+            meaning = first.placed.codecs[part].meaning
+            if not torch.equal(meaning(rows), meaning(second.writes.written[part])):
                 message = f"the fused call and update_cache leave different {part}s in the cache"
                 result.failures.append(Failure("bits-changed", message))
     return result

@@ -7,7 +7,9 @@ import torch
 from kvgate.properties.checks.property import Property
 from kvgate.properties.checks.step import Step
 from kvgate.properties.checks.tested import BackendUnderTest, Inconclusive
+from kvgate.properties.inputs.build import options_of
 from kvgate.properties.judge.judge import Judgement
+from kvgate.properties.memory.placed import fields_of_features
 from kvgate.properties.memory.placement import metadata
 from kvgate.properties.spec.case import Case
 
@@ -24,8 +26,13 @@ def obeys_new_lengths(tested: BackendUnderTest, case: Case) -> Judgement:
         buffer.remember()
     for name, content in metadata(earlier, placed.placement.table[::-1]).items():
         placed.tensors[name][: len(content)] = content
-    for name in placed.tensors.keys() & {"tree_mask", "prefix_ranges"}:
-        placed.tensors[name].fill_(name == "tree_mask")
+    options = [options_of(earlier, seq) for seq in range(len(seqs))]
+    slots = [
+        own[:n] for own, (_, n) in zip(placed.placement.slots[::-1], earlier.seqs, strict=True)
+    ]
+    for name, content in fields_of_features(earlier, options, slots).items():
+        if isinstance(content, torch.Tensor):
+            placed.tensors[name].copy_(content)
     placed.tensors["slot_mapping"].fill_(-1)
 
     step.call(step.update_and_forward)

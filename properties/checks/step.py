@@ -154,6 +154,25 @@ class Step:
         output, *rest = (x.detach()[:tokens].to("cpu", copy=True) for x in parts)
         return output, rest[0].double() if rest else None
 
+    def result_of(
+        self, method: str, dtypes: tuple[torch.dtype, ...], width: int, or_wider: bool = False
+    ) -> Tensor:
+        """Call an operation that changes nothing, and returns a row for each token."""
+        returned: list[Any] = []
+
+        def keep(x: Any) -> None:
+            returned.append(x.detach().to("cpu", copy=True) if isinstance(x, Tensor) else x)
+
+        operation, tokens = getattr(self.tested.backend, method), self.case.tokens
+        self.watch(method, lambda: operation(self.placed.batch), collect=keep)
+        (x,) = returned
+        rows = isinstance(x, Tensor) and x.dtype in dtypes and x.ndim == 2 and len(x) >= tokens
+        if rows and (x.shape[1] == width or (or_wider and x.shape[1] > width)):
+            return x[:tokens]
+        got = f"{x.dtype} {list(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
+        message = f"{method} returned {got}, not {dtypes[0]} {[tokens, width]}"
+        raise Stopped(Failure("bad-return", message), self.failures)
+
     @property
     def attended(self) -> bool:
         return hasattr(self, "output")
@@ -197,6 +216,9 @@ class Step:
         at = dict(zip(layouts.AXES[self.placed.layout][part], index, strict=True))
         slot = at.get("S", 0) * self.placed.caches[part].cells.shape[2] + at["s"]
         where = f"page {at['p']:,}, offset {slot}, head {at['h']} of {name}"
+        if self.case.row_format and self.case.row_format.scales_apart:
+            byte = offset - at["p"] * self.placed.tensors[name].stride(0)
+            where = f"page {at['p']:,}, byte {byte:,} of {name}"
         if code is None:
             message = f"forward changed {where} without forward_writes_cache"
             return Failure("modified-input", message)
@@ -219,11 +241,11 @@ class Step:
             chosen = case.quantized and not case.shares_cache
             if chosen:
                 held = torch.zeros_like(placed.new[part], dtype=torch.float64)
-                held[self.writes.rows] = self.writes.held[part].meaning
+                held[self.writes.rows] = placed.codecs[part].meaning(self.writes.held[part])
             for seq, sequence in enumerate(self.problem.sequences):
                 context, first = case.context(seq), placed.first_rows[seq]
-                meaning = result[seq][part] = (
-                    placed.codecs[part].encode(getattr(sequence, part)).meaning
+                meaning = result[seq][part] = placed.codecs[part].through_the_cache(
+                    getattr(sequence, part)
                 )
                 if chosen:
                     meaning[context:] = held[first : first + len(meaning) - context]

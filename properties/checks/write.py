@@ -29,15 +29,18 @@ def writes_exactly(tested: BackendUnderTest, case: Case) -> Judgement:
     return Judgement(Step(tested, case).run(attend=False).failures)
 
 
+def cos_sin_table(stream: Stream, positions: int, size: int) -> Tensor:
+    """In fp32. A rational point of the unit circle is the same on every machine, unlike a sine."""
+    t = 4 * stream.uniform(positions, size // 2) - 2
+    return torch.from_numpy(np.concatenate([1 - t * t, 2 * t], 1) / np.tile(1 + t * t, 2)).float()
+
+
 def rotates_and_writes(tested: BackendUnderTest, case: Case) -> Judgement:
     """The rotation is judged on its own, and the write against the key that the kernel rotated."""
     step, result = Step(tested, case), Judgement()
     placed, batch, dtype = step.placed, step.placed.batch, getattr(torch, case.dtype)
     stream, rows = Stream(case.seed, "rope"), slice(case.tokens)
-    # A rational point of the unit circle is the same on every machine, unlike a sine.
-    t = 4 * stream.uniform(_POSITIONS, (case.rotary_size or case.head_size) // 2) - 2
-    cos_sin = torch.from_numpy(np.concatenate([1 - t * t, 2 * t], 1) / np.tile(1 + t * t, 2))
-    cos_sin = cos_sin.float().to(dtype)
+    cos_sin = cos_sin_table(stream, _POSITIONS, case.rotary_size or case.head_size).to(dtype)
     positions = torch.from_numpy(stream.integers(_POSITIONS, case.tokens + case.padding))
     batch.cos_sin = placed.add("cos_sin", cos_sin, 7.0)
     batch.positions, batch.rope_style = placed.add("positions", positions, 0), case.rope_style
@@ -133,7 +136,8 @@ def copy(step: Step, pairs: np.ndarray) -> None:
 
 
 def _can_rotate(layer: Case) -> bool:
-    return layer.attn_type == "decoder" and not layer.features & {"mla", "fp8_query", "kv_sharing"}
+    unsuited = {"mla", "fp8_query", "kv_sharing", "packed_rows"}
+    return layer.attn_type == "decoder" and not layer.features & unsuited
 
 
 def _with_rotation(choices: Choices, case: Case) -> Case:

@@ -5,7 +5,9 @@ from torch import Tensor
 
 from kvgate.core.verdict import Failure
 from kvgate.properties.memory.codec import FP32_SLACK, Coded, exact_codes
+from kvgate.properties.memory.packed_codec import PackedCodec, wrong_pieces
 from kvgate.properties.memory.placed import SCALES, PlacedBatch
+from kvgate.reference import packed
 from kvgate.reference.cache import bits
 from kvgate.reference.layouts import Part
 
@@ -49,6 +51,8 @@ class Writes:
     def _judge(self, part: Part) -> Failure | None:
         rows, got = self.placed.new[part][self.rows], self.written[part]
         wanted = self.held[part] = self.placed.codecs[part].encode(rows)
+        if isinstance(codec := self.placed.codecs[part], PackedCodec):
+            return self._judge_packed(part, codec, rows)
         if self.placed.codecs[part].per_token:
             scales, right_scales = torch.as_tensor(got.scales), torch.as_tensor(wanted.scales)
             right = (scales / right_scales - 1).abs() <= FP32_SLACK + self.slack
@@ -62,6 +66,20 @@ class Writes:
         self.held[part] = Coded(codes, got.scales)
         return None if right.all() else self._blame(part, rows, right)
 
+    def _judge_packed(self, part: Part, codec: PackedCodec, rows: Tensor) -> Failure | None:
+        f, layer, stored = codec.format, float(codec.fixed), self.written[part].codes
+        for piece, wrong in wrong_pieces(stored, rows, f, layer).items():
+            for row, head, index in wrong.nonzero()[:1].tolist():
+                x, source = rows[row, head], f"{part}[{int(self.rows[row])}, {head}]"
+                what = _wrong_piece(
+                    piece, index, x, packed.unpack(stored[row, head], f, len(x)), codec
+                )
+                return Failure(
+                    "wrong-write", f"{source} should leave {self._place(row)} with {what}"
+                )
+        self.held[part] = self.written[part]
+        return None
+
     def _blame(self, part: Part, rows: Tensor, right: Tensor) -> Failure:
         row, head, channel = at = tuple((~right).nonzero()[0].tolist())
         got, wanted = self.written[part], self.held[part]
@@ -74,3 +92,20 @@ class Writes:
     def _place(self, row: int) -> str:
         page, offset = divmod(int(self.slots[row]), self.placed.case.page_size)
         return f"page {page:,}, offset {offset}"
+
+
+def _wrong_piece(piece: str, index: int, x: Tensor, got: packed.Row, codec: PackedCodec) -> str:
+    f, layer = codec.format, float(codec.fixed)
+    wanted, groups = packed.quantize(x, f, layer), packed.groups_of(x, f)
+    if piece == "scale":
+        values = f"{float(wanted.scales[index]):.8g}, not {float(got.scales[index]):.8g}"
+        return f"the scale {values}, for group {index}, whose largest size is {float(groups[index].abs().max()):.6g}"
+    if piece == "code":
+        code = packed.codes_for(groups / layer, got.scales, f).flatten()[index]
+        scale = float(got.scales[index // f.group]) * layer
+        values = f"{float(code):g}, not {float(got.codes.flatten()[index]):g}"
+        return f"the code {values}, for channel {index}: {float(x[index]):.6g} at scale {scale:.6g}"
+    if piece == "tail":
+        values = f"{float(wanted.tail[index]):.6g}, not {float(got.tail[index]):.6g}"
+        return f"{values}, in the unscaled channel {len(x) - f.tail + index}"
+    return "zeros in the padding after its scales"

@@ -12,6 +12,7 @@ from kvgate.properties.checks.tested import BackendUnderTest, Inconclusive, Stop
 from kvgate.properties.diagnosis import mistakes
 from kvgate.properties.diagnosis.mistakes import Suspect
 from kvgate.properties.diagnosis.output import IMPRECISE, is_close, sample_of
+from kvgate.properties.diagnosis.packed_mistakes import PACKED_MISTAKES
 from kvgate.properties.diagnosis.tokens import name_token
 from kvgate.properties.diagnosis.write_mistakes import WRITE_MISTAKES
 from kvgate.properties.features import FEATURES, RARE_FEATURES
@@ -33,6 +34,9 @@ _EVIDENT = (
     "wrong-copy",
     "wrong-rotation",
     "wrong-merge",
+    "wrong-logits",
+    "wrong-selection",
+    "wrong-entry",
 )
 
 
@@ -57,7 +61,8 @@ def explain(
         if case.property in ("life_cycle", "rope_write", "plan") or case.copies > 1:
             pass  # one plain step does not show these
         elif failure.code == "wrong-write":
-            parts.append(_best(WRITE_MISTAKES, _writes(tested, [case, *others])))
+            known = PACKED_MISTAKES if case.row_format else WRITE_MISTAKES
+            parts.append(_best(known, _writes(tested, [case, *others])))
         elif symptom in ("output", "lse") and (runs := _outputs(tested, [case, *others])).failing:
             if not decisive:
                 suspects = mistakes.suspects(case, failure, runs.failing)
@@ -202,6 +207,8 @@ def _circumstance(case: Case, failure: Failure, needs: list[str]) -> Diagnosis:
         return because("many-rows", f"it happens only in a large batch: this has {rows:,} rows")
     if "plan" in needs:
         return because("reused-plan", "it happens only when a plan is made apart, or used again")
+    if "base_2" in needs:
+        return because("lse-base-2", "it happens only when the LSEs are in base 2")
     if failure.code in _EVIDENT:
         return Diagnosis(failure.code)
     if case.inputs in EXTREME_INPUTS and "inputs" in needs:

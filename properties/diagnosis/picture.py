@@ -12,7 +12,6 @@ from kvgate.properties.checks.step import Step
 from kvgate.properties.checks.tested import BackendUnderTest, Inconclusive, Stopped
 from kvgate.properties.judge.bounds import excess, index_of_largest
 from kvgate.properties.judge.statistics import statistical_limit
-from kvgate.properties.memory.codec import exact_codes
 from kvgate.properties.spec.case import Case
 
 _TOKENS, _HEADS = 96, 32
@@ -25,7 +24,11 @@ def picture(tested: BackendUnderTest, case: Case, failure: Failure) -> Picture |
     writes = failure.code == "wrong-write"
     if case.script or case.property == "rope_write":
         return None
-    if case.copies > 1 or case.property == "plan" or (case.scores > _MOST_SCORES and not writes):
+    if (
+        case.copies > 1
+        or case.property in ("plan", "merge_ranks")
+        or (case.scores > _MOST_SCORES and not writes)
+    ):
         return None
     if not writes and SYMPTOMS[failure.code] not in ("output", "lse", "bits"):
         return None
@@ -74,9 +77,10 @@ def _of_writes(step: Step) -> Tensor:
     """A write is exact or it is not. Rows of sequences without keys are left out."""
     placed, writes = step.placed, step.writes
     wrong = torch.zeros(len(placed.slot_mapping), step.case.kv_heads)
-    for part, (codes, _) in writes.written.items():
-        right = exact_codes(codes, placed.new[part][writes.rows], writes.held[part].scales)
-        wrong[writes.rows] += _MOST * ~right.all(-1)
+    for part, coded in writes.written.items():
+        coded = coded._replace(scales=writes.held[part].scales)
+        right = placed.codecs[part].right_rows(coded, placed.new[part][writes.rows])
+        wrong[writes.rows] += _MOST * ~right
     spans = [
         wrong[first : first + keys - step.case.context(seq)]
         for seq, (first, (_, keys)) in enumerate(

@@ -14,18 +14,21 @@ from kvgate.properties.features import (
     chunk_lookback,
     chunked_local,
     clamped_ranges,
+    context_parallel,
     csr_table,
     fp8_output,
     fp8_query,
     kv_sharing,
     mla,
     non_causal,
+    packed_rows,
     per_head_scales,
     per_token_scales,
     prefix_ranges,
     quantized_cache,
     sinks,
     softcap,
+    sparse,
     tree_mask,
     uneven_heads,
     variant,
@@ -54,6 +57,10 @@ _EVERY: tuple[Feature[Any], ...] = (
     clamped_ranges.ClampedRanges(),
     causal_flags.CausalFlags(),
     chunk_lookback.ChunkLookback(),
+    sparse.TokenSparse(),
+    sparse.BlockSparse(),
+    context_parallel.ContextParallel(),
+    packed_rows.PackedRows(),
     quantized_cache.QuantizedCache(),
     variant.Variant(),
 )
@@ -61,6 +68,8 @@ _EVERY: tuple[Feature[Any], ...] = (
 
 @dataclass(frozen=True, kw_only=True)
 class CaseFields(
+    packed_rows.Parameters,
+    context_parallel.Parameters,
     chunk_lookback.Parameters,
     causal_flags.Parameters,
     clamped_ranges.Parameters,
@@ -85,6 +94,9 @@ class CaseFields(
 
 @dataclass(kw_only=True, eq=False)
 class BatchFields(
+    packed_rows.BatchFields,
+    context_parallel.BatchFields,
+    sparse.BatchFields,
     chunk_lookback.BatchFields,
     causal_flags.BatchFields,
     clamped_ranges.BatchFields,

@@ -35,7 +35,7 @@ class Alibi(Feature[Parameters]):
     off, options = {"alibi": False}, {"alibi_slopes": "alibi_slopes"}
     attn_types = ("decoder", "encoder", "encoder_only")
     axes = {"alibi_slopes": ("heads",)}
-    rare, architectural = False, True
+    rare, architectural, counts_exactly = False, True, False
     mistakes = (
         Mistake.of_options("alibi-ignored", "ALiBi is ignored", alibi_slopes=None),
         Mistake.of_tensor(

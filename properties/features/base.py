@@ -8,11 +8,14 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
+import numpy as np
 from msgspec import Meta
 
 from kvgate.core import vocabulary
 from kvgate.core.choices import Choices
+from kvgate.core.sizes import Sizes
 from kvgate.properties.mistake import Mistake
+from kvgate.reference.formats import RowFormat
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -22,6 +25,7 @@ if TYPE_CHECKING:
 Length = Annotated[int, Meta(ge=0, le=2**20)]
 Reach = Annotated[int, Meta(ge=1, le=2**30)]
 HeadSize = Annotated[int, Meta(ge=1, le=1024)]
+Ranks = Annotated[int, Meta(ge=1, le=64)]
 Factor = Annotated[float, Meta(ge=2**-20, le=2**20)]
 
 
@@ -51,6 +55,11 @@ class BaseCase:
     rope_style: str = "neox"
     rotary_size: Annotated[int, Meta(ge=2, le=1024)] | None = None  # None: head_size
     script: tuple[str, ...] = ()  # of a life cycle, which then has no use for seqs
+    merged_ranks: Ranks = 2
+    base_2: bool = False  # the LSEs that merge_ranks is given, and returns
+    index_topk: Annotated[int, Meta(ge=1, le=2**14)] = 16
+    compress_ratio: Annotated[int, Meta(ge=1, le=1024)] = 4
+    compress_overlap: bool = False
 
     def but(self, **changes: Any) -> Self:
         """A copy with these fields changed."""
@@ -95,8 +104,16 @@ class BaseCase:
     def softmax_scale(self) -> float:
         return 1 / math.sqrt(self.head_size) if self.scale is None else self.scale
 
+    def held(self, keys: int) -> np.ndarray:
+        """The positions of those of a sequence's keys that are in this cache."""
+        return np.arange(keys)
+
+    def stored(self, keys: int) -> int:
+        """How many they are."""
+        return keys
+
     def pages(self, seq: int) -> int:
-        return math.ceil(self.seqs[seq][1] / self.page_size) if self.paged else 0
+        return math.ceil(self.stored(self.seqs[seq][1]) / self.page_size) if self.paged else 0
 
     def context(self, seq: int) -> int:
         """How many of a sequence's keys were cached before this step."""
@@ -141,6 +158,15 @@ class BaseBatch:
     cos_sin: Tensor | None = None  # [positions, rotary size]: the cosines, then the sines
     rope_style: str | None = None  # "neox" pairs channels half apart, "gptj" adjacent ones
     plan: Any = None  # what the backend's `plan` returned, if that was called for this step
+    # The indexer: e4m3fn like the cache's codes, or else in the dtype; and fp32 [tokens, heads].
+    index_query: Tensor | None = None
+    index_weights: Tensor | None = None
+    index_topk: int | None = None
+    # compress: the key cache holds each token's values, and the value cache its scores.
+    compress_ratio: int | None = None
+    compress_overlap: bool = False
+    norm_weight: Tensor | None = None  # [entry size]
+    norm_eps: float | None = None
 
 
 class Declared(Protocol):
@@ -156,6 +182,14 @@ class Declared(Protocol):
     def uneven_sizes(self) -> Collection[tuple[int, int]]: ...
     @property
     def latent_sizes(self) -> Collection[tuple[int, int]]: ...
+    @property
+    def row_formats(self) -> Collection[RowFormat | str]: ...
+    @property
+    def head_sizes(self) -> Sizes: ...
+    @property
+    def topk_sizes(self) -> Sizes: ...
+    @property
+    def topk_blocks(self) -> Sizes: ...
 
 
 class Simplest(NamedTuple):
@@ -197,12 +231,17 @@ class Feature(Generic[C]):
     declarable = True  # a backend lists it in `features`
     architectural = False  # a model has it or lacks it, however it is served
     irregular = False  # the keys that a query sees are not those of a causal mask or a window
+    counts_exactly = True  # a census still sums to at most one key, and each key weighs the same
 
     def used(self, case: C) -> bool:
         return any(getattr(case, field) != value for field, value in self.off.items())
 
     def problems(self, case: C) -> Iterator[str]:
         """Why its fields mean nothing in this case, whether or not it is used."""
+        return iter(())
+
+    def undeclared(self, case: C, declared: Declared) -> Iterator[str]:
+        """Its values in this case that a backend does not declare."""
         return iter(())
 
     def drawn(self, case: C, declared: Declared, choices: Choices) -> Mapping[str, Any]:
@@ -231,6 +270,12 @@ class Feature(Generic[C]):
     def batch_fields(self, case: C, options: list[Options]) -> Mapping[str, Any]:
         """Its fields of a batch, from each sequence's options. NumPy arrays become tensors."""
         return {field: getattr(options[0], name) for name, field in self.options.items()}
+
+    def slot_fields(
+        self, case: C, options: list[Options], slots: list[np.ndarray]
+    ) -> Mapping[str, np.ndarray]:
+        """Those that also depend on the slots of each sequence's keys."""
+        return {}
 
     def case_fields(self, batch: Any) -> Mapping[str, Any]:
         """Its fields of a case, read from a batch's shapes and plain values."""

@@ -34,6 +34,11 @@ class BatchFields(BaseBatch):
     latent: bool = False  # mla: value and value_cache are views of the first channels of the keys
 
 
+def sizes(head_size: int, value_size: int) -> dict[str, Any]:
+    """As fields of a case. In DeepSeek V4 and in an indexer's cache, V is all of K."""
+    return {"head_size": head_size, "value_size": None if value_size == head_size else value_size}
+
+
 def _without_rotary(_: Problem, sequence: Sequence) -> Sequence:
     return sequence.with_channels(sequence.value.shape[-1])
 
@@ -50,23 +55,24 @@ class Mla(Feature[Parameters]):
     def problems(self, case: Parameters) -> Iterator[str]:
         if case.latent and case.kv_heads != 1:
             yield "latent needs a decoder with kv_heads 1"
-        if case.latent and case.value_channels >= case.head_size:
-            yield "latent needs a value_size below head_size"
+        if case.latent and case.value_channels > case.head_size:
+            yield "latent needs a value_size below head_size, or none"
+        if case.latent and case.head_size < 2:
+            yield "latent needs a head_size of at least 2"
         if case.latent and case.v_scale != 1:
             yield "v_scale does not apply: a latent cache has the one k_scale"
 
     def drawn(self, case: Parameters, declared: Declared, choices: Choices) -> Mapping[str, Any]:
-        head_size, value_size = choices.pick(declared.latent_sizes)
-        sizes = {"head_size": head_size, "value_size": value_size, "kv_heads": 1}
+        shape = {**sizes(*choices.pick(declared.latent_sizes)), "kv_heads": 1}
         layout = case.layout if case.layout == "hnd" else None
-        return {"latent": True, "v_scale": 1.0, "layout": layout, **sizes}
+        return {"latent": True, "v_scale": 1.0, "layout": layout, **shape}
 
     def simplifications(self, case: Parameters, simplest: Simplest) -> Iterator[Change]:
         yield from super().simplifications(case, simplest)
         yield uneven_heads.even_sizes(simplest)
 
     def words(self, case: Parameters) -> str:
-        return f"V size {case.value_size}, mla"
+        return f"V size {case.value_channels}, mla"
 
     def batch_fields(self, case: Parameters, options: list[Options]) -> Mapping[str, Any]:
         return {"latent": True}

@@ -23,8 +23,9 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-_FP8_SCALES = (1.0, 0.5, 0.037, 2.0, 0.3, 0.0625, 1.7, 0.0213)
+FP8_SCALES = (1.0, 0.5, 0.037, 2.0, 0.3, 0.0625, 1.7, 0.0213)
 _INT8_SCALES = (0.037, 0.125, 0.0625, 0.0213)  # coarser ones would round the probes to zero
+UNIT_SCALES = tuple(Change(name, f"with {name}=1", {name: 1.0}) for name in ("k_scale", "v_scale"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,18 +47,18 @@ class Parameters(BaseCase):
     def cache_dtype(self) -> str:
         return self.kv_dtype if self.quantized else self.dtype
 
+    @property
+    def usual_scales(self) -> tuple[float, ...]:
+        """The values that k_scale and v_scale are drawn from."""
+        if not self.quantized or self.scaling == "token_head":
+            return (1.0,)
+        return FP8_SCALES if self.fp8 else _INT8_SCALES
+
 
 @dataclass(kw_only=True, eq=False)
 class BatchFields(BaseBatch):
     k_scale: Tensor  # to be ignored unless the cache is quantised; fp32, scalar by default
     v_scale: Tensor
-
-
-def usual_scales(case: Parameters) -> tuple[float, ...]:
-    """The values that k_scale and v_scale are drawn from."""
-    if not case.quantized or case.scaling == "token_head":
-        return (1.0,)
-    return _FP8_SCALES if case.fp8 else _INT8_SCALES
 
 
 class QuantizedCache(Feature[Parameters]):
@@ -90,7 +91,7 @@ class QuantizedCache(Feature[Parameters]):
     )
 
     def used(self, case: Parameters) -> bool:
-        return case.quantized
+        return case.kv_dtype != "auto"
 
     def problems(self, case: Parameters) -> Iterator[str]:
         if not case.quantized and (case.k_scale, case.v_scale, case.scaling) != (1, 1, "tensor"):
@@ -103,14 +104,13 @@ class QuantizedCache(Feature[Parameters]):
     def simplifications(self, case: Parameters, simplest: Simplest) -> Iterator[Change]:
         if "auto" in simplest.kv_dtype:
             yield from super().simplifications(case, simplest)
-        yield Change("k_scale", "with k_scale=1", {"k_scale": 1.0})
-        yield Change("v_scale", "with v_scale=1", {"v_scale": 1.0})
+        yield from UNIT_SCALES
 
     def words(self, case: Parameters) -> str:
         return f"{case.kv_dtype} cache (scales {case.k_scale:g}, {case.v_scale:g})"
 
     def case_fields(self, batch: BatchFields) -> Mapping[str, Any]:
-        cache = batch.key_cache
-        if batch.attn_type in vocabulary.UNCACHED or cache.element_size() > 1:
+        name = vocabulary.spelled(batch.key_cache.dtype)
+        if batch.attn_type in vocabulary.UNCACHED or name not in vocabulary.KV_DTYPES:
             return {}
-        return {"kv_dtype": vocabulary.spelled(cache.dtype)}
+        return {"kv_dtype": name}

@@ -9,9 +9,12 @@ from torch import Tensor
 from kvgate.core import vocabulary
 from kvgate.core.errors import unknown
 from kvgate.properties.features import AXES
+from kvgate.properties.features.packed_rows import format_from
 from kvgate.properties.inputs.given import COARSEST_FIRST, table_of
+from kvgate.properties.inputs.given_lists import check_lists
 from kvgate.properties.spec.batch import Batch
 from kvgate.reference import layouts
+from kvgate.reference.formats import RowFormat
 
 _FIELDS = {field.name: field for field in dataclasses.fields(Batch)}
 _FP8 = torch.float8_e4m3fn  # of queries and outputs
@@ -22,6 +25,7 @@ _INDICES = (
     "kv_indptr",
     "kv_indices",
     "kv_last_page_lens",
+    "global_seq_lens",
 )
 
 
@@ -48,6 +52,7 @@ def batch_from(output: Tensor, given: dict[str, Any]) -> Batch:
         _check_new_keys(b)
     else:
         _check_caches(b)
+        check_lists(b)
     _check_lengths(b)
     _check_options(b)
     return b
@@ -128,23 +133,27 @@ def _check_new_keys(b: Batch) -> None:
 
 def _check_caches(b: Batch) -> None:
     assert b.layout is not None
+    f = b.row_format = None if b.row_format is None else format_from(b.row_format)
     if b.latent and isinstance(b.key_cache, Tensor):
         if b.key_cache.ndim == 3:  # with no axis for its one head
             b.key_cache, b.layout = b.key_cache[:, :, None], "nhd"
-        b.value_cache, b.v_scale = b.key_cache[..., : b.output.shape[2]], b.k_scale
+        b.value_cache, b.v_scale = b.key_cache[..., : None if f else b.output.shape[2]], b.k_scale
     sizes = {}
     for part, like in (("key", b.query), ("value", b.output)):
         name, axes = f"{part}_cache", layouts.AXES[b.layout][part]  # type: ignore[index]
         cache = checked_tensor(
             f"{name}, in the layout {b.layout},", getattr(b, name), *[None] * len(axes)
         )
-        if cache.dtype == torch.uint8:
+        width, quantized = like.shape[2], vocabulary.spelled(cache.dtype) in vocabulary.KV_DTYPES
+        if f:
+            cache, width = _packed_rows(name, cache, f, b.query.shape[2] if b.latent else width)
+            quantized = f.layer_scale
+        elif cache.dtype == torch.uint8:
             raise ValueError(
                 f"{name} is uint8, which names no format: pass {name}.view(torch.float8_e4m3fn), "
-                "or whichever it holds"
+                "or whichever it holds, or give row_format"
             )
-        quantized = vocabulary.spelled(cache.dtype) in vocabulary.KV_DTYPES
-        if cache.dtype != b.key_cache.dtype or not (quantized or cache.dtype == b.query.dtype):
+        elif cache.dtype != b.key_cache.dtype or not (quantized or cache.dtype == b.query.dtype):
             raise ValueError(
                 f"{name} is {cache.dtype}: both caches must have the query's dtype, or one 8-bit "
                 "format"
@@ -152,7 +161,7 @@ def _check_caches(b: Batch) -> None:
         if cache.device != b.query.device:
             raise ValueError(f"{name} is on {cache.device}, and query on {b.query.device}")
         pages, groups, slots, heads, *channels = layouts.canonical(cache, b.layout, part).shape  # type: ignore[arg-type]
-        if channels[0] * channels[1] != like.shape[2] or not cache.numel():
+        if channels[0] * channels[1] != width or not cache.numel():
             raise ValueError(
                 f"{name} is {list(cache.shape)}, which in the layout {b.layout} holds no heads of "
                 f"size {like.shape[2]}"
@@ -175,6 +184,18 @@ def _check_caches(b: Batch) -> None:
         for name, x in zip(("k_scale", "v_scale"), given, strict=True)
     ]
     b.k_scale, b.v_scale = torch.broadcast_tensors(*scales)
+
+
+def _packed_rows(name: str, cache: Tensor, f: RowFormat, head_size: int) -> tuple[Tensor, int]:
+    """The cache as bytes, and those of a row."""
+    if problem := f.misfit(head_size):
+        raise ValueError(f"row_format: {problem}")
+    width = f.row_bytes(head_size)
+    if cache.element_size() != 1 or cache.shape[-1] != width:
+        raise ValueError(
+            f"{name} is {cache.dtype} {list(cache.shape)}, but a row of {f.name} is {width} bytes"
+        )
+    return cache.view(torch.uint8), width
 
 
 def _check_lengths(b: Batch) -> None:
@@ -214,10 +235,12 @@ def _check_options(b: Batch) -> None:
         )
     if b.causal is None:
         b.causal = b.attn_type == "decoder" and b.causal_flags is None
+    if (b.cp_ranks > 1) != (b.global_seq_lens is not None):
+        raise ValueError("global_seq_lens and cp_ranks above 1 need each other")
     b.softcap = b.softcap or None
     b.scale = b.query.shape[2] ** -0.5 if b.scale is None else float(b.scale)
     more_queries = ((b.seq_lens > 0) & (b.query_start_loc.diff() > b.seq_lens)).any()
-    if b.attn_type == "decoder" and not b.causal and more_queries:
+    if b.attn_type == "decoder" and not b.causal and more_queries and b.cp_ranks == 1:
         b.attn_type = "encoder_decoder"
     counts = {"heads": b.query.shape[1], "seqs": len(b.seq_lens), "tokens": None}
     for name, axes in AXES.items():

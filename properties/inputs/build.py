@@ -34,8 +34,10 @@ def build(case: Case) -> Problem:
 
 def assemble(case: Case, numbers: list[Numbers]) -> Problem:
     """The problem that these queries, keys and values make under a case's settings."""
-    sequences = [Sequence.whole(*each, _options(case, seq)) for seq, each in enumerate(numbers)]
-    census = case.inputs in vocabulary.CENSUS_INPUTS and not case.alibi
+    sequences = [Sequence.whole(*each, options_of(case, seq)) for seq, each in enumerate(numbers)]
+    exact = all(feature.counts_exactly for feature in case.used_features)
+    all_of_k = case.latent and case.value_size is None  # then V holds what steers the scores
+    census = case.inputs in vocabulary.CENSUS_INPUTS and exact and not all_of_k
     q_scale = output_scale = None
     if case.fp8_query:  # a winner's scores must stay powers of two
         odd = 1.0 if case.inputs.endswith("_scores") else 0.75
@@ -50,13 +52,14 @@ def assemble(case: Case, numbers: list[Numbers]) -> Problem:
         key_unit=storable(1, case.value_scale) if census else None,
         cross=case.attn_type == "encoder_decoder",
         kv_dtype=case.kv_dtype,
+        row_format=case.row_format,
         cache_scales=_cache_scales(case),
         q_scale=q_scale,
         output_scale=output_scale,
     )
 
 
-def _options(case: Case, seq: int) -> Options:
+def options_of(case: Case, seq: int) -> Options:
     values: dict[str, Any] = {"causal": case.causal}
     for feature in case.used_features:
         values |= feature.option_values(case, seq)

@@ -6,6 +6,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save as serialised
@@ -17,6 +18,7 @@ from kvgate.core.atomic import write_atomically
 from kvgate.core.errors import CannotRun
 from kvgate.core.jsonfile import one_line
 from kvgate.properties.features import AXES
+from kvgate.properties.features.packed_rows import as_plain
 from kvgate.properties.inputs import given
 from kvgate.properties.inputs.arguments import batch_from
 from kvgate.properties.problem import Problem, Sequence
@@ -25,6 +27,7 @@ from kvgate.properties.spec.batch import Batch
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.excerpt import Excerpt, Tokens, indices
 from kvgate.reference.cache import bits, slots_of
+from kvgate.reference.formats import RowFormat
 
 VERSION = 1
 MAX_BYTES = 2**30
@@ -33,12 +36,18 @@ _NUMBERED = {"attn_type": vocabulary.ATTN_TYPES, "layout": vocabulary.LAYOUTS}
 
 
 def as_tensors(batch: Batch, floats: torch.dtype = torch.float32) -> dict[str, Tensor]:
-    """Every field of a batch. Its plain numbers are tensors of no dimensions, and 0 is off."""
+    """Every field of a batch. Its plain numbers are tensors of no dimensions, and 0 is off.
+
+    A row format is the bytes of its JSON.
+    """
     tensors = {}
     for name, kind in _TYPES.items():
         value = getattr(batch, name)
         if isinstance(value, Tensor):
             tensors[name] = value.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        elif isinstance(value, RowFormat):
+            text = msgspec.json.encode(as_plain(value))
+            tensors[name] = torch.frombuffer(bytearray(text), dtype=torch.uint8)
         elif name in _NUMBERED:
             tensors[name] = torch.tensor(_NUMBERED[name].index(value), dtype=torch.int32)
         elif kind.startswith(("bool", "int", "float")):
@@ -52,6 +61,8 @@ def _from_tensor(name: str, tensor: Tensor) -> Any:
     kind = _TYPES.get(name, "Tensor")
     if "Tensor" in kind:
         return tensor
+    if name == "row_format":
+        return msgspec.json.decode(tensor.view(torch.uint8).numpy().tobytes())
     if tensor.numel() != 1:
         raise ValueError(f"{name} must be one number, not of shape {list(tensor.shape)}")
     number = tensor.item()
@@ -70,6 +81,7 @@ def save(path: Path, batch: Batch, seqs: Iterable[int] | None = None) -> Case:
     """Write these sequences of a batch, with only the pages that they use. Returns their case."""
     b, case = batch, given.case_of(batch)
     seqs = list(range(len(case.seqs)) if seqs is None else seqs)
+    _refuse_ranks(case)
     if not seqs or not {*seqs} <= {*range(len(case.seqs))}:
         raise ValueError(f"sequences must be some of 0 to {len(case.seqs) - 1}, not {seqs}")
     starts, kept = b.query_start_loc.tolist(), case.but(seqs=[case.seqs[seq] for seq in seqs])
@@ -114,6 +126,13 @@ def save(path: Path, batch: Batch, seqs: Iterable[int] | None = None) -> Case:
     return kept
 
 
+def _refuse_ranks(case: Case) -> None:
+    if case.cp_ranks > 1:
+        raise ValueError(
+            "one rank's step cannot be replayed without the other ranks' keys: use assert_close"
+        )
+
+
 def save_placed(path: Path, batch: Batch, output: Tensor) -> None:
     """Save a batch that kvgate placed, once its step has been written."""
     save(path, batch_from(output, vars(batch)))
@@ -143,7 +162,7 @@ def load(path: Path) -> Capture:
         raise CannotRun(f"{path}: {error.strerror or error}") from None
     except SafetensorError as error:
         raise CannotRun(f"{path}: not a whole safetensors file: {one_line(error)}") from None
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, msgspec.DecodeError) as error:
         raise CannotRun(f"{path}: {one_line(error)}") from None
 
 
@@ -156,6 +175,7 @@ def _load(path: Path, modified: int, size: int) -> Capture:
         fields = {name: _from_tensor(name, file.get_tensor(name).clone()) for name in file.keys()}  # noqa: SIM118
     batch = batch_from(fields.pop("output", None), fields)
     case = given.case_of(batch)
+    _refuse_ranks(case)
     whole = tuple(Tokens(seq, ((0, q),), ((0, n),)) for seq, (q, n) in enumerate(case.seqs))
     heads = tuple(range(case.kv_heads)), tuple(range(case.gqa_ratio))
     excerpt = Excerpt(str(path), (case.head_size, case.value_channels), *heads, whole)
@@ -174,7 +194,9 @@ def _load(path: Path, modified: int, size: int) -> Capture:
         else []
     )
     return Capture(
-        case.but(hazards=hazards), given.problem_of(batch, case), batch.output[: case.tokens]
+        case.but(hazards=hazards),
+        given.problem_of(batch, case, every_key=True),
+        batch.output[: case.tokens],
     )
 
 

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from kvgate.core.rng import Stream
+from kvgate.properties.features import sparse
+from kvgate.properties.inputs.packed_edges import packed_edges
 from kvgate.properties.spec.case import Case
 from kvgate.reference import fp8
 
@@ -61,7 +63,8 @@ def storable(x: float, scale: float) -> float:
 
 
 def largest_stored(case: Case, scale: float) -> float:
-    limit = fp8.largest(getattr(torch, case.cache_dtype))
+    f = case.row_format
+    limit = f.largest if f else fp8.largest(getattr(torch, case.cache_dtype))
     return storable(min(LARGEST, limit * scale), scale)
 
 
@@ -112,6 +115,14 @@ def _needles(draw: _Draw) -> _Arrays:
     edge = anywhere // case.page_size * case.page_size
     targets = [pos, pos + 1, pos - reach + 1, pos - reach, pos + reach - 1, pos + reach]
     targets += [edge, edge - 1, anywhere]
+    if case.topk:  # and at what its list names, or just beside that
+        named = sparse.lists(case, draw.seq)
+        entry = draw.stream("entry").integers(case.topk, queries, heads)
+        listed = named[
+            np.arange(queries)[:, None], np.arange(heads) * named.shape[1] // heads, entry
+        ]
+        first, last = listed * case.topk_block, (listed + 1) * case.topk_block - 1
+        targets += [first, last, first, last, first - 1, last + 1]
     target = np.choose(draw.stream("kind").integers(len(targets), queries, heads), targets)
     unit = storable(1, case.k_scale)
     height = power_of_two(24 / (size * unit * case.softmax_scale))
@@ -148,7 +159,7 @@ def _winner(draw: _Draw, sign: int, size: float) -> _Arrays:
     case, (queries, _, _), (keys, kv_heads, head_size) = draw.case, draw.query_shape, draw.key_shape
     several_winners = any(feature.irregular for feature in case.used_features)
     inexact = case.k_scale != power_of_two(case.k_scale) or case.scaling == "token_head"
-    if case.alibi or inexact or several_winners:
+    if case.alibi or inexact or several_winners or case.row_format:
         size = min(size, 2.0**16)
     used = int(power_of_two(head_size))
     product = size / (used * case.softmax_scale)
@@ -201,6 +212,13 @@ def _small_values(draw: _Draw) -> _Arrays:
 def _rounding_edges(draw: _Draw) -> _Arrays:
     """For writes: every code, the ties between codes and their neighbours, and both far ends."""
     case = draw.case
+    if case.row_format:
+        shapes = ("key", case.k_scale, draw.key_shape), ("value", case.v_scale, draw.value_shape)
+        key, value = (
+            packed_edges(draw.stream(name), case.row_format, scale, shape, case.dtype)
+            for name, scale, shape in shapes
+        )
+        return np.zeros(draw.query_shape), key, value
     format = getattr(torch, case.kv_dtype if case.quantized else "float8_e5m2")
     codes = torch.arange(128, dtype=torch.uint8).view(format).double().numpy()
     codes = codes[np.isfinite(codes)]
@@ -242,15 +260,22 @@ _BUILDERS: dict[str, Callable[[_Draw], _Arrays]] = {
 
 def _latent(case: Case, seq: int) -> _Arrays:
     """The values are the keys' first channels, so a probe steers its scores with the others."""
-    rank = case.value_channels
+    if case.row_format and case.inputs == "rounding_edges":  # which follow the row's groups
+        query, key, _ = _rounding_edges(_Draw(case.but(value_size=None), seq))
+        return query, key, key[..., : case.value_channels]
+    rank = case.value_size or case.head_size - max(1, case.head_size // 8)
     steering = case.but(
-        head_size=case.head_size - rank, scale=case.softmax_scale, v_scale=case.k_scale
+        head_size=case.head_size - rank,
+        value_size=rank,
+        scale=case.softmax_scale,
+        v_scale=case.k_scale,
     )
     query, key, value = _BUILDERS[case.inputs](_Draw(steering, seq))
     query = np.concatenate([np.zeros((*query.shape[:2], rank)), query], -1)
     if case.inputs in ("randn", "peaked", "near_cap"):
         query = _BUILDERS[case.inputs](_Draw(case, seq))[0]
-    return query, np.concatenate([value, key], -1), value
+    key = np.concatenate([value, key], -1)
+    return query, key, key[..., : case.value_channels]
 
 
 def numbers(case: Case, seq: int) -> Numbers:

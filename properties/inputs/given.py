@@ -15,6 +15,8 @@ from kvgate.properties.spec.case import Case
 from kvgate.reference import layouts
 from kvgate.reference.attention import Options
 from kvgate.reference.cache import Cache, slots_of
+from kvgate.reference.formats import RowFormat
+from kvgate.reference.packed_cache import PackedCache
 
 COARSEST_FIRST = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -27,11 +29,20 @@ def table_of(b: Batch) -> Tensor:
     return pad_sequence(list(rows), batch_first=True, padding_value=-1)
 
 
+def cache_of(
+    tensor: Tensor, scale: Tensor, part: layouts.Part, layout: str, f: RowFormat | None, size: int
+) -> Cache:
+    if f is None:
+        return Cache.of(tensor, part, scale, layout)
+    return PackedCache.holding(tensor, part, scale, layout, f, size)
+
+
 def caches_of(b: Batch, layout: str = "nhd") -> tuple[Cache, Cache]:
-    return (
-        Cache.of(b.key_cache, "key", b.k_scale, b.layout or layout),
-        Cache.of(b.value_cache, "value", b.v_scale, b.layout or layout),
-    )
+    layout, value_size = b.layout or layout, b.output.shape[-1]
+    keys = cache_of(b.key_cache, b.k_scale, "key", layout, b.row_format, b.query.shape[-1])
+    if b.latent and isinstance(keys, PackedCache):
+        return keys, dataclasses.replace(keys, used=value_size)
+    return keys, cache_of(b.value_cache, b.v_scale, "value", layout, b.row_format, value_size)
 
 
 def case_of(b: Batch) -> Case:
@@ -43,13 +54,15 @@ def case_of(b: Batch) -> Case:
             f"{heads} query heads cannot share {kv_heads} KV heads: is the layout {b.layout}?"
         )
     fields = feature_fields(b)
-    if "kv_dtype" in fields and b.k_scale.ndim < 3:
+    scaled = "kv_dtype" in fields or (b.row_format is not None and b.row_format.layer_scale)
+    if scaled and b.k_scale.ndim < 3:
         fields |= {
             "k_scale": float(b.k_scale.min()),
             "v_scale": 1.0 if b.latent else float(b.v_scale.min()),
         }
     dtypes = (dtype for dtype in COARSEST_FIRST if dtype in (b.query.dtype, b.output.dtype))
-    return Case(
+    lengths = b.seq_lens if b.global_seq_lens is None else b.global_seq_lens
+    case = Case(
         property="accuracy",
         inputs="randn",
         attn_type=b.attn_type,
@@ -60,9 +73,16 @@ def case_of(b: Batch) -> Case:
         page_size=b.page_size,
         layout=b.layout if paged and b.layout != "nhd" else None,
         scale=None if math.isclose(b.scale, b.query.shape[2] ** -0.5) else b.scale,
-        seqs=list(zip(b.query_start_loc.diff().tolist(), b.seq_lens.tolist(), strict=True)),
+        seqs=list(zip(b.query_start_loc.diff().tolist(), lengths.tolist(), strict=True)),
         **fields,
     )
+    for seq, (own, (_, keys)) in enumerate(zip(b.seq_lens.tolist(), case.seqs, strict=True)):
+        if own != case.stored(keys):
+            raise ValueError(
+                f"seq_lens gives sequence {seq} {own:,} keys, but rank {case.cp_rank} holds "
+                f"{case.stored(keys):,} of its {keys:,}"
+            )
+    return case
 
 
 def pages_of(b: Batch, case: Case) -> list[Tensor]:
@@ -86,8 +106,11 @@ def pages_of(b: Batch, case: Case) -> list[Tensor]:
     return found
 
 
-def problem_of(b: Batch, case: Case) -> Problem:
-    """Only the pages that the block table names are read. A number that is used must be finite."""
+def problem_of(b: Batch, case: Case, every_key: bool = False) -> Problem:
+    """Only the pages that the block table names are read. A number that is used must be finite.
+
+    Keys that no list names are left out, unless `every_key` is set.
+    """
     options, sequences, device = Options(**oracle_options(b)), [], b.query.device
     pages = pages_of(b, case) if case.paged else []
     for seq, (start, end) in enumerate(pairwise(b.query_start_loc.tolist())):
@@ -97,16 +120,16 @@ def problem_of(b: Batch, case: Case) -> Problem:
             else b.query[start:end].float() * float(b.q_scale)
         )
         length = case.seqs[seq][1] if end > start else 0
-        key_pos = torch.arange(length, device=device)
+        first, key_pos = length - len(query), torch.from_numpy(case.held(length)).to(device)
+        own = dataclasses.replace(options.for_sequence(seq, start, end), tree_start=first)
         if case.paged:
-            slots = slots_of(pages[seq], length, b.page_size).to(device)
-            slots, key_pos = slots[slots >= 0], key_pos[slots >= 0]
+            slots = slots_of(pages[seq], len(key_pos), b.page_size).to(device)
+            kept = (slots >= 0) & (_listed(own, key_pos) | every_key)
+            slots, key_pos = slots[kept], key_pos[kept]
             key, value = (_meaning(cache, slots) for cache in caches_of(b))
         else:
             assert b.key is not None and b.value is not None
             key, value = b.key[start:end].to(device), b.value[start:end].to(device)
-        first = length - len(query)
-        own = dataclasses.replace(options.for_sequence(seq, start, end), tree_start=first)
         sequences.append(
             Sequence(
                 query, key, value, own, torch.arange(first, length, device=device), key_pos, first
@@ -127,20 +150,29 @@ def problem_of(b: Batch, case: Case) -> Problem:
         case.dtype,
         cross=case.attn_type == "encoder_decoder",
         kv_dtype=case.kv_dtype,
+        row_format=case.row_format,
         cache_scales=scales,
         q_scale=None if b.q_scale is None else float(b.q_scale),
         output_scale=None if b.output_scale is None else float(b.output_scale),
     )
 
 
+def _listed(options: Options, key_pos: Tensor) -> Tensor:
+    if options.topk_indices is None:
+        return torch.ones_like(key_pos, dtype=torch.bool)
+    return torch.isin(key_pos // options.topk_block, options.topk_indices)
+
+
 def _meaning(cache: Cache, slots: Tensor) -> Tensor:
     """fp32 holds a code times its scale far more exactly than any limit asks."""
+    if isinstance(cache, PackedCache):
+        return torch.cat([cache.read(some).float() for some in slots.split(2**12)])
     stored = cache.stored(slots)
     return stored.float() * cache.scales(slots) if stored.element_size() == 1 else stored
 
 
 def _require_finite(sequence: Sequence, seq: int, first_visible: int) -> None:
-    seen = sequence.key_pos >= first_visible
+    seen = (sequence.key_pos >= first_visible) & _listed(sequence.options, sequence.key_pos)
     for name in ("query", "key", "value"):
         broken = ~getattr(sequence, name).isfinite().flatten(1).all(1)
         for index in (broken if name == "query" else broken & seen).nonzero()[:1, 0].tolist():

@@ -17,7 +17,7 @@ from kvgate.reference.attention import SCORES_AT_ONCE
 
 # Unit roundoff. fp32 gets 16 times its own, for long dot products and approximate exponentials;
 # tensor cores truncate to TF32, so its errors are twice as large as rounding's and of one sign.
-_ROUNDOFF = {
+ROUNDOFF = {
     "float16": 2.0**-11,
     "bfloat16": 2.0**-8,
     "float32": 2.0**-20,
@@ -26,7 +26,7 @@ _ROUNDOFF = {
     "float8_e4m3fnuz": 2.0**-4,
     "float8_e5m2": 2.0**-3,
 }
-_FP32 = 2.0**-22  # a few fp32 operations in a row
+FP32 = 2.0**-22  # a few fp32 operations in a row
 _FP16_UNDERFLOW = 2.0**-25  # half of the smallest subnormal
 _FP32_UNDERFLOW = 2.0**-100
 _E4M3_UNDERFLOW = 2.0**-10
@@ -50,7 +50,7 @@ class Roundoff:
 
     @classmethod
     def of(cls, problem: Problem, precision: Precision) -> "Roundoff":
-        dtype, fp8, u = problem.dtype, bool(problem.cache_scales), _ROUNDOFF[problem.dtype]
+        dtype, fp8, u = problem.dtype, bool(problem.cache_scales), ROUNDOFF[problem.dtype]
         if problem.q_scale is not None and precision.fp8_query_weights:
             precision = replace(precision, weights=precision.fp8_query_weights)
         with_cache = precision.fp8_cache_operands if problem.kv_dtype.startswith("float8") else None
@@ -59,7 +59,7 @@ class Roundoff:
         def coarsest(*names: str | None) -> float:
             # TF32 applies to fp32 inputs only.
             skip = (None, "query") if dtype == "float32" else (None, "query", "tfloat32")
-            return max([0.0, *(_ROUNDOFF[name] for name in names if name and name not in skip)])
+            return max([0.0, *(ROUNDOFF[name] for name in names if name and name not in skip)])
 
         narrow = dtype == "float16" or "float16" in (precision.operands, precision.weights)
         underflow = _FP16_UNDERFLOW if narrow else _FP32_UNDERFLOW
@@ -68,10 +68,13 @@ class Roundoff:
             "float8" in str(x) for x in (precision.operands, precision.weights, with_cache)
         )
         lightest = _E4M3_UNDERFLOW / (1 if precision.light_weights_vanish else _WEIGHT_SCALE)
+        f = problem.row_format
+        inexact = f is not None and f.scales == "float32" and not f.power_of_two
+        of_scales = coarsest(precision.group_scales) if inexact else 0.0
         return cls(
             output=u,
             query=max(u, coarsest(precision.operands, precision.query, with_cache)),
-            cache=max(u if fp8 else 0.0, coarsest(precision.operands)),
+            cache=max(u if fp8 else 0.0, coarsest(precision.operands)) + of_scales,
             weights=max(u, coarsest(precision.operands, precision.weights, with_cache)),
             scores=u if precision.scores == "query" else coarsest(precision.scores),
             tanh=min(u, 2.0**-11),  # the hardware's approximation
@@ -186,7 +189,7 @@ def _of_block(sequence: Sequence, r: Roundoff) -> Expected:
     mass = (p + gained) @ magnitude / least
 
     coarse, flushed = underflowing(p, r)
-    summing = (total(seen) / 32 + 8) * _FP32 + torch.where(
+    summing = (total(seen) / 32 + 8) * FP32 + torch.where(
         total(gained) > 0, total(p * noise.fp32), 0
     )
     unavoidable = summing * mass + 4 * r.underflow
@@ -217,7 +220,7 @@ def _of_block(sequence: Sequence, r: Roundoff) -> Expected:
     lse_limit = (
         (log_p + noise.worst).logsumexp(-1, keepdim=True).clamp(min=0)
         + (r.weights + summing + total(coarse))
-        + 2 * _FP32 * lse.abs().nan_to_num(0, 0, 0)
+        + 2 * FP32 * lse.abs().nan_to_num(0, 0, 0)
     )
     # With no keys at all the only column is the sink's, and these reductions see a masked zero.
     is_key = torch.arange(keys + 1, device=p.device) < keys
@@ -250,22 +253,22 @@ def score_noise(
     options, lost = sequence.options, r.query_underflow
     q = q * options.scale
     scores = q @ k.mT
-    worst = (q.abs() * (2 * r.query + 2 * r.cache + 4 * _FP32) + lost) @ k.abs().mT
+    worst = (q.abs() * (2 * r.query + 2 * r.cache + 4 * FP32) + lost) @ k.abs().mT
     squared = (q * q * (r.query**2 + r.cache**2) + lost**2) @ (k * k).mT
     if r.scores:
         worst, squared = worst + 2 * r.scores * scores.abs(), squared + 2 * (r.scores * scores) ** 2
 
-    fp32, rounded = _FP32 * logits.abs(), 3 * r.scores * logits.abs()
+    fp32, rounded = FP32 * logits.abs(), 3 * r.scores * logits.abs()
     if cap := options.softcap:
         # The cap flattens errors; take its steepest point within their reach.
         gain = 1 - torch.tanh((scores.abs() - worst).clamp(min=0) / cap) ** 2
         worst, squared = (worst * gain).clamp(max=2 * cap), squared * gain**2
         capped = torch.tanh(scores / cap)
         rounded = rounded + (r.tanh + 3 * r.scores) * cap * capped.abs()
-        fp32, scores = fp32 + 2 * _FP32 * cap, scores * (1 - capped**2)
+        fp32, scores = fp32 + 2 * FP32 * cap, scores * (1 - capped**2)
     if slopes is not None and len(sequence.key):
         # A kernel may add slope * j, which softmax cannot tell from the distance.
-        fp32 = fp32 + _FP32 * slopes * (sequence.length + 1)
+        fp32 = fp32 + FP32 * slopes * (sequence.length + 1)
     own = fp32 + rounded
     return Noise(worst + own, squared + own**2, fp32, own, scores)
 

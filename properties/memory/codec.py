@@ -17,10 +17,6 @@ class Coded(NamedTuple):
     codes: Tensor
     scales: Tensor | float
 
-    @property
-    def meaning(self) -> Tensor:
-        return fp8.dequantize(self.codes, self.scales)
-
 
 class Codec:
     def __init__(self, case: Case, scales: Tensor | None) -> None:
@@ -33,6 +29,25 @@ class Codec:
     def encode(self, rows: Tensor) -> Coded:
         scales = fp8.token_scales(rows, self.dtype) if self.per_token else self.fixed
         return Coded(fp8.quantize(rows, self.dtype, scales), scales)
+
+    def meaning(self, coded: Coded) -> Tensor:
+        return fp8.dequantize(*coded)
+
+    def through_the_cache(self, rows: Tensor) -> Tensor:
+        return self.meaning(self.encode(rows))
+
+    def poisoned(self, row: Tensor) -> Tensor:
+        """The codes of an unowned slot. Any scale of its own is 1."""
+        return fp8.quantize(row, self.dtype, self.fixed)
+
+    def filler(self, poison: float) -> Tensor:
+        """One code, for the gaps between rows."""
+        scale = float(torch.as_tensor(self.fixed).max())
+        return fp8.quantize(torch.tensor(poison), self.dtype, scale)
+
+    def right_rows(self, got: Coded, rows: Tensor) -> Tensor:
+        """[rows, heads]: which were stored rightly, given their scales."""
+        return exact_codes(got.codes, rows, got.scales).all(-1)
 
 
 def exact_codes(got: Tensor, rows: Tensor, scale: Tensor | float, slack: float = 0.0) -> Tensor:

@@ -9,15 +9,18 @@ from torch import Tensor
 
 from kvgate.core.rng import Stream
 from kvgate.properties.inputs.generated import largest_stored, storable
+from kvgate.properties.inputs.given import cache_of
 from kvgate.properties.judge.judge import OUTPUT_POISON
 from kvgate.properties.memory import strides
 from kvgate.properties.memory.buffers import Buffer, Memory, View, laid_out
 from kvgate.properties.memory.codec import Codec
+from kvgate.properties.memory.packed_codec import PackedCodec
 from kvgate.properties.memory.placement import Placement, metadata, place
 from kvgate.properties.problem import Problem
 from kvgate.properties.spec.batch import Batch
 from kvgate.properties.spec.case import Case
 from kvgate.reference import fp8
+from kvgate.reference.attention import Options
 from kvgate.reference.cache import Cache
 from kvgate.reference.layouts import PARTS, Part
 
@@ -53,6 +56,26 @@ def skipped_rows(case: Case, rows: int) -> np.ndarray:
     return np.asarray(Stream(case.seed, "skipped").integers(3, rows) == 0)
 
 
+def _codec(case: Case, problem: Problem, part: Part) -> Codec:
+    scales = problem.cache_scales.get(part)
+    if case.row_format is None:
+        return Codec(case, scales)
+    return PackedCodec(case, scales, strides.channels_of(case).get(part, case.head_size))
+
+
+def fields_of_features(
+    case: Case, options: list[Options], slots: list[np.ndarray]
+) -> dict[str, Any]:
+    """The features' fields of a batch, given each sequence's options and slots."""
+    fields: dict[str, Any] = {}
+    for feature in case.used_features:
+        fields |= {
+            **feature.batch_fields(case, options),
+            **feature.slot_fields(case, options, slots),
+        }
+    return {n: torch.from_numpy(x) if isinstance(x, np.ndarray) else x for n, x in fields.items()}
+
+
 class PlacedBatch:
     def __init__(
         self,
@@ -71,7 +94,7 @@ class PlacedBatch:
         self._given: dict[str, Tensor] = {}
         self.caches: dict[Part, Cache] = {}  # of the parts that have memory of their own
         self.channels = strides.channels_of(case)
-        self.codecs = {part: Codec(case, problem.cache_scales.get(part)) for part in PARTS}
+        self.codecs = {part: _codec(case, problem, part) for part in PARTS}
         self._add_activations()
         self._add_scales()
         if case.paged:
@@ -178,34 +201,27 @@ class PlacedBatch:
     def _add_caches(self) -> None:
         case, placement = self.case, self.placement
 
-        def gap_code(part: Part) -> Tensor:
-            codec = self.codecs[part]
-            scale = float(torch.as_tensor(codec.fixed).max())
-            return fp8.quantize(
-                torch.tensor(poison(self.case, "padding", part)), codec.dtype, scale
-            )
-
         for views, spans in strides.caches(case, placement, self.layout):
             # Between K and V the gaps take the smaller poison, which is in range for both.
-            codes = [gap_code(part) for part in PARTS if f"{part}_cache" in views]
+            parts = [part for part in PARTS if f"{part}_cache" in views]
+            codes = [self.codecs[part].filler(poison(case, "padding", part)) for part in parts]
             fill = min(codes, key=lambda code: abs(float(code.float())))
             self._allocate(views, fill, spans or self._spans(views), keep=True)
-        for part in self.channels:
+        for part, channels in self.channels.items():
             tensors = self.tensors[f"{part}_cache"], self.tensors[SCALES[part]]
-            self.caches[part] = Cache.of(tensors[0], part, tensors[1], self.layout)
+            self.caches[part] = cache_of(*tensors, part, self.layout, case.row_format, channels)
             for region, slots in placement.unowned.items():
                 self._spoil(part, region, slots)
             if not self._memory:
                 self._store_context(part)
 
     def _spoil(self, part: Part, region: str, slots: np.ndarray) -> None:
-        if not len(slots):
+        if not len(slots := slots[slots >= 0]):
             return
-        codec, row = self.codecs[part], self._poisoned_row(region, part)
-        codes = fp8.quantize(row, codec.dtype, codec.fixed)
+        codes = self.codecs[part].poisoned(self._poisoned_row(region, part))
         scale = torch.nan if f"nan_{region}" in self.case.hazards else 1.0
         where = torch.from_numpy(slots)
-        self.caches[part].store(where, codes.expand(len(slots), *row.shape), scale)
+        self.caches[part].store(where, codes.expand(len(slots), *codes.shape), scale)
 
     def _store_context(self, part: Part) -> None:
         """Until they are written, this step's slots are part of the tail."""
@@ -252,13 +268,11 @@ class PlacedBatch:
     def _add_features(self) -> dict[str, Any]:
         """Add the features' tensors, with harmless values past each. Returns the other fields."""
         plain, options = {}, [sequence.options for sequence in self.problem.sequences]
-        for feature in self.case.used_features:
-            for name, x in feature.batch_fields(self.case, options).items():
-                if isinstance(x, Tensor | np.ndarray):
-                    x = torch.as_tensor(x)
-                    self.add(name, x, 7.0 if x.is_floating_point() else x.dtype == torch.bool)
-                else:
-                    plain[name] = x
+        for name, x in fields_of_features(self.case, options, self.placement.slots).items():
+            if isinstance(x, Tensor):
+                self.add(name, x, 7.0 if x.is_floating_point() else x.dtype == torch.bool)
+            else:
+                plain[name] = x
         return plain
 
 
@@ -269,7 +283,8 @@ def batch_of(case: Case, layout: str, fields: dict[str, Any]) -> Batch:
     )
     if case.latent:
         given["value"] = given["key"][..., : case.value_channels]
-        given["value_cache"] = given["key_cache"][..., : case.value_channels]
+        packed = case.row_format is not None  # then the values have no bytes of their own
+        given["value_cache"] = given["key_cache"][..., : None if packed else case.value_channels]
     return Batch(
         **given,
         num_actual_tokens=case.tokens,

@@ -22,7 +22,7 @@ class Placement:
     pool: int  # pages in the cache
     present: np.ndarray  # the ids that are filled and watched, sorted: all, except in a huge pool
     table: np.ndarray  # [seqs, columns]
-    slots: list[np.ndarray]  # of each sequence's keys; -1 where the page has expired
+    slots: list[np.ndarray]  # of each sequence's keys; -1 if expired, or on another rank
     unowned: dict[str, np.ndarray]  # the other slots of present pages, by region
     spare_page: int
 
@@ -64,8 +64,8 @@ def _place(case: Case) -> Placement:
         table[seq, kept] = own[seq][kept]
         every = slots_in(own[seq], size)
         every[: expired * size] = -1
-        slots.append(every[:keys])
-        tails.append(every[keys:])
+        slots.append(slots_of_keys(case, every, keys))
+        tails.append(every[case.stored(keys) :])
 
     present = np.union1d(ids, [0])
     expired_pages = np.setdiff1d(ids[:taken], live)
@@ -84,7 +84,7 @@ def _place(case: Case) -> Placement:
 def _first_page(case: Case, count: int) -> int:
     if "huge_pool" in case.hazards:
         narrower = case.head_size if case.latent else min(case.head_size, case.value_channels)
-        return math.ceil(2**31 / (case.page_size * case.kv_heads * narrower))
+        return math.ceil(2**31 / (case.page_size * case.kv_heads * case.row_width(narrower)))
     if "high_pages" in case.hazards:
         return 2**16
     if "far_strides" in case.hazards:
@@ -96,20 +96,28 @@ def slots_in(pages: np.ndarray, page_size: int) -> np.ndarray:
     return (pages[:, None].astype(np.int64) * page_size + np.arange(page_size)).ravel()
 
 
+def slots_of_keys(case: Case, slots: np.ndarray, keys: int) -> np.ndarray:
+    """The slot of each of a sequence's keys, given all the slots of its pages."""
+    found = np.full(keys, -1)
+    found[case.held(keys)] = slots[: case.stored(keys)]
+    return found
+
+
 def metadata(case: Case, table: np.ndarray) -> dict[str, Tensor]:
     """The lengths and both forms of the table."""
     pages = [case.pages(seq) for seq in range(len(case.seqs))]
+    lengths = [case.stored(keys) for _, keys in case.seqs]
     lists = {
         "block_table": table,
         "query_start_loc": [0, *accumulate(queries for queries, _ in case.seqs)],
-        "seq_lens": [keys for _, keys in case.seqs],
+        "seq_lens": lengths,
         "kv_indptr": [0, *accumulate(pages)],
         "kv_indices": np.concatenate(
             [row[:count] for row, count in zip(table, pages, strict=True)]
         ),
         "kv_last_page_lens": [
             keys - (count - 1) * case.page_size if count else 0
-            for (_, keys), count in zip(case.seqs, pages, strict=True)
+            for keys, count in zip(lengths, pages, strict=True)
         ],
     }
     return {name: torch.from_numpy(np.array(x, dtype=np.int32)) for name, x in lists.items()}

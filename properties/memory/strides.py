@@ -36,7 +36,17 @@ def caches(case: Case, placement: Placement, layout: str) -> list[Spaced]:
     axes = {"far_slots": 1, "far_heads": 2} if layout == "nhd" else {}
     if "packed_kv" in case.hazards:
         axes = {}
-    return _spaced(case, _caches(case, placement, layout), axes)
+    allocations = _caches(case, placement, layout)
+    if case.row_format:
+        allocations = [_aligned(views, case.row_format.page_multiple) for views in allocations]
+    return _spaced(case, allocations, axes)
+
+
+def _aligned(views: Allocation, multiple: int) -> Allocation:
+    return {
+        name: view._replace(strides=(-(-view.strides[0] // multiple) * multiple, *view.strides[1:]))
+        for name, view in views.items()
+    }
 
 
 def _spaced(case: Case, allocations: list[Allocation], axes: dict[str, int]) -> list[Spaced]:
@@ -73,10 +83,11 @@ def _caches(case: Case, placement: Placement, layout: str) -> list[Allocation]:
     hazards, dtype = case.hazards, getattr(torch, case.cache_dtype)
     sizes = placement.pool, case.page_size, case.kv_heads
     shapes = {
-        part: layouts.shape(layout, part, dtype, *sizes, channels)
+        part: layouts.shape(layout, part, dtype, *sizes, case.row_width(channels))
         for part, channels in channels_of(case).items()
     }
-    plain = layout in ("nhd", "hnd")  # the other layouts fix the strides within a head
+    # The other layouts fix the strides within a head, and scales that lie apart those in a page.
+    plain = layout in ("nhd", "hnd") and not (case.row_format and case.row_format.scales_apart)
 
     def view(part: layouts.Part) -> View:
         shape = shapes[part]
@@ -108,10 +119,11 @@ def _packed(
     huge = {"huge_pool", "high_pages"} & {*case.hazards}
     if by_row:
         swap = (1, 2) if "head_major_cache" in case.hazards else (0, 0)
-        both = laid_out((*shapes["key"][:-1], case.head_size + case.value_channels), swap=swap)
+        *rows, width = shapes["key"]
+        both = laid_out((*rows, width + shapes["value"][-1]), swap=swap)
         views = {
             "key_cache": View(shapes["key"], both.strides),
-            "value_cache": View(shapes["value"], both.strides, case.head_size),
+            "value_cache": View(shapes["value"], both.strides, width),
         }
     else:
         views = _side_by_side({f"{part}_cache": laid_out(shape) for part, shape in shapes.items()})

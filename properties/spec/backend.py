@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
-from kvgate.core.vocabulary import OPERATIONS, UNCACHED
+from kvgate.core.vocabulary import OPERATIONS, UNCACHED, WITHOUT_ATTENTION
 from kvgate.properties.spec.batch import Batch
 from kvgate.properties.spec.capabilities import Capabilities
 from kvgate.properties.spec.case import Case
@@ -62,6 +62,34 @@ class Backend:
         """
         raise NotImplementedError
 
+    def merge_ranks(
+        self, outputs: Tensor, lses: Tensor, base_2: bool
+    ) -> tuple[Tensor, Tensor] | Tensor:
+        """With "merge_ranks": as `merge_states`, over the first axis of each.
+
+        With `base_2` the LSEs are in that base, and so is the one that is returned.
+        """
+        raise NotImplementedError
+
+    def indexer_logits(self, batch: Batch) -> Tensor:
+        """With "indexer_logits": fp32 [tokens, max_seq_len or more], after `update_cache`.
+
+        Key j scores the sum over heads of index_weights * max(0, index_query . key). Columns past
+        a query's own position may hold anything.
+        """
+        raise NotImplementedError
+
+    def indexer_topk(self, batch: Batch) -> Tensor:
+        """With "indexer_topk": integers [tokens, index_topk], the best keys' positions, or -1."""
+        raise NotImplementedError
+
+    def compress(self, batch: Batch) -> Tensor:
+        """With "compress": [tokens, entry size], after `update_cache`.
+
+        The row of a token that ends a group is that group's entry. Other rows may hold anything.
+        """
+        raise NotImplementedError
+
     def fused_step(self, batch: Batch) -> Tensor | tuple[Tensor, Tensor]:
         """With "fused_step": another way to do `update_cache` and `forward`, in one call."""
         raise NotImplementedError
@@ -75,14 +103,14 @@ class Backend:
 
 
 def reference_write(batch: Batch, layout: str) -> None:
-    from kvgate.reference.cache import Cache
+    from kvgate.properties.inputs.given import caches_of  # which loads torch
 
     cached = batch.attn_type not in UNCACHED and not batch.shares_cache
     if cached and batch.key is not None and batch.value is not None:
-        slots = batch.slot_mapping
-        Cache.of(batch.key_cache, "key", batch.k_scale, layout).write(slots, batch.key)
+        keys, values = caches_of(batch, layout)
+        keys.write(batch.slot_mapping, batch.key)
         if not batch.latent:
-            Cache.of(batch.value_cache, "value", batch.v_scale, layout).write(slots, batch.value)
+            values.write(batch.slot_mapping, batch.value)
 
 
 def _overrides(backend: Backend | type[Backend], name: str) -> bool:
@@ -100,7 +128,7 @@ def mismatch(backend: Backend) -> str | None:
 
 def why_not(backend: Backend | type[Backend], property: str) -> str | None:
     """Why a property has nothing to say about this backend, or None if it has."""
-    c, alone = backend.capabilities, ("write", "rope_write", "page_copy", "merge_states")
+    c, alone = backend.capabilities, ("write", *WITHOUT_ATTENTION)
     if property in OPERATIONS and property not in c.features:
         return "not declared"
     if property not in alone and not _overrides(backend, "forward"):

@@ -1,6 +1,6 @@
 """What a backend says that it supports. What is declared is tested, and nothing else is."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, fields
 from functools import partial
 from inspect import signature
@@ -10,12 +10,15 @@ from typing import Any, Self
 from kvgate.core import vocabulary
 from kvgate.core.errors import unknown
 from kvgate.core.precision import Precision
+from kvgate.core.sizes import Sizes, allows
 from kvgate.properties.features import CASE_FEATURES, DECLARABLE, FEATURES
+from kvgate.properties.features.packed_rows import format_from
 from kvgate.properties.spec.batch import Batch, batch_features
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.hazards import HAZARDS
+from kvgate.reference.formats import NAMED, RowFormat
 
-Sizes = Collection[int] | Callable[[int], bool] | None
+SIZED = ("page_sizes", "head_sizes", "gqa_ratios", "topk_sizes", "topk_blocks")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +44,9 @@ class Capabilities:
     packed_kv: bool = False  # the caches are views of one tensor; in nhd and hnd, of each row
     reserves_page_zero: bool = False  # no sequence owns page 0
     variants: Collection[str] = ()  # settings of its own, which `batch.variant` then names
+    row_formats: Collection[RowFormat | str] = ()  # for packed_rows; none means every named one
+    topk_sizes: Sizes = None  # the lengths of sparse attention's lists, and of an indexer's
+    topk_blocks: Sizes = None  # the keys in a block, for block_sparse
 
     def __new__(cls, **given: Any) -> Self:
         known = [field.name for field in fields(cls)]
@@ -61,9 +67,10 @@ class Capabilities:
         }
         for field, known in named.items():
             object.__setattr__(self, field, _names(field, getattr(self, field), known))
+        packed = {"packed_rows"} if self.row_formats else set()
         for field, given in (
             ("requires", self.requires),
-            ("features", {*self.features, *self.requires}),
+            ("features", {*self.features, *self.requires, *packed}),
         ):
             needed = {x for name in given if name in FEATURES for x in FEATURES[name].needs}
             object.__setattr__(
@@ -71,7 +78,9 @@ class Capabilities:
             )
         for field in ("uneven_sizes", "latent_sizes"):
             object.__setattr__(self, field, _pairs(field, getattr(self, field)))
-        for field in ("page_sizes", "head_sizes", "gqa_ratios"):
+        if "packed_rows" in self.features:
+            object.__setattr__(self, "row_formats", _formats(self.row_formats or NAMED))
+        for field in SIZED:
             object.__setattr__(self, field, _sizes(field, getattr(self, field)))
         for field in ("attn_types", "dtypes", "kv_dtypes"):
             if not getattr(self, field):
@@ -100,10 +109,10 @@ class Capabilities:
         """Why a backend with these capabilities must not be given `case`; empty if it may."""
         if case.script:
             return [*dict.fromkeys(r for step in case.steps() for r in self.reasons_against(step))]
-        layout, sizes = self.layout_of(case), (case.head_size, case.value_size)
+        layout, sizes = self.layout_of(case), (case.head_size, case.value_channels)
         heads = (
             {f"head_size {case.head_size}": allows(self.head_sizes, case.head_size)}
-            if case.value_size is None
+            if case.value_size is None and not case.latent
             else {
                 f"the pair of head sizes {sizes}": sizes
                 in (self.latent_sizes if case.latent else self.uneven_sizes)
@@ -124,6 +133,10 @@ class Capabilities:
             **{f"the feature {name}": name in self.features for name in sorted(case.features)},
         }
         reasons = [f"{what} is not declared" for what, yes in declared.items() if not yes]
+        values = (x for feature in case.used_features for x in feature.undeclared(case, self))
+        reasons += [f"{what} is not declared" for what in values]
+        if case.property == "indexer_topk" and not allows(self.topk_sizes, case.index_topk):
+            reasons.append(f"index_topk {case.index_topk} is not declared")
         reasons += [
             f"the feature {n} is required" for n in sorted({*self.requires} - case.features)
         ]
@@ -131,8 +144,8 @@ class Capabilities:
             x = 16 // vocabulary.element_bytes(case.cache_dtype)
             if layout in ("vectorized", "rocm") and case.head_size % x:
                 reasons.append(f"the {layout} layout needs a head_size that {x} divides")
-            if layout in ("vectorized", "rocm") and case.latent:
-                reasons.append(f"the {layout} layout cannot hold a latent cache")
+            if layout in ("vectorized", "rocm") and (case.latent or case.row_format):
+                reasons.append(f"the {layout} layout cannot hold a latent or packed cache")
             if layout == "vectorized" and case.page_size % x:
                 reasons.append(f"the vectorized layout needs a page_size that {x} divides")
         if self.max_query_len == 1 and not all(queries for queries, _ in case.seqs):
@@ -165,8 +178,15 @@ class Capabilities:
 Capabilities.__signature__ = signature(partial(Capabilities.__init__, None))  # type: ignore
 
 
-def allows(sizes: Sizes, size: int) -> bool:
-    return sizes is None or bool(sizes(size) if callable(sizes) else size in sizes)
+def _formats(given: Any) -> tuple[RowFormat, ...]:
+    several = isinstance(given, Iterable) and not isinstance(given, str)
+    try:
+        formats = {*map(format_from, given if several else [given])}
+    except ValueError as error:
+        raise ValueError(f"row_formats: {error}") from None
+    if len({each.name for each in formats}) < len(formats):
+        raise ValueError("row_formats: two different formats have one name")
+    return tuple(sorted(formats, key=lambda each: each.name))
 
 
 def _names(field: str, given: Any, known: Iterable[str]) -> frozenset[str]:
@@ -192,7 +212,7 @@ def _pairs(field: str, given: Any) -> tuple[tuple[int, int], ...]:
     for pair in pairs or [None]:
         if not (isinstance(pair, tuple | list) and len(pair) == 2 and all(map(_positive, pair))):
             raise ValueError(f"{field} must list (K size, V size) pairs, not {given!r}")
-        if pair[0] == pair[1] or (field == "latent_sizes" and pair[0] < pair[1]):
+        if pair[0] < pair[1] if field == "latent_sizes" else pair[0] == pair[1]:
             raise ValueError(f"{field}: K and V cannot have the sizes {pair[0]} and {pair[1]}")
     return tuple((int(k), int(v)) for k, v in pairs)
 

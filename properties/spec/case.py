@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from kvgate.core import vocabulary
 from kvgate.properties.features import FEATURES
+from kvgate.properties.features.packed_rows import as_plain
 from kvgate.properties.spec import fields, rules, script
 from kvgate.properties.spec.unchecked import UncheckedCase
 
@@ -42,8 +43,9 @@ class Case(_Fields):
 
     def __repr__(self) -> str:
         """Source for an equal case, without the fields that have their defaults."""
-        given = ((name, getattr(self, name)) for name in DEFAULTS)
-        return f"Case({', '.join(f'{n}={x!r}' for n, x in given if x != DEFAULTS[n])})"
+        given = {name: getattr(self, name) for name in DEFAULTS}
+        given["row_format"] = self.row_format and as_plain(self.row_format)
+        return f"Case({', '.join(f'{n}={x!r}' for n, x in given.items() if x != DEFAULTS[n])})"
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         """How Hypothesis prints a failing example."""

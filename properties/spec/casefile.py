@@ -10,6 +10,7 @@ import msgspec
 
 from kvgate.core import jsonfile
 from kvgate.core.errors import CannotRun, unknown
+from kvgate.properties.features.packed_rows import as_plain
 from kvgate.properties.spec.case import DEFAULTS, Case
 
 VERSION = 3  # each version adds fields, and older files mean what they did
@@ -35,6 +36,8 @@ def fields_of(case: Case, always: Collection[str] = ("causal", "seqs")) -> dict[
     fields = {name: x for name, x in values if name in always or x != DEFAULTS[name]}
     if case.excerpt:
         fields["excerpt"] = msgspec.to_builtins(case.excerpt)
+    if case.row_format:
+        fields["row_format"] = as_plain(case.row_format)
     if case.history:
         fields["history"] = [fields_of(earlier) for earlier in case.history]
     return fields

@@ -34,8 +34,14 @@ def settings_of(case: Case) -> dict[str, list[str]]:
         settings["layout"] = [case.layout]
     if case.variant:
         settings["variant"] = [case.variant]
-    if case.value_size:
-        settings["head_sizes"] = [f"{case.head_size}/{case.value_size}"]
+    if case.value_size or case.latent:
+        settings["head_sizes"] = [f"{case.head_size}/{case.value_channels}"]
+    if case.row_format:
+        settings["row_format"] = [case.row_format.name]
+    if case.topk:
+        settings["topk"] = [str(case.topk)]
+    if case.topk_block > 1:
+        settings["topk_block"] = [str(case.topk_block)]
     return settings | {"features": sorted(case.features)}
 
 
@@ -58,7 +64,7 @@ def sizes_of(case: Case) -> dict[str, int]:
 
 def long_length(layer: Case) -> int:
     """The fewest keys that fill more than two pages and more than the largest tile."""
-    return 1 + max(TILE_OF_KEYS, 2 * layer.page_size if layer.paged else 0)
+    return 1 + max(TILE_OF_KEYS, 2 * layer.page_size * layer.cp_ranks if layer.paged else 0)
 
 
 def met_by(case: Case) -> set[Requirement]:

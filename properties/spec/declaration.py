@@ -8,7 +8,8 @@ import msgspec
 
 from kvgate.core.errors import unknown
 from kvgate.core.precision import Precision
-from kvgate.properties.spec.capabilities import Capabilities
+from kvgate.properties.features.packed_rows import as_plain, format_from
+from kvgate.properties.spec.capabilities import SIZED, Capabilities
 
 _FIELDS = [field.name for field in dataclasses.fields(Capabilities)]
 _SINGLE = (
@@ -24,7 +25,8 @@ _SINGLE = (
 def to_fields(c: Capabilities) -> dict[str, Any]:
     """Without the sizes, which may be predicates."""
     kept = {name: getattr(c, name) for name in _FIELDS if getattr(c, name) is not None}
-    kept = {n: x for n, x in kept.items() if n not in ("page_sizes", "head_sizes", "gqa_ratios")}
+    kept = {n: x for n, x in kept.items() if n not in SIZED}
+    kept["row_formats"] = [as_plain(format_from(each)) for each in c.row_formats]
     return msgspec.to_builtins(kept, order="deterministic")
 
 

@@ -8,6 +8,7 @@ import msgspec
 
 from kvgate.core import vocabulary
 from kvgate.core.errors import unknown
+from kvgate.properties.features.packed_rows import format_from
 from kvgate.properties.spec.hazards import HAZARDS
 from kvgate.properties.spec.unchecked import UncheckedCase
 
@@ -44,6 +45,8 @@ def _types(owner: type) -> dict[str, Any]:
 def _checked(name: str, value: Any, wanted: Any) -> Any:
     if name in _NAMES and (value is not None or name != "layout"):
         return _known(name, value, _NAMES[name])
+    if name == "row_format":
+        return None if value is None else format_from(value)
     if name == "history":
         if not isinstance(value, tuple | list) or not all(
             isinstance(x, UncheckedCase) for x in value

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from kvgate.core.vocabulary import WRITES
+from kvgate.core.vocabulary import MERGES, WRITES
 from kvgate.properties.spec.unchecked import UncheckedCase
 
 
 class Hazard(NamedTuple):
-    kind: Literal["table", "nan", "strides", "addresses", "other"]
+    kind: Literal["table", "nan", "strides", "addresses", "indices", "other"]
     means: str
     applies: Callable[[UncheckedCase], bool]
     waived_by: tuple[str, ...] = ()
@@ -28,7 +28,7 @@ def _has_new_tokens(case: UncheckedCase) -> bool:
 
 
 def _has_tail(case: UncheckedCase) -> bool:
-    return case.paged and any(keys % case.page_size for _, keys in case.seqs)
+    return case.paged and any(case.stored(keys) % case.page_size for _, keys in case.seqs)
 
 
 def _has_expired(case: UncheckedCase) -> bool:
@@ -43,6 +43,11 @@ def _fits_high_pages(case: UncheckedCase) -> bool:
     return case.paged and case.page_size * case.kv_heads * case.head_size <= 2**16
 
 
+def _has_lists(case: UncheckedCase) -> bool:
+    return case.topk is not None
+
+
+_FULL = ("full_lists",)
 _FINITE = ("finite_unused_slots",)
 _DENSE = ("dense_strides",)
 _SMALL = ("small_pool",)
@@ -67,7 +72,7 @@ HAZARDS = {
     "nan_empty_side": Hazard(
         "nan",
         "a state without keys has NaN for its output",
-        lambda case: case.property == "merge_states",
+        lambda case: case.property in MERGES,
         _FINITE,
     ),
     "nan_output": Hazard("nan", "the output arrives full of NaN", _always),
@@ -117,14 +122,14 @@ HAZARDS = {
     "far_heads": Hazard(
         "addresses",
         "the last head is 2^31 elements from the first",
-        lambda case: case.kv_heads == case.heads >= 3,
+        lambda case: case.kv_heads == case.heads >= 3 and not case.row_format,
         _HEADS,
         "wide_strides",
     ),
     "far_slots": Hazard(
         "addresses",
         "a page's last slot is 2^32 elements from its first",
-        lambda case: case.paged and 3 <= case.page_size <= 64,
+        lambda case: case.paged and 3 <= case.page_size <= 64 and not case.row_format,
         _DENSE,
         "wide_strides",
     ),
@@ -148,5 +153,22 @@ HAZARDS = {
     ),
     "skipped_slots": Hazard(
         "other", "slot -1 falls between live slots", lambda case: case.property in WRITES
+    ),
+    "unsorted_indices": Hazard(
+        "indices", "the lists of keys are in no order", _has_lists, ("sorted_indices",)
+    ),
+    "repeated_indices": Hazard(
+        "indices", "a list names a key twice", _has_lists, ("distinct_indices",)
+    ),
+    "short_lists": Hazard("indices", "a list ends before it must", _has_lists, _FULL),
+    "index_gaps": Hazard(
+        "indices", "-1 comes before keys in a list", _has_lists, (*_FULL, "compact_lists")
+    ),
+    "empty_lists": Hazard("indices", "a list names no key", _has_lists, (*_FULL, "no_empty_rows")),
+    "infinite_empty_lse": Hazard(
+        "other",
+        "a rank without keys has LSE +inf",
+        lambda case: case.property == "merge_ranks",
+        ("negative_empty_lse",),
     ),
 }

@@ -121,5 +121,5 @@ def narrowed(c: Capabilities, layer: Case) -> Capabilities:
         gqa_ratios=[layer.gqa_ratio],
         features={*c.features} - ARCHITECTURE,
         requires={*c.requires, *layer.features},
-        **(sizes if layer.value_size else {"head_sizes": [layer.head_size]}),
+        **(sizes if layer.value_size or layer.latent else {"head_sizes": [layer.head_size]}),
     )

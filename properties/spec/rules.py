@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kvgate.core.vocabulary import AGAINST_THE_ORACLE, CENSUS_INPUTS, DENSE_INPUTS, WRITES
+from kvgate.core.vocabulary import AGAINST_THE_ORACLE, CENSUS_INPUTS, DENSE_INPUTS, INDEXER, WRITES
 from kvgate.properties.spec import script
 from kvgate.properties.spec.hazards import HAZARDS
 from kvgate.properties.spec.unchecked import UncheckedCase
@@ -19,13 +19,21 @@ LIFE_CYCLE_HAZARDS = (
     "interleaved_kv",
     "padded_cache",
 )
+# Fields that belong to one property.
+OPERATION_FIELDS = {
+    "merged_ranks": "merge_ranks",
+    "base_2": "merge_ranks",
+    "index_topk": "indexer_topk",
+    "compress_ratio": "compress",
+    "compress_overlap": "compress",
+}
 
 
 def meaningless(case: UncheckedCase) -> Iterator[str]:
     if not 1 <= len(case.seqs) <= MAX_SEQS or case.tokens == 0:
         yield f"seqs must list 1 to {MAX_SEQS} sequences, with at least one query among them"
     yield from case.feature_problems()
-    for rules in (_layer, _property, _copies, _life_cycle, _excerpt):
+    for rules in (_layer, _property, _operation, _copies, _life_cycle, _excerpt):
         yield from rules(case)
 
 
@@ -64,11 +72,42 @@ def _property(case: UncheckedCase) -> Iterator[str]:
             yield "rotary_size must be even, and at most head_size"
         if case.attn_type != "decoder" or case.latent or case.fp8_query or case.shares_cache:
             yield "rope_write needs a decoder without latent, fp8_query or shares_cache"
+        if case.row_format:
+            yield "rope_write does not apply to packed rows"
     far = [name for name in case.hazards if HAZARDS[name].kind == "addresses"]
     if len(far) > 1:
         yield f"hazards: {' and '.join(far)} exclude each other"
     if far and not HAZARDS[far[0]].applies(case):
         yield f"hazards: {far[0]} does not fit these shapes"
+
+
+def can_index(layer: UncheckedCase) -> bool:
+    return _one_plain_head(layer) and layer.features <= {"mla", "packed_rows", "csr_table"}
+
+
+def can_compress(layer: UncheckedCase) -> bool:
+    plain = layer.features <= {"csr_table"} and not layer.quantized
+    return _one_plain_head(layer) and plain and layer.head_size % 8 == 0
+
+
+def _one_plain_head(layer: UncheckedCase) -> bool:
+    return layer.attn_type == "decoder" and layer.kv_heads == 1
+
+
+def _operation(case: UncheckedCase) -> Iterator[str]:
+    for field, owner in OPERATION_FIELDS.items():
+        if case.property != owner and getattr(case, field) != getattr(UncheckedCase, field):
+            yield f"property must be {owner} for {field}"
+    if case.property in INDEXER and not can_index(case):
+        yield f"{case.property} needs a causal decoder with one KV head, and no mask or score term"
+    if case.property == "compress":
+        ratio = case.compress_ratio
+        if not can_compress(case):
+            yield "compress needs a plain decoder with one KV head, of a size that 8 divides"
+        if not any(n // ratio > case.context(seq) // ratio for seq, (_, n) in enumerate(case.seqs)):
+            yield "seqs: no token of this step ends a group of compress_ratio tokens"
+    if case.property == "merge_ranks" and case.cp_ranks not in (1, case.merged_ranks):
+        yield "merged_ranks must equal cp_ranks"
 
 
 def _copies(case: UncheckedCase) -> Iterator[str]:
@@ -113,6 +152,10 @@ def _size(case: UncheckedCase) -> Iterator[str]:
     queries = rows * case.heads * max(case.head_size, case.value_channels)
     table = case.copies * len(case.seqs) * case.max_seq_len // case.page_size
     tree = rows * case.max_query_len if case.tree else 0
+    lists = rows * (case.topk or 0) * case.kv_heads
+    logits = rows * case.max_seq_len if case.property in INDEXER else 0
+    if max(lists, logits) > MAX_ELEMENTS:
+        yield "seqs: the lists of keys, or the indexer's logits, would exceed 2^27 elements"
     if max(queries, table, tree, case.pool_elements) > MAX_ELEMENTS:
         yield "seqs: the queries, the pages or the block table would exceed 2^27 elements"
     sampled = case.inputs == "captured" or case.property == "serving_sizes"

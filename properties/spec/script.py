@@ -78,7 +78,8 @@ class Engine:
     """Freed pages keep their contents, and are the first to be used again."""
 
     def __init__(self, layer: UncheckedCase) -> None:
-        self.layer, self.size = layer, layer.page_size
+        self.layer = layer
+        self.size = layer.page_size * layer.cp_ranks  # a page on every rank holds this many tokens
         self.cross = layer.attn_type == "encoder_decoder"
         self.requests: dict[int, Request] = {}
         self.pool = NULL_PAGE + 1

@@ -49,6 +49,9 @@ class UncheckedCase(CaseFields):
 
     def step_effort(self) -> int:
         """About how many loop iterations an interpreted kernel takes for `seqs`."""
+        if self.topk:  # no two queries share their keys
+            listed = math.ceil(self.topk * min(self.topk_block, self.max_seq_len) / 64)
+            return self.kv_heads * self.tokens * math.ceil(self.gqa_ratio / 16) * (1 + listed)
         tiles = (math.ceil(q * self.gqa_ratio / 16) * (1 + math.ceil(n / 64)) for q, n in self.seqs)
         return self.kv_heads * sum(tiles)
 

@@ -11,15 +11,15 @@ from typing import Any
 
 from kvgate.core import vocabulary
 from kvgate.core.choices import Choices
+from kvgate.core.sizes import Sizes, allows
 from kvgate.properties.checks.property import Property
 from kvgate.properties.checks.registry import PROPERTIES
 from kvgate.properties.features import CASE_FEATURES, RARE_FEATURES
-from kvgate.properties.features.quantized_cache import usual_scales
 from kvgate.properties.spec import sizes
-from kvgate.properties.spec.capabilities import Capabilities, Sizes, allows
+from kvgate.properties.spec.capabilities import Capabilities
 from kvgate.properties.spec.case import DEFAULTS, Case
 from kvgate.properties.spec.hazards import HAZARDS
-from kvgate.properties.spec.rules import LIFE_CYCLE_HAZARDS
+from kvgate.properties.spec.rules import LIFE_CYCLE_HAZARDS, OPERATION_FIELDS
 from kvgate.properties.strategies.features import with_feature, with_features
 
 Seqs = tuple[tuple[int, int], ...]
@@ -139,7 +139,9 @@ def layer(choices: Choices, capabilities: Capabilities, usual: bool = False) -> 
 def layer_of(case: Case) -> Case:
     """The case without its step."""
     step = "property", "inputs", "scale", "k_scale", "v_scale", "seqs", "padding", "cached"
-    return case.but(**{name: DEFAULTS[name] for name in (*step, "hazards", "seed")})
+    return case.but(
+        **{name: DEFAULTS[name] for name in (*step, "hazards", "seed", *OPERATION_FIELDS)}
+    )
 
 
 def _kind_of_layer(choices: Choices, c: Capabilities) -> Case:
@@ -166,6 +168,10 @@ def _length(choices: Choices, units: Iterable[int], small: int) -> int:
 
 def _sequence(choices: Choices, layer: Case, min_queries: int) -> tuple[int, int]:
     units = [*_TILES, *[layer.page_size] * 4, *[layer.window or layer.page_size] * 2]
+    if layer.topk:
+        units += [layer.topk * layer.topk_block] * 4
+    if layer.cp_ranks > 1:
+        units += [layer.cp_ranks * n for n in (layer.cp_interleave, layer.page_size)] * 2
     kind = choices.pick(("decode", "decode", "speculative", "prefill", "chunk"))
     if kind == "decode":
         queries = 1
@@ -229,6 +235,8 @@ def hazards(
             chosen |= _some(choices, usable, kind, most)
     if needs:
         chosen |= _some(choices, usable, needs, 1 if needs == "addresses" else 4)
+    if case.topk and not choices.sometimes(4):
+        chosen |= _some(choices, usable, "indices", 3)
     if case.paged and not choices.sometimes(5):
         chosen.add("shuffled_pages")
     return tuple(in_order(HAZARDS, chosen))
@@ -287,16 +295,22 @@ def with_lengths(
         seed=choices.integer(0, 2**16),
     )
     case = recipe.adjust(choices, case)
+    if property == "indexer_topk" and not allows(capabilities.topk_sizes, case.index_topk):
+        case = case.but(index_topk=choices.pick(sizes.topk_sizes(capabilities)))
     case = case if effort is None else _affordable(case, effort, recipe)
     case = case.but(hazards=hazards(choices, case, capabilities, recipe.hazards))
-    if property == "merge_states" and not capabilities.waives("nan_empty_side") and case.seed % 2:
+    if (
+        property in vocabulary.MERGES
+        and case.seed % 2
+        and not capabilities.waives("nan_empty_side")
+    ):
         case = case.but(hazards=(*case.hazards, "nan_empty_side"))
     return case
 
 
 def _scales(choices: Choices, layer: Case) -> dict[str, float]:
     names = ["k_scale"] if layer.latent else ["k_scale", "v_scale"]
-    return {name: choices.pick(usual_scales(layer)) for name in names}
+    return {name: choices.pick(layer.usual_scales) for name in names}
 
 
 def served(choices: Choices, layer: Case, capabilities: Capabilities) -> Case:

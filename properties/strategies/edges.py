@@ -3,21 +3,24 @@
 Large cases stay cheap because everything else about them is as small as the backend allows.
 """
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from kvgate.core import vocabulary
+from kvgate.core.sizes import allows
 from kvgate.properties.features import RARE_FEATURES
 from kvgate.properties.spec import sizes
-from kvgate.properties.spec.capabilities import Capabilities, allows
+from kvgate.properties.spec.capabilities import Capabilities
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.hazards import HAZARDS
+from kvgate.properties.strategies import sparse_edges
 from kvgate.properties.strategies.drawing import USUAL_WINDOWS, adapted, in_order
 from kvgate.properties.strategies.features import with_features
+from kvgate.properties.strategies.templates import Template, census, template
 
-Template = dict[str, Any]
-
+_NOT_FIELDS = ("feature", "exactly", "only")
 _MIXED = [(1, 70), (5, 37), (20, 20), (1, 1), (18, 150)]
 _FP8 = {"k_scale": 0.037, "v_scale": 0.3}
 
@@ -28,16 +31,6 @@ _ROOM_FOR: dict[str, Template] = {
 }
 
 
-def _template(
-    property: str, inputs: str, seqs: list[tuple[int, int]], *hazards: str, **layer: Any
-) -> Template:
-    return {"property": property, "inputs": inputs, "seqs": seqs, "hazards": hazards, **layer}
-
-
-def _census(seqs: list[tuple[int, int]], *hazards: str, **layer: Any) -> Template:
-    return _template("visibility", "census", seqs, *hazards, **layer)
-
-
 def _fp8_formats(c: Capabilities) -> list[str]:
     return in_order(vocabulary.KV_DTYPES[1:], c.kv_dtypes)
 
@@ -45,72 +38,70 @@ def _fp8_formats(c: Capabilities) -> list[str]:
 def split_keys(c: Capabilities) -> Iterator[Template]:
     """Just long enough that a kernel may split the keys, beside sequences that it will not."""
     grouped: Template = {"kv_heads": 2, "gqa_ratio": 3}
-    yield _template("visibility", "keyed_census", [(1, 1100), (3, 600), (1, 9), (1, 0)], **grouped)
-    yield _template("accuracy", "peaked", [(1, 30), (50, 1100)], gqa_ratio=3)
-    yield _template("accuracy", "peaked", [(16, 1100)], gqa_ratio=4)  # many rows, in many parts
-    yield _template("extremes", "high_scores", [(1, 3000)])
-    yield _template("needles", "needles", [(2, 1500)], window=700, **grouped)
+    yield template("visibility", "keyed_census", [(1, 1100), (3, 600), (1, 9), (1, 0)], **grouped)
+    yield template("accuracy", "peaked", [(1, 30), (50, 1100)], gqa_ratio=3)
+    yield template("accuracy", "peaked", [(16, 1100)], gqa_ratio=4)  # many rows, in many parts
+    yield template("extremes", "high_scores", [(1, 3000)])
+    yield template("needles", "needles", [(2, 1500)], window=700, **grouped)
 
 
 def page_edges(c: Capabilities) -> Iterator[Template]:
     for page in sizes.page_sizes(c)[: None if isinstance(c.page_sizes, tuple) else 6]:
         layer: Template = {"page_size": page, "kv_heads": 2}
         across = [(3, page + 1), (1, 2 * page + 1)]
-        yield _census([(1, max(1, page - 1)), (1, page), (1, page + 1)], **layer)
-        yield _template("visibility", "keyed_census", across, **layer)
-        yield _template("write", "randn", [*across, (page + 2, page + 2)], **layer)
+        yield census([(1, max(1, page - 1)), (1, page), (1, page + 1)], **layer)
+        yield template("visibility", "keyed_census", across, **layer)
+        yield template("write", "randn", [*across, (page + 2, page + 2)], **layer)
 
 
 def every_head_shape(c: Capabilities) -> Iterator[Template]:
     for size in sizes.head_sizes(c):  # small pages under large heads: a tile spans many pages
-        yield _template("accuracy", "randn", [(1, 110), (9, 40)], head_size=size, kv_heads=2)
+        yield template("accuracy", "randn", [(1, 110), (9, 40)], head_size=size, kv_heads=2)
     for ratio in sizes.gqa_ratios(c):
-        yield _template("accuracy", "randn", [(1, 20), (3, 7)], gqa_ratio=ratio, kv_heads=2)
-    yield _template("accuracy", "randn", [(1, 20)], kv_heads=9)
+        yield template("accuracy", "randn", [(1, 20), (3, 7)], gqa_ratio=ratio, kv_heads=2)
+    yield template("accuracy", "randn", [(1, 20)], kv_heads=9)
     # A tile of rows ends inside a token's group of heads, just where a tile of keys ends.
-    yield _census([(12, 68), (12, 71)], gqa_ratio=24)
-    yield _template("write", "randn", [(3, 20)], kv_heads=40, head_size=128)
+    yield census([(12, 68), (12, 71)], gqa_ratio=24)
+    yield template("write", "randn", [(3, 20)], kv_heads=40, head_size=128)
 
 
 def long_contexts(c: Capabilities) -> Iterator[Template]:
-    yield _census([(1, 2**16 + 18)])
-    yield _template("visibility", "keyed_census", [(2, 2**15 + 3)], page_size=544)
-    yield _census([(2, 2**16 + 5)], window=100)
-    yield _census([(1, 21000)], dtype="bfloat16", head_size=128, gqa_ratio=2)
-    yield _census([(2, 4200)], window=4096)
-    yield _census([(1, 9000), *[(1, 20)] * 7], page_size=1)
-    yield _template("accuracy", "randn", [(2, 2**15 + 70)], alibi=True)
-    yield _template("accuracy", "mean_v", [(1, 2**14 + 1)], dtype="bfloat16", gqa_ratio=4)
-    yield _template("accuracy", "peaked", [(1, 5000)], sinks=True, gqa_ratio=4)
-    yield _template("accuracy", "peaked", [(1, 3000), (1, 1100)], gqa_ratio=4, kv_heads=2)
-    yield _template("extremes", "large_values", [(1, 4100)], dtype="float16")
+    yield census([(1, 2**16 + 18)])
+    yield template("visibility", "keyed_census", [(2, 2**15 + 3)], page_size=544)
+    yield census([(2, 2**16 + 5)], window=100)
+    yield census([(1, 21000)], dtype="bfloat16", head_size=128, gqa_ratio=2)
+    yield census([(2, 4200)], window=4096)
+    yield census([(1, 9000), *[(1, 20)] * 7], page_size=1)
+    yield template("accuracy", "randn", [(2, 2**15 + 70)], alibi=True)
+    yield template("accuracy", "mean_v", [(1, 2**14 + 1)], dtype="bfloat16", gqa_ratio=4)
+    yield template("accuracy", "peaked", [(1, 5000)], sinks=True, gqa_ratio=4)
+    yield template("accuracy", "peaked", [(1, 3000), (1, 1100)], gqa_ratio=4, kv_heads=2)
+    yield template("extremes", "large_values", [(1, 4100)], dtype="float16")
     for format in _fp8_formats(c)[:1]:
-        yield _template(
-            "accuracy", "mean_v", [(1, 2**14 + 1)], kv_dtype=format, gqa_ratio=4, **_FP8
-        )
+        yield template("accuracy", "mean_v", [(1, 2**14 + 1)], kv_dtype=format, gqa_ratio=4, **_FP8)
 
 
 def large_batches(c: Capabilities) -> Iterator[Template]:
-    yield _census([(1, 1 + seq % 19) for seq in range(520)])
-    yield _census([(1 + seq % 3, 3 + seq % 7) for seq in range(140)], "tight_table")
+    yield census([(1, 1 + seq % 19) for seq in range(520)])
+    yield census([(1 + seq % 3, 3 + seq % 7) for seq in range(140)], "tight_table")
     for table in ({}, {"feature": "csr_table"}):  # exactly a block of sequences, one of them idle
-        yield _census([(0, 3), *[(1, 1 + seq % 5) for seq in range(127)]], **table)
-    yield _census([(530, 530)])
-    yield _census([(1, 200), (140, 300), (1, 9), (70, 70)], gqa_ratio=3)
-    yield _census([(66, 2100)])
-    yield _template("write", "randn", [(2100, 2200), *[(1, 2)] * 300], "skipped_slots", padding=5)
-    yield _template("neighbours", "randn", [(1, 2100), *[(1, 700)] * 3])
+        yield census([(0, 3), *[(1, 1 + seq % 5) for seq in range(127)]], **table)
+    yield census([(530, 530)])
+    yield census([(1, 200), (140, 300), (1, 9), (70, 70)], gqa_ratio=3)
+    yield census([(66, 2100)])
+    yield template("write", "randn", [(2100, 2200), *[(1, 2)] * 300], "skipped_slots", padding=5)
+    yield template("neighbours", "randn", [(1, 2100), *[(1, 700)] * 3])
 
 
 def windows(c: Capabilities) -> Iterator[Template]:
     for window, causal in itertools.product((1, 2, 33), (True, False)):
-        yield _census([(3, 3), (1, 300), (70, 200)], window=window, causal=causal)
+        yield census([(3, 3), (1, 300), (70, 200)], window=window, causal=causal)
     for causal in (True, False):  # wide enough to hold whole tiles of keys and of queries
-        yield _census([(150, 450), (3, 600)], window=257, causal=causal)
-        yield _census([(20, 290), (1, 300)], window=100, causal=causal, gqa_ratio=2)
-    yield _census([(12, 68)], window=33, gqa_ratio=24)  # a tile starts inside a token's heads
+        yield census([(150, 450), (3, 600)], window=257, causal=causal)
+        yield census([(20, 290), (1, 300)], window=100, causal=causal, gqa_ratio=2)
+    yield census([(12, 68)], window=33, gqa_ratio=24)  # a tile starts inside a token's heads
     for hazard in ("nan_expired", "stale_ids", "null_page"):
-        yield _template(
+        yield template(
             "poison", "census", [(1, 18), (1, 300), (140, 240)], hazard, "nan_output", window=2
         )
 
@@ -120,38 +111,40 @@ def usual_windows(c: Capabilities) -> Iterator[Template]:
     for window, page, beyond in itertools.product(USUAL_WINDOWS[:4], (16, 64), (0, 1)):
         longest = window + 2 * page + beyond
         seqs = [(1, longest), (1, longest - page + 1 - 2 * beyond)]
-        yield _template("serving_sizes", "census", seqs, window=window, page_size=page)
+        yield template("serving_sizes", "census", seqs, window=window, page_size=page)
 
 
 def attention_types(c: Capabilities) -> Iterator[Template]:
     for name in vocabulary.UNCACHED:
-        yield _template(
-            "encoder", "census", [(5, 5), (1, 1), (140, 140)], attn_type=name, padding=2
-        )
-        yield _template("encoder", "census", [(9, 9), (70, 70)], attn_type=name, window=3)
-    yield _template("encoder", "census", [(520, 520)], attn_type="encoder_only")
+        yield template("encoder", "census", [(5, 5), (1, 1), (140, 140)], attn_type=name, padding=2)
+        yield template("encoder", "census", [(9, 9), (70, 70)], attn_type=name, window=3)
+    yield template("encoder", "census", [(520, 520)], attn_type="encoder_only")
     for cached in (False, True):
         seqs = [(1, 1500), (9, 3), (2, 17), (1, 0)]
-        yield _template(
+        yield template(
             "poison", "census", seqs, "nan_tail", attn_type="encoder_decoder", cached=cached
         )
 
 
 def idle_rows(c: Capabilities) -> Iterator[Template]:
     for sinks in (False, True):
-        yield _census([(1, 700), (1, 0), (0, 9), (1, 5), (1, 0)], sinks=sinks, padding=3)
-        yield _census([(0, 0), (20, 40), (1, 0)], "short_slot_mapping", sinks=sinks, padding=3)
-    yield _census([(1, 0)], "tight_table")
+        yield census([(1, 700), (1, 0), (0, 9), (1, 5), (1, 0)], sinks=sinks, padding=3)
+        yield census([(0, 0), (20, 40), (1, 0)], "short_slot_mapping", sinks=sinks, padding=3)
+    yield census([(1, 0)], "tight_table")
 
 
 def each_hazard(c: Capabilities) -> Iterator[Template]:
     properties = {"nan": "poison", "addresses": "addressing", "strides": "immutability"}
     for name, hazard in HAZARDS.items():
+        if (
+            hazard.kind == "indices" or name == "infinite_empty_lse"
+        ):  # which have edges of their own
+            continue
         property = "write" if name == "skipped_slots" else properties.get(hazard.kind, "visibility")
         for seqs, page in (([(1, 70), (1, 32)], 16), ([(2, 70), (20, 55)], 7)):
             shape: Template = {"kv_heads": 3, "page_size": page, "padding": 2, "seqs": seqs}
-            yield _template(property, "keyed_census", seqs, name) | shape | _ROOM_FOR.get(name, {})
-    yield _census([(20, 33)], "tight_table")  # only the last row's overrun leaves the table
+            yield template(property, "keyed_census", seqs, name) | shape | _ROOM_FOR.get(name, {})
+    yield census([(20, 33)], "tight_table")  # only the last row's overrun leaves the table
 
 
 def precision(c: Capabilities) -> Iterator[Template]:
@@ -160,11 +153,11 @@ def precision(c: Capabilities) -> Iterator[Template]:
         in_order(vocabulary.DTYPES, c.dtypes), vocabulary.DENSE_INPUTS
     ):
         for seqs in ([(32, 200)], [(1, 600), (1, 90), (1, 200)]):
-            yield _template("accuracy", inputs, seqs, dtype=dtype, head_size=128, gqa_ratio=8)
+            yield template("accuracy", inputs, seqs, dtype=dtype, head_size=128, gqa_ratio=8)
     for format in _fp8_formats(c):
-        yield _template("accuracy", "peaked", [(32, 90)], kv_dtype=format, head_size=128, **_FP8)
+        yield template("accuracy", "peaked", [(32, 90)], kv_dtype=format, head_size=128, **_FP8)
         for scales in ({}, _FP8):
-            yield _template("write", "rounding_edges", [(200, 200)], kv_dtype=format, **scales)
+            yield template("write", "rounding_edges", [(200, 200)], kv_dtype=format, **scales)
 
 
 def extreme_values(c: Capabilities) -> Iterator[Template]:
@@ -174,20 +167,20 @@ def extreme_values(c: Capabilities) -> Iterator[Template]:
             "loud_sinks": {"sinks": True, "kv_heads": 5},
         }
         widest = {"head_size": 256, "scale": 1.0} if inputs.endswith("est_scores") else {}
-        yield _template("extremes", inputs, seqs, **layer.get(inputs, widest))
-    yield _template("extremes", "highest_scores", _MIXED, softcap=30.0)
-    yield _template("extremes", "lowest_scores", _MIXED, softcap=30.0)
-    yield _template("extremes", "small_values", _MIXED, dtype="bfloat16")
+        yield template("extremes", inputs, seqs, **layer.get(inputs, widest))
+    yield template("extremes", "highest_scores", _MIXED, softcap=30.0)
+    yield template("extremes", "lowest_scores", _MIXED, softcap=30.0)
+    yield template("extremes", "small_values", _MIXED, dtype="bfloat16")
     # Light weights underflow in whichever narrow format a kernel rounds them to.
     formats: list[Template] = [{"kv_dtype": name} for name in _fp8_formats(c)]
     for format in (*formats, {"feature": "fp8_query"}, {"feature": "per_token_head_scales"}):
         for seqs in ([(1, 2100)], [(12, 1500)]):
-            yield _template("extremes", "heavy_key", seqs, **format)
+            yield template("extremes", "heavy_key", seqs, **format)
     # A window's mask may be a finite number, and it leaves some rows no key in their first tile.
-    yield _template(
+    yield template(
         "extremes", "lowest_scores", [(1, 40), (3, 70)], window=2, head_size=256, scale=1.0
     )
-    yield _template("extremes", "low_scores", [(20, 80), (20, 135)], window=2)
+    yield template("extremes", "low_scores", [(20, 80), (20, 135)], window=2)
 
 
 def layouts_and_tables(c: Capabilities) -> Iterator[Template]:
@@ -197,33 +190,33 @@ def layouts_and_tables(c: Capabilities) -> Iterator[Template]:
         if (layout != c.layout or csr) and allows(c.page_sizes, page):
             form: Template = {"layout": None if layout == c.layout else layout, "csr": bool(csr)}
             form |= {"page_size": page, "kv_heads": 2, "head_size": 32, "exactly": True}
-            yield _template("visibility", "keyed_census", [(3, page + 2), (1, page + 70)], **form)
+            yield template("visibility", "keyed_census", [(3, page + 2), (1, page + 70)], **form)
 
 
 def each_rare_feature(c: Capabilities) -> Iterator[Template]:
     """Alone, on narrow and wide tiles, on split keys, under poison, and in a write."""
     for name in in_order(RARE_FEATURES, c.features):
         layer: Template = {"feature": name, "gqa_ratio": 3}
-        yield _template("visibility", "keyed_census", [(1, 1100), (3, 70), (1, 0), (1, 9)], **layer)
-        yield _template("accuracy", "peaked", [(1, 30), (5, 37)], kv_heads=2, **layer)
-        yield _template("poison", "census", [(75, 150), (1, 40)], "nan_tail", **layer)
-        yield _template("write", "rounding_edges", [(20, 23)], kv_heads=3, padding=1, **layer)
+        yield template("visibility", "keyed_census", [(1, 1100), (3, 70), (1, 0), (1, 9)], **layer)
+        yield template("accuracy", "peaked", [(1, 30), (5, 37)], kv_heads=2, **layer)
+        yield template("poison", "census", [(75, 150), (1, 40)], "nan_tail", **layer)
+        yield template("write", "rounding_edges", [(20, 23)], kv_heads=3, padding=1, **layer)
     for variant in range(3):
-        yield _census([(70, 300), (2, 130)], "nan_expired", chunk=(16, 48, 100)[variant])
-        yield _census([(40, 100), (9, 9)], prefix_ranges=True, window=(2, 33, None)[variant])
+        yield census([(70, 300), (2, 130)], "nan_expired", chunk=(16, 48, 100)[variant])
+        yield census([(40, 100), (9, 9)], prefix_ranges=True, window=(2, 33, None)[variant])
         window = (2, 33, 100)[variant]
-        yield _census([(90, 200), (9, 9)], prefix_ranges=True, clamped_ranges=True, window=window)
+        yield census([(90, 200), (9, 9)], prefix_ranges=True, clamped_ranges=True, window=window)
         mixed = [(70, 200), (70, 200), (3, 600), (3, 600)]
-        yield _census(mixed, causal=False, causal_flags=True, window=(2, 33, None)[variant])
+        yield census(mixed, causal=False, causal_flags=True, window=(2, 33, None)[variant])
         looking_back: Template = {"chunk": (16, 48, 100)[variant], "chunk_lookback": 3 - variant}
-        yield _census([(70, 300), (2, 130)], "nan_expired", **looking_back)
+        yield census([(70, 300), (2, 130)], "nan_expired", **looking_back)
     # The first speculative token is a tile's last key.
-    yield _census([(9, 72), (9, 40)], tree=True)
+    yield census([(9, 72), (9, 40)], tree=True)
     # A latent query is zero but for its rotary part.
     latent: Template = {"feature": "mla", "kv_dtype": "float8_e4m3fn", "dtype": "bfloat16"}
-    yield _template("needles", "needles", [(1, 40)], **latent)
-    yield _template("accuracy", "randn", [(1, 300), (2, 20)], feature="mla", gqa_ratio=128)
-    yield _template(
+    yield template("needles", "needles", [(1, 40)], **latent)
+    yield template("accuracy", "randn", [(1, 300), (2, 20)], feature="mla", gqa_ratio=128)
+    yield template(
         "accuracy", "randn", [(1, 70)], feature="mla", kv_dtype="float8_e4m3fn", k_scale=0.3
     )
 
@@ -233,23 +226,22 @@ def other_operations(c: Capabilities) -> Iterator[Template]:
     for style, rotary, format in itertools.product(vocabulary.ROPE_STYLES, (None, 24), formats):
         layer: Template = {"rope_style": style, "rotary_size": rotary, "head_size": 64, **format}
         layer |= {"kv_heads": 2, "gqa_ratio": 3, "padding": 1}
-        yield _template("rope_write", "randn", [(3, 17), (2, 2)], "skipped_slots", **layer)
-    yield _template("rope_write", "randn", [(2, 5)], kv_heads=9, gqa_ratio=8, head_size=256)
+        yield template("rope_write", "randn", [(3, 17), (2, 2)], "skipped_slots", **layer)
+    yield template("rope_write", "randn", [(2, 5)], kv_heads=9, gqa_ratio=8, head_size=256)
     for page in sizes.page_sizes(c)[:3]:
-        yield _template("page_copy", "randn", [(1, 3 * page + 1)], page_size=page, kv_heads=3)
-    yield _template("page_copy", "randn", [(1, 50)], feature="per_token_head_scales", kv_heads=3)
+        yield template("page_copy", "randn", [(1, 3 * page + 1)], page_size=page, kv_heads=3)
+    yield template("page_copy", "randn", [(1, 50)], feature="per_token_head_scales", kv_heads=3)
     for name in ("huge_pool", "far_strides"):
-        yield _template("page_copy", "randn", [(1, 70)], name)
-        yield _template("rope_write", "randn", [(2, 20)], name)
+        yield template("page_copy", "randn", [(1, 70)], name)
+        yield template("rope_write", "randn", [(2, 20)], name)
     for inputs in ("randn", "high_scores", "low_scores"):
-        yield _template("merge_states", inputs, [(2, 9), (2, 2), (2, 2), (1, 0)], gqa_ratio=3)
-    yield _template("merge_states", "randn", [(1, 1), (1, 1), (1, 0)], "nan_empty_side")
+        yield template("merge_states", inputs, [(2, 9), (2, 2), (2, 2), (1, 0)], gqa_ratio=3)
+    yield template("merge_states", "randn", [(1, 1), (1, 1), (1, 0)], "nan_empty_side")
 
 
 def life_cycles(c: Capabilities) -> Iterator[Template]:
     def served(*lines: str, **layer: Any) -> Template:
-        template = _template("life_cycle", "keyed_census", [(1, 1)], script=lines, page_size=16)
-        return template | layer
+        return template("life_cycle", "keyed_census", [(1, 1)], script=lines, page_size=16) | layer
 
     both = "step 0:1 1:1"
     yield served("admit 0 14", "admit 1 30", both, both, both, "free 0", "admit 0 35", both)
@@ -268,26 +260,26 @@ def full_gpu(c: Capabilities) -> Iterator[Template]:
     ):
         layer: Template = {"head_size": size, "page_size": page, "dtype": "bfloat16", **format}
         layer |= {"kv_heads": 4, "gqa_ratio": 3}
-        yield _template(
+        yield template(
             "poison", "keyed_census", [*ragged, (50, 0)], "nan_tail", "nan_spare", **layer
         )
-        yield _template("accuracy", "peaked", [(200, 1300), (30, 30)], **layer)
+        yield template("accuracy", "peaked", [(200, 1300), (30, 30)], **layer)
     # Decodes, long and short, among prefills whose last tiles have 64 and 65 rows.
     mixed = [(1, 5000), *[(1, 90 * n) for n in range(30)], *ragged[:5], (64, 400), (107, 2100)]
     for size, page in itertools.product((64, 128, 160, 256), (16, 7)):
         layer = {"head_size": size, "page_size": page, "dtype": "bfloat16"}
         layer |= {"kv_heads": 4, "gqa_ratio": 3}
-        yield _template("poison", "keyed_census", mixed, "nan_tail", "nan_spare", **layer)
-        yield _template("accuracy", "peaked", [(200, 1300), (1, 3000), (2, 30)], **layer)
+        yield template("poison", "keyed_census", mixed, "nan_tail", "nan_spare", **layer)
+        yield template("accuracy", "peaked", [(200, 1300), (1, 3000), (2, 30)], **layer)
     for causal, page in itertools.product((True, False), (16, 7)):
         layer = {"head_size": 96, "page_size": page, "window": 300, "causal": causal}
-        yield _template(
+        yield template(
             "poison", "census", [(400, 900), (70, 75)], "nan_expired", "nan_tail", **layer
         )
     encoder: Template = {"attn_type": "encoder_only", "head_size": 64, "kv_heads": 8, "padding": 3}
-    yield _template("encoder", "census", [(n, n) for _, n in ragged], "nan_padding", **encoder)
+    yield template("encoder", "census", [(n, n) for _, n in ragged], "nan_padding", **encoder)
     for name in ("huge_pool", "far_strides"):
-        yield _template("addressing", "census", [(90, 150)], name, head_size=64)
+        yield template("addressing", "census", [(90, 150)], name, head_size=64)
 
 
 EDGES = (
@@ -307,6 +299,7 @@ EDGES = (
     each_rare_feature,
     other_operations,
     life_cycles,
+    *sparse_edges.EDGES,
 )
 
 
@@ -324,11 +317,16 @@ def edge_cases(
     return [case for case in fitted if case]
 
 
+def _narrowed(c: Capabilities, template: Template) -> Capabilities:
+    """With only those values of features that a template asks for."""
+    return dataclasses.replace(c, **template["only"]) if "only" in template else c
+
+
 def _fits(template: Template, c: Capabilities, seed: int) -> Iterator[Case]:
     """Cases that fit a template, the closest first. Only sizes and the dtype may bend."""
 
-    fields = {name: value for name, value in template.items() if name not in ("feature", "exactly")}
-    features = {template["feature"]} if "feature" in template else set()
+    fields = {name: value for name, value in template.items() if name not in _NOT_FIELDS}
+    features = {*template.get("feature", "").split()}
 
     def nearest(field: str, options: tuple[int, ...]) -> list[int]:
         wanted = template.get(field)
@@ -355,7 +353,12 @@ def _fits(template: Template, c: Capabilities, seed: int) -> Iterator[Case]:
         case = case.but(causal=case.causal and case.attn_type == "decoder")
         if not case.paged:
             case = case.but(kv_dtype="auto", k_scale=1.0, v_scale=1.0)
-        case = with_features(case.but(seqs=adapted(case.seqs, case, c)), features, c)
+        case = case.but(seqs=adapted(case.seqs, case, c))
+        case = with_features(
+            case,
+            {*features, *c.requires} if "only" in template else features,
+            _narrowed(c, template),
+        )
         if case.kv_dtype == "int8" and case.scaling != "token_head" and case.property != "write":
             case = case.but(k_scale=0.037, v_scale=1.0 if case.latent else 0.0625)
         if not features <= case.features <= {*c.features} or any(map(c.waives, case.hazards)):

@@ -8,6 +8,7 @@ from kvgate.core import vocabulary
 from kvgate.core.choices import Choices
 from kvgate.properties.checks.registry import PROPERTIES
 from kvgate.properties.features import CASE_FEATURES
+from kvgate.properties.features.packed_rows import format_from
 from kvgate.properties.spec import coverage, sizes
 from kvgate.properties.spec.capabilities import Capabilities
 from kvgate.properties.spec.case import Case
@@ -81,6 +82,16 @@ def _narrowed_to_each_value(c: Capabilities) -> dict[str, Capabilities]:
             changes |= {f"{field} {value}": {f"{field}s": [value]} for value in values}
     for name in in_order(vocabulary.LAYOUTS, {*c.other_layouts} - {c.layout}):
         changes[f"layout {name}"] = {"other_layouts": [name]}
+    for f in map(format_from, c.row_formats):
+        changes[f"row_format {f.name}"] = {
+            "row_formats": [f],
+            "requires": {*c.requires, "packed_rows"},
+        }
+    for field, feature in (("topk_sizes", "token_sparse"), ("topk_blocks", "block_sparse")):
+        listed = getattr(c, field) if feature in c.features else None
+        for value in listed if isinstance(listed, tuple) and len(listed) <= _MOST_LISTED else ():
+            name = "topk" if field == "topk_sizes" else "topk_block"
+            changes[f"{name} {value}"] = {field: [value], "requires": {*c.requires, feature}}
     changes |= {f"variant {name}": {"variants": [name]} for name in c.variants}
     for name in in_order(CASE_FEATURES, c.features):
         changes[f"features {name}"] = {"requires": {*c.requires, name}}
@@ -132,6 +143,10 @@ def _cases(choices: Choices, layer: Case, c: Capabilities, wanted: Requirement) 
         plain = plain.but(k_scale=0.037, v_scale=1.0 if plain.latent else 0.0625)
     for seqs in (seqs for seqs in lengths if len(seqs) >= recipe.min_seqs):
         case = plain.but(seqs=drawing.adapted(seqs, layer, c))
+        if property in ("compress", "merge_ranks") and case.seqs:
+            case = recipe.adjust(choices, case)
+        if property == "indexer_topk":
+            case = case.but(index_topk=sizes.topk_sizes(c)[0])
         if case.max_query_len >= recipe.min_queries:
             usable = [n for n, h in HAZARDS.items() if h.applies(case) and not c.waives(n)]
             needed = [name for name in usable if HAZARDS[name].kind == recipe.hazards][:1]

@@ -1,0 +1,86 @@
+"""A paged cache of packed rows: uint8 [pages, page_size, kv_heads, bytes], or head-major."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kvgate.reference import layouts, packed
+from kvgate.reference.cache import Cache
+from kvgate.reference.formats import RowFormat
+
+
+def byte_positions(
+    f: RowFormat, head_size: int, slots: int, heads: int, layout: str, part: layouts.Part
+) -> Tensor:
+    """Where in a page each byte of each row lies, if the scales are apart: [slots, heads, bytes]."""
+    sizes = f.bytes_of(head_size)
+    others = sum(sizes.values()) - sizes["scales"]
+
+    def region(width: int, tile: int, run: int) -> Tensor:
+        """Rows of this many bytes, with `tile` tokens interleaved in runs of `run` bytes."""
+        slot, head, byte = torch.meshgrid(*map(torch.arange, (slots, heads, width)), indexing="ij")
+        first = slot - slot % tile
+        start = head * slots + first if layout == "hnd" else first * heads + head * tile
+        return start * width + (byte // run * tile + slot % tile) * run + byte % run
+
+    data = region(others, f.code_tile, 16)
+    scales = region(sizes["scales"], f.value_scale_tile if part == "value" else 1, 1)
+    before = sum(sizes[piece] for piece in f.order[: f.order.index("scales")])
+    return torch.cat([data[..., :before], data.numel() + scales, data[..., before:]], -1)
+
+
+@dataclass(frozen=True)
+class PackedCache(Cache):
+    """`stored` and `store` take whole rows of bytes, wherever in their pages those lie."""
+
+    format: RowFormat
+    head_size: int
+    used: int  # channels that are read: fewer for the values of a latent cache
+    pages: Tensor  # as they were given
+    positions: Tensor | None
+
+    @classmethod
+    def holding(
+        cls,
+        tensor: Tensor,
+        part: layouts.Part,
+        scale: Tensor | float,
+        layout: str,
+        format: RowFormat,
+        head_size: int,
+    ) -> "PackedCache":
+        cells, positions = layouts.canonical(tensor, layout, part), None
+        if format.scales_apart:
+            positions = byte_positions(format, head_size, *cells.shape[2:4], layout, part)
+            positions = positions.to(tensor.device)
+        scale = scale if format.layer_scale else 1.0
+        return cls(cells, scale, format, head_size, head_size, tensor, positions)
+
+    @property
+    def channels(self) -> int:
+        return self.used
+
+    def stored(self, slots: Tensor, heads: slice = slice(None)) -> Tensor:
+        if self.positions is None:
+            return super().stored(slots, heads)
+        ids, index = (slots // self.page_size).unique(return_inverse=True)
+        rows = self.pages[ids].flatten(1)[:, self.positions[:, heads]]
+        return rows[index, slots % self.page_size]
+
+    def store(self, slots: Tensor, codes: Tensor, scales: Tensor | float = 1.0) -> None:
+        if self.positions is None:
+            return super().store(slots, codes)
+        ids, index = (slots // self.page_size).unique(return_inverse=True)
+        pages = self.pages[ids].flatten(1)
+        pages[index[:, None, None], self.positions[slots % self.page_size]] = codes
+        self.pages[ids] = pages.unflatten(1, self.pages.shape[1:])
+
+    def read(self, slots: Tensor, heads: slice = slice(None)) -> Tensor:
+        row = packed.unpack(self.stored(slots, heads), self.format, self.head_size)
+        return row.meaning(self.scale)[..., : self.used]
+
+    def write(self, slot_mapping: Tensor, rows: Tensor) -> None:
+        live = slot_mapping >= 0
+        row = packed.quantize(rows[: len(slot_mapping)][live], self.format, self.scale)
+        self.store(slot_mapping[live], packed.pack(row, self.format))

@@ -1,0 +1,26 @@
+"""Sparse attention's lists of keys, and the indexer that chooses them."""
+
+import torch
+from torch import Tensor
+
+
+def times_listed(indices: Tensor, key_pos: Tensor, block: int) -> Tensor:
+    """How often each list names each key, or its block: [queries, lists, keys].
+
+    indices: [queries, lists, k], in any order. An entry that names no key, such as -1, is skipped.
+    """
+    ordered = indices.long().sort(-1).values.contiguous()
+    wanted = (key_pos // block).expand(*indices.shape[:2], -1).contiguous()
+    return torch.searchsorted(ordered, wanted, right=True) - torch.searchsorted(ordered, wanted)
+
+
+def indexer_logits(query: Tensor, weights: Tensor, key: Tensor) -> Tensor:
+    """[queries, keys], from queries [queries, heads, d], weights [queries, heads], keys [keys, d]."""
+    dots = torch.einsum("qhd,kd->qhk", query.double(), key.double())
+    return torch.einsum("qh,qhk->qk", weights.double(), dots.clamp(min=0))
+
+
+def top_k(logits: Tensor, k: int) -> Tensor:
+    """One right choice of each row's k largest. Keys at -inf are left out, and -1 fills the row."""
+    values, indices = torch.nn.functional.pad(logits, (0, k), value=-torch.inf).topk(k)
+    return indices.where(values > -torch.inf, -1)
