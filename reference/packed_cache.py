@@ -13,7 +13,7 @@ from kvgate.reference.formats import RowFormat
 def byte_positions(
     f: RowFormat, head_size: int, slots: int, heads: int, layout: str, part: layouts.Part
 ) -> Tensor:
-    """Where in a page each byte of each row lies, if the scales are apart: [slots, heads, bytes]."""
+    """Where each row's bytes lie in a page whose scales are apart: [slots, heads, bytes]."""
     sizes = f.bytes_of(head_size)
     others = sum(sizes.values()) - sizes["scales"]
 

@@ -15,7 +15,7 @@ def times_listed(indices: Tensor, key_pos: Tensor, block: int) -> Tensor:
 
 
 def indexer_logits(query: Tensor, weights: Tensor, key: Tensor) -> Tensor:
-    """[queries, keys], from queries [queries, heads, d], weights [queries, heads], keys [keys, d]."""
+    """[queries, keys], from [queries, heads, d], [queries, heads] and [keys, d]."""
     dots = torch.einsum("qhd,kd->qhk", query.double(), key.double())
     return torch.einsum("qh,qhk->qk", weights.double(), dots.clamp(min=0))
 

@@ -15,6 +15,8 @@ class Named(NamedTuple):
 
 _BUILT_IN = {
     "triton": Named("kvgate.adapters.own_triton:Triton"),
+    "triton-sparse": Named("kvgate.adapters.own_sparse:TritonSparse"),
+    "triton-indexer": Named("kvgate.adapters.own_sparse:TritonIndexer"),
     "vllm-triton": Named("kvgate.adapters.vllm_triton:VllmTriton", "vllm"),
     "vllm-rocm": Named("kvgate.adapters.vllm_rocm:VllmRocm", "vllm"),
     "vllm-encoder": Named("kvgate.adapters.vllm_encoder:VllmEncoder", "vllm"),

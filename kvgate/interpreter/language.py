@@ -65,6 +65,14 @@ def _logical(is_and: bool, *operands: Callable[[], Any]) -> Any:
     return reduce(combine, tensors) if tensors else value
 
 
+def _field(constant: Any, name: str) -> Any:
+    """A field of a named tuple or a dataclass that a global constexpr holds."""
+    value = vars(constant).get("value")
+    if name not in (*getattr(value, "_fields", ()), *getattr(value, "__dataclass_fields__", ())):
+        raise AttributeError(f"'constexpr' object has no attribute {name!r}")
+    return getattr(value, name)
+
+
 def _negate(x: Any) -> Any:
     return x == 0 if isinstance(x, tl.tensor) else not x
 
@@ -131,6 +139,7 @@ def install() -> None:
     # never compiles can leave it in.
     stock._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     tl.tensor.__index__ = lambda self: int(self.handle.data.item())
+    tl.constexpr.__getattr__ = _field
     to_ir = tl.dtype.to_ir
     tl.dtype.to_ir = lambda self, builder: self if self.name in EMULATED else to_ir(self, builder)
 

@@ -4,6 +4,7 @@ The case's query is the indexer's, and the key cache is its cache. docs/limits.m
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -23,9 +24,21 @@ from kvgate.properties.spec.rules import can_index
 from kvgate.reference import fp8
 from kvgate.reference.selection import indexer_logits
 
+_QUERIES = 16  # that the oracle scores at once
+
+
+class _Sequence(NamedTuple):
+    """What the indexer is given of one sequence, in float64."""
+
+    seq: int
+    rows: slice  # of the batch
+    query: Tensor
+    weights: Tensor
+    key: Tensor
+
 
 class Scores(NamedTuple):
-    """Of one sequence, each [queries, keys]."""
+    """Each is [queries, keys], or one row of that."""
 
     logits: Tensor
     limit: Tensor
@@ -47,30 +60,31 @@ def _prepared(tested: BackendUnderTest, case: Case) -> Step:
     return step
 
 
-def _scores(step: Step) -> Iterator[tuple[int, slice, Scores]]:
-    """For each sequence that has queries, with its rows."""
-    case, precision, start = step.case, step.capabilities.precision, 0
-    r, f = Roundoff.of(step.problem, precision), case.row_format
+def _sequences(step: Step) -> Iterator[_Sequence]:
+    """Those that have queries."""
+    start, given = 0, step.placed.tensors
+    for seq, sequence in enumerate(step.stored.sequences):
+        rows = slice(start, start + len(sequence.query))
+        start = rows.stop
+        if len(sequence.query):
+            query, weights = given["index_query"][rows], given["index_weights"][rows]
+            yield _Sequence(
+                seq, rows, query.double(), weights.double(), sequence.key[:, 0].double()
+            )
+
+
+def _scores(step: Step, s: _Sequence) -> Scores:
+    case, precision, f = step.case, step.capabilities.precision, step.case.row_format
+    r = Roundoff.of(step.problem, precision)
     # A scale that a whole key shares is applied after the sum. Any other is rounded into the key.
     grouped = f is not None and f.group < case.head_size
     operands = 2 * r.cache if grouped or precision.operands else 0.0
     relative = ((case.head_size + case.heads) / 32 + 8) * FP32 + 2 * r.scores + operands
-    for seq, sequence in enumerate(step.stored.sequences):
-        rows, key = slice(start, start + len(sequence.query)), sequence.key[:, 0].double()
-        start = rows.stop
-        if len(sequence.query):
-            query, weights = (
-                step.placed.tensors[n][rows].double() for n in ("index_query", "index_weights")
-            )
-            size = torch.einsum("qh,qhd->qd", weights.abs(), query.abs()) @ key.abs().T
-            logits = torch.cat(
-                [
-                    indexer_logits(*x, key)
-                    for x in zip(query.split(16), weights.split(16), strict=True)
-                ]
-            )
-            visible = sequence.key_pos <= sequence.query_pos[:, None]
-            yield seq, rows, Scores(logits, relative * size, visible)
+    size = torch.einsum("qh,qhd->qd", s.weights.abs(), s.query.abs()) @ s.key.abs().T
+    blocks = zip(s.query.split(_QUERIES), s.weights.split(_QUERIES), strict=True)
+    logits = torch.cat([indexer_logits(*block, s.key) for block in blocks])
+    visible = torch.ones_like(logits, dtype=torch.bool).tril(len(s.key) - len(s.query))
+    return Scores(logits, relative * size, visible)
 
 
 def _place(step: Step, seq: int, key: int) -> str:
@@ -86,48 +100,42 @@ def scores_keys(tested: BackendUnderTest, case: Case) -> Judgement:
     step = _prepared(tested, case)
     got = step.result_of("indexer_logits", (torch.float32,), case.max_seq_len, or_wider=True)
     result, worst = Judgement(step.failures, conclusive=False), 0.0
-    for seq, rows, (logits, limit, visible) in _scores(step):
-        if not visible.any():
-            continue
-        own = got[rows, : logits.shape[1]].double()
+    for s in (each for each in _sequences(step) if len(each.key)):
+        scores, own = _scores(step, s), got[s.rows, : len(s.key)].double()
+        logits, limit, visible = scores
         ratio = excess(own, logits, limit).where(visible, 0)
         result.conclusive |= bool(((logits.abs() > limit) & visible).any())
         worst = result.margins["indexer"] = max(worst, float(ratio.max()))
         if worst > 1:
             at = index_of_largest(ratio)
             values = f"{float(own[at]):.7g}, not {float(logits[at]):.7g} ± {float(limit[at]):.2g}"
-            message = f"{_query(step, seq, at[0])} gives {_place(step, seq, at[1])} {values}"
-            hint = _mistake(
-                step, seq, rows, lambda x: bool((excess(own, x, limit)[visible] <= 1).all())
-            )  # noqa: B023
-            result.failures.append(Failure("wrong-logits", message + hint))
+            message = f"{_query(step, s.seq, at[0])} gives {_place(step, s.seq, at[1])} {values}"
+            result.failures.append(Failure("wrong-logits", message + _mistake(s, scores, own)))
             break
     return result
 
 
-def _mistake(step: Step, seq: int, rows: slice, fits: Callable[[Tensor], bool]) -> str:
-    query, weights = (
-        step.placed.tensors[n][rows].double() for n in ("index_query", "index_weights")
-    )
-    key = step.stored.sequences[seq].key[:, 0].double()
-    linear = torch.einsum("qh,qhd->qd", weights, query) @ key.T
+def _mistake(s: _Sequence, scores: Scores, got: Tensor) -> str:
+    """The end of a message, if a known mistake gives these logits."""
+    weighted = s.query * s.weights[..., None]
+    linear = weighted.sum(1) @ s.key.T
     mistakes = {
-        "max(0, x) is left out": linear,
-        "max(0, x) is taken after the sum over heads": linear.clamp(min=0),
-        "max(0, x) is taken after the weights": indexer_logits(
-            query * weights[..., None], torch.ones_like(weights), key
-        ),
+        "is left out": linear,
+        "is taken after the sum over heads": linear.clamp(min=0),
+        "is taken after the weights": indexer_logits(weighted, torch.ones_like(s.weights), s.key),
     }
-    return next((f": as if {words}" for words, logits in mistakes.items() if fits(logits)), "")
+    errors = {how: excess(got, x, scores.limit)[scores.visible] for how, x in mistakes.items()}
+    fitting = [how for how, error in errors.items() if (error <= 1).all()]
+    return f": as if max(0, x) {fitting[0]}" if len(fitting) == 1 else ""
 
 
 def selects_keys(tested: BackendUnderTest, case: Case) -> Judgement:
     step = _prepared(tested, case)
     got = step.result_of("indexer_topk", (torch.int32, torch.int64), case.index_topk).long()
-    for seq, rows, scores in _scores(step):
-        for query, (chosen, *row) in enumerate(zip(got[rows], *scores, strict=True)):
-            if fault := selection_fault(chosen, Scores(*row), lambda key: _place(step, seq, key)):  # noqa: B023
-                failure = Failure("wrong-selection", f"{_query(step, seq, query)} {fault}")
+    for s in _sequences(step):
+        for query, (chosen, *row) in enumerate(zip(got[s.rows], *_scores(step, s), strict=True)):
+            if fault := selection_fault(chosen, Scores(*row), partial(_place, step, s.seq)):
+                failure = Failure("wrong-selection", f"{_query(step, s.seq, query)} {fault}")
                 return Judgement([*step.failures, failure])
     return Judgement(step.failures)
 

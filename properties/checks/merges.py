@@ -117,19 +117,13 @@ def _judged(step: Step, states: list[State], merge: Callable[[], Any]) -> Judgem
     natural = lses.double() * _unit(case)
     wanted, lse = merge_ranks(outputs, natural)
     mass = merge_ranks(outputs.abs(), natural)[0]
-    # Each weight, product and partial sum may be rounded to the dtype, and an LSE in base 2 to fp32.
-    r = Roundoff.of(step.problem, step.capabilities.precision)
-    u, drift = r.output, _FP32 * (2 + len(states) + lse.abs().nan_to_num(0, 0, 0)[..., None])
-    underflow = 2 * len(states) * r.underflow * (mass > 0)
-    if (
-        method == "merge_ranks"
-    ):  # real outputs can be large enough for an underflowing weight to show
-        underflow = underflow + r.underflow * outputs.abs().where(
-            natural.isfinite()[..., None], 0
-        ).sum(0)
-    ratio = excess(
-        step.returned, wanted, (len(states) * u + drift) * mass + u * wanted.abs() + underflow
-    )
+    # Each weight, product and partial sum may be rounded to the dtype, and an LSE to fp32.
+    r, count = Roundoff.of(step.problem, step.capabilities.precision), len(states)
+    u, drift = r.output, _FP32 * (2 + count + lse.abs().nan_to_num(0, 0, 0)[..., None])
+    limit = (count * u + drift) * mass + u * wanted.abs() + 2 * count * r.underflow * (mass > 0)
+    if method == "merge_ranks":  # a real output can be so large that its weight's underflow shows
+        limit += r.underflow * outputs.double().abs().where(natural.isfinite()[..., None], 0).sum(0)
+    ratio = excess(step.returned, wanted, limit)
     result = Judgement(step.failures, {"merge": float(ratio.max())})
     if ratio.max() > 1:
         at = index_of_largest(ratio)

@@ -137,7 +137,8 @@ def ignores_placement(tested: BackendUnderTest, case: Case) -> Judgement:
 
 def ignores_page_size(tested: BackendUnderTest, case: Case) -> Judgement:
     others = (size for size in page_sizes(tested.capabilities) if size != case.page_size)
-    size = next((size for size in others if not tested.refusal(case.but(page_size=size))), None)
+    cases = (case.but(page_size=size) for size in others)
+    size = next((x.page_size for x in cases if not (x.contradiction() or tested.refusal(x))), None)
     if size is None:
         raise Inconclusive("no other page size is supported")
     steps = [Step(tested, case).run()]

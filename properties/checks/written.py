@@ -99,7 +99,8 @@ def _wrong_piece(piece: str, index: int, x: Tensor, got: packed.Row, codec: Pack
     wanted, groups = packed.quantize(x, f, layer), packed.groups_of(x, f)
     if piece == "scale":
         values = f"{float(wanted.scales[index]):.8g}, not {float(got.scales[index]):.8g}"
-        return f"the scale {values}, for group {index}, whose largest size is {float(groups[index].abs().max()):.6g}"
+        peak = float(groups[index].abs().max())
+        return f"the scale {values}, for group {index}, whose largest size is {peak:.6g}"
     if piece == "code":
         code = packed.codes_for(groups / layer, got.scales, f).flatten()[index]
         scale = float(got.scales[index // f.group]) * layer

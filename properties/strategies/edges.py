@@ -354,11 +354,7 @@ def _fits(template: Template, c: Capabilities, seed: int) -> Iterator[Case]:
         if not case.paged:
             case = case.but(kv_dtype="auto", k_scale=1.0, v_scale=1.0)
         case = case.but(seqs=adapted(case.seqs, case, c))
-        case = with_features(
-            case,
-            {*features, *c.requires} if "only" in template else features,
-            _narrowed(c, template),
-        )
+        case = with_features(case, features, _narrowed(c, template))
         if case.kv_dtype == "int8" and case.scaling != "token_head" and case.property != "write":
             case = case.but(k_scale=0.037, v_scale=1.0 if case.latent else 0.0625)
         if not features <= case.features <= {*c.features} or any(map(c.waives, case.hazards)):

@@ -23,7 +23,7 @@ def with_feature(case: Case, name: str, c: Capabilities, choices: Choices = SIMP
 
 def with_features(case: Case, names: Collection[str], c: Capabilities) -> Case:
     """`case` with those of `names` that it can have, and with all that the backend requires."""
-    for wanted in (names, c.requires):
+    for wanted in ({*names, *c.requires}, c.requires):
         for name in FEATURES:
             if name in wanted and name not in case.features:
                 case = with_feature(case, name, c)

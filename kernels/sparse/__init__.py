@@ -1,0 +1,1 @@
+"""Lists of keys, packed rows, ranks, the indexer and the compressor."""
