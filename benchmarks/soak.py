@@ -36,9 +36,9 @@ def main(
     targets: tuple[str, ...],
 ) -> None:
     if not targets:
-        from tests.faults.sound import SOUND
+        from tests.faults.sound import SOUND, SOUND_SPARSE
 
-        targets = tuple(f"{kernel.__module__}:{kernel.__name__}" for kernel in SOUND)
+        targets = tuple(f"{kernel.__module__}:{kernel.__name__}" for kernel in SOUND + SOUND_SPARSE)
     checked, alarms, margins = 0, 0, Counter[str]()
     with Pool(device, workers) as pool:
         pool.stop_at(end := time.monotonic() + seconds)

@@ -17,7 +17,7 @@ class FlashAttention3(Backend):
     capabilities = Capabilities(
         attn_types=vocabulary.ATTN_TYPES,
         head_sizes=lambda size: size % 8 == 0 and size <= 256,
-        features={"window", "softcap", "sinks", "non_causal", "lse"},
+        features={"window", "softcap", "sinks", "non_causal", "lse", "context_parallel"},
         assumes={"finite_unused_slots"},
     )
 
@@ -31,10 +31,10 @@ class FlashAttention3(Backend):
         self.ops = torch.ops._vllm_fa3_C
 
     def unsupported(self, case: Case) -> str | None:
+        if case.sinks and case.heads > 64:
+            return "FlashAttention 3 takes sinks for at most 64 heads"
         return (
-            "FlashAttention 3 takes sinks for at most 64 heads"
-            if case.sinks and case.heads > 64
-            else None
+            "FlashAttention 3 deals keys to ranks one at a time" if case.cp_interleave > 1 else None
         )
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -70,6 +70,7 @@ class FlashAttention3(Backend):
             "is_rotary_interleaved": True,
             "num_splits": 0,
             "sm_margin": 0,
-            "cp_world_size": 1,
-            "cp_rank": 0,
+            "cp_world_size": b.cp_ranks,
+            "cp_rank": b.cp_rank,
+            "cp_tot_seqused_k": b.global_seq_lens,
         }

@@ -69,16 +69,17 @@ class Peer:
                 sys.path.insert(0, str(root.parent))
             return
         for name, contents in self.stand_ins(root).items():
-            _empty(f"{self.package}.{name}", root.parent).__dict__.update(contents)
+            empty_package(f"{self.package}.{name}", root.parent).__dict__.update(contents)
 
 
-def _empty(name: str, holder: Path) -> ModuleType:
+def empty_package(name: str, holder: Path) -> ModuleType:
+    """A package in the folder `holder`, without its `__init__.py` unless that has run."""
     if name not in sys.modules:
         sys.modules[name] = ModuleType(name)
         sys.modules[name].__path__ = [str(holder.joinpath(*name.split(".")))]
         parent, _, child = name.rpartition(".")
         if parent:
-            setattr(_empty(parent, holder), child, sys.modules[name])
+            setattr(empty_package(parent, holder), child, sys.modules[name])
     return sys.modules[name]
 
 

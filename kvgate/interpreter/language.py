@@ -73,6 +73,11 @@ def _field(constant: Any, name: str) -> Any:
     return getattr(value, name)
 
 
+def _new_constant(cls: type, value: Any = None) -> Any:
+    """A global constexpr wraps whatever its operators give, but with a tensor that is a tensor."""
+    return value if isinstance(value, tl.tensor) else object.__new__(cls)
+
+
 def _negate(x: Any) -> Any:
     return x == 0 if isinstance(x, tl.tensor) else not x
 
@@ -139,7 +144,7 @@ def install() -> None:
     # never compiles can leave it in.
     stock._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     tl.tensor.__index__ = lambda self: int(self.handle.data.item())
-    tl.constexpr.__getattr__ = _field
+    tl.constexpr.__getattr__, tl.constexpr.__new__ = _field, staticmethod(_new_constant)
     to_ir = tl.dtype.to_ir
     tl.dtype.to_ir = lambda self, builder: self if self.name in EMULATED else to_ir(self, builder)
 

@@ -119,6 +119,7 @@ def install() -> None:
     stock.InterpretedFunction.__call__ = lambda self, *args, **kwargs: self.rewrite()(
         *args, **kwargs
     )
+    stock.InterpretedFunction.constexprs = property(lambda self: JITFunction(self.fn).constexprs)
     Autotuner._bench = _untimed
     # These were decorated before the interpreter was enabled, as Triton's own may have been.
     JITFunction.run = lambda self, *args, **kwargs: _interpreted(self).run(*args, **kwargs)

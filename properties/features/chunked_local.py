@@ -32,7 +32,8 @@ class BatchFields(BaseBatch):
 
 
 def _as_window(_: Problem, sequence: Sequence) -> Sequence:
-    return sequence.with_options(chunk=None, window=sequence.options.chunk)
+    o = sequence.options
+    return sequence.with_options(chunk=None, window=(o.chunk or 1) * (o.chunk_lookback + 1))
 
 
 class ChunkedLocal(Feature[Parameters]):

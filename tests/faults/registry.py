@@ -11,7 +11,8 @@ class Fault(NamedTuple):
 
     @property
     def opt_in(self):
-        return self.target.startswith(("tests.faults.in_extras:", "tests.faults.at_serving_sizes:"))
+        module = self.target.partition(":")[0].removeprefix("tests.faults.")
+        return module in ("in_extras", "in_sparse", "at_serving_sizes")
 
 
 FAULTS: dict[str, Fault] = {}
@@ -26,7 +27,7 @@ def fault(kind, *causes):
 
 
 def every_fault():
-    for part in ("visibility", "memory", "numerics", "writes", "triton", "extras"):
+    for part in ("visibility", "memory", "numerics", "writes", "triton", "extras", "sparse"):
         importlib.import_module(f"tests.faults.in_{part}")
     importlib.import_module("tests.faults.at_serving_sizes")
     return FAULTS

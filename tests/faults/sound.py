@@ -6,6 +6,7 @@ import torch
 
 import kvgate
 from tests.faults.at_serving_sizes import Planned, ScaledFp8Weights
+from tests.faults.in_sparse import Indexer, Listed, MergesRanks, RoundsGroupScales
 from tests.faults.model import EVERYTHING, Model, is_fp8, is_paged, rounded, words
 
 
@@ -176,3 +177,4 @@ SOUND = (
     ScaledFp8Weights,
     Planned,
 )
+SOUND_SPARSE = Listed, MergesRanks, RoundsGroupScales, Indexer

@@ -1,0 +1,160 @@
+"""SGLang's Triton kernels for sparse MLA, for packed rows and for merging ranks."""
+
+import importlib
+import sys
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from kvgate import Backend, Batch, Capabilities
+from kvgate.adapters import listed
+from kvgate.adapters.sglang import SGLANG
+from kvgate.core import posing
+from kvgate.core.errors import CannotRun, located
+from kvgate.core.gpus import GPUS
+from kvgate.engines.sglang import boot
+from kvgate.reference import packed
+
+
+class _WholeSglang(Backend):
+    """For kernels whose files import much of SGLang."""
+
+    slow_to_load = True
+
+    def __init__(self, source: str | None = None) -> None:
+        self.stand_ins = [x for x in boot.start(source) if x.startswith(("the platform", "unused"))]
+        self.load()
+
+    def load(self) -> None:
+        """Find what the target calls."""
+
+    def find(self, module: str, name: str) -> Any:
+        try:
+            return getattr(importlib.import_module(f"sglang.{module}"), name)
+        except (ImportError, AttributeError) as error:
+            message = f"cannot load {name} from sglang.{module}: {located(error)}; {SGLANG.known}"
+            raise CannotRun(message) from None
+
+
+class SglangSparseMla(_WholeSglang):
+    """The target `sglang-sparse-mla`: its Triton kernel, and its writes of packed rows."""
+
+    # A row's width is its stride. Slot 0 is the padding, which the MXFP4 write skips.
+    capabilities = Capabilities(
+        dtypes={"bfloat16"},
+        requires={"mla", "token_sparse"},
+        row_formats=["fp8_ds_mla", "fp8_ds_mla_ue8m0", "mxfp4_mla_rope"],
+        features={"lse", "non_causal"},
+        reserves_page_zero=True,
+        assumes={"dense_strides"},
+    )
+
+    def load(self) -> None:
+        ops = "kernels.ops"
+        self.attend = self.find(f"{ops}.attention.dsa.triton_sparse_mla", "triton_sparse_mla_fwd")
+        self.fp8 = self.find(f"{ops}.quantization.dsa_quant_k_cache", "quantize_k_cache")
+        self.fp4 = self.find(f"{ops}.kvcache.dsa_quant_mxfp4", "set_mla_kv_buffer_mxfp4")
+        if boot.interpreted():  # it asks the driver about the current device
+            gpu, module = GPUS[posing.arch()], sys.modules[self.attend.__module__]
+            vars(module)["_max_shared_memory"] = lambda device: gpu.shared_memory
+            mock.patch("torch.cuda.current_device", lambda: 0).start()
+        self.stand_ins.append("the scatter of 16-bit and fp8 rows, by torch")
+
+    def update_cache(self, batch: Batch) -> None:
+        b, f, rank = batch, batch.row_format, batch.output.shape[2]
+        assert b.key is not None
+        slots, key, cache = b.slot_mapping, b.key[: len(b.slot_mapping)], b.key_cache.flatten(0, 1)
+        if f is not None and f.codes == "e2m1":
+            nope, rope = key.split(rank, 2)
+            return SGLANG.call(
+                self.fp4, cache=cache, loc=slots.clamp(min=0), k_nope=nope, k_rope=rope
+            )
+        if f is not None:
+            rows = SGLANG.call(self.fp8, cache_k=key[:, None], scale_ue8m0=f.power_of_two)
+            key = rows[:, 0].view(torch.uint8)
+        cache[slots[slots >= 0]] = key[slots >= 0]
+
+    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        self.capabilities.refuse_undeclared(batch)
+        b, f, (rows, indices) = batch, batch.row_format, listed.as_rows(batch)
+        nope, rope = b.query[: b.num_actual_tokens].split(b.output.shape[2], 2)
+        output, lse = SGLANG.call(
+            self.attend,
+            q_nope=nope,
+            q_rope=rope,
+            kv=rows,
+            indices=indices,
+            sm_scale=b.scale,
+            return_lse=True,
+            kv_format="mxfp4" if f is not None and f.codes == "e2m1" else "auto",
+        )
+        return output[0], lse
+
+
+class SglangNvfp4(_WholeSglang):
+    """The target `sglang-nvfp4`: where its write puts the codes and scales of an SM100 cache.
+
+    SGLang keeps codes and scales in separate tensors. Here each page is put together from them.
+    """
+
+    capabilities = Capabilities(
+        page_sizes=lambda size: size % 4 == 0,
+        head_sizes=lambda size: size % 64 == 0,
+        layout="hnd",
+        requires={"packed_rows"},
+        row_formats=["nvfp4_sm100"],
+        assumes={"dense_strides", "small_pool"},
+    )
+
+    def load(self) -> None:
+        self.store = self.find("srt.layers.quantization.nvfp4_kv_cache", "store_nvfp4_kv_cache")
+        self.stand_ins.append("the compiled quantisation, by the oracle")
+
+    def update_cache(self, batch: Batch) -> None:
+        b, f, live = batch, batch.row_format, (batch.slot_mapping >= 0).nonzero()[:, 0]
+        assert b.key is not None and b.value is not None and f is not None
+        (pages, heads, size, _), channels = b.key_cache.shape, b.key.shape[2]
+        given, views = {}, []
+        for name, rows, cache, scale in (
+            ("k", b.key, b.key_cache, b.k_scale),
+            ("v", b.value, b.value_cache, b.v_scale),
+        ):
+            stored = packed.pack(packed.quantize(rows[live], f, scale), f)
+            pieces = packed.pieces_of(stored, f, channels)
+            codes, scales = cache.flatten(1).split(heads * size * channels // 2, 1)
+            codes = codes.view(pages, heads, size, -1).transpose(1, 2)
+            views += [(f"{name}_dst", codes), (f"{name}_scale_native_dst", scales)]
+            given |= {f"{name}_src": pieces["codes"], f"{name}_scale_src": pieces["scales"]}
+        given = {
+            name: x.clone(memory_format=torch.contiguous_format)
+            for name, x in (*given.items(), *views)
+        }
+        unused = dict.fromkeys(("k_scale_linear_dst", "v_scale_linear_dst"))
+        SGLANG.call(self.store, loc=b.slot_mapping[live], page_size=size, **given, **unused)
+        for name, view in views:
+            view.copy_(given[name])
+
+
+class SglangRanks(_WholeSglang):
+    """The target `sglang-ranks`: its merge of every rank's attention."""
+
+    # An empty rank's output is multiplied by a zero weight.
+    capabilities = Capabilities(
+        head_sizes=[16, 32, 64, 128, 256, 512],
+        features={"merge_ranks", "lse"},
+        assumes={"finite_unused_slots"},
+    )
+
+    def load(self) -> None:
+        self.combine = self.find("kernels.ops.attention.dcp_kernels", "dcp_lse_combine_triton")
+
+    def merge_ranks(self, outputs: Tensor, lses: Tensor, base_2: bool) -> tuple[Tensor, Tensor]:
+        return SGLANG.call(
+            self.combine,
+            recv_output=outputs,
+            recv_lse=lses,
+            is_lse_base_on_e=not base_2,
+            return_lse=True,
+        )
