@@ -96,7 +96,8 @@ def _grown(tested: BackendUnderTest, case: Case) -> list[Case]:
         [(2, 0), (0, 0), (3, 6), (0, 9), (11, 12)], case.seed + 1
     ):
         seqs = [(q + queries, n + (keys if case.paged else queries)) for q, n in case.seqs]
-        inputs = "peaked" if seed % 2 and case.inputs != "census" else case.inputs
+        dense = seed % 2 or (keys and not queries)  # so a decode, too, meets dense numbers
+        inputs = "peaked" if dense and case.inputs != "census" else case.inputs
         cases.append(case.but(seqs=tuple(seqs), seed=seed, inputs=inputs))
     if case.fp8 and case.scaling == "tensor" and not case.latent:
         # With a scale of 1, swapping the scales looks the same as ignoring one.

@@ -64,7 +64,7 @@ def _place(case: Case) -> Placement:
         table[seq, kept] = own[seq][kept]
         every = slots_in(own[seq], size)
         every[: expired * size] = -1
-        slots.append(slots_of_keys(case, every, keys))
+        slots.append(slots_of_keys(case, every, keys) if case.paged else every)
         tails.append(every[case.stored(keys) :])
 
     present = np.union1d(ids, [0])
