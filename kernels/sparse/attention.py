@@ -117,7 +117,7 @@ def sparse_attention(
         interleave=share.interleave,
         tokens=rows // each,
         heads=each,
-        keys=32 if wide else 64,
+        keys=16 if value_size > 512 else 32 if wide else 64,
     )
     # The layer's scale of a plain fp8 cache is applied to the scores, and to the output.
     late = [Scale(None if row_format else x.scale) for x in (k, v)]
@@ -134,7 +134,7 @@ def sparse_attention(
         Results(rows_of("output", output), lse, sinks, late[1], None),
         *(spec, k.format, k.packing, v.packing, fp8.Format()),
         num_warps=8 if wide else 4,
-        num_stages=2,
+        num_stages=1 if wide or row_format else 2,
     )
     return output
 

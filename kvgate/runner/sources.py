@@ -10,7 +10,7 @@ _INSTALLED = Path(sysconfig.get_path("purelib")).resolve()
 
 
 class Imports:
-    """Inside a worker: the files that have been imported since this was made."""
+    """Inside a worker: the files that have been imported or loaded since this was made."""
 
     def __init__(self) -> None:
         self._before = set(sys.modules)
@@ -24,7 +24,8 @@ class Imports:
                 path = Path(file).absolute()
                 if "." not in name or _within(path, source) or not _within(path, _INSTALLED):
                     files.append(str(path))
-        return sorted(files)
+        torch = sys.modules.get("torch")
+        return sorted([*files, *(torch.ops.loaded_libraries if torch else ())])
 
 
 def _within(path: Path, folder: str | Path | None) -> bool:

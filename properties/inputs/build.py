@@ -26,7 +26,7 @@ def build(case: Case) -> Problem:
         return _captured(case)
     numbers = [generated.numbers(case, seq) for seq in range(len(case.seqs))]
     for seq, each in enumerate(numbers if "shared_prefix" in case.hazards else ()):
-        shared = case.shareable_pages(seq) * case.page_size
+        shared = case.shareable_pages(seq) * case.page_size * case.cp_ranks
         each.key[:shared] = numbers[0].key[:shared]
         each.value[:shared] = numbers[0].value[:shared]
     return assemble(case, numbers)

@@ -80,7 +80,7 @@ class ScaledFp8Weights(Model):
         return (weights * self.gain).to(torch.float8_e4m3fn).float() / self.gain
 
 
-@fault("fp8-encoding", "heavy_key")
+@fault("fp8-encoding", "heavy_key", "precision")
 class UnscaledFp8Weights(ScaledFp8Weights):
     gain = 1
 

@@ -134,14 +134,22 @@ named(
     TOKENS,
     divide=lambda self, acc, total: acc / total,
 )
-named(
-    "MasksByLocalPositions",
-    "ranks",
-    ["local-positions", "masked-key"],
-    Listed,
-    RANKS,
-    causal=lambda self, b, index, pos: self.local(b, index) <= pos,
-)
+
+
+@fault("ranks", "local-positions")
+class MasksByLocalPositions(Listed):
+    """The queries are taken for the last of this rank's keys."""
+
+    capabilities = RANKS
+
+    def sequence(self, b, seq, start, end, keys):
+        self.elsewhere = keys - int(b.seq_lens[seq])
+        return super().sequence(b, seq, start, end, keys)
+
+    def causal(self, b, index, pos):
+        return self.local(b, index) <= pos - self.elsewhere
+
+
 named(
     "InterleaveIgnored",
     "ranks",
