@@ -40,23 +40,6 @@ class PackedCache(Cache):
     pages: Tensor  # as they were given
     positions: Tensor | None
 
-    @classmethod
-    def holding(
-        cls,
-        tensor: Tensor,
-        part: layouts.Part,
-        scale: Tensor | float,
-        layout: str,
-        format: RowFormat,
-        head_size: int,
-    ) -> "PackedCache":
-        cells, positions = layouts.canonical(tensor, layout, part), None
-        if format.scales_apart:
-            positions = byte_positions(format, head_size, *cells.shape[2:4], layout, part)
-            positions = positions.to(tensor.device)
-        scale = scale if format.layer_scale else 1.0
-        return cls(cells, scale, format, head_size, head_size, tensor, positions)
-
     @property
     def channels(self) -> int:
         return self.used
@@ -84,3 +67,16 @@ class PackedCache(Cache):
         live = slot_mapping >= 0
         row = packed.quantize(rows[: len(slot_mapping)][live], self.format, self.scale)
         self.store(slot_mapping[live], packed.pack(row, self.format))
+
+
+def cache_of(
+    tensor: Tensor, scale: Tensor, part: layouts.Part, layout: str, f: RowFormat | None, size: int
+) -> Cache:
+    """A plain cache, or with a format one of packed rows that each hold `size` channels."""
+    if f is None:
+        return Cache.of(tensor, part, scale, layout)
+    cells, positions = layouts.canonical(tensor, layout, part), None
+    if f.scales_apart:
+        slots, heads = cells.shape[2:4]
+        positions = byte_positions(f, size, slots, heads, layout, part).to(tensor.device)
+    return PackedCache(cells, scale if f.layer_scale else 1.0, f, size, size, tensor, positions)

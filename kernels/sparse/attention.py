@@ -121,7 +121,7 @@ def sparse_attention(
     )
     # The layer's scale of a plain fp8 cache is applied to the scores, and to the output.
     late = [Scale(None if row_format else x.scale) for x in (k, v)]
-    lists = (None, None, None)
+    lists: tuple[Any, ...] = None, None, None
     if indices is not None:
         lists = indices, indices.stride(0), indices.stride(1) if indices.shape[1] > 1 else 0
     tiles = tokens // spec.tokens + (sequences.count if spec.tokens > 1 else 0)

@@ -26,8 +26,8 @@ class _Writes(Backend):
             return write_cache(*tensors, layout=layout)
         write_packed(b.key, b.key_cache, b.slot_mapping, b.row_format, b.k_scale, layout=layout)
         if not b.latent:
-            tensors = b.value, b.value_cache, b.slot_mapping, b.row_format, b.v_scale
-            write_packed(*tensors, layout=layout, is_value=True)
+            given = b.value, b.value_cache, b.slot_mapping, b.row_format, b.v_scale
+            write_packed(*given, layout=layout, is_value=True)
 
 
 class TritonSparse(_Writes):
@@ -92,8 +92,10 @@ class TritonIndexer(_Writes):
         b = batch
         assert b.index_query is not None and b.index_weights is not None
         return indexer.indexer_logits(
-            *(b.index_query, b.index_weights, b.key_cache),
-            *(b.block_table, b.query_start_loc, b.seq_lens, b.max_seq_len),
+            *(b.index_query, b.index_weights, b.key_cache, b.block_table),
+            query_start_loc=b.query_start_loc,
+            seq_lens=b.seq_lens,
+            max_seq_len=b.max_seq_len,
             row_format=b.row_format,
             k_scale=b.k_scale,
         )

@@ -22,6 +22,7 @@ class _WholeSglang(Backend):
     """For kernels whose files import much of SGLang."""
 
     slow_to_load = True
+    stand_ins: list[str]
 
     def __init__(self, source: str | None = None) -> None:
         self.stand_ins = [x for x in boot.start(source) if x.startswith(("the platform", "unused"))]
@@ -116,7 +117,7 @@ class SglangNvfp4(_WholeSglang):
         b, f, live = batch, batch.row_format, (batch.slot_mapping >= 0).nonzero()[:, 0]
         assert b.key is not None and b.value is not None and f is not None
         (pages, heads, size, _), channels = b.key_cache.shape, b.key.shape[2]
-        given, views = {}, []
+        given, views = dict[str, Tensor](), list[tuple[str, Tensor]]()
         for name, rows, cache, scale in (
             ("k", b.key, b.key_cache, b.k_scale),
             ("v", b.value, b.value_cache, b.v_scale),

@@ -10,6 +10,7 @@ from kvgate.engines.vllm import startup
 
 class WholeVllm(Backend):
     slow_to_load = True
+    stand_ins: list[str]
 
     def __init__(self, source: str | None = None) -> None:
         self.vllm = startup.start(source, "")

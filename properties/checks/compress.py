@@ -34,23 +34,24 @@ def compresses(tested: BackendUnderTest, case: Case) -> Judgement:
 
     result, worst = Judgement(step.failures), 0.0
     for seq, sequence in enumerate(step.stored.sequences):
-        states = sequence.key[:, 0], sequence.value[:, 0]
+        all_values, all_scores = sequence.key[:, 0], sequence.value[:, 0]
         for group in range(case.context(seq) // ratio, len(sequence.key) // ratio):
             row = Row(seq, (group + 1) * ratio - 1 - sequence.first_query, 0)
-            where, norm = (group, ratio, case.compress_overlap), (weight, eps, cos_sin)
-            wanted, own = compress.entry(*states, *where, *norm), got[step.problem.token(row)]
-            pooled = [compress.pooled_tokens(x, *where) for x in states]
-            limit = _limit(step, wanted, *pooled, weight, eps, rotary)
+            where = group, ratio, case.compress_overlap
+            wanted = compress.entry(all_values, all_scores, *where, weight, eps, cos_sin)
+            values, scores = (compress.pooled_tokens(x, *where) for x in (all_values, all_scores))
+            limit = _limit(step, wanted, values, scores, weight, eps, rotary)
+            own = got[step.problem.token(row)]
             ratios = excess(own.double(), wanted, limit)
             worst = result.margins["compress"] = max(worst, float(ratios.max()))
             if worst > 1:
                 at = int(ratios.argmax())
-                values = (
+                numbers = (
                     f"{float(own[at]):.6g}, not {float(wanted[at]):.6g} ± {float(limit[at]):.2g}"
                 )
                 right = (ratios[: size - rotary] <= 1).all()
                 hint = ": only the rotated channels are wrong" if right else ""
-                message = f"sequence {seq}, entry {group}, channel {at} is {values}{hint}"
+                message = f"sequence {seq}, entry {group}, channel {at} is {numbers}{hint}"
                 result.failures.append(Failure("wrong-entry", message))
                 return result
     return result

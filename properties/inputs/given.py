@@ -15,8 +15,7 @@ from kvgate.properties.spec.case import Case
 from kvgate.reference import layouts
 from kvgate.reference.attention import Options
 from kvgate.reference.cache import Cache, slots_of
-from kvgate.reference.formats import RowFormat
-from kvgate.reference.packed_cache import PackedCache
+from kvgate.reference.packed_cache import PackedCache, cache_of
 
 COARSEST_FIRST = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -27,14 +26,6 @@ def table_of(b: Batch) -> Tensor:
         return b.block_table
     rows = torch.tensor_split(b.kv_indices, b.kv_indptr[1:].tolist())[:-1]
     return pad_sequence(list(rows), batch_first=True, padding_value=-1)
-
-
-def cache_of(
-    tensor: Tensor, scale: Tensor, part: layouts.Part, layout: str, f: RowFormat | None, size: int
-) -> Cache:
-    if f is None:
-        return Cache.of(tensor, part, scale, layout)
-    return PackedCache.holding(tensor, part, scale, layout, f, size)
 
 
 def caches_of(b: Batch, layout: str = "nhd") -> tuple[Cache, Cache]:

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from kvgate.core.rng import Stream
 from kvgate.properties.inputs.generated import largest_stored, storable
-from kvgate.properties.inputs.given import cache_of
 from kvgate.properties.judge.judge import OUTPUT_POISON
 from kvgate.properties.memory import strides
 from kvgate.properties.memory.buffers import Buffer, Memory, View, laid_out
@@ -23,6 +22,7 @@ from kvgate.reference import fp8
 from kvgate.reference.attention import Options
 from kvgate.reference.cache import Cache
 from kvgate.reference.layouts import PARTS, Part
+from kvgate.reference.packed_cache import cache_of
 
 SCALES: dict[Part, str] = {"key": "k_scale", "value": "v_scale"}
 _VALUE_POISON = 1024.0

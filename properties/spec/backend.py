@@ -103,14 +103,16 @@ class Backend:
 
 
 def reference_write(batch: Batch, layout: str) -> None:
-    from kvgate.properties.inputs.given import caches_of  # which loads torch
+    from kvgate.reference.layouts import PARTS  # these load torch
+    from kvgate.reference.packed_cache import cache_of
 
     cached = batch.attn_type not in UNCACHED and not batch.shares_cache
     if cached and batch.key is not None and batch.value is not None:
-        keys, values = caches_of(batch, layout)
-        keys.write(batch.slot_mapping, batch.key)
-        if not batch.latent:
-            values.write(batch.slot_mapping, batch.value)
+        for part in PARTS[:1] if batch.latent else PARTS:
+            rows, scale = getattr(batch, part), batch.k_scale if part == "key" else batch.v_scale
+            tensor, size = getattr(batch, f"{part}_cache"), rows.shape[-1]
+            cache = cache_of(tensor, scale, part, layout, batch.row_format, size)
+            cache.write(batch.slot_mapping, rows)
 
 
 def _overrides(backend: Backend | type[Backend], name: str) -> bool:
