@@ -20,8 +20,8 @@ _HEAD = """\
 # What kvgate can state
 
 A backend is expressible if a case can state the attention that its kernels compute, so that an
-adapter can gate them. [vLLM](vllm.md), [SGLang](sglang.md) and [other kernels](targets.md) say which
-are targets already.
+adapter can gate them. [vLLM](vllm.md), [SGLang](sglang.md) and [other kernels](targets.md) say
+which are targets already.
 
 `python -m benchmarks.expressible .venv/peers > docs/expressible.md` makes this page. The names come
 from the registries of vLLM 0.35.0 and SGLang 1.0.1, and the answers are model-labelled from their

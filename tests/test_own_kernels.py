@@ -10,6 +10,7 @@ from kvgate.strategies import cases
 
 pytest.importorskip("triton")
 
+from kvgate.adapters.own_sparse import TritonIndexer, TritonSparse
 from kvgate.adapters.own_triton import Triton
 
 ATTENTION = ["visibility", "needles", "accuracy", "poison"]
@@ -51,6 +52,25 @@ def test_the_cache_write_is_exact_and_touches_nothing_else(case, device):
     kvgate.check_case(Triton(), case, device=device)
 
 
+@pytest.mark.parametrize("feature", ["token_sparse", "block_sparse", "context_parallel"])
+@given(data=st.data())
+def test_a_query_reads_only_its_list_or_its_ranks_keys(feature, data, device):
+    case = data.draw(cases(TritonSparse, properties=ATTENTION, requires={feature}))
+    kvgate.check_case(TritonSparse(), case, device=device)
+
+
+@given(case=cases(TritonSparse, properties=["write", "accuracy"], requires={"packed_rows"}))
+def test_packed_rows_are_written_exactly_and_read_as_stored(case, device):
+    kvgate.check_case(TritonSparse(), case, device=device)
+
+
+@given(case=cases(TritonIndexer))
+def test_the_indexer_and_the_compressor_give_the_oracles_answer(case, device):
+    kvgate.check_case(TritonIndexer(), case, device=device)
+
+
 # The whole gate: one test for each property, with its edge cases, in worker processes.
 # `make check` runs the same cases, so `make test` leaves it out.
 test_triton = pytest.mark.sweep(kvgate.gate("triton"))
+test_triton_sparse = pytest.mark.sweep(kvgate.gate("triton-sparse"))
+test_triton_indexer = pytest.mark.sweep(kvgate.gate("triton-indexer"))

@@ -25,7 +25,7 @@ def read(fields: Any) -> Layers:
         except Exception as error:  # transformers raises all kinds for a config that it dislikes
             reason = f"transformers cannot build it ({' '.join(described(error).split())[:200]})"
         else:
-            return modules.layers_in(model)
+            return _with_lists(modules.layers_in(model), getattr(model.config, "index_topk", None))
     try:
         return _guessed(fields, reason)
     except ValueError as error:
@@ -34,6 +34,14 @@ def read(fields: Any) -> Layers:
 
 def _guessed(fields: dict[str, Any], reason: str) -> Layers:
     notes = [f"the model's layers were guessed from the usual fields of a config, as {reason}"]
-    if model_config.text_fields(fields).get("index_topk"):
+    if topk := model_config.text_fields(fields).get("index_topk"):
         notes.append(model_config.SPARSE)
-    return Layers(tuple(model_config.layers_of(fields)), tuple(notes))
+    return _with_lists(Layers(tuple(model_config.layers_of(fields)), tuple(notes)), topk)
+
+
+def _with_lists(layers: Layers, topk: Any) -> Layers:
+    sparse = model_config.SPARSE in layers.notes and type(topk) is int
+    if not (sparse and any(layer.latent for layer in layers.cases)):
+        return layers
+    notes = (model_config.SPARSE_LATENT if x == model_config.SPARSE else x for x in layers.notes)
+    return Layers(tuple(model_config.with_lists(layers.cases, topk)), tuple(notes))

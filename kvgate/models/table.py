@@ -7,10 +7,10 @@ from importlib import resources
 from typing import Any, NamedTuple
 
 from kvgate.properties.spec.case import Case
-from kvgate.properties.spec.model_config import ARCHITECTURE, latent_layers, on_one_gpu
+from kvgate.properties.spec.model_config import ARCHITECTURE, latent_layers, on_one_gpu, with_lists
 
 # The features that follow from which model is served, and not from the server's settings.
-MODEL_FEATURES = frozenset({*ARCHITECTURE, "kv_sharing", "prefix_ranges"})
+MODEL_FEATURES = frozenset({*ARCHITECTURE, "kv_sharing", "prefix_ranges", "clamped_ranges"})
 Kind = tuple[str, frozenset[str]]
 
 
@@ -31,8 +31,9 @@ def _layers_of(name: str, row: dict[str, Any]) -> Iterator[ModelLayer]:
         heads, kv_heads = fields.pop("heads")
         context = fields.pop("context", row["context"])
         rank, rotary = fields.pop("latent_rank", None), fields.pop("rotary", 0)
+        topk = fields.pop("index_topk", None)
         whole = Case(kv_heads=kv_heads, gqa_ratio=heads // kv_heads, **fields)
-        for layer in latent_layers(whole, rank, rotary) if rank else [whole]:
+        for layer in with_lists(latent_layers(whole, rank, rotary), topk) if rank else [whole]:
             yield ModelLayer(name, on_one_gpu(layer, row["tensor_parallel"]), context)
 
 
@@ -51,7 +52,7 @@ def by_kind() -> dict[Kind, list[ModelLayer]]:
 
 def same_layer(case: Case, layer: Case) -> bool:
     """Whether a case is of this layer, with any number of KV heads."""
-    names = "gqa_ratio", "head_size", "value_size", "scale", "window", "chunk", "softcap"
+    names = "gqa_ratio", "head_size", "value_size", "scale", "window", "chunk", "softcap", "topk"
     return kind_of(case) == kind_of(layer) and all(
         getattr(case, name) == getattr(layer, name) for name in names
     )

@@ -1,6 +1,7 @@
 """A model's attention layers as cases, and a guess at them from a config.json's usual fields."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from kvgate.properties.features import FEATURES
@@ -13,9 +14,10 @@ _HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "decoder_atte
 _KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_head_kv", "multi_query_group_num")
 _ENCODERS = ("bert", "electra", "mpnet")
 SPARSE = (
-    "the model attends only to keys that an indexer selects, which kvgate cannot express: "
+    "the model attends only to keys that an indexer selects, in a way that was not read from it: "
     "its layers were checked as dense attention, and the sparse selection was not checked"
 )
+SPARSE_LATENT = "the model's latent layers were given lists of keys; its indexer was not checked"
 
 
 class Layers(NamedTuple):
@@ -43,6 +45,11 @@ def latent_layers(layer: Case, rank: int, rotary: int) -> list[Case]:
         latent=rotary > 0,
     )
     return [each.but(scale=layer.softmax_scale) for each in (decode, layer)]
+
+
+def with_lists(layers: Iterable[Case], topk: int | None) -> list[Case]:
+    """As in DeepSeek V3.2: decodes are sparse, and a short prefill is expanded and dense."""
+    return [layer.but(topk=topk) if layer.latent else layer for layer in layers]
 
 
 def on_one_gpu(layer: Case, gpus: int) -> Case:
@@ -119,6 +126,7 @@ def narrowed(c: Capabilities, layer: Case) -> Capabilities:
         c,
         attn_types=[layer.attn_type],
         gqa_ratios=[layer.gqa_ratio],
+        topk_sizes=[layer.topk] if layer.topk else c.topk_sizes,
         features={*c.features} - ARCHITECTURE,
         requires={*c.requires, *layer.features},
         **(sizes if layer.value_size or layer.latent else {"head_sizes": [layer.head_size]}),

@@ -49,7 +49,7 @@ def suite_for(
         whole.drawn.extend(own.drawn[:: len(layers)])
         whole.requirements.update(own.requirements)
         whole.refusals.update(own.refusals)
-        reach = min(layer.window or layer.chunk or 70, 2**15)
+        reach = min(layer.window or layer.chunk or layer.topk or 70, 2**15)
         seqs = adapted([(1, reach + 9), (2, 40)], layer, c)
         exact = (
             case.but(

@@ -1,3 +1,5 @@
+from typing import NamedTuple
+
 import pytest
 import torch
 import triton
@@ -130,3 +132,21 @@ def test_an_autotuned_kernel_runs_and_leaves_a_caveat():
     fill[(1,)](out, 1e30, True)
     assert out.tolist() == [torch.inf, torch.inf, 0, 0]  # a float argument is fp32
     assert any("autotuned" in caveat for caveat in launch.caveats)
+
+
+class _Sizes(NamedTuple):
+    step: int
+
+
+_FOUR, _SIZES = tl.constexpr(4), tl.constexpr(_Sizes(3))
+
+
+@triton.jit
+def _with_globals(out):
+    at = tl.arange(0, _FOUR)
+    tl.store(out + at, _FOUR + at * _SIZES.step)
+
+
+def test_a_global_constexpr_has_its_fields_and_may_stand_left_of_a_tensor():
+    _with_globals[(1,)](out := torch.zeros(4, dtype=torch.int32))
+    assert out.tolist() == [4, 7, 10, 13]

@@ -46,6 +46,23 @@ def test_the_hopper_kernel_is_reached_and_compiles(layer, hopper):
     assert "attend_hopper" in [binary.kernel for binary in answer.binaries]
 
 
+@pytest.mark.parametrize(
+    ("target", "layer"),
+    [
+        ("triton-sparse", {"topk": 64, "cp_ranks": 2, "row_format": "nvfp4_4over6"}),
+        (
+            "triton-indexer",
+            {"property": "indexer_topk", "head_size": 128, "row_format": "fp8_indexer"},
+        ),
+        ("triton-indexer", {"property": "compress", "seqs": [(1, 4)]}),
+    ],
+)
+def test_the_sparse_kernels_compile(target, layer, hopper):
+    answer = hopper.ask(protocol.Compile(Target(target), Case(**layer)), protocol.Compiled)
+    assert (answer.stopped, [x.failure for x in answer.binaries if x.failure]) == (None, [])
+    assert len(answer.binaries) >= 2
+
+
 @pytest.mark.sweep
 def test_errors_and_hunger_are_reported():
     result = compiled("tests.ports.hungry:faulty", "sm86")

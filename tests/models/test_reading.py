@@ -144,8 +144,9 @@ def test_sparse_attention_is_never_passed_off_as_dense(read):
     known = read({"model_type": "deepseek_v32", "num_hidden_layers": 1})
     guessed = read({"num_attention_heads": 8, "head_dim": 64, "index_topk": 2048})
     dense = read({"model_type": "deepseek_v3", "num_hidden_layers": 1})
-    for sparse in (known, guessed):
-        assert any("sparse selection was not checked" in note for note in sparse.notes)
+    assert [layer.topk for layer in known.cases] == [2048, None]
+    assert any("its indexer was not checked" in note for note in known.notes)
+    assert any("sparse selection was not checked" in note for note in guessed.notes)
     assert dense.notes == ()
 
 

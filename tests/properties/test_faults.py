@@ -2,12 +2,13 @@
 
 import pytest
 
+from kvgate.core.vocabulary import OPERATIONS
 from kvgate.runner.check import check
 from kvgate.runner.protocol import Target
 from kvgate.runner.run import Settings
 from kvgate.runner.triage import Effort
 from tests.faults.registry import every_fault
-from tests.faults.sound import SOUND
+from tests.faults.sound import SOUND, SOUND_SPARSE
 from tests.helpers import HAS_TRITON, needs_triton
 
 FAULTS = every_fault()
@@ -15,6 +16,9 @@ FAULTS = every_fault()
 NAMED = [
     "TopLeftCausal",
     "LseInBaseTwo",
+    "FloorsAfterDividing",
+    pytest.param("FirstHeadsBlocksForAll", marks=pytest.mark.sweep),
+    pytest.param("MasksByLocalPositions", marks=pytest.mark.sweep),
     pytest.param("WindowInclusive", marks=pytest.mark.sweep),
     pytest.param("CacheScalesSwapped", marks=pytest.mark.sweep),
     pytest.param("ValueScaleTwoPercentOff", marks=pytest.mark.sweep),
@@ -64,5 +68,11 @@ def test_a_sound_kernel_passes_where_rounding_matters_most(kernel, pool):
 def test_the_most_exact_and_the_least_exact_pass_everything(target, pool):
     result = check(pool, Target(target), Settings())
     assert (result.findings, result.passed) == ([], True)
-    operations = {"rope_write", "page_copy", "merge_states", "fused_step"}
-    assert set(result.skipped) == {"plan"} | (set() if target == "reference" else operations)
+    assert set(result.skipped) == ({"plan"} if target == "reference" else {*OPERATIONS})
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("kernel", SOUND_SPARSE, ids=lambda kernel: kernel.__name__)
+def test_a_sound_kernel_of_a_sparse_model_passes(kernel, pool):
+    result = check(pool, Target(f"{kernel.__module__}:{kernel.__name__}"), Settings())
+    assert (result.findings, result.passed) == ([], True)

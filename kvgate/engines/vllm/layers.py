@@ -229,6 +229,7 @@ def _attention(
         "logits_soft_cap": layer.softcap,
         "per_layer_sliding_window": layer.window,
         "attention_chunk_size": layer.chunk,
+        "mm_prefix_clamp_sliding_window": layer.clamped_ranges or None,
         "head_size_v": layer.value_size,
         "sinks": sinks,
         "attn_type": "encoder" if layer.attn_type == "encoder" else None,

@@ -40,6 +40,7 @@ _FEATURES: dict[str, dict[str, Any]] = {
     "non_causal": {"causal": False},
     "chunked_local": {"chunk": 2**13},
     "prefix_ranges": {"prefix_ranges": True},
+    "clamped_ranges": {"prefix_ranges": True, "window": 128, "clamped_ranges": True},
     "kv_sharing": {"shares_cache": True},
     "uneven_heads": {"head_size": 192, "value_size": 128},
 }
