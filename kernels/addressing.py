@@ -115,6 +115,11 @@ def require_vector(name: str, x: Tensor | None, length: int) -> None:
         raise ValueError(f"{name} must be a dense vector of {length}, not {list(x.shape)}")
 
 
+def require_integers(name: str, x: Tensor | None) -> None:
+    if x is not None and (x.is_floating_point() or x.dtype == torch.bool):
+        raise ValueError(f"{name} must hold integers, not {x.dtype}")
+
+
 def _as_loaded(x: Tensor, format: Format | None) -> Tensor:
     return x if format is None or format.native else x.view(torch.uint8)
 

@@ -12,7 +12,8 @@ from kvgate.kernels.device import gpu_of
 from kvgate.kernels.flash import Arguments, Scoring, Spec, attend
 from kvgate.kernels.masks import Mask
 from kvgate.kernels.merge import Partials, Results, merge
-from kvgate.kernels.plan import Plan, plan_for, shape_of
+from kvgate.kernels.placement import require_one_device
+from kvgate.kernels.plan import Plan, Shape, lengths_of, require_current, schedules_for, shape_of
 from kvgate.kernels.schedule import Schedule
 from kvgate.kernels.tiles import Source
 from kvgate.kernels.tiling import channels_for, split_channels
@@ -27,6 +28,9 @@ class _Masks(NamedTuple):
     causal_flags: Tensor | None
     chunk_lookback: int
     clamped_ranges: bool
+
+
+_PLAIN_MASKS = ("causal", "window", "chunk", "chunk_lookback", "clamped_ranges")
 
 
 class _Scores(NamedTuple):
@@ -87,10 +91,11 @@ def paged_attention(
     chunk_lookback: how many chunks before its own a query sees.
     clamped_ranges: the ranges reach back no further than the window.
     lse: fp32 [tokens, heads], filled with the natural log-sum-exp if given.
-    plan: from `plan_attention`, to share between layers on one stream. Capture its making too.
+    plan: from `plan_attention`, to share between layers on one stream. Capture its making too. The
+        lengths then come from the plan, which is refused if the host can see that they differ.
 
-    With no `block_table` and no `seq_lens` this is encoder attention: pass this step's
-    [tokens, kv_heads, size] key and value in place of the caches.
+    For encoder attention, pass this step's [tokens, kv_heads, size] key and value in place of the
+    caches, None for `block_table` and `seq_lens`, and causal=False.
     """
     if output is None:
         size = validation.geometry(value_cache, layout, block_table is not None, True).head_size
@@ -99,7 +104,11 @@ def paged_attention(
     masks = _Masks(causal, window, chunk, *rare)
     scores = _Scores(scale, softcap, alibi_slopes, sinks, q_scale, k_scale, v_scale, output_scale)
     tensors = query, key_cache, value_cache, block_table, query_start_loc, seq_lens, output, lse
-    launches.call(_attend, *tensors, masks, scores, layout, max_query_len, plan)
+    if plan is not None:
+        lengths = block_table if isinstance(block_table, Csr) else seq_lens
+        require_current(plan, lengths_of(query_start_loc, lengths))
+    planned = None if plan is None else (plan.shape, plan.schedules)
+    launches.call(_attend, *tensors, masks, scores, layout, max_query_len, planned)
     return output
 
 
@@ -116,8 +125,22 @@ def _attend(
     s: _Scores,
     layout: str,
     max_query_len: int | None,
-    plan: Plan | None,
+    planned: tuple[Shape, list[Schedule]] | None,
 ) -> None:
+    m = m._replace(**{name: launches.number(getattr(m, name)) for name in _PLAIN_MASKS})
+    s = s._replace(scale=launches.number(s.scale), softcap=launches.number(s.softcap))
+    if key_cache.element_size() > 1:  # which takes no scales
+        s = s._replace(k_scale=None, v_scale=None)
+    if isinstance(block_table, Csr):  # which has the lengths
+        seq_lens = None
+    tensors = (
+        {"query": query, "key_cache": key_cache, "value_cache": value_cache}
+        | (block_table._asdict() if isinstance(block_table, Csr) else {"block_table": block_table})
+        | {"query_start_loc": query_start_loc, "seq_lens": seq_lens, "output": output, "lse": lse}
+        | {"tree_mask": m.tree, "prefix_ranges": m.ranges, "causal_flags": m.causal_flags}
+        | {name: x for name, x in s._asdict().items() if name not in ("scale", "softcap")}
+    )
+    require_one_device(tensors)
     gpu, paged = gpu_of(query.device), block_table is not None
     formats = [fp8.format_of(x.dtype, gpu) for x in (key_cache, query, output)]
     queries = rows_of("query", query, formats[1])
@@ -128,18 +151,22 @@ def _attend(
     validation.table(block_table, seq_lens)
     validation.scoring(heads, scale, s.softcap, s.alibi_slopes, s.sinks)
     validation.masks(*m, query, query_start_loc)
+    validation.overlaps(tensors)
 
     reach = m.causal, m.window, m.chunk, m.chunk_lookback, m.ranges is None
     shape = shape_of(query, keys, values.head_size, key_cache.dtype, *reach)
-    if plan is None:
+    if planned is None:
         lengths = block_table if isinstance(block_table, Csr) else seq_lens
         plain = layout in ("nhd", "hnd") and all(x is None for x in m[2:6])
-        plan = plan_for(shape, query_start_loc, lengths, max_query_len, plain)
-    elif plan.shape != shape:
-        raise ValueError(f"the plan was made for {plan.shape}, not {shape}")
+        longest = launches.number(max_query_len)
+        schedules = schedules_for(shape, query_start_loc, lengths, longest, plain)
+    elif planned[0] == shape:
+        schedules = planned[1]
+    else:
+        raise ValueError(f"the plan was made for {planned[0]}, not {shape}")
 
-    k_scale, k_scales = scales_of(s.k_scale if formats[0].quantized else None, keys)
-    v_scale, v_scales = scales_of(s.v_scale if formats[0].quantized else None, values)
+    k_scale, k_scales = scales_of(s.k_scale, keys)
+    v_scale, v_scales = scales_of(s.v_scale, values)
     k = pages_of(key_cache, formats[0], layout) if paged else _unpaged(key_cache)
     v = pages_of(value_cache, formats[0], layout, True) if paged else _unpaged(value_cache)
     table, indptr = block_table[1::-1] if isinstance(block_table, Csr) else (block_table, None)
@@ -153,7 +180,7 @@ def _attend(
     )
     channels, tail = split_channels(head_size, values.head_size)
     aliased = key_cache.data_ptr() == value_cache.data_ptr() and k[1:] == v[1:]
-    for schedule in plan.schedules:
+    for schedule in schedules:
         spec = Spec(
             kv_heads=keys.kv_heads,
             ratio=heads // keys.kv_heads,

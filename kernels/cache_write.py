@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -11,6 +12,7 @@ from kvgate.kernels.addressing import (
     channel_offset,
     geometry_of,
     pages_of,
+    require_integers,
     require_vector,
     row_at,
     rows_of,
@@ -19,8 +21,10 @@ from kvgate.kernels.addressing import (
     slot_at,
 )
 from kvgate.kernels.device import gpu_of
+from kvgate.kernels.placement import require_one_device
 
 _ELEMENTS = 2048  # that one program moves, of K and of V
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class Stream(NamedTuple):
@@ -78,6 +82,11 @@ def prepare(
     layout: str,
 ) -> tuple[list[Stream | None], Write, fp8.Format]:
     """Check the arguments of a write, and turn them into a kernel's."""
+    if caches[0].element_size() > 1:  # which takes no scales
+        scales = None, None
+    names = "key", "value", "key_cache", "value_cache", "k_scale", "v_scale", "slot_mapping"
+    require_one_device(dict(zip(names, (*rows, *caches, *scales, slot_mapping), strict=True)))
+    require_integers("slot_mapping", slot_mapping)
     format, first = fp8.format_of(caches[0].dtype, gpu_of(rows[0].device)), caches[0]
     geometry, streams, sizes = geometry_of(first, layout), list[Stream | None](), list[int]()
     require_vector("slot_mapping", slot_mapping, len(slot_mapping))
@@ -99,6 +108,11 @@ def prepare(
             raise ValueError(
                 f"a {cache.dtype} cache {list(cache.shape)} does not fit {name} {list(x.shape)} "
                 f"and the {first.dtype} key_cache {list(first.shape)}"
+            )
+        if not (format.quantized or cache.dtype == x.dtype or cache.dtype in _FLOATS):
+            raise ValueError(
+                f"a {cache.dtype} cache cannot hold {x.dtype} rows: if its bytes are fp8, "
+                "pass cache.view(torch.float8_e4m3fn), or the format that they have"
             )
         pages = pages_of(cache, format, layout, name == "value")
         streams.append(Stream(source, pages, *scales_of(scale if format.quantized else None, own)))

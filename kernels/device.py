@@ -1,5 +1,6 @@
 """What the launchers need to know about the GPU."""
 
+import warnings
 from functools import cache
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ class Gpu(NamedTuple):
     fp8: frozenset[torch.dtype]  # the formats that it converts in hardware
     hopper: bool = False
     overlaps: bool = False  # a kernel can start before the last one ends, and wait for it
+    wants_other_triton: bool = False  # it is a Hopper, and only the version keeps its kernel away
 
 
 _OCP_FP8 = frozenset({torch.float8_e4m3fn, torch.float8_e5m2})
@@ -38,10 +40,21 @@ def gpu_of(device: torch.device) -> Gpu:
         driver.get_current_target(),
     )
     converts = target.backend == "cuda" and target.arch >= 90
+    is_hopper, gluon = converts and target.arch == 90, triton.__version__.startswith(_GLUON)
     return Gpu(
         properties["multiprocessor_count"],
         properties["max_shared_mem"],
         _OCP_FP8 if converts else frozenset(),
-        hopper=converts and target.arch == 90 and triton.__version__.startswith(_GLUON),
+        hopper=is_hopper and gluon,
         overlaps=converts,
+        wants_other_triton=is_hopper and not gluon,
+    )
+
+
+@cache  # so that it is said once
+def warn_of_triton_version() -> None:
+    warnings.warn(
+        f"kvgate's Hopper kernel needs Triton {' or '.join(x + 'x' for x in _GLUON)}. With "
+        f"{triton.__version__}, prefills use the portable kernel, which is about a third slower.",
+        stacklevel=1,
     )

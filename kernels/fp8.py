@@ -21,7 +21,7 @@ class Format(NamedTuple):
     integer: bool = False
 
 
-_FORMATS = {
+FORMATS = {
     torch.float8_e4m3fn: Format(True, True, 448.0, 3, 7, 0x7F),
     torch.float8_e4m3fnuz: Format(True, True, 240.0, 3, 8, 0x80),
     torch.float8_e5m2: Format(True, True, 57344.0, 2, 15, 0x7F),
@@ -31,9 +31,9 @@ _FORMATS = {
 def format_of(dtype: torch.dtype, gpu: Gpu) -> Format:
     if dtype == torch.int8:
         return Format(quantized=True, largest=127.0, integer=True)
-    if dtype not in _FORMATS:
+    if dtype not in FORMATS:
         return Format()
-    return _FORMATS[dtype]._replace(native=dtype in gpu.fp8)
+    return FORMATS[dtype]._replace(native=dtype in gpu.fp8)
 
 
 @triton.jit

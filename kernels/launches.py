@@ -27,6 +27,7 @@ _Argument = Callable[[list[Tensor], list[int]], Any]
 class _Recording:
     scratch: list[Tensor] = field(default_factory=list)
     launches: list[tuple[Any, tuple[Any, ...]]] = field(default_factory=list)
+    repeatable: bool = True
 
 
 _recording: ContextVar[_Recording | None] = ContextVar("recording", default=None)
@@ -40,6 +41,15 @@ def scratch(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) ->
     return memory
 
 
+def number(value: Any) -> Any:
+    """An option as a plain value. If it is a tensor, every call reads it again on the host."""
+    if not isinstance(value, Tensor):
+        return value
+    if recording := _recording.get():
+        recording.repeatable = False
+    return value.item()
+
+
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
     """Every argument of the kernel is positional; `options` are the compiler's."""
     compiled = kernel[grid](*arguments, **options)
@@ -48,22 +58,24 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) 
 
 
 def call(launcher: Callable[..., None], *arguments: Any) -> None:
-    """`launcher` may touch the device only through `scratch` and `launch`."""
+    """`launcher` may touch the device only through `scratch`, `number` and `launch`."""
     if not arguments[0].is_cuda:
         return launcher(*arguments)
     tensors: list[Tensor] = []
     shapes = _shapes(arguments, tensors)
     addresses = [x.data_ptr() for x in tensors]
-    key = launcher, tensors[0].device, shapes, *[(addresses.index(x), x % 16) for x in addresses]
+    driver = triton.runtime.driver.active
+    device = driver.get_current_device()
+    key = launcher, device, shapes, *[(addresses.index(x), x % 16) for x in addresses]
     if (found := _recorded.get(key)) is None:
         if len(_recorded) >= _MOST_RECORDINGS:
             _recorded.clear()
-        _recorded[key] = _record(launcher, arguments, addresses)
+        if record := _record(launcher, arguments, addresses):
+            _recorded[key] = record
         return
     memory = torch.empty(found[0], dtype=torch.uint8, device=tensors[0].device)
     addresses.append(memory.data_ptr())
-    driver = triton.runtime.driver.active
-    stream = driver.get_current_stream(driver.get_current_device())
+    stream = driver.get_current_stream(device)
     for compiled, given in found[1]:
         compiled(*given(tensors, addresses), stream=stream)
 
@@ -75,7 +87,7 @@ def _shapes(values: tuple[Any, ...], tensors: list[Tensor]) -> tuple[Any, ...]:
             pass
         elif isinstance(x, Tensor):
             tensors.append(x)
-            x = x.shape, x.stride(), x.dtype, x.is_cuda
+            x = x.shape, x.stride(), x.dtype, x.get_device()
         elif isinstance(x, tuple | list):
             x = _shapes(tuple(x), tensors)
         shapes.append(x)
@@ -84,12 +96,14 @@ def _shapes(values: tuple[Any, ...], tensors: list[Tensor]) -> tuple[Any, ...]:
 
 def _record(
     launcher: Callable[..., None], arguments: tuple[Any, ...], addresses: list[int]
-) -> tuple[int, list[tuple[Any, _Argument]]]:
+) -> tuple[int, list[tuple[Any, _Argument]]] | None:
     token = _recording.set(recording := _Recording())
     try:
         launcher(*arguments)
     finally:
         _recording.reset(token)
+    if not recording.repeatable:
+        return None
     sizes = (-(-x.nbytes // _ALIGNMENT) * _ALIGNMENT for x in recording.scratch)
     starts = [0, *itertools.accumulate(sizes)]
 

@@ -5,9 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvgate.kernels import tiling, validation
-from kvgate.kernels.addressing import Csr, Geometry, require_vector
-from kvgate.kernels.device import gpu_of
+from kvgate.kernels import launches, tiling, validation
+from kvgate.kernels.addressing import Csr, Geometry, require_integers, require_vector
+from kvgate.kernels.device import gpu_of, warn_of_triton_version
+from kvgate.kernels.placement import require_one_device, same_view
 from kvgate.kernels.schedule import UNLIMITED, Reach, Schedule, schedule
 
 
@@ -26,6 +27,33 @@ class Shape(NamedTuple):
 class Plan(NamedTuple):
     shape: Shape
     schedules: list[Schedule]
+    lengths: tuple[tuple[Tensor, int], ...] = ()  # the tensors that it read, and their versions
+
+
+def lengths_of(query_start_loc: Tensor, lengths: Tensor | Csr | None) -> tuple[Tensor, ...]:
+    if isinstance(lengths, Csr):
+        return query_start_loc, lengths.indptr, lengths.last_page_lens
+    return (query_start_loc,) if lengths is None else (query_start_loc, lengths)
+
+
+def require_current(plan: Plan, lengths: tuple[Tensor, ...]) -> None:
+    """Refuse the plan of another step. Only other tensors than its own cost a wait to compare."""
+    if len(plan.lengths) != len(lengths):
+        raise ValueError("the plan was made for another kind of table")
+    for (planned, version), given in zip(plan.lengths, lengths, strict=True):
+        if version != _version(planned):
+            raise ValueError("the lengths have changed since the plan was made: plan again")
+        if given is planned or same_view(given, planned):
+            continue
+        if given.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise ValueError("in a CUDA graph, give the very lengths that the plan was made from")
+        if not torch.equal(given.to(planned.device), planned):
+            raise ValueError("the plan was made for other lengths: plan again")
+
+
+def _version(x: Tensor) -> int:
+    """How often torch has changed it in place. Nobody counts for an inference tensor."""
+    return 0 if x.is_inference() else x._version
 
 
 def shape_of(
@@ -40,8 +68,10 @@ def shape_of(
     bounded: bool,
 ) -> Shape:
     for name, size in (("window", window), ("chunk", chunk)):
-        if size is not None and size < 1:
-            raise ValueError(f"{name} must be at least 1 (the query itself) or None, not {size}")
+        if size is not None and not (size >= 1 and size % 1 == 0):
+            raise ValueError(
+                f"{name} must be at least 1 (the query itself) and whole, or None, not {size}"
+            )
     if query.shape[1] % keys.kv_heads:
         raise ValueError(f"{query.shape[1]} query heads cannot share {keys.kv_heads} KV heads")
     span = chunk * (chunk_lookback + 1) if chunk else window
@@ -70,20 +100,28 @@ def plan_attention(
 
     `max_query_len` only picks the tile sizes: the result is right whatever it says.
     """
+    lengths = lengths_of(query_start_loc, seq_lens)
+    require_one_device(
+        dict(zip(("query_start_loc", "seq_lens", "last_page_lens"), lengths, strict=False))
+    )
     keys = validation.geometry(key_cache, layout, paged=seq_lens is not None)
+    window, chunk, chunk_lookback, max_query_len = map(
+        launches.number, (window, chunk, chunk_lookback, max_query_len)
+    )
     mask = causal, window, chunk, chunk_lookback, prefix_ranges is None
     shape = shape_of(query, keys, value_size or keys.head_size, key_cache.dtype, *mask)
     plain = layout in ("nhd", "hnd") and chunk is None and prefix_ranges is None
-    return plan_for(shape, query_start_loc, seq_lens, max_query_len, plain)
+    schedules = schedules_for(shape, query_start_loc, seq_lens, max_query_len, plain)
+    return Plan(shape, schedules, tuple((x, _version(x)) for x in lengths))
 
 
-def plan_for(
+def schedules_for(
     shape: Shape,
     query_start_loc: Tensor,
     lengths: Tensor | Csr | None,
     max_query_len: int | None,
     plain: bool,
-) -> Plan:
+) -> list[Schedule]:
     """`plain` is false where a layout or a mask rules out the Hopper kernel."""
     gpu, (tokens, heads, head_size) = gpu_of(query_start_loc.device), shape.query
     seqs, ratio = len(query_start_loc) - 1, heads // shape.kv_heads
@@ -93,17 +131,19 @@ def plan_for(
         require_vector("last_page_lens", lengths.last_page_lens, seqs)
     else:
         require_vector("seq_lens", lengths, seqs)
+    for x in lengths_of(query_start_loc, lengths):
+        require_integers("query_start_loc and the lengths", x)
     if tokens == 0 or seqs == 0:
-        return Plan(shape, [])
+        return []
     longest = max_query_len or (1 if tokens == seqs else tokens)
     query_dtype, cache_dtype = shape.dtypes
     widths = max(2, query_dtype.itemsize), cache_dtype.itemsize
     sizes = tiling.Operands(head_size, shape.value_size, *widths), gpu
     suits = 32 < head_size == shape.value_size <= 256 and head_size % 16 == 0 and widths[0] == 2
-    suits = suits and gpu.hopper and cache_dtype == query_dtype
+    suits = suits and cache_dtype == query_dtype
     suits = suits and plain and not isinstance(lengths, Csr)
     uniform = tokens >= seqs * longest
-    wide = tiling.hopper(sizes[0]) if suits else tiling.wide(*sizes)
+    wide = tiling.hopper(sizes[0]) if suits and gpu.hopper else tiling.wide(*sizes)
 
     def scheduled(tiles: tiling.Tiling, above: int, up_to: int, rows: int) -> Schedule:
         lanes = gpu.sms * tiles.resident // shape.kv_heads
@@ -127,18 +167,14 @@ def plan_for(
 
     rows = longest * ratio
     if rows <= tiling.NARROW_ROWS:
-        return Plan(
-            shape,
-            [scheduled(tiling.narrow(rows, seqs * shape.kv_heads, *sizes), 0, UNLIMITED, rows)],
-        )
+        return [scheduled(tiling.narrow(rows, seqs * shape.kv_heads, *sizes), 0, UNLIMITED, rows)]
+    if suits and gpu.wants_other_triton:
+        warn_of_triton_version()
     # The Hopper kernel takes 16-bit decodes too, and runs them beside the prefills.
-    if uniform or (suits and cache_dtype.itemsize == 2):
-        return Plan(shape, [scheduled(wide, 0, UNLIMITED, rows)])
+    if uniform or (wide.hopper and cache_dtype.itemsize == 2):
+        return [scheduled(wide, 0, UNLIMITED, rows)]
     decodes = tiling.narrow(min(ratio, tiling.NARROW_ROWS), seqs * shape.kv_heads, *sizes)
-    return Plan(
-        shape,
-        [
-            scheduled(wide, decodes.rows, UNLIMITED, rows),
-            scheduled(decodes, 0, decodes.rows, min(ratio, decodes.rows)),
-        ],
-    )
+    return [
+        scheduled(wide, decodes.rows, UNLIMITED, rows),
+        scheduled(decodes, 0, decodes.rows, min(ratio, decodes.rows)),
+    ]

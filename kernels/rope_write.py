@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kvgate.kernels.addressing import require_vector, row_at, rows_of
 from kvgate.kernels.cache_write import fetch, prepare, put
+from kvgate.kernels.placement import require_one_device
 
 _ELEMENTS = 4096  # of the query, for one program
 
@@ -36,6 +37,7 @@ def rope_and_write_cache(
     streams, write, format = prepare(
         (key, value), (key_cache, value_cache), (k_scale, v_scale), slot_mapping, layout
     )
+    require_one_device({"key": key, "query": query, "positions": positions, "cos_sin": cos_sin})
     queries, tokens, rotary = rows_of("query", query), len(slot_mapping), cos_sin.shape[-1]
     require_vector("positions", positions[:tokens], tokens)
     if style not in ("neox", "gptj"):

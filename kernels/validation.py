@@ -1,12 +1,32 @@
 """What `paged_attention` refuses, so that no argument is ever ignored or misread."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
-from kvgate.kernels.addressing import Csr, Geometry, geometry_of, require_vector, rows_of
+from kvgate.kernels.addressing import (
+    Csr,
+    Geometry,
+    geometry_of,
+    require_integers,
+    require_vector,
+    rows_of,
+)
+from kvgate.kernels.fp8 import FORMATS
+from kvgate.kernels.placement import require_apart, same_view
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _FP8 = torch.float8_e4m3fn
+
+
+def overlaps(tensors: Mapping[str, Tensor | None]) -> None:
+    """The output may take the query's place, since a row is read before it is written."""
+    query, output = tensors["query"], tensors["output"]
+    assert query is not None and output is not None
+    in_place = ("output", "query") if same_view(query, output) else ("output",)
+    require_apart("output", output, {n: x for n, x in tensors.items() if n not in in_place})
+    require_apart("lse", tensors["lse"], {n: x for n, x in tensors.items() if n != "lse"})
 
 
 def geometry(cache: Tensor, layout: str, paged: bool, is_value: bool = False) -> Geometry:
@@ -16,12 +36,15 @@ def geometry(cache: Tensor, layout: str, paged: bool, is_value: bool = False) ->
     return Geometry(cache.shape[0], 0, *cache.shape[1:])
 
 
+def _is_quantized(x: Tensor) -> bool:
+    return x.dtype == torch.int8 or x.dtype in FORMATS
+
+
 def caches(
     query: Tensor, key: Tensor, value: Tensor, layout: str, paged: bool
 ) -> tuple[Geometry, Geometry]:
     keys, values = geometry(key, layout, paged), geometry(value, layout, paged, True)
-    quantized = key.element_size() == 1 and key.dtype != torch.uint8
-    if not (query.dtype in _DTYPES and quantized) and (
+    if not (query.dtype in _DTYPES and _is_quantized(key)) and (
         query.dtype not in (*_DTYPES, _FP8) or key.dtype != query.dtype
     ):
         raise ValueError(
@@ -49,6 +72,10 @@ def results(
         raise ValueError(f"output must be {list(shape)}, not {list(output.shape)}")
     if lse is not None and (lse.shape != shape[:2] or not lse.is_contiguous()):
         raise ValueError(f"lse must be a dense {list(shape[:2])}, not {list(lse.shape)}")
+    if lse is not None and lse.dtype != torch.float32:
+        raise ValueError(f"lse must be fp32, not {lse.dtype}")
+    if output.dtype not in _DTYPES and not _is_quantized(output):
+        raise ValueError(f"output must be fp16, bf16, fp32, fp8 or int8, not {output.dtype}")
     for name, x, scale in (("q_scale", query, q_scale), ("output_scale", output, output_scale)):
         require_vector(name, scale, 1)
         if (x.dtype not in _DTYPES) != (scale is not None):
@@ -58,6 +85,7 @@ def results(
 def table(block_table: Tensor | Csr | None, seq_lens: Tensor | None) -> None:
     if isinstance(block_table, Csr):
         require_vector("indices", block_table.indices, len(block_table.indices))
+        require_integers("indices", block_table.indices)
     elif block_table is None or seq_lens is None:
         if block_table is not seq_lens:
             raise ValueError("give both block_table and seq_lens, or neither for encoder attention")
@@ -65,13 +93,16 @@ def table(block_table: Tensor | Csr | None, seq_lens: Tensor | None) -> None:
         raise ValueError(f"block_table {list(block_table.shape)} needs {len(seq_lens)} rows")
     elif block_table.shape[1] > 1 and block_table.stride(1) != 1:
         raise ValueError("the rows of block_table must be dense")
+    else:
+        require_integers("block_table", block_table)
 
 
 def scoring(
     heads: int, scale: float, softcap: float | None, slopes: Tensor | None, sinks: Tensor | None
 ) -> None:
-    if scale <= 0 or (softcap is not None and softcap <= 0):
-        raise ValueError(f"scale and softcap must be positive, not {scale} and {softcap}")
+    for name, x in (("scale", scale), ("softcap", softcap)):
+        if x is not None and not 0 < x <= torch.finfo(torch.float32).max:
+            raise ValueError(f"{name} must be positive and finite, not {x}")
     require_vector("alibi_slopes", slopes, heads)
     require_vector("sinks", sinks, heads)
 

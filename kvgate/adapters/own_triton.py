@@ -1,5 +1,6 @@
 """The target `triton`: kvgate's own kernels."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from kvgate.kernels.merge_states import merge_states
 from kvgate.kernels.page_copy import copy_pages
 from kvgate.kernels.plan import Plan, plan_attention
 from kvgate.kernels.rope_write import rope_and_write_cache
+
+_LENGTHS = ("query_start_loc", "seq_lens", "kv_indptr", "kv_last_page_lens")
 
 
 class Triton(Backend):
@@ -60,19 +63,25 @@ class Triton(Backend):
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         # Poisoned like the output, so that a row left unwritten cannot pass by luck.
         lse = batch.query.new_full(batch.query.shape[:2], torch.nan, dtype=torch.float32)
-        return paged_attention(**arguments(batch), lse=lse, plan=batch.plan), lse
+        if batch.plan is None:
+            return paged_attention(**arguments(batch), lse=lse), lse
+        plan, lengths = batch.plan
+        return paged_attention(**arguments(replace(batch, **lengths)), lse=lse, plan=plan), lse
 
-    def plan(self, batch: Batch) -> Plan:
-        given = arguments(batch)
+    def plan(self, batch: Batch) -> tuple[Plan, dict[str, Any]]:
+        """With the tensors of its lengths, which an engine's layers share."""
+        lengths = {name: getattr(batch, name).clone() for name in _LENGTHS}
+        given = arguments(replace(batch, **lengths))
         table = given["block_table"]
-        lengths = table if isinstance(table, Csr) else given["seq_lens"]
+        keys = table if isinstance(table, Csr) else given["seq_lens"]
         same = ["max_query_len", "causal", "window", "layout"]
         same += ["chunk", "chunk_lookback", "prefix_ranges"]
-        return plan_attention(
-            *(batch.query, given["key_cache"], batch.query_start_loc, lengths),
+        plan = plan_attention(
+            *(batch.query, given["key_cache"], given["query_start_loc"], keys),
             value_size=batch.output.shape[2],
             **{name: given[name] for name in same},
         )
+        return plan, lengths
 
     def fused_step(self, batch: Batch) -> tuple[Tensor, Tensor]:
         self.update_cache(batch)

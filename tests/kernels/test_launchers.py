@@ -5,10 +5,11 @@ import torch
 import triton
 import triton.language as tl
 
+import kvgate
 from kvgate.kernels import fp8
 from kvgate.kernels.attention import paged_attention
 from kvgate.kernels.cache_write import write_cache
-from kvgate.kernels.device import Gpu
+from kvgate.kernels.device import Gpu, gpu_of, warn_of_triton_version
 from kvgate.kernels.plan import plan_attention
 from kvgate.reference import attention as oracle
 from kvgate.reference.cache import Cache, bits
@@ -52,6 +53,65 @@ def test_layers_share_a_plan_that_fits_them(step):
         paged_attention(**step, plan=plan, window=3)
 
 
+def test_the_plan_of_another_step_is_refused(step):
+    plan = plan_attention(
+        step["query"], step["key_cache"], step["query_start_loc"], step["seq_lens"]
+    )
+    for same in (step["seq_lens"][:], step["seq_lens"].clone()):
+        output = paged_attention(**step | {"seq_lens": same}, plan=plan)
+        torch.testing.assert_close(output, truth(step))
+    for name in ("seq_lens", "query_start_loc"):
+        with pytest.raises(ValueError, match="made for other lengths"):
+            paged_attention(**step | {name: step[name] + 1}, plan=plan)
+    step["seq_lens"] += 1
+    with pytest.raises(ValueError, match="have changed since the plan"):
+        paged_attention(**step, plan=plan)
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("scale", (0.5, 0.125)),
+        ("softcap", (1.0, 3.0)),
+        ("window", (3, 40)),
+        ("causal", (True, False)),
+    ],
+)
+def test_an_option_in_a_tensor_is_read_in_every_call(step, device, name, values):
+    option = torch.tensor(values[0], device=device)
+    for value in values:
+        got = paged_attention(**step, **{name: option.fill_(value)})
+        assert got.equal(paged_attention(**step, **{name: value}))
+
+
+def test_the_output_may_lie_between_the_queries_or_in_their_place(step):
+    wanted = truth(step)
+    for axis in (1, 2):
+        query, output = torch.cat([step["query"]] * 2, axis).chunk(2, axis)
+        paged_attention(**step | {"query": query}, output=output)
+        torch.testing.assert_close(output, wanted)
+    torch.testing.assert_close(paged_attention(**step, output=step["query"]), wanted)
+
+
+def test_an_encoder_attends_as_the_docs_say(step):
+    query, starts = step["query"], step["query_start_loc"][::2].contiguous()
+    key, value = torch.randn(2, 71, 1, 16, device=query.device)
+    output = paged_attention(query, key, value, None, starts, None, causal=False)
+    given = {"query": query, "key": key, "value": value, "query_start_loc": starts}
+    kvgate.assert_close(output, attn_type="encoder_only", **given)
+
+
+def test_a_hopper_without_its_kernel_is_told_once(step, monkeypatch):
+    warn_of_triton_version.cache_clear()
+    hopper = gpu_of(step["query"].device)._replace(hopper=False, wants_other_triton=True)
+    monkeypatch.setattr("kvgate.kernels.plan.gpu_of", lambda _: hopper)
+    query, cache = (step[name].half().repeat_interleave(4, -1) for name in ("query", "key_cache"))
+    with pytest.warns(UserWarning, match="needs Triton 3.6") as said:
+        for _ in range(2):
+            plan_attention(query, cache, step["query_start_loc"], step["seq_lens"])
+    assert sum("needs Triton" in str(each.message) for each in said) == 1
+
+
 def test_empty_steps_do_nothing(step):
     empty = step | {"query": step["query"][:0], "query_start_loc": step["query_start_loc"] * 0}
     assert paged_attention(**empty).shape == (0, 2, 16)
@@ -72,6 +132,19 @@ def test_empty_steps_do_nothing(step):
         (lambda s: {"query": s["query"][..., ::2]}, "dense last dimension"),
         (lambda s: {"value_cache": s["value_cache"][:9]}, "do not match"),
         (lambda s: {"output": s["query"][:9]}, "output must be"),
+        (lambda s: {"output": s["query"].int()}, "output must be fp16"),
+        (lambda s: {"lse": s["query"][..., 0].half()}, "lse must be fp32"),
+        (lambda s: {"scale": float("nan")}, "scale must be positive and finite"),
+        (lambda s: {"softcap": float("inf")}, "softcap must be positive and finite"),
+        (lambda s: {"window": float("nan")}, "window must be at least 1"),
+        (lambda s: {"window": 2.5}, "and whole"),
+        (lambda s: {"sinks": 0.5}, "sinks must be a tensor, not float"),
+        (lambda s: {"seq_lens": s["seq_lens"].float()}, "must hold integers"),
+        (lambda s: {"block_table": s["block_table"].float()}, "must hold integers"),
+        (lambda s: {"seq_lens": s["seq_lens"].to("meta")}, "seq_lens is on meta"),
+        (lambda s: {"output": s["query"].clone()[:1].expand(71, 2, 16)}, "overlaps itself"),
+        (lambda s: {"output": s["key_cache"].view(-1, 2, 16)[3:74]}, "output overlaps key_cache"),
+        (lambda s: {"lse": s["query"].view(-1, 2)[:71]}, "lse overlaps query"),
     ],
 )
 def test_bad_arguments_are_named(step, change, message):
@@ -83,6 +156,14 @@ def test_a_write_refuses_more_slots_than_rows(step):
     rows = step["query"][:1, :1]
     with pytest.raises(ValueError, match="2 slots do not fit"):
         write_cache(rows, rows, step["key_cache"], step["value_cache"], step["seq_lens"].long())
+
+
+def test_a_write_refuses_bytes_of_no_format_and_a_plain_scale(step):
+    rows, slots, cache = step["query"][:2, :1], step["seq_lens"].long(), step["key_cache"]
+    with pytest.raises(ValueError, match="if its bytes are fp8"):
+        write_cache(rows, None, cache.to(torch.uint8), None, slots)
+    with pytest.raises(ValueError, match="k_scale must be a tensor"):
+        write_cache(rows, None, cache.to(torch.float8_e4m3fn), None, slots, 0.5)
 
 
 @triton.jit
