@@ -10,6 +10,7 @@ import pytest
 from kvgate import Case
 from kvgate.adapters import registry
 from kvgate.properties.spec import casefile
+from kvgate.reference.formats import NAMED
 from kvgate.runner.pool import Pool
 from kvgate.runner.protocol import Target
 from kvgate.runner.replay import replay
@@ -27,7 +28,40 @@ DECODE = Case(**HEADS, seqs=((1, 70), (1, 9)), hazards=("shuffled_pages", "inter
 MIXED = DECODE.but(seqs=((5, 37), (1, 20), (3, 3)))
 FP8 = {"kv_dtype": "float8_e4m3fn", "k_scale": 0.037, "v_scale": 0.3}
 DENSE = {"property": "accuracy", "inputs": "randn"}
+LATENT = Case(dtype="bfloat16", latent=True, head_size=576, value_size=512, seqs=((2, 40),))
+WRITE = LATENT.but(property="write", inputs="randn", head_size=512)
+RANKS = Case(property="merge_ranks", inputs="randn", merged_ranks=4, base_2=True, seqs=((2, 3),))
 PASSING = {
+    "vllm-sparse-mla": [LATENT.but(topk=16, sinks=True, hazards=("index_gaps",))],
+    "vllm-qsa": [Case(**HEADS, dtype="bfloat16", topk=16, seqs=((2, 40),))],
+    "vllm-minimax": [Case(**HEADS, page_size=128, topk=2, topk_block=128, seqs=((2, 300),))],
+    "vllm-packed": [WRITE.but(row_format=NAMED[name]) for name in ("fp8_dsv4", "mxfp4_mla")],
+    "vllm-indexer": [
+        WRITE.but(
+            property="indexer_logits",
+            head_size=128,
+            value_size=128,
+            gqa_ratio=16,
+            page_size=64,
+            row_format=NAMED["fp8_indexer"],
+        )
+    ],
+    "vllm-compress": [
+        Case(
+            property="compress",
+            inputs="randn",
+            dtype="float32",
+            head_size=1024,
+            compress_overlap=True,
+            seqs=((2, 8),),
+        )
+    ],
+    "vllm-ranks": [RANKS],
+    "sglang-ranks": [RANKS],
+    "sglang-sparse-mla": [LATENT.but(topk=16, row_format=NAMED["fp8_ds_mla"])],
+    "sglang-nvfp4": [
+        Case(property="write", inputs="randn", row_format="nvfp4_sm100", seqs=((5, 9),))
+    ],
     "vllm-triton": [DECODE, MIXED.but(**FP8, window=7)],
     "vllm-rocm": [DECODE.but(window=7), MIXED, MIXED.but(**FP8, **DENSE, seqs=((5, 37),))],
     "vllm-encoder": [
@@ -66,7 +100,7 @@ def target_of(path):
         r"(vllm)-([A-Z_]+)-|(sglang)-(triton|torch_native|flex_attention)-", path.name
     ):
         return "/".join(filter(None, engine.groups()))
-    return next(name for name in registry.names() if path.name.startswith(f"{name}-"))
+    return max((name for name in registry.names() if path.name.startswith(f"{name}-")), key=len)
 
 
 def edited(name, folder, replacement):

@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from kvgate import Backend, Batch, Capabilities
+from kvgate import Backend, Batch, Capabilities, Case
 from kvgate.adapters import listed
 from kvgate.adapters.sglang import SGLANG
 from kvgate.core import posing
@@ -63,19 +63,26 @@ class SglangSparseMla(_WholeSglang):
             mock.patch("torch.cuda.current_device", lambda: 0).start()
         self.stand_ins.append("the scatter of 16-bit and fp8 rows, by torch")
 
+    def unsupported(self, case: Case) -> str | None:
+        fp4 = case.row_format is not None and case.row_format.codes == "e2m1"
+        if fp4 and {"padded_cache", "far_strides"} & {*case.hazards}:
+            return "the MXFP4 write takes a flat cache, which has no gaps between pages"
+        return None
+
     def update_cache(self, batch: Batch) -> None:
         b, f, rank = batch, batch.row_format, batch.output.shape[2]
         assert b.key is not None
-        slots, key, cache = b.slot_mapping, b.key[: len(b.slot_mapping)], b.key_cache.flatten(0, 1)
+        slots, key = b.slot_mapping, b.key[: len(b.slot_mapping)]
         if f is not None and f.codes == "e2m1":
-            nope, rope = key.split(rank, 2)
+            (nope, rope), cache = key.split(rank, 2), b.key_cache.view(-1, *b.key_cache.shape[2:])
             return SGLANG.call(
                 self.fp4, cache=cache, loc=slots.clamp(min=0), k_nope=nope, k_rope=rope
             )
         if f is not None:
             rows = SGLANG.call(self.fp8, cache_k=key[:, None], scale_ue8m0=f.power_of_two)
             key = rows[:, 0].view(torch.uint8)
-        cache[slots[slots >= 0]] = key[slots >= 0]
+        live = slots[slots >= 0]
+        b.key_cache[live // b.page_size, live % b.page_size] = key[slots >= 0]
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         self.capabilities.refuse_undeclared(batch)
