@@ -21,10 +21,12 @@ def load(target: str, source: str | None = None) -> Backend:
     with _loading(target):
         if backend := engines.by_name(target, source):
             return backend
-    spec, package = registry.names().get(target, (target, None))
+        if backend := _from_file(target, source):
+            return backend
+    spec, package, _ = registry.names().get(target, registry.Named(target))
     where, _, name = spec.rpartition(":")
     if not where or not name:
-        hint = ", or vllm/NAME, sglang/NAME, FILE.py:NAME or MODULE:NAME"
+        hint = ", or vllm/NAME, sglang/NAME, FILE.py:NAME, MODULE:NAME, FILE.so or FILE.json"
         raise CannotRun(unknown("target", target, registry.names()) + hint)
     if source and not registry.takes_source(target):
         raise CannotRun(f"--source does not apply to the target {target}")
@@ -37,7 +39,7 @@ def load(target: str, source: str | None = None) -> Backend:
                 raise CannotRun(f"{where}: {unknown('target', part, _targets_in(found))}")
             found = getattr(found, part)
         found = gated(found) or found
-        if isinstance(found, str) and found in registry.names():
+        if isinstance(found, str) and (found in registry.names() or registry.is_file(found)):
             return load(found, source)
         if isinstance(found, type) and issubclass(found, Backend):
             found = found(source) if package else found()  # type: ignore[call-arg]
@@ -49,7 +51,32 @@ def load(target: str, source: str | None = None) -> Backend:
         )
     if not isinstance(found.capabilities, Capabilities):
         raise CannotRun(f"the capabilities of {target} are not a kvgate.Capabilities")
-    return found
+    return _taking_tensors(found)
+
+
+def _from_file(target: str, source: str | None) -> Backend | None:
+    """A shared library, or a solution or definition of FlashInfer-Bench."""
+    if not registry.is_file(target):
+        return None
+    if source:
+        raise CannotRun(f"--source does not apply to the target {target}")
+    if not Path(target).is_file():
+        raise CannotRun(f"{target}: no such file")
+    if registry.is_solution(target):
+        from kvgate.adapters.flashinfer_bench.solution import SolutionBackend
+
+        return SolutionBackend(Path(target))
+    from kvgate.adapters.shared_library import SharedLibrary
+
+    return SharedLibrary(Path(target))
+
+
+def _taking_tensors(backend: Backend) -> Backend:
+    if getattr(backend.capabilities, "arrays", "torch") == "torch":
+        return backend
+    from kvgate.adapters.other_arrays import TakingTensors  # which loads torch
+
+    return backend if isinstance(backend, TakingTensors) else TakingTensors(backend)
 
 
 @contextmanager
@@ -62,7 +89,9 @@ def _loading(target: str) -> Iterator[None]:
     except BaseException as error:  # sys.exit and pytest.skip raise no Exception
         if isinstance(error, ModuleNotFoundError) and (error.name or "").startswith("triton"):
             raise CannotRun(f"{target} needs Triton, which is not installed") from None
-        raise CannotRun(f"cannot load {target}: {located(error)}") from None
+        extra = registry.names().get(target, registry.Named(target)).extra
+        hint = f"; install kvgate[{extra}]" if extra and isinstance(error, ImportError) else ""
+        raise CannotRun(f"cannot load {target}: {located(error)}{hint}") from None
 
 
 def _import(where: str, source: str | None) -> ModuleType:
@@ -93,15 +122,15 @@ def _source_text(where: str) -> str:
 def backend_of(given: object) -> Backend:
     """From a backend, its class, a gated function or a target's name."""
     found = gated(given) or given
-    if isinstance(found, str):
-        return _loaded_once(found)
+    if isinstance(found, str | Path):
+        return _loaded_once(str(found))
     if isinstance(found, type) and issubclass(found, Backend):
         found = found()
     if not isinstance(found, Backend):
         raise TypeError(
             f"expected a kvgate.Backend, a gated function or a target's name, not {given!r}"
         )
-    return found
+    return _taking_tensors(found)
 
 
 _loaded_once = cache(load)

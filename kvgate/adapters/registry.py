@@ -3,6 +3,7 @@
 A package adds one with an entry point in the group `kvgate.targets`.
 """
 
+import re
 from functools import cache
 from importlib.metadata import entry_points
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from typing import NamedTuple
 class Named(NamedTuple):
     spec: str  # MODULE:NAME
     package: str | None = None  # the peer's, whose folder the class is given
+    extra: str | None = None  # of kvgate's, which installs what it needs
 
 
 _BUILT_IN = {
@@ -40,6 +42,10 @@ _BUILT_IN = {
     "conch": Named("kvgate.adapters.conch:Conch", "conch"),
     "flex": Named("kvgate.adapters.flex:Flex"),
     "flashinfer": Named("kvgate.adapters.flashinfer:FlashInfer", "flashinfer"),
+    "pallas": Named("kvgate.adapters.pallas:Pallas", extra="jax"),
+    "openvino": Named("kvgate.adapters.openvino:OpenVino", extra="openvino"),
+    "transformers-eager": Named("kvgate.adapters.continuous_batching:Eager", extra="model"),
+    "transformers-sdpa": Named("kvgate.adapters.continuous_batching:Sdpa", extra="model"),
     "reference": Named("kvgate.adapters.oracle:Reference"),
 }
 
@@ -50,8 +56,19 @@ def names() -> dict[str, Named]:
     return _BUILT_IN | {name: named for name, named in added.items() if name not in _BUILT_IN}
 
 
+def is_solution(target: str) -> bool:
+    return target.lower().endswith(".json")
+
+
+def is_file(target: str) -> bool:
+    """Whether it names a shared library or a solution, and no Python object."""
+    return is_solution(target) or re.search(r"\.so(\.\d+)*$", target) is not None
+
+
 def takes_source(target: str) -> bool:
     """Any other target gets its `--source` at the front of its import path."""
+    if is_file(target):
+        return False
     return target not in _BUILT_IN or _BUILT_IN[target].package is not None
 
 

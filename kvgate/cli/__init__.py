@@ -13,12 +13,25 @@ from kvgate.cli.check import check, replay
 from kvgate.cli.compare import compare
 from kvgate.cli.compile import compile
 from kvgate.cli.fuzz import fuzz
+from kvgate.cli.header import header
 from kvgate.cli.model import model
 from kvgate.cli.packs import export, verify
 
 
 @click.group(
-    commands=[check, replay, fuzz, compare, export, verify, compile, model, backends, bench],
+    commands=[
+        check,
+        replay,
+        fuzz,
+        compare,
+        export,
+        verify,
+        compile,
+        model,
+        backends,
+        bench,
+        header,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="kvgate")
@@ -28,6 +41,7 @@ def main(context: click.Context) -> None:
 
     A TARGET is a name that `kvgate backends` lists, FILE.py:NAME or MODULE:NAME,
     naming a Backend class, an instance, or a function decorated with @kvgate.gate.
+    It may also be a shared library, or a solution of FlashInfer-Bench.
     """
     if isinstance(sys.stdout, io.TextIOWrapper):  # a locale without "±" must not cost the verdict
         sys.stdout.reconfigure(errors="backslashreplace")

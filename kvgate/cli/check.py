@@ -34,7 +34,7 @@ def check(target: str, **given: object) -> None:
         with run.pool() as pool:
             return run.finished(pool, chosen, run_check(pool, chosen, settings, progress))
 
-    running.report(checked, target, run.out)
+    running.report(checked, target, run.out, searches=True)
 
 
 @click.command()

@@ -53,4 +53,4 @@ def fuzz(target: str, seconds: float, corpus: Path | None, **given: object) -> N
             pool.stop_at(start + seconds + GRACE + 8)
             return run.finished(pool, chosen, result)
 
-    running.report(search, target, run.out)
+    running.report(search, target, run.out, searches=True)

@@ -11,12 +11,13 @@ from typing import Any, NoReturn, Self
 import click
 from click.core import ParameterSource
 
+from kvgate.adapters import registry
 from kvgate.cli import options
 from kvgate.core.atomic import write_atomically
 from kvgate.core.errors import CannotRun
 from kvgate.core.vocabulary import PROPERTIES
 from kvgate.properties.spec.model_config import Layers
-from kvgate.reports import terminal
+from kvgate.reports import terminal, traces
 from kvgate.reports.files import Folder
 from kvgate.reports.findings import printable
 from kvgate.reports.illustrate import illustrate
@@ -172,15 +173,23 @@ class Options:
 
 
 def report(
-    run: Callable[[LiveProgress], Result], target: str, out: Path, keep_failures: bool = False
+    run: Callable[[LiveProgress], Result],
+    target: str,
+    out: Path,
+    keep_failures: bool = False,
+    searches: bool = False,
 ) -> NoReturn:
-    """Lock the folder, run, save, print and exit. However the run ends, its findings are kept."""
+    """Lock the folder, run, save, print and exit. However the run ends, its findings are kept.
+
+    Only a command that `searches` gives a verdict that a benchmark may record.
+    """
     with options.exit_two_on_error():
         options.require_text(out)
         with Folder(out, keep_failures=keep_failures) as folder:
             # Proves the folder writable now, and leaves no earlier pass if this run is killed.
             result = conclude(Result(target=printable(target), stopped=UNFINISHED))
             folder.save(result)
+            (out / traces.FILE).unlink(missing_ok=True)
             with LiveProgress(folder) as progress:
                 try:
                     result = run(progress)
@@ -189,6 +198,8 @@ def report(
                     result.stopped = options.reason_for(error)
             try:
                 folder.save(conclude(result))
+                if searches and registry.is_solution(target):
+                    traces.save(result, out)
             except (CannotRun, OSError) as error:
                 result.stopped = str(error)
         terminal.show(conclude(result))

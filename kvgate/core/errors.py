@@ -8,7 +8,14 @@ from difflib import get_close_matches
 from pathlib import Path
 from types import FrameType
 
-_LIBRARIES = ("triton.", "torch.", "numpy.", "kvgate.interpreter.", "kvgate.reference.")
+_LIBRARIES = (
+    "triton.",
+    "torch.",
+    "numpy.",
+    "jax._src.",
+    "kvgate.interpreter.",
+    "kvgate.reference.",
+)
 _RUNTIMES = {"kvgate", "msgspec", "pytest", "_pytest", *sys.stdlib_module_names}
 
 # What engines call the things that kvgate has another name for.

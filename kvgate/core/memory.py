@@ -6,12 +6,12 @@ import sys
 # For each buffer of the running case, by its storage's address: the bytes between its guard bands.
 GUARDED: dict[int, tuple[int, int]] = {}
 
-_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
 
 def reserve(size: int, sharing: int = mmap.MAP_PRIVATE) -> mmap.mmap:
     """Zeroed memory that costs nothing until it is written, even if it exceeds the machine's."""
     try:
-        return mmap.mmap(-1, size, flags=sharing | mmap.MAP_ANONYMOUS | _NO_RESERVE)
+        return mmap.mmap(-1, size, flags=sharing | mmap.MAP_ANONYMOUS | NO_RESERVE)
     except OSError as error:  # a system that never overcommits
         raise MemoryError(f"cannot reserve {size:,} bytes") from error

@@ -33,6 +33,7 @@ SYMPTOMS = {
     "compile-error": "compile",
     "too-much-shared-memory": "shared",
     "too-much-tensor-memory": "shared",
+    "tampered": "tampered",
     "raised": "raised",
     "crashed": "crashed",
     "hung": "hung",

@@ -50,6 +50,7 @@ PROPERTIES = {
     "encoder": "encoder attention never touches the cache",
     "serving_sizes": "the layers and the batches that servers run are right, however large",
     "reuse": "new lengths in the same buffers, or in a captured graph, are obeyed",
+    "new_values": "new numbers in the same buffers are read, in the order of the stream",
     "repeat": "a second run gives the same answer",
     "placement": "the answer does not depend on which pages are used",
     "page_size": "the answer does not depend on the page size",

@@ -15,6 +15,7 @@ from kvgate.properties.spec import sizes
 from kvgate.properties.spec.backend import mismatch, why_not
 from kvgate.properties.spec.capabilities import Capabilities
 from kvgate.properties.spec.case import Case
+from kvgate.properties.spec.hazards import HAZARDS
 from kvgate.properties.spec.selection import reasons_against
 from kvgate.properties.strategies import models
 from kvgate.properties.strategies.drawing import in_order
@@ -22,7 +23,7 @@ from kvgate.properties.strategies.probes import probes
 from kvgate.properties.strategies.required import unsampled
 from kvgate.runner import protocol
 
-_VERSIONED = ("kvgate", "torch", "triton", "numpy")
+_VERSIONED = ("kvgate", "torch", "triton", "numpy", "jax", "openvino")
 _BYTES_PER_WORKER = 2 * 2**30  # of GPU memory: a context, and room for its cases
 _TELLING_SIZES = {
     "page_size": (1, 7, 16, 32, 64, 544, 1024),
@@ -46,6 +47,8 @@ def describe(tested: BackendUnderTest, model: tuple[Case, ...]) -> protocol.Desc
     versions = {module.__name__: str(module.__version__) for module in modules}
     caveats = [f"a layer of the model was left out: {reason}" for reason in refused]
     caveats += ["narrowed to the shapes of one model"] if model else unsampled(c)
+    if impossible := [name for name in HAZARDS if c.rules_out(name)]:
+        caveats.append(f"not tested, since its arrays have no strides: {', '.join(impossible)}")
     return protocol.Description(
         device=torch.cuda.get_device_name() if gpu else "cpu",
         gpu=gpu,

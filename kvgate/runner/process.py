@@ -33,6 +33,7 @@ _BOOT = (
 )
 _COMPILERS = re.compile(
     rb"_dynamo/convert_frame|utils/cpp_extension|triton/(compiler|runtime/build)"
+    rb"|jax/_src/(compiler|interpreters/mlir)"
 )
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 # glibc otherwise returns a case's memory to the system, and the next case faults it in again.

@@ -21,6 +21,7 @@ from kvgate.core import posing
 from kvgate.core.errors import CannotRun, located, unknown, users_line
 from kvgate.core.gpus import GPUS
 from kvgate.core.launches import note_launch, take_trace
+from kvgate.core.verdict import Verdict
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.spec.backend import Backend
 from kvgate.properties.spec.case import Case
@@ -30,6 +31,7 @@ from kvgate.properties.strategies.serving_sizes import SMALL
 from kvgate.runner import garbage, protocol
 from kvgate.runner.answers import answer, verdict_on
 from kvgate.runner.sources import Imports
+from kvgate.runner.tampering import Watch
 
 # On a CPU, slow is not hung. A large case gets a few timeouts, and the clock starts again whenever
 # an interpreted program ends, up to many timeouts in all.
@@ -43,7 +45,7 @@ class Server:
         self._device = ""
         self._backends: dict[tuple[str, str | None], Backend] = {}
         self._failure: CannotRun | None = None
-        self._may_be_slow = False
+        self._may_be_slow = self._in_target = self._hears_jax = False
         self._allowance = self._started = self._restarted = self._compiling = 0.0
 
     def loads_slowly(self, target: protocol.Target) -> bool:
@@ -79,6 +81,7 @@ class Server:
     def start(self, wanted: str) -> None:
         self._device = self._set_up(wanted)
         self._imports, self._modules = Imports(), 0
+        self._watch = Watch()
 
     def _set_up(self, wanted: str) -> str:
         torch.set_num_threads(1)
@@ -151,10 +154,23 @@ class Server:
             self._allowance = timeout / (_CROWDED_SHARE if crowded else 1)
         self._started = self._restarted = time.monotonic()
         self._send(protocol.Clock(self._allowance, may_be_slow=self._may_be_slow))
+        self._in_target = True
         try:
             yield
         finally:
+            self._in_target = False
             self._send(protocol.Clock(None, in_target=False))
+
+    def _stop_clock_while_xla_compiles(self) -> None:
+        """JAX tells of a compilation when it ends. The run sees a long one on the stack."""
+        import jax
+
+        def compiled(event: str, seconds: float, **_: object) -> None:
+            if self._in_target and "/compile/" in event:
+                self._restart_clock()
+
+        jax.monitoring.register_event_duration_secs_listener(compiled)
+        self._hears_jax = True
 
     def _restart_clock(self) -> None:
         now = time.monotonic()
@@ -165,8 +181,12 @@ class Server:
 
     def _run(self, tested: BackendUnderTest, request: protocol.Run) -> protocol.Judged:
         case, self._compiling = request.case, 0.0
+        if not self._hears_jax and (tested.capabilities.arrays == "jax" or "jax" in sys.modules):
+            self._stop_clock_while_xla_compiles()
         take_trace()
         verdict = verdict_on(tested, case)
+        if verdict.status != "refused" and (failure := self._watch.tampering()):
+            verdict = Verdict("failed", (failure,))
         verdict = msgspec.structs.replace(verdict, trace=take_trace())
         spent = verdict.status == "failed" and not self._healthy()
         # A target may import its kernels only when it is called.

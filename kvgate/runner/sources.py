@@ -4,7 +4,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
-_NOT_THE_TARGETS = {"kvgate", "torch", "triton", "numpy", *sys.stdlib_module_names}
+_NOT_THE_TARGETS = {"kvgate", "torch", "triton", "numpy", "jax", "jaxlib", *sys.stdlib_module_names}
 _USUAL_ROOTS = ("src", "python", "lib")  # where a checkout keeps its packages
 _INSTALLED = Path(sysconfig.get_path("purelib")).resolve()
 

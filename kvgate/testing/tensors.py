@@ -14,6 +14,7 @@ from kvgate.properties.diagnosis.output import diagnose
 from kvgate.properties.inputs import captured, given
 from kvgate.properties.inputs.arguments import batch_from, checked_tensor
 from kvgate.properties.judge.judge import ALL_ZEROS, Observed, judge
+from kvgate.properties.memory.arrays import as_tensor
 from kvgate.properties.spec.batch import Batch
 from kvgate.properties.spec.case import Case
 from kvgate.reports import findings
@@ -23,18 +24,19 @@ from kvgate.testing.defaults import torch_defaults
 
 @torch_defaults()
 def assert_close(
-    output: Tensor,
+    output: Any,
     /,
     *,
-    lse: Tensor | None = None,
+    lse: Any = None,
     precision: Precision | None = None,
     **batch: Any,
 ) -> None:
     """Raise `kvgate.Mismatch` unless `output` is the attention of these tensors, up to rounding.
 
-    The keywords are fields of `kvgate.Batch`, with caches that already hold the step. Whatever is
-    left out has the default of a case file. If only a sample of the queries can be judged, a
-    warning says so. Tensors that do not fit together raise a ValueError.
+    The keywords are fields of `kvgate.Batch`, with caches that already hold the step. Arrays of
+    NumPy, JAX or any library with DLPack will do for tensors. Whatever is left out has the default
+    of a case file. If only a sample of the queries can be judged, a warning says so. Tensors that
+    do not fit together raise a ValueError.
     """
     __tracebackhide__ = True
     b = batch_from(output, batch)
@@ -61,12 +63,12 @@ def assert_close(
 @torch_defaults()
 def capture(
     path: str | os.PathLike[str],
-    output: Tensor,
+    output: Any,
     /,
     *,
     only_if_wrong: bool = False,
     sequences: Iterable[int] | None = None,
-    lse: Tensor | None = None,
+    lse: Any = None,
     precision: Precision | None = None,
     **batch: Any,
 ) -> bool:
@@ -99,7 +101,7 @@ def _observed(b: Batch, case: Case, lse: Tensor | None, precision: Precision | N
     if not isinstance(precision, Precision | None):
         raise ValueError(f"precision must be a kvgate.Precision, not {precision!r}")
     if lse is not None:
-        lse = checked_tensor("lse", lse, None, case.heads).to(b.query.device)
+        lse = checked_tensor("lse", as_tensor(lse), None, case.heads).to(b.query.device)
         if len(lse) < case.tokens:
             raise ValueError(f"lse has {len(lse):,} rows for {case.tokens:,} queries")
         lse = lse[: case.tokens]

@@ -6,11 +6,15 @@ from kvgate.properties.checks import (
     indexer,
     life_cycle,
     merges,
+    new_values,
     relations,
     reuse,
     shared_plan,
     write,
 )
 
-_MODULES = attention, write, reuse, relations, life_cycle, merges, shared_plan, indexer, compress
+_MODULES = (
+    *(attention, write, reuse, new_values, relations, life_cycle),
+    *(merges, shared_plan, indexer, compress),
+)
 PROPERTIES = {each.name: each for module in _MODULES for each in module.PROPERTIES}

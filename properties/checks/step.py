@@ -42,9 +42,8 @@ class Step:
     ) -> None:
         self.tested, self.case, self.capabilities = tested, case, tested.capabilities
         self.problem, layout = problem or build(case), self.capabilities.layout_of(case)
-        self.placed = PlacedBatch(
-            self.capabilities.as_placed(case), self.problem, layout, tested.device, lasting
-        )
+        placed, guard_pages = self.capabilities.as_placed(case), tested.backend.guard_pages
+        self.placed = PlacedBatch(placed, self.problem, layout, tested.device, lasting, guard_pages)
         self.writes = Writes(self.placed)
         self.failures: list[Failure] = []
         self.beside: Callable[[], None] = lambda: None  # started just before each call
@@ -110,7 +109,8 @@ class Step:
         for buffer in placed.buffers:
             buffer.remember()
 
-        returned = self.call(function)
+        on_stream = attends and self.tested.device != "cpu"
+        returned = self.call((lambda: self._at_once(function())) if on_stream else function)
 
         collect(returned)
         if attends:
@@ -126,6 +126,13 @@ class Step:
         if attends and writes and any(f.code.endswith("-write") for f in self.failures):
             # The output was fed by a bad cache.
             raise Stopped(self.failures[-1], self.failures[:-1])
+
+    def _at_once(self, returned: Any) -> Any:
+        """The results as the stream's next kernel sees them, with no wait for other streams."""
+        parts = list(returned) if isinstance(returned, tuple | list) else [returned]
+        if parts and parts[0] is None:
+            parts[0] = self.placed.batch.output
+        return [x.clone() if isinstance(x, Tensor) else x for x in parts]
 
     def take(self, returned: Any, method: str = "forward") -> None:
         like, tokens = self.placed.tensors["output"], self.case.tokens

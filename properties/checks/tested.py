@@ -41,6 +41,10 @@ class BackendUnderTest:
     clock: Callable[[Case], AbstractContextManager[None]] = lambda case: nullcontext()
     forced: bool = False  # the backend's own `unsupported` is not asked
 
+    def __post_init__(self) -> None:
+        if self.backend.cpu_only:
+            object.__setattr__(self, "device", "cpu")
+
     def refusal(self, case: Case) -> str | None:
         if case.copies > 1:  # a backend is asked about both batches that it would get
             alone = case.but(copies=1)
@@ -72,7 +76,7 @@ class BackendUnderTest:
             raise
         except BaseException as error:  # sys.exit and pytest.fail raise no Exception
             text = errors.described(error)
-            if huge and (isinstance(error, MemoryError) or "allocate" in text):
+            if huge and (isinstance(error, MemoryError) or "allocat" in text):
                 raise Inconclusive("the target copies the whole pool, which is too large") from None
             if isinstance(error, torch.OutOfMemoryError | MemoryError):  # the workers share it
                 raise Inconclusive(NO_ROOM) from None

@@ -222,6 +222,10 @@ def _circumstance(case: Case, failure: Failure, needs: list[str]) -> Diagnosis:
         return because(
             "stale-state", "it happens only after another step has used the same buffers"
         )
+    if case.property == "new_values":
+        return because(
+            "stale-values", "it uses an earlier call's numbers, or does not keep to the stream"
+        )
     if failure.code == "bits-changed":
         return because("not-bitwise", f"the backend declares bitwise={{{case.property!r}}}")
     return IMPRECISE if failure.statistical else Diagnosis()

@@ -12,6 +12,7 @@ from kvgate.properties.features import AXES
 from kvgate.properties.features.packed_rows import format_from
 from kvgate.properties.inputs.given import COARSEST_FIRST, table_of
 from kvgate.properties.inputs.given_lists import check_lists
+from kvgate.properties.memory.arrays import as_tensor
 from kvgate.properties.spec.batch import Batch
 from kvgate.reference import layouts
 from kvgate.reference.formats import RowFormat
@@ -37,7 +38,8 @@ def batch_from(output: Tensor, given: dict[str, Any]) -> Batch:
     for name in given.keys() - _FIELDS.keys():
         raise TypeError(unknown("argument", name, _FIELDS))
     blank = {n: None if f.default is dataclasses.MISSING else f.default for n, f in _FIELDS.items()}
-    b = Batch(**blank | {n: x for n, x in given.items() if x is not None} | {"output": output})  # type: ignore[arg-type]
+    tensors = {n: as_tensor(x) for n, x in given.items() if x is not None}
+    b = Batch(**blank | tensors | {"output": as_tensor(output)})  # type: ignore[arg-type]
     b.attn_type, b.layout = (
         vocabulary.spelled(b.attn_type or "decoder"),
         vocabulary.spelled(b.layout or "nhd"),
@@ -71,14 +73,14 @@ def checked_tensor(name: str, value: Any, *shape: int | None) -> Tensor:
     return value.detach()
 
 
-def _as_tensor(value: Any) -> Tensor:
+def _from_numbers(value: Any) -> Tensor:
     return value if isinstance(value, Tensor) else torch.as_tensor(value)
 
 
 def _integers(name: str, value: Any, dimensions: int) -> Tensor | None:
     if value is None:
         return None
-    tensor = checked_tensor(name, _as_tensor(value), *[None] * dimensions)
+    tensor = checked_tensor(name, _from_numbers(value), *[None] * dimensions)
     if tensor.is_floating_point() and tensor.numel():
         raise ValueError(f"{name} must hold integers, not {tensor.dtype}")
     return tensor.to("cpu", torch.int64)
@@ -104,7 +106,7 @@ def _check_query_and_output(b: Batch) -> None:
 
 
 def _scales(name: str, value: Any, shapes: list[tuple[int, ...]]) -> Tensor:
-    scales = _as_tensor(1.0 if value is None else value).detach().float()
+    scales = _from_numbers(1.0 if value is None else value).detach().float()
     if (
         scales.ndim == 2 and (scales == scales[:1]).all()
     ):  # [seqs, kv_heads], as FlashAttention takes

@@ -1,16 +1,19 @@
 """Tensors laid out with chosen strides between guard bands, and watched for changes."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from kvgate.core import guard_pages
 from kvgate.core.memory import reserve
 from kvgate.reference.cache import bits
 
 GUARD = 4096  # elements on each side
 _MOST_PINNED = 2**23  # bytes of one buffer; torch never gives pinned memory back
+
+Edge = Literal["start", "end"]
 
 
 class View(NamedTuple):
@@ -56,17 +59,26 @@ class Buffer:
         fill: Tensor,
         device: str,
         spans: list[tuple[int, int]] | None = None,
+        edge: Edge | None = None,
     ) -> None:
-        """With `spans`, only those ranges of elements are filled and watched: the rest is huge."""
+        """With `spans`, only those ranges of elements are filled and watched: the rest is huge.
+
+        With `edge`, it has guard pages, and that end of it touches them.
+        """
         self.views, self.size = views, max(view.end for view in views.values())
         total, word = self.size + 2 * GUARD, bits(fill)
-        if spans is None:
-            self._spans = [(0, total)]
-            pinned = device != "cpu" and total * word.element_size() <= _MOST_PINNED
+        wanted = [(0, self.size)] if spans is None else spans
+        self._spans = [(start, min(stop + 2 * GUARD, total)) for start, stop in wanted]
+        width = word.element_size()
+        if spans is None and edge is None:
+            pinned = device != "cpu" and total * width <= _MOST_PINNED
             self.memory = torch.full((total,), int(word), dtype=word.dtype, pin_memory=pinned)
         else:
-            self._spans = [(start, min(stop + 2 * GUARD, total)) for start, stop in spans]
-            self.memory = torch.frombuffer(reserve(total * word.element_size()), dtype=word.dtype)
+            if edge is None:
+                raw = reserve(total * width)
+            else:
+                raw = guard_pages.allocate(self.size * width, GUARD * width, edge == "end")
+            self.memory = torch.frombuffer(raw, dtype=word.dtype)
             for start, stop in self._spans:
                 self.memory[start:stop] = int(word)
         allocate = torch.empty if spans is None else torch.zeros
@@ -126,10 +138,12 @@ class Memory:
     def __init__(self) -> None:
         self._buffers: dict[object, Buffer] = {}
 
-    def buffer(self, views: dict[str, View], fill: Tensor, device: str, keep: bool) -> Buffer:
+    def buffer(
+        self, views: dict[str, View], fill: Tensor, device: str, keep: bool, edge: Edge | None
+    ) -> Buffer:
         key = *views.items(), fill.dtype
         if key not in self._buffers:
-            self._buffers[key] = Buffer(views, fill, device)
+            self._buffers[key] = Buffer(views, fill, device, edge=edge)
         elif not keep:
             self._buffers[key].memory.fill_(int(bits(fill)))
         return self._buffers[key]

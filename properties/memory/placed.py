@@ -11,7 +11,7 @@ from kvgate.core.rng import Stream
 from kvgate.properties.inputs.generated import largest_stored, storable
 from kvgate.properties.judge.judge import OUTPUT_POISON
 from kvgate.properties.memory import strides
-from kvgate.properties.memory.buffers import Buffer, Memory, View, laid_out
+from kvgate.properties.memory.buffers import Buffer, Edge, Memory, View, laid_out
 from kvgate.properties.memory.codec import Codec
 from kvgate.properties.memory.packed_codec import PackedCodec
 from kvgate.properties.memory.placement import Placement, metadata, place
@@ -84,9 +84,13 @@ class PlacedBatch:
         layout: str,
         device: str,
         lasting: LastingCache | None = None,
+        guard_pages: bool = False,
     ) -> None:
         self.case, self.problem, self.device, self.layout = case, problem, device, layout
         self._memory = lasting.memory if lasting else None
+        self._edge: Edge | None = None
+        if guard_pages and device == "cpu":  # most strays are past the end
+            self._edge = "start" if case.seed % 4 == 3 else "end"
         self.placement = lasting.placement if lasting else place(case)
         self.buffers: list[Buffer] = []
         self.tensors: dict[str, Tensor] = {}
@@ -125,9 +129,9 @@ class PlacedBatch:
         keep: bool = False,
     ) -> None:
         if self._memory:
-            buffer = self._memory.buffer(views, fill, self.device, keep)
+            buffer = self._memory.buffer(views, fill, self.device, keep, self._edge)
         else:
-            buffer = Buffer(views, fill, self.device, spans)
+            buffer = Buffer(views, fill, self.device, spans, self._edge)
         if buffer not in self.buffers:  # lasting memory gives one buffer for the same views
             self.buffers.append(buffer)
         self.tensors |= buffer.tensors

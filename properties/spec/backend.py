@@ -19,9 +19,9 @@ class Backend:
     """A step is `update_cache(batch)`, then `forward(batch)`, for every attention type."""
 
     capabilities: Capabilities = Capabilities()
-    stand_ins: Collection[
-        str
-    ] = ()  # what it replaces in the code under test; the result lists them
+    stand_ins: Collection[str] = ()  # for parts of the code under test; the result lists them
+    cpu_only = False  # its tensors are on the CPU, even where there is a GPU
+    guard_pages = False  # on a CPU, each of its buffers lies against pages that can be closed
     slow_to_load = False  # on a CPU, new workers are then forked from one that has loaded it
 
     def update_cache(self, batch: Batch) -> None:
@@ -115,7 +115,7 @@ def reference_write(batch: Batch, layout: str) -> None:
             cache.write(batch.slot_mapping, rows)
 
 
-def _overrides(backend: Backend | type[Backend], name: str) -> bool:
+def overrides(backend: Backend | type[Backend], name: str) -> bool:
     method = getattr(backend, name)
     return getattr(method, "__func__", method) is not getattr(Backend, name)
 
@@ -123,7 +123,7 @@ def _overrides(backend: Backend | type[Backend], name: str) -> bool:
 def mismatch(backend: Backend) -> str | None:
     """An operation that is declared and not defined."""
     for feature, method in OPERATIONS.items():
-        if feature in backend.capabilities.features and not _overrides(backend, method):
+        if feature in backend.capabilities.features and not overrides(backend, method):
             return f'the target declares "{feature}", but does not define {method}'
     return None
 
@@ -133,9 +133,9 @@ def why_not(backend: Backend | type[Backend], property: str) -> str | None:
     c, alone = backend.capabilities, ("write", *WITHOUT_ATTENTION)
     if property in OPERATIONS and property not in c.features:
         return "not declared"
-    if property not in alone and not _overrides(backend, "forward"):
+    if property not in alone and not overrides(backend, "forward"):
         return "the target has no forward"
-    if property == "write" and not (_overrides(backend, "update_cache") or c.forward_writes_cache):
+    if property == "write" and not (overrides(backend, "update_cache") or c.forward_writes_cache):
         return "the target has no cache write of its own"
     return why_not_declared(c, property)
 

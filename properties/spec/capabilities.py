@@ -1,6 +1,6 @@
 """What a backend says that it supports. What is declared is tested, and nothing else is."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, fields
 from functools import partial
 from inspect import signature
@@ -18,7 +18,8 @@ from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.hazards import HAZARDS
 from kvgate.reference.formats import NAMED, RowFormat
 
-SIZED = ("page_sizes", "head_sizes", "gqa_ratios", "topk_sizes", "topk_blocks")
+SIZED = ("page_sizes", "head_sizes", "gqa_ratios", "kv_heads", "topk_sizes", "topk_blocks")
+_ARRAYS = ("torch", "numpy", "jax")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +48,8 @@ class Capabilities:
     row_formats: Collection[RowFormat | str] = ()  # for packed_rows; none means every named one
     topk_sizes: Sizes = None  # the lengths of sparse attention's lists, and of an indexer's
     topk_blocks: Sizes = None  # the keys in a block, for block_sparse
+    kv_heads: Sizes = None  # for a kernel that is built for some numbers of them
+    arrays: str | Callable[[Any], Any] = "torch"  # or numpy, jax, or a library's from_dlpack
 
     def __new__(cls, **given: Any) -> Self:
         known = [field.name for field in fields(cls)]
@@ -91,6 +94,9 @@ class Capabilities:
         object.__setattr__(self, "variants", tuple(sorted(set(variants))))
         if self.layout not in vocabulary.LAYOUTS:
             raise ValueError(unknown("layout", self.layout, vocabulary.LAYOUTS))
+        if not callable(self.arrays) and self.arrays not in _ARRAYS:
+            message = unknown("kind of arrays", self.arrays, _ARRAYS)
+            raise ValueError(f"{message}. Any other library's from_dlpack will do too")
         if self.max_query_len is not None and not _positive(self.max_query_len):
             raise ValueError(f"max_query_len must be a positive int, not {self.max_query_len!r}")
         if not isinstance(self.precision, Precision):
@@ -128,6 +134,7 @@ class Capabilities:
             f"the variant {case.variant}": case.variant in (None, *self.variants),
             **heads,
             f"gqa_ratio {case.gqa_ratio}": allows(self.gqa_ratios, case.gqa_ratio),
+            f"kv_heads {case.kv_heads}": allows(self.kv_heads, case.kv_heads),
             f"a query length of {case.max_query_len}": case.max_query_len
             <= (self.max_query_len or case.max_query_len),
             **{f"the feature {name}": name in self.features for name in sorted(case.features)},
@@ -164,7 +171,13 @@ class Capabilities:
         if undeclared := sorted(batch_features(batch) - set(self.features)):
             raise NotImplementedError(f"this backend does not support {', '.join(undeclared)}")
 
+    def rules_out(self, hazard: str) -> bool:
+        """Whether its arrays cannot have this hazard. JAX's have no strides."""
+        return self.arrays == "jax" and "dense_strides" in HAZARDS[hazard].waived_by
+
     def waives(self, hazard: str) -> bool:
+        if self.rules_out(hazard):
+            return True
         if self.packed_kv and hazard in ("packed_kv", "uneven_kv"):
             return hazard == "uneven_kv"
         waivers, feature = HAZARDS[hazard].waived_by, HAZARDS[hazard].feature

@@ -71,7 +71,7 @@ def met_by(case: Case) -> set[Requirement]:
     kinds = {ANY}
     live = [(queries, keys) for queries, keys in case.seqs if queries and keys]
     if any(keys >= long_length(case) for _, keys in live):
-        kinds.add(LONG)
+        kinds |= {LONG, f"kv_heads {case.kv_heads}"}
         kinds |= {f"{name} {x}" for name, values in settings_of(case).items() for x in values}
     if any(queries > 1 for queries, _ in live):
         kinds.add(PREFILL)

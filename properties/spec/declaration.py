@@ -11,7 +11,7 @@ from kvgate.core.precision import Precision
 from kvgate.properties.features.packed_rows import as_plain, format_from
 from kvgate.properties.spec.capabilities import SIZED, Capabilities
 
-_FIELDS = [field.name for field in dataclasses.fields(Capabilities)]
+_FIELDS = [field.name for field in dataclasses.fields(Capabilities) if field.name != "arrays"]
 _SINGLE = (
     "layout",
     "max_query_len",

@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from kvgate.core.sizes import within
+from kvgate.core.sizes import allows, within
 from kvgate.properties.spec.capabilities import Capabilities
 
 _PAGES = (16, 1, 544, 1024, 32, 7, 64, 48, 2, 17, 128, 256, 1056)
@@ -29,3 +29,10 @@ def gqa_ratios(capabilities: Capabilities) -> tuple[int, ...]:
 @cache
 def topk_sizes(capabilities: Capabilities) -> tuple[int, ...]:
     return within(capabilities.topk_sizes, (16, 64, 2048), range(1, 2**14))
+
+
+@cache
+def kv_heads_near(capabilities: Capabilities, wanted: int) -> int:
+    """The declared number of KV heads that is nearest to this one."""
+    declared = (count for count in range(1, 257) if allows(capabilities.kv_heads, count))
+    return min(declared, key=lambda count: abs(count - wanted), default=wanted)

@@ -58,7 +58,8 @@ def each_simplest_layer(c: Capabilities) -> Iterator[Case]:
         in_order(vocabulary.KV_DTYPES, {*c.kv_dtypes, "auto"}),
     )
     for attn_type, layout, kv_dtype in kinds:
-        kind = Case(attn_type=attn_type).but(layout=layout, kv_dtype=kv_dtype)
+        kind = Case(attn_type=attn_type, kv_heads=sizes.kv_heads_near(c, 1))
+        kind = kind.but(layout=layout, kv_dtype=kv_dtype)
         shapes = product(
             in_order(vocabulary.DTYPES, c.dtypes), sizes.head_sizes(c), sizes.page_sizes(c)
         )
@@ -115,7 +116,8 @@ def layer(choices: Choices, capabilities: Capabilities, usual: bool = False) -> 
         vary("head_size", _sizes(choices, sizes.head_sizes(c), c.head_sizes, sizes.EVERY_HEAD))
     vary("gqa_ratio", _sizes(choices, sizes.gqa_ratios(c), c.gqa_ratios, sizes.EVERY_RATIO))
     light = found.page_size * found.head_size <= 2**14 and found.gqa_ratio <= 8
-    vary("kv_heads", (1, 2, 2, 3, 4) if light else (1, 2))
+    listed = c.kv_heads if isinstance(c.kv_heads, tuple) else None
+    vary("kv_heads", listed or ((1, 2, 2, 3, 4) if light else (1, 2)))
     for name in CASE_FEATURES:
         one_in = 8 if usual and name != "window" else 3
         if name in c.requires or (
@@ -319,7 +321,7 @@ def served(choices: Choices, layer: Case, capabilities: Capabilities) -> Case:
     return layer.but(
         property="life_cycle",
         inputs=choices.pick(PROPERTIES["life_cycle"].inputs),
-        kv_heads=min(layer.kv_heads, 2),
+        kv_heads=sizes.kv_heads_near(capabilities, min(layer.kv_heads, 2)),
         hazards=tuple(name for name in usable if choices.sometimes(3)),
         seed=choices.integer(0, 2**16),
         **_scales(choices, layer),

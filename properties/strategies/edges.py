@@ -344,6 +344,7 @@ def _fits(template: Template, c: Capabilities, seed: int) -> Iterator[Case]:
         "attn_type": named("attn_type", vocabulary.ATTN_TYPES)[:1],
         "kv_dtype": named("kv_dtype", vocabulary.KV_DTYPES),
         "gqa_ratio": nearest("gqa_ratio", sizes.gqa_ratios(c)),
+        "kv_heads": [sizes.kv_heads_near(c, template.get("kv_heads", 1))],
         "head_size": nearest("head_size", sizes.head_sizes(c)),
         "page_size": nearest("page_size", sizes.page_sizes(c)),
         "dtype": [*named("dtype", vocabulary.DTYPES), *in_order(vocabulary.DTYPES, c.dtypes)],

@@ -80,6 +80,8 @@ def _narrowed_to_each_value(c: Capabilities) -> dict[str, Capabilities]:
         if isinstance(listed := getattr(c, f"{field}s"), tuple):
             values = listed if len(listed) <= _MOST_LISTED else getattr(sizes, f"{field}s")(c)
             changes |= {f"{field} {value}": {f"{field}s": [value]} for value in values}
+    for count in c.kv_heads if isinstance(c.kv_heads, tuple) else ():
+        changes[f"kv_heads {count}"] = {"kv_heads": [count]}
     for name in in_order(vocabulary.LAYOUTS, {*c.other_layouts} - {c.layout}):
         changes[f"layout {name}"] = {"other_layouts": [name]}
     for f in map(format_from, c.row_formats):

@@ -148,7 +148,7 @@ def windowed_steps(
     """With windows of any size, so that both their edges fall anywhere in a kernel's tiles."""
     suited = [x for x in layers if drawing.declared(x.but(window=2), c)]
     for layer in itertools.islice(itertools.cycle(choices.shuffled(suited)), count):
-        layer = layer.but(window=_in_an_octave(choices, 8, 10), kv_heads=1)
+        layer = layer.but(window=_in_an_octave(choices, 8, 10), kv_heads=sizes.kv_heads_near(c, 1))
         ungrouped = layer.but(gqa_ratio=sizes.gqa_ratios(c)[0])  # a tile then spans the most tokens
         if choices.sometimes(2) and drawing.declared(ungrouped, c):
             layer = ungrouped

@@ -25,7 +25,7 @@ def test_the_example_in_c(tmp_path):
     pack = tmp_path / "pack"
 
     def port(*flags):
-        source, program = ROOT / "examples/port.c", tmp_path / "port"
+        source, program = ROOT / "examples/pack_port.c", tmp_path / "port"
         subprocess.run(["cc", "-O2", *flags, source, "-lm", "-o", program], check=True)
         subprocess.run([program, *pack.glob("*.in.safetensors")], check=True)
 

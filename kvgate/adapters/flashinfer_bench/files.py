@@ -1,0 +1,157 @@
+"""A solution and its definition, read and checked. Nothing in them is run here."""
+
+import glob
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+
+import msgspec
+
+from kvgate.core import jsonfile
+from kvgate.core.errors import CannotRun, unknown
+from kvgate.properties.spec.capabilities import Capabilities
+
+MEBIBYTES = 8
+_SHARED = ("kv_indptr", "kv_indices", "sm_scale")
+_OPTIONAL = ("qo_indptr", "kv_last_page_len")
+_INPUTS = {
+    "gqa_paged": ("q", "k_cache", "v_cache"),
+    "mla_paged": ("q_nope", "q_pe", "ckv_cache", "kpe_cache"),
+}
+
+
+class Axis(msgspec.Struct):
+    type: str
+    value: int | None = None
+
+
+class TensorSpec(msgspec.Struct):
+    dtype: str
+    shape: list[str] | None = None
+
+
+class Definition(msgspec.Struct):
+    name: str
+    op_type: str
+    axes: dict[str, Axis]
+    inputs: dict[str, TensorSpec]
+    outputs: dict[str, TensorSpec]
+    reference: str
+
+    def __post_init__(self) -> None:
+        if self.op_type not in _INPUTS:
+            raise ValueError(unknown("op_type", self.op_type, _INPUTS))
+        needed = (*_INPUTS[self.op_type], *_SHARED)
+        for name in sorted(self.inputs.keys() - {*needed, *_OPTIONAL}):
+            raise ValueError(unknown("input", name, (*needed, *_OPTIONAL)))
+        for name in sorted({*needed} - self.inputs.keys()):
+            raise ValueError(f"the input {name} is missing")
+        if [*self.outputs] not in (["output"], ["output", "lse"]):
+            raise ValueError(f"the outputs must be output and lse, not {', '.join(self.outputs)}")
+        dtypes = {self.inputs[name].dtype for name in _INPUTS[self.op_type]}
+        if dtypes != {self.outputs["output"].dtype}:
+            raise ValueError("the query, the caches and the output must have one dtype")
+        if self.size("page_size") > 1 and "kv_last_page_len" not in self.inputs:
+            raise ValueError("pages of more than one token need the input kv_last_page_len")
+        self.capabilities()
+
+    def size(self, axis: str) -> int:
+        if (value := self.axes[axis].value if axis in self.axes else None) is None or value < 1:
+            raise ValueError(f"the axis {axis} must be a positive constant")
+        return value
+
+    def capabilities(self) -> Capabilities:
+        """The benchmark's tensors are dense."""
+        latent, heads = self.op_type == "mla_paged", self.size("num_qo_heads")
+        kv_heads = 1 if latent else self.size("num_kv_heads")
+        if heads % kv_heads:
+            raise ValueError(f"{heads} query heads cannot share {kv_heads} KV heads")
+        sizes: dict[str, Any] = {}
+        if latent:
+            rank = self.size("head_dim_ckv")
+            sizes = {
+                "requires": {"mla"},
+                "latent_sizes": [(rank + self.size("head_dim_kpe"), rank)],
+            }
+        else:
+            sizes = {"head_sizes": [self.size("head_dim")]}
+        return Capabilities(
+            dtypes=[self.outputs["output"].dtype],
+            page_sizes=[self.size("page_size")],
+            kv_heads=[kv_heads],
+            gqa_ratios=[heads // kv_heads],
+            max_query_len=None if "qo_indptr" in self.inputs else 1,
+            features=self.outputs.keys() & {"lse"},
+            assumes={"dense_strides"},
+            **sizes,
+        )
+
+
+class Source(msgspec.Struct):
+    path: str
+    content: str
+
+    def __post_init__(self) -> None:
+        path = PurePosixPath(self.path)
+        if path.is_absolute() or ".." in path.parts or not path.name or "\0" in self.path:
+            raise ValueError(f"the source {self.path!r} must be a file inside the solution")
+
+
+class Build(msgspec.Struct):
+    language: str
+    entry_point: str
+    destination_passing_style: bool = True
+
+
+class Solution(msgspec.Struct):
+    name: str
+    definition: str
+    spec: Build
+    sources: list[Source]
+
+    def __post_init__(self) -> None:
+        file, _, function = self.spec.entry_point.partition("::")
+        if not function or file not in [source.path for source in self.sources]:
+            raise ValueError(f"entry_point {self.spec.entry_point!r} is not SOURCE::FUNCTION")
+
+
+class Files(NamedTuple):
+    solution: Solution
+    definition: Definition
+    definition_path: Path
+
+
+def load(path: Path) -> Files:
+    """A definition stands for its own reference."""
+    found = jsonfile.load(path, _either, MEBIBYTES)
+    if isinstance(found, Definition):
+        build, sources = (
+            Build("python", "main.py::run", False),
+            [Source("main.py", found.reference)],
+        )
+        return Files(Solution(f"{found.name}_reference", found.name, build, sources), found, path)
+    where = _definition_file(path, found.definition)
+    definition = jsonfile.load(where, lambda x: msgspec.convert(x, Definition), MEBIBYTES)
+    if definition.name != found.definition:
+        raise CannotRun(f"{where} defines {definition.name!r}, not {found.definition!r}")
+    return Files(found, definition, where)
+
+
+def _either(fields: Any) -> Solution | Definition:
+    if not isinstance(fields, dict) or not fields.keys() & {"sources", "op_type"}:
+        raise ValueError(
+            "as a target, a JSON file must be a solution or a definition of FlashInfer-Bench"
+        )
+    return msgspec.convert(fields, Solution if "sources" in fields else Definition)
+
+
+def _definition_file(solution: Path, name: str) -> Path:
+    """Beside the solution, or in the nearest `definitions` folder, as in a trace set."""
+    pattern, solution = glob.escape(f"{PurePosixPath(name).name}.json"), solution.absolute()
+    places = [(solution.parent, pattern)]
+    places += [(folder / "definitions", f"**/{pattern}") for folder in solution.parents]
+    for folder, wanted in places:
+        for path in sorted(set(folder.glob(wanted)) - {solution}):
+            return path
+    raise CannotRun(
+        f"the definition {name!r} is not beside {solution.name}, nor in a `definitions` folder above it"
+    )

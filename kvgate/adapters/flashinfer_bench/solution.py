@@ -1,0 +1,112 @@
+"""The target `solution.json`. Its definition gives the capabilities and the arguments."""
+
+import hashlib
+import importlib
+import math
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import msgspec
+import torch
+from torch import Tensor
+
+from kvgate.adapters.flashinfer_bench import files
+from kvgate.core import jsonfile
+from kvgate.core.atomic import write_atomically
+from kvgate.core.errors import CannotRun
+from kvgate.properties.spec.backend import Backend
+from kvgate.properties.spec.batch import Batch
+
+_PYTHON = ("python", "triton", "tilelang")
+
+
+def arguments(definition: files.Definition, b: Batch) -> dict[str, Any]:
+    """The definition's inputs, in its order. MLA's are views that are not dense."""
+    query, rank = b.query[: b.num_actual_tokens], b.output.shape[2]
+    known = {
+        "q": query,
+        "k_cache": b.key_cache,
+        "v_cache": b.value_cache,
+        "q_nope": query[..., :rank],
+        "ckv_cache": b.key_cache[:, :, 0, :rank],
+        "q_pe": query[..., rank:],
+        "kpe_cache": b.key_cache[:, :, 0, rank:],
+        "qo_indptr": b.query_start_loc,
+        "kv_indptr": b.kv_indptr,
+        "kv_indices": b.kv_indices,
+        "kv_last_page_len": b.kv_last_page_lens,
+        "sm_scale": b.scale,
+    }
+    return {name: known[name] for name in definition.inputs}
+
+
+class SolutionBackend(Backend):
+    def __init__(self, path: Path) -> None:
+        solution, self.definition, where = files.load(path)
+        self.capabilities = self.definition.capabilities()
+        self._fills_outputs = solution.spec.destination_passing_style
+        in_python = solution.spec.language in _PYTHON
+        self._run = _imported(solution) if in_python else _built(path, where, solution)
+        self._copies: dict[str, Tensor] = {}
+
+    def forward(self, batch: Batch) -> Any:
+        given = arguments(self.definition, batch)
+        dense = {name: self._dense(name, x) for name, x in given.items()}
+        if self._fills_outputs:
+            output = batch.output[: batch.num_actual_tokens]
+            lse = output.new_full(output.shape[:2], math.nan, dtype=torch.float32)
+            results: Any = (output, lse)[: len(self.definition.outputs)]
+            self._run(*dense.values(), *results)
+        else:
+            results = self._run(*dense.values())
+        for name, x in given.items():
+            if dense[name] is not x:
+                x.copy_(dense[name])  # so that a change to an input shows
+        return _in_the_gates_terms(results, [*self.definition.outputs])
+
+    def _dense(self, name: str, x: Any) -> Any:
+        """A copy keeps its address while its shape lasts, as the gate's own tensors may."""
+        if not isinstance(x, Tensor) or x.is_contiguous() or self.definition.op_type != "mla_paged":
+            return x
+        if name not in self._copies or self._copies[name].shape != x.shape:
+            self._copies.pop(name, None)
+            self._copies[name] = x.new_empty(x.shape)
+        return self._copies[name].copy_(x)
+
+
+def _in_the_gates_terms(results: Any, names: list[str]) -> Any:
+    """Its LSE is in base 2. Whatever is malformed is left for the gate to name."""
+    if isinstance(results, dict):
+        results = [results.get(name) for name in names]
+    if isinstance(results, tuple | list) and len(results) == 2 and isinstance(results[1], Tensor):
+        return results[0], results[1] * math.log(2)
+    return results
+
+
+def _imported(solution: files.Solution) -> Callable[..., Any]:
+    """Triton reads a kernel's source from its file, so the sources are written out, as a package."""
+    package = "solution_" + hashlib.sha256(msgspec.json.encode(solution.sources)).hexdigest()[:16]
+    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kvgate")
+    for source in solution.sources:
+        write_atomically(root / package / source.path, source.content.encode())
+    sys.path.append(str(root))
+    importlib.invalidate_caches()
+    file, _, function = solution.spec.entry_point.partition("::")
+    module = ".".join([package, *PurePosixPath(file).with_suffix("").parts])
+    return getattr(importlib.import_module(module), function)
+
+
+def _built(path: Path, definition: Path, solution: files.Solution) -> Callable[..., Any]:
+    try:
+        from flashinfer_bench.compile import BuilderRegistry
+        from flashinfer_bench.data import Definition, Solution
+    except ImportError as error:
+        what = f"a solution in {solution.spec.language}"
+        raise CannotRun(f"to build {what}, install kvgate[flashinfer-bench]: {error}") from None
+    return BuilderRegistry.get_instance().build(
+        Definition.model_validate_json(jsonfile.text_of(definition, files.MEBIBYTES)),
+        Solution.model_validate_json(jsonfile.text_of(path, files.MEBIBYTES)),
+    )

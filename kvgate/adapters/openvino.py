@@ -1,0 +1,95 @@
+"""The target `openvino`: its PagedAttention operation, on its CPU plugin."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from kvgate import Backend, Batch, Capabilities, Case
+
+# Its model converter reports each import to its makers, and is not needed.
+sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
+
+import openvino as ov  # noqa: E402
+from openvino import opset13  # noqa: E402
+from openvino.op import _PagedAttentionExtension  # noqa: E402
+
+_SETTINGS = {
+    "INFERENCE_PRECISION_HINT": "f32",
+    "KV_CACHE_PRECISION": "f32",
+    "INFERENCE_NUM_THREADS": 2,
+}
+
+
+def _off(dtype: type, shape: tuple[int, ...] = (0,)) -> Any:
+    return np.zeros(shape, dtype)
+
+
+class OpenVino(Backend):
+    capabilities = Capabilities(
+        arrays="numpy",
+        dtypes={"float32"},
+        page_sizes=[32],
+        layout="hnd",
+        features={"window", "alibi", "sinks", "uneven_heads"},
+        forward_writes_cache=True,
+        assumes={"dense_strides", "no_empty_rows"},
+    )
+
+    def __init__(self) -> None:
+        self.core = ov.Core()
+
+    def unsupported(self, case: Case) -> str | None:
+        if "skipped_slots" in case.hazards:
+            return "OpenVINO finds its slots from the table, and so skips none"
+        return None
+
+    def forward(self, batch: Batch) -> Any:
+        self.capabilities.refuse_undeclared(batch)
+        b: Any = batch
+        tokens, queries = b.num_actual_tokens, np.diff(b.query_start_loc)
+        live = np.flatnonzero(queries)  # a scheduler leaves out the others
+        counts = -(-b.seq_lens[live] // b.page_size)
+        pages = [row[:count] for row, count in zip(b.block_table[live], counts, strict=True)]
+        inputs = [
+            *(
+                np.ascontiguousarray(x[:tokens]).reshape(tokens, -1)
+                for x in (b.query, b.key, b.value)
+            ),
+            *(b.key_cache, b.value_cache),
+            (b.seq_lens - queries)[live],
+            np.append(b.query_start_loc[live], np.int32(tokens)),
+            np.concatenate(pages),
+            np.cumsum([0, *counts], dtype=np.int32),
+        ]
+        request = self.core.compile_model(
+            _model(b, inputs), "CPU", _SETTINGS
+        ).create_infer_request()
+        for index, x in enumerate(inputs):
+            request.set_input_tensor(index, ov.Tensor(x, shared_memory=True))
+        request.infer()
+        return request.get_output_tensor(0).data.reshape(tokens, *b.output.shape[1:]).copy()
+
+
+def _model(b: Any, inputs: list[Any]) -> Any:
+    """One operation, whose first nine inputs are the model's."""
+    parameters = [opset13.parameter([-1, *x.shape[1:]], x.dtype) for x in inputs]
+    # The operation adds slope * (key - query), and takes sinks as [1, heads, 1, 1].
+    constants = [
+        np.float32(b.scale),
+        np.int32(b.window or 0),
+        _off(np.float32) if b.alibi_slopes is None else b.alibi_slopes,
+        np.int32(b.max_seq_len),
+        _off(np.int32, ()),  # the window of score aggregation
+        *(_off(np.int32), _off(np.int32), _off(np.float32)),  # cache rotation
+        *(_off(np.float32), np.int32(64), np.int32(8)),  # XAttention
+        _off(np.float32) if b.sinks is None else b.sinks.reshape(1, -1, 1, 1),
+        *(_off(np.int32, ()), _off(np.int32), _off(np.int32), _off(np.int32)),  # cache eviction
+        *(_off(np.int32), _off(np.uint8), _off(np.int32)),  # token types, and a tree's mask
+    ]
+    nodes = [*parameters, *map(opset13.constant, constants)]
+    attention = _PagedAttentionExtension([node.output(0) for node in nodes])
+    for name, cache in (("k", b.key_cache), ("v", b.value_cache)):
+        attention.get_rt_info()[f"num_{name}_heads"] = cache.shape[1]
+        attention.get_rt_info()[f"{name}_head_size"] = cache.shape[3]
+    return ov.Model([attention.output(0)], parameters)

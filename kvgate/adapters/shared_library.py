@@ -1,0 +1,166 @@
+"""The target `port.so`: a shared library with the interface of kvgate.h."""
+
+import ctypes
+import math
+import os
+import re
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvgate.adapters import strays
+from kvgate.core import guard_pages, vocabulary
+from kvgate.core.errors import CannotRun, Violation
+from kvgate.properties.spec.backend import Backend
+from kvgate.properties.spec.batch import Batch
+from kvgate.properties.spec.case import Case
+from kvgate.properties.spec.declaration import from_assignments
+from kvgate.reference.formats import RowFormat
+
+VERSION = 1
+_PLAN_BYTES = 2**20
+_OF_A_CASE = ("heads", "tokens", "max_query_len", "max_seq_len")
+
+
+class _Field(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("tensor", ctypes.c_void_p),
+        ("text", ctypes.c_char_p),
+        ("number", ctypes.c_double),
+    )
+
+
+class _Batch(ctypes.Structure):
+    _fields_ = (
+        ("fields", ctypes.POINTER(_Field)),
+        ("count", ctypes.c_int64),
+        ("stream", ctypes.c_void_p),
+    )
+
+
+_pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class SharedLibrary(Backend):
+    def __init__(self, path: Path) -> None:
+        self._path = path.absolute()
+        try:
+            self._library = ctypes.CDLL(str(self._path), os.RTLD_NOW)
+        except OSError as error:
+            raise CannotRun(f"cannot load {error}") from None
+        self._declare(path)
+        for method in ("update_cache", "forward", *vocabulary.OPERATIONS.values(), "unsupported"):
+            if self._defines(method):
+                setattr(self, method, partial(getattr(self, f"_{method}", self._change), method))
+
+    def _declare(self, path: Path) -> None:
+        if not self._defines("version") or not self._defines("capabilities"):
+            raise CannotRun(f"{path} has no KVGATE_DECLARE(...): see `kvgate header`")
+        if (version := self._library.kvgate_version()) != VERSION:
+            raise CannotRun(f"{path} has version {version} of kvgate.h, and this is {VERSION}")
+        self._library.kvgate_capabilities.restype = ctypes.c_char_p
+        text = (self._library.kvgate_capabilities() or b"").decode(errors="replace")
+        words = re.sub(r"\s*([=,])\s*", r"\1", text.lower()).split()
+        devices = [word for word in words if word.startswith("device=")]
+        if devices not in ([], ["device=cpu"], ["device=cuda"]):
+            raise CannotRun(f"{path} declares {' '.join(devices)}: give device=cpu or device=cuda")
+        self.cpu_only = self.guard_pages = devices != ["device=cuda"]
+        try:
+            self.capabilities = from_assignments(word for word in words if word not in devices)
+        except ValueError as error:
+            raise CannotRun(f"the declaration of {path}: {error}") from None
+
+    def _defines(self, name: str) -> bool:
+        return hasattr(self._library, f"kvgate_{name}")
+
+    def _call(self, method: str, fields: Mapping[str, Any], stream: int = 0) -> str | None:
+        capsules, entries = [], []  # a capsule keeps its DLTensor alive
+        for name, x in fields.items():
+            if isinstance(x, Tensor):
+                capsules.append(torch.utils.dlpack.to_dlpack(x))
+                entries.append(_Field(name.encode(), tensor=_pointer_in(capsules[-1], b"dltensor")))
+            elif isinstance(x, str | RowFormat):
+                entries.append(_Field(name.encode(), text=getattr(x, "name", x).encode()))
+            elif isinstance(x, int | float):
+                entries.append(_Field(name.encode(), number=x))
+        batch = _Batch((_Field * len(entries))(*entries), len(entries), stream)
+        function = getattr(self._library, f"kvgate_{method}")
+        function.restype = ctypes.c_char_p
+        message = function(ctypes.byref(batch))
+        return None if message is None else message.decode(errors="replace") or "no reason given"
+
+    def _run(self, method: str, fields: Mapping[str, Any]) -> None:
+        tensors = {name: x for name, x in fields.items() if isinstance(x, Tensor)}
+        if not self.cpu_only:
+            if not all(x.is_cuda for x in tensors.values()):
+                raise CannotRun(f"{self._path.name} declares device=cuda, and needs a GPU")
+            message = self._call(method, fields, torch.cuda.current_stream().cuda_stream)
+        else:
+            with strays.watching(self._path, tensors):
+                message = self._call(method, fields)
+        if message is not None:
+            raise Violation("raised", f"kvgate_{method} failed: {message[:1000]}", self._path.name)
+
+    def _unsupported(self, method: str, case: Case) -> str | None:
+        return self._call(method, vars(case) | {name: getattr(case, name) for name in _OF_A_CASE})
+
+    def _change(self, method: str, batch: Batch) -> None:
+        self._run(method, vars(batch))
+
+    def _copy_pages(self, method: str, batch: Batch, pairs: Tensor) -> None:
+        self._run(method, vars(batch) | {"pairs": pairs})
+
+    def _forward(self, method: str, batch: Batch) -> Any:
+        return self._attend(method, vars(batch), batch.output)
+
+    _fused_step = _forward
+
+    def _merge_states(self, method: str, *states: Tensor) -> Any:
+        fields = dict(zip(("output_a", "lse_a", "output_b", "lse_b"), states, strict=True))
+        return self._attend(method, fields, _blank(states[0], states[0].shape, states[0].dtype))
+
+    def _merge_ranks(self, method: str, outputs: Tensor, lses: Tensor, base_2: bool) -> Any:
+        fields = {"outputs": outputs, "lses": lses, "base_2": base_2}
+        return self._attend(method, fields, _blank(outputs, outputs.shape[1:], outputs.dtype))
+
+    def _attend(self, method: str, fields: Mapping[str, Any], output: Tensor) -> Any:
+        lse = _blank(output, output.shape[:2]) if "lse" in self.capabilities.features else None
+        self._run(method, {**fields, "output": output, "lse": lse})
+        return output if lse is None else (output, lse)
+
+    def _plan(self, method: str, batch: Batch) -> Tensor:
+        return self._filled(method, batch, "plan", _blank(batch.query, (_PLAN_BYTES,), torch.uint8))
+
+    def _indexer_logits(self, method: str, batch: Batch) -> Tensor:
+        return self._rows(method, batch, batch.max_seq_len, torch.float32)
+
+    def _indexer_topk(self, method: str, batch: Batch) -> Tensor:
+        return self._rows(method, batch, batch.index_topk or 0, torch.int32)
+
+    def _compress(self, method: str, batch: Batch) -> Tensor:
+        assert batch.norm_weight is not None
+        return self._rows(method, batch, len(batch.norm_weight), torch.float32)
+
+    def _rows(self, method: str, batch: Batch, width: int, dtype: torch.dtype) -> Tensor:
+        result = _blank(batch.query, (len(batch.query), width), dtype)
+        return self._filled(method, batch, "result", result)
+
+    def _filled(self, method: str, batch: Batch, name: str, result: Tensor) -> Tensor:
+        self._run(method, vars(batch) | {name: result})
+        return result
+
+
+def _blank(beside: Tensor, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
+    """A tensor for the library to fill. It arrives poisoned, and on a CPU with guard pages."""
+    poison, count = math.nan if dtype.is_floating_point else 0x7F, math.prod(shape)
+    if beside.is_cuda or not count:
+        return beside.new_full(shape, poison, dtype=dtype)
+    memory = guard_pages.allocate(count * dtype.itemsize, 0, end_at_edge=True)
+    return torch.frombuffer(memory, dtype=dtype).view(shape).fill_(poison)

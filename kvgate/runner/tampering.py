@@ -1,0 +1,81 @@
+"""Notice a target that changes the code that judges it, as one that games a benchmark may.
+
+This is no sandbox. The target shares the judge's process, and could disable this check too.
+"""
+
+import operator
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from kvgate.core.precision import Precision
+from kvgate.core.verdict import Failure
+from kvgate.properties.inputs.build import build
+from kvgate.properties.judge.judge import judge
+from kvgate.properties.spec.case import Case
+
+_OWN = ("kvgate.properties.", "kvgate.reference.", "kvgate.runner.", "kvgate.core.verdict")
+_CASES_PER_TRIAL = 64
+_TRIAL = Case(inputs="randn", dtype="float32", head_size=8, seqs=((2, 5),))
+
+
+class Watch:
+    """Made before a target is loaded."""
+
+    def __init__(self) -> None:
+        self._own = [(name, owner, _definitions(owner)) for name, owner in _own_namespaces()]
+        self._libraries = _library_names()
+        self._problem, self._cases = build(_TRIAL), 0
+        self._right = self._problem.sequences[0].attend().output.float()
+        self._found: str | None = None
+
+    def tampering(self) -> Failure | None:
+        """Engines patch torch for good reasons, so there only the effect on the judge counts."""
+        self._found = self._found or self._replaced()
+        libraries = _library_names()
+        changed = not all(map(_kept, self._libraries, libraries))
+        if (changed or self._cases % _CASES_PER_TRIAL == 0) and self._passes_a_wrong_output():
+            self._found = self._found or "changed torch, so that the judge passes a wrong output"
+        self._libraries, self._cases = libraries, self._cases + 1
+        return Failure("tampered", f"the target {self._found}") if self._found else None
+
+    def _replaced(self) -> str | None:
+        for name, owner, before in self._own:
+            now = vars(owner)
+            for key, (value, code) in before.items():
+                if now.get(key) is not value or getattr(value, "__code__", None) is not code:
+                    return f"replaced {name}.{key}, which judges it"
+        return None
+
+    def _passes_a_wrong_output(self) -> bool:
+        wrong = self._right + 0.5, self._right * torch.nan
+        return not all(judge(self._problem, x, Precision(), None).failures for x in wrong)
+
+
+def _own_namespaces() -> Iterator[tuple[str, Any]]:
+    for name, module in list(sys.modules.items()):
+        if name.startswith(_OWN):
+            yield name, module
+            for key, value in vars(module).items():
+                if isinstance(value, type) and value.__module__ == name:
+                    yield f"{name}.{key}", value
+
+
+def _definitions(owner: Any) -> dict[str, tuple[Any, Any]]:
+    """Its functions, classes and numbers, each with its code."""
+    return {
+        key: (value, getattr(value, "__code__", None))
+        for key, value in vars(owner).items()
+        if callable(value) or isinstance(value, float | int | property)
+    }
+
+
+def _library_names() -> list[dict[str, Any]]:
+    return [dict(vars(owner)) for owner in (torch, torch.Tensor, np)]
+
+
+def _kept(before: dict[str, Any], now: dict[str, Any]) -> bool:
+    return len(before) == len(now) and all(map(operator.is_, before.values(), now.values()))

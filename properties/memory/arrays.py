@@ -1,0 +1,48 @@
+"""Tensors as the arrays of another library, and back. Memory is shared wherever it can be."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvgate.reference.cache import bits
+
+
+def converter(arrays: str | Callable[[Any], Any]) -> Callable[[Tensor], Any]:
+    """For a value of `Capabilities.arrays`."""
+    return arrays if callable(arrays) else {"numpy": _to_numpy, "jax": _to_jax}[arrays]
+
+
+def as_tensor(value: Any) -> Any:
+    """An array of any library as a tensor. Anything else is returned as it is."""
+    if isinstance(value, Tensor) or not hasattr(value, "__dlpack__"):
+        return value
+    if type(value).__module__.startswith("jax") and value.device.platform != "gpu":
+        value = np.asarray(value)  # a TPU has no DLPack
+    if not isinstance(value, np.ndarray):
+        return torch.from_dlpack(value)
+    if not value.flags.writeable or any(stride < 0 for stride in value.strides):
+        value = value.copy()
+    if value.dtype.type.__module__ != "ml_dtypes":
+        return torch.from_numpy(value)
+    return torch.from_numpy(value.view(f"i{value.itemsize}")).view(getattr(torch, value.dtype.name))
+
+
+def _to_numpy(x: Tensor) -> Any:
+    name = str(x.dtype).removeprefix("torch.")
+    if hasattr(np, name):
+        return x.numpy()
+    import ml_dtypes  # NumPy itself has no bf16 or fp8
+
+    return bits(x).numpy().view(getattr(ml_dtypes, name))
+
+
+def _to_jax(x: Tensor) -> Any:
+    """From the host it goes to JAX's first device, which may be a TPU."""
+    import jax
+
+    if x.is_cuda:
+        return jax.numpy.from_dlpack(x.contiguous())
+    return jax.device_put(_to_numpy(x), may_alias=True)
