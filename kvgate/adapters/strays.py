@@ -120,7 +120,8 @@ class _Trap:
 
         name = min(sharing, key=distance)
         element = (address - sharing[name].data_ptr()) // sharing[name].element_size()
-        return f"{verb} element {element:,} of `{name}`, which ends at {_elements(sharing[name]):,}"
+        last = _elements(sharing[name]) - 1
+        return f"{verb} element {element:,} of `{name}`, whose last element is {last:,}"
 
 
 def _storage(x: Tensor) -> int:

@@ -153,5 +153,6 @@ def _definition_file(solution: Path, name: str) -> Path:
         for path in sorted(set(folder.glob(wanted)) - {solution}):
             return path
     raise CannotRun(
-        f"the definition {name!r} is not beside {solution.name}, nor in a `definitions` folder above it"
+        f"the definition {name!r} is not beside {solution.name}, "
+        "nor in a `definitions` folder above it"
     )

@@ -87,7 +87,7 @@ def _in_the_gates_terms(results: Any, names: list[str]) -> Any:
 
 
 def _imported(solution: files.Solution) -> Callable[..., Any]:
-    """Triton reads a kernel's source from its file, so the sources are written out, as a package."""
+    """Triton reads a kernel's source from its file, so the sources are written as a package."""
     package = "solution_" + hashlib.sha256(msgspec.json.encode(solution.sources)).hexdigest()[:16]
     root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kvgate")
     for source in solution.sources:
