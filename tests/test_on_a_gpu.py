@@ -1,11 +1,13 @@
 """What only a GPU shows: a race on a busy device, and what compute-sanitizer finds."""
 
 import shutil
+import subprocess
 
 import pytest
 import torch
 
 from kvgate import Capabilities, Case
+from kvgate.adapters.loading import load
 from kvgate.adapters.oracle import Reference
 from kvgate.properties.checks.evaluate import evaluate
 from kvgate.properties.checks.tested import BackendUnderTest
@@ -81,3 +83,62 @@ def test_the_sanitizer_finds_a_read_that_changes_no_output(tmp_path):
     assert (result["cases"], finding["failure"]["code"]) == (2, "out-of-bounds")
     assert finding["failure"]["location"].startswith("triton_kernels.py:")
     assert "--sanitize memcheck" in done.stdout
+
+
+class OnAnotherStream(Reference):
+    """It has no sync with the host, which would hide the order of the streams."""
+
+    waits_before = waits_after = True
+
+    def __init__(self):
+        self.stream = torch.cuda.Stream()
+
+    def update_cache(self, batch):
+        slots = batch.slot_mapping
+        for rows, cache in ((batch.key, batch.key_cache), (batch.value, batch.value_cache)):
+            cache.flatten(0, 1).index_copy_(0, slots, rows)
+        self.written = torch.cuda.current_stream().record_event()
+
+    def forward(self, batch):
+        if self.waits_before:
+            self.stream.wait_event(self.written)
+        with torch.cuda.stream(self.stream):
+            k, v = (
+                x.index_select(0, batch.block_table[0]).flatten(0, 1)[: batch.max_seq_len, 0]
+                for x in (batch.key_cache, batch.value_cache)
+            )
+            scores = (batch.query.float() * k.float()).sum(-1) * batch.scale
+            output = (scores.softmax(-1)[..., None] * v.float()).sum(1)
+            if self.waits_before:
+                torch.cuda._sleep(10**6)
+            batch.output.copy_(output[:, None])
+            lse = scores.logsumexp(-1, keepdim=True)
+        if self.waits_after:
+            torch.cuda.current_stream().wait_stream(self.stream)
+        return batch.output, lse
+
+
+@pytest.mark.parametrize("skipped", [None, "waits_before", "waits_after"])
+def test_work_on_another_stream_must_be_waited_for_at_both_ends(skipped):
+    backend = OnAnotherStream()
+    case = Case(property="new_values", inputs="randn", seqs=[(1, 40)])
+    tested = BackendUnderTest(backend, backend.capabilities, "cuda:0")
+    assert evaluate(tested, case).status == "passed"
+    if skipped:
+        setattr(backend, skipped, False)
+        assert evaluate(tested, case).status == "failed"
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="there is no nvcc")
+def test_a_cuda_library_is_gated_through_the_header(tmp_path):
+    flags = ["-arch=native", "-shared", "-Xcompiler", "-fPIC", f"-I{helpers.ROOT / 'kvgate'}"]
+    case = Case(dtype="bfloat16", head_size=64, seqs=[(2, 40), (1, 3)])
+    huge = case.but(property="addressing", hazards=["huge_pool"])
+    statuses = []
+    for name in ("SOUND", "BUGGY"):
+        source, library = helpers.ROOT / "examples/port.cu", tmp_path / f"{name}.so"
+        subprocess.run(["nvcc", *flags, f"-D{name}", source, "-o", library], check=True)
+        backend = load(str(library))
+        tested = BackendUnderTest(backend, backend.capabilities, "cuda:0")
+        statuses += [evaluate(tested, x).status for x in (case, case.but(property="reuse"), huge)]
+    assert statuses == ["passed"] * 5 + ["failed"]

@@ -95,11 +95,13 @@ def _admit(cache: Any, b: Batch, seq: int, context: int) -> None:
 
 
 def _update(cache: Any, key: Tensor, value: Tensor, reads: list[int], writes: list[int]) -> Any:
-    indices = {
+    kwargs: dict[str, Any] = {
         name: [torch.tensor(slots, dtype=torch.int64, device=key.device)]
         for name, slots in (("read_index", reads), ("write_index", writes))
     }
-    return cache.update(_as_heads(key), _as_heads(value), 0, kwargs=indices)
+    (kind,) = cache.cache_allocators
+    kwargs |= {"cu_seq_lens_k": {kind: torch.zeros(0)}, "max_length_k": {kind: 0}}  # for flash
+    return cache.update(_as_heads(key), _as_heads(value), 0, kwargs=kwargs)
 
 
 def _as_heads(rows: Tensor) -> Tensor:

@@ -33,8 +33,9 @@ class OpenVino(Backend):
         layout="hnd",
         features={"window", "alibi", "sinks", "uneven_heads"},
         forward_writes_cache=True,
-        assumes={"dense_strides", "no_empty_rows"},
+        assumes={"dense_strides", "no_empty_rows", "finite_unused_slots"},
     )
+    stand_ins = ("the rest of a last page of V, which a prefill zeroes, by what it held before",)
 
     def __init__(self) -> None:
         self.core = ov.Core()
@@ -67,7 +68,14 @@ class OpenVino(Backend):
         ).create_infer_request()
         for index, x in enumerate(inputs):
             request.set_input_tensor(index, ov.Tensor(x, shared_memory=True))
+        rests = [
+            b.value_cache[own[-1], :, (keys - 1) % b.page_size + 1 :]
+            for own, keys in zip(pages, b.seq_lens[live], strict=True)
+        ]
+        before = [rest.copy() for rest in rests]
         request.infer()
+        for rest, held in zip(rests, before, strict=True):
+            np.copyto(rest, held, where=rest == 0)
         return request.get_output_tensor(0).data.reshape(tokens, *b.output.shape[1:]).copy()
 
 
@@ -80,7 +88,7 @@ def _model(b: Any, inputs: list[Any]) -> Any:
         np.int32(b.window or 0),
         _off(np.float32) if b.alibi_slopes is None else b.alibi_slopes,
         np.int32(b.max_seq_len),
-        _off(np.int32, ()),  # the window of score aggregation
+        _off(np.int32),  # the window of score aggregation
         *(_off(np.int32), _off(np.int32), _off(np.float32)),  # cache rotation
         *(_off(np.float32), np.int32(64), np.int32(8)),  # XAttention
         _off(np.float32) if b.sinks is None else b.sinks.reshape(1, -1, 1, 1),

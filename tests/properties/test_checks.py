@@ -36,9 +36,26 @@ class Drifts(Model):
         super().store(b, rows, output * self.calls, keys)
 
 
+class RemembersItsAnswer(Model):
+    query = None
+
+    def forward(self, b):
+        if self.query is not b.query:
+            self.query, self.answer = b.query, [x.clone() for x in super().forward(b)]
+        return self.answer
+
+
 @pytest.mark.parametrize(
     ("fault", "case", "code"),
     [
+        *(
+            (
+                RemembersItsAnswer,
+                Case(property="new_values", inputs="randn", seqs=((1, 9),), seed=seed),
+                "wrong-output",
+            )
+            for seed in range(3)
+        ),
         (Drifts, Case(property="repeat"), "answer-changed"),
         (IgnoresTheTable, Case(property="placement", seqs=((1, 99),)), "answer-changed"),
         (
