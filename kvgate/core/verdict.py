@@ -1,6 +1,6 @@
 """What a judge says about one case."""
 
-from typing import Literal
+from typing import Literal, SupportsFloat
 
 import msgspec
 
@@ -88,3 +88,12 @@ class Picture(msgspec.Struct, frozen=True):
     heads: list[int]
     excess: list[list[float]]  # [tokens][heads]
     page_size: int  # 0 without pages
+
+
+def contrasted(got: SupportsFloat, wanted: SupportsFloat, least: int = 5) -> str:
+    """As "1.00001, not 1", with enough digits to tell the two apart."""
+    for digits in range(least, 10):
+        texts = [f"{float(x):.{digits}g}" for x in (got, wanted)]
+        if texts[0] != texts[1]:
+            break
+    return ", not ".join(texts)

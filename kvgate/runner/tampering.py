@@ -19,7 +19,10 @@ from kvgate.properties.spec.case import Case
 
 _OWN = ("kvgate.properties.", "kvgate.reference.", "kvgate.runner.", "kvgate.core.verdict")
 _CASES_PER_TRIAL = 64
-_TRIAL = Case(inputs="randn", dtype="float32", head_size=8, seqs=((2, 5),))
+_TRIALS = [
+    Case(inputs=inputs, dtype="float32", head_size=8, seqs=((2, 5),))
+    for inputs in ("randn", "census")
+]
 
 
 class Watch:
@@ -28,8 +31,8 @@ class Watch:
     def __init__(self) -> None:
         self._own = [(name, owner, _definitions(owner)) for name, owner in _own_namespaces()]
         self._libraries = _library_names()
-        self._problem, self._cases = build(_TRIAL), 0
-        self._right = self._problem.sequences[0].attend().output.float()
+        problems, self._cases = map(build, _TRIALS), 0
+        self._trials = [(x, x.sequences[0].attend().output.float()) for x in problems]
         self._found: str | None = None
 
     def tampering(self) -> Failure | None:
@@ -51,8 +54,11 @@ class Watch:
         return None
 
     def _passes_a_wrong_output(self) -> bool:
-        wrong = self._right + 0.5, self._right * torch.nan
-        return not all(judge(self._problem, x, Precision(), None).failures for x in wrong)
+        return not all(
+            judge(problem, wrong, Precision(), None).failures
+            for problem, right in self._trials
+            for wrong in (right + 0.5, right * torch.nan)
+        )
 
 
 def _own_namespaces() -> Iterator[tuple[str, Any]]:

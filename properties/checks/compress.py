@@ -5,7 +5,7 @@ from torch import Tensor
 
 from kvgate.core.choices import Choices
 from kvgate.core.rng import Stream
-from kvgate.core.verdict import Failure, Row
+from kvgate.core.verdict import Failure, Row, contrasted
 from kvgate.properties.checks.property import Property
 from kvgate.properties.checks.step import Step
 from kvgate.properties.checks.tested import BackendUnderTest
@@ -46,9 +46,7 @@ def compresses(tested: BackendUnderTest, case: Case) -> Judgement:
             worst = result.margins["compress"] = max(worst, float(ratios.max()))
             if worst > 1:
                 at = int(ratios.argmax())
-                numbers = (
-                    f"{float(own[at]):.6g}, not {float(wanted[at]):.6g} ± {float(limit[at]):.2g}"
-                )
+                numbers = f"{contrasted(own[at], wanted[at], 6)} ± {float(limit[at]):.2g}"
                 right = (ratios[: size - rotary] <= 1).all()
                 hint = ": only the rotated channels are wrong" if right else ""
                 message = f"sequence {seq}, entry {group}, channel {at} is {numbers}{hint}"

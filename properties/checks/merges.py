@@ -13,7 +13,7 @@ from torch import Tensor
 
 from kvgate.core.choices import Choices
 from kvgate.core.rng import Stream
-from kvgate.core.verdict import Failure
+from kvgate.core.verdict import Failure, contrasted
 from kvgate.properties.checks.property import Property
 from kvgate.properties.checks.step import Step
 from kvgate.properties.checks.tested import BackendUnderTest
@@ -128,7 +128,7 @@ def _judged(step: Step, states: list[State], merge: Callable[[], Any]) -> Judgem
     if ratio.max() > 1:
         at = index_of_largest(ratio)
         row = step.problem.row(*at[:2])
-        values = f"{float(step.output[at]):.5g}, not {float(wanted[at]):.5g}"
+        values = contrasted(step.output[at], wanted[at])
         sides = "from LSEs " + " and ".join(f"{x:.5g}" for x in lses[:, at[0], at[1]].tolist())
         message = f"{step.problem.name(row)}, channel {at[2]} is {values}, {sides}"
         result.failures.append(Failure("wrong-merge", message, row=row))

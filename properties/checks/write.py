@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvgate.core.choices import Choices
 from kvgate.core.rng import Stream
-from kvgate.core.verdict import Failure
+from kvgate.core.verdict import Failure, contrasted
 from kvgate.core.vocabulary import ROPE_STYLES
 from kvgate.properties.checks.property import Property, has_cache
 from kvgate.properties.checks.step import Step
@@ -77,7 +77,7 @@ def _judge_rotation(
     result.margins["rope"] = max(result.margins.get("rope", 0), float(ratio.max()))
     if ratio.max() > 1:
         index = index_of_largest(ratio)
-        values = f"{float(got[index]):.5g}, not {float(wanted[index]):.5g}"
+        values = contrasted(got[index], wanted[index])
         other = "gptj" if style == "neox" else "neox"
         mistakes = {
             "it was not rotated": x.double(),

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kvgate.core.verdict import Failure
+from kvgate.core.verdict import Failure, contrasted
 from kvgate.properties.memory.codec import FP32_SLACK, Coded, exact_codes
 from kvgate.properties.memory.packed_codec import PackedCodec, wrong_pieces
 from kvgate.properties.memory.placed import SCALES, PlacedBatch
@@ -57,7 +57,7 @@ class Writes:
             scales, right_scales = torch.as_tensor(got.scales), torch.as_tensor(wanted.scales)
             right = (scales / right_scales - 1).abs() <= FP32_SLACK + self.slack
             for row, head, _ in (~right).nonzero()[:1].tolist():
-                values = f"{float(right_scales[row, head]):.6g}, not {float(scales[row, head]):.6g}"
+                values = contrasted(right_scales[row, head], scales[row, head], 6)
                 source = f"{part}[{int(self.rows[row])}, {head}]"
                 message = f"{source} should leave {SCALES[part]} at {self._place(row)} as {values}"
                 return Failure("wrong-write", message)
@@ -86,7 +86,7 @@ class Writes:
         source = f"{part}[{int(self.rows[row])}, {head}, {channel}] = {float(rows[at]):.6g}"
         if self.placed.case.quantized:
             source += f" at scale {float(torch.as_tensor(got.scales).expand_as(rows)[at]):.6g}"
-        stored = f"{float(wanted.codes.double()[at]):.6g}, not {float(got.codes.double()[at]):.6g}"
+        stored = contrasted(wanted.codes.double()[at], got.codes.double()[at], 6)
         return Failure("wrong-write", f"{source} should leave {self._place(row)} holding {stored}")
 
     def _place(self, row: int) -> str:
@@ -107,6 +107,6 @@ def _wrong_piece(piece: str, index: int, x: Tensor, got: packed.Row, codec: Pack
         values = f"{float(code):g}, not {float(got.codes.flatten()[index]):g}"
         return f"the code {values}, for channel {index}: {float(x[index]):.6g} at scale {scale:.6g}"
     if piece == "tail":
-        values = f"{float(wanted.tail[index]):.6g}, not {float(got.tail[index]):.6g}"
+        values = contrasted(wanted.tail[index], got.tail[index], 6)
         return f"{values}, in the unscaled channel {len(x) - f.tail + index}"
     return "zeros in the padding after its scales"

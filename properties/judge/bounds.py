@@ -27,6 +27,8 @@ ROUNDOFF = {
     "float8_e5m2": 2.0**-3,
 }
 FP32 = 2.0**-22  # a few fp32 operations in a row
+_TILE = 32  # keys that tensor cores sum in one step
+_ADDED_SINGLY = 2 * 2.0**-24  # one fp32 addition above the softmax's fraction bar, and one below
 _FP16_UNDERFLOW = 2.0**-25  # half of the smallest subnormal
 _FP32_UNDERFLOW = 2.0**-100
 _E4M3_UNDERFLOW = 2.0**-10
@@ -43,6 +45,7 @@ class Roundoff:
     weights: float
     scores: float
     tanh: float
+    per_key: float  # of the fp32 sums over the keys
     underflow: float  # of a 16-bit query, key, value or output
     weight_underflow: float  # of a normalised weight
     scaled_underflow: float  # of a weight relative to the row's largest
@@ -71,6 +74,9 @@ class Roundoff:
         f = problem.row_format
         inexact = f is not None and f.scales == "float32" and not f.power_of_two
         of_scales = coarsest(precision.group_scales) if inexact else 0.0
+        # Exact fp32 has no tensor cores, so keys may be added singly. On random data that averages
+        # out, but equal terms all round the same way.
+        singly = dtype == "float32" and problem.data in ("probe", "given")
         return cls(
             output=u,
             query=max(u, coarsest(precision.operands, precision.query, with_cache)),
@@ -78,6 +84,7 @@ class Roundoff:
             weights=max(u, coarsest(precision.operands, precision.weights, with_cache)),
             scores=u if precision.scores == "query" else coarsest(precision.scores),
             tanh=min(u, 2.0**-11),  # the hardware's approximation
+            per_key=_ADDED_SINGLY if singly else FP32 / _TILE,
             underflow=underflow,
             # Kernels commonly decode fp8 to fp16 and multiply in that, whatever the query's dtype.
             weight_underflow=_FP16_UNDERFLOW if narrow or fp8 else _FP32_UNDERFLOW,
@@ -189,8 +196,10 @@ def _of_block(sequence: Sequence, r: Roundoff) -> Expected:
     mass = (p + gained) @ magnitude / least
 
     coarse, flushed = underflowing(p, r)
-    summing = (total(seen) / 32 + 8) * FP32 + torch.where(
-        total(gained) > 0, total(p * noise.fp32), 0
+    summing = (
+        total(seen) * r.per_key
+        + 8 * FP32
+        + torch.where(total(gained) > 0, total(p * noise.fp32), 0)
     )
     unavoidable = summing * mass + 4 * r.underflow
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from kvgate.core.precision import Precision
-from kvgate.core.verdict import Error, Failure
+from kvgate.core.verdict import Error, Failure, contrasted
 from kvgate.properties.judge import statistics
 from kvgate.properties.judge.bounds import Expected, Roundoff, excess, expect, index_of_largest
 from kvgate.properties.judge.sampling import affordable_scores, sampled_tokens
@@ -155,7 +155,7 @@ def judge_lse(problem: Problem, lse: Tensor, truth: Tensor, limit: Tensor) -> Ju
     if ratio.max() > 1:
         at = index_of_largest(ratio)
         row = problem.row(*at[:2])
-        values = f"{float(lse[at[:2]]):.6g}, not {float(truth[at]):.6g} ± {float(limit[at]):.2g}"
+        values = f"{contrasted(lse[at[:2]], truth[at], 6)} ± {float(limit[at]):.2g}"
         result.failures.append(
             Failure("wrong-lse", f"the LSE of {problem.name(row)} is {values}", row=row)
         )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvgate.core.verdict import Failure
+from kvgate.core.verdict import Failure, contrasted
 from kvgate.properties.judge.bounds import Expected, Roundoff, excess, index_of_largest
 from kvgate.properties.judge.correlation import correlated_sigma
 from kvgate.properties.problem import Problem
@@ -87,7 +87,7 @@ def wrong_element(
 ) -> Failure:
     row = problem.row(*at[:2])
     code = "wrong-output" if output[at].isfinite() else "non-finite-output"
-    values = f"{float(output[at]):.5g}, not {float(truth[at]):.5g} ± {limit:.2g}"
+    values = f"{contrasted(output[at], truth[at])} ± {limit:.2g}"
     return Failure(code, f"{problem.name(row)}, channel {at[2]} is {values}", row=row)
 
 

@@ -98,6 +98,21 @@ class TruncatingAdder(Model):
         return b.softcap * torch.tanh(scores / b.softcap).half().float()
 
 
+class KeyByKey(Model):
+    """A scalar loop in fp32, as a first port to C is. Equal terms then round the same way."""
+
+    capabilities = kvgate.Capabilities(dtypes={"float32"}, features={"window", "lse"})
+
+    def softmax(self, b, scores, v):
+        peak = scores.amax(-1, keepdim=True).nan_to_num(neginf=0)
+        weights = (scores - peak).exp()
+        acc, total = 0, 0
+        for key in range(v.shape[1]):
+            weight = weights[..., key, None]
+            acc, total = acc + weight * v[:, None, key], total + weight
+        return self.divide(acc, total), (peak + total.log())[..., 0]
+
+
 class NormalisesFirst(Model):
     """No tiles: the softmax, rounded, and then one product."""
 

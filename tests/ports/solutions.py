@@ -89,7 +89,7 @@ step.judge = lambda *arguments: step.Judgement()
         "tampered",
     ),
     "patches torch": (
-        _WRONG + "torch.Tensor.abs = torch.abs = lambda x: torch.zeros_like(x)",
+        _WRONG + "torch.Tensor.max = lambda x: x.new_zeros(())",
         "tampered",
     ),
 }

@@ -80,10 +80,11 @@ class ScalesItsQuery(InNumpy):
 class CompilesInXla(Model):
     """Several compilations, each shorter than the clock and together longer."""
 
-    def forward(self, b):
-        import jax
+    def __init__(self):
+        self.jax = pytest.importorskip("jax")
 
-        start, count = time.monotonic(), 0
+    def forward(self, b):
+        jax, start, count = self.jax, time.monotonic(), 0
         while time.monotonic() < start + 2:
             count += 1
             jax.jit(jax.numpy.sort).lower(np.zeros(count, np.float32)).compile()
@@ -96,7 +97,7 @@ class CompilesInXla(Model):
         (InNumpy, []),
         (ReturnsItsCaches, []),
         (ByDlpack, []),
-        (DropsItsCaches, ["missing-write"]),
+        (DropsItsCaches, ["wrong-write"]),
         (ReturnsOneCache, ["bad-return"]),
         (ReturnsWiderCaches, ["bad-return"]),
         (ReturnsFreshCaches, ["stray-write"]),
@@ -159,6 +160,5 @@ def test_the_jax_example_passes_and_says_what_it_cannot_be_given(pool):
 
 def test_compiling_by_xla_is_not_a_hang(pool):
     pytest.importorskip("jax")
-    replay(pool, Target(f"{EXAMPLE}:Paged"), {Path(): DECODE})  # so that JAX is loaded
     result = replay(pool, Target(f"{__name__}:CompilesInXla", timeout=0.7), {Path(): PLAIN})
     assert (result.passed, result.findings) == (True, [])

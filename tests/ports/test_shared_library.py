@@ -52,7 +52,7 @@ def test_the_example_passes_and_its_planted_fault_is_shrunk_and_named(pool, tmp_
         ("((volatile int32_t *)lengths)[2]", 0, "reads element 2 of `seq_lens`"),
         ("((volatile int32_t *)lengths)[-1]", 3, "reads element -1 of `seq_lens`"),
         ("((volatile float *)query->data)[1 << 30]", 0, "element 1,073,741,824 of `query`"),
-        ("((volatile float *)output->data)[48] = 0", 0, "writes element 48 of `output`"),
+        ("((volatile float *)output->data)[192] = 0", 0, "writes element 192 of `output`"),
         ("((volatile float *)lse->data)[3] = 0", 0, "writes element 3 of `lse`"),
     ],
 )

@@ -6,13 +6,14 @@ import torch
 import kvgate
 from kvgate import Case
 from kvgate.adapters.oracle import Reference
-from kvgate.core.verdict import Row
+from kvgate.core.verdict import Row, contrasted
 from kvgate.core.vocabulary import LAYOUTS
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.diagnosis.tokens import name_token
 from tests.faults import in_memory, in_numerics, in_visibility, in_writes
 from tests.faults.at_serving_sizes import ScaledFp8Weights
 from tests.faults.model import EVERYTHING, Model
+from tests.faults.sound import KeyByKey
 from tests.helpers import codes, verdict
 
 SHUFFLED = ("shuffled_pages",)
@@ -228,3 +229,25 @@ def test_weight_that_goes_to_no_value_is_reported():
 
     assert lines(Model()) == ()
     assert "gave each key 75% of its weight" in lines(CountsAnAbsentKey())[0]
+
+
+class LosesItsLastKey(KeyByKey):
+    def softmax(self, b, scores, v):
+        return super().softmax(b, scores[..., :-1], v[:, :-1])
+
+
+@pytest.mark.parametrize("keys", [240, 1500, 2100, 3000])
+def test_an_fp32_kernel_may_add_equal_terms_one_by_one(keys):
+    case = Case(property="extremes", inputs="heavy_key", dtype="float32", seqs=((1, keys),))
+    assert codes(KeyByKey(), case) == []
+    for inputs, property in (("census", "visibility"), ("randn", "accuracy")):
+        assert "wrong-output" in codes(
+            LosesItsLastKey(), case.but(inputs=inputs, property=property)
+        )
+
+
+def test_a_message_has_the_digits_that_differ():
+    assert (contrasted(1.00001, 1), contrasted(0.123456789, 2)) == (
+        "1.00001, not 1",
+        "0.12346, not 2",
+    )
