@@ -29,7 +29,7 @@ MIXED = DECODE.but(seqs=((5, 37), (1, 20), (3, 3)))
 FP8 = {"kv_dtype": "float8_e4m3fn", "k_scale": 0.037, "v_scale": 0.3}
 DENSE = {"property": "accuracy", "inputs": "randn"}
 LATENT = Case(dtype="bfloat16", latent=True, head_size=576, value_size=512, seqs=((2, 40),))
-WRITE = LATENT.but(property="write", inputs="randn", head_size=512)
+WRITE = LATENT.but(property="write", inputs="randn", head_size=512, value_size=None)
 RANKS = Case(property="merge_ranks", inputs="randn", merged_ranks=4, base_2=True, seqs=((2, 3),))
 PASSING = {
     "vllm-sparse-mla": [LATENT.but(topk=16, sinks=True, hazards=("index_gaps",))],
@@ -40,7 +40,6 @@ PASSING = {
         WRITE.but(
             property="indexer_logits",
             head_size=128,
-            value_size=128,
             gqa_ratio=16,
             page_size=64,
             row_format=NAMED["fp8_indexer"],

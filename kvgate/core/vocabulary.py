@@ -25,6 +25,7 @@ WITHOUT_ATTENTION = ("rope_write", "page_copy", *MERGES, *INDEXER, "compress")  
 ASSUMPTIONS = {
     "finite_unused_slots": "no NaN or infinity where no query may read",
     "padded_block_table": "valid columns reach 256 keys past the longest sequence",
+    "exact_page_list": "kv_indices ends at the last entry of kv_indptr",
     "no_empty_rows": "every query sees a key",
     "dense_strides": "every tensor is contiguous",
     "dense_heads": "a token's heads are adjacent in key and value",

@@ -35,10 +35,9 @@ def obeys_new_lengths(tested: BackendUnderTest, case: Case) -> Judgement:
             placed.tensors[name].copy_(content)
     placed.tensors["slot_mapping"].fill_(-1)
 
-    # Only a backend that takes graphs must bear a list of pages that is longer than its step's.
     batch, takes_graphs = placed.batch, "cuda_graph" in tested.capabilities.features
     pages = batch.kv_indices
-    if pages is not None and batch.kv_indptr is not None and not takes_graphs:
+    if "exact_page_list" in tested.capabilities.assumes and not takes_graphs:
         batch.kv_indices = pages[: int(placed.tensors["kv_indptr"][-1])]
     step.call(step.update_and_forward)
     batch.kv_indices = pages

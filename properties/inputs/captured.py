@@ -31,7 +31,7 @@ from kvgate.reference.formats import RowFormat
 
 VERSION = 1
 MAX_BYTES = 2**30
-_TYPES = {field.name: str(field.type) for field in dataclasses.fields(Batch)}
+_TYPES = {x.name: getattr(x.type, "__name__", str(x.type)) for x in dataclasses.fields(Batch)}
 _NUMBERED = {"attn_type": vocabulary.ATTN_TYPES, "layout": vocabulary.LAYOUTS}
 
 

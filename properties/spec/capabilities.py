@@ -81,8 +81,8 @@ class Capabilities:
             )
         for field in ("uneven_sizes", "latent_sizes"):
             object.__setattr__(self, field, _pairs(field, getattr(self, field)))
-        if "packed_rows" in self.features:
-            object.__setattr__(self, "row_formats", _formats(self.row_formats or NAMED))
+        formats = _formats(self.row_formats or NAMED) if "packed_rows" in self.features else ()
+        object.__setattr__(self, "row_formats", formats)
         for field in SIZED:
             object.__setattr__(self, field, _sizes(field, getattr(self, field)))
         for field in ("attn_types", "dtypes", "kv_dtypes"):

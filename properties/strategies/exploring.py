@@ -53,8 +53,9 @@ def for_compiling(tested: BackendUnderTest, count: int) -> tuple[list[Case], Cou
     def facts(layer: Case) -> set[object]:
         largest = max(sizes.head_sizes(c)) <= layer.head_size
         kinds = layer.attn_type, layer.kv_dtype, layer.layout, layer.head_size.bit_length()
+        splits = layer.window is None and layer.chunk is None  # few keys are never split
         hardest = [(n, x) for n in range(3) for x in (layer.dtype, layer.quantized) if largest]
-        return {*enumerate(kinds), *layer.features, layer.dtype, *hardest}
+        return {*enumerate((*kinds, splits)), *layer.features, layer.dtype, *hardest}
 
     reasons = {layer: tested.refusal(layer) for layer in layers(c, 400, "compile")}
     drawn = [layer for layer, reason in reasons.items() if not reason]

@@ -27,12 +27,12 @@ def hopper():
         yield pool
 
 
-def compiled(target, gpu):
-    return compile_for(Target(target), [gpu], 1, 1, Progress())
+def compiled(target, gpu, layers=1):
+    return compile_for(Target(target), [gpu], layers, 1, Progress())
 
 
 def test_our_kernels_compile_and_fit_the_smallest_chip():
-    result = compiled("triton", "gfx942")
+    result = compiled("triton", "gfx942", layers=2)
     assert result.passed, result.findings
     assert {"attend", "merge", "_schedule", "_write"} <= {row[1] for row in result.sections[0].rows}
     assert "compiled and not run" in result.caveats[-1]

@@ -236,7 +236,8 @@ def test_the_setting_reaches_the_cases_and_the_guess_reaches_the_result(tmp_path
     ],
 )
 def test_the_table_agrees_with_these_models(row, name, gpus):
-    listed = [each.layer for each in table.layers() if each.model == row]
+    # A config of the text model alone does not say that it is given images.
+    listed = [x.layer for x in table.layers() if x.model == row and not x.layer.prefix_ranges]
     assert rounded(listed) == rounded(on_one_gpu(each, gpus) for each in MODELS[name][1])
 
 

@@ -94,6 +94,12 @@ def test_any_capture_replays_as_the_call_that_it_saved(tmp_path_factory, case):
         assert part.contradiction() or not helpers.verdict(Reference(), part).failures
 
 
+def test_every_plain_number_of_a_batch_is_saved():
+    batch = PlacedBatch(kvgate.Case(), build(kvgate.Case()), "nhd", "cpu").batch
+    numbers = {name for name, x in vars(batch).items() if isinstance(x, int | float)}
+    assert {"alibi_sqrt", "chunk_lookback"} <= numbers <= captured.as_tensors(batch).keys()
+
+
 def test_nan_in_the_rest_of_a_last_page_comes_along(tmp_path, pool):
     case = step(seqs=[(1, 20)]).but(hazards=["nan_tail"])
     output, _, batch = call(in_memory.WholeLastPageTimesZero(), case)

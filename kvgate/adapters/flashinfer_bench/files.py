@@ -81,7 +81,7 @@ class Definition(msgspec.Struct):
             gqa_ratios=[heads // kv_heads],
             max_query_len=None if "qo_indptr" in self.inputs else 1,
             features=self.outputs.keys() & {"lse"},
-            assumes={"dense_strides"},
+            assumes={"dense_strides", "exact_page_list"},
             **sizes,
         )
 
