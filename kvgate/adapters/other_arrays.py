@@ -57,7 +57,7 @@ def _as_tensors(returned: Any) -> Any:
 
 
 def _take_caches(batch: Batch, returned: Any, method: str) -> None:
-    caches = returned if isinstance(returned, tuple | list) else [returned]
+    caches = [*returned] if isinstance(returned, tuple | list) else [returned]
     if len(caches) != 2 and not (batch.latent and len(caches) == 1):
         raise _bad_return(f"{method} must return (key_cache, value_cache), or None")
     batch.key_cache = caches[0]

@@ -84,10 +84,11 @@ class SharedLibrary(Backend):
         capsules, entries = [], []  # a capsule keeps its DLTensor alive
         for name, x in fields.items():
             if isinstance(x, Tensor):
-                capsules.append(torch.utils.dlpack.to_dlpack(x))
+                capsules.append(torch.utils.dlpack.to_dlpack(x))  # type: ignore[attr-defined]
                 entries.append(_Field(name.encode(), tensor=_pointer_in(capsules[-1], b"dltensor")))
             elif isinstance(x, str | RowFormat):
-                entries.append(_Field(name.encode(), text=getattr(x, "name", x).encode()))
+                text = x if isinstance(x, str) else x.name
+                entries.append(_Field(name.encode(), text=text.encode()))
             elif isinstance(x, int | float):
                 entries.append(_Field(name.encode(), number=x))
         batch = _Batch((_Field * len(entries))(*entries), len(entries), stream)

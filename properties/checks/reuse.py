@@ -13,6 +13,9 @@ from kvgate.properties.memory.placed import fields_of_features
 from kvgate.properties.memory.placement import metadata
 from kvgate.properties.spec.case import Case
 
+# Saved cases rebuild these tensors as they always have. Any content is safe for the earlier step.
+_LEFT_AS_THEY_ARE = ("tree_mask", "prefix_ranges")
+
 
 def obeys_new_lengths(tested: BackendUnderTest, case: Case) -> Judgement:
     # The earlier step has the same sequences in reverse, with less context, and writes nothing.
@@ -31,7 +34,7 @@ def obeys_new_lengths(tested: BackendUnderTest, case: Case) -> Judgement:
         own[:n] for own, (_, n) in zip(placed.placement.slots[::-1], earlier.seqs, strict=True)
     ]
     for name, content in fields_of_features(earlier, options, slots).items():
-        if isinstance(content, torch.Tensor):
+        if isinstance(content, torch.Tensor) and name not in _LEFT_AS_THEY_ARE:
             placed.tensors[name].copy_(content)
     placed.tensors["slot_mapping"].fill_(-1)
 

@@ -22,7 +22,7 @@ def as_tensor(value: Any) -> Any:
     if type(value).__module__.startswith("jax") and value.device.platform != "gpu":
         value = np.asarray(value)  # a TPU has no DLPack
     if not isinstance(value, np.ndarray):
-        return torch.from_dlpack(value)
+        return torch.from_dlpack(value)  # type: ignore[attr-defined]
     if not value.flags.writeable or any(stride < 0 for stride in value.strides):
         value = value.copy()
     if value.dtype.type.__module__ != "ml_dtypes":

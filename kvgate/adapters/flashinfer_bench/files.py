@@ -141,7 +141,9 @@ def _either(fields: Any) -> Solution | Definition:
         raise ValueError(
             "as a target, a JSON file must be a solution or a definition of FlashInfer-Bench"
         )
-    return msgspec.convert(fields, Solution if "sources" in fields else Definition)
+    if "sources" in fields:
+        return msgspec.convert(fields, Solution)
+    return msgspec.convert(fields, Definition)
 
 
 def _definition_file(solution: Path, name: str) -> Path:
