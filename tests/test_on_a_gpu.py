@@ -142,3 +142,15 @@ def test_a_cuda_library_is_gated_through_the_header(tmp_path):
         tested = BackendUnderTest(backend, backend.capabilities, "cuda:0")
         statuses += [evaluate(tested, x).status for x in (case, case.but(property="reuse"), huge)]
     assert statuses == ["passed"] * 5 + ["failed"]
+
+
+def test_jax_gets_its_arrays_on_the_gpu(tmp_path):
+    pytest.importorskip("jax")
+    case = Case(dtype="bfloat16", inputs="randn", seqs=[(1, 40), (1, 3)], padding=1)
+    fp8 = case.but(kv_dtype="float8_e4m3fn", k_scale=0.3, v_scale=0.037)
+    paths = [tmp_path / f"{number}.json" for number in range(3)]
+    for path, each in zip(paths, (case, fp8, case.but(property="new_values")), strict=True):
+        path.write_text(casefile.dumps(each))
+    target = f"{helpers.ROOT}/examples/jax_kernel.py:Paged"
+    done = helpers.kvgate("replay", target, *paths, "--device", "cuda", "-n1", cwd=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr

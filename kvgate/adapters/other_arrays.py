@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvgate.core import errors
 from kvgate.core.vocabulary import OPERATIONS
-from kvgate.properties.memory.arrays import as_tensor, converter
+from kvgate.properties.arrays import as_tensor, converter
 from kvgate.properties.spec.backend import Backend, overrides
 from kvgate.properties.spec.batch import Batch
 from kvgate.reference.cache import bits

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from kvgate.core.errors import CannotRun, Mismatch
 from kvgate.core.precision import Precision
+from kvgate.properties.arrays import as_tensor
 from kvgate.properties.diagnosis.output import diagnose
 from kvgate.properties.inputs import captured, given
 from kvgate.properties.inputs.arguments import batch_from, checked_tensor
 from kvgate.properties.judge.judge import ALL_ZEROS, Observed, judge
-from kvgate.properties.memory.arrays import as_tensor
 from kvgate.properties.spec.batch import Batch
 from kvgate.properties.spec.case import Case
 from kvgate.reports import findings

@@ -13,9 +13,6 @@ from kvgate.properties.memory.placed import fields_of_features
 from kvgate.properties.memory.placement import metadata
 from kvgate.properties.spec.case import Case
 
-# Saved cases rebuild these tensors as they always have. Any content is safe for the earlier step.
-_LEFT_AS_THEY_ARE = ("tree_mask", "prefix_ranges")
-
 
 def obeys_new_lengths(tested: BackendUnderTest, case: Case) -> Judgement:
     # The earlier step has the same sequences in reverse, with less context, and writes nothing.
@@ -34,8 +31,10 @@ def obeys_new_lengths(tested: BackendUnderTest, case: Case) -> Judgement:
         own[:n] for own, (_, n) in zip(placed.placement.slots[::-1], earlier.seqs, strict=True)
     ]
     for name, content in fields_of_features(earlier, options, slots).items():
-        if isinstance(content, torch.Tensor) and name not in _LEFT_AS_THEY_ARE:
+        if isinstance(content, torch.Tensor):
             placed.tensors[name].copy_(content)
+    for name in placed.tensors.keys() & {"tree_mask", "prefix_ranges"}:
+        placed.tensors[name].fill_(name == "tree_mask")
     placed.tensors["slot_mapping"].fill_(-1)
 
     batch, takes_graphs = placed.batch, "cuda_graph" in tested.capabilities.features

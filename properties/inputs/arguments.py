@@ -8,11 +8,11 @@ from torch import Tensor
 
 from kvgate.core import vocabulary
 from kvgate.core.errors import unknown
+from kvgate.properties.arrays import as_tensor
 from kvgate.properties.features import AXES
 from kvgate.properties.features.packed_rows import format_from
 from kvgate.properties.inputs.given import COARSEST_FIRST, table_of
 from kvgate.properties.inputs.given_lists import check_lists
-from kvgate.properties.memory.arrays import as_tensor
 from kvgate.properties.spec.batch import Batch
 from kvgate.reference import layouts
 from kvgate.reference.formats import RowFormat

@@ -10,8 +10,8 @@ import torch
 import kvgate
 from kvgate import Capabilities, Case
 from kvgate.adapters.loading import backend_of
+from kvgate.properties.arrays import as_tensor, converter
 from kvgate.properties.checks.reference_step import written_batch
-from kvgate.properties.memory.arrays import as_tensor, converter
 from kvgate.reference.cache import bits
 from kvgate.runner.protocol import Target
 from kvgate.runner.replay import replay
