@@ -38,6 +38,7 @@ _COMPILERS = re.compile(
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 # glibc otherwise returns a case's memory to the system, and the next case faults it in again.
 _KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**27), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
+_SHARE_THE_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  # JAX otherwise takes most of it
 _READY = b'{"type":"Ready"'
 POLL = 0.2  # seconds between looks at the deadline, which another thread may move
 _EVENTS = msgspec.json.Decoder(protocol.Event)
@@ -142,6 +143,7 @@ class Process(Worker):
             stderr=self._log,
             bufsize=0,
             env={
+                **_SHARE_THE_GPU,
                 **os.environ,
                 **_ONE_THREAD,
                 **_KEEP_MEMORY,
