@@ -152,5 +152,5 @@ def test_jax_gets_its_arrays_on_the_gpu(tmp_path):
     for path, each in zip(paths, (case, fp8, case.but(property="new_values")), strict=True):
         path.write_text(casefile.dumps(each))
     target = f"{helpers.ROOT}/examples/jax_kernel.py:Paged"
-    done = helpers.kvgate("replay", target, *paths, "--device", "cuda", "-n1", cwd=tmp_path)
+    done = helpers.kvgate("replay", target, *paths, "--device", "cuda", cwd=tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr

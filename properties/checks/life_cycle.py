@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 from kvgate.properties.checks import write
+from kvgate.properties.checks.graphs import captured
 from kvgate.properties.checks.property import Property, masks_by_position
-from kvgate.properties.checks.reuse import capture
 from kvgate.properties.checks.step import Rows, Step
 from kvgate.properties.checks.tested import BackendUnderTest, Stopped
 from kvgate.properties.inputs import generated
@@ -116,19 +116,13 @@ class _Server:
         if self.tested.device == "cpu" or "cuda_graph" not in features or not decodes:
             return step.run()
         if len(case.seqs) not in self.graphs:
-            step.placed.batch.max_seq_len, graph = self.longest, torch.cuda.CUDAGraph()
+            step.placed.batch.max_seq_len = self.longest
             for buffer in step.placed.buffers:
                 buffer.remember()
             step.call(step.update_and_forward)
-            returned = step.call(lambda: capture(graph, step))
+            self.graphs[len(case.seqs)] = captured(step)
             for buffer in step.placed.buffers:
                 buffer.undo_change()
-
-            def replay() -> Any:
-                graph.replay()
-                return returned
-
-            self.graphs[len(case.seqs)] = replay
         return step.run_fused(self.graphs[len(case.seqs)])
 
     def _make(self, origin: Origin, queries: int, keys: int) -> Numbers:

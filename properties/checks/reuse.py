@@ -1,9 +1,8 @@
 """New lengths in the same buffers are obeyed, eagerly and by a captured graph."""
 
-from typing import Any
-
 import torch
 
+from kvgate.properties.checks.graphs import captured
 from kvgate.properties.checks.property import Property
 from kvgate.properties.checks.step import Step
 from kvgate.properties.checks.tested import BackendUnderTest, Inconclusive
@@ -43,26 +42,10 @@ def obeys_new_lengths(tested: BackendUnderTest, case: Case) -> Judgement:
         batch.kv_indices = pages[: int(placed.tensors["kv_indptr"][-1])]
     step.call(step.update_and_forward)
     batch.kv_indices = pages
-    graph, returned = None, None
-    if tested.device != "cpu" and takes_graphs:
-        graph = torch.cuda.CUDAGraph()
-        returned = step.call(lambda: capture(graph, step))
+    replay = captured(step) if tested.device != "cpu" and takes_graphs else None
     for buffer in placed.buffers:
         buffer.undo_change()
-
-    if graph is None:
-        return step.run().judge()
-
-    def replay() -> Any:
-        graph.replay()
-        return returned
-
-    return step.run_fused(replay).judge()
-
-
-def capture(graph: torch.cuda.CUDAGraph, step: Step) -> Any:
-    with torch.cuda.graph(graph):
-        return step.update_and_forward()
+    return (step.run_fused(replay) if replay else step.run()).judge()
 
 
 PROPERTIES = (Property("reuse", obeys_new_lengths, 20, ("census",), min_seqs=2),)

@@ -1,12 +1,9 @@
 """One plan serves every layer of a step, and every replay, whatever was planned before it."""
 
 import dataclasses
-from typing import Any
 
-import torch
-
+from kvgate.properties.checks.graphs import captured
 from kvgate.properties.checks.property import Property
-from kvgate.properties.checks.reuse import capture
 from kvgate.properties.checks.step import Step
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.inputs.build import build
@@ -32,13 +29,8 @@ def serves_every_layer(tested: BackendUnderTest, case: Case) -> Judgement:
     if result.failures or tested.device == "cpu" or "cuda_graph" not in first.capabilities.features:
         return result
 
-    step, graph = _next_layer(first, _LAYERS), torch.cuda.CUDAGraph()
-    returned = step.call(lambda: capture(graph, step))
-
-    def replay() -> Any:
-        graph.replay()
-        return returned
-
+    step = _next_layer(first, _LAYERS)
+    replay = captured(step)
     for number in range(_REPLAYS):
         if not result.failures:
             judged = step.run_fused(replay).judge()

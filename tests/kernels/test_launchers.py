@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 import kvgate
-from kvgate.kernels import fp8
+from kvgate.kernels import fp8, launches
 from kvgate.kernels.attention import paged_attention
 from kvgate.kernels.cache_write import write_cache
 from kvgate.kernels.device import Gpu, gpu_of, warn_of_triton_version
@@ -147,7 +147,8 @@ def test_empty_steps_do_nothing(step):
         (lambda s: {"lse": s["query"].view(-1, 2)[:71]}, "lse overlaps query"),
     ],
 )
-def test_bad_arguments_are_named(step, change, message):
+def test_bad_arguments_are_named(step, change, message, monkeypatch):
+    monkeypatch.setattr(launches, "_recorded", {})  # only a first call finds a partial overlap
     with pytest.raises(ValueError, match=message):
         paged_attention(**step | change(step))
 
