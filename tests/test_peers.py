@@ -72,6 +72,10 @@ PASSING = {
     "sglang": [DECODE, MIXED.but(**DENSE, window=7, softcap=30.0, sinks=True)],
     "conch": [DECODE.but(dtype="float32", **FP8), MIXED.but(dtype="float32", causal=False)],
     "flex": [DECODE, MIXED.but(**DENSE, window=7, softcap=30.0, alibi=True)],
+    "openvino": [x.but(dtype="float32", page_size=32, hazards=()) for x in (DECODE, MIXED)],
+    "transformers-eager": [DECODE.but(sinks=True), MIXED.but(**DENSE, window=7)],
+    "transformers-sdpa": [DECODE, MIXED.but(**DENSE, window=7)],
+    "pallas": [MIXED.but(dtype="bfloat16", head_size=128, window=7, hazards=("shuffled_pages",))],
 }
 # Findings in a newer release than CI's, and a file that only such a release has.
 NEEDS = {"aiter-idle-sequence.json": "aiter/ops/triton/attention/unified_attention.py"}
@@ -85,6 +89,8 @@ CALLED = {
 
 
 def target(name, **options):
+    if (extra := registry.names()[name].extra) in ("jax", "openvino"):
+        pytest.importorskip(extra)
     if (package := registry.names()[name].package) is None:
         return Target(name, **options)
     for folder in filter(None, FOLDERS):
@@ -140,19 +146,12 @@ def test_ordinary_cases_pass_and_each_finding_still_fails(own_pool, name):
             assert code in [f.code for f in verdict(casefile.load(path)).failures], path.name
 
 
-def test_every_finding_is_on_its_page_and_names_a_target():
-    engines, kernels = (
-        (ROOT / "docs" / x).read_text() for x in ("findings.md", "findings/kernels.md")
-    )
-    for path in FINDINGS.glob("*.json"):
-        link, page = (f"(findings/{path.name})", engines)
-        if "/" not in target_of(path):
-            link, page = f"({path.name})", kernels
-        assert link in page
-    for path in FINDINGS.glob("*.py"):
-        assert f"(findings/{path.name})" in engines
-    for name in re.findall(r"\(findings/(.+?)\)", engines):
-        assert (FINDINGS / name).exists()
+def test_every_finding_is_on_a_page_and_names_a_target():
+    pages = [ROOT / "docs/findings.md", *FINDINGS.glob("*.md")]
+    links = re.compile(r"\]\(((?:findings/)?[\w.-]+\.(?:json|py))\)")
+    linked = {page.parent / link for page in pages for link in links.findall(page.read_text())}
+    assert linked == {*FINDINGS.glob("*.json"), *FINDINGS.glob("*.py")}
+    assert all(map(target_of, FINDINGS.glob("*.json")))
 
 
 @needs_triton

@@ -7,6 +7,11 @@ from tests import helpers
 from tests.helpers import ROOT, needs_triton
 
 PEERS = ROOT / ".venv/peers"
+SCRIPTS = [
+    path.name
+    for engine in ("sglang", "vllm")
+    for path in sorted(ROOT.glob(f"docs/findings/{engine}_*.py"))
+]
 LAUNCH = """
 import importlib, runpy, sys
 import torch
@@ -18,9 +23,15 @@ runpy.run_path(script)
 """
 
 
+@pytest.mark.sweep
+def test_the_script_for_transformers_shows_its_bug(tmp_path):
+    done = helpers.python(ROOT / "docs/findings/transformers_softcap.py", cwd=tmp_path)
+    assert (done.returncode, "generate_batch:" in done.stdout) == (1, True), done.stderr
+
+
 @needs_triton
 @pytest.mark.sweep
-@pytest.mark.parametrize("script", sorted(x.name for x in (ROOT / "docs/findings").glob("*.py")))
+@pytest.mark.parametrize("script", SCRIPTS)
 def test_a_script_shows_its_bug(script, tmp_path):
     engine, path = script.partition("_")[0], ROOT / "docs/findings" / script
     if not (PEERS / engine).is_dir():
