@@ -71,7 +71,10 @@ def _store(name: str, tensor: Tensor, new: Any, method: str) -> None:
         got = f"{new.dtype} {list(new.shape)}" if isinstance(new, Tensor) else type(new).__name__
         raise _bad_return(f"{method} gave {got} as {name}, not {tensor.dtype} {list(tensor.shape)}")
     if (new.data_ptr(), new.stride()) != (tensor.data_ptr(), tensor.stride()):
-        bits(tensor).copy_(bits(new).clone())
+        # XLA gives every NaN that it copies the same bits, and that changes nothing.
+        new = new.to(tensor.device)
+        kept = tensor.isnan() & new.isnan()
+        bits(tensor).copy_(bits(tensor).where(kept, bits(new)))
 
 
 def _bad_return(message: str) -> errors.Violation:

@@ -108,6 +108,15 @@ def test_a_cache_is_judged_alike_whether_it_is_written_or_returned(backend, want
     assert codes(backend_of(backend), PLAIN)[:1] == wanted
 
 
+@pytest.mark.parametrize(("becomes", "wanted"), [(-np.nan, []), (0, ["stray-write"])])
+def test_a_returned_cache_may_spell_nan_another_way(becomes, wanted):
+    class Respells(ReturnsItsCaches):
+        def update_cache(self, b):
+            return [np.where(np.isnan(x), np.float32(becomes), x) for x in super().update_cache(b)]
+
+    assert codes(backend_of(Respells), PLAIN.but(hazards=("nan_tail",)))[:1] == wanted
+
+
 def test_numpy_gets_the_strides():
     class Dense(InNumpy):
         def forward(self, b):
