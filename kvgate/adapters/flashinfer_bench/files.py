@@ -46,7 +46,8 @@ class Definition(msgspec.Struct):
         for name in sorted({*needed} - self.inputs.keys()):
             raise ValueError(f"the input {name} is missing")
         if [*self.outputs] not in (["output"], ["output", "lse"]):
-            raise ValueError(f"the outputs must be output and lse, not {', '.join(self.outputs)}")
+            given = ", ".join(self.outputs)
+            raise ValueError(f"the outputs must be output and lse, in that order, not {given}")
         dtypes = {self.inputs[name].dtype for name in _INPUTS[self.op_type]}
         if dtypes != {self.outputs["output"].dtype}:
             raise ValueError("the query, the caches and the output must have one dtype")
