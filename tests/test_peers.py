@@ -75,7 +75,8 @@ PASSING = {
     "openvino": [x.but(dtype="float32", page_size=32, hazards=()) for x in (DECODE, MIXED)],
     "transformers-eager": [DECODE.but(sinks=True), MIXED.but(**DENSE, window=7)],
     "transformers-sdpa": [DECODE, MIXED.but(**DENSE, window=7)],
-    "pallas": [MIXED.but(dtype="bfloat16", head_size=128, window=7, hazards=("shuffled_pages",))],
+    # Two blocks of heads, so that one program goes on where another stopped.
+    "pallas": [Case(**DENSE, dtype="float32", kv_heads=8, head_size=128, seqs=((1, 8),))],
 }
 # Findings in a newer release than CI's, and a file that only such a release has.
 NEEDS = {"aiter-idle-sequence.json": "aiter/ops/triton/attention/unified_attention.py"}

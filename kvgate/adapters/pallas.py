@@ -1,16 +1,35 @@
 """The target `pallas`: JAX's ragged paged attention for TPUs, in Pallas's interpret mode."""
 
 from typing import Any
+from unittest import mock
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax._src import literals
+from jax.experimental import pallas
 from jax.experimental.pallas import tpu
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
 
 from kvgate import Backend, Batch, Capabilities, Case
 
 _KEYS_PER_BLOCK, _QUERIES_PER_BLOCK = 128, 32
+_PLACE = 3  # the operand in which a program leaves its sequence and its buffer for the next
+_pallas_call = pallas.pallas_call
+
+
+def _keeping_its_place(kernel: Any, *, grid_spec: Any, **options: Any) -> Any:
+    """A TPU keeps what a program writes to a scalar operand. The interpreter keeps only scratch."""
+    grid_spec.scratch_shapes = (*grid_spec.scratch_shapes, tpu.SMEM((2,), jnp.int32))
+
+    def with_scratch(*refs: Any) -> None:
+        @pallas.when((pallas.program_id(0) == 0) & (pallas.program_id(1) == 0))  # type: ignore[untyped-decorator]
+        def _() -> None:
+            refs[-1][...] = refs[_PLACE][...]
+
+        kernel(*refs[:_PLACE], refs[-1], *refs[_PLACE + 1 : -1])
+
+    return _pallas_call(with_scratch, grid_spec=grid_spec, **options)
 
 
 class Pallas(Backend):
@@ -31,6 +50,7 @@ class Pallas(Backend):
     def __init__(self) -> None:
         # The interpreter asks each index of a masked store for its shape, and a literal has none.
         setattr(literals.TypedInt, "shape", ())  # noqa: B010
+        jax.config.update("jax_disable_most_optimizations", True)  # each shape runs once
 
     def unsupported(self, case: Case) -> str | None:
         return "an fp8 cache needs two KV heads or more" if case.fp8 and case.kv_heads < 2 else None
@@ -42,7 +62,10 @@ class Pallas(Backend):
         pages, size, _, channels = b.key_cache.shape
         both = np.stack([np.asarray(b.key_cache), np.asarray(b.value_cache)], 3)
         quantized = both.itemsize == 1
-        with tpu.force_tpu_interpret_mode(True):
+        with (
+            tpu.force_tpu_interpret_mode(True),
+            mock.patch.object(pallas, "pallas_call", _keeping_its_place),
+        ):
             return ragged_paged_attention(
                 b.query,
                 jnp.asarray(both.reshape(pages, size, -1, channels)),
