@@ -39,6 +39,7 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM
 # glibc otherwise returns a case's memory to the system, and the next case faults it in again.
 _KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**27), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 _SHARE_THE_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  # JAX otherwise takes most of it
+_MOST_MAPPINGS, _CASES_PER_COUNT = 30_000, 8  # a process may have 65,530 by default
 _READY = b'{"type":"Ready"'
 POLL = 0.2  # seconds between looks at the deadline, which another thread may move
 _EVENTS = msgspec.json.Decoder(protocol.Event)
@@ -80,6 +81,10 @@ class Worker(ABC):
         """Give the next request a new process, in which no target has been loaded."""
         self.history.clear()
 
+    def _is_worn_out(self) -> bool:
+        """Whether its process may soon die for a reason that is no fault of the kernel."""
+        return False
+
     def kill(self) -> None:  # noqa: B027
         """End its processes at once, from any thread."""
 
@@ -114,7 +119,7 @@ class Worker(ABC):
         if self.sanitizer and (failure := self.sanitizer.failure()):
             judged = protocol.Judged(Verdict("failed", (failure,)), judged.spent)
         self.compiling += judged.compiling
-        if judged.spent:
+        if judged.spent or self._is_worn_out():
             self.replace_server()
         elif judged.verdict.status != "refused":
             self.history.append((target, case))
@@ -218,6 +223,14 @@ class Process(Worker):
                 message = f"no answer within {clock.seconds or _PATIENCE:.3g} s{self._last_words()}"
                 self.replace_server()
                 raise Lost(Failure("hung", message), clock.in_target, clock.may_be_slow)
+
+    def _is_worn_out(self) -> bool:
+        """XLA maps memory for each shape that it compiles, and crashes at Linux's limit."""
+        if not self.pid or len(self.history) % _CASES_PER_COUNT:
+            return False
+        with suppress(OSError):
+            return Path(f"/proc/{self.pid}/maps").read_bytes().count(b"\n") > _MOST_MAPPINGS
+        return False
 
     def _is_compiling(self) -> bool:
         self._log.truncate(0)

@@ -1,5 +1,6 @@
 """Backends that take the arrays of JAX, NumPy or any library with DLPack."""
 
+import mmap
 import time
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from kvgate.adapters.loading import backend_of
 from kvgate.properties.arrays import as_tensor, converter
 from kvgate.properties.checks.reference_step import written_batch
 from kvgate.reference.cache import bits
+from kvgate.runner.pool import Pool
 from kvgate.runner.protocol import Target
 from kvgate.runner.replay import replay
 from tests.faults.model import Model
@@ -170,4 +172,23 @@ def test_the_jax_example_passes_and_says_what_it_cannot_be_given(pool):
 def test_compiling_by_xla_is_not_a_hang(pool):
     pytest.importorskip("jax")
     result = replay(pool, Target(f"{__name__}:CompilesInXla", timeout=0.7), {Path(): PLAIN})
+    assert (result.passed, result.findings) == (True, [])
+
+
+class KeepsWhatItCompiled(Model):
+    """Each call maps memory that it never frees, as XLA does."""
+
+    def __init__(self):
+        self.mapped = []
+
+    def forward(self, b):
+        self.mapped += [mmap.mmap(-1, 1) for _ in range(2000)]
+        assert len(self.mapped) < 60_000
+        return super().forward(b)
+
+
+def test_a_worker_is_replaced_before_it_runs_out_of_mappings():
+    cases = {Path(str(seed)): PLAIN.but(seed=seed) for seed in range(35)}
+    with Pool("cpu", workers=1) as own_pool:
+        result = replay(own_pool, Target(f"{__name__}:KeepsWhatItCompiled"), cases)
     assert (result.passed, result.findings) == (True, [])
