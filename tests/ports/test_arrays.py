@@ -188,7 +188,7 @@ class KeepsWhatItCompiled(Model):
 
 
 def test_a_worker_is_replaced_before_it_runs_out_of_mappings():
-    cases = {Path(str(seed)): PLAIN.but(seed=seed) for seed in range(35)}
+    target = Target(f"{__name__}:KeepsWhatItCompiled")
     with Pool("cpu", workers=1) as own_pool:
-        result = replay(own_pool, Target(f"{__name__}:KeepsWhatItCompiled"), cases)
-    assert (result.passed, result.findings) == (True, [])
+        verdicts = own_pool.map(lambda worker, case: worker.run(target, case)[0], [PLAIN] * 35)
+    assert {verdict.status for verdict in verdicts} == {"passed"}
