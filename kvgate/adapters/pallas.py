@@ -45,7 +45,11 @@ class Pallas(Backend):
         assumes={"finite_unused_slots", "no_empty_rows", "small_pool"},
     )
     cpu_only = True
-    stand_ins = ("the TPU, by Pallas's interpreter", "the table of tuned block sizes, by one size")
+    stand_ins = (
+        "the TPU, by Pallas's interpreter",
+        "the table of tuned block sizes, by one size",
+        "a scalar operand that it writes, by scratch memory",
+    )
 
     def __init__(self) -> None:
         # The interpreter asks each index of a masked store for its shape, and a literal has none.
