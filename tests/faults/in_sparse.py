@@ -95,7 +95,7 @@ def misreads_lists(name, causes, change, capabilities=TOKENS):
 
 
 misreads_lists(
-    "StopsAtTheFirstMinusOne", ["index_gaps"], lambda b, t, x: x.where((x < 0).cumsum(1) == 0, -1)
+    "ListEndsAtItsFirstGap", ["index_gaps"], lambda b, t, x: x.where((x < 0).cumsum(1) == 0, -1)
 )
 misreads_lists("MinusOneReadsKeyZero", ["minus-one-read"], lambda b, t, x: x.clamp(min=0))
 misreads_lists("RepeatsAreDropped", ["repeated_indices"], lambda b, t, x: x.unique()[None])

@@ -20,6 +20,7 @@ FAULTS: dict[str, Fault] = {}
 
 def fault(kind, *causes):
     def register(backend):
+        assert backend.__name__ not in FAULTS, f"two faults are named {backend.__name__}"
         FAULTS[backend.__name__] = Fault(f"{backend.__module__}:{backend.__name__}", kind, causes)
         return backend
 
