@@ -147,12 +147,23 @@ def test_ordinary_cases_pass_and_each_finding_still_fails(own_pool, name):
             assert code in [f.code for f in verdict(casefile.load(path)).failures], path.name
 
 
-def test_every_finding_is_on_a_page_and_names_a_target():
+def test_every_finding_is_on_its_page_and_names_a_target():
     pages = [ROOT / "docs/findings.md", *FINDINGS.glob("*.md")]
     links = re.compile(r"\]\(((?:findings/)?[\w.-]+\.(?:json|py))\)")
     linked = {page.parent / link for page in pages for link in links.findall(page.read_text())}
     assert linked == {*FINDINGS.glob("*.json"), *FINDINGS.glob("*.py")}
-    assert all(map(target_of, FINDINGS.glob("*.json")))
+    for path in FINDINGS.glob("*.json"):
+        name, page, link = target_of(path), "findings/kernels.md", path.name
+        if "/" in name:
+            page, link = "findings.md", f"findings/{path.name}"
+        elif registry.names()[name].extra:
+            page = "findings/ports.md"
+        assert f"({link})" in (ROOT / "docs" / page).read_text()
+    engines = (ROOT / "docs/findings.md").read_text()
+    for path in (*FINDINGS.glob("vllm_*.py"), *FINDINGS.glob("sglang_*.py")):
+        assert f"(findings/{path.name})" in engines
+    for name in re.findall(r"\(findings/(.+?)\)", engines):
+        assert (FINDINGS / name).exists()
 
 
 @needs_triton
