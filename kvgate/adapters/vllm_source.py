@@ -116,6 +116,7 @@ def _stand_ins(root: Path) -> StandIns:
         "logger": {"init_logger": lambda name: _Silent()},
         "platforms": {"current_platform": _Platform()},
         "triton_utils": {"triton": triton, "tl": triton.language, "HAS_TRITON": True}
+        | {"LOG2E": 1 / math.log(2), "LOGE2": math.log(2)}
         | dict.fromkeys(
             ("use_tensor_descriptor", "tensor_descriptor_compatible"), lambda *_: False
         ),

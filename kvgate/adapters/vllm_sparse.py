@@ -3,16 +3,16 @@
 import torch
 from torch import Tensor
 
-from kvgate import Batch, Capabilities, Case
+from kvgate import Backend, Batch, Capabilities, Case
 from kvgate.adapters import listed
-from kvgate.adapters.vllm_source import VLLM
+from kvgate.adapters.vllm_source import VLLM, function
 from kvgate.adapters.vllm_whole import WholeVllm
 
 _EMPTY = -1e29  # the sparse MLA kernel's LSE is below this in a row without keys
 _OPEN_GATE = 100.0  # whose sigmoid is 1
 
 
-class VllmSparseMla(WholeVllm):
+class VllmSparseMla(Backend):
     """The target `vllm-sparse-mla`: the kernel of XPU_MLA_SPARSE, for DeepSeek V3.2 and V4."""
 
     capabilities = Capabilities(
@@ -23,10 +23,8 @@ class VllmSparseMla(WholeVllm):
         features={"sinks", "lse", "non_causal"},
     )
 
-    def load(self) -> None:
-        self.attend = self.find(
-            "v1.attention.ops.xpu_mla_sparse", "triton_bf16_mla_sparse_interface"
-        )
+    def __init__(self, source: str | None = None) -> None:
+        self.attend = function(source, "xpu_mla_sparse", "triton_bf16_mla_sparse_interface")
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         self.capabilities.refuse_undeclared(batch)

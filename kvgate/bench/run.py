@@ -18,7 +18,8 @@ from kvgate.properties.spec.batch import Batch
 from kvgate.properties.spec.case import Case
 from kvgate.runner.pool import default_workers
 
-PEERS = ("vllm-triton", "fa3", "vllm-mla")
+_SPARSE_PEERS = ("flashmla-sparse", "vllm-sparse-mla", "sglang-sparse-mla")
+PEERS = ("vllm-triton", "fa3", "vllm-mla", "flashmla", *_SPARSE_PEERS)
 
 
 def run(
@@ -29,10 +30,13 @@ def run(
     peers: Iterable[str] = PEERS,
 ) -> Benchmark:
     torch.set_grad_enabled(False)
-    backends, missing = {target: load(target, registry.source_for(target, source))}, {}
-    for peer in peers:
+    peers = {target, *peers}
+    tested = load(target, registry.source_for(target, source))
+    needed = {peer for name, case in cases.items() for peer in _peers_for(name, case)}
+    loaded, missing = {}, {}
+    for peer in (peer for peer in PEERS if peer in needed & peers):
         try:
-            backends.setdefault(peer, load(peer, source))
+            loaded[peer] = tested if peer == target else load(peer, source)
         except CannotRun as error:
             missing[peer] = str(error)
     limits, rows = timing.limits(), []
@@ -45,12 +49,14 @@ def run(
             timer = _time_write if case.property == "write" else _time_rope
         else:
             floor = max(moved / limits.read, operations / limits.matmul)
-            timer = partial(_time_attention, check=verify.AttentionCheck(case, batch))
-        times = {
-            who: timer(backend, batch)
-            for who, backend in backends.items()
-            if _takes(backend, case, is_peer=who in PEERS)
-        }
+            check = verify.AttentionCheck(case, batch)
+            timer = partial(_time_attention, check=check, host=name in workloads.EVERY)
+        own = _sparse_twin(target, case) or tested
+        backends = {target: own} if target not in PEERS and _takes(own, case) else {}
+        for peer in _peers_for(name, case):
+            if peer in loaded and not why_not(loaded[peer], case.property):
+                backends[peer] = loaded[peer]
+        times = {who: timer(backend, batch) for who, backend in backends.items()}
         if case.property == "rope_write" and target in times:
             times["unfused"] = _time_rope(backends[target], batch, fused=False)
         rows.append(
@@ -65,33 +71,51 @@ def run(
     )
 
 
-def _takes(backend: Backend, case: Case, is_peer: bool) -> bool:
+def _peers_for(name: str, case: Case) -> list[str]:
     """The peers' kernels take more shapes than their adapters declare; the outputs are checked."""
+    if case.topk:
+        return [*_SPARSE_PEERS]
+    if name.startswith(("tuned/", "held-out/")):
+        return ["fa3"]
+    if not case.latent:
+        return ["vllm-triton", "fa3"]
+    takes = {
+        "fa3": not case.fp8,
+        "vllm-mla": case.max_query_len == 1 and not case.fp8_query,
+        "flashmla": case.page_size == 64 and case.fp8 == case.fp8_query,
+    }
+    return [peer for peer in takes if takes[peer]]
+
+
+def _sparse_twin(target: str, case: Case) -> Backend | None:
+    """kvgate's kernel for lists of keys is a target of its own."""
+    return load("triton-sparse") if target == "triton" and case.topk else None
+
+
+def _takes(backend: Backend, case: Case) -> bool:
     if why_not(backend, case.property):
         return False
     c = backend.capabilities
-    if is_peer:
-        return case.latent == ("mla" in c.features) and not (
-            case.latent and c.reasons_against(case)
-        )
     return not (
         c.layout != "nhd" or c.reads_new_kv or c.reasons_against(case) or backend.unsupported(case)
     )
 
 
-def _time_attention(backend: Backend, batch: Batch, check: verify.AttentionCheck) -> Time:
+def _time_attention(
+    backend: Backend, batch: Batch, check: verify.AttentionCheck, host: bool
+) -> Time:
     """The fastest setting whose output is right, or else the slowest."""
     settings = contenders.settings(backend, batch)
     timed = [(timing.measure(setting.run), setting) for setting in settings]
     for (taken, noise), setting in sorted(timed, key=lambda each: each[0]):
         batch.output.fill_(torch.nan)
-        setting.run()
+        setting.fill(batch.output)
         time = Time(
             taken, setting.name, check.problem(setting.precision), check.error(), noise=noise
         )
         if time.wrong is None:
             time.planning = timing.microseconds(setting.plan) if setting.plan else None
-            time.host = timing.host_microseconds(setting.eager) if setting.eager else None
+            time.host = timing.host_microseconds(setting.eager) if host and setting.eager else None
             break
     return time
 
@@ -131,5 +155,6 @@ def compile_ahead(cases: list[Case]) -> None:
 
 def _run_once(case: Case) -> None:
     if case.property == "accuracy":
-        next(contenders.settings(load("triton"), workloads.build(case, "cuda"))).run()
+        backend = _sparse_twin("triton", case) or load("triton")
+        next(contenders.settings(backend, workloads.build(case, "cuda"))).run()
         torch.cuda.empty_cache()

@@ -1,19 +1,26 @@
 """The serving shapes that are timed, and the least work that each needs."""
 
+from collections.abc import Iterable
 from itertools import accumulate
 
 import torch
 
+from kvgate.bench import models
+from kvgate.core.errors import CannotRun, unknown
 from kvgate.core.vocabulary import element_bytes
-from kvgate.properties.memory.placed import batch_of
+from kvgate.properties.inputs.build import options_of
+from kvgate.properties.memory.placed import batch_of, fields_of_features
 from kvgate.properties.memory.placement import metadata, place
 from kvgate.properties.spec.batch import Batch
 from kvgate.properties.spec.case import Case
+from kvgate.reference import packed
+
+_SERVED = {"property": "accuracy", "inputs": "randn", "dtype": "bfloat16"}
 
 
 def _shape(seqs: list[tuple[int, int]], heads: tuple[int, int, int], **layer: object) -> Case:
     """Sequences are (queries, keys); heads are (query, KV, size)."""
-    case = Case(property="accuracy", inputs="randn", dtype="bfloat16", hazards=("shuffled_pages",))
+    case = Case(**_SERVED, hazards=("shuffled_pages",))
     sizes = {"kv_heads": heads[1], "gqa_ratio": heads[0] // heads[1], "head_size": heads[2]}
     return case.but(seqs=tuple(seqs), **sizes, **layer)
 
@@ -50,7 +57,42 @@ WRITES = {
     "write-fp8": _shape([(16384, 16384)], (8, 8, 128), property="write", kv_dtype=_FP8),
     "rope-write": _shape([(16384, 16384)], (32, 8, 128), property="rope_write"),
 }
-EVERY = ATTENTION | EXTRA | WRITES
+EVERY = ATTENTION | EXTRA | WRITES  # what is timed by default
+
+
+def _latent(heads: int, seqs: list[tuple[int, int]], **layer: object) -> Case:
+    return _shape(seqs, (heads, 1, 576), page_size=64, **_LATENT, **layer)
+
+
+_PACKED = {"topk": 2048, "row_format": "fp8_ds_mla"}
+# These are timed only when asked for. A name's part before the slash is its group.
+GROUPED = {
+    "mla/16": _latent(16, [(1, 4096)] * 64),
+    "mla/64-ragged": _latent(64, [(1, keys) for keys in models.lengths(64, 1000, 7000)]),
+    "mla/128": _latent(128, [(1, 4096)] * 64),
+    "mla/128-two-queries": _latent(128, [(2, 4096)] * 64),
+    "mla/16-fp8": _latent(16, [(1, 4096)] * 64, kv_dtype=_FP8, fp8_query=True),
+    "mla/128-fp8": _latent(128, [(1, 4096)] * 64, kv_dtype=_FP8, fp8_query=True),
+    "sparse/16": _latent(16, [(1, 8192)] * 64, **_PACKED),
+    "sparse/128": _latent(128, [(1, 8192)] * 64, **_PACKED),
+    **{
+        name: case.but(**_SERVED, hazards=("shuffled_pages",))
+        for name, case in models.workloads().items()
+    },
+}
+
+
+def named(names: Iterable[str]) -> dict[str, Case]:
+    """The workloads with these names, or in these groups. `default` is those of no group."""
+    known = {name: {name: case} for name, case in (EVERY | GROUPED).items()} | {"default": EVERY}
+    for name, case in GROUPED.items():
+        known.setdefault(name.partition("/")[0], {})[name] = case
+    chosen: dict[str, Case] = {}
+    for name in names:
+        if name not in known:
+            raise CannotRun(unknown("workload", name, known))
+        chosen |= known[name]
+    return chosen
 
 
 def least_work(case: Case) -> tuple[int, int]:
@@ -61,12 +103,13 @@ def least_work(case: Case) -> tuple[int, int]:
     if case.property == "rope_write":  # Q and K go in and out, V in, and both into the cache
         moves = (2 * case.gqa_ratio + 3) * element_bytes(case.dtype) + 2 * stored
         return case.tokens * row * moves, 0
-    reach, pairs, keys = case.window or case.max_seq_len, 0, 0
+    reach, pairs, keys = case.window or case.topk or case.max_seq_len, 0, 0
     for q, n in case.seqs:
         keys += min(n, reach + q - 1)
-        pairs += sum(min(p + 1, reach) for p in range(n - q, n)) if case.causal else q * n
+        for p in range(n - q, n):
+            pairs += min(p + 1, reach) + (0 if case.causal else min(n - p, reach) - 1)
     both = case.head_size + case.value_channels
-    cache = keys * case.kv_heads * (case.head_size if case.latent else both) * stored
+    cache = keys * case.kv_heads * case.row_width(case.head_size if case.latent else both) * stored
     queries = case.tokens * case.heads * both * element_bytes(case.dtype)
     return cache + queries, 2 * pairs * case.heads * both
 
@@ -77,39 +120,44 @@ def build(case: Case, device: str) -> Batch:
     dtype, placement = getattr(torch, case.dtype), place(case)
 
     def random(*shape: int) -> torch.Tensor:
-        return torch.randn(*shape, case.head_size, device=device, dtype=dtype, generator=generator)
+        return torch.randn(*shape, device=device, dtype=dtype, generator=generator)
 
-    def cache() -> torch.Tensor:
+    def cache(size: int) -> torch.Tensor:
         if not case.paged:
             return torch.empty(0, dtype=dtype, device=device)
-        return random(placement.pool, case.page_size, case.kv_heads).to(
-            getattr(torch, case.cache_dtype)
-        )
+        rows = random(placement.pool, case.page_size, case.kv_heads, size)
+        if case.row_format:
+            return packed.pack(packed.quantize(rows, case.row_format, 1.0), case.row_format)
+        return rows.to(getattr(torch, case.cache_dtype))
 
     starts = [0, *accumulate(queries for queries, _ in case.seqs)]
     slots = torch.full((case.tokens,), -1)
     for seq, own in enumerate(placement.slots if case.paged else []):
-        slots[starts[seq] : starts[seq + 1]] = torch.from_numpy(own[case.context(seq) :])
-    query = random(case.tokens, case.heads)
+        if case.attn_type == "decoder":
+            slots[starts[seq] : starts[seq + 1]] = torch.from_numpy(own[case.context(seq) :])
+    query = random(case.tokens, case.heads, case.head_size)
     tensors = {
         "query": query.to(torch.float8_e4m3fn) if case.fp8_query else query,
         "output": query.new_empty((case.tokens, case.heads, case.value_channels)),
-        "key": random(case.tokens, case.kv_heads),
-        "value": random(case.tokens, case.kv_heads),
-        "key_cache": cache(),
-        "value_cache": cache(),
+        "key": random(case.tokens, case.kv_heads, case.head_size),
+        "key_cache": cache(case.head_size),
         "slot_mapping": slots,
         "k_scale": torch.tensor(case.k_scale),
         "v_scale": torch.tensor(case.value_scale),
         **metadata(case, placement.table),
     }
+    if not case.latent:
+        tensors["value"] = random(case.tokens, case.kv_heads, case.value_channels)
+        tensors["value_cache"] = cache(case.value_channels)
     if case.fp8_query:
         tensors["q_scale"] = torch.tensor(1.0)
     if case.property == "rope_write":
         tensors["positions"] = torch.arange(case.tokens)
         angles = tensors["positions"][:, None] * torch.logspace(0, -4, case.head_size // 2)
         tensors["cos_sin"] = torch.cat([angles.cos(), angles.sin()], 1).to(dtype)
-    options = {"window": case.window, "softcap": case.softcap, "latent": case.latent}
-    batch = batch_of(case, "nhd", {name: x.to(device) for name, x in tensors.items()} | options)
+    options = [options_of(case, seq) for seq in range(len(case.seqs))]
+    fields = fields_of_features(case, options, placement.slots) | tensors
+    moved = {n: x.to(device) if isinstance(x, torch.Tensor) else x for n, x in fields.items()}
+    batch = batch_of(case, "nhd", moved)
     batch.rope_style = "neox" if case.property == "rope_write" else None
     return batch

@@ -16,7 +16,12 @@ from kvgate.reports.files import Folder
 
 @click.command()
 @click.argument("target", default="triton")
-@click.option("--workload", "names", multiple=True, help="Time only this one. May be repeated.")
+@click.option(
+    "--workload",
+    "names",
+    multiple=True,
+    help="A row, or a group of them: default, tuned, held-out, mla or sparse. May be repeated.",
+)
 @click.option(
     "--peer", "peers", multiple=True, help="Time only this peer, or `none`. May be repeated."
 )
@@ -30,7 +35,7 @@ def bench(
     out: Path,
     timeout: float,
 ) -> None:
-    """Time TARGET on a GPU, beside vLLM's Triton kernel and FlashAttention 3 if they are found."""
+    """Time TARGET on a GPU, beside those kernels of vLLM and SGLang that are found."""
     with options.exit_two_on_error(), Folder(out):
         from kvgate.runner.server import choose_device
 
@@ -41,12 +46,9 @@ def bench(
 
         from kvgate.bench import run, workloads
 
-        known = workloads.EVERY
-        for name in set(names) - set(known):
-            raise CannotRun(unknown("workload", name, known))
+        chosen = workloads.named(names or ["default"])
         for name in set(peers) - {*run.PEERS, "none"}:
             raise CannotRun(unknown("peer", name, run.PEERS))
-        chosen = {name: known[name] for name in names or known}
         if target == "triton":
             run.compile_ahead(list(chosen.values()))
         result = run.run(

@@ -1,6 +1,5 @@
 """What a benchmark measured. This is the format of bench.json."""
 
-import statistics
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +7,7 @@ import msgspec
 
 from kvgate.core import jsonfile
 
+FASTEST = "the fastest peer"
 VERSION = 2  # adds fields to version 1
 
 
@@ -27,6 +27,11 @@ class Workload(msgspec.Struct):
     floor: float  # microseconds at the measured limits of the hardware
     times: dict[str, Time]
 
+    @property
+    def group(self) -> str:
+        """Empty for the default workloads."""
+        return self.name.rpartition("/")[0]
+
 
 class Benchmark(msgspec.Struct, kw_only=True):
     version: int = VERSION
@@ -37,16 +42,18 @@ class Benchmark(msgspec.Struct, kw_only=True):
     missing: dict[str, str]  # peers that could not be loaded, and why
 
     def speedup(self, peer: str, workload: Workload) -> float | None:
+        if peer == FASTEST:
+            ratios = (self.speedup(who, workload) for who in workload.times if who != self.target)
+            return min((x for x in ratios if x), default=None)
         ours, theirs = workload.times.get(self.target), workload.times.get(peer)
         if ours is None or theirs is None or ours.wrong or theirs.wrong:
             return None
         return theirs.microseconds / ours.microseconds
 
-    def mean_speedup(self, peer: str, without: str = "") -> tuple[float, int] | None:
-        """The geometric mean over the attention workloads, and how many it is over."""
-        rows = [w for w in self.workloads if w.attention and w.name != without]
-        ratios = [x for w in rows if (x := self.speedup(peer, w))]
-        return (statistics.geometric_mean(ratios), len(ratios)) if ratios else None
+    def speedups(self, peer: str, group: str = "") -> dict[str, float]:
+        """By workload, over a group's attention workloads that both kernels got right."""
+        rows = [w for w in self.workloads if w.attention and w.group == group]
+        return {w.name: x for w in rows if (x := self.speedup(peer, w))}
 
 
 def load(path: Path) -> Benchmark:

@@ -1,8 +1,11 @@
 """A benchmark as a table."""
 
+from collections.abc import Iterator
+from statistics import geometric_mean
+
 from rich.table import Table
 
-from kvgate.core.timings import Benchmark, Time
+from kvgate.core.timings import FASTEST, Benchmark, Time
 from kvgate.reports.terminal import console
 
 
@@ -14,9 +17,25 @@ def _time(time: Time | None) -> str:
     return f"{time.microseconds:,.1f}{'*' if 'fp8 query' in time.setting else ''}"
 
 
+def _means(benchmark: Benchmark) -> Iterator[str]:
+    for group in dict.fromkeys(w.group for w in benchmark.workloads):
+        rows = [w for w in benchmark.workloads if w.group == group and w.attention]
+        peers = [*dict.fromkeys(who for w in rows for who in w.times if who != benchmark.target)]
+        for peer in [*peers, FASTEST] if group and len(peers) > 1 else peers:
+            if ratios := benchmark.speedups(peer, group):
+                worst = min(ratios, key=ratios.__getitem__)
+                yield (
+                    f"geometric mean over {len(ratios)} {group or 'attention'} workloads: "
+                    f"{geometric_mean(ratios.values()):.2f}x {peer}; "
+                    f"worst {worst}, {ratios[worst]:.2f}x"
+                )
+            if ratios.pop("window", None) and ratios:
+                yield f"  {geometric_mean(ratios.values()):.2f}x without `window`"
+
+
 def show(benchmark: Benchmark) -> None:
     target, out = benchmark.target, console()
-    out.width = max(out.width, 170)
+    out.width = max(out.width, 260)
     peers = list(
         dict.fromkeys(who for w in benchmark.workloads for who in w.times if who != target)
     )
@@ -48,11 +67,8 @@ def show(benchmark: Benchmark) -> None:
         f"{benchmark.device}: reads {read:.2f} TB/s, copies {copy:.2f} TB/s, {matmul:.0f} TFLOP/s"
     )
     out.print(table)
-    for peer in peers:
-        if mean := benchmark.mean_speedup(peer):
-            out.print(f"geometric mean over {mean[1]} attention workloads: {mean[0]:.2f}x {peer}")
-        if mean := benchmark.mean_speedup(peer, without="window"):
-            out.print(f"  {mean[0]:.2f}x without `window`")
+    for line in _means(benchmark):
+        out.print(line)
     out.print("host: the CPU's time to plan and launch eagerly, and after it vLLM's")
     for workload in benchmark.workloads:
         for who, time in workload.times.items():
