@@ -19,7 +19,12 @@ class Gpu(NamedTuple):
 
 _OCP_FP8 = frozenset({torch.float8_e4m3fn, torch.float8_e5m2})
 
-_GLUON = ("3.6.",)  # Gluon is experimental: these are the versions whose output has passed the gate
+_GLUON = (
+    "3.6.",
+    "3.7.",
+    "3.8.",
+    "3.9.",
+)  # Gluon is experimental: these are the versions whose output has passed the gate
 
 # Few SMs, so that small inputs are split as large ones are on a GPU.
 INTERPRETER = Gpu(sms=4, shared_memory=227 * 1024, fp8=_OCP_FP8)

@@ -7,9 +7,9 @@ fetch its own rows, which suits any page size, and decodes fp8 on the way.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from kvgate.kernels.hopper import registers, work
+from kvgate.kernels.hopper import registers, versions, work
 
 BOX = gl.constexpr(64)  # channels in one bulk copy: 128 bytes, the width of the swizzle
 _SPREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
@@ -76,7 +76,7 @@ def _copy(ring, cache, loaded, start, where, SPEC: gl.constexpr, EDGE: gl.conste
         for box in gl.static_range(USED):
             target = ring.tiles.index((stage * BOXES + box) * RUNS + run)
             at = [pages[run], kv_head, slot, box * BOX]
-            tma.async_copy_global_to_shared(cache, at, ring.full.index(stage), target)
+            versions.tma_load(cache, at, ring.full.index(stage), target)
 
 
 @gluon.jit
@@ -159,7 +159,5 @@ def _deliver(ring, cache, loaded, held, kv_head, SPEC: gl.constexpr):
                 piece * SIZES[0] + gl.arange(0, SIZES[piece], gl.SliceLayout(0, LAYOUT))[None, :]
             )
             target = ring.tiles.index(stage).slice(piece * SIZES[0], SIZES[piece], dim=1)
-            async_copy.async_copy_global_to_shared(
-                target, at + channel, present & (channel < SPEC.head_size)
-            )
+            versions.async_load(target, at + channel, present & (channel < SPEC.head_size))
         async_copy.mbarrier_arrive(ring.full.index(stage), increment_count=False)

@@ -10,7 +10,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from kvgate.kernels.addressing import Pages
 from kvgate.kernels.flash import Arguments, Spec
-from kvgate.kernels.hopper import loaders, registers, work
+from kvgate.kernels.hopper import loaders, registers, versions, work
 from kvgate.kernels.hopper.multiplier import multiply
 from kvgate.kernels.hopper.rows import ROWS
 from kvgate.kernels.launches import launch
@@ -74,8 +74,8 @@ def _ring(DTYPE: gl.constexpr, SPEC: gl.constexpr, BULK: gl.constexpr, STAGES: g
     full, empty = _barriers(STAGES, 1 if BULK else 128), _barriers(STAGES, 2)
     if BULK:
         COUNT: gl.constexpr = STAGES * SPEC.keys // SPEC.run * SPEC.channels // loaders.BOX
-        boxes = tiles._reinterpret(
-            DTYPE, [COUNT, 1, 1, SPEC.run, loaders.BOX], gl.NVMMASharedLayout(128, 16, 4)
+        boxes = versions.reinterpret(
+            tiles, DTYPE, [COUNT, 1, 1, SPEC.run, loaders.BOX], gl.NVMMASharedLayout(128, 16, 4)
         )
     else:
         boxes = tiles
@@ -89,7 +89,7 @@ def _own(QUERY: gl.constexpr, OUTPUT: gl.constexpr, SPEC: gl.constexpr):
     if QUERY.is_fp8():
         query = gl.allocate_shared_memory(QUERY, SHAPE, _swizzled(QUERY, SPEC.channels))
     else:
-        query = output._reinterpret(QUERY, SHAPE, _swizzled(QUERY, SPEC.channels))
+        query = versions.reinterpret(output, QUERY, SHAPE, _swizzled(QUERY, SPEC.channels))
     return query, output
 
 

@@ -64,8 +64,9 @@ def pinned(x):
 @gluon.jit
 def decoded(words):
     """Each word's four e4m3 codes, as fp16."""
-    HALVES: gl.constexpr = (gl.float16, gl.float16, gl.float16, gl.float16)
-    a, b, c, d = gl.inline_asm_elementwise(_DECODE, "=h,=h,=h,=h,r", [words], HALVES, True, 1)
+    a, b, c, d = gl.inline_asm_elementwise(
+        _DECODE, "=h,=h,=h,=h,r", [words], (gl.float16, gl.float16, gl.float16, gl.float16), True, 1
+    )
     return gl.reshape(gl.join(gl.join(a, c), gl.join(b, d)), [words.shape[0], words.shape[1] * 4])
 
 
