@@ -110,6 +110,12 @@ def scales_of(scale: Tensor | None, cache: Geometry) -> tuple[Scale, Pages]:
     )
 
 
+def is_aligned(x: Rows | Pages) -> bool:
+    """Whether its rows of channels are dense, and start where a 16-byte copy can."""
+    dense = all(stride is None for stride in x[4:])
+    return dense and x.data.data_ptr() % 16 == 0 and not any(stride % 16 for stride in x[1:4])
+
+
 def require_vector(name: str, x: Tensor | None, length: int) -> None:
     if x is not None and (x.numel() != length or x.ndim > 1 or not x.is_contiguous()):
         raise ValueError(f"{name} must be a dense vector of {length}, not {list(x.shape)}")

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from kvgate.kernels import fp8, launches, validation
-from kvgate.kernels.addressing import Csr, Pages, pages_of, rows_of, scales_of
+from kvgate.kernels.addressing import Csr, Pages, is_aligned, pages_of, rows_of, scales_of
 from kvgate.kernels.device import gpu_of
 from kvgate.kernels.flash import Arguments, Scoring, Spec, attend
 from kvgate.kernels.masks import Mask
-from kvgate.kernels.merge import Partials, Results, merge
+from kvgate.kernels.merge import Results, merge_parts, partials_for
 from kvgate.kernels.placement import require_one_device
 from kvgate.kernels.plan import Plan, Shape, lengths_of, require_current, schedules_for, shape_of
 from kvgate.kernels.schedule import Schedule
 from kvgate.kernels.tiles import Source
-from kvgate.kernels.tiling import channels_for, split_channels
+from kvgate.kernels.tiling import MLA, channels_for, split_channels
 
 
 class _Masks(NamedTuple):
@@ -157,7 +157,7 @@ def _attend(
     shape = shape_of(query, keys, values.head_size, key_cache.dtype, *reach)
     if planned is None:
         lengths = block_table if isinstance(block_table, Csr) else seq_lens
-        plain = layout in ("nhd", "hnd") and all(x is None for x in m[2:6])
+        plain = layout in ("nhd", "hnd") and all(x is None for x in m[3:6])
         longest = launches.number(max_query_len)
         schedules = schedules_for(shape, query_start_loc, lengths, longest, plain)
     elif planned[0] == shape:
@@ -210,15 +210,13 @@ def _run(
     formats: list[fp8.Format],
     device: torch.device,
 ) -> None:
-    tiling, count = schedule.tiling, max(1, schedule.partials * spec.kv_heads * spec.rows)
-    partials = Partials(
-        launches.scratch((count, spec.value_channels), torch.float32, device),
-        launches.scratch((count, 2), torch.float32, device),
-    )
-    if tiling.hopper and _suits_hopper(given):
-        from kvgate.kernels.hopper.prefill import prefill
+    tiling, partials = schedule.tiling, partials_for(schedule, spec, device)
+    is_mla = (spec.head_size, spec.value_size) == MLA
+    if tiling.hopper and _suits_hopper(given) and (not is_mla or spec.latent and spec.page_size):
+        from kvgate.kernels.hopper import latent, prefill
 
-        prefill(schedule, given, partials, spec, gpu_of(device).sms)
+        kernel = latent.latent if is_mla else prefill.prefill
+        kernel(schedule, given, partials, spec, gpu_of(device).sms)
     else:
         if tiling.hopper:  # its items serve the portable kernel too, on smaller tiles of keys
             tiling = tiling._replace(keys=tiling.keys // 2, warps=8, stages=2)
@@ -232,24 +230,16 @@ def _run(
             num_warps=tiling.warps,
             num_stages=tiling.stages,
         )
-    if len(schedule.merges):
-        merged = schedule.merges, partials, given.results, spec, formats[2]
-        grid = len(schedule.merges), spec.kv_heads, min(schedule.live_rows, 16)
-        launches.launch(merge, grid, *merged, **({"launch_pdl": True} if spec.overlaps else {}))
+    merge_parts(schedule, partials, given.results, spec, formats[2])
 
 
 def _suits_hopper(given: Arguments) -> bool:
-    """No rare option, and rows of channels that are dense and start where a 16-byte copy can."""
+    """No rare option, and aligned tensors."""
     queries, source, _, mask, results = given
-    rare = *mask[1:], source.indptr, source.key_scales.data, source.value_scales.data
+    rare = *mask[2:], source.indptr, source.key_scales.data, source.value_scales.data
     return (
         all(x is None for x in (*rare, results.output_scale))
-        and all(
-            x.data.data_ptr() % 16 == 0
-            and not any(stride % 16 for stride in x[1:4])
-            and all(stride is None for stride in x[4:])
-            for x in (queries, results.output, source.key_cache, source.value_cache)
-        )
+        and all(map(is_aligned, (queries, results.output, source.key_cache, source.value_cache)))
         and results.output.data.element_size() == 2
     )
 

@@ -161,15 +161,12 @@ def _query(
     if QUERY.quantized:
         q, tail = fp8.decode(q, QUERY), fp8.decode(tail, QUERY)
     elif FORMAT.quantized and q.dtype == tl.bfloat16 and source.value_scales.data is None:
-        # fp8 decodes fastest to fp16, whose range is narrower than bf16's. Scaling each row by
-        # a power of two brings its largest element to 2^14 and loses nothing that matters.
         largest = tl.max(tl.abs(q), 1).to(tl.float32)
         if SPEC.tail:
             largest = tl.maximum(largest, tl.max(tl.abs(tail), 1))
-        exponent = tl.maximum(largest.to(tl.int32, bitcast=True) >> 23, 64) - 14
-        factor = ((254 - exponent) << 23).to(tl.float32, bitcast=True)[:, None]
-        q, tail = (q * factor).to(tl.float16), (tail * factor).to(tl.float16)
-        gain *= (exponent << 23).to(tl.float32, bitcast=True)
+        factor, inverse = fp8.into_fp16(largest)
+        q, tail = (q * factor[:, None]).to(tl.float16), (tail * factor[:, None]).to(tl.float16)
+        gain *= inverse
     return q, tail, gain
 
 

@@ -50,6 +50,18 @@ def decode(codes, FORMAT: tl.constexpr):
 
 
 @triton.jit
+def into_fp16(largest):
+    """A factor for a bf16 query whose largest size is this, and its inverse.
+
+    fp8 decodes fastest to fp16, whose range is narrower than bf16's. This power of two brings the
+    largest element to 2^14, and loses nothing that matters.
+    """
+    exponent = tl.maximum(largest.to(tl.int32, bitcast=True) >> 23, 64) - 14
+    factor, inverse = (254 - exponent) << 23, exponent << 23
+    return factor.to(tl.float32, bitcast=True), inverse.to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def encode(x, dtype: tl.constexpr, FORMAT: tl.constexpr):
     """fp32 as codes: saturate, then round to nearest, ties to even."""
     LOWEST: tl.constexpr = -FORMAT.largest - FORMAT.integer

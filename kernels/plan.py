@@ -110,7 +110,7 @@ def plan_attention(
     )
     mask = causal, window, chunk, chunk_lookback, prefix_ranges is None
     shape = shape_of(query, keys, value_size or keys.head_size, key_cache.dtype, *mask)
-    plain = layout in ("nhd", "hnd") and chunk is None and prefix_ranges is None
+    plain = layout in ("nhd", "hnd") and prefix_ranges is None
     schedules = schedules_for(shape, query_start_loc, seq_lens, max_query_len, plain)
     return Plan(shape, schedules, tuple((x, _version(x)) for x in lengths))
 
@@ -139,11 +139,14 @@ def schedules_for(
     query_dtype, cache_dtype = shape.dtypes
     widths = max(2, query_dtype.itemsize), cache_dtype.itemsize
     sizes = tiling.Operands(head_size, shape.value_size, *widths), gpu
-    suits = 32 < head_size == shape.value_size <= 256 and head_size % 16 == 0 and widths[0] == 2
-    suits = suits and cache_dtype == query_dtype
-    suits = suits and plain and not isinstance(lengths, Csr)
+    suits = plain and not isinstance(lengths, Csr) and widths[0] == 2
+    suits = suits and cache_dtype in (query_dtype, torch.float8_e4m3fn)
+    fastest = tiling.hopper(sizes[0]) if suits else None
     uniform = tokens >= seqs * longest
-    wide = tiling.hopper(sizes[0]) if suits and gpu.hopper else tiling.wide(*sizes)
+    import os
+    if os.environ.get("PORT"):
+        return [schedule(query_start_loc, lengths, tiling.Tiling(*map(int,os.environ["PORT"].split("_")),1), page_size=shape.page_size, rows=tokens*ratio, ratio=ratio, reach=shape.reach, takes=(0,UNLIMITED), lanes=0, splits=False, live_rows=64)]
+    wide = fastest if fastest and gpu.hopper else tiling.wide(*sizes)
 
     def scheduled(tiles: tiling.Tiling, above: int, up_to: int, rows: int) -> Schedule:
         lanes = gpu.sms * tiles.resident // shape.kv_heads
@@ -166,10 +169,14 @@ def schedules_for(
         )
 
     rows = longest * ratio
-    if rows <= tiling.NARROW_ROWS:
-        return [scheduled(tiling.narrow(rows, seqs * shape.kv_heads, *sizes), 0, UNLIMITED, rows)]
-    if suits and gpu.wants_other_triton:
+    is_mla = fastest is not None and sizes[0][:2] == tiling.MLA
+    if fastest and gpu.wants_other_triton and (is_mla or rows > tiling.NARROW_ROWS):
         warn_of_triton_version()
+    if is_mla and wide.hopper:
+        return [scheduled(wide, 0, UNLIMITED, rows)]
+    import os
+    if rows <= tiling.NARROW_ROWS and not os.environ.get("DEC"):
+        return [scheduled(tiling.narrow(rows, seqs * shape.kv_heads, *sizes), 0, UNLIMITED, rows)]
     # The Hopper kernel takes 16-bit decodes too, and runs them beside the prefills.
     if uniform or (wide.hopper and cache_dtype.itemsize == 2):
         return [scheduled(wide, 0, UNLIMITED, rows)]

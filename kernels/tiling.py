@@ -18,6 +18,10 @@ class Tiling(NamedTuple):
     hopper: bool = False
 
 
+MLA = 576, 512  # the sizes of K and V that have a Hopper kernel of their own
+LATENT = Tiling(64, 64, 4, 2, 1, hopper=True)  # that kernel's
+
+
 class Operands(NamedTuple):
     head_size: int
     value_size: int
@@ -76,10 +80,19 @@ def wide(operands: Operands, gpu: Gpu) -> Tiling:
     return _fitted(tiling, operands, gpu)
 
 
-def hopper(operands: Operands) -> Tiling:
-    """For the prefill kernel of that name, whose warps are fixed."""
-    channels = channels_for(operands.head_size)
-    return Tiling(128, 64 if channels > 128 else 128, 4, 3 if channels == 64 else 2, 1, hopper=True)
+def hopper(operands: Operands) -> Tiling | None:
+    """For the kernels of that name, whose warps are fixed. None if neither takes such heads."""
+    head_size, value_size, query_bytes, _ = operands
+    if (head_size, value_size) == MLA and query_bytes == 2:
+        return LATENT
+    if not 32 < value_size <= head_size <= 256 or head_size % 16 or value_size % 16:
+        return None
+    channels = channels_for(head_size)
+    import os
+    if channels == 64:
+        return Tiling(int(os.environ.get("ROWS", 128)), int(os.environ.get("KEYS", 128)), 4, int(os.environ.get("ST", 3)), 1, hopper=True)
+    tiles = Tiling(128, 64 if channels > 128 else 128, 4, 2, 1, hopper=True)
+    return tiles if query_bytes == 2 else None
 
 
 def fits(operands: Operands, gpu: Gpu) -> bool:

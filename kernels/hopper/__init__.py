@@ -1,4 +1,4 @@
-"""Prefill on Hopper, in Gluon: loaders feed two groups of warps that multiply asynchronously.
+"""Attention on Hopper, in Gluon: loaders feed groups of warps that multiply asynchronously.
 
-It takes the same items as the portable kernel, and leaves the same partial results.
+These kernels take the same items as the portable one, and leave the same partial results.
 """

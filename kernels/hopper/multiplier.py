@@ -1,4 +1,4 @@
-"""A group of warps that attends for half of each tile's rows.
+"""A group of warps that attends for 64 of each unit's rows.
 
 While one tile's scores are exponentiated, the tensor cores work on the last tile's values.
 """
@@ -7,158 +7,187 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
-    mbarrier,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
 
-from kvgate.kernels.hopper import registers, work
-from kvgate.kernels.hopper.rows import ROWS, beside, finish, load_query, rows_of, stage_query
-from kvgate.kernels.hopper.softmax import softmax, summed
+from kvgate.kernels import fp8
+from kvgate.kernels.hopper import registers, rings, softmax, versions, work
+from kvgate.kernels.hopper.rows import ROWS, beside, finish, products, rows_of
+import os
+
+_TURNS = gl.constexpr(13)  # the first of three hardware barriers that Triton leaves free
+_PP = gl.constexpr(int(os.environ.get("PP", 1)))
 
 
 @gluon.constexpr_function
-def _products(columns, bits):
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // bits])
+def _key_pieces(spec, dtype):
+    """The channels of each product of Q and K. Two spare a head of 96 or 192 its padding."""
+    half, least = spec.channels // 2, 256 // dtype.primitive_bitwidth
+    rest = max(least, 1 << (spec.head_size - half - 1).bit_length())
+    return (half, rest) if rest < half and half >= 64 and least == 16 else (spec.channels,)
+
+
+@gluon.constexpr_function
+def _value_pieces(spec):
+    """The channels of each product with V. At 96, two cost more than the padding."""
+    return (128, 64) if 128 < spec.value_size <= 192 else (spec.value_channels,)
 
 
 @gluon.jit
-def multiply(queue, rings, own, given, GROUP, SPEC, BULK):
-    """`own` is this group's shared memory: for its queries, and later for its output."""
-    queries, _scoring, _results, _partials, back = given
+def multiply(queue, q, k, v, staging, given, GROUP, SPEC, LOADER):
     taken, used = gl.to_tensor(0), gl.to_tensor(0)
-    unit = _take(queue, gl.program_id(0), queries, GROUP, SPEC)
-    while unit[2] > 0:
-        count = work.tiles_of(unit[0], back, SPEC)[2]
-        if GROUP and unit[2] - gl.load(unit[0] + 3) <= ROWS:  # all the rows are the other group's
-            for turn in range(count):
-                for ring in gl.static_range(2):
-                    _arrived(rings[ring], used + turn)
-                    _release(rings[ring], used + turn)
-            unit = _take(queue, work.hear(queue, taken), queries, GROUP, SPEC)
+    if GROUP == SPEC.rows // ROWS - 1:
+        _pass_turn(GROUP, SPEC)
+    while work.has_unit(queue, taken):
+        unit = work.unit_at(queue, taken)
+        if GROUP and unit.rows - unit.first_row <= GROUP * ROWS:  # the rows are other groups'
+            _skip(q, taken)
+            _skip(k, used)
+            for count in range(used + 1, used + unit.tiles):
+                _take_turn(GROUP, SPEC)
+                _pass_turn(GROUP, SPEC)
+                _skip(k, count)
+                _skip(v, count - 1)
+            _skip(v, used + unit.tiles - 1)
         else:
-            unit = _attend(unit, queue, taken, rings, used, own, given, GROUP, SPEC, BULK)
-        taken, used = taken + 1, used + count
+            _attend(queue, taken, q, k, v, used, staging, given, GROUP, SPEC, LOADER)
+        taken, used = taken + 1, used + unit.tiles
+    if GROUP == 0:
+        _take_turn(GROUP, SPEC)
 
 
 @gluon.jit
-def _take(queue, unit, queries, GROUP: gl.constexpr, SPEC: gl.constexpr):
-    item, kv_head, rows = work.unit_of(queue, unit, SPEC)
-    return item, kv_head, rows, load_query(queries, item, kv_head, rows, GROUP, SPEC)
+def _skip(ring, count):
+    rings.wait_full(ring, count)
+    rings.release(ring, count)
 
 
 @gluon.jit
-def _attend(unit, queue, taken, rings, used, own, given, GROUP, SPEC, BULK):
-    """Do one unit, and take the next during its last product."""
-    SCORES: gl.constexpr = _products(SPEC.keys, rings[0].tiles.dtype.primitive_bitwidth)
-    SIZES: gl.constexpr = work.pieces(SPEC, rings[0].tiles.dtype)
-    BY_ROW: gl.constexpr = gl.SliceLayout(1, SCORES)
-    queries, scoring, results, partials, back = given
-    item, kv_head, _rows_in_all, q = unit
-    gain = stage_query(own[0], q, scoring, kv_head, BY_ROW)
-    span, order, count = work.tiles_of(item, back, SPEC)
-    row, _token, head = rows_of(item, kv_head, GROUP, SPEC, BY_ROW)
-    tile = (gain, gl.load(item + 4) + row // SPEC.ratio, head, span, back)
-    peak = gl.full([ROWS], float("-inf"), gl.float32, BY_ROW)
+def _take_turn(GROUP: gl.constexpr, SPEC: gl.constexpr):
+    """Groups that started their products together would also exponentiate together."""
+    if _PP and (SPEC.channels > 64 or SPEC.rows > 2 * ROWS or _PP == 2):
+        registers.pair_barrier("sync", _TURNS + GROUP)
 
-    k = _arrived(rings[0], used)
-    _settle(BULK)
-    dots = warpgroup_mma_wait(0, deps=[_scores(own[0], k, SCORES, SIZES)])
-    _release(rings[0], used)
-    start = work.first_key(0, order, SPEC)
-    if order[1] > 0:
-        weights, peak, decay = softmax(dots, peak, start, tile, scoring, SPEC, BULK, True)
-    else:
-        weights, peak, decay = softmax(dots, peak, start, tile, scoring, SPEC, BULK, False)
+
+@gluon.jit
+def _pass_turn(GROUP: gl.constexpr, SPEC: gl.constexpr):
+    if _PP and (SPEC.channels > 64 or SPEC.rows > 2 * ROWS or _PP == 2):
+        registers.pair_barrier("arrive", _TURNS + (GROUP + 1) % (SPEC.rows // ROWS))
+
+
+@gluon.jit
+def _attend(queue, taken, q, k, v, used, staging, given, GROUP, SPEC, LOADER):
+    SCORES: gl.constexpr = products(SPEC.keys, k.tiles.dtype.primitive_bitwidth)
+    SIZES: gl.constexpr = _value_pieces(SPEC)
+    scoring, mask, results, partials = given
+    unit = work.unit_at(queue, taken)
+    gain = softmax.gain_of(scoring, unit.kv_head, gl.SliceLayout(1, SCORES))
+    query = q.tiles.index(rings.wait_full(q, taken) * (SPEC.rows // ROWS) + GROUP)
+    if query.dtype != k.tiles.dtype:
+        query, gain = _as_fp16(query, gain, SPEC)
+    keys = rings.arrived(k, used)
+    if LOADER != "tma":  # the tensor cores see what threads have copied only after a fence
+        fence_async_shared()
+    pending = _dots(query, keys, SPEC)
+
+    _row, token, head = rows_of(unit, GROUP, SPEC, gl.SliceLayout(1, SCORES))
+    rows = (gain, unit.context + token - unit.first_token, head, unit, scoring, mask)
+    peak = gl.full([ROWS], float("-inf"), gl.float32, gl.SliceLayout(1, SCORES))
+    dots = warpgroup_mma_wait(0, deps=[pending])
+    rings.release(k, used)
+    weights, peak, decay = _weights(dots, peak, 0, rows, SPEC, LOADER, True)
     sums = ()
     for piece in gl.static_range(len(SIZES)):
-        sums += (gl.full([ROWS, SIZES[piece]], 0.0, gl.float32, _products(SIZES[piece], 16)),)
-    state = (sums, (registers.packed(weights, rings[1].tiles.dtype), peak, summed(weights), decay))
-    fixed = (own[0], rings, tile, scoring)
-    for turn in range(1, order[1]):
-        start = work.first_key(turn, order, SPEC)
-        state = _step(state, fixed, used + turn, start, SCORES, SPEC, BULK, True)
-    for turn in range(gl.maximum(1, order[1]), count):
-        start = (order[2] + turn - order[1]) * SPEC.keys
-        state = _step(state, fixed, used + turn, start, SCORES, SPEC, BULK, False)
+        sums += (gl.full([ROWS, SIZES[piece]], 0.0, gl.float32, products(SIZES[piece])),)
+    pairs = registers.packed(weights, v.tiles.dtype)
+    state = (sums, (pairs, peak, softmax.summed(weights), decay))
+    for turn in range(1, unit.edges):
+        state = _step(state, query, k, v, used, turn, rows, GROUP, SPEC, LOADER, True)
+    for turn in range(gl.maximum(1, unit.edges), unit.tiles):
+        state = _step(state, query, k, v, used, turn, rows, GROUP, SPEC, LOADER, False)
+    rings.release(q, taken)
 
     pairs, peak, total, decay = state[1]
-    v = _arrived(rings[1], used + count - 1)
-    _settle(BULK)
-    pending = _weigh(pairs, v, state[0], decay)
-    upcoming = _take(queue, work.hear(queue, taken), queries, GROUP, SPEC)
-    sums = warpgroup_mma_wait(0, deps=pending)[: len(SIZES)]
-    _release(rings[1], used + count - 1)
-    finish(sums, peak, gl.sum(total, 1), own[1], item, kv_head, results, partials, GROUP, SPEC)
-    return upcoming
-
-
-@gluon.jit
-def _arrived(ring, used):
-    STAGES: gl.constexpr = ring.full.shape[0]
-    mbarrier.wait(ring.full.index(used % STAGES), used // STAGES & 1)
-    return ring.tiles.index(used % STAGES)
-
-
-@gluon.jit
-def _settle(BULK: gl.constexpr):
-    """The tensor cores see what threads have stored only after a fence."""
-    if not BULK:
+    values = rings.arrived(v, used + unit.tiles - 1)
+    if LOADER == "copies":
         fence_async_shared()
+    pending = weigh(pairs, values, state[0], decay)
+    total = gl.sum(total, 1)
+    sums = warpgroup_mma_wait(0, deps=pending)[: len(SIZES)]
+    rings.release(v, used + unit.tiles - 1)
+    unit = work.unit_at(queue, taken)  # again, so that its fields hold no registers until now
+    finish(sums, peak, total, staging, unit, results, partials, 0, GROUP, SPEC)
 
 
 @gluon.jit
-def _release(ring, used):
-    mbarrier.arrive(ring.empty.index(used % ring.empty.shape[0]))
+def _as_fp16(query, gain, SPEC: gl.constexpr):
+    """Convert bf16 queries where they lie, for keys that were decoded from fp8."""
+    LAYOUT: gl.constexpr = products(SPEC.channels)
+    channel = gl.arange(0, SPEC.channels, gl.SliceLayout(0, LAYOUT))[None, :]
+    x = gl.where(channel < SPEC.head_size, query.load(LAYOUT), 0.0).to(gl.float32)
+    factor, inverse = fp8.into_fp16(gl.max(gl.abs(x), 1))
+    converted = versions.reinterpret(query, gl.float16, query.shape, query.layout)
+    converted.store((x * factor[:, None]).to(gl.float16))
+    fence_async_shared()
+    versions.barrier()
+    return converted, gain * gl.convert_layout(inverse, gain.type.layout)
 
 
 @gluon.jit
-def _scores(q, k, SCORES: gl.constexpr, SIZES: gl.constexpr):
-    scores = gl.full([ROWS, k.shape[0]], 0.0, gl.float32, SCORES)
+def _dots(query, keys, SPEC: gl.constexpr):
+    SIZES: gl.constexpr = _key_pieces(SPEC, keys.dtype)
+    dots = gl.full([ROWS, SPEC.keys], 0.0, gl.float32, products(SPEC.keys, keys.dtype.primitive_bitwidth))
     for piece in gl.static_range(len(SIZES)):
-        rows = q.slice(piece * SIZES[0], SIZES[piece], dim=1)
-        keys = k.slice(piece * SIZES[0], SIZES[piece], dim=1).permute((1, 0))
-        scores = warpgroup_mma(rows, keys, scores, use_acc=piece > 0, is_async=True)
-    return scores
+        rows = query.slice(piece * SIZES[0], SIZES[piece], dim=1)
+        columns = keys.slice(piece * SIZES[0], SIZES[piece], dim=1).permute((1, 0))
+        dots = warpgroup_mma(rows, columns, dots, use_acc=piece > 0, is_async=True)
+    return dots
 
 
 @gluon.jit
-def _weigh(pairs, v, sums, decay):
+def _weights(dots, peak, turn, rows, SPEC, LOADER, EDGE):
+    gain, pos, head, unit, scoring, mask = rows
+    start = work.first_key(turn, unit, SPEC)
+    scores, factor = softmax.scores_of(dots, gain, start, pos, head, scoring)
+    if EDGE:
+        scores = softmax.masked(scores, start, pos, unit, mask, SPEC, LOADER == "tma")
+    return softmax.exponentiated(scores, factor, peak, EDGE)
+
+
+@gluon.jit
+def weigh(pairs, values, sums, decay):
     """The sums to be, and then the operands that must stay in their registers until then."""
     decayed, operands, pending = (), (), ()
     for piece in gl.static_range(len(sums)):
         decayed += (registers.rescaled(sums[piece], beside(decay, sums[piece])),)
-        operands += (registers.operand(pairs, v.dtype, sums[piece]),)
+        operands += (registers.operand(pairs, values.dtype, sums[piece]),)
     for piece in gl.static_range(len(sums)):
-        values = v.slice(piece * sums[0].shape[1], sums[piece].shape[1], dim=1)
-        pending += (warpgroup_mma(operands[piece], values, decayed[piece], is_async=True),)
+        some = values.slice(piece * sums[0].shape[1], sums[piece].shape[1], dim=1)
+        pending += (warpgroup_mma(operands[piece], some, decayed[piece], is_async=True),)
     pending += (operands[0],)
     return pending
 
 
 @gluon.jit
-def _step(state, fixed, used, start, SCORES, SPEC, BULK, EDGE):
-    q, rings, tile, scoring = fixed
+def _step(state, query, k, v, used, turn, rows, GROUP, SPEC, LOADER, EDGE):
     pairs, peak, total, decay = state[1]
-    SIZES: gl.constexpr = work.pieces(SPEC, q.dtype)
-    k = _arrived(rings[0], used)
-    if BULK:
-        scores = _scores(q, k, SCORES, SIZES)
-        v = _arrived(rings[1], used - 1)
-    else:  # one fence for both, while no product is under way
-        v = _arrived(rings[1], used - 1)
-        _settle(BULK)
-        scores = _scores(q, k, SCORES, SIZES)
-    pending = _weigh(pairs, v, state[0], decay)
-    dots = warpgroup_mma_wait(len(SIZES), deps=[scores])
-    _release(rings[0], used)
-    weights, peak, decay = softmax(dots, peak, start, tile, scoring, SPEC, BULK, EDGE)
-    total = total * beside(decay, total) + summed(weights)
-    # The assembler would wait for the product before the exponentials, and so overlap nothing.
-    # It moves no work across a loop, and a wait for what has already arrived is one.
-    if SIZES[0] == 128:  # at other sizes, the wait costs more than the overlap saves
-        total = registers.pinned(total)
-        _arrived(rings[1], used - 1)
-    sums = warpgroup_mma_wait(0, deps=pending)[: len(SIZES)]
-    _release(rings[1], used - 1)
-    return sums, (registers.packed(weights, rings[1].tiles.dtype), peak, total, decay)
+    PIECES: gl.constexpr = len(state[0])
+    used += turn
+    keys = rings.arrived(k, used)
+    if LOADER == "copies":  # one fence for both, while no product is under way
+        values = rings.arrived(v, used - 1)
+        fence_async_shared()
+    _take_turn(GROUP, SPEC)
+    dots = _dots(query, keys, SPEC)
+    if LOADER != "copies":
+        values = rings.arrived(v, used - 1)
+    pending = weigh(pairs, values, state[0], decay)
+    _pass_turn(GROUP, SPEC)
+    dots = warpgroup_mma_wait(PIECES, deps=[dots])
+    rings.release(k, used)
+    weights, peak, decay = _weights(dots, peak, turn, rows, SPEC, LOADER, EDGE)
+    total = total * beside(decay, total) + softmax.summed(weights)
+    sums = warpgroup_mma_wait(0, deps=pending)[:PIECES]
+    rings.release(v, used - 1)
+    return sums, (registers.packed(weights, v.tiles.dtype), peak, total, decay)

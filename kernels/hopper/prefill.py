@@ -1,24 +1,20 @@
-"""The kernel, which lays out shared memory and starts the roles, and its launcher."""
+"""The prefill kernel, which lays out shared memory and starts the roles, and its launcher."""
 
 from typing import Any
 
-from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from kvgate.kernels.addressing import Pages
 from kvgate.kernels.flash import Arguments, Spec
-from kvgate.kernels.hopper import loaders, registers, versions, work
+from kvgate.kernels.hopper import bulk, feeders, registers, rings, versions, work
 from kvgate.kernels.hopper.multiplier import multiply
 from kvgate.kernels.hopper.rows import ROWS
 from kvgate.kernels.launches import launch
 from kvgate.kernels.merge import Partials
 from kvgate.kernels.schedule import Schedule
-
-_BOXES = gl.NVMMASharedLayout(128, 16, 4)
-_LEAST_RUN = 16  # rows of a bulk copy: threads gather shorter runs faster
+import os
+_LR = gl.constexpr(int(os.environ.get("LR", 104)))
 
 
 def prefill(
@@ -27,73 +23,36 @@ def prefill(
     queries, source, scoring, mask, results = given
     caches: list[Any] = [source.key_cache, source.value_cache]
     spec = spec if spec.page_size else spec._replace(run=spec.keys)
-    bulk = caches[0].data.element_size() == 2 and spec.run >= _LEAST_RUN
-    if bulk:
-        caches = [_descriptor(cache, spec) for cache in caches]
+    spec = spec._replace(channels=2 * spec.channels if spec.tail else spec.channels, tail=0)
+    if by_tma := bulk.suits(caches[0], spec):
+        sizes = spec.head_size, spec.value_size
+        caches = [bulk.descriptor(*each, spec) for each in zip(caches, sizes, strict=True)]
     units, table = len(schedule.items) * spec.kv_heads, source.block_table
     launch(
         attend_hopper,
         (min(units, programs),),
         *(schedule.items, units, schedule.counters, queries, *caches),
-        *(table, 0 if table is None else table.stride(0), scoring, results, partials, mask.back),
-        *(spec, bulk, schedule.tiling.stages),
+        *(table, 0 if table is None else table.stride(0), scoring, mask, results, partials),
+        *(spec, by_tma, source.key_cache.data.element_size() == 1, schedule.tiling.stages),
         num_warps=4,
-        maxnreg=168,
+        maxnreg=168 if spec.rows == 128 else 128,
     )
 
 
-def _descriptor(cache: Pages, spec: Spec) -> TensorDescriptor:
-    """[pages, heads, slots, channels]. Without pages, all the rows are one page."""
-    x: Tensor = cache.data
-    shape, strides = [len(x), spec.kv_heads, spec.page_size], [cache.page, cache.head, cache.slot]
-    if not spec.page_size:
-        shape, strides = [1, spec.kv_heads, len(x)], [cache.page, cache.head, cache.page]
-    box = [1, 1, spec.run, loaders.BOX.value]
-    return TensorDescriptor(x, [*shape, spec.head_size], [*strides, 1], box, _BOXES)
-
-
-@gluon.constexpr_function
-def _swizzled(dtype, channels):
-    bits = dtype.primitive_bitwidth
-    return gl.NVMMASharedLayout(min(128, channels * bits // 8), bits, 2)
-
-
 @gluon.jit
-def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
-    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for index in gl.static_range(COUNT):
-        mbarrier.init(barriers.index(index), ARRIVALS)
-    return barriers
+def _query_ring(DTYPE: gl.constexpr, SPEC: gl.constexpr, BULK: gl.constexpr):
+    """As the multipliers see it, and as its loader does. Two units' queries fit up to 128."""
+    STAGES: gl.constexpr = 2 if SPEC.channels <= 128 else 1
+    GROUPS: gl.constexpr = SPEC.rows // ROWS
+    BOX: gl.constexpr = min(SPEC.channels, 1024 // DTYPE.primitive_bitwidth)
+    COUNT: gl.constexpr = STAGES * SPEC.rows // feeders.STRIP * SPEC.channels // BOX
+    tiles = rings.matrices(DTYPE, STAGES * GROUPS, ROWS, SPEC.channels)
+    strips = versions.reinterpret(tiles, DTYPE, [COUNT, feeders.STRIP, BOX], rings.swizzled(DTYPE, BOX))
+    full, empty = rings.barriers(STAGES, 1 if BULK else 128), rings.barriers(STAGES, GROUPS)
+    return rings.Ring(tiles, full, empty), rings.Ring(strips, full, empty)
 
 
-@gluon.jit
-def _ring(DTYPE: gl.constexpr, SPEC: gl.constexpr, BULK: gl.constexpr, STAGES: gl.constexpr):
-    """As the multipliers see it, and as the loader does."""
-    LAYOUT: gl.constexpr = _swizzled(DTYPE, SPEC.channels)
-    tiles = gl.allocate_shared_memory(DTYPE, [STAGES, SPEC.keys, SPEC.channels], LAYOUT)
-    full, empty = _barriers(STAGES, 1 if BULK else 128), _barriers(STAGES, 2)
-    if BULK:
-        COUNT: gl.constexpr = STAGES * SPEC.keys // SPEC.run * SPEC.channels // loaders.BOX
-        boxes = versions.reinterpret(
-            tiles, DTYPE, [COUNT, 1, 1, SPEC.run, loaders.BOX], gl.NVMMASharedLayout(128, 16, 4)
-        )
-    else:
-        boxes = tiles
-    return work.Ring(tiles, full, empty), work.Ring(boxes, full, empty)
-
-
-@gluon.jit
-def _own(QUERY: gl.constexpr, OUTPUT: gl.constexpr, SPEC: gl.constexpr):
-    SHAPE: gl.constexpr = [ROWS, SPEC.channels]
-    output = gl.allocate_shared_memory(OUTPUT, SHAPE, _swizzled(OUTPUT, SPEC.channels))
-    if QUERY.is_fp8():
-        query = gl.allocate_shared_memory(QUERY, SHAPE, _swizzled(QUERY, SPEC.channels))
-    else:
-        query = versions.reinterpret(output, QUERY, SHAPE, _swizzled(QUERY, SPEC.channels))
-    return query, output
-
-
-@gluon.jit(do_not_specialize=["units", "table_stride", "back"])
+@gluon.jit(do_not_specialize=["units", "table_stride"])
 def attend_hopper(
     items,
     units,
@@ -104,47 +63,73 @@ def attend_hopper(
     table,
     table_stride,
     scoring,
+    mask,
     results,
     partials,
-    back,
     SPEC: gl.constexpr,
     BULK: gl.constexpr,
+    FP8: gl.constexpr,
     STAGES: gl.constexpr,
 ):
     if SPEC.overlaps:
         registers.launch_dependents()
     QUERY: gl.constexpr = queries.data.dtype.element_ty
     OUTPUT: gl.constexpr = results.output.data.dtype.element_ty
-    # An fp8 query meets its keys in fp8. The values are decoded, so the weights keep 16 bits.
-    k, k_in = _ring(QUERY, SPEC, BULK, STAGES)
-    v, v_in = _ring(gl.float16 if QUERY.is_fp8() else QUERY, SPEC, BULK, STAGES)
-    first, second = _own(QUERY, OUTPUT, SPEC), _own(QUERY, OUTPUT, SPEC)
-    PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    slots = gl.allocate_shared_memory(gl.int32, [work.SLOTS, 1], PLAIN)
-    queue = work.Queue(items, units, counters, slots, _barriers(work.SLOTS, 1))
+    GROUPS: gl.constexpr = SPEC.rows // ROWS
+    # Only an fp8 query meets its keys in fp8. Values are decoded, so the weights keep 16 bits.
+    WEIGHTS: gl.constexpr = gl.float16 if FP8 else QUERY
+    KEYS: gl.constexpr = QUERY if QUERY.is_fp8() else WEIGHTS
+    queue = work.queue_of(items, units, counters, SPEC)
+    q, q_in = _query_ring(QUERY, SPEC, BULK)
+    k, k_in = rings.of_keys(KEYS, SPEC.channels, STAGES, GROUPS, SPEC, BULK)
+    v, v_in = rings.of_keys(WEIGHTS, SPEC.value_channels, STAGES, GROUPS, SPEC, BULK)
+    staging = rings.matrices(OUTPUT, GROUPS, ROWS, min(SPEC.value_channels, 128))
     fence_async_shared()
 
-    given, tables = (queries, scoring, results, partials, back), (table, table_stride, back)
+    given, tables = (scoring, mask, results, partials), (table, table_stride)
+    LOADER: gl.constexpr = "tma" if BULK else "decodes" if FP8 and KEYS == WEIGHTS else "copies"
+    ZERO: gl.constexpr = 0
+    ONE: gl.constexpr = 1
+    TWO: gl.constexpr = 2
+    K: gl.constexpr = SPEC.head_size
+    V: gl.constexpr = SPEC.value_size
     # Of 504 registers for three threads, each multiplier gets half of what the loaders leave.
-    if BULK:
+    if GROUPS == 3:
         gl.warp_specialize(
             [
-                (multiply, (queue, (k, v), first, given, gl.constexpr(0), SPEC, BULK)),
-                (multiply, (queue, (k, v), second, given, gl.constexpr(1), SPEC, BULK)),
-                (loaders.bulk, (queue, k_in, key_cache, tables, gl.constexpr(True), SPEC)),
-                (loaders.bulk, (queue, v_in, value_cache, tables, gl.constexpr(False), SPEC)),
+                (multiply, (queue, q, k, v, staging.index(0), given, ZERO, SPEC, LOADER)),
+                (multiply, (queue, q, k, v, staging.index(1), given, ONE, SPEC, LOADER)),
+                (multiply, (queue, q, k, v, staging.index(2), given, TWO, SPEC, LOADER)),
+                (bulk.load, (queue, k_in, key_cache, tables, ZERO, K, ONE, SPEC)),
+                (bulk.load, (queue, v_in, value_cache, tables, ZERO, V, ZERO, SPEC)),
+                (feeders.load_queries, (queue, q_in, queries, SPEC)),
+                (work.dispatch, (queue, mask, SPEC)),
             ],
-            [4, 1, 1],
-            [232, 40, 40],
+            [4, 4, 1, 1, 1, 1],
+            [160, 160, 32, 32, 32, 32],
+        )
+    elif BULK:
+        gl.warp_specialize(
+            [
+                (multiply, (queue, q, k, v, staging.index(0), given, ZERO, SPEC, LOADER)),
+                (multiply, (queue, q, k, v, staging.index(1), given, ONE, SPEC, LOADER)),
+                (bulk.load, (queue, k_in, key_cache, tables, ZERO, K, ONE, SPEC)),
+                (bulk.load, (queue, v_in, value_cache, tables, ZERO, V, ZERO, SPEC)),
+                (feeders.load_queries, (queue, q_in, queries, SPEC)),
+                (work.dispatch, (queue, mask, SPEC)),
+            ],
+            [4, 1, 1, 1, 1],
+            [232, 40, 40, 40, 40],
         )
     else:
-        LOADER: gl.constexpr = 88 if QUERY.is_fp8() else 56
+        LOADING: gl.constexpr = 88 if QUERY.is_fp8() else _LR if FP8 else 56
+        caches = (key_cache, value_cache)
         gl.warp_specialize(
             [
-                (multiply, (queue, (k, v), first, given, gl.constexpr(0), SPEC, BULK)),
-                (multiply, (queue, (k, v), second, given, gl.constexpr(1), SPEC, BULK)),
-                (loaders.gathered, (queue, (k_in, v_in), (key_cache, value_cache), tables, SPEC)),
+                (multiply, (queue, q, k, v, staging.index(0), given, ZERO, SPEC, LOADER)),
+                (multiply, (queue, q, k, v, staging.index(1), given, ONE, SPEC, LOADER)),
+                (feeders.gather_all, (queue, q_in, k_in, v_in, queries, caches, tables, mask, SPEC)),
             ],
             [4, 4],
-            [(504 - LOADER) // 2, LOADER],
+            [(504 - LOADING) // 2, LOADING],
         )

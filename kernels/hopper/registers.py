@@ -3,6 +3,10 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+_KEEP = gl.constexpr(
+    "{ .reg .pred p; .reg .b32 t; and.b32 t, $2, $3; setp.ne.b32 p, t, 0; "
+    "selp.f32 $0, $1, 0fFF800000, p; }"
+)
 _DECODE = gl.constexpr(
     "{ .reg .b16 low, high; .reg .b32 a, b; mov.b32 {low, high}, $4; "
     "cvt.rn.f16x2.e4m3x2 a, low; cvt.rn.f16x2.e4m3x2 b, high; "
@@ -35,16 +39,15 @@ def _rescaler(n):
 
     Gluon can branch only for a whole group. A thread's two rows are its elements 0 and 2.
     """
-    copy = "".join(f"mov.b32 ${i}, ${n + i}; " for i in range(n))
     scale = "".join(f"mul.f32 ${i}, ${i}, ${2 * n + i}; " for i in range(n))
     moved = f"setp.neu.f32 p, ${2 * n}, 1.0; setp.neu.or.f32 p, ${2 * n + 2}, 1.0, p; "
     vote = "vote.sync.any.pred p, p, -1; @!p bra.uni SAME; "
-    return "{ .reg .pred p; " + moved + copy + vote + scale + "SAME: }"
+    return "{ .reg .pred p; " + moved + vote + scale + "SAME: }"
 
 
 @gluon.constexpr_function
 def _registers(n):
-    return ",".join(["=&f"] * n + ["f"] * (2 * n))
+    return ",".join(["=f"] * n + [str(i) for i in range(n)] + ["f"] * n)
 
 
 @gluon.jit
@@ -53,12 +56,6 @@ def rescaled(acc, decay):
     return gl.inline_asm_elementwise(
         _rescaler(OWN), _registers(OWN), [acc, decay], gl.float32, True, OWN
     )
-
-
-@gluon.jit
-def pinned(x):
-    """Computed by here, and no later."""
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], gl.float32, False, 1)
 
 
 @gluon.jit
@@ -75,3 +72,49 @@ def launch_dependents():
     gl.inline_asm_elementwise(
         "griddepcontrol.launch_dependents; // $0", "=r", [], gl.int32, False, 1
     )
+
+
+@gluon.jit
+def halves(x):
+    """A matrix's left and right columns, which stay in their registers."""
+    return gl.split(gl.permute(gl.reshape(x, [x.shape[0], 2, x.shape[1] // 2]), (0, 2, 1)))
+
+
+@gluon.jit
+def low_bits(count):
+    """A word whose lowest `count` bits are set, for a count from 0 to 32."""
+    return gl.inline_asm_elementwise("bmsk.clamp.b32 $0, 0, $1;", "=r,r", [count], gl.int32, True, 1)
+
+
+@gluon.jit
+def kept(x, word, bit):
+    """x where the word has the bit, and else -inf. LLVM would pack the conditions into vectors."""
+    return gl.inline_asm_elementwise(_KEEP, "=f,f,r,r", [x, word, bit], gl.float32, True, 1)
+
+
+@gluon.jit
+def unknown_zero():
+    """A 0 that LLVM cannot move out of a loop, nor whatever is computed from it."""
+    return gl.inline_asm_elementwise("mov.b32 $0, 0;", "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def tanh(x):
+    """The hardware's, whose relative error is at most 2^-11."""
+    return gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
+
+
+@gluon.jit
+def prefetch(pointers):
+    gl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], gl.int32, False, 1)
+
+
+@gluon.constexpr_function
+def _barrier(kind, number):
+    return f"bar.{kind} {number}, 256; // $0"
+
+
+@gluon.jit
+def pair_barrier(KIND: gl.constexpr, NUMBER: gl.constexpr):
+    """One of the hardware's barriers, between two groups: one does `arrive`, the other `sync`."""
+    gl.inline_asm_elementwise(_barrier(KIND, NUMBER), "=r", [], gl.int32, False, 1)

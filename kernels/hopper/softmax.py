@@ -3,47 +3,90 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from kvgate.kernels.flash import logits_of
+from kvgate.kernels import masks
+from kvgate.kernels.addressing import scaled
+from kvgate.kernels.hopper import registers
 from kvgate.kernels.hopper.rows import ROWS
 from kvgate.kernels.merge import LOG2E
+import os
+_LAZY = gl.constexpr(int(os.environ.get("LAZY", 0)))
 
 
 @gluon.jit
-def softmax(dots, peak, start, tile, scoring, SPEC, BULK, EDGE):
-    gain, pos, head, span, back = tile
-    if EDGE or scoring.softcap is not None or scoring.alibi_slopes is not None:
-        # Everything counts from the tile's first key.
-        key, end = gl.arange(0, SPEC.keys, gl.SliceLayout(0, dots.type.layout)), span[1] - start
-        if EDGE and BULK:  # the loader moved the last run back, so it starts with keys seen before
-            run = end // SPEC.run * SPEC.run
-            moved = key - (run + SPEC.run - end)
-            key = gl.where(key < run, key, gl.where(moved < run, end, moved))
-        pos -= start
-        logits = logits_of(dots, gain, pos[:, None] - key[None, :], head, scoring)
-        if EDGE:
-            ahead = pos if SPEC.causal else pos + back
-            visible = key[None, :] <= gl.minimum(ahead, end - 1)[:, None]
-            if SPEC.windowed:
-                visible &= key[None, :] >= gl.maximum(pos - back, span[0] - start)[:, None]
-            logits = gl.where(visible, logits, float("-inf"))
-        new_peak = gl.maximum(peak, _largest(logits))
-        shift = gl.where(new_peak == float("-inf"), 0.0, new_peak)
-        weights = gl.exp2(logits - shift[:, None])
+def gain_of(scoring, kv_head, BY_ROW: gl.constexpr):
+    """Each row's factor from q.k to its score."""
+    gain = gl.full([ROWS], 1.0, gl.float32, BY_ROW) * scoring.scale
+    gain = scaled(gain, scoring.k_scale, kv_head)
+    if scoring.q_scale is not None:
+        gain *= gl.load(scoring.q_scale)
+    return gain
+
+
+@gluon.jit
+def scores_of(dots, gain, start, pos, head, scoring):
+    """The scores, and the factor that they still lack: it is fused with the shift later."""
+    if scoring.softcap is not None:
+        dots = registers.tanh(dots * (gain / scoring.softcap)[:, None])
+        gain = gl.full_like(gain, 1.0) * scoring.softcap
+    if scoring.alibi_slopes is not None:
+        distance = gl.abs((pos - start)[:, None] - _keys(dots))
+        dots = dots * gain[:, None] - gl.load(scoring.alibi_slopes + head)[:, None] * distance
+        gain = gl.full_like(gain, 1.0)
+    return dots, gain * LOG2E
+
+
+@gluon.jit
+def masked(scores, start, pos, unit, mask, SPEC: gl.constexpr, BULK: gl.constexpr):
+    """A thread holds at most 32 scores of a row, so its mask is built once, as one word."""
+    key = _keys(scores)
+    first, last = masks.reach(pos, unit.seq, mask, SPEC)
+    high = gl.minimum(last + 1, unit.key_end)[:, None] - start
+    low = gl.maximum(first, unit.key_start)[:, None] - start if SPEC.windowed else 0
+    if BULK:  # the loader moved the last run back, so that it starts with keys seen before
+        run = unit.key_end // SPEC.run * SPEC.run - start
+        moved = SPEC.run - unit.key_end % SPEC.run
+        bits = _between(low, gl.minimum(high, run), key)
+        bits |= _between(gl.maximum(low, run) + moved, high + moved, key)
     else:
-        new_peak = gl.maximum(peak, _largest(dots) * (gain * LOG2E))
-        shift = new_peak
-        weights = gl.exp2(dots * (gain * LOG2E)[:, None] - shift[:, None])
-    return weights, new_peak, gl.exp2(peak - shift)
+        bits = _between(low, high, key)
+    return registers.kept(scores, bits, 1 << ((key >> 3) * 2 + (key & 1)))
+
+
+@gluon.jit
+def _keys(scores):
+    return gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))[None, :]
+
+
+@gluon.jit
+def _between(low, high, key):
+    return _below(high, key) & ~_below(low, key)
+
+
+@gluon.jit
+def _below(limit, key):
+    """A bit for each of the thread's keys that is under `limit`. It holds two of every eight."""
+    room = gl.minimum(gl.maximum(limit - (key & 6), 0), key.shape[1])
+    return registers.low_bits((room >> 3) * 2 + gl.minimum(room & 7, 2))
+
+
+@gluon.jit
+def exponentiated(scores, factor, peak, MASKED: gl.constexpr):
+    """The weights, the new peak, and the decay of all earlier weights."""
+    largest = _largest(scores) * factor
+    new_peak = gl.where(largest > peak + _LAZY, largest, peak) if _LAZY else gl.maximum(peak, largest)
+    shift = gl.where(new_peak == float("-inf"), 0.0, new_peak) if MASKED else new_peak
+    return gl.exp2(scores * factor[:, None] - shift[:, None]), new_peak, gl.exp2(peak - shift)
 
 
 @gluon.jit
 def _largest(x):
     """Of each row, in four chains to a thread: in one, each step would wait for the last."""
-    largest = gl.max(gl.max(gl.reshape(x, [ROWS, x.shape[1] // 16, 16]), 1), 1)
+    largest = gl.max(gl.max(gl.reshape(x, [x.shape[0], x.shape[1] // 16, 16]), 1), 1)
     return gl.convert_layout(largest, gl.SliceLayout(1, x.type.layout), assert_trivial=True)
 
 
 @gluon.jit
 def summed(weights):
-    """[ROWS, 4]: four threads share a row, and add up their sums only when the item ends."""
-    return gl.sum(gl.sum(gl.reshape(weights, [ROWS, weights.shape[1] // 8, 4, 2]), 3), 1)
+    """[rows, 4]: four threads share a row, and add up their sums only when the item ends."""
+    pairs = gl.reshape(weights, [weights.shape[0], weights.shape[1] // 8, 4, 2])
+    return gl.sum(gl.sum(pairs, 3), 1)

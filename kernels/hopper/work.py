@@ -1,7 +1,7 @@
-"""What the loader and the multipliers agree on: which item is next, and the order of its tiles.
+"""What the roles agree on: which unit is next, and the order of its tiles.
 
-A program stays on its SM and takes items until there are none, so that one item's first
-keys are loaded during another's last product.
+A unit is an item and a KV head. A program stays on its SM and takes units until there are none.
+One role claims each and announces it in shared memory, so the others never wait for its record.
 """
 
 from typing import Any, NamedTuple
@@ -10,81 +10,93 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from kvgate.kernels import masks
 from kvgate.kernels.balance import RECORD
+from kvgate.kernels.hopper import registers, rings
 
-# The loader is at most a ring of tiles ahead, so it never laps this many announcements.
+# Claims are at most a ring of tiles and two units ahead, so they never lap this many slots.
 SLOTS = gl.constexpr(8)
+_FIELDS = gl.constexpr(16)  # in a slot: a power of two that holds a Unit
 
 
 class Queue(NamedTuple):
     items: Any
-    units: Any  # an item has one for each KV head
+    units: Any
     counters: Any  # units claimed, and programs that have ended: both 0 between launches
     slots: Any
     announced: Any
+    wanted: Any  # the first loader is nearly through its unit
 
 
-class Ring(NamedTuple):
-    """Tiles of K or of V in shared memory."""
-
-    tiles: Any
-    full: Any
-    empty: Any
-
-
-@gluon.constexpr_function
-def pieces(spec, dtype):
-    """The channels of each product. Two spare a head of 192 its padding; at 96 they cost more."""
-    two = 128 < spec.head_size <= 192 and dtype.primitive_bitwidth == 16
-    return (128, 64) if two else (spec.channels,)
-
-
-@gluon.jit
-def unit_of(queue, unit, SPEC: gl.constexpr):
-    """An item's record. Its rows are 0 when the work is done."""
-    item = queue.items + gl.minimum(unit, queue.units - 1) // SPEC.kv_heads * RECORD
-    rows = gl.where(unit < queue.units, gl.load(item + 2), 0)
-    return item, unit % SPEC.kv_heads, rows
+class Unit(NamedTuple):
+    rows: Any  # of the sequence; 0 when the work is done
+    seq: Any
+    first_token: Any
+    first_row: Any
+    context: Any
+    key_start: Any
+    key_end: Any
+    partial: Any
+    kv_head: Any
+    first_tile: Any
+    tiles: Any  # at least one
+    edges: Any  # the tiles that need a mask, which come first
+    first_inner: Any
 
 
 @gluon.jit
-def tiles_of(item, back, SPEC: gl.constexpr):
-    """The item's keys, and its tiles: those that need a mask come first. There is at least one."""
-    rows, first_row, context = gl.load(item + 2), gl.load(item + 3), gl.load(item + 4)
-    key_start, key_end = gl.load(item + 5), gl.load(item + 6)
-    seen_from = context + (gl.minimum(first_row + SPEC.rows, rows) - 1) // SPEC.ratio - back
-    seen_to = context + first_row // SPEC.ratio + 1
-    if not SPEC.causal:
-        seen_to += back
-    first = key_start // SPEC.keys
-    count = gl.maximum(gl.cdiv(key_end, SPEC.keys) - first, 1)
-    inner_start = gl.cdiv(gl.maximum(key_start, seen_from), SPEC.keys)
-    inner = gl.maximum(gl.minimum(key_end, seen_to) // SPEC.keys - inner_start, 0)
-    return (key_start, key_end), (first, count - inner, inner_start, inner), count
+def queue_of(items, units, counters, SPEC: gl.constexpr):
+    """The first record is asked for now, so that it is on its way while the roles start."""
+    registers.prefetch(items + gl.program_id(0) // SPEC.kv_heads * RECORD)
+    slots = gl.allocate_shared_memory(gl.int32, [SLOTS, _FIELDS], rings.PLAIN)
+    return Queue(items, units, counters, slots, rings.barriers(SLOTS, 1), rings.barriers(1, 1))
 
 
 @gluon.jit
-def first_key(turn, order, SPEC: gl.constexpr):
-    first, edges, inner_start, inner = order
-    edge = gl.where(first + turn < inner_start, first + turn, first + turn + inner)
-    return gl.where(turn < edges, edge, inner_start + turn - edges) * SPEC.keys
+def announce(queue, taken, number, mask, SPEC: gl.constexpr):
+    """Publish the unit with this number as the program's next. False if there is no such unit."""
+    item = queue.items + gl.minimum(number, queue.units - 1) // SPEC.kv_heads * RECORD
+    seq, first_token, rows = gl.load(item), gl.load(item + 1), gl.load(item + 2)
+    first_row, context = gl.load(item + 3), gl.load(item + 4)
+    key_start, key_end, partial = gl.load(item + 5), gl.load(item + 6), gl.load(item + 7)
+    rows = gl.where(number < queue.units, rows, 0)
 
+    last_row = gl.minimum(first_row + SPEC.rows, rows) - 1
+    lowest, seen_to = masks.reach(context + first_row // SPEC.ratio, seq, mask, SPEC)
+    seen_from, _highest = masks.reach(context + last_row // SPEC.ratio, seq, mask, SPEC)
+    if mask.chunk is not None:  # which the schedule takes for a window
+        key_start = gl.maximum(key_start, lowest)
+    first_tile = key_start // SPEC.keys
+    tiles = gl.maximum(gl.cdiv(key_end, SPEC.keys) - first_tile, 1)
+    first_inner = gl.cdiv(gl.maximum(key_start, seen_from), SPEC.keys)
+    inner = gl.maximum(gl.minimum(key_end, seen_to + 1) // SPEC.keys - first_inner, 0)
 
-@gluon.jit
-def claim(queue, taken):
-    """Take the next unit, and tell the multipliers."""
-    unit = gl.num_programs(0) + gl.atomic_add(queue.counters, 1, sem="relaxed")
-    ONE: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
-    queue.slots.index(taken % SLOTS).store(gl.full([1], unit, gl.int32, ONE))
+    fields = (rows, seq, first_token, first_row, context, key_start, key_end, partial)
+    fields += (number % SPEC.kv_heads, first_tile, tiles, tiles - inner, first_inner)
+    index = gl.arange(0, _FIELDS, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    slot = gl.zeros_like(index)
+    for field in gl.static_range(len(fields)):
+        slot = gl.where(index == field, fields[field], slot)
+    queue.slots.index(taken % SLOTS).store(slot)
     mbarrier.arrive(queue.announced.index(taken % SLOTS))
-    return unit
+    return rows > 0
 
 
 @gluon.jit
-def hear(queue, taken):
-    mbarrier.wait(queue.announced.index(taken % SLOTS), taken // SLOTS & 1)
-    ONE: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
-    return gl.sum(queue.slots.index(taken % SLOTS).load(ONE), 0)
+def claim(queue):
+    return gl.num_programs(0) + gl.atomic_add(queue.counters, 1, sem="relaxed")
+
+
+@gluon.jit
+def dispatch(queue, mask, SPEC: gl.constexpr):
+    """A warp that claims each unit only when it is wanted: sooner would unbalance the SMs."""
+    taken = gl.to_tensor(0)
+    live = announce(queue, taken, gl.program_id(0), mask, SPEC)
+    while live:
+        mbarrier.wait(queue.wanted.index(0), taken & 1)
+        taken += 1
+        live = announce(queue, taken, claim(queue), mask, SPEC)
+    leave(queue)
 
 
 @gluon.jit
@@ -93,3 +105,32 @@ def leave(queue):
     if gl.atomic_add(queue.counters + 1, 1) == gl.num_programs(0) - 1:
         gl.store(queue.counters, 0)
         gl.store(queue.counters + 1, 0)
+
+
+@gluon.jit
+def has_unit(queue, taken):
+    mbarrier.wait(queue.announced.index(taken % SLOTS), taken // SLOTS & 1)
+    return unit_at(queue, taken).rows > 0
+
+
+@gluon.jit
+def unit_at(queue, taken):
+    WHOLE: gl.constexpr = gl.BlockedLayout([_FIELDS], [32], [gl.num_warps()], [0])
+    slot, index = queue.slots.index(taken % SLOTS).load(WHOLE), gl.arange(0, _FIELDS, WHOLE)
+    f = ()
+    for field in gl.static_range(13):
+        f += (gl.sum(gl.where(index == field, slot, 0), 0),)
+    return Unit(f[0], f[1], f[2], f[3], f[4], f[5], f[6], f[7], f[8], f[9], f[10], f[11], f[12])
+
+
+@gluon.jit
+def first_key(turn, unit, SPEC: gl.constexpr):
+    edge = unit.first_tile + turn
+    edge = gl.where(edge < unit.first_inner, edge, edge + unit.tiles - unit.edges)
+    return gl.where(turn < unit.edges, edge, unit.first_inner + turn - unit.edges) * SPEC.keys
+
+
+@gluon.jit
+def table_row(unit, table_stride, SPEC: gl.constexpr):
+    """Where the sequence starts: in the table, or without pages among the rows of K and V."""
+    return unit.seq.to(gl.int64) * table_stride if SPEC.page_size else unit.first_token

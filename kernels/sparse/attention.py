@@ -14,7 +14,7 @@ from kvgate.kernels import fp8, validation
 from kvgate.kernels.addressing import Scale, row_at, rows_of, scaled
 from kvgate.kernels.flash import Scoring, logits_of
 from kvgate.kernels.merge import Results, finish
-from kvgate.kernels.sparse import gather
+from kvgate.kernels.sparse import gather, on_hopper
 from kvgate.kernels.tiling import channels_for, split_channels
 
 
@@ -95,6 +95,16 @@ def sparse_attention(
     else:
         raise ValueError("give block_table, query_start_loc and seq_lens, unless indices are slots")
 
+    # The layer's scale of a plain fp8 cache is applied to the scores, and to the output.
+    late = [Scale(None if row_format else x.scale) for x in (k, v)]
+    queries = rows_of("query", query)
+    scoring = Scoring(scale, softcap and float(softcap), None, None, late[0])
+    results = Results(rows_of("output", output), lse, sinks, late[1], None)
+    slots = indices if sequences.table is None and value_cache is None else None
+    if slots is not None and slots.numel() and tokens and on_hopper.suits(queries, results.output, k):
+        on_hopper.attend(queries, k, slots, scoring, results)
+        return output
+
     ratio, wide = heads // k.geometry.kv_heads, max(head_size, value_size) > 128
     rows = 16 if wide else min(64, channels_for(ratio * (1 if indices is not None else 4)))
     each = rows if indices is not None else min(rows, triton.next_power_of_2(ratio))
@@ -119,19 +129,17 @@ def sparse_attention(
         heads=each,
         keys=16 if value_size > 512 else 32 if wide else 64,
     )
-    # The layer's scale of a plain fp8 cache is applied to the scores, and to the output.
-    late = [Scale(None if row_format else x.scale) for x in (k, v)]
     lists: tuple[Any, ...] = None, None, None
     if indices is not None:
         lists = indices, indices.stride(0), indices.stride(1) if indices.shape[1] > 1 else 0
     tiles = tokens // spec.tokens + (sequences.count if spec.tokens > 1 else 0)
     _attend_gathered[tiles, spec.kv_heads * triton.cdiv(ratio, each)](
-        *(rows_of("query", query), k.pages, v.pages, k.scale, v.scale, sequences, *lists),
+        *(queries, k.pages, v.pages, k.scale, v.scale, sequences, *lists),
         0 if indices is None else indices.shape[2],
         k.geometry.pages * spec.page_size,
         share.rank,
-        Scoring(scale, softcap and float(softcap), None, None, late[0]),
-        Results(rows_of("output", output), lse, sinks, late[1], None),
+        scoring,
+        results,
         *(spec, k.format, k.packing, v.packing, fp8.Format()),
         num_warps=8 if wide else 4,
         num_stages=1 if wide or row_format else 2,

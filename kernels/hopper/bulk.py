@@ -1,0 +1,85 @@
+"""A loader that has the TMA move each run of keys that share a page.
+
+It never reads past a sequence's end, where there may be NaN.
+"""
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from kvgate.kernels.addressing import Pages
+from kvgate.kernels.flash import Spec
+from kvgate.kernels.hopper import rings, versions, work
+import os
+_LEAD = gl.constexpr(int(os.environ.get("LEAD", 1)))
+
+_BOX = gl.constexpr(64)  # channels in one copy: 128 bytes, the width of the swizzle
+_LEAST_RUN = 16  # rows of a copy: threads gather shorter runs faster
+
+
+def suits(cache: Pages, spec: Spec) -> bool:
+    return cache.data.element_size() == 2 and spec.run >= _LEAST_RUN
+
+
+def descriptor(cache: Pages, size: int, spec: Spec) -> TensorDescriptor:
+    """[pages, heads, slots, channels]. Without pages, all the rows are one page."""
+    x: Tensor = cache.data
+    shape, strides = [len(x), spec.kv_heads, spec.page_size], [cache.page, cache.head, cache.slot]
+    if not spec.page_size:
+        shape, strides = [1, spec.kv_heads, len(x)], [cache.page, cache.head, cache.page]
+    box, layout = [1, 1, spec.run, _BOX.value], gl.NVMMASharedLayout(128, 16, 4)
+    return TensorDescriptor(x, [*shape, size], [*strides, 1], box, layout)
+
+
+@gluon.jit
+def load(queue, ring, cache, tables, FIRST, SIZE, LEADS, SPEC):
+    """One warp fills one ring, with SIZE channels from FIRST on."""
+    table, table_stride = tables
+    taken, loaded = gl.to_tensor(0), gl.to_tensor(0)
+    while work.has_unit(queue, taken):
+        unit = work.unit_at(queue, taken)
+        where = (unit, table, work.table_row(unit, table_stride, SPEC))
+        for turn in range(unit.tiles):
+            if LEADS:
+                mbarrier.arrive(queue.wanted.index(0), pred=turn == gl.maximum(unit.tiles - _LEAD, 0))
+            start = work.first_key(turn, unit, SPEC)
+            if turn < unit.edges:
+                _copy(ring, cache, loaded + turn, start, where, FIRST, SIZE, SPEC, True)
+            else:
+                _copy(ring, cache, loaded + turn, start, where, FIRST, SIZE, SPEC, False)
+        taken, loaded = taken + 1, loaded + unit.tiles
+
+
+@gluon.jit
+def _page(key, where, SPEC: gl.constexpr, EDGE: gl.constexpr):
+    """The page of the run from `key`, or -1 outside the item: the TMA reads zeros there."""
+    unit, table, row = where
+    present = (key + SPEC.run > unit.key_start) & (key < unit.key_end) if EDGE else gl.to_tensor(True)
+    if SPEC.page_size:
+        return gl.load(table + row + key.to(gl.uint32) // SPEC.page_size, present, other=-1)
+    else:
+        return gl.where(present, 0, -1)
+
+
+@gluon.jit
+def _copy(ring, cache, loaded, start, where, FIRST, SIZE, SPEC, EDGE):
+    RUNS: gl.constexpr = SPEC.keys // SPEC.run
+    BOXES: gl.constexpr = ring.tiles.shape[0] // ring.full.shape[0] // RUNS
+    USED: gl.constexpr = (SIZE + _BOX - 1) // _BOX
+    unit, _table, row = where
+    pages = ()
+    for run in gl.static_range(RUNS):
+        pages += (_page(start + run * SPEC.run, where, SPEC, EDGE),)
+    stage = rings.wait_vacant(ring, loaded)
+    mbarrier.expect(ring.full.index(stage), SPEC.keys * USED * _BOX * 2)
+    for run in gl.static_range(RUNS):
+        key = start + run * SPEC.run
+        slot = (key.to(gl.uint32) % SPEC.page_size).to(gl.int32) if SPEC.page_size else row + key
+        if EDGE:  # a run that the end cuts short is moved back, to end where the sequence does
+            slot -= gl.maximum(key + SPEC.run - unit.key_end, 0)
+        for box in gl.static_range(USED):
+            target = ring.tiles.index((stage * BOXES + box) * RUNS + run)
+            at = [pages[run], unit.kv_head, slot, FIRST + box * _BOX]
+            versions.tma_load(cache, at, ring.full.index(stage), target)

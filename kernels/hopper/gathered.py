@@ -1,0 +1,112 @@
+"""Loading by threads, which suits any page size and decodes fp8 on the way.
+
+Four warps fetch a tile's codes into registers early, and deliver them when its stage is vacant.
+16-bit rows are copied without registers. Keys outside the item become zeros.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
+
+from kvgate.kernels.hopper import registers, rings, versions, work
+
+_SPREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+# Two rows to every eight threads, whose decoded stores then fall in different banks.
+_WORDS = gl.constexpr(gl.BlockedLayout([1, 4], [8, 4], [4, 1], [1, 0]))
+_GROUP = gl.constexpr(128)  # channels that are decoded at a time, and that share a packed scale
+
+
+@gluon.jit
+def look_up(turn, unit, tables, PAGE_SIZE: gl.constexpr, SPEC: gl.constexpr):
+    """A tile's keys, one to a thread, and their entries in the table: -1 outside the item."""
+    table, table_stride = tables
+    row = work.table_row(unit, table_stride, SPEC)
+    key = work.first_key(turn, unit, SPEC) + gl.arange(0, SPEC.keys, _SPREAD)
+    present = (key >= unit.key_start) & (key < gl.where(turn < unit.tiles, unit.key_end, 0))
+    if PAGE_SIZE:
+        pages = gl.load(table + row + key.to(gl.uint32) // PAGE_SIZE, present, other=-1)
+    else:
+        pages = gl.where(present, row + key, -1)
+    return key, pages
+
+
+@gluon.jit
+def _rows(cache, where, kv_head, SPEC: gl.constexpr, LAYOUT: gl.constexpr):
+    """Each thread finds one key's address, and passes it to the threads that copy that key."""
+    key, pages = where
+    offset = pages.to(gl.int64) * cache.page + kv_head.to(gl.int64) * cache.head
+    if SPEC.page_size > 1:
+        offset += (key.to(gl.uint32) % SPEC.page_size).to(gl.int64) * cache.slot
+    offset = gl.convert_layout(gl.where(pages >= 0, offset, -16), gl.SliceLayout(1, LAYOUT))
+    return (cache.data + offset)[:, None], (offset >= 0)[:, None]
+
+
+@gluon.jit
+def fetch(ring, cache, where, kv_head, SIZE: gl.constexpr, SPEC: gl.constexpr):
+    """A tile's codes if they must be decoded, and otherwise just where they are.
+
+    Bytes are packed rows, in which a group's fp32 scale follows all the codes.
+    """
+    if cache.data.dtype.element_ty != ring.tiles.dtype:
+        # Four to a word, or they would each take a register from one turn to the next.
+        WIDTH: gl.constexpr = min(ring.tiles.shape[2], _GROUP) // 4
+        at, present = _rows(cache, where, kv_head, SPEC, _WORDS)
+        at = at.to(gl.pointer_type(gl.int32))
+        held = ()
+        for group in gl.static_range((SIZE + _GROUP - 1) // _GROUP):
+            word = group * WIDTH + gl.arange(0, WIDTH, gl.SliceLayout(0, _WORDS))[None, :]
+            words = gl.multiple_of(at + word, [16, 16])
+            codes = gl.load(words, present & (word < SIZE // 4), other=0)
+            if cache.data.dtype.element_ty == gl.uint8:
+                held += ((codes, gl.load(at + SIZE // 4 + group, present, other=0)),)
+            else:
+                held += ((codes,),)
+        return held
+    else:
+        return where
+
+
+@gluon.jit
+def deliver(ring, cache, loaded, held, kv_head, SIZE, FENCES, SPEC):
+    """Unless it FENCES, which it can do only for what it decodes, the ring's users must."""
+    stage = fill(ring, cache, loaded, held, kv_head, SIZE, SPEC)
+    if cache.data.dtype.element_ty == ring.tiles.dtype:
+        async_copy.mbarrier_arrive(ring.full.index(stage), increment_count=False)
+    else:
+        if FENCES:
+            fence_async_shared()
+        mbarrier.arrive(ring.full.index(stage), count=128)
+
+
+@gluon.jit
+def fill(ring, cache, loaded, held, kv_head, SIZE: gl.constexpr, SPEC: gl.constexpr):
+    """Store what `fetch` gave, or start copying it, and return its stage."""
+    DTYPE: gl.constexpr = ring.tiles.dtype
+    if cache.data.dtype.element_ty != DTYPE:
+        stage = rings.wait_vacant(ring, loaded)
+        for group in gl.static_range(len(held)):
+            x = registers.decoded(held[group][0])
+            if len(held[group]) == 2:
+                scale = held[group][1].to(gl.float32, bitcast=True)
+                x = x.to(gl.float32) * gl.convert_layout(scale, x.type.layout, assert_trivial=True)
+            ring.tiles.index(stage).slice(group * _GROUP, x.shape[1], dim=1).store(x.to(DTYPE))
+    else:
+        WIDTH: gl.constexpr = 128 // DTYPE.primitive_bitwidth
+        ACROSS: gl.constexpr = min(ring.tiles.shape[2] // WIDTH, 8)
+        LAYOUT: gl.constexpr = gl.BlockedLayout([1, WIDTH], [32 // ACROSS, ACROSS], [4, 1], [1, 0])
+        BOX: gl.constexpr = WIDTH * ACROSS
+        at, present = _rows(cache, held, kv_head, SPEC, LAYOUT)
+        stage = rings.wait_vacant(ring, loaded)
+        for box in gl.static_range((SIZE + BOX - 1) // BOX):
+            channel = box * BOX + gl.arange(0, BOX, gl.SliceLayout(0, LAYOUT))[None, :]
+            target = ring.tiles.index(stage).slice(box * BOX, BOX, dim=1)
+            source = gl.multiple_of(at + channel, [16, 16])
+            versions.async_load(target, source, present & (channel < SIZE))
+    return stage
+
+
+@gluon.jit
+def drain():
+    async_copy.commit_group()
+    async_copy.wait_group(0)

@@ -1,0 +1,111 @@
+"""Sparse MLA over lists of slots, by the Hopper kernel for dense MLA.
+
+To that kernel each token is a sequence, and its list is a block table with one key to an entry.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvgate.kernels import flash, fp8, merge, tiling
+from kvgate.kernels.addressing import Rows, is_aligned
+from kvgate.kernels.balance import RECORD
+from kvgate.kernels.device import gpu_of, warn_of_triton_version
+from kvgate.kernels.launches import launch, scratch
+from kvgate.kernels.masks import Mask
+from kvgate.kernels.schedule import UNLIMITED, Schedule
+from kvgate.kernels.sparse.gather import Stored
+from kvgate.kernels.tiles import Source
+
+_LEAST_BLOCKS = 2  # of keys in each part of a split list: fewer do not pay their merge
+_ITEMS = 128  # that one program writes
+
+
+def suits(queries: Rows, output: Rows, cache: Stored) -> bool:
+    """DeepSeek's rows, packed or plain, which start where a 16-byte copy can."""
+    query, p = queries.data, cache.packing
+    if p is None:
+        known = cache.pages.data.dtype in (query.dtype, torch.float8_e4m3fn)
+    else:
+        places = p.codes_at, p.scales_at, p.tail_at, p.apart, p.stripes
+        kinds = p.nibbles, p.group, p.scales, p.tail_dtype
+        known = places == (0, 512, 528, False, 1) and kinds == (False, 128, "float32", "bfloat16")
+        known = known and query.dtype == torch.bfloat16 and cache.scale is None
+    aligned = all(map(is_aligned, (queries, output, cache.pages)))
+    if not (known and aligned and (query.shape[2], output.data.shape[2]) == tiling.MLA):
+        return False
+    gpu = gpu_of(query.device)
+    if gpu.wants_other_triton:
+        warn_of_triton_version()
+    return gpu.hopper and cache.geometry.kv_heads == 1
+
+
+def attend(
+    queries: Rows, cache: Stored, slots: Tensor, scoring: flash.Scoring, results: merge.Results
+) -> None:
+    from kvgate.kernels.hopper.latent import latent
+
+    (tokens, heads, head_size), device = queries.data.shape, queries.data.device
+    pages, page_size = cache.geometry[:2]
+    sms, tiles, value_size = gpu_of(device).sms, tiling.LATENT, tiling.MLA[1]
+    schedule = _schedule(tokens, heads, slots.shape[2], sms, device)
+    spec = flash.Spec(
+        *(1, heads, head_size, value_size, head_size - value_size, value_size, value_size),
+        latent=True,
+        page_size=page_size,
+        causal=False,
+        windowed=False,
+        ranges=0,
+        clamped_ranges=False,
+        rows=tiles.rows,
+        keys=tiles.keys,
+        run=1,
+        overlaps=True,
+    )
+    source = Source(cache.pages, None, slots, None, None, None)
+    given = flash.Arguments(queries, source, scoring, Mask(UNLIMITED, *[None] * 5), results)
+    partials = merge.partials_for(schedule, spec, device)
+    latent(schedule, given, partials, spec, sms, pages * page_size)
+    merge.merge_parts(schedule, partials, results, spec, fp8.Format())
+
+
+def _schedule(tokens: int, heads: int, topk: int, sms: int, device: torch.device) -> Schedule:
+    """Every list has one length, so all are split alike, until they fill the GPU."""
+    t = tiling.LATENT
+    tiles, blocks = tokens * triton.cdiv(heads, t.rows), triton.cdiv(topk, t.keys)
+    parts = max(1, min(sms // tiles, blocks // _LEAST_BLOCKS))
+    items, merges = tiles * parts, tiles if parts > 1 else 0
+    records = scratch((items + merges + 1, RECORD.value), torch.int32, device)
+    sizes = items, merges, parts, heads, topk, t.rows, t.keys, _ITEMS
+    launch(_deal, (triton.cdiv(items, _ITEMS),), records, *sizes)
+    partials = items if merges else 0
+    return Schedule(t, records[:items], records[items:-1], records[-1], partials, min(heads, t.rows))
+
+
+@triton.jit(do_not_specialize=["items", "merges", "parts", "heads", "topk"])
+def _deal(
+    records,
+    items,
+    merges,
+    parts,
+    heads,
+    topk,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    ITEMS: tl.constexpr,
+):
+    """Write the items, the merges and the counters that `Schedule` describes."""
+    item = tl.program_id(0) * ITEMS + tl.arange(0, ITEMS)
+    tile, part, blocks = item // parts, item % parts, tl.cdiv(topk, KEYS)
+    token, first_row = tile // tl.cdiv(heads, ROWS), tile % tl.cdiv(heads, ROWS) * ROWS
+    key_start = blocks * part // parts * KEYS
+    key_end = tl.minimum(blocks * (part + 1) // parts * KEYS, topk)
+    fields = (token, token, heads, first_row, 0, key_start, key_end, tl.where(parts > 1, item, -1))
+    for field in tl.static_range(8):
+        tl.store(records + item * RECORD + field, fields[field], mask=item < items)
+    merged = (token, heads, first_row, item, parts)
+    for field in tl.static_range(5):
+        at = records + (items + tile) * RECORD + field
+        tl.store(at, merged[field], mask=(tile < merges) & (part == 0))
+    tl.store(records + (items + merges) * RECORD + item, 0, mask=item < RECORD)
