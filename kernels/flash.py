@@ -80,7 +80,9 @@ def attend(
     if rows == 0:
         return
 
-    row = first_row + tl.arange(0, SPEC.rows)
+    # A Hopper kernel's items can have 192 rows, and come here if its tensors do not suit it.
+    ROWS: tl.constexpr = 256 if SPEC.rows == 192 else SPEC.rows
+    row, rows = first_row + tl.arange(0, ROWS), tl.minimum(rows, first_row + SPEC.rows)
     token, head = first_token + row // SPEC.ratio, kv_head * SPEC.ratio + row % SPEC.ratio
     live, pos = row < rows, context + row // SPEC.ratio
     q, q_tail, gain = _query(
@@ -88,7 +90,7 @@ def attend(
     )
 
     # Key tiles in [inner_start, inner_end) are wholly visible to every row and need no mask.
-    last_row = tl.minimum(first_row + SPEC.rows, rows) - 1
+    last_row = rows - 1
     lowest, seen_to = masks.reach(context + first_row // SPEC.ratio, seq, mask, SPEC)
     seen_from, highest = masks.reach(context + last_row // SPEC.ratio, seq, mask, SPEC)
     # The schedule knows none of these.
@@ -106,9 +108,9 @@ def attend(
     where = (table_row, first_token, kv_head, key_start, key_end)
     first, last = masks.reach(pos, seq, mask, SPEC)
     tile = (q, q_tail, gain, pos, head, (first, last, token, live, context))
-    acc = tl.full([SPEC.rows, SPEC.value_channels], 0.0, tl.float32)
-    peak = tl.full([SPEC.rows], float("-inf"), tl.float32)
-    total = tl.full([SPEC.rows], 0.0, tl.float32)
+    acc = tl.full([ROWS, SPEC.value_channels], 0.0, tl.float32)
+    peak = tl.full([ROWS], float("-inf"), tl.float32)
+    total = tl.full([ROWS], 0.0, tl.float32)
     # Page ids are loaded a tile ahead, so that the loads of keys and values never wait for them.
     page = tiles.pages(inner_start, where, source, SPEC)
     for start in range(inner_start, inner_end, SPEC.keys):
@@ -128,11 +130,11 @@ def attend(
     if partial < 0:
         finish(acc, peak, total, token, head, live, results, SPEC, OUTPUT)
     else:
-        index = (partial * SPEC.kv_heads + kv_head) * SPEC.rows + tl.arange(0, SPEC.rows)
+        index = (partial * SPEC.kv_heads + kv_head) * SPEC.rows + tl.arange(0, ROWS)
         channel = tl.arange(0, SPEC.value_channels)[None, :]
         tl.store(partials.acc + index[:, None] * SPEC.value_channels + channel, acc, live[:, None])
-        tl.store(partials.stats + index * 2, peak)
-        tl.store(partials.stats + index * 2 + 1, total)
+        tl.store(partials.stats + index * 2, peak, live)
+        tl.store(partials.stats + index * 2 + 1, total, live)
 
 
 @triton.jit
@@ -155,7 +157,7 @@ def _query(
     if SPEC.tail:
         rest = SPEC.channels + tl.arange(0, SPEC.tail)[None, :]
         tail = tl.load(at + rest, mask=live[:, None] & (rest < SPEC.head_size), other=0.0)
-    gain = scaled(tl.full([SPEC.rows], 1.0, tl.float32) * scoring.scale, scoring.k_scale, kv_head)
+    gain = scaled(tl.full(token.shape, 1.0, tl.float32) * scoring.scale, scoring.k_scale, kv_head)
     if scoring.q_scale is not None:
         gain *= tl.load(scoring.q_scale)
     if QUERY.quantized:

@@ -138,22 +138,15 @@ def schedules_for(
     longest = max_query_len or (1 if tokens == seqs else tokens)
     query_dtype, cache_dtype = shape.dtypes
     widths = max(2, query_dtype.itemsize), cache_dtype.itemsize
-    sizes = tiling.Operands(head_size, shape.value_size, *widths), gpu
-    suits = plain and not isinstance(lengths, Csr) and widths[0] == 2
-    suits = suits and cache_dtype in (query_dtype, torch.float8_e4m3fn)
-    fastest = tiling.hopper(sizes[0]) if suits else None
-    uniform = tokens >= seqs * longest
-    import os
-    if os.environ.get("PORT"):
-        return [schedule(query_start_loc, lengths, tiling.Tiling(*map(int,os.environ["PORT"].split("_")),1), page_size=shape.page_size, rows=tokens*ratio, ratio=ratio, reach=shape.reach, takes=(0,UNLIMITED), lanes=0, splits=False, live_rows=64)]
-    wide = fastest if fastest and gpu.hopper else tiling.wide(*sizes)
+    operands = tiling.Operands(head_size, shape.value_size, *widths)
+    uniform, rows = tokens >= seqs * longest, longest * ratio
 
     def scheduled(tiles: tiling.Tiling, above: int, up_to: int, rows: int) -> Schedule:
         lanes = gpu.sms * tiles.resident // shape.kv_heads
         # Balancing cannot pay under a short window, nor splitting when like tiles fill the GPU.
         short = sum(shape.reach) + tiles.rows < 8 * tiles.keys
         waves = tokens * ratio // (max(lanes, 1) * tiles.rows)
-        plenty = uniform and tiles is wide and waves >= 2 * min(seqs, 4)
+        plenty = uniform and rows > tiling.NARROW_ROWS and waves >= 2 * min(seqs, 4)
         return schedule(
             query_start_loc,
             lengths,
@@ -168,20 +161,30 @@ def schedules_for(
             live_rows=min(rows, tiles.rows),
         )
 
-    rows = longest * ratio
-    is_mla = fastest is not None and sizes[0][:2] == tiling.MLA
-    if fastest and gpu.wants_other_triton and (is_mla or rows > tiling.NARROW_ROWS):
-        warn_of_triton_version()
-    if is_mla and wide.hopper:
-        return [scheduled(wide, 0, UNLIMITED, rows)]
+    wide, is_decode = tiling.wide(operands, gpu), rows <= tiling.NARROW_ROWS
+    short_window = sum(shape.reach) < tiling.SHORT_WINDOW
     import os
-    if rows <= tiling.NARROW_ROWS and not os.environ.get("DEC"):
-        return [scheduled(tiling.narrow(rows, seqs * shape.kv_heads, *sizes), 0, UNLIMITED, rows)]
-    # The Hopper kernel takes 16-bit decodes too, and runs them beside the prefills.
-    if uniform or (wide.hopper and cache_dtype.itemsize == 2):
+    if short_window and not is_decode and head_size <= int(os.environ.get("SW", 64)):
+        return [scheduled(tiling.windowed(operands, gpu), 0, UNLIMITED, rows)]
+
+    known = plain and cache_dtype in (query_dtype, torch.float8_e4m3fn)
+    fastest = tiling.hopper(operands, shape.page_size, longest)
+    if fastest and known and not isinstance(lengths, Csr):
+        # Fed by the TMA, its decodes are the faster ones if there are enough to fill the GPU.
+        fills = seqs * shape.kv_heads >= gpu.sms and tiling.suits_tma(widths[1], shape.page_size)
+        if fastest is tiling.LATENT or not is_decode or (fills and not short_window):
+            if gpu.wants_other_triton:
+                warn_of_triton_version()
+            wide = fastest if gpu.hopper else wide
+
+    # The Hopper kernels take a batch's decodes too, unless a prefill's loader would decode fp8.
+    if wide is tiling.LATENT or (wide.hopper and widths[1] == 2) or (uniform and not is_decode):
         return [scheduled(wide, 0, UNLIMITED, rows)]
-    decodes = tiling.narrow(min(ratio, tiling.NARROW_ROWS), seqs * shape.kv_heads, *sizes)
+    narrow_rows = rows if is_decode else min(ratio, tiling.NARROW_ROWS)
+    narrow = tiling.narrow(narrow_rows, seqs * shape.kv_heads, operands, gpu)
+    if is_decode:
+        return [scheduled(narrow, 0, UNLIMITED, rows)]
     return [
-        scheduled(wide, decodes.rows, UNLIMITED, rows),
-        scheduled(decodes, 0, decodes.rows, min(ratio, decodes.rows)),
+        scheduled(wide, narrow.rows, UNLIMITED, rows),
+        scheduled(narrow, 0, narrow.rows, min(ratio, narrow.rows)),
     ]

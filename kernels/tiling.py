@@ -5,6 +5,7 @@ from typing import NamedTuple
 from kvgate.kernels.device import Gpu
 
 NARROW_ROWS = 64  # a sequence with more rows than this is worth wide tiles
+SHORT_WINDOW = 256  # keys that a query sees
 
 
 class Tiling(NamedTuple):
@@ -80,19 +81,30 @@ def wide(operands: Operands, gpu: Gpu) -> Tiling:
     return _fitted(tiling, operands, gpu)
 
 
-def hopper(operands: Operands) -> Tiling | None:
-    """For the kernels of that name, whose warps are fixed. None if neither takes such heads."""
-    head_size, value_size, query_bytes, _ = operands
-    if (head_size, value_size) == MLA and query_bytes == 2:
+def windowed(operands: Operands, gpu: Gpu) -> Tiling:
+    """For prefills under a short window: many small programs hide each other's start and end."""
+    return _fitted(Tiling(64, 64, 4, 2, 4), operands, gpu)
+
+
+def suits_tma(cache_bytes: int, page_size: int) -> bool:
+    """Threads gather runs of fewer than 16 keys faster, and they must decode fp8."""
+    return cache_bytes == 2 and page_size % 16 == 0
+
+
+def hopper(operands: Operands, page_size: int, queries: int) -> Tiling | None:
+    """For the kernels of that name, given the most queries of a sequence. None if neither fits."""
+    head_size, value_size, query_bytes, cache_bytes = operands
+    if query_bytes != 2:
+        return None
+    if (head_size, value_size) == MLA:
         return LATENT
     if not 32 < value_size <= head_size <= 256 or head_size % 16 or value_size % 16:
         return None
-    channels = channels_for(head_size)
-    import os
-    if channels == 64:
-        return Tiling(int(os.environ.get("ROWS", 128)), int(os.environ.get("KEYS", 128)), 4, int(os.environ.get("ST", 3)), 1, hopper=True)
-    tiles = Tiling(128, 64 if channels > 128 else 128, 4, 2, 1, hopper=True)
-    return tiles if query_bytes == 2 else None
+    if head_size > 64:
+        return Tiling(128, 64 if head_size > 128 else 128, 4, 2, 1, hopper=True)
+    # Small heads are bound by the softmax, which a third group of warps helps to hide.
+    groups = 3 if queries >= 1024 and suits_tma(cache_bytes, page_size) else 2
+    return Tiling(64 * groups, 128, 4, 3, 1, hopper=True)
 
 
 def fits(operands: Operands, gpu: Gpu) -> bool:

@@ -12,15 +12,8 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from kvgate.kernels.addressing import Pages
 from kvgate.kernels.flash import Spec
 from kvgate.kernels.hopper import rings, versions, work
-import os
-_LEAD = gl.constexpr(int(os.environ.get("LEAD", 1)))
 
 _BOX = gl.constexpr(64)  # channels in one copy: 128 bytes, the width of the swizzle
-_LEAST_RUN = 16  # rows of a copy: threads gather shorter runs faster
-
-
-def suits(cache: Pages, spec: Spec) -> bool:
-    return cache.data.element_size() == 2 and spec.run >= _LEAST_RUN
 
 
 def descriptor(cache: Pages, size: int, spec: Spec) -> TensorDescriptor:
@@ -43,7 +36,7 @@ def load(queue, ring, cache, tables, FIRST, SIZE, LEADS, SPEC):
         where = (unit, table, work.table_row(unit, table_stride, SPEC))
         for turn in range(unit.tiles):
             if LEADS:
-                mbarrier.arrive(queue.wanted.index(0), pred=turn == gl.maximum(unit.tiles - _LEAD, 0))
+                mbarrier.arrive(queue.wanted.index(0), pred=turn == unit.tiles - 1)
             start = work.first_key(turn, unit, SPEC)
             if turn < unit.edges:
                 _copy(ring, cache, loaded + turn, start, where, FIRST, SIZE, SPEC, True)

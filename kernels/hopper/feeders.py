@@ -80,12 +80,13 @@ def gather_all(queue, q, k, v, queries, caches, tables, mask, SPEC: gl.constexpr
         gathered.deliver(k, caches[0], loaded, keys, head, K, FENCES, SPEC)
         keys = gathered.fetch(k, caches[0], second, head, K, SPEC)
         for turn in range(unit.tiles):
+            fourth = gathered.look_up(turn + 3, unit, tables, SPEC.page_size, SPEC)
             if turn + 1 < unit.tiles:
                 gathered.deliver(k, caches[0], loaded + turn + 1, keys, head, K, FENCES, SPEC)
             keys = gathered.fetch(k, caches[0], third, head, K, SPEC)
             gathered.deliver(v, caches[1], loaded + turn, values, head, V, FENCES, SPEC)
             values = gathered.fetch(v, caches[1], second, head, V, SPEC)
-            second, third = third, gathered.look_up(turn + 3, unit, tables, SPEC.page_size, SPEC)
+            second, third = third, fourth
         taken, loaded = taken + 1, loaded + unit.tiles
         live = work.announce(queue, taken, work.claim(queue), mask, SPEC)
     gathered.drain()

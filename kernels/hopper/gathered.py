@@ -32,14 +32,29 @@ def look_up(turn, unit, tables, PAGE_SIZE: gl.constexpr, SPEC: gl.constexpr):
 
 
 @gluon.jit
-def _rows(cache, where, kv_head, SPEC: gl.constexpr, LAYOUT: gl.constexpr):
-    """Each thread finds one key's address, and passes it to the threads that copy that key."""
+def _offsets(cache, where, kv_head, SPEC: gl.constexpr):
+    """Of each key's row in the cache. An absent key's is negative."""
     key, pages = where
     offset = pages.to(gl.int64) * cache.page + kv_head.to(gl.int64) * cache.head
     if SPEC.page_size > 1:
         offset += (key.to(gl.uint32) % SPEC.page_size).to(gl.int64) * cache.slot
-    offset = gl.convert_layout(gl.where(pages >= 0, offset, -16), gl.SliceLayout(1, LAYOUT))
+    return gl.where(pages >= 0, offset, -16)
+
+
+@gluon.jit
+def _rows(cache, where, kv_head, SPEC: gl.constexpr, LAYOUT: gl.constexpr):
+    """Each thread finds one key's address, and passes it to the threads that copy that key."""
+    offset = gl.convert_layout(_offsets(cache, where, kv_head, SPEC), gl.SliceLayout(1, LAYOUT))
     return (cache.data + offset)[:, None], (offset >= 0)[:, None]
+
+
+@gluon.jit
+def prefetch(cache, where, kv_head, SIZE: gl.constexpr, SPEC: gl.constexpr):
+    """Start a tile's rows on their way to L2."""
+    LINE: gl.constexpr = 1024 // cache.data.dtype.element_ty.primitive_bitwidth
+    at = cache.data + gl.maximum(_offsets(cache, where, kv_head, SPEC), 0)
+    for first in gl.static_range(0, SIZE, LINE):
+        registers.prefetch(at + first)
 
 
 @gluon.jit
@@ -84,8 +99,9 @@ def fill(ring, cache, loaded, held, kv_head, SIZE: gl.constexpr, SPEC: gl.conste
     """Store what `fetch` gave, or start copying it, and return its stage."""
     DTYPE: gl.constexpr = ring.tiles.dtype
     if cache.data.dtype.element_ty != DTYPE:
-        stage = rings.wait_vacant(ring, loaded)
         for group in gl.static_range(len(held)):
+            # The assembler moves no work across a wait. It would decode all groups at once, and spill.
+            stage = rings.wait_vacant(ring, loaded)
             x = registers.decoded(held[group][0])
             if len(held[group]) == 2:
                 scale = held[group][1].to(gl.float32, bitcast=True)

@@ -23,8 +23,10 @@ from kvgate.kernels.hopper.rows import ROWS, VECTORS, beside, finish, products, 
 from kvgate.kernels.launches import launch
 from kvgate.kernels.merge import Partials
 from kvgate.kernels.schedule import Schedule
+from kvgate.kernels.tiling import suits_tma
 
 import os
+_PF = gl.constexpr(int(os.environ.get("PF", 1)))
 _LATE = gl.constexpr(int(os.environ.get("LATE", 0)))
 _RANK, _HALF, _ROTARY = gl.constexpr(512), gl.constexpr(256), gl.constexpr(64)
 _PACKED_ROTARY = gl.constexpr(528)  # in a packed row it follows the codes and four fp32 scales
@@ -53,7 +55,7 @@ def latent(
     """With `slots`, the table lists each key's slot, and an entry outside [0, slots) is skipped."""
     queries, source, scoring, mask, results = given
     cache: Any = source.key_cache
-    if by_tma := slots is None and bulk.suits(cache, spec):
+    if by_tma := slots is None and suits_tma(cache.data.element_size(), spec.page_size):
         cache = bulk.descriptor(cache, spec.head_size, spec)
     units, table = len(schedule.items) * spec.kv_heads, source.block_table
     launch(
@@ -127,7 +129,7 @@ def attend_latent(
                 (_gather, (queue, shared, cache, tables, slots, mask, SPEC, LISTED)),
             ],
             [4, 4],
-            [168, 128],
+            [160, 136],
         )
 
 
@@ -150,13 +152,16 @@ def _gather(queue, shared, cache, tables, slots, mask, SPEC: gl.constexpr, LISTE
         unit = work.unit_at(queue, taken)
         head = unit.kv_head
         where = gathered.look_up(0, unit, tables, PAGE_SIZE, SPEC)
+        second = gathered.look_up(1, unit, tables, PAGE_SIZE, SPEC)
         for turn in range(unit.tiles):
-            later, count = gathered.look_up(turn + 1, unit, tables, PAGE_SIZE, SPEC), loaded + turn
+            third, count = gathered.look_up(turn + 2, unit, tables, PAGE_SIZE, SPEC), loaded + turn
             if LISTED:  # an entry is a slot, which gives both the page and the place in it
                 slot = where[1]
                 where = (slot, gl.where((slot >= 0) & (slot < slots), slot // SPEC.page_size, -1))
             keys = gathered.fetch(shared.latent, cache, where, head, _RANK, SPEC)
             rest = gathered.fetch(shared.rotary, rotary, where, head, _ROTARY, SPEC)
+            if _PF and not LISTED:
+                gathered.prefetch(cache, second, head, _RANK + _ROTARY, SPEC)
             gathered.fill(shared.rotary, rotary, count, rest, head, _ROTARY, SPEC)
             if _LATE:
                 if count > 0:
@@ -167,7 +172,7 @@ def _gather(queue, shared, cache, tables, slots, mask, SPEC: gl.constexpr, LISTE
             gathered.drain()
             fence_async_shared()
             mbarrier.arrive(shared.latent.full.index(stage), count=128)
-            where = later
+            where, second = second, third
         taken, loaded = taken + 1, loaded + unit.tiles
         live = work.announce(queue, taken, work.claim(queue), mask, SPEC)
     work.leave(queue)

@@ -14,10 +14,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from kvgate.kernels import fp8
 from kvgate.kernels.hopper import registers, rings, softmax, versions, work
 from kvgate.kernels.hopper.rows import ROWS, beside, finish, products, rows_of
-import os
 
 _TURNS = gl.constexpr(13)  # the first of three hardware barriers that Triton leaves free
-_PP = gl.constexpr(int(os.environ.get("PP", 1)))
 
 
 @gluon.constexpr_function
@@ -32,6 +30,15 @@ def _key_pieces(spec, dtype):
 def _value_pieces(spec):
     """The channels of each product with V. At 96, two cost more than the padding."""
     return (128, 64) if 128 < spec.value_size <= 192 else (spec.value_channels,)
+
+
+@gluon.constexpr_function
+def _takes_turns(spec):
+    """Groups that started their products together would also exponentiate together.
+
+    Two groups on heads of 64 are the exception: they are 5% faster when left alone.
+    """
+    return spec.channels > 64 or spec.rows > 128
 
 
 @gluon.jit
@@ -65,14 +72,13 @@ def _skip(ring, count):
 
 @gluon.jit
 def _take_turn(GROUP: gl.constexpr, SPEC: gl.constexpr):
-    """Groups that started their products together would also exponentiate together."""
-    if _PP and (SPEC.channels > 64 or SPEC.rows > 2 * ROWS or _PP == 2):
+    if _takes_turns(SPEC):
         registers.pair_barrier("sync", _TURNS + GROUP)
 
 
 @gluon.jit
 def _pass_turn(GROUP: gl.constexpr, SPEC: gl.constexpr):
-    if _PP and (SPEC.channels > 64 or SPEC.rows > 2 * ROWS or _PP == 2):
+    if _takes_turns(SPEC):
         registers.pair_barrier("arrive", _TURNS + (GROUP + 1) % (SPEC.rows // ROWS))
 
 

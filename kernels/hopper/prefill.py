@@ -13,6 +13,7 @@ from kvgate.kernels.hopper.rows import ROWS
 from kvgate.kernels.launches import launch
 from kvgate.kernels.merge import Partials
 from kvgate.kernels.schedule import Schedule
+from kvgate.kernels.tiling import suits_tma
 import os
 _LR = gl.constexpr(int(os.environ.get("LR", 104)))
 
@@ -24,7 +25,7 @@ def prefill(
     caches: list[Any] = [source.key_cache, source.value_cache]
     spec = spec if spec.page_size else spec._replace(run=spec.keys)
     spec = spec._replace(channels=2 * spec.channels if spec.tail else spec.channels, tail=0)
-    if by_tma := bulk.suits(caches[0], spec):
+    if by_tma := suits_tma(caches[0].data.element_size(), spec.page_size):
         sizes = spec.head_size, spec.value_size
         caches = [bulk.descriptor(*each, spec) for each in zip(caches, sizes, strict=True)]
     units, table = len(schedule.items) * spec.kv_heads, source.block_table

@@ -8,8 +8,10 @@ from kvgate.kernels.addressing import scaled
 from kvgate.kernels.hopper import registers
 from kvgate.kernels.hopper.rows import ROWS
 from kvgate.kernels.merge import LOG2E
-import os
-_LAZY = gl.constexpr(int(os.environ.get("LAZY", 0)))
+
+# A row keeps its peak until a logit passes it by this much, so its sums are seldom rescaled.
+# Weights then reach 2^8, which fp16 holds.
+_SLACK = gl.constexpr(8.0)
 
 
 @gluon.jit
@@ -73,7 +75,7 @@ def _below(limit, key):
 def exponentiated(scores, factor, peak, MASKED: gl.constexpr):
     """The weights, the new peak, and the decay of all earlier weights."""
     largest = _largest(scores) * factor
-    new_peak = gl.where(largest > peak + _LAZY, largest, peak) if _LAZY else gl.maximum(peak, largest)
+    new_peak = gl.where(largest > peak + _SLACK, largest, peak)
     shift = gl.where(new_peak == float("-inf"), 0.0, new_peak) if MASKED else new_peak
     return gl.exp2(scores * factor[:, None] - shift[:, None]), new_peak, gl.exp2(peak - shift)
 
