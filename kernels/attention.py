@@ -212,7 +212,7 @@ def _run(
 ) -> None:
     tiling, partials = schedule.tiling, partials_for(schedule, spec, device)
     is_mla = (spec.head_size, spec.value_size) == MLA
-    if tiling.hopper and _suits_hopper(given) and (not is_mla or spec.latent and spec.page_size):
+    if tiling.hopper and _suits_hopper(given) and (not is_mla or (spec.latent and spec.page_size)):
         from kvgate.kernels.hopper import latent, prefill
 
         kernel = latent.latent if is_mla else prefill.prefill

@@ -163,16 +163,16 @@ def schedules_for(
 
     wide, is_decode = tiling.wide(operands, gpu), rows <= tiling.NARROW_ROWS
     short_window = sum(shape.reach) < tiling.SHORT_WINDOW
-    import os
-    if short_window and not is_decode and head_size <= int(os.environ.get("SW", 64)):
+    if short_window and not is_decode and head_size <= 64:
         return [scheduled(tiling.windowed(operands, gpu), 0, UNLIMITED, rows)]
 
     known = plain and cache_dtype in (query_dtype, torch.float8_e4m3fn)
     fastest = tiling.hopper(operands, shape.page_size, longest)
     if fastest and known and not isinstance(lengths, Csr):
-        # Fed by the TMA, its decodes are the faster ones if there are enough to fill the GPU.
-        fills = seqs * shape.kv_heads >= gpu.sms and tiling.suits_tma(widths[1], shape.page_size)
-        if fastest is tiling.LATENT or not is_decode or (fills and not short_window):
+        # With large heads its decodes are the faster too, if there are enough to fill the GPU.
+        by_tma = tiling.suits_tma(widths[1], shape.page_size) and not short_window
+        decodes = by_tma and head_size > 128 and seqs * shape.kv_heads >= gpu.sms
+        if fastest is tiling.LATENT or decodes or not is_decode:
             if gpu.wants_other_triton:
                 warn_of_triton_version()
             wide = fastest if gpu.hopper else wide

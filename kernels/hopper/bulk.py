@@ -36,7 +36,7 @@ def load(queue, ring, cache, tables, FIRST, SIZE, LEADS, SPEC):
         where = (unit, table, work.table_row(unit, table_stride, SPEC))
         for turn in range(unit.tiles):
             if LEADS:
-                mbarrier.arrive(queue.wanted.index(0), pred=turn == unit.tiles - 1)
+                work.want_next(queue, turn == unit.tiles - 1)
             start = work.first_key(turn, unit, SPEC)
             if turn < unit.edges:
                 _copy(ring, cache, loaded + turn, start, where, FIRST, SIZE, SPEC, True)
@@ -49,7 +49,9 @@ def load(queue, ring, cache, tables, FIRST, SIZE, LEADS, SPEC):
 def _page(key, where, SPEC: gl.constexpr, EDGE: gl.constexpr):
     """The page of the run from `key`, or -1 outside the item: the TMA reads zeros there."""
     unit, table, row = where
-    present = (key + SPEC.run > unit.key_start) & (key < unit.key_end) if EDGE else gl.to_tensor(True)
+    present = (
+        (key + SPEC.run > unit.key_start) & (key < unit.key_end) if EDGE else gl.to_tensor(True)
+    )
     if SPEC.page_size:
         return gl.load(table + row + key.to(gl.uint32) // SPEC.page_size, present, other=-1)
     else:

@@ -61,32 +61,37 @@ def _copy_queries(ring, queries, taken, unit, SPEC: gl.constexpr):
 
 @gluon.jit
 def gather_all(queue, q, k, v, queries, caches, tables, mask, SPEC: gl.constexpr):
-    """Four warps claim the units and load everything. K runs a tile ahead of V, as they are used."""
+    """Four warps claim the units and load everything. K runs a tile ahead of V."""
     K: gl.constexpr = SPEC.head_size
     V: gl.constexpr = SPEC.value_size
-    FENCES: gl.constexpr = caches[0].data.dtype.element_ty != k.tiles.dtype
+    DECODES: gl.constexpr = caches[0].data.dtype.element_ty != k.tiles.dtype  # K, and so V too
     taken, loaded = gl.to_tensor(0), gl.to_tensor(0)
     live = work.announce(queue, taken, gl.program_id(0), mask, SPEC)
     while live:
         unit = work.unit_at(queue, taken)
         head = unit.kv_head
-        first = gathered.look_up(0, unit, tables, SPEC.page_size, SPEC)
+        now = gathered.look_up(0, unit, tables, SPEC.page_size, SPEC)
         second = gathered.look_up(1, unit, tables, SPEC.page_size, SPEC)
         third = gathered.look_up(2, unit, tables, SPEC.page_size, SPEC)
-        keys = gathered.fetch(k, caches[0], first, head, K, SPEC)
-        values = gathered.fetch(v, caches[1], first, head, V, SPEC)
+        keys = gathered.fetch(k, caches[0], now, head, K, SPEC)
         stage = _copy_queries(q, queries, taken, unit, SPEC)
         async_copy.mbarrier_arrive(q.full.index(stage), increment_count=False)
-        gathered.deliver(k, caches[0], loaded, keys, head, K, FENCES, SPEC)
+        gathered.deliver(k, caches[0], loaded, keys, head, K, DECODES, SPEC)
         keys = gathered.fetch(k, caches[0], second, head, K, SPEC)
+        # A wait for one load is a wait for all. So each fetch starts only when the last has ended,
+        # and is then under way during a whole delivery.
         for turn in range(unit.tiles):
-            fourth = gathered.look_up(turn + 3, unit, tables, SPEC.page_size, SPEC)
+            if DECODES:
+                registers.wait_for(keys[-1][0])
+            values = gathered.fetch(v, caches[1], now, head, V, SPEC)
             if turn + 1 < unit.tiles:
-                gathered.deliver(k, caches[0], loaded + turn + 1, keys, head, K, FENCES, SPEC)
+                gathered.deliver(k, caches[0], loaded + turn + 1, keys, head, K, DECODES, SPEC)
+            if DECODES:
+                registers.wait_for(values[-1][0])
             keys = gathered.fetch(k, caches[0], third, head, K, SPEC)
-            gathered.deliver(v, caches[1], loaded + turn, values, head, V, FENCES, SPEC)
-            values = gathered.fetch(v, caches[1], second, head, V, SPEC)
-            second, third = third, fourth
+            fourth = gathered.look_up(turn + 3, unit, tables, SPEC.page_size, SPEC)
+            gathered.deliver(v, caches[1], loaded + turn, values, head, V, DECODES, SPEC)
+            now, second, third = second, third, fourth
         taken, loaded = taken + 1, loaded + unit.tiles
         live = work.announce(queue, taken, work.claim(queue), mask, SPEC)
     gathered.drain()

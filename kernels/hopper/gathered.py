@@ -85,28 +85,19 @@ def fetch(ring, cache, where, kv_head, SIZE: gl.constexpr, SPEC: gl.constexpr):
 @gluon.jit
 def deliver(ring, cache, loaded, held, kv_head, SIZE, FENCES, SPEC):
     """Unless it FENCES, which it can do only for what it decodes, the ring's users must."""
-    stage = fill(ring, cache, loaded, held, kv_head, SIZE, SPEC)
-    if cache.data.dtype.element_ty == ring.tiles.dtype:
-        async_copy.mbarrier_arrive(ring.full.index(stage), increment_count=False)
-    else:
-        if FENCES:
-            fence_async_shared()
-        mbarrier.arrive(ring.full.index(stage), count=128)
-
-
-@gluon.jit
-def fill(ring, cache, loaded, held, kv_head, SIZE: gl.constexpr, SPEC: gl.constexpr):
-    """Store what `fetch` gave, or start copying it, and return its stage."""
     DTYPE: gl.constexpr = ring.tiles.dtype
     if cache.data.dtype.element_ty != DTYPE:
         for group in gl.static_range(len(held)):
-            # The assembler moves no work across a wait. It would decode all groups at once, and spill.
+            # The assembler moves no work across a wait. Decoding all at once would spill.
             stage = rings.wait_vacant(ring, loaded)
             x = registers.decoded(held[group][0])
             if len(held[group]) == 2:
                 scale = held[group][1].to(gl.float32, bitcast=True)
                 x = x.to(gl.float32) * gl.convert_layout(scale, x.type.layout, assert_trivial=True)
             ring.tiles.index(stage).slice(group * _GROUP, x.shape[1], dim=1).store(x.to(DTYPE))
+        if FENCES:
+            fence_async_shared()
+        mbarrier.arrive(ring.full.index(stage), count=128)
     else:
         WIDTH: gl.constexpr = 128 // DTYPE.primitive_bitwidth
         ACROSS: gl.constexpr = min(ring.tiles.shape[2] // WIDTH, 8)
@@ -119,7 +110,7 @@ def fill(ring, cache, loaded, held, kv_head, SIZE: gl.constexpr, SPEC: gl.conste
             target = ring.tiles.index(stage).slice(box * BOX, BOX, dim=1)
             source = gl.multiple_of(at + channel, [16, 16])
             versions.async_load(target, source, present & (channel < SIZE))
-    return stage
+        async_copy.mbarrier_arrive(ring.full.index(stage), increment_count=False)
 
 
 @gluon.jit

@@ -25,9 +25,6 @@ from kvgate.kernels.merge import Partials
 from kvgate.kernels.schedule import Schedule
 from kvgate.kernels.tiling import suits_tma
 
-import os
-_PF = gl.constexpr(int(os.environ.get("PF", 1)))
-_LATE = gl.constexpr(int(os.environ.get("LATE", 0)))
 _RANK, _HALF, _ROTARY = gl.constexpr(512), gl.constexpr(256), gl.constexpr(64)
 _PACKED_ROTARY = gl.constexpr(528)  # in a packed row it follows the codes and four fp32 scales
 
@@ -97,7 +94,7 @@ def attend_latent(
         keys,
         rotary,
         rings.Ring(_vectors(), rings.barriers(2, 1), keys.empty),
-        _vectors(),
+        rings.Ring(_vectors(), rings.barriers(2, 1), keys.empty) if LISTED else None,
         rings.matrices(DTYPE, 2, ROWS, _HALF),
         rings.matrices(DTYPE, 1, ROWS, _ROTARY),
         rings.barriers(1, 1),
@@ -160,21 +157,18 @@ def _gather(queue, shared, cache, tables, slots, mask, SPEC: gl.constexpr, LISTE
                 where = (slot, gl.where((slot >= 0) & (slot < slots), slot // SPEC.page_size, -1))
             keys = gathered.fetch(shared.latent, cache, where, head, _RANK, SPEC)
             rest = gathered.fetch(shared.rotary, rotary, where, head, _ROTARY, SPEC)
-            if _PF and not LISTED:
+            if not LISTED:  # with lists, the registers for it would be spilled
                 gathered.prefetch(cache, second, head, _RANK + _ROTARY, SPEC)
-            gathered.fill(shared.rotary, rotary, count, rest, head, _ROTARY, SPEC)
-            if _LATE:
-                if count > 0:
-                    rings.wait_full(shared.decays, count - 1)
-            stage = gathered.fill(shared.latent, cache, count, keys, head, _RANK, SPEC)
+            gathered.deliver(shared.rotary, rotary, count, rest, head, _ROTARY, False, SPEC)
+            gathered.deliver(shared.latent, cache, count, keys, head, _RANK, False, SPEC)
             if LISTED:
-                shared.absent.index(stage).store(gl.where(where[1] < 0, float("-inf"), 0.0))
-            gathered.drain()
-            fence_async_shared()
-            mbarrier.arrive(shared.latent.full.index(stage), count=128)
+                stage = rings.stage(shared.absent, count)
+                shared.absent.tiles.index(stage).store(gl.where(where[1] < 0, float("-inf"), 0.0))
+                mbarrier.arrive(shared.absent.full.index(stage))
             where, second = second, third
         taken, loaded = taken + 1, loaded + unit.tiles
         live = work.announce(queue, taken, work.claim(queue), mask, SPEC)
+    gathered.drain()
     work.leave(queue)
 
 
@@ -221,20 +215,22 @@ def _score(queue, shared, given, SPEC: gl.constexpr, BULK: gl.constexpr, LISTED:
         sums = gl.full([ROWS, _HALF], 0.0, gl.float32, products(_HALF))
         for turn in range(unit.tiles):
             keys = rings.arrived(shared.latent, used + turn)
-            stage = rings.stage(shared.latent, used + turn)
-            if BULK:  # a gathered tile arrives whole
-                rings.wait_full(shared.rotary, used + turn)
-            rotary = shared.rotary.tiles.index(stage)
+            rotary = rings.arrived(shared.rotary, used + turn)
+            if not BULK:
+                fence_async_shared()
             dots = _dots(shared, keys, rotary, SCORES)
             start = work.first_key(turn, unit, SPEC)
-            scores, factor = softmax.scores_of(dots, gain, start, pos, head, scoring)
+            scores, factor = softmax.scores_of(
+                dots, gain, start, pos, head, unit, scoring, SPEC, BULK
+            )
             if LISTED:
-                scores += shared.absent.index(stage).load(gl.SliceLayout(0, SCORES))[None, :]
+                absent = rings.arrived(shared.absent, used + turn)
+                scores += absent.load(gl.SliceLayout(0, SCORES))[None, :]
             elif turn < unit.edges:
                 scores = softmax.masked(scores, start, pos, unit, mask, SPEC, BULK)
             weights, peak, decay = softmax.exponentiated(scores, factor, peak, True)
 
-            pairs = registers.packed(weights, DTYPE)
+            pairs, stage = registers.packed(weights, DTYPE), rings.stage(shared.decays, used + turn)
             versions.barrier()  # every warp has read the rotary channels
             rotary.store(registers.operand(pairs, DTYPE, sums))
             shared.decays.tiles.index(stage).store(decay)

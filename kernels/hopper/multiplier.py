@@ -44,7 +44,7 @@ def _takes_turns(spec):
 @gluon.jit
 def multiply(queue, q, k, v, staging, given, GROUP, SPEC, LOADER):
     taken, used = gl.to_tensor(0), gl.to_tensor(0)
-    if GROUP == SPEC.rows // ROWS - 1:
+    if SPEC.rows // ROWS - 1 == GROUP:
         _pass_turn(GROUP, SPEC)
     while work.has_unit(queue, taken):
         unit = work.unit_at(queue, taken)
@@ -143,7 +143,9 @@ def _as_fp16(query, gain, SPEC: gl.constexpr):
 @gluon.jit
 def _dots(query, keys, SPEC: gl.constexpr):
     SIZES: gl.constexpr = _key_pieces(SPEC, keys.dtype)
-    dots = gl.full([ROWS, SPEC.keys], 0.0, gl.float32, products(SPEC.keys, keys.dtype.primitive_bitwidth))
+    dots = gl.full(
+        [ROWS, SPEC.keys], 0.0, gl.float32, products(SPEC.keys, keys.dtype.primitive_bitwidth)
+    )
     for piece in gl.static_range(len(SIZES)):
         rows = query.slice(piece * SIZES[0], SIZES[piece], dim=1)
         columns = keys.slice(piece * SIZES[0], SIZES[piece], dim=1).permute((1, 0))
@@ -153,11 +155,12 @@ def _dots(query, keys, SPEC: gl.constexpr):
 
 @gluon.jit
 def _weights(dots, peak, turn, rows, SPEC, LOADER, EDGE):
+    MOVED: gl.constexpr = EDGE and LOADER == "tma"
     gain, pos, head, unit, scoring, mask = rows
     start = work.first_key(turn, unit, SPEC)
-    scores, factor = softmax.scores_of(dots, gain, start, pos, head, scoring)
+    scores, factor = softmax.scores_of(dots, gain, start, pos, head, unit, scoring, SPEC, MOVED)
     if EDGE:
-        scores = softmax.masked(scores, start, pos, unit, mask, SPEC, LOADER == "tma")
+        scores = softmax.masked(scores, start, pos, unit, mask, SPEC, MOVED)
     return softmax.exponentiated(scores, factor, peak, EDGE)
 
 

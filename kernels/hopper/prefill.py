@@ -14,8 +14,6 @@ from kvgate.kernels.launches import launch
 from kvgate.kernels.merge import Partials
 from kvgate.kernels.schedule import Schedule
 from kvgate.kernels.tiling import suits_tma
-import os
-_LR = gl.constexpr(int(os.environ.get("LR", 104)))
 
 
 def prefill(
@@ -48,7 +46,9 @@ def _query_ring(DTYPE: gl.constexpr, SPEC: gl.constexpr, BULK: gl.constexpr):
     BOX: gl.constexpr = min(SPEC.channels, 1024 // DTYPE.primitive_bitwidth)
     COUNT: gl.constexpr = STAGES * SPEC.rows // feeders.STRIP * SPEC.channels // BOX
     tiles = rings.matrices(DTYPE, STAGES * GROUPS, ROWS, SPEC.channels)
-    strips = versions.reinterpret(tiles, DTYPE, [COUNT, feeders.STRIP, BOX], rings.swizzled(DTYPE, BOX))
+    strips = versions.reinterpret(
+        tiles, DTYPE, [COUNT, feeders.STRIP, BOX], rings.swizzled(DTYPE, BOX)
+    )
     full, empty = rings.barriers(STAGES, 1 if BULK else 128), rings.barriers(STAGES, GROUPS)
     return rings.Ring(tiles, full, empty), rings.Ring(strips, full, empty)
 
@@ -123,13 +123,16 @@ def attend_hopper(
             [232, 40, 40, 40, 40],
         )
     else:
-        LOADING: gl.constexpr = 88 if QUERY.is_fp8() else _LR if FP8 else 56
+        LOADING: gl.constexpr = 88 if QUERY.is_fp8() else 120 if FP8 else 56
         caches = (key_cache, value_cache)
         gl.warp_specialize(
             [
                 (multiply, (queue, q, k, v, staging.index(0), given, ZERO, SPEC, LOADER)),
                 (multiply, (queue, q, k, v, staging.index(1), given, ONE, SPEC, LOADER)),
-                (feeders.gather_all, (queue, q_in, k_in, v_in, queries, caches, tables, mask, SPEC)),
+                (
+                    feeders.gather_all,
+                    (queue, q_in, k_in, v_in, queries, caches, tables, mask, SPEC),
+                ),
             ],
             [4, 4],
             [(504 - LOADING) // 2, LOADING],

@@ -83,7 +83,9 @@ def halves(x):
 @gluon.jit
 def low_bits(count):
     """A word whose lowest `count` bits are set, for a count from 0 to 32."""
-    return gl.inline_asm_elementwise("bmsk.clamp.b32 $0, 0, $1;", "=r,r", [count], gl.int32, True, 1)
+    return gl.inline_asm_elementwise(
+        "bmsk.clamp.b32 $0, 0, $1;", "=r,r", [count], gl.int32, True, 1
+    )
 
 
 @gluon.jit
@@ -104,9 +106,28 @@ def tanh(x):
     return gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
 
 
+@gluon.constexpr_function
+def _use_last(n):
+    return f"{{ .reg .pred p; setp.eq.b32 p, ${2 * n - 1}, -1; @p nanosleep.u32 0; }}"
+
+
+@gluon.constexpr_function
+def _words(n):
+    return ",".join(["=r"] * n + ["r"] * n)
+
+
+@gluon.jit
+def wait_for(words):
+    """Wait here for their load, by a harmless use that the assembler can neither drop nor move."""
+    OWN: gl.constexpr = words.numel // 128
+    gl.inline_asm_elementwise(_use_last(OWN), _words(OWN), [words], gl.int32, False, OWN)
+
+
 @gluon.jit
 def prefetch(pointers):
-    gl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], gl.int32, False, 1)
+    gl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], gl.int32, False, 1
+    )
 
 
 @gluon.constexpr_function

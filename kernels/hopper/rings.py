@@ -25,6 +25,7 @@ def swizzled(dtype, channels, rank=2):
 
 @gluon.jit
 def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
+    """Some role must use them. Triton would give their memory to data, which PTX forbids."""
     allocated = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for index in gl.static_range(COUNT):
         mbarrier.init(allocated.index(index), ARRIVALS)
@@ -44,7 +45,9 @@ def of_keys(DTYPE, CHANNELS, STAGES, USERS, SPEC, BULK):
     full, empty = barriers(STAGES, 1 if BULK else 128), barriers(STAGES, USERS)
     if BULK:
         COUNT: gl.constexpr = STAGES * SPEC.keys // SPEC.run * CHANNELS // 64
-        boxes = versions.reinterpret(tiles, DTYPE, [COUNT, 1, 1, SPEC.run, 64], swizzled(DTYPE, 64, 4))
+        boxes = versions.reinterpret(
+            tiles, DTYPE, [COUNT, 1, 1, SPEC.run, 64], swizzled(DTYPE, 64, 4)
+        )
     else:
         boxes = tiles
     return Ring(tiles, full, empty), Ring(boxes, full, empty)

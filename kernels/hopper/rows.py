@@ -67,7 +67,7 @@ def finish(sums, peak, total, staging, unit, results, partials, FIRST, GROUP, SP
 def _store(x, staging, target, FIRST: gl.constexpr, SPEC: gl.constexpr):
     """Through shared memory, so that each thread stores 16 adjacent bytes."""
     WIDTH: gl.constexpr = x.shape[1]
-    if WIDTH > staging.shape[1]:
+    if staging.shape[1] < WIDTH:
         left, right = registers.halves(x)
         _store(left, staging, target, FIRST, SPEC)
         _store(right, staging, target, FIRST + WIDTH // 2, SPEC)

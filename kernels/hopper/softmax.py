@@ -25,33 +25,45 @@ def gain_of(scoring, kv_head, BY_ROW: gl.constexpr):
 
 
 @gluon.jit
-def scores_of(dots, gain, start, pos, head, scoring):
+def scores_of(dots, gain, start, pos, head, unit, scoring, SPEC, MOVED):
     """The scores, and the factor that they still lack: it is fused with the shift later."""
     if scoring.softcap is not None:
         dots = registers.tanh(dots * (gain / scoring.softcap)[:, None])
         gain = gl.full_like(gain, 1.0) * scoring.softcap
     if scoring.alibi_slopes is not None:
-        distance = gl.abs((pos - start)[:, None] - _keys(dots))
+        key = _keys(dots)
+        if MOVED:
+            run, moved = _last_run(start, unit, SPEC)
+            key = gl.where(key < run, key, key - moved)
+        distance = gl.abs((pos - start)[:, None] - key)
         dots = dots * gain[:, None] - gl.load(scoring.alibi_slopes + head)[:, None] * distance
         gain = gl.full_like(gain, 1.0)
     return dots, gain * LOG2E
 
 
 @gluon.jit
-def masked(scores, start, pos, unit, mask, SPEC: gl.constexpr, BULK: gl.constexpr):
+def masked(scores, start, pos, unit, mask, SPEC: gl.constexpr, MOVED: gl.constexpr):
     """A thread holds at most 32 scores of a row, so its mask is built once, as one word."""
     key = _keys(scores)
     first, last = masks.reach(pos, unit.seq, mask, SPEC)
     high = gl.minimum(last + 1, unit.key_end)[:, None] - start
     low = gl.maximum(first, unit.key_start)[:, None] - start if SPEC.windowed else 0
-    if BULK:  # the loader moved the last run back, so that it starts with keys seen before
-        run = unit.key_end // SPEC.run * SPEC.run - start
-        moved = SPEC.run - unit.key_end % SPEC.run
+    if MOVED:
+        run, moved = _last_run(start, unit, SPEC)
         bits = _between(low, gl.minimum(high, run), key)
         bits |= _between(gl.maximum(low, run) + moved, high + moved, key)
     else:
         bits = _between(low, high, key)
     return registers.kept(scores, bits, 1 << ((key >> 3) * 2 + (key & 1)))
+
+
+@gluon.jit
+def _last_run(start, unit, SPEC: gl.constexpr):
+    """Where it starts in the tile, and how far the TMA's loader MOVED it back to end with the keys.
+
+    It then starts with keys that were seen before.
+    """
+    return unit.key_end // SPEC.run * SPEC.run - start, SPEC.run - unit.key_end % SPEC.run
 
 
 @gluon.jit

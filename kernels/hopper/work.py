@@ -24,8 +24,7 @@ class Queue(NamedTuple):
     units: Any
     counters: Any  # units claimed, and programs that have ended: both 0 between launches
     slots: Any
-    announced: Any
-    wanted: Any  # the first loader is nearly through its unit
+    announced: Any  # a barrier for each slot, and a last one that asks for the next unit
 
 
 class Unit(NamedTuple):
@@ -49,7 +48,7 @@ def queue_of(items, units, counters, SPEC: gl.constexpr):
     """The first record is asked for now, so that it is on its way while the roles start."""
     registers.prefetch(items + gl.program_id(0) // SPEC.kv_heads * RECORD)
     slots = gl.allocate_shared_memory(gl.int32, [SLOTS, _FIELDS], rings.PLAIN)
-    return Queue(items, units, counters, slots, rings.barriers(SLOTS, 1), rings.barriers(1, 1))
+    return Queue(items, units, counters, slots, rings.barriers(SLOTS + 1, 1))
 
 
 @gluon.jit
@@ -93,10 +92,15 @@ def dispatch(queue, mask, SPEC: gl.constexpr):
     taken = gl.to_tensor(0)
     live = announce(queue, taken, gl.program_id(0), mask, SPEC)
     while live:
-        mbarrier.wait(queue.wanted.index(0), taken & 1)
+        mbarrier.wait(queue.announced.index(SLOTS), taken & 1)
         taken += 1
         live = announce(queue, taken, claim(queue), mask, SPEC)
     leave(queue)
+
+
+@gluon.jit
+def want_next(queue, now):
+    mbarrier.arrive(queue.announced.index(SLOTS), pred=now)
 
 
 @gluon.jit

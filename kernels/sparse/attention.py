@@ -101,7 +101,12 @@ def sparse_attention(
     scoring = Scoring(scale, softcap and float(softcap), None, None, late[0])
     results = Results(rows_of("output", output), lse, sinks, late[1], None)
     slots = indices if sequences.table is None and value_cache is None else None
-    if slots is not None and slots.numel() and tokens and on_hopper.suits(queries, results.output, k):
+    if (
+        slots is not None
+        and slots.numel()
+        and tokens
+        and on_hopper.suits(queries, results.output, k)
+    ):
         on_hopper.attend(queries, k, slots, scoring, results)
         return output
 

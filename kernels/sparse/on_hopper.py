@@ -80,7 +80,9 @@ def _schedule(tokens: int, heads: int, topk: int, sms: int, device: torch.device
     sizes = items, merges, parts, heads, topk, t.rows, t.keys, _ITEMS
     launch(_deal, (triton.cdiv(items, _ITEMS),), records, *sizes)
     partials = items if merges else 0
-    return Schedule(t, records[:items], records[items:-1], records[-1], partials, min(heads, t.rows))
+    return Schedule(
+        t, records[:items], records[items:-1], records[-1], partials, min(heads, t.rows)
+    )
 
 
 @triton.jit(do_not_specialize=["items", "merges", "parts", "heads", "topk"])

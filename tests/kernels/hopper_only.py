@@ -1,4 +1,4 @@
-"""kvgate's kernels, declaring only what the Hopper kernels take, so that nearly every case runs one.
+"""kvgate's kernels, declaring only what the Hopper kernels take, so that most cases run one.
 
 Gate them on that GPU: `kvgate check tests/kernels/hopper_only.py:Dense`, and likewise `Sparse`.
 """
