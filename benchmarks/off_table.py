@@ -51,7 +51,7 @@ def main(shapes: int, seed: int, source: str | None) -> None:
     chance = random.Random(seed)
     drawn = (shape(chance) for _ in range(shapes))
     cases = {f"{number} {name}": case for number, (name, case) in enumerate(drawn, 1)}
-    run.compile_ahead(list(cases.values()))
+    run.compile_ahead(cases, source, [])
     result = run.run("triton", source, cases, lambda name: click.echo(name, err=True), ["fa3"])
     bench.show(result)
     sys.exit(any(row.times["triton"].wrong for row in result.workloads))

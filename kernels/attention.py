@@ -11,10 +11,11 @@ from kvgate.kernels.addressing import Csr, Pages, is_aligned, pages_of, rows_of,
 from kvgate.kernels.device import gpu_of
 from kvgate.kernels.flash import Arguments, Scoring, Spec, attend
 from kvgate.kernels.masks import Mask
-from kvgate.kernels.merge import Results, merge_parts, partials_for
+from kvgate.kernels.merge import Results
 from kvgate.kernels.placement import require_one_device
 from kvgate.kernels.plan import Plan, Shape, lengths_of, require_current, schedules_for, shape_of
 from kvgate.kernels.schedule import Schedule
+from kvgate.kernels.splits import merge_parts, partials_for
 from kvgate.kernels.tiles import Source
 from kvgate.kernels.tiling import MLA, channels_for, split_channels
 

@@ -19,12 +19,8 @@ class Gpu(NamedTuple):
 
 _OCP_FP8 = frozenset({torch.float8_e4m3fn, torch.float8_e5m2})
 
-_GLUON = (
-    "3.6.",
-    "3.7.",
-    "3.8.",
-    "3.9.",
-)  # Gluon is experimental: these are the versions whose output has passed the gate
+# Gluon is experimental: these are the versions whose output has passed the gate.
+_GLUON = ("3.6.", "3.7.", "3.8.", "3.9.")
 
 # Few SMs, so that small inputs are split as large ones are on a GPU.
 INTERPRETER = Gpu(sms=4, shared_memory=227 * 1024, fp8=_OCP_FP8)
@@ -59,7 +55,7 @@ def gpu_of(device: torch.device) -> Gpu:
 @cache  # so that it is said once
 def warn_of_triton_version() -> None:
     warnings.warn(
-        f"kvgate's Hopper kernel needs Triton {' or '.join(x + 'x' for x in _GLUON)}. With "
-        f"{triton.__version__}, prefills use the portable kernel, which is about a third slower.",
+        f"kvgate's Hopper kernels need Triton {_GLUON[0]}x to {_GLUON[-1]}x. With "
+        f"{triton.__version__} the portable ones run, which can take several times as long.",
         stacklevel=1,
     )

@@ -1,19 +1,13 @@
 """From running sums to results: merge the parts of split tiles, add the sink, normalise."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
 from kvgate.kernels import fp8
 from kvgate.kernels.addressing import row_at, scaled
 from kvgate.kernels.balance import RECORD
-from kvgate.kernels.launches import launch, scratch
-from kvgate.kernels.schedule import Schedule
-
-if TYPE_CHECKING:
-    from kvgate.kernels.flash import Spec
 
 LOG2E = tl.constexpr(1.4426950408889634)
 
@@ -31,23 +25,6 @@ class Results(NamedTuple):
     sinks: Any
     v_scale: Any
     output_scale: Any
-
-
-def partials_for(schedule: Schedule, spec: "Spec", device: torch.device) -> Partials:
-    count = max(1, schedule.partials * spec.kv_heads * spec.rows)
-    return Partials(
-        scratch((count, spec.value_channels), torch.float32, device),
-        scratch((count, 2), torch.float32, device),
-    )
-
-
-def merge_parts(
-    schedule: Schedule, partials: Partials, results: Results, spec: "Spec", output: fp8.Format
-) -> None:
-    if len(schedule.merges):
-        grid = len(schedule.merges), spec.kv_heads, min(schedule.live_rows, 16)
-        options = {"launch_pdl": True} if spec.overlaps else {}
-        launch(merge, grid, schedule.merges, partials, results, spec, output, **options)
 
 
 @triton.jit

@@ -27,8 +27,19 @@ def descriptor(cache: Pages, size: int, spec: Spec) -> TensorDescriptor:
 
 
 @gluon.jit
-def load(queue, ring, cache, tables, FIRST, SIZE, LEADS, SPEC):
-    """One warp fills one ring, with SIZE channels from FIRST on."""
+def lead(queue, ring, cache, tables, SIZE, SPEC):
+    """A warp that fills one ring with a row's first SIZE channels, and asks for each next unit."""
+    _load(queue, ring, cache, tables, 0, SIZE, True, SPEC)
+
+
+@gluon.jit
+def follow(queue, ring, cache, tables, FIRST, SIZE, SPEC):
+    """A warp for the other ring: one could not issue all the copies of small pages in time."""
+    _load(queue, ring, cache, tables, FIRST, SIZE, False, SPEC)
+
+
+@gluon.jit
+def _load(queue, ring, cache, tables, FIRST, SIZE, LEADS, SPEC):
     table, table_stride = tables
     taken, loaded = gl.to_tensor(0), gl.to_tensor(0)
     while work.has_unit(queue, taken):

@@ -60,11 +60,12 @@ def _copy_queries(ring, queries, taken, unit, SPEC: gl.constexpr):
 
 
 @gluon.jit
-def gather_all(queue, q, k, v, queries, caches, tables, mask, SPEC: gl.constexpr):
+def gather_all(queue, q, k, v, sources, tables, mask, SPEC: gl.constexpr):
     """Four warps claim the units and load everything. K runs a tile ahead of V."""
+    queries, key_cache, value_cache = sources
     K: gl.constexpr = SPEC.head_size
     V: gl.constexpr = SPEC.value_size
-    DECODES: gl.constexpr = caches[0].data.dtype.element_ty != k.tiles.dtype  # K, and so V too
+    DECODES: gl.constexpr = key_cache.data.dtype.element_ty != k.tiles.dtype  # K, and so V too
     taken, loaded = gl.to_tensor(0), gl.to_tensor(0)
     live = work.announce(queue, taken, gl.program_id(0), mask, SPEC)
     while live:
@@ -73,24 +74,24 @@ def gather_all(queue, q, k, v, queries, caches, tables, mask, SPEC: gl.constexpr
         now = gathered.look_up(0, unit, tables, SPEC.page_size, SPEC)
         second = gathered.look_up(1, unit, tables, SPEC.page_size, SPEC)
         third = gathered.look_up(2, unit, tables, SPEC.page_size, SPEC)
-        keys = gathered.fetch(k, caches[0], now, head, K, SPEC)
+        keys = gathered.fetch(k, key_cache, now, head, K, SPEC)
         stage = _copy_queries(q, queries, taken, unit, SPEC)
         async_copy.mbarrier_arrive(q.full.index(stage), increment_count=False)
-        gathered.deliver(k, caches[0], loaded, keys, head, K, DECODES, SPEC)
-        keys = gathered.fetch(k, caches[0], second, head, K, SPEC)
+        gathered.deliver(k, key_cache, loaded, keys, head, K, DECODES, SPEC)
+        keys = gathered.fetch(k, key_cache, second, head, K, SPEC)
         # A wait for one load is a wait for all. So each fetch starts only when the last has ended,
         # and is then under way during a whole delivery.
         for turn in range(unit.tiles):
             if DECODES:
                 registers.wait_for(keys[-1][0])
-            values = gathered.fetch(v, caches[1], now, head, V, SPEC)
+            values = gathered.fetch(v, value_cache, now, head, V, SPEC)
             if turn + 1 < unit.tiles:
-                gathered.deliver(k, caches[0], loaded + turn + 1, keys, head, K, DECODES, SPEC)
+                gathered.deliver(k, key_cache, loaded + turn + 1, keys, head, K, DECODES, SPEC)
             if DECODES:
                 registers.wait_for(values[-1][0])
-            keys = gathered.fetch(k, caches[0], third, head, K, SPEC)
+            keys = gathered.fetch(k, key_cache, third, head, K, SPEC)
             fourth = gathered.look_up(turn + 3, unit, tables, SPEC.page_size, SPEC)
-            gathered.deliver(v, caches[1], loaded + turn, values, head, V, DECODES, SPEC)
+            gathered.deliver(v, value_cache, loaded + turn, values, head, V, DECODES, SPEC)
             now, second, third = second, third, fourth
         taken, loaded = taken + 1, loaded + unit.tiles
         live = work.announce(queue, taken, work.claim(queue), mask, SPEC)

@@ -42,7 +42,9 @@ def _takes_turns(spec):
 
 
 @gluon.jit
-def multiply(queue, q, k, v, staging, given, GROUP, SPEC, LOADER):
+def multiply(queue, buffers, given, GROUP, SPEC, LOADER):
+    """LOADER is "tma", or says what the gathering threads do with K: "copies" or "decodes"."""
+    q, k, v, staging = buffers
     taken, used = gl.to_tensor(0), gl.to_tensor(0)
     if SPEC.rows // ROWS - 1 == GROUP:
         _pass_turn(GROUP, SPEC)
@@ -58,7 +60,7 @@ def multiply(queue, q, k, v, staging, given, GROUP, SPEC, LOADER):
                 _skip(v, count - 1)
             _skip(v, used + unit.tiles - 1)
         else:
-            _attend(queue, taken, q, k, v, used, staging, given, GROUP, SPEC, LOADER)
+            _attend(queue, taken, q, k, v, used, staging.index(GROUP), given, GROUP, SPEC, LOADER)
         taken, used = taken + 1, used + unit.tiles
     if GROUP == 0:
         _take_turn(GROUP, SPEC)

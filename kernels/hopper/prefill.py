@@ -22,6 +22,7 @@ def prefill(
     queries, source, scoring, mask, results = given
     caches: list[Any] = [source.key_cache, source.value_cache]
     spec = spec if spec.page_size else spec._replace(run=spec.keys)
+    # A head's tail shares the buffer of its first part.
     spec = spec._replace(channels=2 * spec.channels if spec.tail else spec.channels, tail=0)
     if by_tma := suits_tma(caches[0].data.element_size(), spec.page_size):
         sizes = spec.head_size, spec.value_size
@@ -87,22 +88,20 @@ def attend_hopper(
     staging = rings.matrices(OUTPUT, GROUPS, ROWS, min(SPEC.value_channels, 128))
     fence_async_shared()
 
-    given, tables = (scoring, mask, results, partials), (table, table_stride)
+    buffers, given = (q, k, v, staging), (scoring, mask, results, partials)
+    tables = (table, table_stride)
     LOADER: gl.constexpr = "tma" if BULK else "decodes" if FP8 and KEYS == WEIGHTS else "copies"
-    ZERO: gl.constexpr = 0
-    ONE: gl.constexpr = 1
-    TWO: gl.constexpr = 2
     K: gl.constexpr = SPEC.head_size
     V: gl.constexpr = SPEC.value_size
-    # Of 504 registers for three threads, each multiplier gets half of what the loaders leave.
+    # The lists give the warps and the registers of each role but the first, which gets the rest.
     if GROUPS == 3:
         gl.warp_specialize(
             [
-                (multiply, (queue, q, k, v, staging.index(0), given, ZERO, SPEC, LOADER)),
-                (multiply, (queue, q, k, v, staging.index(1), given, ONE, SPEC, LOADER)),
-                (multiply, (queue, q, k, v, staging.index(2), given, TWO, SPEC, LOADER)),
-                (bulk.load, (queue, k_in, key_cache, tables, ZERO, K, ONE, SPEC)),
-                (bulk.load, (queue, v_in, value_cache, tables, ZERO, V, ZERO, SPEC)),
+                (multiply, (queue, buffers, given, gl.constexpr(0), SPEC, LOADER)),
+                (multiply, (queue, buffers, given, gl.constexpr(1), SPEC, LOADER)),
+                (multiply, (queue, buffers, given, gl.constexpr(2), SPEC, LOADER)),
+                (bulk.lead, (queue, k_in, key_cache, tables, K, SPEC)),
+                (bulk.follow, (queue, v_in, value_cache, tables, gl.constexpr(0), V, SPEC)),
                 (feeders.load_queries, (queue, q_in, queries, SPEC)),
                 (work.dispatch, (queue, mask, SPEC)),
             ],
@@ -112,10 +111,10 @@ def attend_hopper(
     elif BULK:
         gl.warp_specialize(
             [
-                (multiply, (queue, q, k, v, staging.index(0), given, ZERO, SPEC, LOADER)),
-                (multiply, (queue, q, k, v, staging.index(1), given, ONE, SPEC, LOADER)),
-                (bulk.load, (queue, k_in, key_cache, tables, ZERO, K, ONE, SPEC)),
-                (bulk.load, (queue, v_in, value_cache, tables, ZERO, V, ZERO, SPEC)),
+                (multiply, (queue, buffers, given, gl.constexpr(0), SPEC, LOADER)),
+                (multiply, (queue, buffers, given, gl.constexpr(1), SPEC, LOADER)),
+                (bulk.lead, (queue, k_in, key_cache, tables, K, SPEC)),
+                (bulk.follow, (queue, v_in, value_cache, tables, gl.constexpr(0), V, SPEC)),
                 (feeders.load_queries, (queue, q_in, queries, SPEC)),
                 (work.dispatch, (queue, mask, SPEC)),
             ],
@@ -124,15 +123,12 @@ def attend_hopper(
         )
     else:
         LOADING: gl.constexpr = 88 if QUERY.is_fp8() else 120 if FP8 else 56
-        caches = (key_cache, value_cache)
+        sources = (queries, key_cache, value_cache)
         gl.warp_specialize(
             [
-                (multiply, (queue, q, k, v, staging.index(0), given, ZERO, SPEC, LOADER)),
-                (multiply, (queue, q, k, v, staging.index(1), given, ONE, SPEC, LOADER)),
-                (
-                    feeders.gather_all,
-                    (queue, q_in, k_in, v_in, queries, caches, tables, mask, SPEC),
-                ),
+                (multiply, (queue, buffers, given, gl.constexpr(0), SPEC, LOADER)),
+                (multiply, (queue, buffers, given, gl.constexpr(1), SPEC, LOADER)),
+                (feeders.gather_all, (queue, q_in, k_in, v_in, sources, tables, mask, SPEC)),
             ],
             [4, 4],
             [(504 - LOADING) // 2, LOADING],

@@ -8,14 +8,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvgate.kernels import flash, fp8, merge, tiling
+from kvgate.kernels import flash, fp8, tiling
 from kvgate.kernels.addressing import Rows, is_aligned
 from kvgate.kernels.balance import RECORD
 from kvgate.kernels.device import gpu_of, warn_of_triton_version
 from kvgate.kernels.launches import launch, scratch
 from kvgate.kernels.masks import Mask
+from kvgate.kernels.merge import Results
 from kvgate.kernels.schedule import UNLIMITED, Schedule
 from kvgate.kernels.sparse.gather import Stored
+from kvgate.kernels.splits import merge_parts, partials_for
 from kvgate.kernels.tiles import Source
 
 _LEAST_BLOCKS = 2  # of keys in each part of a split list: fewer do not pay their merge
@@ -33,16 +35,17 @@ def suits(queries: Rows, output: Rows, cache: Stored) -> bool:
         known = places == (0, 512, 528, False, 1) and kinds == (False, 128, "float32", "bfloat16")
         known = known and query.dtype == torch.bfloat16 and cache.scale is None
     aligned = all(map(is_aligned, (queries, output, cache.pages)))
-    if not (known and aligned and (query.shape[2], output.data.shape[2]) == tiling.MLA):
+    sizes = cache.geometry.kv_heads, query.shape[2], output.data.shape[2]
+    if not (known and aligned and sizes == (1, *tiling.MLA)):
         return False
     gpu = gpu_of(query.device)
     if gpu.wants_other_triton:
         warn_of_triton_version()
-    return gpu.hopper and cache.geometry.kv_heads == 1
+    return gpu.hopper
 
 
 def attend(
-    queries: Rows, cache: Stored, slots: Tensor, scoring: flash.Scoring, results: merge.Results
+    queries: Rows, cache: Stored, slots: Tensor, scoring: flash.Scoring, results: Results
 ) -> None:
     from kvgate.kernels.hopper.latent import latent
 
@@ -65,9 +68,9 @@ def attend(
     )
     source = Source(cache.pages, None, slots, None, None, None)
     given = flash.Arguments(queries, source, scoring, Mask(UNLIMITED, *[None] * 5), results)
-    partials = merge.partials_for(schedule, spec, device)
+    partials = partials_for(schedule, spec, device)
     latent(schedule, given, partials, spec, sms, pages * page_size)
-    merge.merge_parts(schedule, partials, results, spec, fp8.Format())
+    merge_parts(schedule, partials, results, spec, fp8.Format())
 
 
 def _schedule(tokens: int, heads: int, topk: int, sms: int, device: torch.device) -> Schedule:

@@ -156,8 +156,10 @@ def _sparse(backend: Any, b: Batch) -> Setting:
     """Every kernel is given its lists as slots."""
     (_, heads, rank), precision = b.output.shape, backend.capabilities.precision
     if isinstance(backend, TritonSparse):
-        options = {"output": b.output, "row_format": b.row_format, "scale": b.scale}
-        run = partial(sparse_attention, b.query, b.key_cache, None, b.topk_slots, **options)
+        given = b.query, b.key_cache, None, b.topk_slots
+        run = partial(
+            sparse_attention, *given, output=b.output, row_format=b.row_format, scale=b.scale
+        )
         return Setting("", run, precision)
     if isinstance(backend, FlashMlaSparse):  # which takes 64 or 128 heads, so engines pad them
         query = torch.nn.functional.pad(b.query, (0, 0, 0, -heads % 64))[:, None]

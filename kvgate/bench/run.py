@@ -11,14 +11,17 @@ import torch
 from kvgate.adapters import registry
 from kvgate.adapters.loading import load
 from kvgate.bench import contenders, timing, verify, workloads
-from kvgate.core.errors import CannotRun
+from kvgate.core.errors import CannotRun, located
 from kvgate.core.timings import Benchmark, Time, Workload
+from kvgate.kernels import flash, merge
+from kvgate.kernels.hopper import latent, prefill
 from kvgate.properties.spec.backend import Backend, why_not
 from kvgate.properties.spec.batch import Batch
 from kvgate.properties.spec.case import Case
 from kvgate.runner.pool import default_workers
 
 _SPARSE_PEERS = ("flashmla-sparse", "vllm-sparse-mla", "sglang-sparse-mla")
+_TRITON_PEERS = ("vllm-triton", "vllm-mla", "vllm-sparse-mla")
 PEERS = ("vllm-triton", "fa3", "vllm-mla", "flashmla", *_SPARSE_PEERS)
 
 
@@ -56,7 +59,14 @@ def run(
         for peer in _peers_for(name, case):
             if peer in loaded and not why_not(loaded[peer], case.property):
                 backends[peer] = loaded[peer]
-        times = {who: timer(backend, batch) for who, backend in backends.items()}
+        times = {}
+        for who, backend in backends.items():
+            try:
+                times[who] = timer(backend, batch)
+            except (RuntimeError, CannotRun) as error:  # such as a shape that it was not built for
+                if who == target:
+                    raise
+                missing[f"{who} on {name}"] = located(error)
         if case.property == "rope_write" and target in times:
             times["unfused"] = _time_rope(backends[target], batch, fused=False)
         rows.append(
@@ -145,16 +155,29 @@ def _time_rope(backend: Backend, batch: Batch, fused: bool = True) -> Time:
     return Time(taken, "", verify.rope_problem(batch, before), noise=noise)
 
 
-def compile_ahead(cases: list[Case]) -> None:
-    """Compile our kernels in several processes. What fails there will fail again when timed."""
-    workers = min(len(cases), default_workers())
-    if workers > 2:
+def compile_ahead(cases: dict[str, Case], source: str | None, peers: Iterable[str]) -> None:
+    """Compile Triton kernels in several processes. What fails there will fail again when timed."""
+    jobs: dict[tuple[str, object], list[Case]] = {}
+    for name, case in cases.items():
+        for who in ("triton", *{*peers} & {*_peers_for(name, case)} & {*_TRITON_PEERS}):
+            if case.property == "accuracy":
+                jobs.setdefault((who, case.layer), []).append(case)
+    if (workers := min(len(jobs), default_workers())) > 2:
+        _hash_kernels()
         with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-            wait([pool.submit(_run_once, case) for case in cases])
+            wait([pool.submit(_run_once, who, source, some) for (who, _), some in jobs.items()])
 
 
-def _run_once(case: Case) -> None:
-    if case.property == "accuracy":
-        backend = _sparse_twin("triton", case) or load("triton")
-        next(contenders.settings(backend, workloads.build(case, "cuda"))).run()
+def _hash_kernels() -> list[str]:
+    """Triton's cache key for a kernel depends on which others it met first, so fix their order."""
+    kernels = flash.attend, merge.merge, prefill.attend_hopper, latent.attend_latent
+    return [kernel.cache_key for kernel in kernels]
+
+
+def _run_once(who: str, source: str | None, cases: list[Case]) -> None:
+    _hash_kernels()
+    for case in cases:
+        backend = _sparse_twin(who, case) or load(who, registry.source_for(who, source))
+        for setting in contenders.settings(backend, workloads.build(case, "cuda")):
+            setting.run()
         torch.cuda.empty_cache()

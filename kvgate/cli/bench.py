@@ -49,15 +49,10 @@ def bench(
         chosen = workloads.named(names or ["default"])
         for name in set(peers) - {*run.PEERS, "none"}:
             raise CannotRun(unknown("peer", name, run.PEERS))
+        wanted = [peer for peer in peers or run.PEERS if peer != "none"]
         if target == "triton":
-            run.compile_ahead(list(chosen.values()))
-        result = run.run(
-            target,
-            source,
-            chosen,
-            lambda name: click.echo(name, err=True),
-            [p for p in peers or run.PEERS if p != "none"],
-        )
+            run.compile_ahead(chosen, source, wanted)
+        result = run.run(target, source, chosen, lambda name: click.echo(name, err=True), wanted)
         write_atomically(out / "bench.json", msgspec.json.format(msgspec.json.encode(result)))
         report.show(result)
         times = [
