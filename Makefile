@@ -27,11 +27,11 @@ bench: .venv/installed .venv/peers/vllm
 	touch $@
 
 # Other projects' kernels, unpacked and not installed. The tests use those that are there.
-peers: $(addprefix .venv/peers/,vllm sglang conch aiter) .venv/triton-3.6
+peers: $(addprefix .venv/peers/,vllm sglang conch aiter) $(addprefix .venv/triton-,3.6 3.7 3.8)
 
-# The Hopper kernel is used with this version only, and the tests compile it.
-.venv/triton-3.6: | .venv/installed
-	$(BIN)/pip install --quiet --no-deps --no-compile --target $@ 'triton==3.6.*'
+# The tests compile the Hopper kernels with every supported Triton. The newest is installed.
+.venv/triton-%: | .venv/installed
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $@ 'triton==$*.*'
 
 RELEASE_vllm := vllm==0.35.0
 RELEASE_sglang := sglang==1.0.1 --python-version 3.11 --platform manylinux_2_34_x86_64

@@ -1,4 +1,4 @@
-"""Mutate the Hopper kernel, and count how many mutants the gate's cases kill. It needs that GPU.
+"""Mutate the Hopper prefill kernel, and count how many mutants the gate's cases kill on that GPU.
 
 RESULT is the result.json of a passing `kvgate check` there. Its cases that ran the kernel are used.
 Each mutant first meets a few layers alone. The survivors then meet every layer together, in one
@@ -28,7 +28,8 @@ from kvgate.runner.protocol import Target
 from tests.faults.edited import KERNELS
 
 # Each imports only those before it.
-FILES = ["work.py", "rows.py", "softmax.py", "loaders.py", "multiplier.py"]
+FILES = ["rings.py", "work.py", "rows.py", "softmax.py", "bulk.py", "gathered.py", "feeders.py"]
+FILES += ["multiplier.py"]
 SURVIVORS = Path(__file__).with_name("hopper_survivors.toml")
 _MOST_EFFORT, _MOST_CASES = 20_000, 30  # of each layer's cases that a mutant meets alone
 

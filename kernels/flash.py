@@ -82,7 +82,9 @@ def attend(
 
     # A Hopper kernel's items can have 192 rows, and come here if its tensors do not suit it.
     ROWS: tl.constexpr = 256 if SPEC.rows == 192 else SPEC.rows
-    row, rows = first_row + tl.arange(0, ROWS), tl.minimum(rows, first_row + SPEC.rows)
+    if SPEC.rows < ROWS:
+        rows = tl.minimum(rows, first_row + SPEC.rows)
+    row = first_row + tl.arange(0, ROWS)
     token, head = first_token + row // SPEC.ratio, kv_head * SPEC.ratio + row % SPEC.ratio
     live, pos = row < rows, context + row // SPEC.ratio
     q, q_tail, gain = _query(
@@ -90,7 +92,7 @@ def attend(
     )
 
     # Key tiles in [inner_start, inner_end) are wholly visible to every row and need no mask.
-    last_row = rows - 1
+    last_row = tl.minimum(first_row + SPEC.rows, rows) - 1
     lowest, seen_to = masks.reach(context + first_row // SPEC.ratio, seq, mask, SPEC)
     seen_from, highest = masks.reach(context + last_row // SPEC.ratio, seq, mask, SPEC)
     # The schedule knows none of these.
@@ -133,8 +135,9 @@ def attend(
         index = (partial * SPEC.kv_heads + kv_head) * SPEC.rows + tl.arange(0, ROWS)
         channel = tl.arange(0, SPEC.value_channels)[None, :]
         tl.store(partials.acc + index[:, None] * SPEC.value_channels + channel, acc, live[:, None])
-        tl.store(partials.stats + index * 2, peak, live)
-        tl.store(partials.stats + index * 2 + 1, total, live)
+        own = live if SPEC.rows < ROWS else None
+        tl.store(partials.stats + index * 2, peak, own)
+        tl.store(partials.stats + index * 2 + 1, total, own)
 
 
 @triton.jit

@@ -52,7 +52,7 @@ def attend(
     (tokens, heads, head_size), device = queries.data.shape, queries.data.device
     pages, page_size = cache.geometry[:2]
     sms, tiles, value_size = gpu_of(device).sms, tiling.LATENT, tiling.MLA[1]
-    schedule = _schedule(tokens, heads, slots.shape[2], sms, device)
+    schedule = schedule_lists(tokens, heads, slots.shape[2], sms, device)
     spec = flash.Spec(
         *(1, heads, head_size, value_size, head_size - value_size, value_size, value_size),
         latent=True,
@@ -73,7 +73,7 @@ def attend(
     merge_parts(schedule, partials, results, spec, fp8.Format())
 
 
-def _schedule(tokens: int, heads: int, topk: int, sms: int, device: torch.device) -> Schedule:
+def schedule_lists(tokens: int, heads: int, topk: int, sms: int, device: torch.device) -> Schedule:
     """Every list has one length, so all are split alike, until they fill the GPU."""
     t = tiling.LATENT
     tiles, blocks = tokens * triton.cdiv(heads, t.rows), triton.cdiv(topk, t.keys)

@@ -1,5 +1,7 @@
 """The interpreter runs code that cannot compile, so compile it too."""
 
+from contextlib import contextmanager
+
 import pytest
 import triton
 
@@ -11,20 +13,42 @@ from kvgate.runner.protocol import Target
 from kvgate.runner.run import Progress
 from tests.helpers import ROOT
 
-FP8 = {"kv_dtype": "float8_e4m3fn", "fp8_query": True}
+FP8 = {"kv_dtype": "float8_e4m3fn"}
+PREFILL = Case(dtype="bfloat16", head_size=128, seqs=((300, 300),), kv_heads=40)
+MLA = Case(dtype="bfloat16", head_size=576, value_size=512, latent=True, seqs=((1, 300),))
+HOPPER = [
+    ("triton", PREFILL.but(window=9, head_size=192, value_size=128), "attend_hopper"),
+    ("triton", PREFILL.but(head_size=64, kv_heads=2, seqs=((1024, 1024),)), "attend_hopper"),
+    ("triton", PREFILL.but(**FP8), "attend_hopper"),
+    ("triton", PREFILL.but(**FP8, fp8_query=True), "attend_hopper"),
+    ("triton", MLA, "attend_latent"),
+    ("triton-sparse", MLA.but(topk=128, row_format="fp8_ds_mla", variant="slots"), "attend_latent"),
+]
+MOST_SPILLED = 96  # bytes. Tens are values that are set aside outside the loops.
 
 
-@pytest.fixture(scope="module")
-def hopper():
-    """A worker with Triton 3.6, the version that the Hopper kernel is used with."""
+@contextmanager
+def worker_with(version):
     with pytest.MonkeyPatch.context() as patch:
-        if not triton.__version__.startswith("3.6."):
-            if not (folder := ROOT / ".venv/triton-3.6").is_dir():
-                pytest.skip("Triton 3.6 is not at hand: run `make peers`")
+        if not triton.__version__.startswith(f"{version}."):
+            if not (folder := ROOT / f".venv/triton-{version}").is_dir():
+                pytest.skip(f"Triton {version} is not at hand: run `make peers`")
             patch.syspath_prepend(folder)
         pool = Pool(Absent("sm90"), 1)
     with pool:
         yield pool
+
+
+@pytest.fixture(scope="module")
+def oldest_triton():
+    with worker_with("3.6") as pool:
+        yield pool
+
+
+def binaries_of(pool, target, case):
+    answer = pool.ask(protocol.Compile(Target(target), case), protocol.Compiled)
+    assert (answer.stopped, [x.failure for x in answer.binaries if x.failure]) == (None, [])
+    return answer.binaries
 
 
 def compiled(target, gpu, layers=1):
@@ -38,12 +62,14 @@ def test_our_kernels_compile_and_fit_the_smallest_chip():
     assert "compiled and not run" in result.caveats[-1]
 
 
-@pytest.mark.parametrize("layer", [{"window": 9, "head_size": 192}, FP8])
-def test_the_hopper_kernel_is_reached_and_compiles(layer, hopper):
-    case = Case(head_size=128, seqs=((300, 300),), kv_heads=40).but(**layer)
-    answer = hopper.ask(protocol.Compile(Target("triton"), case), protocol.Compiled)
-    assert (answer.stopped, [x.failure for x in answer.binaries if x.failure]) == (None, [])
-    assert "attend_hopper" in [binary.kernel for binary in answer.binaries]
+@pytest.mark.parametrize("version", ["3.6", "3.7", "3.8", "3.9"])
+def test_the_hopper_kernels_are_reached_and_hardly_spill(version):
+    with worker_with(version) as pool:
+        about = pool.ask(protocol.Describe(Target("triton")), protocol.Description)
+        assert about.versions["triton"].startswith(version)
+        for target, case, kernel in HOPPER:
+            spills = [x.spills for x in binaries_of(pool, target, case) if x.kernel == kernel]
+            assert spills and max(spills) <= MOST_SPILLED, (case, spills)
 
 
 @pytest.mark.parametrize(
@@ -57,10 +83,8 @@ def test_the_hopper_kernel_is_reached_and_compiles(layer, hopper):
         ("triton-indexer", {"property": "compress", "seqs": [(1, 4)]}),
     ],
 )
-def test_the_sparse_kernels_compile(target, layer, hopper):
-    answer = hopper.ask(protocol.Compile(Target(target), Case(**layer)), protocol.Compiled)
-    assert (answer.stopped, [x.failure for x in answer.binaries if x.failure]) == (None, [])
-    assert len(answer.binaries) >= 2
+def test_the_sparse_kernels_compile(target, layer, oldest_triton):
+    assert len(binaries_of(oldest_triton, target, Case(**layer))) >= 2
 
 
 @pytest.mark.sweep

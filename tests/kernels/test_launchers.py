@@ -106,10 +106,10 @@ def test_a_hopper_without_its_kernel_is_told_once(step, monkeypatch):
     hopper = gpu_of(step["query"].device)._replace(hopper=False, wants_other_triton=True)
     monkeypatch.setattr("kvgate.kernels.plan.gpu_of", lambda _: hopper)
     query, cache = (step[name].half().repeat_interleave(4, -1) for name in ("query", "key_cache"))
-    with pytest.warns(UserWarning, match="needs Triton 3.6") as said:
+    with pytest.warns(UserWarning, match="need Triton 3.6.x to 3.9.x") as said:
         for _ in range(2):
             plan_attention(query, cache, step["query_start_loc"], step["seq_lens"])
-    assert sum("needs Triton" in str(each.message) for each in said) == 1
+    assert sum("need Triton" in str(each.message) for each in said) == 1
 
 
 def test_empty_steps_do_nothing(step):
@@ -183,3 +183,19 @@ def test_software_fp8_matches_the_oracle_on_every_half(dtype, device):
     wanted = quantize(x, dtype, 1.0)
     assert codes[~x.isnan()].equal(bits(wanted)[~x.isnan()])
     torch.testing.assert_close(back, wanted.half(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("keys", [70, 1500])  # whole tiles, and split ones
+def test_the_portable_kernel_takes_a_plan_for_three_groups_of_warps(device, keys, monkeypatch):
+    hopper = gpu_of(torch.empty(0, device=device).device)._replace(hopper=True, sms=16)
+    monkeypatch.setattr("kvgate.kernels.plan.gpu_of", lambda _: hopper)
+    query = torch.randn(70, 4, 65, device=device).half()[..., :64]  # too unaligned for Hopper's
+    key_cache, value_cache = torch.randn(2, 100, 16, 1, 64, device=device).half()
+    lengths = {"query_start_loc": [0, 70], "seq_lens": [keys]}
+    lengths = {n: torch.tensor(x, dtype=torch.int32, device=device) for n, x in lengths.items()}
+    plan = plan_attention(query, key_cache, *lengths.values(), max_query_len=1024)
+    assert plan.schedules[0].tiling.rows == 192
+    assert plan.schedules[0].merges[:, 1].any() == (keys > 70)
+    table = torch.randperm(100, dtype=torch.int32, device=device)[None]
+    given = {"key_cache": key_cache, "value_cache": value_cache, "block_table": table, **lengths}
+    kvgate.assert_close(paged_attention(query, **given, plan=plan), query=query, **given)

@@ -2,11 +2,13 @@
 
 from itertools import accumulate, groupby, pairwise
 
+import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from kvgate.kernels.schedule import UNLIMITED, Reach, schedule
+from kvgate.kernels.sparse import on_hopper
 from kvgate.kernels.tiling import Tiling
 
 ROWS, KEYS = 16, 32
@@ -79,3 +81,23 @@ def test_a_long_sequence_at_the_end_starts_early(device):
 def test_decodes_run_beside_prefills(device):
     items, _ = scheduled([(1, 1000)] * 40 + [(32, 1000)] * 20, 4, device)
     assert sum(item[2] == 1 for item in items[:40]) == 20
+
+
+@pytest.mark.parametrize(
+    ("tokens", "heads", "topk", "parts"),
+    [(1, 6, 1, 1), (3, 70, 1000, 8), (20, 16, 2048, 6), (200, 128, 130, 1)],
+)
+def test_sparse_lists_are_cut_into_parts_that_cover_them(device, tokens, heads, topk, parts):
+    result = on_hopper.schedule_lists(tokens, heads, topk, 132, torch.device(device))
+    items, merges = result.items.tolist(), []
+    tiles = [(token, row) for token in range(tokens) for row in range(0, heads, 64)]
+    assert [(item[0], item[3]) for item in items] == [x for x in tiles for _ in range(parts)]
+    for number, (token, row) in enumerate(tiles):
+        own = items[number * parts : (number + 1) * parts]
+        assert [item[5] for item in own] + [topk] == [0] + [item[6] for item in own]
+        assert all(item[5] % 64 == 0 and item[5] < item[6] for item in own)
+        wanted = [number * parts + part for part in range(parts)] if parts > 1 else [-1]
+        assert [item[7] for item in own] == wanted
+        merges += [[token, heads, row, wanted[0], parts]] if parts > 1 else []
+    assert result.merges[:, :5].tolist() == merges
+    assert not result.counters.any()
