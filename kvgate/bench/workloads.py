@@ -47,6 +47,7 @@ _LATENT: dict[str, object] = {"value_size": 512, "latent": True, "scale": 192**-
 EXTRA = {
     "decode-fp8-q8": ATTENTION["decode-fp8"].but(fp8_query=True),
     "prefill-fp8-q16": ATTENTION["prefill-fp8"].but(fp8_query=False),
+    "prefill-16bit": ATTENTION["prefill-fp8"].but(fp8_query=False, kv_dtype="auto"),
     "decode-256": _shape([(1, 1024)] * 256, (32, 8, 128)),
     "decode-mla": _shape([(1, 4096)] * 64, (16, 1, 576), **_LATENT),
     "decode-mla-fp8": _shape([(1, 4096)] * 64, (16, 1, 576), kv_dtype=_FP8, **_LATENT),
