@@ -1,12 +1,12 @@
 """Attention over a paged cache, or over this step's own keys."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from kvgate.kernels import fp8, launches, validation
+from kvgate.kernels import decoded_copy, fp8, launches, validation
 from kvgate.kernels.addressing import Csr, Pages, is_aligned, pages_of, rows_of, scales_of
 from kvgate.kernels.device import gpu_of
 from kvgate.kernels.flash import Arguments, Scoring, Spec, attend
@@ -17,7 +17,7 @@ from kvgate.kernels.plan import Plan, Shape, lengths_of, require_current, schedu
 from kvgate.kernels.schedule import Schedule
 from kvgate.kernels.splits import merge_parts, partials_for
 from kvgate.kernels.tiles import Source
-from kvgate.kernels.tiling import MLA, channels_for, split_channels
+from kvgate.kernels.tiling import MLA, NARROW_LATENT, channels_for, split_channels
 
 
 class _Masks(NamedTuple):
@@ -201,12 +201,13 @@ def _attend(
             run=math.gcd(keys.page_size, schedule.tiling.keys) if paged else 1,
             overlaps=gpu.overlaps,
         )
-        _run(schedule, given, spec, formats, query.device)
+        _run(schedule, given, (query_start_loc, seq_lens), spec, formats, query.device)
 
 
 def _run(
     schedule: Schedule,
     given: Arguments,
+    lengths: tuple[Tensor, Any],
     spec: Spec,
     formats: list[fp8.Format],
     device: torch.device,
@@ -214,10 +215,19 @@ def _run(
     tiling, partials = schedule.tiling, partials_for(schedule, spec, device)
     is_mla = (spec.head_size, spec.value_size) == MLA
     if tiling.hopper and _suits_hopper(given) and (not is_mla or (spec.latent and spec.page_size)):
-        from kvgate.kernels.hopper import latent, prefill
+        from kvgate.kernels.hopper import latent, latent_narrow, prefill
 
-        kernel = latent.latent if is_mla else prefill.prefill
-        kernel(schedule, given, partials, spec, gpu_of(device).sms)
+        sms = gpu_of(device).sms
+        if is_mla and tiling.rows == NARROW_LATENT.rows:
+            latent_narrow.latent_narrow(schedule, given, partials, spec)
+        elif is_mla:
+            latent.latent(schedule, given, partials, spec, sms)
+        elif decoded_copy.is_worthwhile(given, spec):
+            copy = decoded_copy.decoded(given.source, *lengths, given.queries.data.dtype, spec)
+            in_pages = spec._replace(page_size=decoded_copy.PAGE_SIZE, run=spec.keys)
+            prefill.prefill(schedule, given._replace(source=copy), partials, in_pages, sms)
+        else:
+            prefill.prefill(schedule, given, partials, spec, sms)
     else:
         if tiling.hopper:  # its items serve the portable kernel too, on smaller tiles of keys
             tiling = tiling._replace(keys=tiling.keys // 2, warps=8, stages=2)

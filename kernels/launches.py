@@ -19,7 +19,7 @@ from torch import Tensor
 _MOST_RECORDINGS = 1024
 _ALIGNMENT = 512
 
-# Given this call's tensors, and their addresses with the scratch memory's last: one argument.
+# Given this call's tensors and their addresses, with the scratch memory last: one argument.
 _Argument = Callable[[list[Tensor], list[int]], Any]
 
 
@@ -74,6 +74,7 @@ def call(launcher: Callable[..., None], *arguments: Any) -> None:
             _recorded[key] = record
         return
     memory = torch.empty(found[0], dtype=torch.uint8, device=tensors[0].device)
+    tensors.append(memory)
     addresses.append(memory.data_ptr())
     stream = driver.get_current_stream(device)
     for compiled, given in found[1]:
@@ -107,16 +108,19 @@ def _record(
     sizes = (-(-x.nbytes // _ALIGNMENT) * _ALIGNMENT for x in recording.scratch)
     starts = [0, *itertools.accumulate(sizes)]
 
+    def place(x: Tensor) -> tuple[int, int]:
+        """Which of the call's tensors holds it, and at what offset."""
+        for memory, start in zip(recording.scratch, starts, strict=False):
+            if 0 <= (within := x.data_ptr() - memory.data_ptr()) < memory.nbytes:
+                return -1, start + within
+        return addresses.index(x.data_ptr()), 0
+
     def argument(value: Any) -> _Argument | None:
         """None for one that is the same in every call."""
         if isinstance(value, Tensor):
-            address = value.data_ptr()
-            for memory, start in zip(recording.scratch, starts, strict=False):
-                if 0 <= (within := address - memory.data_ptr()) < memory.nbytes:
-                    return _address(-1, start + within)
-            return _address(addresses.index(address), 0)
+            return _address(*place(value))
         if isinstance(getattr(value, "base", None), Tensor):
-            return _descriptor(value, addresses.index(value.base.data_ptr()))
+            return _descriptor(value, *place(value.base))
         parts = [*map(argument, value)] if isinstance(value, tuple) else []
         return _tuple(value, parts) if any(parts) else None
 
@@ -129,13 +133,13 @@ def _address(index: int, offset: int) -> _Argument:
     return lambda tensors, addresses: addresses[index] + offset
 
 
-def _descriptor(descriptor: Any, index: int) -> _Argument:
+def _descriptor(descriptor: Any, index: int, offset: int) -> _Argument:
     blank = copy.copy(descriptor)
     blank.base = None  # a recording must not keep a cache alive
 
     def rebased(tensors: list[Tensor], addresses: list[int]) -> Any:
         result = copy.copy(blank)
-        result.base = tensors[index]
+        result.base = tensors[index][offset:] if offset else tensors[index]
         return result
 
     return rebased

@@ -167,18 +167,19 @@ def schedules_for(
         return [scheduled(tiling.windowed(operands, gpu), 0, UNLIMITED, rows)]
 
     known = plain and cache_dtype in (query_dtype, torch.float8_e4m3fn)
-    fastest = tiling.hopper(operands, shape.page_size, longest)
+    is_mla = (head_size, shape.value_size) == tiling.MLA
+    fastest = tiling.hopper(operands, shape.page_size, longest, ratio)
     if fastest and known and not isinstance(lengths, Csr):
         # With large heads its decodes are the faster too, if there are enough to fill the GPU.
         by_tma = tiling.suits_tma(widths[1], shape.page_size) and not short_window
         decodes = by_tma and head_size > 128 and seqs * shape.kv_heads >= gpu.sms
-        if fastest is tiling.LATENT or decodes or not is_decode:
+        if is_mla or decodes or not is_decode:
             if gpu.wants_other_triton:
                 warn_of_triton_version()
             wide = fastest if gpu.hopper else wide
 
     # The Hopper kernels take a batch's decodes too, unless a prefill's loader would decode fp8.
-    if wide is tiling.LATENT or (wide.hopper and widths[1] == 2) or (uniform and not is_decode):
+    if (wide.hopper and (is_mla or widths[1] == 2)) or (uniform and not is_decode):
         return [scheduled(wide, 0, UNLIMITED, rows)]
     narrow_rows = rows if is_decode else min(ratio, tiling.NARROW_ROWS)
     narrow = tiling.narrow(narrow_rows, seqs * shape.kv_heads, operands, gpu)

@@ -19,8 +19,9 @@ class Tiling(NamedTuple):
     hopper: bool = False
 
 
-MLA = 576, 512  # the sizes of K and V that have a Hopper kernel of their own
-LATENT = Tiling(64, 64, 4, 2, 1, hopper=True)  # that kernel's
+MLA = 576, 512  # the sizes of K and V that have Hopper kernels of their own
+LATENT = Tiling(64, 64, 4, 2, 1, hopper=True)
+NARROW_LATENT = Tiling(16, 64, 4, 2, 2, hopper=True)  # for an fp8 cache
 
 
 class Operands(NamedTuple):
@@ -91,13 +92,14 @@ def suits_tma(cache_bytes: int, page_size: int) -> bool:
     return cache_bytes == 2 and page_size % 16 == 0
 
 
-def hopper(operands: Operands, page_size: int, queries: int) -> Tiling | None:
-    """For the kernels of that name, given the most queries of a sequence. None if neither fits."""
+def hopper(operands: Operands, page_size: int, queries: int, ratio: int) -> Tiling | None:
+    """For the kernels of that name, given the most queries of a sequence. None if none fits."""
     head_size, value_size, query_bytes, cache_bytes = operands
     if query_bytes != 2:
         return None
     if (head_size, value_size) == MLA:
-        return LATENT
+        few_rows = queries * ratio <= NARROW_LATENT.rows
+        return NARROW_LATENT if few_rows and cache_bytes == 1 else LATENT
     if not 32 < value_size <= head_size <= 256 or head_size % 16 or value_size % 16:
         return None
     if head_size > 64:

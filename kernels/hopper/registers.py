@@ -12,6 +12,10 @@ _DECODE = gl.constexpr(
     "cvt.rn.f16x2.e4m3x2 a, low; cvt.rn.f16x2.e4m3x2 b, high; "
     "mov.b32 {$0, $1}, a; mov.b32 {$2, $3}, b; }"
 )
+_DECODE_PAIRS = gl.constexpr(
+    "{ .reg .b16 even, odd; .reg .b32 sorted; prmt.b32 sorted, $2, 0, 0x3120; "
+    "mov.b32 {even, odd}, sorted; cvt.rn.f16x2.e4m3x2 $0, even; cvt.rn.f16x2.e4m3x2 $1, odd; }"
+)
 
 
 @gluon.jit
@@ -65,6 +69,14 @@ def decoded(words):
         _DECODE, "=h,=h,=h,=h,r", [words], (gl.float16, gl.float16, gl.float16, gl.float16), True, 1
     )
     return gl.reshape(gl.join(gl.join(a, c), gl.join(b, d)), [words.shape[0], words.shape[1] * 4])
+
+
+@gluon.jit
+def decoded_pairs(pairs):
+    """The first of each int16's two e4m3 codes, and the second, as fp16."""
+    return gl.inline_asm_elementwise(
+        _DECODE_PAIRS, "=r,=r,r", [pairs], (gl.float16, gl.float16), True, 2
+    )
 
 
 @gluon.jit

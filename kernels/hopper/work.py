@@ -52,13 +52,12 @@ def queue_of(items, units, counters, SPEC: gl.constexpr):
 
 
 @gluon.jit
-def announce(queue, taken, number, mask, SPEC: gl.constexpr):
-    """Publish the unit with this number as the program's next. False if there is no such unit."""
-    item = queue.items + gl.minimum(number, queue.units - 1) // SPEC.kv_heads * RECORD
+def unit_of(items, units, number, mask, SPEC: gl.constexpr):
+    item = items + gl.minimum(number, units - 1) // SPEC.kv_heads * RECORD
     seq, first_token, rows = gl.load(item), gl.load(item + 1), gl.load(item + 2)
     first_row, context = gl.load(item + 3), gl.load(item + 4)
     key_start, key_end, partial = gl.load(item + 5), gl.load(item + 6), gl.load(item + 7)
-    rows = gl.where(number < queue.units, rows, 0)
+    rows = gl.where(number < units, rows, 0)
 
     last_row = gl.minimum(first_row + SPEC.rows, rows) - 1
     lowest, seen_to = masks.reach(context + first_row // SPEC.ratio, seq, mask, SPEC)
@@ -70,15 +69,34 @@ def announce(queue, taken, number, mask, SPEC: gl.constexpr):
     first_inner = gl.cdiv(gl.maximum(key_start, seen_from), SPEC.keys)
     inner = gl.maximum(gl.minimum(key_end, seen_to + 1) // SPEC.keys - first_inner, 0)
 
-    fields = (rows, seq, first_token, first_row, context, key_start, key_end, partial)
-    fields += (number % SPEC.kv_heads, first_tile, tiles, tiles - inner, first_inner)
+    return Unit(
+        rows,
+        seq,
+        first_token,
+        first_row,
+        context,
+        key_start,
+        key_end,
+        partial,
+        number % SPEC.kv_heads,
+        first_tile,
+        tiles,
+        tiles - inner,
+        first_inner,
+    )
+
+
+@gluon.jit
+def announce(queue, taken, number, mask, SPEC: gl.constexpr):
+    """Publish the unit with this number as the program's next. False if there is no such unit."""
+    unit = unit_of(queue.items, queue.units, number, mask, SPEC)
     index = gl.arange(0, _FIELDS, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     slot = gl.zeros_like(index)
-    for field in gl.static_range(len(fields)):
-        slot = gl.where(index == field, fields[field], slot)
+    for field in gl.static_range(len(unit)):
+        slot = gl.where(index == field, unit[field], slot)
     queue.slots.index(taken % SLOTS).store(slot)
     mbarrier.arrive(queue.announced.index(taken % SLOTS))
-    return rows > 0
+    return unit.rows > 0
 
 
 @gluon.jit

@@ -14,7 +14,7 @@ from kvgate.bench import contenders, timing, verify, workloads
 from kvgate.core.errors import CannotRun, located
 from kvgate.core.timings import Benchmark, Time, Workload
 from kvgate.kernels import flash, merge
-from kvgate.kernels.hopper import latent, prefill
+from kvgate.kernels.hopper import latent, latent_narrow, prefill
 from kvgate.properties.spec.backend import Backend, why_not
 from kvgate.properties.spec.batch import Batch
 from kvgate.properties.spec.case import Case
@@ -170,8 +170,8 @@ def compile_ahead(cases: dict[str, Case], source: str | None, peers: Iterable[st
 
 def _hash_kernels() -> list[str]:
     """Triton's cache key for a kernel depends on which others it met first, so fix their order."""
-    kernels = flash.attend, merge.merge, prefill.attend_hopper, latent.attend_latent
-    return [kernel.cache_key for kernel in kernels]
+    hopper = prefill.attend_hopper, latent.attend_latent, latent_narrow.attend_latent_narrow
+    return [kernel.cache_key for kernel in (flash.attend, merge.merge, *hopper)]
 
 
 def _run_once(who: str, source: str | None, cases: list[Case]) -> None:

@@ -1,12 +1,14 @@
 """kvgate's kernels, declaring only what the Hopper kernels take, so that most cases run one.
 
-Gate them on that GPU: `kvgate check tests/kernels/hopper_only.py:Dense`, and likewise `Sparse`.
+Gate them on that GPU: `kvgate check tests/kernels/hopper_only.py:Dense`, and likewise the others.
 """
 
 from dataclasses import replace
+from unittest.mock import patch
 
 from kvgate.adapters.own_sparse import TritonSparse
 from kvgate.adapters.own_triton import Triton
+from kvgate.kernels import decoded_copy
 
 
 class Dense(Triton):
@@ -30,6 +32,30 @@ class Dense(Triton):
         """The hint picks the tiles: in bf16 three groups of warps where they fit, and else two."""
         hint = 1024 if str(batch.output.dtype) == "torch.bfloat16" else 100
         return super().forward(replace(batch, max_query_len=hint))
+
+
+class Latent(Triton):
+    capabilities = replace(Dense.capabilities, attn_types={"decoder"}, requires={"mla"})
+
+    def forward(self, batch):
+        """With this hint, up to 16 heads over an fp8 cache get the narrow kernel."""
+        return super().forward(replace(batch, max_query_len=1))
+
+
+class Copied(Triton):
+    """Every step gets the decoded copy, which otherwise only a long prefill does."""
+
+    capabilities = replace(
+        Dense.capabilities,
+        attn_types={"decoder", "encoder_decoder"},
+        kv_dtypes={"float8_e4m3fn"},
+        features=Dense.capabilities.features
+        - {"window", "chunked_local", "chunk_lookback", "fp8_query", "mla"},
+    )
+
+    def forward(self, batch):
+        with patch.multiple(decoded_copy, LEAST_ROWS=0, MOST_BYTES=10_000):
+            return super().forward(replace(batch, max_query_len=100))
 
 
 class Sparse(TritonSparse):

@@ -1,16 +1,20 @@
 """What the gate does not reach: the launchers' own options, and their errors."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import triton
 import triton.language as tl
 
 import kvgate
-from kvgate.kernels import fp8, launches
+from kvgate.kernels import decoded_copy, fp8, launches
+from kvgate.kernels.addressing import Pages
 from kvgate.kernels.attention import paged_attention
 from kvgate.kernels.cache_write import write_cache
 from kvgate.kernels.device import Gpu, gpu_of, warn_of_triton_version
 from kvgate.kernels.plan import plan_attention
+from kvgate.kernels.tiles import Source
 from kvgate.reference import attention as oracle
 from kvgate.reference.cache import Cache, bits
 from kvgate.reference.fp8 import FORMATS, quantize
@@ -199,3 +203,23 @@ def test_the_portable_kernel_takes_a_plan_for_three_groups_of_warps(device, keys
     table = torch.randperm(100, dtype=torch.int32, device=device)[None]
     given = {"key_cache": key_cache, "value_cache": value_cache, "block_table": table, **lengths}
     kvgate.assert_close(paged_attention(query, **given, plan=plan), query=query, **given)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_decoded_copy_holds_each_sequences_keys(device, dtype):
+    def ints(x):
+        return torch.tensor(x, dtype=torch.int32, device=device)
+
+    sizes, lengths = (48, 32), [130, 2**30, 7]  # the second is padding, with a stale length
+    caches = [torch.randn(60, 7, 2, n, device=device).to(torch.float8_e4m3fn) for n in sizes]
+    table = torch.randperm(60, device=device).view(3, 20).int()
+    table[1], table[0, 19:], table[2, 1:] = 2**30, 2**30, 2**30
+    source = Source(*(Pages(x, *x.stride()[:3]) for x in caches), table, None, None, None)
+    spec = SimpleNamespace(page_size=7, kv_heads=2, head_size=48, value_size=32)
+    copy = decoded_copy.decoded(source, ints([0, 5, 5, 6]), ints(lengths), dtype, spec)
+    for old, new in zip(caches, copy[:2], strict=True):
+        for seq in (0, 2):
+            key = torch.arange(lengths[seq], device=device)
+            page, slot = key // decoded_copy.PAGE_SIZE, key % decoded_copy.PAGE_SIZE
+            wanted = old.to(dtype)[table[seq, key // 7], key % 7]
+            assert new.data[copy.block_table[seq, page], :, slot].equal(wanted)
