@@ -10,7 +10,6 @@ import itertools
 import linecache
 import sys
 import time
-import tomllib
 import types
 from contextlib import suppress
 from functools import cache
@@ -30,7 +29,6 @@ from tests.faults.edited import KERNELS
 # Each imports only those before it.
 FILES = ["rings.py", "work.py", "rows.py", "softmax.py", "bulk.py", "gathered.py", "feeders.py"]
 FILES += ["multiplier.py"]
-SURVIVORS = Path(__file__).with_name("hopper_survivors.toml")
 _MOST_EFFORT, _MOST_CASES = 20_000, 30  # of each layer's cases that a mutant meets alone
 
 
@@ -132,14 +130,11 @@ def main(result: Path, alone: int, first_number: int, seconds: float) -> None:
 
 
 def _summarise(fates: dict[str, str]) -> None:
-    groups = tomllib.loads(SURVIVORS.read_text()).values() if SURVIVORS.exists() else ()
-    harmless = {name for group in groups if group["harmless"] for name in group["mutants"]}
     compiled = {name: fate for name, fate in fates.items() if fate != "does not compile"}
     survivors = {name for name, fate in compiled.items() if fate == "survived"}
     click.echo(f"{len(fates)} of {len(every_mutant())} mutants ran, and {len(compiled)} compiled")
     click.echo(f"{len(compiled) - len(survivors)} were killed")
-    click.echo(f"{len(survivors & harmless)} survivors leave every result right")
-    for name in sorted(survivors - harmless):
+    for name in sorted(survivors):
         click.echo(f"survived: {name}")
 
 
