@@ -18,6 +18,13 @@ from tests import HAS_TRITON
 
 ROOT = Path(__file__).parent.parent
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="Triton is not installed")
+OLDER_TRITONS = ["3.6", "3.7", "3.8"]
+
+
+def folder_of_triton(version):
+    if not (folder := ROOT / f".venv/triton-{version}").is_dir():
+        pytest.skip(f"Triton {version} is not at hand: run `make peers`")
+    return folder
 
 
 def environment():

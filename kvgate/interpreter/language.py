@@ -140,6 +140,8 @@ def _unsupported(what: str, *args: Any, **kwargs: Any) -> None:
 
 
 def install() -> None:
+    # Triton 3.6 would give each operation a semantic of its own, whose steps cannot be recorded.
+    stock.TritonSemantic = lambda builder: stock.interpreter_semantic
     # The stock interpreter swaps the language in and out around every call. A process that
     # never compiles can leave it in.
     stock._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))

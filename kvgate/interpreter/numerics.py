@@ -56,6 +56,8 @@ def install() -> None:
         if a.dtype.scalar.name in EMULATED:
             values = op(decode(a), decode(b))
             return Handle(values, tl.int1) if values.dtype == bool else encode(values, a.dtype)
+        if a.data.dtype == bool and op in (np.add, np.subtract):  # one bit wraps around
+            op = np.logical_xor
         result = binary(self, a, b, op)
         if result.data.dtype == bool:
             result.dtype = tl.int1
@@ -72,6 +74,15 @@ def install() -> None:
 
     def fma(_: Any, x: Any, y: Any, z: Any) -> Any:
         return encode(decode(x).astype(np.float64) * decode(y) + decode(z), z.dtype)
+
+    def high_product(_: Any, a: Any, b: Any) -> Any:
+        """Of the operands' bits, read as unsigned."""
+        words, bits = f"u{a.data.itemsize}", 8 * a.data.itemsize
+        product = a.data.view(words).astype(object) * b.data.view(words).astype(object)
+        return Handle((product >> bits).astype(words).view(a.data.dtype), a.dtype.scalar)
+
+    def all_ones(_: Any, dtype: Any) -> Any:
+        return Handle(~np.zeros(1, stock._get_np_dtype(dtype)), dtype.scalar)
 
     def dot(_: Any, a: Any, b: Any, total: Any, *precision: Any) -> Any:
         wide = np.promote_types(total.data.dtype, np.float32 if total.dtype.is_floating() else "i4")
@@ -120,6 +131,7 @@ def install() -> None:
     builder.create_atomic_rmw, stock.ScanOps.apply_impl = atomic, apply_scan
     builder.binary_op, builder.unary_op, builder.create_fp_to_fp = binary_op, unary_op, fp_to_fp
     builder.create_fma, builder.create_dot, builder.create_clampf = fma, dot, clamp
+    builder.create_umulhi, builder.get_all_ones_value = high_product, all_ones
     builder.cast_impl = lambda _, x, dtype: encode(decode(x), dtype)
     builder.get_bf16 = lambda _, value: encode(np.array([value]), tl.bfloat16)
     builder.create_minnumf = lambda self, a, b: binary_op(self, a, b, np.fmin)

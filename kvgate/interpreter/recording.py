@@ -72,7 +72,7 @@ def like(model: Any, handle: Any) -> Any:
 def _described(value: Any, operands: list[Any]) -> Any:
     """What the language sees of an argument. A tensor's handle is added to `operands`."""
     kind = type(value)
-    if kind is tl.tensor:
+    if kind is tl.tensor and isinstance(value.handle, Handle):  # a block pointer's is not
         operands.append(value.handle)
         return value.type.name, getattr(value.dtype, "const", False)
     if kind in _PLAIN:

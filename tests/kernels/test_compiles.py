@@ -11,7 +11,7 @@ from kvgate.runner import protocol
 from kvgate.runner.pool import Absent, Pool
 from kvgate.runner.protocol import Target
 from kvgate.runner.run import Progress
-from tests.helpers import ROOT
+from tests.helpers import OLDER_TRITONS, folder_of_triton
 
 FP8 = {"kv_dtype": "float8_e4m3fn"}
 PREFILL = Case(dtype="bfloat16", head_size=128, seqs=((300, 300),), kv_heads=40)
@@ -34,9 +34,7 @@ MOST_SPILLED = 96  # bytes. Tens are values that are set aside outside the loops
 def worker_with(version):
     with pytest.MonkeyPatch.context() as patch:
         if not triton.__version__.startswith(f"{version}."):
-            if not (folder := ROOT / f".venv/triton-{version}").is_dir():
-                pytest.skip(f"Triton {version} is not at hand: run `make peers`")
-            patch.syspath_prepend(folder)
+            patch.syspath_prepend(folder_of_triton(version))
         pool = Pool(Absent("sm90"), 1)
     with pool:
         yield pool
@@ -65,7 +63,7 @@ def test_our_kernels_compile_and_fit_the_smallest_chip():
     assert "compiled and not run" in result.caveats[-1]
 
 
-@pytest.mark.parametrize("version", ["3.6", "3.7", "3.8", "3.9"])
+@pytest.mark.parametrize("version", [*OLDER_TRITONS, "3.9"])
 def test_the_hopper_kernels_are_reached_and_hardly_spill(version):
     with worker_with(version) as pool:
         about = pool.ask(protocol.Describe(Target("triton")), protocol.Description)
