@@ -13,17 +13,20 @@ from kvgate.core import timings
 @click.argument("picture", type=click.Path(path_type=Path))
 def main(bench: Path, picture: Path) -> None:
     result = timings.load(bench)
-    ratios = {
-        w.name: x for w in result.workloads if w.attention and (x := result.speedup("fa3", w))
-    }
-    figure = Figure(figsize=(7, 4), layout="constrained")
+    lines: dict[str, list[float]] = {}
+    for w in result.workloads:
+        if w.attention and (ratio := result.speedup(timings.FASTEST, w)):
+            step = w.name.rpartition("-")[2] if w.group in ("tuned", "held-out") else ""
+            lines.setdefault(f"{w.group or 'default'} {step}".strip(), []).append(ratio)
+    figure = Figure(figsize=(7, 3), layout="constrained")
     axes = figure.subplots()
-    colours = ["#2b6cb0" if x >= 1 else "#c05621" for x in ratios.values()]
-    bars = axes.barh(list(ratios), [x - 1 for x in ratios.values()], left=1, color=colours)
-    axes.bar_label(bars, [f"{x:.2f}x" for x in ratios.values()], padding=3)
+    for name, ratios in lines.items():
+        colours = ["#2b6cb0" if x >= 1 else "#c05621" for x in ratios]
+        axes.scatter(ratios, [name] * len(ratios), color=colours, alpha=0.6)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xscale="log", xlim=(0.7, 4.5), xlabel=f"speed over FlashAttention 3, {result.device}")
-    axes.set_xticks([0.75, 1, 1.5, 2, 3, 4], ["0.75", "1", "1.5", "2", "3", "4"])
+    axes.set(xscale="log", xlabel=f"speed over the fastest peer, {result.device}")
+    ticks = [0.8, 1, 1.25, 1.5, 2, 3]
+    axes.set_xticks(ticks, map(str, ticks))
     axes.minorticks_off()
     axes.invert_yaxis()
     figure.savefig(picture, dpi=100)

@@ -58,8 +58,9 @@ def attend_latent_narrow(
         return
     table += work.table_row(unit, table_stride, SPEC)
     boxes = ()
-    for box in gl.static_range(_LATENT_BOXES + 1):
-        boxes += (rings.matrices(gl.int16, STAGES, SPEC.keys, _PAIRS >> box // _LATENT_BOXES),)
+    for _ in gl.static_range(_LATENT_BOXES):
+        boxes += (rings.matrices(gl.int16, STAGES, SPEC.keys, _PAIRS),)
+    boxes += (rings.matrices(gl.int16, STAGES, SPEC.keys, _PAIRS // 2),)
     for early in gl.static_range(STAGES - 1):
         _copy(boxes, early, early, _pages(early, unit, table, SPEC), cache, unit, SPEC)
     pages = _pages(STAGES - 1, unit, table, SPEC)
