@@ -13,7 +13,7 @@ from kvgate.kernels import fp8, masks
 from kvgate.kernels.addressing import row_at, scaled, slot_at
 from kvgate.kernels.flash import Arguments, Spec, logits_of
 from kvgate.kernels.hopper import gathered, registers, rings, versions, work
-from kvgate.kernels.hopper.rows import VECTORS, beside, located
+from kvgate.kernels.hopper.rows import VECTORS, beside, rows_of
 from kvgate.kernels.launches import launch
 from kvgate.kernels.merge import Partials, normalise
 from kvgate.kernels.schedule import Schedule
@@ -66,9 +66,7 @@ def attend_latent_narrow(
     pages = _pages(STAGES - 1, unit, table, SPEC)
     query, gain = _query(queries, scoring, boxes, unit, SPEC)
 
-    BY_ROW: gl.constexpr = gl.SliceLayout(1, _SUMS)
-    row = unit.first_row + gl.arange(0, SPEC.rows, BY_ROW)
-    token, head = located(row, unit, SPEC)
+    row, token, head = rows_of(unit, 0, SPEC, gl.SliceLayout(1, _SUMS))
     pos = unit.context + token - unit.first_token
     first, last = masks.reach(pos, unit.seq, mask, SPEC)
     reach = (first, last, token, row < unit.rows, unit.context)
@@ -127,8 +125,7 @@ def _copy(boxes, stage, turn, pages, cache, unit, SPEC: gl.constexpr):
 @gluon.jit
 def _query(queries, scoring, boxes, unit, SPEC: gl.constexpr):
     """Each box's even and odd channels in fp16, and each row's factor from q.k to its score."""
-    row = unit.first_row + gl.arange(0, SPEC.rows, gl.SliceLayout(1, VECTORS))
-    token, head = located(row, unit, SPEC)
+    row, token, head = rows_of(unit, 0, SPEC, gl.SliceLayout(1, VECTORS))
     at, live = row_at(queries, token, head)[:, None], (row < unit.rows)[:, None]
     largest, loaded = gl.full_like(row, 0.0, dtype=gl.float32), ()
     for box in gl.static_range(len(boxes)):
@@ -173,8 +170,7 @@ def _weighed(weights, boxes, stage, sums, decay):
 
 @gluon.jit
 def _finish(sums, peak, total, unit, results, partials, SPEC: gl.constexpr):
-    row = unit.first_row + gl.arange(0, SPEC.rows, peak.type.layout)
-    token, head = located(row, unit, SPEC)
+    row, token, head = rows_of(unit, 0, SPEC, gl.SliceLayout(1, _LEFT))
     live = row < unit.rows
     if unit.partial < 0:
         factor = normalise(peak, total, token, head, live, results, SPEC)

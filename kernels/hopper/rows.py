@@ -25,7 +25,8 @@ def located(row, unit, SPEC: gl.constexpr):
 
 @gluon.jit
 def rows_of(unit, GROUP: gl.constexpr, SPEC: gl.constexpr, LAYOUT: gl.constexpr):
-    row = unit.first_row + GROUP * ROWS + gl.arange(0, ROWS, LAYOUT)
+    COUNT: gl.constexpr = min(ROWS, SPEC.rows)  # a narrow unit has fewer than one group's
+    row = unit.first_row + GROUP * ROWS + gl.arange(0, COUNT, LAYOUT)
     token, head = located(row, unit, SPEC)
     return row, token, head
 

@@ -14,7 +14,6 @@ from kvgate.bench import contenders, timing, verify, workloads
 from kvgate.core.errors import CannotRun, located
 from kvgate.core.timings import Benchmark, Time, Workload
 from kvgate.kernels import flash, merge
-from kvgate.kernels.hopper import latent, latent_narrow, prefill
 from kvgate.properties.spec.backend import Backend, why_not
 from kvgate.properties.spec.batch import Batch
 from kvgate.properties.spec.case import Case
@@ -159,8 +158,9 @@ def compile_ahead(cases: dict[str, Case], source: str | None, peers: Iterable[st
     """Compile Triton kernels in several processes. What fails there will fail again when timed."""
     jobs: dict[tuple[str, object], list[Case]] = {}
     for name, case in cases.items():
-        for who in ("triton", *{*peers} & {*_peers_for(name, case)} & {*_TRITON_PEERS}):
-            if case.property == "accuracy":
+        if case.property == "accuracy":
+            others = set(_peers_for(name, case)).intersection(peers, _TRITON_PEERS)
+            for who in ("triton", *others):
                 jobs.setdefault((who, case.layer), []).append(case)
     if (workers := min(len(jobs), default_workers())) > 2:
         _hash_kernels()
@@ -170,6 +170,8 @@ def compile_ahead(cases: dict[str, Case], source: str | None, peers: Iterable[st
 
 def _hash_kernels() -> list[str]:
     """Triton's cache key for a kernel depends on which others it met first, so fix their order."""
+    from kvgate.kernels.hopper import latent, latent_narrow, prefill
+
     hopper = prefill.attend_hopper, latent.attend_latent, latent_narrow.attend_latent_narrow
     return [kernel.cache_key for kernel in (flash.attend, merge.merge, *hopper)]
 
