@@ -160,9 +160,7 @@ def _query(
     if SPEC.tail:
         rest = SPEC.channels + tl.arange(0, SPEC.tail)[None, :]
         tail = tl.load(at + rest, mask=live[:, None] & (rest < SPEC.head_size), other=0.0)
-    gain = scaled(tl.full(token.shape, 1.0, tl.float32) * scoring.scale, scoring.k_scale, kv_head)
-    if scoring.q_scale is not None:
-        gain *= tl.load(scoring.q_scale)
+    gain = gain_of(tl.full(token.shape, 1.0, tl.float32), scoring, kv_head)
     if QUERY.quantized:
         q, tail = fp8.decode(q, QUERY), fp8.decode(tail, QUERY)
     elif FORMAT.quantized and q.dtype == tl.bfloat16 and source.value_scales.data is None:
@@ -173,6 +171,15 @@ def _query(
         q, tail = (q * factor[:, None]).to(tl.float16), (tail * factor[:, None]).to(tl.float16)
         gain *= inverse
     return q, tail, gain
+
+
+@triton.jit
+def gain_of(factor, scoring, kv_head):
+    """Each row's own factor, times all the scales between q.k and its score."""
+    gain = scaled(factor * scoring.scale, scoring.k_scale, kv_head)
+    if scoring.q_scale is not None:
+        gain *= tl.load(scoring.q_scale)
+    return gain
 
 
 @triton.jit

@@ -10,10 +10,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
 from kvgate.kernels import fp8, masks
-from kvgate.kernels.addressing import row_at, scaled, slot_at
-from kvgate.kernels.flash import Arguments, Spec, logits_of
+from kvgate.kernels.addressing import row_at, slot_at
+from kvgate.kernels.flash import Arguments, Spec, gain_of, logits_of
 from kvgate.kernels.hopper import gathered, registers, rings, versions, work
-from kvgate.kernels.hopper.rows import VECTORS, beside, rows_of
+from kvgate.kernels.hopper.rows import VECTORS, beside, partial_rows, rows_of, store_stats
 from kvgate.kernels.launches import launch
 from kvgate.kernels.merge import Partials, normalise
 from kvgate.kernels.schedule import Schedule
@@ -133,9 +133,7 @@ def _query(queries, scoring, boxes, unit, SPEC: gl.constexpr):
         loaded += (gl.load(at + 2 * box * _PAIRS + channel, live, other=0.0).to(gl.float32),)
         largest = gl.maximum(largest, gl.max(gl.abs(loaded[box]), 1))
     factor, inverse = fp8.into_fp16(largest)
-    gain = scaled(inverse * scoring.scale, scoring.k_scale, unit.kv_head)
-    if scoring.q_scale is not None:
-        gain *= gl.load(scoring.q_scale)
+    gain = gain_of(inverse, scoring, unit.kv_head)
 
     query = ()
     for box in gl.static_range(len(boxes)):
@@ -176,10 +174,9 @@ def _finish(sums, peak, total, unit, results, partials, SPEC: gl.constexpr):
         factor = normalise(peak, total, token, head, live, results, SPEC)
         _store(row_at(results.output, token, head), sums, factor, live)
     else:
-        index = (unit.partial * SPEC.kv_heads + unit.kv_head) * SPEC.rows + row - unit.first_row
+        index = partial_rows(row, unit, SPEC)
         _store(partials.acc + index * SPEC.value_channels, sums, gl.full_like(peak, 1.0), live)
-        gl.store(partials.stats + index * 2, peak)
-        gl.store(partials.stats + index * 2 + 1, total)
+        store_stats(partials, index, peak, total)
 
 
 @gluon.jit

@@ -38,6 +38,18 @@ def beside(x, matrix):
 
 
 @gluon.jit
+def partial_rows(row, unit, SPEC: gl.constexpr):
+    """Where the rows of a split unit go, for the merge."""
+    return (unit.partial * SPEC.kv_heads + unit.kv_head) * SPEC.rows + row - unit.first_row
+
+
+@gluon.jit
+def store_stats(partials, index, peak, total):
+    gl.store(partials.stats + index * 2, peak)
+    gl.store(partials.stats + index * 2 + 1, total)
+
+
+@gluon.jit
 def finish(sums, peak, total, staging, unit, results, partials, FIRST, GROUP, SPEC):
     """`sums` are pieces of the channels from FIRST on."""
     BY_ROW: gl.constexpr = gl.SliceLayout(1, sums[0].type.layout)
@@ -52,15 +64,14 @@ def finish(sums, peak, total, staging, unit, results, partials, FIRST, GROUP, SP
             x = (sums[piece] * beside(factor, sums[piece])).to(staging.dtype)
             _store(x, staging, target, FIRST + piece * STEP, SPEC)
     else:
-        index = (unit.partial * SPEC.kv_heads + unit.kv_head) * SPEC.rows + row - unit.first_row
+        index = partial_rows(row, unit, SPEC)
         for piece in gl.static_range(len(sums)):
             acc = sums[piece]
             columns = gl.arange(0, acc.shape[1], gl.SliceLayout(0, acc.type.layout))[None, :]
             at = partials.acc + beside(index, acc) * SPEC.value_channels + FIRST + piece * STEP
             gl.store(at + columns, acc, beside(row, acc) < unit.rows)
         if FIRST == 0:
-            gl.store(partials.stats + index * 2, peak)
-            gl.store(partials.stats + index * 2 + 1, total)
+            store_stats(partials, index, peak, total)
     versions.barrier()  # or the assembler takes the caller's whole loop for divergent
 
 

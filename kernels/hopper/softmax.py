@@ -3,8 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from kvgate.kernels import masks
-from kvgate.kernels.addressing import scaled
+from kvgate.kernels import flash, masks
 from kvgate.kernels.hopper import registers
 from kvgate.kernels.hopper.rows import ROWS
 from kvgate.kernels.merge import LOG2E
@@ -16,12 +15,7 @@ _SLACK = gl.constexpr(8.0)
 
 @gluon.jit
 def gain_of(scoring, kv_head, BY_ROW: gl.constexpr):
-    """Each row's factor from q.k to its score."""
-    gain = gl.full([ROWS], 1.0, gl.float32, BY_ROW) * scoring.scale
-    gain = scaled(gain, scoring.k_scale, kv_head)
-    if scoring.q_scale is not None:
-        gain *= gl.load(scoring.q_scale)
-    return gain
+    return flash.gain_of(gl.full([ROWS], 1.0, gl.float32, BY_ROW), scoring, kv_head)
 
 
 @gluon.jit

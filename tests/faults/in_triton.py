@@ -79,8 +79,8 @@ plant(
     ("kv-scale-ignored",),
     "flash.py",
     (
-        "scaled(tl.full(token.shape, 1.0, tl.float32) * scoring.scale, scoring.k_scale, kv_head)",
-        "tl.full(token.shape, 1.0, tl.float32) * scoring.scale",
+        "scaled(factor * scoring.scale, scoring.k_scale, kv_head)",
+        "factor * scoring.scale",
     ),
 )
 plant(
