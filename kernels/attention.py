@@ -17,7 +17,7 @@ from kvgate.kernels.plan import Plan, Shape, lengths_of, require_current, schedu
 from kvgate.kernels.schedule import Schedule
 from kvgate.kernels.splits import merge_parts, partials_for
 from kvgate.kernels.tiles import Source
-from kvgate.kernels.tiling import MLA, NARROW_LATENT, channels_for, split_channels
+from kvgate.kernels.tiling import FEW_ROWS, MLA, NARROW_FP8, channels_for, split_channels
 
 
 class _Masks(NamedTuple):
@@ -215,11 +215,11 @@ def _run(
     tiling, partials = schedule.tiling, partials_for(schedule, spec, device)
     is_mla = (spec.head_size, spec.value_size) == MLA
     if tiling.hopper and _suits_hopper(given) and (not is_mla or (spec.latent and spec.page_size)):
-        from kvgate.kernels.hopper import latent, latent_narrow, prefill
+        from kvgate.kernels.hopper import latent, narrow, prefill
 
         sms = gpu_of(device).sms
-        if is_mla and tiling.rows == NARROW_LATENT.rows:
-            latent_narrow.latent_narrow(schedule, given, partials, spec)
+        if tiling.rows == FEW_ROWS:
+            narrow.narrow(schedule, given, partials, spec)
         elif is_mla:
             latent.latent(schedule, given, partials, spec, sms)
         elif decoded_copy.is_worthwhile(given, spec):
@@ -229,17 +229,20 @@ def _run(
         else:
             prefill.prefill(schedule, given, partials, spec, sms)
     else:
-        if tiling.hopper:  # its items serve the portable kernel too, on smaller tiles of keys
+        # A Hopper kernel's items serve the portable one too, if need be on smaller tiles of keys.
+        if tiling.hopper and tiling != NARROW_FP8:
             tiling = tiling._replace(keys=tiling.keys // 2, warps=8, stages=2)
             spec = spec._replace(keys=tiling.keys, run=math.gcd(spec.run, tiling.keys))
         table = given.source.block_table
         stride = table.stride(0) if table is not None and table.ndim == 2 else 0
+        options = {"maxnreg": tiling.registers} if gpu_of(device).hopper else {}
         launches.launch(
             attend,
             (len(schedule.items) * spec.kv_heads,),
             *(schedule.items, *given, partials, stride, spec, *formats),
             num_warps=tiling.warps,
             num_stages=tiling.stages,
+            **options,
         )
     merge_parts(schedule, partials, given.results, spec, formats[2])
 

@@ -52,6 +52,13 @@ def gpu_of(device: torch.device) -> Gpu:
     )
 
 
+def runs_hopper(gpu: Gpu) -> bool:
+    """For a step that a Hopper kernel would take. It warns if only the version is in the way."""
+    if gpu.wants_other_triton:
+        warn_of_triton_version()
+    return gpu.hopper
+
+
 @cache  # so that it is said once
 def warn_of_triton_version() -> None:
     warnings.warn(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kvgate.kernels import launches, tiling, validation
 from kvgate.kernels.addressing import Csr, Geometry, require_integers, require_vector
-from kvgate.kernels.device import gpu_of, warn_of_triton_version
+from kvgate.kernels.device import gpu_of, runs_hopper
 from kvgate.kernels.placement import require_one_device, same_view
 from kvgate.kernels.schedule import UNLIMITED, Reach, Schedule, schedule
 
@@ -167,22 +167,24 @@ def schedules_for(
         return [scheduled(tiling.windowed(operands, gpu), 0, UNLIMITED, rows)]
 
     known = plain and cache_dtype in (query_dtype, torch.float8_e4m3fn)
+    known = known and not isinstance(lengths, Csr)
     is_mla = (head_size, shape.value_size) == tiling.MLA
     fastest = tiling.hopper(operands, shape.page_size, longest, ratio)
-    if fastest and known and not isinstance(lengths, Csr):
+    if fastest and known:
         # With large heads its decodes are the faster too, if there are enough to fill the GPU.
         by_tma = tiling.suits_tma(widths[1], shape.page_size) and not short_window
         decodes = by_tma and head_size > 128 and seqs * shape.kv_heads >= gpu.sms
         if is_mla or decodes or not is_decode:
-            if gpu.wants_other_triton:
-                warn_of_triton_version()
-            wide = fastest if gpu.hopper else wide
+            wide = fastest if runs_hopper(gpu) else wide
 
     # The Hopper kernels take a batch's decodes too, unless a prefill's loader would decode fp8.
     if (wide.hopper and (is_mla or widths[1] == 2)) or (uniform and not is_decode):
         return [scheduled(wide, 0, UNLIMITED, rows)]
     narrow_rows = rows if is_decode else min(ratio, tiling.NARROW_ROWS)
     narrow = tiling.narrow(narrow_rows, seqs * shape.kv_heads, operands, gpu)
+    few_rows = narrow.rows == tiling.FEW_ROWS
+    if known and few_rows and shape.page_size and operands == (128, 128, 2, 1):
+        narrow = tiling.NARROW_FP8 if runs_hopper(gpu) else narrow
     if is_decode:
         return [scheduled(narrow, 0, UNLIMITED, rows)]
     return [

@@ -17,11 +17,14 @@ class Tiling(NamedTuple):
     stages: int
     resident: int  # programs for each SM, when keys are split to fill the GPU
     hopper: bool = False
+    registers: int | None = None  # a thread's most on Hopper, so that the resident programs fit
 
 
 MLA = 576, 512  # the sizes of K and V that have Hopper kernels of their own
 LATENT = Tiling(64, 64, 4, 2, 1, hopper=True)
-NARROW_LATENT = Tiling(16, 64, 4, 2, 2, hopper=True)  # for an fp8 cache
+FEW_ROWS = 16  # over an e4m3 cache, this many have a Hopper kernel that decodes in registers
+NARROW_LATENT = Tiling(FEW_ROWS, 64, 4, 2, 2, hopper=True)
+NARROW_FP8 = Tiling(FEW_ROWS, 32, 1, 3, 8, hopper=True)  # for heads of 128
 
 
 class Operands(NamedTuple):
@@ -54,14 +57,15 @@ def narrow(rows: int, programs: int, operands: Operands, gpu: Gpu) -> Tiling:
         tiling = Tiling(rows, 32, 4 if rows == 16 else 8, 3, 2 if rows == 16 else 1)
     elif channels > 128:
         tiling = Tiling(rows, 32, 4, 3, 2)
-    elif rows == 16 and channels == 128 and operands.cache_bytes == 1:
+    elif rows == 16 and channels * operands.cache_bytes == 128:
         tiling = Tiling(rows, 32, 1, 3, 8)
     elif rows == 16 and channels <= 64:
         tiling = Tiling(rows, 64, 2, 2 if operands.cache_bytes > 1 else 3, 4)
     elif programs <= 2 * gpu.sms:
         tiling = Tiling(rows, 64, 4, 3 if programs <= gpu.sms else 4, 2)
     else:
-        tiling = Tiling(rows, 64, 4, 2, 4)
+        would_spill = rows == 64 or operands.cache_bytes == 1
+        tiling = Tiling(rows, 64, 4, 2, 4, registers=None if would_spill else 128)
     return _fitted(tiling, operands, gpu)
 
 
@@ -84,7 +88,7 @@ def wide(operands: Operands, gpu: Gpu) -> Tiling:
 
 def windowed(operands: Operands, gpu: Gpu) -> Tiling:
     """For prefills under a short window: many small programs hide each other's start and end."""
-    return _fitted(Tiling(64, 64, 4, 2, 4), operands, gpu)
+    return _fitted(Tiling(64, 64, 4, 2, 4, registers=128), operands, gpu)
 
 
 def suits_tma(cache_bytes: int, page_size: int) -> bool:
@@ -98,7 +102,7 @@ def hopper(operands: Operands, page_size: int, queries: int, ratio: int) -> Tili
     if query_bytes != 2:
         return None
     if (head_size, value_size) == MLA:
-        few_rows = queries * ratio <= NARROW_LATENT.rows
+        few_rows = queries * ratio <= FEW_ROWS
         return NARROW_LATENT if few_rows and cache_bytes == 1 else LATENT
     if not 32 < value_size <= head_size <= 256 or head_size % 16 or value_size % 16:
         return None

@@ -88,9 +88,12 @@ def deliver(ring, cache, loaded, held, kv_head, SIZE, FENCES, SPEC):
     DTYPE: gl.constexpr = ring.tiles.dtype
     if cache.data.dtype.element_ty != DTYPE:
         for group in gl.static_range(len(held)):
-            # The assembler moves no work across a wait. Decoding all at once would spill.
+            # A wait for each group keeps them apart: decoding all at once would spill.
             stage = rings.wait_vacant(ring, loaded)
-            x = registers.decoded(held[group][0])
+            codes = held[group][0]
+            if len(held[group]) == 2 and group >= 2:  # the assembler would start these early too
+                codes ^= registers.late_zero()
+            x = registers.decoded(codes)
             if len(held[group]) == 2:
                 scale = held[group][1].to(gl.float32, bitcast=True)
                 x = x.to(gl.float32) * gl.convert_layout(scale, x.type.layout, assert_trivial=True)

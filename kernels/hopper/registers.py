@@ -113,6 +113,14 @@ def unknown_zero():
 
 
 @gluon.jit
+def late_zero():
+    """A 0 that the assembler cannot compute early either: the top bit of the 64-bit clock."""
+    return gl.inline_asm_elementwise(
+        "mov.u32 $0, %clock_hi; shr.u32 $0, $0, 31;", "=r", [], gl.int32, False, 1
+    )
+
+
+@gluon.jit
 def tanh(x):
     """The hardware's, whose relative error is at most 2^-11."""
     return gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)

@@ -11,7 +11,7 @@ from torch import Tensor
 from kvgate.kernels import flash, fp8, tiling
 from kvgate.kernels.addressing import Rows, is_aligned
 from kvgate.kernels.balance import RECORD
-from kvgate.kernels.device import gpu_of, warn_of_triton_version
+from kvgate.kernels.device import gpu_of, runs_hopper
 from kvgate.kernels.launches import launch, scratch
 from kvgate.kernels.masks import Mask
 from kvgate.kernels.merge import Results
@@ -36,12 +36,7 @@ def suits(queries: Rows, output: Rows, cache: Stored) -> bool:
         known = known and query.dtype == torch.bfloat16 and cache.scale is None
     aligned = all(map(is_aligned, (queries, output, cache.pages)))
     sizes = cache.geometry.kv_heads, query.shape[2], output.data.shape[2]
-    if not (known and aligned and sizes == (1, *tiling.MLA)):
-        return False
-    gpu = gpu_of(query.device)
-    if gpu.wants_other_triton:
-        warn_of_triton_version()
-    return gpu.hopper
+    return known and aligned and sizes == (1, *tiling.MLA) and runs_hopper(gpu_of(query.device))
 
 
 def attend(

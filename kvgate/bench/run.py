@@ -170,9 +170,9 @@ def compile_ahead(cases: dict[str, Case], source: str | None, peers: Iterable[st
 
 def _hash_kernels() -> list[str]:
     """Triton's cache key for a kernel depends on which others it met first, so fix their order."""
-    from kvgate.kernels.hopper import latent, latent_narrow, prefill
+    from kvgate.kernels.hopper import latent, narrow, prefill
 
-    hopper = prefill.attend_hopper, latent.attend_latent, latent_narrow.attend_latent_narrow
+    hopper = prefill.attend_hopper, latent.attend_latent, narrow.attend_narrow
     return [kernel.cache_key for kernel in (flash.attend, merge.merge, *hopper)]
 
 

@@ -11,6 +11,8 @@ import torch
 REPLAYS = 25
 # Seconds. A GPU at its power limit lowers its clock, which would slow whatever is timed next.
 _REST = 0.25
+# Bytes a second. For a while after memory is freed, kernels that read much run a tenth slower.
+_FREEING_RATE = 2e11
 
 
 class Limits(msgspec.Struct):
@@ -31,9 +33,10 @@ def microseconds(function: Callable[[], object]) -> float:
 def measure(function: Callable[[], object]) -> tuple[float, float]:
     """The median of a CUDA graph's replays, each from a cold L2 cache, and their noise."""
     function()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    graph, held = torch.cuda.CUDAGraph(), torch.cuda.memory_reserved()
+    with torch.cuda.graph(graph):  # which first frees what torch has cached
         function()
+    time.sleep(max(held - torch.cuda.memory_reserved(), 0) / _FREEING_RATE)
     spans = [(torch.cuda.Event(True), torch.cuda.Event(True)) for _ in range(REPLAYS)]
     for start, end in spans:
         # Reading evicts the inputs and, unlike writing, leaves nothing to be written back.

@@ -42,6 +42,20 @@ class Latent(Triton):
         return super().forward(replace(batch, max_query_len=1))
 
 
+class Narrow(Triton):
+    capabilities = replace(
+        Dense.capabilities,
+        attn_types={"decoder", "encoder_decoder"},
+        kv_dtypes={"float8_e4m3fn"},
+        head_sizes=[128],
+        features=Dense.capabilities.features - {"mla", "uneven_heads"},
+    )
+
+    def forward(self, batch):
+        """With this hint, up to 16 query heads on a KV head get the narrow kernel."""
+        return super().forward(replace(batch, max_query_len=1))
+
+
 class Copied(Triton):
     """Every step gets the decoded copy, which otherwise only a long prefill does."""
 

@@ -22,9 +22,10 @@ HOPPER = [
     ("triton", PREFILL.but(**FP8), "attend_hopper"),
     ("triton", PREFILL.but(**FP8, fp8_query=True), "attend_hopper"),
     ("triton", PREFILL.but(**FP8, kv_heads=2, gqa_ratio=16), "decode_pages"),
+    ("triton", PREFILL.but(**FP8, seqs=((1, 300),)), "attend_narrow"),
     ("triton", MLA, "attend_latent"),
     ("triton", MLA.but(**FP8, gqa_ratio=32), "attend_latent"),
-    ("triton", MLA.but(**FP8, gqa_ratio=16), "attend_latent_narrow"),
+    ("triton", MLA.but(**FP8, gqa_ratio=16), "attend_narrow"),
     ("triton-sparse", MLA.but(topk=128, row_format="fp8_ds_mla", variant="slots"), "attend_latent"),
 ]
 MOST_SPILLED = 96  # bytes. Tens are values that are set aside outside the loops.
