@@ -68,7 +68,7 @@ def stand_in(name: str) -> None:
 def _inspect(name: str, kernel: Any, gpu: Gpu) -> protocol.Binary:
     import triton
 
-    shared, failure = kernel.metadata.shared, None
+    shared, failure, registers = kernel.metadata.shared, None, 0
     if shared > gpu.shared_memory:
         message = f"{name} needs {shared:,} bytes of shared memory, of {gpu.shared_memory:,}"
         failure = Failure("too-much-shared-memory", message)
@@ -83,7 +83,8 @@ def _inspect(name: str, kernel: Any, gpu: Gpu) -> protocol.Binary:
             command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
             usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
         counts = re.findall(r"STACK:(\d+)", usage)
-    return protocol.Binary(name, shared, max(map(int, counts), default=0), failure)
+        registers = max(map(int, re.findall(r"REG:(\d+)", usage)))
+    return protocol.Binary(name, shared, max(map(int, counts), default=0), failure, registers)
 
 
 def compile_case(tested: BackendUnderTest, case: Case) -> protocol.Compiled:

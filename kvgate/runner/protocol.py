@@ -168,6 +168,7 @@ class Binary(msgspec.Struct, frozen=True):
     shared_memory: int = 0
     spills: int = 0  # bytes of a thread's stack, or on AMD registers
     failure: Failure | None = None
+    registers: int = 0  # of a thread, on NVIDIA
 
 
 class Compiled(_Message, frozen=True):

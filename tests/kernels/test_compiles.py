@@ -16,6 +16,7 @@ from tests.helpers import OLDER_TRITONS, folder_of_triton
 FP8 = {"kv_dtype": "float8_e4m3fn"}
 PREFILL = Case(dtype="bfloat16", head_size=128, seqs=((300, 300),), kv_heads=40)
 MLA = Case(dtype="bfloat16", head_size=576, value_size=512, latent=True, seqs=((1, 300),))
+DECODES = PREFILL.but(seqs=((1, 20),) * 8, gqa_ratio=8)
 HOPPER = [
     ("triton", PREFILL.but(window=9, head_size=192, value_size=128), "attend_hopper"),
     ("triton", PREFILL.but(head_size=64, kv_heads=2, seqs=((1024, 1024),)), "attend_hopper"),
@@ -28,7 +29,7 @@ HOPPER = [
     ("triton", MLA.but(**FP8, gqa_ratio=16), "attend_narrow"),
     ("triton-sparse", MLA.but(topk=128, row_format="fp8_ds_mla", variant="slots"), "attend_latent"),
 ]
-MOST_SPILLED = 96  # bytes. Tens are values that are set aside outside the loops.
+MOST_SPILLED = 64  # bytes. Tens are values that are set aside outside the loops.
 
 
 @contextmanager
@@ -72,6 +73,8 @@ def test_the_hopper_kernels_are_reached_and_hardly_spill(version):
         for target, case, kernel in HOPPER:
             spills = [x.spills for x in binaries_of(pool, target, case) if x.kernel == kernel]
             assert spills and max(spills) <= MOST_SPILLED, (case, spills)
+        portable = [x for x in binaries_of(pool, "triton", DECODES) if x.kernel == "attend"]
+        assert portable and all(0 < x.registers <= 128 for x in portable)  # four fit on an SM
 
 
 @pytest.mark.parametrize(

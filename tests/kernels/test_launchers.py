@@ -15,6 +15,7 @@ from kvgate.kernels.cache_write import write_cache
 from kvgate.kernels.device import Gpu, gpu_of, warn_of_triton_version
 from kvgate.kernels.plan import plan_attention
 from kvgate.kernels.tiles import Source
+from kvgate.kernels.tiling import NARROW_FP8
 from kvgate.reference import attention as oracle
 from kvgate.reference.cache import Cache, bits
 from kvgate.reference.fp8 import FORMATS, quantize
@@ -203,6 +204,25 @@ def test_the_portable_kernel_takes_a_plan_for_three_groups_of_warps(device, keys
     table = torch.randperm(100, dtype=torch.int32, device=device)[None]
     given = {"key_cache": key_cache, "value_cache": value_cache, "block_table": table, **lengths}
     kvgate.assert_close(paged_attention(query, **given, plan=plan), query=query, **given)
+
+
+def test_the_portable_kernel_takes_a_plan_for_the_narrow_kernel(device, monkeypatch):
+    hopper = gpu_of(torch.empty(0, device=device).device)._replace(hopper=True)
+    monkeypatch.setattr("kvgate.kernels.plan.gpu_of", lambda _: hopper)
+    query = torch.randn(1, 4, 129, device=device).half()[..., :128]  # too unaligned for Hopper's
+    key_cache, value_cache = torch.randn(2, 20, 16, 1, 128, device=device).to(torch.float8_e4m3fn)
+    lengths = {"query_start_loc": [0, 1], "seq_lens": [300]}
+    lengths = {n: torch.tensor(x, dtype=torch.int32, device=device) for n, x in lengths.items()}
+    plan = plan_attention(query, key_cache, *lengths.values())
+    assert plan.schedules[0].tiling == NARROW_FP8
+    table = torch.randperm(20, dtype=torch.int32, device=device)[None]
+    given = {"key_cache": key_cache, "value_cache": value_cache, "block_table": table, **lengths}
+    given |= dict.fromkeys(("k_scale", "v_scale"), torch.tensor(0.5, device=device))
+    kvgate.assert_close(paged_attention(query, **given, plan=plan), query=query, **given)
+
+    rows = key_cache[0, :1]  # without pages, which that kernel needs
+    unpaged = plan_attention(query.to(rows.dtype), rows, lengths["query_start_loc"], None)
+    assert not unpaged.schedules[0].tiling.hopper
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
