@@ -77,9 +77,9 @@ def merge(merges, partials, results, SPEC: tl.constexpr, OUTPUT: tl.constexpr):
     tile = (first_token, first_row, live_rows, first_partial, parts, share)
     by_row = tl.cdiv(live_rows, shares) * tl.cdiv(parts, PARTS)
     if by_row < tl.cdiv(live_rows, shares * PARTS // 4) * tl.cdiv(parts, 4):
-        _merge(tile, partials, results, SPEC, OUTPUT, 1, PARTS)
-    else:
-        _merge(tile, partials, results, SPEC, OUTPUT, PARTS // 4, 4)
+        _merge(tile, partials, results, SPEC, OUTPUT, 1, PARTS, 1)
+    else:  # in four loads: given one, Triton 3.7 and later would sum the parts across warps
+        _merge(tile, partials, results, SPEC, OUTPUT, PARTS // 4, 1, 4)
 
 
 @triton.jit
@@ -91,9 +91,10 @@ def _merge(
     OUTPUT: tl.constexpr,
     ROWS: tl.constexpr,
     PARTS: tl.constexpr,
+    LOADS: tl.constexpr,
 ):
     first_token, first_row, live_rows, first_partial, parts, share = tile
-    kv_head, channel = tl.program_id(1), tl.arange(0, SPEC.value_channels)
+    kv_head = tl.program_id(1)
     for first in range(share * ROWS, live_rows, tl.num_programs(2) * ROWS):
         if SPEC.overlaps:
             tl.extra.cuda.gdc_wait()
@@ -101,22 +102,28 @@ def _merge(
         acc = tl.full([ROWS, SPEC.value_channels], 0.0, tl.float32)
         peak = tl.full([ROWS], float("-inf"), tl.float32)
         total = tl.full([ROWS], 0.0, tl.float32)
-        for start in range(0, parts, PARTS):
-            part = start + tl.arange(0, PARTS)[None, :]
-            exists = (part < parts) & (tile_row < live_rows)[:, None]
-            index = ((first_partial + part) * SPEC.kv_heads + kv_head) * SPEC.rows + tile_row[
-                :, None
-            ]
-            peaks = tl.load(partials.stats + index * 2, mask=exists, other=float("-inf"))
-            totals = tl.load(partials.stats + index * 2 + 1, mask=exists, other=0.0)
-            at = partials.acc + index[:, :, None] * SPEC.value_channels + channel
-            accs = tl.load(at, mask=exists[:, :, None] & (channel < SPEC.value_size), other=0.0)
-            new_peak = tl.maximum(peak, tl.max(peaks, 1))
-            shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)
-            decay, weights = tl.exp2(peak - shift), tl.exp2(peaks - shift[:, None])
-            acc = acc * decay[:, None] + tl.sum(accs * weights[:, :, None], 1)
-            total = total * decay + tl.sum(totals * weights, 1)
-            peak = new_peak
+        for start in range(0, parts, LOADS * PARTS):
+            for load in tl.static_range(LOADS):
+                part = start + load * PARTS + tl.arange(0, PARTS)[None, :]
+                exists = (part < parts) & (tile_row < live_rows)[:, None]
+                index = (first_partial + part) * SPEC.kv_heads + kv_head
+                index = index * SPEC.rows + tile_row[:, None]
+                acc, peak, total = _added(acc, peak, total, partials, index, exists, SPEC)
         row = first_row + tile_row
         token, head = first_token + row // SPEC.ratio, kv_head * SPEC.ratio + row % SPEC.ratio
         finish(acc, peak, total, token, head, tile_row < live_rows, results, SPEC, OUTPUT)
+
+
+@triton.jit
+def _added(acc, peak, total, partials, index, exists, SPEC: tl.constexpr):
+    """Each row's running sums, with the parts at `index`, which is [rows, parts]."""
+    channel = tl.arange(0, SPEC.value_channels)
+    peaks = tl.load(partials.stats + index * 2, mask=exists, other=float("-inf"))
+    totals = tl.load(partials.stats + index * 2 + 1, mask=exists, other=0.0)
+    at = partials.acc + index[:, :, None] * SPEC.value_channels + channel
+    accs = tl.load(at, mask=exists[:, :, None] & (channel < SPEC.value_size), other=0.0)
+    new_peak = tl.maximum(peak, tl.max(peaks, 1))
+    shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)
+    decay, weights = tl.exp2(peak - shift), tl.exp2(peaks - shift[:, None])
+    acc = acc * decay[:, None] + tl.sum(accs * weights[:, :, None], 1)
+    return acc, new_peak, total * decay + tl.sum(totals * weights, 1)
