@@ -20,6 +20,7 @@ from kvgate.properties.spec.selection import reasons_against
 
 _HUGE_POOL_ALLOWANCE = 2**30  # bytes that a backend may allocate beside a huge pool
 _NO_GPU = ("not compiled with CUDA", "no NVIDIA driver", "0 active drivers", "No CUDA GPUs")
+_NO_COMPILER = ("Cannot find ptxas", "Failed to find C compiler")  # in Triton's words
 
 
 class Stopped(Exception):
@@ -87,6 +88,8 @@ class BackendUnderTest:
 
 def raised(error: BaseException) -> Failure:
     """The failure for an exception, located in the user's code if any of it was running."""
+    if isinstance(error, RuntimeError) and str(error).startswith(_NO_COMPILER):
+        raise errors.CannotRun(f"Triton cannot compile here: {error}") from None
     frames = traceback.walk_tb(error.__traceback__)
     location = errors.users_line(error) or next(
         errors.place(*at) for at in reversed(list(frames)) if not errors.is_library(at[0])

@@ -6,6 +6,7 @@ import torch
 import kvgate
 from kvgate import Case
 from kvgate.adapters.oracle import Reference
+from kvgate.core.errors import CannotRun
 from kvgate.core.verdict import Row, contrasted
 from kvgate.core.vocabulary import LAYOUTS
 from kvgate.properties.checks.tested import BackendUnderTest
@@ -251,3 +252,14 @@ def test_a_message_has_the_digits_that_differ():
         "1.00001, not 1",
         "0.12346, not 2",
     )
+
+
+def test_a_missing_assembler_is_not_the_kernels_fault():
+    from triton import knobs
+
+    class NeedsAnAssembler(Model):
+        def forward(self, b):
+            knobs.env_nvidia_tool("ptxas-absent").get()
+
+    with pytest.raises(CannotRun, match="Triton cannot compile here: Cannot find ptxas-absent"):
+        verdict(NeedsAnAssembler(), Case())
