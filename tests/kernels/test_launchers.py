@@ -190,37 +190,44 @@ def test_software_fp8_matches_the_oracle_on_every_half(dtype, device):
     torch.testing.assert_close(back, wanted.half(), rtol=0, atol=0, equal_nan=True)
 
 
+def plan_as_on_hopper(monkeypatch, device, **changes):
+    hopper = gpu_of(torch.empty(0, device=device).device)._replace(hopper=True, **changes)
+    monkeypatch.setattr("kvgate.kernels.plan.gpu_of", lambda _: hopper)
+
+
+def one_sequence(query, caches, keys):
+    """The lengths, and with them the other arguments of a step whose pages are shuffled."""
+    ints = {"dtype": torch.int32, "device": query.device}
+    lengths = {"query_start_loc": [0, len(query)], "seq_lens": [keys]}
+    lengths = {name: torch.tensor(x, **ints) for name, x in lengths.items()}
+    table = torch.randperm(caches.shape[1], **ints)[None]
+    given = {"key_cache": caches[0], "value_cache": caches[1], "block_table": table, **lengths}
+    return lengths, given
+
+
 @pytest.mark.parametrize("keys", [70, 1500])  # whole tiles, and split ones
 def test_the_portable_kernel_takes_a_plan_for_three_groups_of_warps(device, keys, monkeypatch):
-    hopper = gpu_of(torch.empty(0, device=device).device)._replace(hopper=True, sms=16)
-    monkeypatch.setattr("kvgate.kernels.plan.gpu_of", lambda _: hopper)
+    plan_as_on_hopper(monkeypatch, device, sms=16)
     query = torch.randn(70, 4, 65, device=device).half()[..., :64]  # too unaligned for Hopper's
-    key_cache, value_cache = torch.randn(2, 100, 16, 1, 64, device=device).half()
-    lengths = {"query_start_loc": [0, 70], "seq_lens": [keys]}
-    lengths = {n: torch.tensor(x, dtype=torch.int32, device=device) for n, x in lengths.items()}
-    plan = plan_attention(query, key_cache, *lengths.values(), max_query_len=1024)
+    caches = torch.randn(2, 100, 16, 1, 64, device=device).half()
+    lengths, given = one_sequence(query, caches, keys)
+    plan = plan_attention(query, caches[0], *lengths.values(), max_query_len=1024)
     assert plan.schedules[0].tiling.rows == 192
     assert plan.schedules[0].merges[:, 1].any() == (keys > 70)
-    table = torch.randperm(100, dtype=torch.int32, device=device)[None]
-    given = {"key_cache": key_cache, "value_cache": value_cache, "block_table": table, **lengths}
     kvgate.assert_close(paged_attention(query, **given, plan=plan), query=query, **given)
 
 
 def test_the_portable_kernel_takes_a_plan_for_the_narrow_kernel(device, monkeypatch):
-    hopper = gpu_of(torch.empty(0, device=device).device)._replace(hopper=True)
-    monkeypatch.setattr("kvgate.kernels.plan.gpu_of", lambda _: hopper)
+    plan_as_on_hopper(monkeypatch, device)
     query = torch.randn(1, 4, 129, device=device).half()[..., :128]  # too unaligned for Hopper's
-    key_cache, value_cache = torch.randn(2, 20, 16, 1, 128, device=device).to(torch.float8_e4m3fn)
-    lengths = {"query_start_loc": [0, 1], "seq_lens": [300]}
-    lengths = {n: torch.tensor(x, dtype=torch.int32, device=device) for n, x in lengths.items()}
-    plan = plan_attention(query, key_cache, *lengths.values())
+    caches = torch.randn(2, 20, 16, 1, 128, device=device).to(torch.float8_e4m3fn)
+    lengths, given = one_sequence(query, caches, 300)
+    plan = plan_attention(query, caches[0], *lengths.values())
     assert plan.schedules[0].tiling == NARROW_FP8
-    table = torch.randperm(20, dtype=torch.int32, device=device)[None]
-    given = {"key_cache": key_cache, "value_cache": value_cache, "block_table": table, **lengths}
     given |= dict.fromkeys(("k_scale", "v_scale"), torch.tensor(0.5, device=device))
     kvgate.assert_close(paged_attention(query, **given, plan=plan), query=query, **given)
 
-    rows = key_cache[0, :1]  # without pages, which that kernel needs
+    rows = caches[0, 0, :1]  # without pages, which that kernel needs
     unpaged = plan_attention(query.to(rows.dtype), rows, lengths["query_start_loc"], None)
     assert not unpaged.schedules[0].tiling.hopper
 
