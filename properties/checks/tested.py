@@ -87,7 +87,10 @@ class BackendUnderTest:
 
 
 def raised(error: BaseException) -> Failure:
-    """The failure for an exception, located in the user's code if any of it was running."""
+    """The failure for an exception, located in the user's code if any of it was running.
+
+    A missing compiler is no kernel's failure, and raises CannotRun.
+    """
     if isinstance(error, RuntimeError) and str(error).startswith(_NO_COMPILER):
         raise errors.CannotRun(f"Triton cannot compile here: {error}") from None
     frames = traceback.walk_tb(error.__traceback__)
