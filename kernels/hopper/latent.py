@@ -102,7 +102,7 @@ def attend_latent(
                 (work.dispatch, (queue, mask, SPEC)),
             ],
             [4, 1, 1, 1],
-            [208, 56, 56, 56],
+            [224, 56, 56, 56],  # with 216 for the second group, Triton 3.9 spills
         )
     else:
         gl.warp_specialize(
