@@ -1,8 +1,9 @@
-"""Mutate the Hopper prefill kernel, and count how many mutants the gate's cases kill on that GPU.
+"""Mutate a PART of the Hopper kernels, and count how many mutants the gate kills on that GPU.
 
-RESULT is the result.json of a passing `kvgate check` there. Its cases that ran the kernel are used.
-Each mutant first meets a few layers alone. The survivors then meet every layer together, in one
-kernel, and are tried apart on whatever case that fails.
+Each RESULT is the result.json of a passing `kvgate check` there, of `triton`, `triton-sparse` or a
+target of hopper_only.py. Its cases that ran the part are used. Each mutant first meets a few layers
+alone. The survivors then meet every layer together, in one kernel, and are tried apart on whatever
+case that fails.
 """
 
 import importlib
@@ -14,38 +15,64 @@ import types
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 
 from benchmarks.mutation import Mutant, applied, mutants
 from kvgate.ports.compare import Side
 from kvgate.properties.spec.case import Case
-from kvgate.runner import result as results
 from kvgate.runner.pool import Pool
 from kvgate.runner.process import OutOfTime, Worker
 from kvgate.runner.protocol import Target
+from kvgate.runner.result import load
 from tests.faults.edited import KERNELS
 
-# Each imports only those before it.
-FILES = ["rings.py", "work.py", "rows.py", "softmax.py", "bulk.py", "gathered.py", "feeders.py"]
-FILES += ["multiplier.py"]
+
+class Part(NamedTuple):
+    files: list[str]
+    kernels: set[str]  # that run their code
+
+
+# Each file imports only those before it.
+PARTS = {
+    "shared": Part(["rings.py", "work.py", "rows.py", "softmax.py", "bulk.py"], {"attend_hopper"}),
+    "gathered": Part(["gathered.py"], {"attend_hopper", "attend_latent"}),
+    "prefill": Part(["feeders.py", "multiplier.py", "prefill.py"], {"attend_hopper"}),
+    "latent": Part(["latent_groups.py", "latent.py"], {"attend_latent"}),
+    "narrow": Part(["narrow.py"], {"attend_narrow"}),
+}
+_FILES = [file for part in PARTS.values() for file in part.files]
+_CLASSES = {"triton": "Triton", "triton-sparse": "TritonSparse"}
 _MOST_EFFORT, _MOST_CASES = 20_000, 30  # of each layer's cases that a mutant meets alone
+
+
+class Layer(NamedTuple):
+    """Cases that share their compiled kernels."""
+
+    backend: str  # its class's name in hopper_only.py
+    cases: list[Case]
 
 
 @cache
 def every_mutant() -> list[Mutant]:
-    return [x for file in FILES for x in mutants(file, (KERNELS / "hopper" / file).read_text())]
+    return [x for file in _FILES for x in mutants(file, (KERNELS / "hopper" / file).read_text())]
+
+
+def _file_of(mutant: Mutant) -> str:
+    return mutant.name.split()[0]
 
 
 def __getattr__(name: str) -> object:
-    """The targets `benchmarks.hopper_mutants:mutants_3_17` and so on, each in a new process."""
-    if not name.startswith("mutants_"):
+    """The targets `benchmarks.hopper_mutants:mutated_Dense_3_17` and so on, a process for each."""
+    if not name.startswith("mutated_"):
         raise AttributeError(name)
-    chosen = [every_mutant()[int(number)] for number in name.split("_")[1:]]
-    for file in FILES:
+    _, backend, *numbers = name.split("_")
+    chosen = [every_mutant()[int(number)] for number in numbers]
+    for file in _FILES:
         source = (KERNELS / "hopper" / file).read_text()
-        _install(file, applied(source, [x for x in chosen if x.name.startswith(file)]))
-    return importlib.import_module("kvgate.adapters.own_triton").Triton
+        _install(file, applied(source, [x for x in chosen if _file_of(x) == file]))
+    return getattr(importlib.import_module("tests.kernels.hopper_only"), backend)
 
 
 def _install(file: str, source: str) -> None:
@@ -57,82 +84,97 @@ def _install(file: str, source: str) -> None:
     exec(compile(source, path, "exec"), vars(module))
 
 
-def _layers(result: Path) -> list[list[Case]]:
-    """The cases by layer, in an order that soon has every setting that the kernel branches on."""
-    layers: dict[object, list[Case]] = {}
-    for case, outcome in Side.of(results.load(result)).outcomes.items():
-        if "attend_hopper" in outcome.kernels and outcome.status == "passed":
-            layers.setdefault(case.layer, []).append(case)
+def _layers(result: Path, part: Part) -> list[Layer]:
+    side, by_layer = Side.of(load(result)), dict[object, list[Case]]()
+    for case, outcome in side.outcomes.items():
+        if part.kernels.intersection(outcome.kernels) and outcome.status == "passed":
+            by_layer.setdefault(case.layer, []).append(case)
+    backend = _CLASSES.get(side.result.target, side.result.target.rpartition(":")[2])
+    return [Layer(backend, sorted(x, key=lambda case: case.effort)) for x in by_layer.values()]
+
+
+def _varied_first(layers: list[Layer]) -> list[Layer]:
+    """In an order that soon has every setting that the kernels branch on."""
 
     def facts(case: Case) -> set[object]:
-        copy = "bulk" if case.page_size % 16 == 0 and not case.fp8_query else "gathered"
+        by_tma = case.page_size % 16 == 0 and case.kv_dtype == "auto"
         mask = case.paged, case.causal, bool(case.window)
         sizes = ("head", case.head_size.bit_length()), ("ratio", case.gqa_ratio > 1 < case.kv_heads)
-        return {(copy, case.window is None), mask, *sizes, *case.features}
+        return {(by_tma, case.window is None), mask, *sizes, *case.features}
 
-    left, ordered, seen = list(layers.values()), [], set[object]()
+    left, ordered, seen = list(layers), [], set[object]()
 
-    def worth(cases: list[Case]) -> tuple[bool, int]:
+    def worth(layer: Layer) -> tuple[bool, int]:
         """A causal decoder with a plan goes first, since it runs the most code."""
-        usual = cases[0].causal and cases[0].paged and not cases[0].fp8_query
-        planned = any(case.property == "plan" for case in cases)
-        new = len(facts(cases[0]) - seen)
-        return usual and planned and not seen, (new + 1) * min(len(cases), 12)
+        first = layer.cases[0]
+        usual = first.causal and first.paged and not first.fp8_query
+        planned = any(case.property == "plan" for case in layer.cases)
+        new = len(facts(first) - seen)
+        return usual and planned and not seen, (new + 1) * min(len(layer.cases), 12)
 
     while left:
         best = max(left, key=worth)
         left.remove(best)
-        seen |= facts(best[0])
-        ordered.append(sorted(best, key=lambda case: case.effort))
+        seen |= facts(best.cases[0])
+        ordered.append(best)
     return ordered
 
 
+def _sample(layer: Layer) -> Layer:
+    cheap = [case for case in layer.cases if case.effort <= _MOST_EFFORT]
+    planned = [case for case in layer.cases if case.property == "plan"]
+    return layer._replace(cases=cheap[:: len(cheap) // _MOST_CASES + 1] + planned)
+
+
 def _first_failure(
-    worker: Worker, numbers: list[int], cases: list[Case]
-) -> tuple[Case, str] | None:
-    target = Target(f"benchmarks.hopper_mutants:mutants_{'_'.join(map(str, numbers))}", timeout=4)
-    for case in cases:
-        for failure in worker.run(target, case).verdict.failures:
-            compiles = failure.code != "raised" or "CUDA" in failure.message
-            return case, failure.code if compiles else "does not compile"
+    worker: Worker, numbers: list[int], layers: list[Layer]
+) -> tuple[Layer, str] | None:
+    """The case that failed, as a layer of its own, and how."""
+    for backend, cases in layers:
+        name = "_".join(["benchmarks.hopper_mutants:mutated", backend, *map(str, numbers)])
+        for case in cases:
+            for failure in worker.run(Target(name, timeout=4), case).verdict.failures:
+                compiles = failure.code != "raised" or "CUDA" in failure.message
+                return Layer(backend, [case]), failure.code if compiles else "does not compile"
     return None
 
 
 @click.command(help=__doc__)
-@click.argument("result", type=click.Path(exists=True, path_type=Path))
+@click.argument("part", type=click.Choice(list(PARTS)), metavar="PART")
+@click.argument("results", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
 @click.option("--alone", default=5, show_default=True, help="Layers that each mutant meets alone.")
-@click.option("--first", "first_number", default=0, help="Start at this mutant.")
 @click.option("--seconds", default=3600.0, show_default=True)
-def main(result: Path, alone: int, first_number: int, seconds: float) -> None:
-    layers, fates = _layers(result), dict[int, str]()
-    cheap = ([case for case in cases if case.effort <= _MOST_EFFORT] for cases in layers[:alone])
-    first = [case for cases in cheap for case in cases[:: len(cases) // _MOST_CASES + 1]]
-    first += [case for cases in layers[:alone] for case in cases if case.property == "plan"]
+def main(part: str, results: list[Path], alone: int, seconds: float) -> None:
+    layers = _varied_first([x for result in results for x in _layers(result, PARTS[part])])
+    if not layers:
+        raise click.UsageError(f"no case of those results ran the part {part}")
+    numbers = [n for n, x in enumerate(every_mutant()) if _file_of(x) in PARTS[part].files]
+    first, fates = [_sample(layer) for layer in layers[:alone]], dict[int, str]()
 
-    def meet(worker: Worker, job: tuple[int, list[Case]]) -> None:
+    def meet(worker: Worker, job: tuple[int, list[Layer]]) -> None:
         found = _first_failure(worker, [job[0]], job[1])
         fates[job[0]] = found[1] if found else "survived"
         click.echo(f"{job[0]} {fates[job[0]]}: {every_mutant()[job[0]].name}")
 
     with Pool("cuda") as pool, suppress(OutOfTime):
         pool.stop_at(time.monotonic() + seconds)
-        pool.map(meet, [(number, first) for number in range(first_number, len(every_mutant()))])
+        pool.map(meet, [(number, first) for number in numbers])
         while layers and (alive := [n for n, fate in fates.items() if fate == "survived"]):
             click.echo(f"{len(alive)} survivors meet {len(layers)} layers together")
-            failed = pool.map(lambda worker, cases: _first_failure(worker, alive, cases), layers)
-            layers = [cases for cases, found in zip(layers, failed, strict=True) if found]
-            telling = sorted((found[0] for found in failed if found), key=lambda x: x.effort)
+            failed = pool.map(lambda worker, x: _first_failure(worker, alive, [x]), layers)
+            layers = [layer for layer, found in zip(layers, failed, strict=True) if found]
+            telling = sorted((x[0] for x in failed if x), key=lambda x: x.cases[0].effort)
             pool.map(meet, zip(alive if telling else [], itertools.repeat(telling[:3])))
             if all(fates[number] == "survived" for number in alive):
                 break
         click.echo(f"{len(layers)} layers fail only with several survivors together")
-    _summarise({every_mutant()[number].name: fate for number, fate in fates.items()})
+    _summarise({every_mutant()[number].name: fate for number, fate in fates.items()}, len(numbers))
 
 
-def _summarise(fates: dict[str, str]) -> None:
+def _summarise(fates: dict[str, str], total: int) -> None:
     compiled = {name: fate for name, fate in fates.items() if fate != "does not compile"}
     survivors = {name for name, fate in compiled.items() if fate == "survived"}
-    click.echo(f"{len(fates)} of {len(every_mutant())} mutants ran, and {len(compiled)} compiled")
+    click.echo(f"{len(fates)} of {total} mutants ran, and {len(compiled)} compiled")
     click.echo(f"{len(compiled) - len(survivors)} were killed")
     for name in sorted(survivors):
         click.echo(f"survived: {name}")
