@@ -39,7 +39,7 @@ def shape(chance: random.Random) -> tuple[str, Case]:
         seqs=tuple(seqs),
         hazards=("shuffled_pages",),
     )
-    heads = f"{case.heads}/{case.kv_heads}/{case.head_size}"
+    heads = f"{case.heads}:{case.kv_heads}:{case.head_size}"  # a slash would name a group of rows
     return f"{kind} x{len(seqs)} {heads} p{case.page_size}", case
 
 
