@@ -112,6 +112,10 @@ def usual_windows(c: Capabilities) -> Iterator[Template]:
         longest = window + 2 * page + beyond
         seqs = [(1, longest), (1, longest - page + 1 - 2 * beyond)]
         yield template("serving_sizes", "census", seqs, window=window, page_size=page)
+    # Every request that lives long enough fills the window, and then loses its first keys.
+    for window, queries in itertools.product(USUAL_WINDOWS[:4], (1, 4)):
+        seqs = [(queries, window + beyond) for beyond in (-1, 0, 1)]
+        yield template("serving_sizes", "census", seqs, window=window, page_size=16)
 
 
 def attention_types(c: Capabilities) -> Iterator[Template]:
@@ -276,6 +280,10 @@ def full_gpu(c: Capabilities) -> Iterator[Template]:
         yield template(
             "poison", "census", [(400, 900), (70, 75)], "nan_expired", "nan_tail", **layer
         )
+    # Too many decodes for their keys to be split, whose windows start in the first tiles.
+    for format in formats[:2]:
+        layer = {"head_size": 128, "page_size": 16, "kv_heads": 4, "gqa_ratio": 3, **format}
+        yield census([(1, 127 + seq % 70) for seq in range(210)], window=128, **layer)
     encoder: Template = {"attn_type": "encoder_only", "head_size": 64, "kv_heads": 8, "padding": 3}
     yield template("encoder", "census", [(n, n) for _, n in ragged], "nan_padding", **encoder)
     for name in ("huge_pool", "far_strides"):

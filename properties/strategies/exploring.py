@@ -38,6 +38,7 @@ def steps(
     ]
     if "serving_sizes" in suited and tested.device != "cpu" and layer.window:
         cases += serving_sizes.windowed_steps(choices, [layer], c, serving_sizes.CPU, 1)
+        cases += serving_sizes.steps_at_the_window(choices, [layer], c, serving_sizes.CPU)
     if "life_cycle" in suited:
         cases.append(suite.script(choices, [layer], c, efforts[1]))
     return list(dict.fromkeys(cases))

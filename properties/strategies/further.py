@@ -50,4 +50,6 @@ def large_cases(
     if not interpreted:
         cases += serving_sizes.many_rows(choices, layers, c, budget)
     count = rounds if interpreted else 8 + rounds
-    return cases + list(serving_sizes.windowed_steps(choices, layers, c, budget, count))
+    cases += serving_sizes.windowed_steps(choices, layers, c, budget, count)
+    budget = serving_sizes.SMALL if interpreted else budget
+    return cases + list(serving_sizes.steps_at_the_window(choices, layers, c, budget))

@@ -92,6 +92,13 @@ def past_the_window(layer: Case) -> Lengths:
     return [(queries, reach + reach // 4 + queries + 37) if layer.paged else (2 * reach + 390,) * 2]
 
 
+def _at_the_window(choices: Choices, layer: Case, room: int) -> Lengths:
+    """Requests that just fill the window or chunk, or have outgrown it by a few tiles at most."""
+    reach, queries = layer.window or layer.chunk or 0, choices.pick((1, 1, 1, 4))
+    beyond = [-1, 0, 1, *(_in_an_octave(choices, 1, 6) for _ in range(2**room))]
+    return choices.shuffled((queries, max(1, reach + keys)) for keys in beyond)
+
+
 _LARGE = (_chunked_prefill, _mixed_batch, _long_context, _many_prompts)
 
 
@@ -153,6 +160,19 @@ def windowed_steps(
         if choices.sometimes(2) and drawing.declared(ungrouped, c):
             layer = ungrouped
         if case := _fitted(choices, layer, c, lambda _, x, __: past_the_window(x), 0, budget):
+            yield case.but(inputs="census")
+
+
+def steps_at_the_window(
+    choices: Choices, layers: list[Case], c: Capabilities, budget: Budget
+) -> Iterator[Case]:
+    """Each layer that can have a window, with so many decodes that their keys may stay unsplit."""
+    for layer in layers:
+        if not (layer.window or layer.chunk):
+            layer = layer.but(window=choices.pick(drawing.USUAL_WINDOWS))
+        if not (layer.paged and drawing.declared(layer, c)):
+            continue
+        if case := _fitted(choices, layer, c, _at_the_window, 8, budget):
             yield case.but(inputs="census")
 
 

@@ -45,6 +45,17 @@ class MaskedTilesCountFromKeyZero(Model):
         return mask | (inner & (index >= start) & (start > 0))
 
 
+@fault("window", "masked-key")
+class DecodeNeverMasksTileZero(Model):
+    """In a decode of several tiles of 16 keys, the window's edge is masked from tile 1 on."""
+
+    def visible(self, b, pos, index, keys):
+        mask = super().visible(b, pos, index, keys)
+        if not (b.window and b.causal and b.max_query_len == 1 and keys > 128):
+            return mask
+        return mask | ((index <= pos) & (pos - b.window + 1 < 16))
+
+
 @fault("cache-write", "unwritten-slot")
 class CoreKeepsItsFirstHead(Model):
     """Blocks of 32 tokens are dealt to 110 cores, head by head. None moves on to the next head."""
