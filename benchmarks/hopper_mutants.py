@@ -20,6 +20,7 @@ from typing import NamedTuple
 import click
 
 from benchmarks.mutation import Mutant, applied, mutants
+from kvgate.kernels.tiling import suits_tma
 from kvgate.ports.compare import Side
 from kvgate.properties.spec.case import Case
 from kvgate.runner.pool import Pool
@@ -97,7 +98,7 @@ def _varied_first(layers: list[Layer]) -> list[Layer]:
     """In an order that soon has every setting that the kernels branch on."""
 
     def facts(case: Case) -> set[object]:
-        by_tma = case.page_size % 16 == 0 and case.kv_dtype == "auto"
+        by_tma = suits_tma(2 if case.kv_dtype == "auto" else 1, case.page_size)
         mask = case.paged, case.causal, bool(case.window)
         sizes = ("head", case.head_size.bit_length()), ("ratio", case.gqa_ratio > 1 < case.kv_heads)
         return {(by_tma, case.window is None), mask, *sizes, *case.features}
