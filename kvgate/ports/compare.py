@@ -77,6 +77,7 @@ def compare(base: Side, candidate: Side, sorted_already: bool = False) -> Result
     result = msgspec.structs.replace(
         after, stale=[], caveats=[*after.caveats], unchecked=[*after.unchecked]
     )
+    result.left_out = _left_out(base.result, after)
     if not sorted_already:
         _sort(base, candidate, result)
     lost = _lost(base, candidate)
@@ -101,6 +102,18 @@ def compare(base: Side, candidate: Side, sorted_already: bool = False) -> Result
     if sorted_already and (problem := _same_files(base.result, after)):
         result.stopped = result.stopped or problem
     return conclude(result)
+
+
+def _left_out(base: Result, candidate: Result) -> list[str]:
+    """A comparison is whole only if both of its sides ran the whole gate."""
+
+    def of(side: Result) -> list[str]:
+        if side.profile in results.GATE_PROFILES:
+            return side.left_out
+        return [*side.left_out, "all but the few cases of a run that was not a `check`"]
+
+    of_base = [f"on the base, {part}" for part in of(base) if part not in of(candidate)]
+    return [*of(candidate), *of_base]
 
 
 def _outcome(side: Side, finding: Finding) -> Outcome | None:

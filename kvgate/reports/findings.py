@@ -123,7 +123,17 @@ def verdict(result: Result) -> tuple[str, str]:
         if reasons
         else f"{result.target}: {ran}"
     )
-    return "PASSED" if result.passed else "FAILED", printable(summary)
+    if result.known:
+        summary += f", apart from {count(len(result.known), 'known failure')}"
+    if result.left_out:
+        summary += f". {left_out(result)}"
+    if not result.passed:
+        return "FAILED", printable(summary)
+    return "PASSED" if result.passed_whole else "PARTIAL", printable(summary)
+
+
+def left_out(result: Result) -> str:
+    return printable(f"Not checked: {'; '.join(result.left_out)}")
 
 
 def lines(result: Result, finding: Finding) -> list[str]:
@@ -208,7 +218,6 @@ def limits(result: Result) -> list[str]:
             for each in result.known
         ),
         *(f"a known failure no longer fails: {entry}" for entry in result.stale),
-        *(["only shard {} of {} was run".format(*result.shard)] if result.shard else []),
         *_never_ran(result.unreached),
         *(f"stood in for {what}" for what in result.stand_ins),
         *result.caveats,

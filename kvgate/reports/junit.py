@@ -31,6 +31,8 @@ def render(result: Result) -> str:
     for section in tables.sections(result):
         if section.fails:
             test(section.title, "failure", [": ".join(row) for row in section.rows])
+    if result.left_out:
+        test("the whole gate", "skipped", [findings.left_out(result)])
     if result.error or not len(suite):
         test("the run", "error" if result.error else None, [printable(result.error or "")])
 

@@ -7,6 +7,8 @@ from rich.text import Text
 from kvgate.reports import findings, tables
 from kvgate.runner.result import Result
 
+_STYLES = {"PASSED": "bold green", "PARTIAL": "bold yellow", "FAILED": "bold red"}
+
 
 def console(stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
@@ -33,5 +35,5 @@ def show(result: Result) -> None:
         out.print("\n".join(body), soft_wrap=True)
     if result.error is None:
         word, summary = findings.verdict(result)
-        style = "bold green" if result.passed else "bold red"
+        style = _STYLES[word]
         out.print(Text.assemble("\n", (word, style), f"  {summary}"), soft_wrap=True)

@@ -27,7 +27,10 @@ _STATUSES = {
 
 
 def save(result: Result, folder: Path) -> None:
-    """One line for each finding, or one for a pass. A run without a verdict leaves none."""
+    """Write one line for each finding, or one for a pass of the whole gate.
+
+    The format has no status for a part that passed, so such a run leaves no trace.
+    """
     try:
         solution, definition, _ = files.load(Path(result.target))
     except CannotRun:
@@ -37,7 +40,7 @@ def save(result: Result, folder: Path) -> None:
         workload = _workload(definition, finding.case, folder)
         log = "\n".join(findings.described(finding))
         lines.append((workload, _evaluation(result, _status(finding.failure), log)))
-    if result.passed and not lines:
+    if result.passed_whole and not lines:
         workload = {"uuid": f"kvgate-seed-{result.seed}", "axes": {}, "inputs": {}}
         log = "\n".join(
             [f"kvgate judged {result.cases:,} cases, and timed none.", *findings.limits(result)]

@@ -6,13 +6,18 @@ PASSED, FAILED, NOT_CHECKED = 0, 1, 2  # the exit codes
 
 
 def conclude(result: Result) -> Result:
-    """Set `passed` and `error` from the rest of a result. A failure outweighs any gap."""
+    """Set a result's verdict from the rest of it. A failure outweighs any gap.
+
+    A gap is something that had to be checked and was not, and it gives exit code 2. What the run
+    was asked to leave out is no gap, but the pass is then not a whole one.
+    """
     failed = bool(result.findings) or any(section.fails for section in result.sections)
     gaps = [result.stopped] if result.stopped else list(result.unchecked)
     if not result.cases and not result.stopped:
         reasons = [*result.refused, *result.inconclusive, *result.skipped.values(), "no case ran"]
         gaps = [f"nothing was checked: {(gaps or reasons)[0]}"]
     result.passed = not failed and not gaps
+    result.passed_whole = result.passed and not result.left_out
     result.error = None if failed or not gaps else gaps[0]
     return result
 

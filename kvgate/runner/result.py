@@ -13,10 +13,12 @@ from kvgate.core.verdict import SYMPTOMS, Diagnosis, Error, Failure, Picture, St
 from kvgate.properties.spec import casefile
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.coverage import settings_of, sizes_of
+from kvgate.runner import scope
 from kvgate.runner.known import Entry
 from kvgate.runner.protocol import Declared
 
-VERSION = 3  # each version adds fields
+VERSION = 4  # each version adds fields
+GATE_PROFILES = ("quick", "full", "fuzz")  # of the runs that draw the gate's own cases
 
 
 class Reach(msgspec.Struct):
@@ -86,7 +88,11 @@ class Outcome(msgspec.Struct, array_like=True):
 
 class Result(msgspec.Struct, kw_only=True, dict=True):
     version: int = VERSION
-    passed: bool = False  # this and `error` are set by `conclude` alone
+    # `conclude` alone sets these two and `error`. In the file, "passed" is the stronger claim, so
+    # that a program that reads nothing else cannot take a part of the gate for the whole.
+    passed_whole: bool = msgspec.field(default=False, name="passed")
+    passed: bool = msgspec.field(default=False, name="passed_as_asked")  # the exit code is 0
+    left_out: list[str] = []  # the parts of the gate that the run was asked not to check
     cases: int = 0  # that passed or failed; refused and inconclusive ones do not count
     error: str | None = None  # why a run that found no failure did not pass
     stopped: str | None = None  # why the run could not be completed
@@ -182,9 +188,24 @@ def load(path: Path) -> Result:
             for case in filter(None, (finding.case, finding.original, *entries)):
                 if problem := case.contradiction():
                     raise ValueError(f"findings[{index}]: {problem}")
+        if result.version < 4:
+            _mark_if_partial(result)
         return result
 
     return jsonfile.load(path, parse, mebibytes=64)
+
+
+def _mark_if_partial(result: Result) -> None:
+    """Before version 4, "passed" was true of a part too. The other fields show most such runs."""
+    if result.profile in GATE_PROFILES:
+        result.left_out = scope.left_out(
+            properties=result.properties,
+            inapplicable=result.skipped,
+            shard=result.shard,
+            sanitize=result.sanitize,
+        )
+    result.passed = result.passed_whole
+    result.passed_whole = result.passed and not result.left_out
 
 
 def storage(case: Case) -> str:

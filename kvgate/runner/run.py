@@ -20,7 +20,7 @@ from kvgate.properties.spec import coverage
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.coverage import Requirement
 from kvgate.properties.spec.hazards import HAZARDS
-from kvgate.runner import protocol, sources
+from kvgate.runner import protocol, scope, sources
 from kvgate.runner.conclusion import conclude
 from kvgate.runner.investigation import Investigator
 from kvgate.runner.known import Entry
@@ -113,6 +113,13 @@ class Run:
         result.declares, result.declared = about.declares, about.declared
         result.caveats += about.caveats
         result.stand_ins = about.stand_ins
+        result.left_out += scope.left_out(
+            properties=settings.properties,
+            inapplicable=about.skipped,
+            shard=settings.shard,
+            sanitize=pool.sanitize if result.profile else None,  # a replay runs all its cases
+            one_model=bool(self.target.model),
+        )
         self.note_loaded(about.loaded)
         investigator = Investigator(pool, self.target, about.simplest)
         self.triage = Triage(investigator, about.simplest, settings.effort, settings.baseline)

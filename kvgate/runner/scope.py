@@ -1,0 +1,31 @@
+"""Which part of the gate a run was asked for.
+
+A run of a part exits 0 if that part passes, but no report calls it a pass. The phrases that this
+module returns go into `Result.left_out`, from which `conclude` decides that.
+"""
+
+from collections.abc import Collection
+
+from kvgate.core.vocabulary import PROPERTIES
+
+
+def left_out(
+    *,
+    properties: Collection[str] = tuple(PROPERTIES),
+    inapplicable: Collection[str] = (),
+    shard: tuple[int, int] | None = None,
+    sanitize: str | None = None,
+    one_model: bool = False,
+) -> list[str]:
+    """Returns a phrase for each option that narrows a run, and none for the whole gate."""
+    phrases = []
+    if any(name not in properties and name not in inapplicable for name in PROPERTIES):
+        asked = [name for name in PROPERTIES if name in properties]
+        phrases.append(f"every property but {', '.join(asked)}")
+    if shard and shard[1] > 1:
+        phrases.append("every shard but {} of {}".format(*shard))
+    if sanitize:
+        phrases.append(f"the cases that are too slow under {sanitize}")
+    if one_model:
+        phrases.append("every layer but those of one model")
+    return phrases

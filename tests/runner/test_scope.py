@@ -1,0 +1,94 @@
+"""A run of a part of the gate may exit 0, but nothing that it leaves reads as a whole pass."""
+
+import json
+from xml.etree import ElementTree
+
+import msgspec
+import pytest
+
+import kvgate
+from kvgate.ports.compare import Side, compare
+from kvgate.properties.checks.tested import BackendUnderTest
+from kvgate.reports import files, terminal, traces
+from kvgate.runner import result as results
+from kvgate.runner import scope
+from kvgate.runner.answers import InProcess
+from kvgate.runner.check import check
+from kvgate.runner.conclusion import conclude, exit_code
+from kvgate.runner.pool import Pool
+from kvgate.runner.protocol import Target
+from kvgate.runner.run import Settings
+from tests.faults.model import Model
+from tests.helpers import ROOT
+from tests.ports.solutions import SOUND, saved, solution
+
+
+class OnlyWrites(kvgate.Backend):
+    """The whole gate is quick on it, as `write` is the only property that applies."""
+
+    capabilities = kvgate.Capabilities(dtypes={"float16"}, page_sizes=[16], head_sizes=[16])
+
+    def update_cache(self, batch):
+        Model().update_cache(batch)
+
+
+def run(backend, model=(), **settings):
+    with Pool(workers=InProcess(BackendUnderTest(backend, backend.capabilities))) as pool:
+        return check(pool, Target("mine", model=model), Settings(**settings))
+
+
+@pytest.fixture(scope="module")
+def whole():
+    return run(OnlyWrites())
+
+
+@pytest.fixture(scope="module")
+def part():
+    return run(Model(), properties=["repeat"])
+
+
+def test_each_option_that_narrows_a_run_is_named(whole, part):
+    assert (whole.passed_whole, whole.left_out) == (True, [])
+    assert part.left_out == ["every property but repeat"]
+    assert run(OnlyWrites(), shard=(1, 2)).left_out == ["every shard but 1 of 2"]
+    assert "one model" in run(OnlyWrites(), model=(kvgate.Case(head_size=16),)).left_out[0]
+    assert "memcheck" in scope.left_out(sanitize="memcheck")[0]
+
+
+def test_options_that_leave_nothing_out_give_a_whole_pass():
+    assert run(OnlyWrites(), properties=["write"], shard=(1, 1)).passed_whole
+
+
+def test_no_report_of_a_part_reads_as_a_whole_pass(part, tmp_path, capsys):
+    with files.Folder(tmp_path) as folder:
+        folder.save(part)
+    terminal.show(part)
+    assert exit_code(part) == 0
+    content = json.loads((tmp_path / "result.json").read_text())
+    assert (content["passed"], content["passed_as_asked"]) == (False, True)
+    page = (tmp_path / "report.html").read_text().partition("</style>")[2]
+    for text in (capsys.readouterr().out, (tmp_path / "summary.md").read_text(), page):
+        assert "PASSED" not in text
+        assert "PARTIAL" in text and "Not checked: every property but repeat" in text
+    skipped = ElementTree.parse(tmp_path / "junit.xml").find(".//*[@name='the whole gate']/skipped")
+    assert "every property but repeat" in skipped.text
+
+
+def test_only_a_whole_pass_leaves_a_trace_that_passed(whole, part, tmp_path):
+    target = str(saved(tmp_path, solution(SOUND["gqa_decode"])))
+    traces.save(msgspec.structs.replace(part, target=target), tmp_path)
+    assert not (tmp_path / traces.FILE).exists()
+    traces.save(msgspec.structs.replace(whole, target=target), tmp_path)
+    assert json.loads((tmp_path / traces.FILE).read_text())["evaluation"]["status"] == "PASSED"
+
+
+@pytest.mark.parametrize("narrowed", [{"left_out": ["every shard but 1 of 2"]}, {"profile": None}])
+def test_a_comparison_with_a_partial_side_is_partial(whole, narrowed):
+    full, partial = Side.of(whole), Side.of(conclude(msgspec.structs.replace(whole, **narrowed)))
+    assert compare(full, full).passed_whole
+    for result in (compare(full, partial), compare(partial, full)):
+        assert (result.passed, result.passed_whole) == (True, False)
+
+
+def test_an_older_result_of_a_part_is_known_for_one():
+    assert "every property but" in results.load(ROOT / "tests/samples/result-v3.json").left_out[0]
