@@ -68,7 +68,7 @@ def answer(
             return run_model(tested, request)
 
 
-def verdict_on(tested: BackendUnderTest, case: Case) -> Verdict:
+def verdict_on(tested: BackendUnderTest, case: Case, known_causes: tuple[str, ...] = ()) -> Verdict:
     """Where Triton is interpreted, this also settles conflicting stores, and adds its caveats."""
     if tested.device != "cpu" or not interpreter.is_enabled():
         return evaluate(tested, case)

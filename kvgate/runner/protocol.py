@@ -21,6 +21,7 @@ class Target(msgspec.Struct, frozen=True):
     model: tuple[Case, ...] = ()  # the layers that the search is narrowed to
     widened: bool = False  # give it features and page sizes that it does not declare
     arch: str | None = None  # the GPU that other projects' code is told it runs on
+    known_causes: tuple[str, ...] = ()  # the mistakes that may explain a wrong output
 
 
 class _Message(msgspec.Struct, tag=True, frozen=True):
