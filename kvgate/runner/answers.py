@@ -109,10 +109,11 @@ def _further(
 ) -> protocol.Drawn:
     c, model = tested.capabilities, request.target.model
     settings = request.property, PROFILES[request.profile, tested.device != "cpu"], request.seed
+    narrowings = [narrowed(c, x) for x in model if not reason_against(x, c)] or [c]
     if isinstance(request, protocol.DrawSteered):
         cases = further.steered_cases(c, request.traced, *settings)
+        cases = [case for case in cases if any(declared(case, each) for each in narrowings)]
     else:
-        narrowings = [narrowed(c, x) for x in model if not reason_against(x, c)] or [c]
         cases = [
             case
             for each in narrowings

@@ -99,6 +99,7 @@ class RunModel(_Message, frozen=True):
     audio: str | None
     tokens: int
     capture: str  # where to save the first call that fails
+    context: int | None = None  # the keys of the longest request; by default the model decides
 
 
 class Run(_Message, frozen=True):
@@ -126,6 +127,7 @@ class Description(_Message, frozen=True):
     declares: dict[str, str]  # in words
     declared: Declared
     stand_ins: list[str] = []
+    left_out: list[str] = []  # the layers of a model that the target does not declare
     loaded: list[str] = []  # the target's files, here and below
 
 
@@ -189,6 +191,10 @@ class ModelRan(_Message, frozen=True):
     allowed: float
     tokens: tuple[list[int], list[int]]  # greedy: stock's, and the target's
     text: str
+    inconclusive: dict[str, int] = {}  # the calls that a plainly wrong answer would have passed
+    largest: dict[str, int] = {}  # of each size, among the calls that were judged
+    left_out: list[str] = []  # the layers that were not judged
+    unchecked: list[str] = []  # what a pass depends on and was not judged
     loaded: list[str] = []
 
 

@@ -120,6 +120,7 @@ class Run:
             sanitize=pool.sanitize if result.profile else None,  # a replay runs all its cases
             one_model=bool(self.target.model),
         )
+        result.left_out += about.left_out
         self.note_loaded(about.loaded)
         investigator = Investigator(pool, self.target, about.simplest)
         self.triage = Triage(investigator, about.simplest, settings.effort, settings.baseline)
