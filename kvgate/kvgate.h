@@ -76,7 +76,7 @@ static inline double kvgate_number(const KvgateBatch *batch, const char *name) {
 #endif
 
 /* Once in a library: its capabilities, as NAME=VALUE,VALUE with spaces between, and device=cuda if
- * its tensors are to be on a GPU. */
+ * its tensors are to be on a GPU. The values of a name that is repeated add up. */
 #define KVGATE_DECLARE(capabilities)                                   \
     KVGATE_API int32_t kvgate_version(void) { return KVGATE_VERSION; } \
     KVGATE_API const char *kvgate_capabilities(void) { return capabilities; }
@@ -96,6 +96,9 @@ static inline double kvgate_number(const KvgateBatch *batch, const char *name) {
  *   kvgate_merge_ranks                   gets outputs, lses and base_2
  *
  * kvgate_unsupported gets the numbers and texts of a case, and returns a reason to refuse it, or NULL.
+ *
+ * A library is refused if it exports any other name that starts with kvgate, or the function of an
+ * operation that it does not declare.
  */
 typedef const char *KvgateFunction(const KvgateBatch *batch);
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import mmap
 import os
 import re
 from collections.abc import Mapping
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from kvgate.adapters import strays
 from kvgate.core import guard_pages, vocabulary
-from kvgate.core.errors import CannotRun, Violation
+from kvgate.core.errors import CannotRun, Violation, unknown
 from kvgate.properties.spec.backend import Backend
 from kvgate.properties.spec.batch import Batch
 from kvgate.properties.spec.case import Case
@@ -24,6 +25,10 @@ from kvgate.reference.formats import RowFormat
 VERSION = 1
 _PLAN_BYTES = 2**20
 _OF_A_CASE = ("heads", "tokens", "max_query_len", "max_seq_len")
+_METHODS = ("update_cache", "forward", *vocabulary.OPERATIONS.values(), "unsupported")
+_FUNCTIONS = [f"kvgate_{name}" for name in ("version", "capabilities", *_METHODS)]
+# A name with kvgate's prefix, as C spells it or as C++ mangles it.
+_PREFIXED = re.compile(rb"(?:_Z\d+)?(?i:kvgate)\w*")
 
 
 class _Field(ctypes.Structure):
@@ -56,7 +61,8 @@ class SharedLibrary(Backend):
         except OSError as error:
             raise CannotRun(f"cannot load {error}") from None
         self._declare(path)
-        for method in ("update_cache", "forward", *vocabulary.OPERATIONS.values(), "unsupported"):
+        self._refuse_unused_functions(path)
+        for method in _METHODS:
             if self._defines(method):
                 setattr(self, method, partial(getattr(self, f"_{method}", self._change), method))
 
@@ -69,13 +75,30 @@ class SharedLibrary(Backend):
         text = (self._library.kvgate_capabilities() or b"").decode(errors="replace")
         words = re.sub(r"\s*([=,])\s*", r"\1", text.lower()).split()
         devices = [word for word in words if word.startswith("device=")]
-        if devices not in ([], ["device=cpu"], ["device=cuda"]):
+        if set(devices) not in (set(), {"device=cpu"}, {"device=cuda"}):
             raise CannotRun(f"{path} declares {' '.join(devices)}: give device=cpu or device=cuda")
-        self.cpu_only = self.guard_pages = devices != ["device=cuda"]
+        self.cpu_only = self.guard_pages = "device=cuda" not in devices
         try:
             self.capabilities = from_assignments(word for word in words if word not in devices)
         except ValueError as error:
             raise CannotRun(f"the declaration of {path}: {error}") from None
+
+    def _refuse_unused_functions(self, path: Path) -> None:
+        """A function that is meant for kvgate and is never called would seem to have passed."""
+        for name in _prefixed_names(self._path):
+            if name in _FUNCTIONS or not hasattr(self._library, name):
+                continue
+            if name.startswith("_Z"):
+                raise CannotRun(
+                    f"{path} exports the C++ name {name}, which kvgate cannot call: "
+                    "put KVGATE_API before the function, or make it static"
+                )
+            raise CannotRun(f"{path} exports an {unknown('function', name, _FUNCTIONS)}")
+        for feature, method in vocabulary.OPERATIONS.items():
+            if self._defines(method) and feature not in self.capabilities.features:
+                raise CannotRun(
+                    f"{path} exports kvgate_{method}, but does not declare features={feature}"
+                )
 
     def _defines(self, name: str) -> bool:
         return hasattr(self._library, f"kvgate_{name}")
@@ -156,6 +179,12 @@ class SharedLibrary(Backend):
     def _filled(self, method: str, batch: Batch, name: str, result: Tensor) -> Tensor:
         self._run(method, vars(batch) | {name: result})
         return result
+
+
+def _prefixed_names(library: Path) -> list[str]:
+    """Every word in the file that has kvgate's prefix. Those that it exports are among them."""
+    with library.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        return sorted({word.decode() for word in _PREFIXED.findall(data)})
 
 
 def _blank(beside: Tensor, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:

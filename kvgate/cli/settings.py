@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from kvgate.adapters import registry
 from kvgate.core import jsonfile
 from kvgate.core.errors import CannotRun, unknown
 
@@ -59,15 +60,36 @@ def _by_command(table: dict[str, Any], commands: Commands, root: Path) -> dict[s
             (f"tool.kvgate.{name}", own.get(name, {}), {*keys}),
         ]
         for where, given, known in scopes:
-            for written, value in given.items():
-                if (key := written.lower().replace("-", "_")) not in known:
-                    raise ValueError(f"{where}: {unknown('setting', written, known)}")
+            for key, written in _spellings(where, given, known).items():
                 if key in keys:
                     try:
-                        result[name][str(keys[key].name)] = _value(command, keys[key], value, root)
+                        value = _value(command, keys[key], given[written], root)
                     except click.BadParameter as error:
                         raise ValueError(f"{where}.{written}: {error.message}") from None
+                    result[name][str(keys[key].name)] = value
     return result
+
+
+def _spellings(where: str, given: dict[str, Any], known: set[str]) -> dict[str, str]:
+    """Returns how each setting of a table is written there, as `fail-fast` for `fail_fast`."""
+    spellings: dict[str, str] = {}
+    for written in given:
+        key = written.lower().replace("-", "_")
+        if key not in known:
+            raise ValueError(f"{where}: {unknown('setting', written, known)}")
+        if key in spellings:
+            raise ValueError(f"{where}: {spellings[key]} and {written} are one setting: keep one")
+        spellings[key] = written
+    return spellings
+
+
+def _is_path(parameter: click.Parameter, text: str, root: Path) -> bool:
+    """Whether a value starts with the name of a file or a folder."""
+    if parameter.name == "target":
+        return registry.is_file(text) or text.rpartition(":")[0].endswith(".py")
+    if parameter.name == "model":  # anything else is a name on Hugging Face
+        return text.endswith(".json") or (root / text).exists()
+    return isinstance(parameter.type, click.Path)
 
 
 def _value(command: click.Command, parameter: click.Parameter, value: Any, root: Path) -> Any:
@@ -78,8 +100,7 @@ def _value(command: click.Command, parameter: click.Parameter, value: Any, root:
         if not isinstance(each, str | int | float) or each != each or "\0" in str(each):
             raise click.BadParameter(f"{each!r} is not a string, a number or a boolean")
         text = str(each)
-        file = text.rpartition(":")[0] if parameter.name == "target" else ""
-        if (isinstance(parameter.type, click.Path) or file.endswith(".py")) and root != Path.cwd():
+        if root != Path.cwd() and _is_path(parameter, text, root):
             text = str(root / text)
         if not isinstance(parameter.type, click.Path):  # a folder may be another command's concern
             converted = parameter.type.convert(text, parameter, context)

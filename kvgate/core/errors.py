@@ -1,10 +1,12 @@
 """The ways for a run to stop early, and where in the user's code it did."""
 
+import linecache
 import os
 import sys
 import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
+from functools import cache
 from pathlib import Path
 from types import FrameType
 
@@ -17,6 +19,9 @@ _LIBRARIES = (
     "kvgate.reference.",
 )
 _RUNTIMES = {"kvgate", "msgspec", "pytest", "_pytest", *sys.stdlib_module_names}
+_MOST_CALLS = 12  # of a traceback that is shown
+# Packages that kvgate made up to hold a user's files. A path starts inside such a package.
+MADE_UP_PACKAGES: set[str] = set()
 
 # What engines call the things that kvgate has another name for.
 _SYNONYMS = {
@@ -65,7 +70,31 @@ def is_library_file(path: str) -> bool:
 
 
 def place(frame: FrameType, line: int) -> str:
-    return f"{os.path.basename(frame.f_code.co_filename)}:{line}"
+    """A file and line, as in vllm/v1/attention/backend.py:564.
+
+    The path starts at the file's import root, so it is the same on every machine and in every
+    copy of a source tree.
+    """
+    names = frame.f_globals
+    path = _import_path(frame.f_code.co_filename, names.get("__file__"), names.get("__package__"))
+    return f"{path}:{line}"
+
+
+@cache  # the sanitizer asks at every store
+def _import_path(file: str, module_file: str | None, package: str | None) -> str:
+    name = os.path.basename(file)
+    # Code that is given to `exec` runs among the names of a module that is not its own.
+    if not package or name != os.path.basename(module_file or ""):
+        return name
+    folders = [part for part in package.split(".") if part not in MADE_UP_PACKAGES]
+    return "/".join([*folders, name])
+
+
+def same_place(one: str, other: str) -> bool:
+    """Whether two locations agree. Results before version 4 hold a file's name and no path."""
+    if "/" in one and "/" in other:
+        return one == other
+    return one.rpartition("/")[2] == other.rpartition("/")[2]
 
 
 def caller() -> str:
@@ -76,15 +105,35 @@ def caller() -> str:
     return place(frame, frame.f_lineno)
 
 
+def _users_calls(error: BaseException) -> list[tuple[FrameType, int]]:
+    """The frames and lines of a traceback that are in the user's own code, outermost first."""
+    return [
+        (frame, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _RUNTIMES
+        and not is_library(frame)
+    ]
+
+
 def users_line(error: BaseException) -> str | None:
     """The file and line at which the user's own code raised, or called something that did."""
     if isinstance(error, SyntaxError) and error.filename:
         return f"{Path(error.filename).name}:{error.lineno}"
-    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if package not in _RUNTIMES and not is_library(frame):
-            return place(frame, line)
-    return None
+    calls = _users_calls(error)
+    return place(*calls[-1]) if calls else None
+
+
+def users_traceback(error: BaseException) -> list[str]:
+    """Returns the lines of a traceback through the user's own code, or none if it never ran."""
+    calls = _users_calls(error)
+    lines = ["traceback, most recent call last:"] if calls else []
+    if len(calls) > _MOST_CALLS:
+        lines.append(f"  ({len(calls) - _MOST_CALLS:,} earlier calls)")
+    for frame, line in calls[-_MOST_CALLS:]:
+        source = linecache.getline(frame.f_code.co_filename, line or 0).strip()[:120]
+        call = f"  {place(frame, line)}, in {frame.f_code.co_name}"
+        lines.append(f"{call}: {source}" if source else call)
+    return lines
 
 
 def described(error: BaseException) -> str:

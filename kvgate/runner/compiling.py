@@ -91,5 +91,6 @@ def compile_case(tested: BackendUnderTest, case: Case) -> protocol.Compiled:
     """Nothing is computed, so the verdict says only whether the target's own code raised."""
     _binaries.clear()
     failures = evaluate(tested, case).failures
-    stopped = [f"{each.location}: {each.message}" for each in failures if each.code == "raised"]
+    errors = [each for each in failures if each.code == "raised"]
+    stopped = [f"{each.location}: {each.message.splitlines()[0]}" for each in errors]
     return protocol.Compiled(list(_binaries), next(iter(stopped), None))

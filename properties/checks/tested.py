@@ -97,6 +97,7 @@ def raised(error: BaseException) -> Failure:
     location = errors.users_line(error) or next(
         errors.place(*at) for at in reversed(list(frames)) if not errors.is_library(at[0])
     )
+    calls = errors.users_traceback(error)
     # Triton wraps a compile error once for each call on the way to it.
     while type(error).__name__ == type(error.__cause__).__name__ == "CompilationError":
         error = error.__cause__ or error
@@ -104,9 +105,8 @@ def raised(error: BaseException) -> Failure:
     # A CUDA error surfaces at some later call, so its line says nothing.
     if "CUDA error" in first or "[CUDA]" in first:
         return Failure("raised", first)
-    return Failure(
-        "raised", "\n".join([first[:1000], *(line[:200] for line in rest[-11:])]), location
-    )
+    message = [first[:1000], *(line[:200] for line in rest[-11:]), *calls]
+    return Failure("raised", "\n".join(message), location)
 
 
 @contextmanager

@@ -34,7 +34,7 @@ def _share(out, HOW: tl.constexpr):
 
 def line_of(violation):
     file, line = violation.location.split(":")
-    assert file == "test_sanitizer.py"
+    assert file == "tests/interpreter/test_sanitizer.py"
     return linecache.getline(__file__, int(line))
 
 

@@ -8,6 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from kvgate import Case
+from kvgate.adapters.loading import load
 from kvgate.cli import main
 from kvgate.runner.check import check
 from kvgate.runner.protocol import Target
@@ -99,13 +100,27 @@ def test_a_library_may_refuse_a_case(pool, tmp_path):
             "version 9",
         ),
         ("features=window", "features=page_copy,window", "does not define copy_pages"),
+        ("dtypes=float32", "layout=nhd layout=hnd", "layout takes one value"),
+        ("*kvgate_forward", "*kvgate_foward", "did you mean 'kvgate_forward'"),
+        ("*kvgate_update_cache", "*KVGATE_update_cache", "did you mean 'kvgate_update_cache'"),
+        ("*kvgate_update_cache", "*kvgate_copy_pages", "does not declare features=page_copy"),
+        (  # as a C++ compiler names a function that lacks KVGATE_API
+            "*kvgate_update_cache",
+            "*_Z19kvgate_update_cachePK11KvgateBatch",
+            "put KVGATE_API before the function",
+        ),
     ],
 )
 def test_a_bad_declaration_is_an_error_that_names_it(pool, tmp_path, old, new, words):
     assert words in replay(pool, built(tmp_path, old, new), {Path(): CASE}).error
 
 
-def test_so_is_a_file_that_is_no_library(pool, tmp_path):
+def test_a_repeated_declaration_adds_to_the_first(tmp_path):
+    target = built(tmp_path, "features=window,softcap", "features=window features=softcap")
+    assert load(target.name).capabilities.features == {"window", "softcap", "lse"}
+
+
+def test_a_file_that_is_no_library_is_an_error(pool, tmp_path):
     (path := tmp_path / "port.so").write_text(SOURCE)
     assert "invalid ELF header" in replay(pool, Target(str(path)), {Path(): CASE}).error
     assert "no such file" in replay(pool, Target(f"{path}.1"), {Path(): CASE}).error

@@ -16,7 +16,7 @@ from torch import Tensor
 from kvgate.adapters.flashinfer_bench import files
 from kvgate.core import jsonfile
 from kvgate.core.atomic import write_atomically
-from kvgate.core.errors import CannotRun
+from kvgate.core.errors import MADE_UP_PACKAGES, CannotRun
 from kvgate.properties.spec.backend import Backend
 from kvgate.properties.spec.batch import Batch
 
@@ -92,6 +92,7 @@ def _imported(solution: files.Solution) -> Callable[..., Any]:
     root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kvgate")
     for source in solution.sources:
         write_atomically(root / package / source.path, source.content.encode())
+    MADE_UP_PACKAGES.add(package)
     sys.path.append(str(root))
     importlib.invalidate_caches()
     file, _, function = solution.spec.entry_point.partition("::")
