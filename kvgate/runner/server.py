@@ -184,7 +184,7 @@ class Server:
         if not self._hears_jax and (tested.capabilities.arrays == "jax" or "jax" in sys.modules):
             self._stop_clock_while_xla_compiles()
         take_trace()
-        verdict = verdict_on(tested, case)
+        verdict = verdict_on(tested, case, request.target.known_causes)
         if verdict.status != "refused" and (failure := self._watch.tampering()):
             verdict = Verdict("failed", (failure,))
         verdict = msgspec.structs.replace(verdict, trace=take_trace())

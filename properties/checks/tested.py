@@ -41,6 +41,7 @@ class BackendUnderTest:
     device: str = "cpu"
     clock: Callable[[Case], AbstractContextManager[None]] = lambda case: nullcontext()
     forced: bool = False  # the backend's own `unsupported` is not asked
+    after_call: Callable[[Any], None] = lambda step: None  # is shown the Step after each call
 
     def __post_init__(self) -> None:
         if self.backend.cpu_only:

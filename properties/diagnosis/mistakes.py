@@ -33,15 +33,21 @@ class Suspect(NamedTuple, Generic[T]):
         return Diagnosis(self.cause, (f"reproduced by this mistake: {self.says}",))
 
 
+def fixed_mistakes(case: Case) -> list[Mistake]:
+    """Returns the mistakes that a kernel can make on this case, but for those with a factor."""
+    own = [mistake for feature in case.used_features for mistake in feature.mistakes]
+    return [_CAUSAL_IGNORED, *own, *_GENERAL]
+
+
 def suspects(case: Case, failure: Failure, failing: list[Observed]) -> list[Suspect[Observed]]:
     """The likelier of two that explain the same runs comes first."""
-    own = [mistake for feature in case.used_features for mistake in feature.mistakes]
-    of_output = [_CAUSAL_IGNORED, *own, *_GENERAL, *_fitted(failing)]
+    of_output = [*fixed_mistakes(case), *_fitted(failing)]
     of_lse = _OF_LSE if failure.code == "wrong-lse" else ()
-    return [*of_lse, *(Suspect(x.cause, x.says, partial(_reproduces, x)) for x in of_output)]
+    return [*of_lse, *(Suspect(x.cause, x.says, partial(reproduces, x)) for x in of_output)]
 
 
-def _reproduces(mistake: Mistake, observed: Observed) -> bool:
+def reproduces(mistake: Mistake, observed: Observed) -> bool:
+    """Whether the kernel's output would be right if the oracle made this mistake."""
     wrong = observed._replace(
         problem=observed.problem.map(partial(mistake.change, observed.problem))
     )

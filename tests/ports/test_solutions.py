@@ -79,7 +79,7 @@ def test_a_failures_trace_holds_its_smallest_input(tmp_path):
 
     saved(tmp_path, solution(SOUND["gqa_decode"]))
     run = kvgate("check", path, "--property=needles", "-n1", "--device=cpu", cwd=tmp_path)
-    assert (run.returncode, traces(tmp_path)[0]["evaluation"]["status"]) == (0, "PASSED")
+    assert (run.returncode, (tmp_path / ".kvgate/traces.jsonl").exists()) == (0, False)
 
     saved(tmp_path, solution("import absent"))
     assert kvgate("check", path, "-n1", "--device=cpu", cwd=tmp_path).returncode == 2
