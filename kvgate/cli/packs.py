@@ -5,11 +5,14 @@ from pathlib import Path
 import click
 
 from kvgate.cli import options, running
+from kvgate.cli.unused import refuse_given, refuse_gpu
 from kvgate.core.errors import CannotRun
+from kvgate.ports.manifest import not_carried
 from kvgate.properties.spec import coverage, declaration
-from kvgate.properties.spec.backend import Backend, why_not
+from kvgate.properties.spec.backend import Backend, why_not, why_not_declared
 from kvgate.reports.files import Folder
 from kvgate.reports.live import LiveProgress
+from kvgate.runner import sources
 from kvgate.runner.result import Result
 
 
@@ -19,7 +22,7 @@ from kvgate.runner.result import Result
     "--declare",
     multiple=True,
     metavar="FIELD=VALUES",
-    help="A capability, as in page_sizes=16,544, in place of a TARGET's. May be repeated.",
+    help="A capability, as in page_sizes=16,544, in place of a TARGET's. Repeats add up.",
 )
 @click.option("--writes", is_flag=True, help="The port writes the cache too, and returns it.")
 @click.option(
@@ -38,27 +41,51 @@ def export(
     """Write a pack of inputs into --out, for a port that is outside PyTorch."""
     run = running.Options.of(given)
     with options.exit_two_on_error(), Folder(run.out):
+        refuse_gpu(run.device, "export")
+        refuse_given("timeout", "export calls no kernel")
         if declarer and declare:
             raise CannotRun("give a TARGET or --declare, not both")
-        backend = Backend()
-        try:
-            backend.capabilities = declaration.from_assignments(declare)
-        except ValueError as error:
-            raise CannotRun(f"--declare: {error}") from None
-        from kvgate.adapters.loading import load
-        from kvgate.ports.export import export as write
+        if not declarer:
+            refuse_given("source", "it needs a TARGET")
+        backend = _loaded(declarer, run) if declarer else _declared(declare)
+        c = backend.capabilities
+        if writes and (reason := why_not_declared(c, "write")):
+            raise CannotRun(f"--writes does not apply: {reason}")
+        writes = writes or why_not(backend, "write") is None
+        attends = not declarer or why_not(backend, "visibility") is None
+        if not (writes or attends):
+            raise CannotRun(f"a pack holds attention and cache writes, and {declarer} has neither")
+        from kvgate.ports.export import export as write  # these load torch
         from kvgate.properties.checks.tested import BackendUnderTest
 
-        backend = load(declarer, run.source) if declarer else backend
-        writes = writes or why_not(backend, "write") is None
-        refusal = BackendUnderTest(backend, backend.capabilities).refusal
-        drawing = run.profile, run.seed, max_size
-        manifest = write(backend.capabilities, refusal, writes, run.out, *drawing)
+        refusal = BackendUnderTest(backend, c).refusal
+        manifest = write(c, refusal, writes, run.out, run.profile, run.seed, max_size, attends)
+    for phrase in not_carried(c, writes):
+        click.echo(f"note: `verify` will not check {phrase}")
     for note in manifest.left_out:
         click.echo(f"note: {note}")
     for gap in coverage.in_words({each: why for each, why in manifest.requirements if why}):
         click.echo(f"warning: this pack cannot pass: {gap}", err=True)
     click.echo(f"{len(manifest.cases):,} cases are listed in {run.out / 'manifest.json'}")
+
+
+def _declared(assignments: tuple[str, ...]) -> Backend:
+    backend = Backend()
+    try:
+        backend.capabilities = declaration.from_assignments(assignments)
+    except ValueError as error:
+        raise CannotRun(f"--declare: {error}") from None
+    return backend
+
+
+def _loaded(target: str, run: running.Options) -> Backend:
+    from kvgate.adapters.loading import load
+
+    imports = sources.Imports()
+    backend = load(target, run.source)
+    if problem := sources.shadowed(run.source, imports.of(run.source)):
+        raise CannotRun(problem)
+    return backend
 
 
 @click.command()

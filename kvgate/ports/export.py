@@ -13,7 +13,7 @@ from torch import Tensor
 from kvgate.core import vocabulary
 from kvgate.core.atomic import write_atomically
 from kvgate.core.errors import CannotRun
-from kvgate.ports.manifest import Entry, Manifest
+from kvgate.ports.manifest import CARRIED, Entry, Manifest
 from kvgate.properties.checks.evaluate import confirmations
 from kvgate.properties.inputs.build import build
 from kvgate.properties.inputs.captured import as_tensors
@@ -24,10 +24,8 @@ from kvgate.properties.spec.capabilities import Capabilities
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.hazards import HAZARDS
 from kvgate.properties.strategies.suite import PROFILES, suite
-from kvgate.runner.traits import PLAIN
 
 _EDGE_WORTH = 16  # drawn cases, when there is not room for all
-_UNFILEABLE = "files hold dense tensors and single steps: no strides, huge pools or relations"
 
 
 def export(
@@ -38,18 +36,16 @@ def export(
     profile: str,
     seed: int,
     mebibytes: int,
+    attends: bool = True,
 ) -> Manifest:
+    """`writes` and `attends` say which halves of a step the port does."""
     torch.set_num_threads(1)
     c = dataclasses.replace(capabilities, assumes={*capabilities.assumes, "dense_strides"})
-    names = [
-        n
-        for n in vocabulary.PROPERTIES
-        if n in PLAIN - {"addressing", "immutability", "serving_sizes"}
-    ]
+    names = [name for name in CARRIED if (writes if name == "write" else attends)]
+    # Each declared value is required of attention, or else of the write.
+    main = "visibility" if attends else "write"
     suites = [
-        suite(c, unsupported, name, PROFILES[profile, False], seed, name == "visibility")
-        for name in names
-        if writes or name != "write"
+        suite(c, unsupported, name, PROFILES[profile, False], seed, name == main) for name in names
     ]
     required = {case for each in suites for case in each.required}
     edges = {case for each in suites for case in each.edges}
@@ -64,7 +60,7 @@ def export(
             kept, room = kept + group, room - size
     if not kept:
         raise CannotRun(f"no case fits the declaration and {mebibytes} MiB")
-    left_out, too_large = [_UNFILEABLE], f"did not fit the pack's {mebibytes} MiB"
+    left_out, too_large = list[str](), f"did not fit the pack's {mebibytes} MiB"
     if missing := len(set(cases) - set(kept)):
         left_out.append(f"{missing:,} cases {too_large}")
     met = {requirement for case in kept for requirement in coverage.met_by(case)}

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from kvgate.core import jsonfile
+from kvgate.core import jsonfile, vocabulary
 from kvgate.properties.spec import casefile, declaration
+from kvgate.properties.spec.backend import why_not_declared
 from kvgate.properties.spec.capabilities import Capabilities
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.coverage import Requirement
@@ -18,6 +19,12 @@ _VERSION_1 = (
     "a pack of version 1 does not tie outputs to their export, or say what a pass requires: "
     "export it again"
 )
+# The properties whose cases are one step on dense tensors, which is all that a file can hold.
+CARRIED = [
+    name
+    for name in vocabulary.PROPERTIES
+    if name in PLAIN - {"addressing", "immutability", "serving_sizes"}
+]
 
 
 class Entry(msgspec.Struct):
@@ -42,6 +49,18 @@ class Pack(NamedTuple):
     left_out: list[str]
     entries: dict[Case, Entry]
     requirements: dict[Requirement, str]
+
+
+def not_carried(c: Capabilities, writes: bool) -> list[str]:
+    """Returns what `check` would judge of a port with these capabilities, and a pack cannot."""
+    applicable = [name for name in vocabulary.PROPERTIES if not why_not_declared(c, name)]
+    absent = [name for name in applicable if name not in CARRIED]
+    operations = [name for name in absent if name in vocabulary.OPERATIONS]
+    others = [name for name in absent if name not in operations]
+    phrases = [f"the declared operations {', '.join(operations)}"] if operations else []
+    if "write" in applicable and not writes:
+        phrases.append("the cache write, as the pack was exported without --writes")
+    return [*phrases, f"strides and the properties {', '.join(others)}, which no pack can hold"]
 
 
 def load(folder: Path) -> Pack:

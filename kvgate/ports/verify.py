@@ -11,6 +11,7 @@ from torch import Tensor
 
 import kvgate
 from kvgate.core.errors import Violation, described
+from kvgate.core.vocabulary import OPERATIONS
 from kvgate.ports import manifest
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.diagnosis.picture import picture
@@ -28,7 +29,11 @@ from kvgate.runner.triage import Effort
 class _Recorded(kvgate.Backend):
     def __init__(self, folder: Path, pack: manifest.Pack) -> None:
         self.folder, self.pack = folder, pack
-        self.capabilities = dataclasses.replace(pack.capabilities, forward_writes_cache=False)
+        # No operation has cases in a pack. The result lists those that were declared.
+        features = set(pack.capabilities.features) - OPERATIONS.keys()
+        self.capabilities = dataclasses.replace(
+            pack.capabilities, features=features, forward_writes_cache=False
+        )
 
     @contextmanager
     def playing(self, case: Case) -> Iterator[None]:
@@ -87,10 +92,9 @@ def verify(folder: Path, progress: Progress | None = None) -> Result:
         with run.concluding():
             run.begin()
             result.profile, result.device = "verify", "the port's device"
+            result.left_out += manifest.not_carried(pack.capabilities, pack.writes)
             result.caveats += pack.left_out
             result.assumed = [name for name in result.assumed if name != "dense_strides"]
-            if not pack.writes:
-                result.skipped["write"] = "the pack was exported without --writes"
             run.require(pack.requirements, pack.entries)
             run.scheduler.add(pack.entries)
             run.work()

@@ -1,14 +1,19 @@
 """A kernel in C, gated through files."""
 
+import dataclasses
 import json
 import shutil
 import subprocess
 
 import pytest
+from click.testing import CliRunner
 from safetensors.torch import load_file, save_file
 
+from kvgate import Backend, Capabilities
+from kvgate.cli import main
 from kvgate.core.errors import CannotRun
 from kvgate.ports.export import export
+from kvgate.ports.manifest import load as load_pack
 from kvgate.ports.verify import verify
 from kvgate.properties.spec import declaration
 from tests.helpers import ROOT, kvgate, run_as_port
@@ -65,7 +70,33 @@ def test_what_did_not_fit_the_pack_is_named(tmp_path):
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_pack_of_each_version_verifies(version):
-    assert verify(ROOT / f"tests/samples/pack-v{version}").passed
+    result = verify(ROOT / f"tests/samples/pack-v{version}")
+    assert (result.passed, result.passed_whole) == (True, False)
+
+
+def test_what_a_pack_cannot_carry_is_listed_as_not_checked(tmp_path):
+    features = {*Sound.capabilities.features, "page_copy", "plan"}
+    declared = dataclasses.replace(Sound.capabilities, features=features)
+    export(declared, lambda case: None, False, tmp_path, "quick", 0, 1)
+    run_as_port(Sound(), tmp_path)
+    result = verify(tmp_path)
+    assert (result.passed, result.passed_whole) == (True, False)
+    operations, write, others = result.left_out
+    assert operations == "the declared operations page_copy, plan"
+    assert "without --writes" in write and "life_cycle" in others
+
+
+class OnlyWrites(Backend):
+    capabilities = Capabilities(dtypes=["float16"], page_sizes=[16], head_sizes=[16])
+
+    def update_cache(self, batch):
+        super().update_cache(batch)
+
+
+def test_a_target_without_attention_is_asked_for_none(tmp_path):
+    arguments = ["export", f"{__name__}:OnlyWrites", "--out", str(tmp_path), "--max-size", "1"]
+    assert CliRunner().invoke(main, arguments).exit_code == 0
+    assert {case.property for case in load_pack(tmp_path).entries} == {"write"}
 
 
 def test_the_outputs_of_an_earlier_export_are_not_taken(tmp_path):

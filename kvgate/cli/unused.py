@@ -1,0 +1,19 @@
+"""Refuse an option that a command shares with the others, and has no use for.
+
+A value from the settings may be meant for another command, so only the command line is refused.
+"""
+
+import click
+from click.core import ParameterSource
+
+from kvgate.core.errors import CannotRun
+
+
+def refuse_given(option: str, reason: str) -> None:
+    if click.get_current_context().get_parameter_source(option) == ParameterSource.COMMANDLINE:
+        raise CannotRun(f"--{option} does not apply: {reason}")
+
+
+def refuse_gpu(device: str, command: str) -> None:
+    if device not in ("auto", "cpu"):
+        refuse_given("device", f"{command} runs on the CPU alone")
