@@ -8,6 +8,8 @@ from functools import cache
 from importlib.metadata import entry_points
 from typing import NamedTuple
 
+from kvgate.core.gpus import GPUS
+
 
 class Named(NamedTuple):
     spec: str  # MODULE:NAME
@@ -48,6 +50,8 @@ _BUILT_IN = {
     "transformers-sdpa": Named("kvgate.adapters.continuous_batching:Sdpa", extra="model"),
     "reference": Named("kvgate.adapters.oracle:Reference"),
 }
+# The kinds of GPU whose code paths each peer's kernels can take on a CPU.
+_POSES = {"vllm": ("cuda", "hip"), "sglang": ("cuda",), "aiter": ("hip",)}
 
 
 @cache
@@ -75,3 +79,28 @@ def takes_source(target: str) -> bool:
 def source_for(target: str, source: str | None) -> str | None:
     """For commands that give one `--source` to several targets."""
     return source if takes_source(target) else None
+
+
+def is_built_in(target: str) -> bool:
+    """Whether kvgate itself names the target, as it does `triton` and `vllm/TRITON_ATTN`."""
+    return target in _BUILT_IN or re.fullmatch(r"(vllm|sglang)/[\w-]+", target) is not None
+
+
+def why_not_posed(target: str, arch: str) -> str | None:
+    """Why `--arch` with this GPU cannot change what a target does, or None if it can."""
+    if is_file(target) and not is_solution(target):
+        return "a shared library cannot be told which GPU it has"
+    if target not in _BUILT_IN:
+        return None
+    kinds = _POSES.get(_BUILT_IN[target].package or "", ())
+    if not kinds:
+        return "on a CPU it takes the same code paths for every GPU"
+    if GPUS[arch].backend not in kinds:
+        possible = [name for name, gpu in GPUS.items() if gpu.backend in kinds]
+        return f"it can take the code paths of {', '.join(possible)} only"
+    return None
+
+
+def arch_for(target: str, arch: str | None) -> str | None:
+    """For commands that give one `--arch` to several targets."""
+    return None if arch is None or why_not_posed(target, arch) else arch

@@ -7,6 +7,7 @@ import click
 
 from kvgate.adapters import registry
 from kvgate.cli import options
+from kvgate.cli.unused import refuse_given
 from kvgate.core.errors import CannotRun
 from kvgate.properties.spec import casefile
 from kvgate.reports import matrix
@@ -43,17 +44,25 @@ def backends(
 ) -> None:
     """Print what each of TARGETS supports (default: every named target)."""
     with options.exit_two_on_error():
+        refuse_given("out", "backends writes no files")
+        if not audit:
+            refuse_given("timeout", "backends calls a kernel only with --audit")
         case = casefile.from_assignments(wanted) if wanted else None
+        chosen = [
+            Target(
+                name,
+                registry.source_for(name, source),
+                timeout=timeout,
+                arch=registry.arch_for(name, arch),
+            )
+            for name in targets or registry.names()
+        ]
+        if not any(target.source for target in chosen):
+            refuse_given("source", "none of these targets takes one")
+        if not any(target.arch for target in chosen):
+            refuse_given("arch", "none of these targets can pose as that GPU")
         with Pool(device, workers=1) as pool:
-            entries = [
-                survey(
-                    pool,
-                    Target(name, registry.source_for(name, source), timeout=timeout, arch=arch),
-                    case,
-                    audit,
-                )
-                for name in targets or registry.names()
-            ]
+            entries = [survey(pool, target, case, audit) for target in chosen]
         for entry in entries if targets else ():
             if entry.unavailable:
                 raise CannotRun(entry.unavailable)

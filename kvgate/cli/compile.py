@@ -5,10 +5,12 @@ import re
 import click
 
 from kvgate.cli import options, running
+from kvgate.cli.unused import refuse_gpu
 from kvgate.core.errors import CannotRun, unknown
 from kvgate.core.gpus import GPUS, USUAL
 from kvgate.ports.compiling import compile_for
 from kvgate.reports.live import LiveProgress
+from kvgate.runner import sources
 from kvgate.runner.result import Result
 
 
@@ -34,10 +36,14 @@ def compile(target: str, archs: tuple[str, ...], layers: int, **given: object) -
     run = running.Options.of(given)
 
     def compiled(progress: LiveProgress) -> Result:
+        refuse_gpu(run.device, "compile")
         words = " ".join(archs).lower().replace("_", "").replace(",", " ").split()
         gpus = [re.sub(r"^(sm\d+)a$", r"\1", word) for word in words] or USUAL
         for name in set(gpus) - set(GPUS):
             raise CannotRun(unknown("arch", name, GPUS))
-        return compile_for(run.target(target), dict.fromkeys(gpus), layers, run.workers, progress)
+        result = compile_for(run.target(target), dict.fromkeys(gpus), layers, run.workers, progress)
+        if run.source_must_be_used and result.cases:
+            result.stopped = result.stopped or sources.unused(run.source, result.loaded)
+        return result
 
     running.report(compiled, target, run.out)

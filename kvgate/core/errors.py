@@ -65,6 +65,12 @@ def is_library(frame: FrameType) -> bool:
     return f"{frame.f_globals.get('__name__')}.".startswith(_LIBRARIES)
 
 
+def is_users(frame: FrameType) -> bool:
+    """Whether a frame belongs to the code under test, and not to kvgate, Python or a library."""
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    return package not in _RUNTIMES and not is_library(frame)
+
+
 def is_library_file(path: str) -> bool:
     return any(f"/{name.replace('.', '/')}" in path for name in _LIBRARIES)
 
@@ -107,12 +113,8 @@ def caller() -> str:
 
 def _users_calls(error: BaseException) -> list[tuple[FrameType, int]]:
     """The frames and lines of a traceback that are in the user's own code, outermost first."""
-    return [
-        (frame, line)
-        for frame, line in traceback.walk_tb(error.__traceback__)
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _RUNTIMES
-        and not is_library(frame)
-    ]
+    calls = traceback.walk_tb(error.__traceback__)
+    return [(frame, line) for frame, line in calls if is_users(frame)]
 
 
 def users_line(error: BaseException) -> str | None:

@@ -4,10 +4,7 @@ import os
 import re
 import subprocess
 import tempfile
-from types import SimpleNamespace
 from typing import Any
-
-import torch
 
 from kvgate.core import posing
 from kvgate.core.errors import CannotRun
@@ -27,23 +24,12 @@ def stand_in(name: str) -> None:
     os.environ.pop("TRITON_INTERPRET", None)
     try:
         import triton
-        from triton.backends.compiler import GPUTarget
     except ImportError:
         raise CannotRun("compiling needs Triton, which is not installed") from None
 
-    gpu = GPUS[name]
-    sizes = {"multiprocessor_count": gpu.sms, "max_shared_mem": gpu.shared_memory}
-    triton.runtime.driver.set_active(
-        SimpleNamespace(
-            compiles_only=True,
-            get_current_device=lambda: 0,
-            get_current_stream=lambda device: 0,
-            get_current_target=lambda: GPUTarget(gpu.backend, gpu.arch, gpu.warp),
-            get_active_torch_device=lambda: torch.device("cpu"),
-            get_benchmarker=lambda: None,
-            utils=SimpleNamespace(get_device_properties=lambda device: sizes),
-        )
-    )
+    gpu, driver = GPUS[name], posing.triton_driver(name)
+    driver.compiles_only = True
+    triton.runtime.driver.set_active(driver)
     posing.pose_as(name)  # launchers ask torch about the GPU too
 
     launch = triton.JITFunction.run

@@ -16,6 +16,7 @@ import msgspec
 import torch
 
 from kvgate import interpreter
+from kvgate.adapters import registry
 from kvgate.adapters.loading import load
 from kvgate.core import posing
 from kvgate.core.errors import CannotRun, located, unknown, users_line
@@ -128,7 +129,7 @@ class Server:
     def _tested(self, target: protocol.Target) -> BackendUnderTest:
         key = target.name, target.source
         if key not in self._backends:
-            posing.ASKED.set(self._wanted if self._wanted in GPUS else target.arch)
+            self._pose(target)
             self._backends[key] = load(*key)
         capabilities = self._backends[key].capabilities
         if target.strict:
@@ -142,6 +143,19 @@ class Server:
             partial(self._clock, target.timeout),
             target.widened,
         )
+
+    def _pose(self, target: protocol.Target) -> None:
+        """Before a target is loaded, tell it which GPU it has, if --arch names one."""
+        if target.arch and self._device != "cpu":
+            raise CannotRun(
+                f"--arch poses a GPU on a CPU, and this run is on {self._device}: add --device cpu"
+            )
+        if target.arch and (reason := registry.why_not_posed(target.name, target.arch)):
+            raise CannotRun(f"--arch {target.arch} does not apply to {target.name}: {reason}")
+        arch = self._wanted if self._wanted in GPUS else target.arch
+        posing.ASKED.set(arch)
+        if arch and not registry.is_built_in(target.name):
+            posing.pose_for_launchers(arch)
 
     @contextmanager
     def _clock(self, timeout: float, case: Case) -> Iterator[None]:
@@ -187,7 +201,10 @@ class Server:
         verdict = verdict_on(tested, case, request.target.known_causes)
         if verdict.status != "refused" and (failure := self._watch.tampering()):
             verdict = Verdict("failed", (failure,))
-        verdict = msgspec.structs.replace(verdict, trace=take_trace())
+        caveats, arch = verdict.caveats, request.target.arch
+        if arch and posing.was_told(arch):
+            caveats = (*caveats, posing.note(arch))
+        verdict = msgspec.structs.replace(verdict, trace=take_trace(), caveats=caveats)
         spent = verdict.status == "failed" and not self._healthy()
         # A target may import its kernels only when it is called.
         loaded = (

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from kvgate.core import errors
+from kvgate.core import errors, posing
 from kvgate.core.verdict import NO_ROOM, Failure
 from kvgate.properties.spec.backend import Backend
 from kvgate.properties.spec.capabilities import Capabilities
@@ -83,7 +83,9 @@ class BackendUnderTest:
             if isinstance(error, torch.OutOfMemoryError | MemoryError):  # the workers share it
                 raise Inconclusive(NO_ROOM) from None
             if self.device == "cpu" and any(phrase in text for phrase in _NO_GPU):
-                raise errors.CannotRun(f"the target needs a GPU: {errors.located(error)}") from None
+                hint = "" if posing.ASKED.get() else "; if it only asks which one, give --arch"
+                message = f"the target needs a GPU: {errors.located(error)}{hint}"
+                raise errors.CannotRun(message) from None
             raise Stopped(raised(error)) from None
 
 
