@@ -1,7 +1,7 @@
 """On a Hopper GPU, FLASH_ATTN, the default backend, raises for every model with ALiBi.
 
 The layer falls back to FlashAttention 2, but its metadata builder does not ask about ALiBi, and
-adds FlashAttention 3's scheduler metadata. BLOOM and MPT have such layers.
+adds FlashAttention 3's scheduler metadata. BLOOM has such layers.
 
 Run it on a Hopper GPU where vLLM 0.35.0 is installed. It exits 1 while the bug is there.
 """

@@ -1,6 +1,6 @@
 """On a Hopper GPU, a prefill past a sliding window reads the tokens after each query.
 
-The call is that of FLASH_ATTN for Phi-3 mini's layers: heads of 96, and a window of 2,047. Only one
+FLASH_ATTN makes this call for Phi-3 mini 4k, which has heads of 96 and a window of 2,047. Only one
 token's value is not zero, so no query before that token may have an output other than zero.
 
 Run it on a Hopper GPU where vLLM 0.35.0 is installed. It exits 1 while the bug is there.

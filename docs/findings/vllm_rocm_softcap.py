@@ -1,4 +1,4 @@
-"""ROCM_ATTN, the default backend on AMD GPUs, accepts a softcap and never applies it.
+"""ROCM_ATTN, the default backend on most AMD GPUs, accepts a softcap and never applies it.
 
 Gemma 2 caps its attention scores at 50. `RocmAttentionImpl` stores `logits_soft_cap`, and
 `chunked_prefill_paged_decode` has no such parameter.
