@@ -78,8 +78,11 @@ PASSING = {
     # Two blocks of heads, so that one program goes on where another stopped.
     "pallas": [Case(**DENSE, dtype="float32", kv_heads=8, head_size=128, seqs=((1, 8),))],
 }
-# Findings in a newer release than CI's, and a file that only such a release has.
-NEEDS = {"aiter-idle-sequence.json": "aiter/ops/triton/attention/unified_attention.py"}
+# Findings that only one release of AITER has, and a file that only that release has.
+ONLY_WITH = {
+    "aiter-idle-sequence.json": "aiter/ops/triton/attention/unified_attention.py",
+    "aiter-page-size.json": "aiter/ops/triton/unified_attention.py",
+}
 # Where a function that the adapter calls is defined, its name, and the versions it knows.
 CALLED = {
     "vllm-merge": ("v1/attention/ops/triton_merge_attn_states.py", "merge_attn_states", "vLLM 0"),
@@ -142,7 +145,7 @@ def test_ordinary_cases_pass_and_each_finding_still_fails(own_pool, name):
     for case in PASSING[name]:
         assert verdict(case).status == "passed", verdict(case)
     for path in (path for path in sorted(FINDINGS.glob("*.json")) if target_of(path) == name):
-        if path.name not in NEEDS or Path(strict.source, NEEDS[path.name]).exists():
+        if path.name not in ONLY_WITH or Path(strict.source, ONLY_WITH[path.name]).exists():
             code = json.loads(path.read_text())["note"].partition(":")[0]
             assert code in [f.code for f in verdict(casefile.load(path)).failures], path.name
 
@@ -164,6 +167,20 @@ def test_every_finding_is_on_its_page_and_names_a_target():
         assert f"(findings/{path.name})" in engines
     for name in re.findall(r"\(findings/(.+?)\)", engines):
         assert (FINDINGS / name).exists()
+
+
+def test_the_counts_at_the_top_of_the_page_are_those_of_its_sections():
+    top, *sections = (ROOT / "docs/findings.md").read_text().split("\n## ")
+    no_flag, flag = (part.split("\n### ")[1:] for part in sections if part.startswith("Reached by"))
+    bugs = no_flag + flag
+    reported = sum("already reported in" in bug.lower() for bug in bugs)
+    for claim in (
+        f"has found {len(bugs)} bugs",
+        f"{len(no_flag)} need no server flag, and {len(flag)} need one",
+        f"already reported {reported} of the {len(bugs)}",
+        f"the other {len(bugs) - reported}",
+    ):
+        assert claim in " ".join(top.split())
 
 
 @needs_triton

@@ -18,6 +18,7 @@ from tests.helpers import ROOT, needs_triton
 SOURCE = Path(os.environ.get("KVGATE_VLLM", ROOT / ".venv/peers"))
 UNIFIED = "vllm/v1/attention/ops/triton_unified_attention.py"
 SAMPLE = ROOT / "tests/samples/case-v1.json"
+RACE = ROOT / "docs/findings/vllm-triton-window-race.json"
 
 pytestmark = [needs_triton, pytest.mark.skipif(not (SOURCE / UNIFIED).exists(), reason="no vLLM")]
 
@@ -31,7 +32,7 @@ def edited(folder, old, new):
     return Target("vllm-triton", str(folder))
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def own_pool():
     with Pool("cpu", workers=1) as pool:
         yield pool
@@ -50,9 +51,10 @@ def test_the_window_bug_is_the_first_thing_found(own_pool):
         assert finding.case.keys <= 4
 
 
-def test_its_case_passes_once_the_mask_on_v_reaches_the_tiles_last_query(own_pool, tmp_path):
-    cases = {SAMPLE: casefile.load(SAMPLE)}
-    assert replay(own_pool, Target("vllm-triton", str(SOURCE)), cases).findings
+def test_its_cases_pass_once_the_mask_on_v_reaches_the_tiles_last_query(own_pool, tmp_path):
+    cases = {path: casefile.load(path) for path in (SAMPLE, RACE)}
+    findings = replay(own_pool, Target("vllm-triton", str(SOURCE)), cases).findings
+    assert {finding.failure.code for finding in findings} == {"wrong-output", "race"}
     fixed = edited(tmp_path, "(dist > -SLIDING_WINDOW)", "(dist > -SLIDING_WINDOW - BLOCK_M)")
     assert replay(own_pool, fixed, cases).passed
 
