@@ -7,6 +7,7 @@ from kvgate.core.verdict import Diagnosis, Failure, Picture, Verdict
 from kvgate.properties.features.base import Simplest
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.coverage import Requirement
+from kvgate.properties.spec.waiver import Waiver
 
 DEFAULT_TIMEOUT = 20.0  # seconds
 # The values of each setting. None is any, and "..." ends a sample.
@@ -22,6 +23,7 @@ class Target(msgspec.Struct, frozen=True):
     widened: bool = False  # give it features and page sizes that it does not declare
     arch: str | None = None  # the GPU that other projects' code is told it runs on
     known_causes: tuple[str, ...] = ()  # the mistakes that may explain a wrong output
+    waived: tuple[Waiver, ...] = ()
 
 
 class _Message(msgspec.Struct, tag=True, frozen=True):
