@@ -5,12 +5,16 @@ import importlib.abc
 import importlib.machinery
 import importlib.util
 import sys
-from collections.abc import Iterable
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from kvgate.core.errors import CannotRun
+import torch
+
+from kvgate.core.errors import CannotRun, located
 from kvgate.core.packages import locate
 
 
@@ -37,13 +41,46 @@ def put_on_path(package: str, source: str | None) -> Path:
     return root
 
 
+@contextmanager
+def needing_no_missing_library() -> Iterator[None]:
+    """Raise CannotRun if the code inside calls a compiled operation that is not loaded here."""
+    try:
+        yield
+    except AttributeError as error:
+        if isinstance(error.obj, type(torch.ops.aten)):
+            raise CannotRun(
+                f"the target calls the compiled operation {error.obj.name}::{error.name}, which is "
+                "not loaded here; that needs a library built for this torch, and its device"
+            ) from None
+        if isinstance(type(error.obj), _BlankClass):
+            raise _lacking(type(error.obj)) from None
+        raise
+    except NotImplementedError as error:
+        if "with arguments from the 'CPU' backend" in str(error):  # in torch's words
+            raise CannotRun(f"the target needs a GPU: {located(error)}") from None
+        raise
+
+
+def _lacking(blank: Any) -> CannotRun:
+    return CannotRun(
+        f"the target uses {blank.blank_for}, from a module that is not installed or cannot load"
+    )
+
+
+def _is_importing() -> bool:
+    frames = traceback.walk_stack(None)
+    return any(frame.f_globals is vars(importlib._bootstrap) for frame, _ in frames)  # type: ignore[attr-defined]
+
+
 class _BlankClass(type):
     """Stands for any class, function or constant of a blank module."""
+
+    blank_for: str  # the full name of what it stands for
 
     def __getattr__(cls, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        return _blank_class(name)
+        return _blank_class(f"{cls.blank_for}.{name}")
 
     def __getitem__(cls, _: object) -> Any:
         return cls
@@ -52,23 +89,31 @@ class _BlankClass(type):
         return {"type": "any"}
 
 
-def _blank_class(name: str) -> type:
+def _blank_class(full_name: str) -> type:
+    """A blank lets modules be imported. A call at any other time would do nothing, so it raises."""
+
+    def initialise(self: object, *args: Any, **kwargs: Any) -> None:
+        if not _is_importing():
+            raise _lacking(type(self))
+
     def call(self: object, *args: Any, **kwargs: Any) -> Any:
+        initialise(self)
         return args[0] if len(args) == 1 and callable(args[0]) else self  # as a decorator would
 
     members = {
-        "__init__": lambda self, *args, **kwargs: None,
+        "blank_for": full_name,
+        "__init__": initialise,
         "__init_subclass__": classmethod(lambda cls, **kwargs: None),
         "__call__": call,
     }
-    return _BlankClass(name, (), members)
+    return _BlankClass(full_name.rpartition(".")[2], (), members)
 
 
 class _BlankModule(ModuleType):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        setattr(self, name, _blank_class(name))
+        setattr(self, name, _blank_class(f"{self.__name__}.{name}"))
         return getattr(self, name)
 
 

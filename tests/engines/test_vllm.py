@@ -9,6 +9,7 @@ import pytest
 from kvgate import Case
 from kvgate.adapters import loading
 from kvgate.core.errors import CannotRun
+from kvgate.engines.vllm import variants
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.spec import casefile
 from kvgate.properties.strategies.suite import PROFILES, suite
@@ -31,6 +32,9 @@ FP8 = MIXED.but(**DENSE, kv_dtype="float8_e4m3fn", k_scale=0.125, v_scale=0.5)
 ENCODER = Case(attn_type="encoder_only", seqs=[(5, 5), (1, 1)])
 STEPS = Case(property="life_cycle", script=["admit 0 15", "step 0:1", "step 0:1"])
 MLA = Case(latent=True, head_size=576, value_size=512, seqs=[(1, 40), (1, 3)], gqa_ratio=4)
+IN_A_GRAPH = DECODE.but(padding=2)
+SPECULATIVE = MIXED.but(seqs=[(9, 40), (1, 9), (3, 20), (2, 2)], variant=variants.SPECULATION)
+PADDED_PAGES = MIXED.but(variant=variants.PADDED_PAGES)
 
 PLANTED = {
     "NoEncoderGuard": ENCODER,
@@ -41,6 +45,15 @@ PLANTED = {
     "AlwaysCausal": MIXED.but(causal=False),
     "TableOfTheFirstStep": STEPS,
 }
+# Each fault that only a server's way of calling shows: a case that hides it, and one that shows it.
+SHOWN_BY_A_SERVER = {
+    "CopiesTheLengths": (DECODE, IN_A_GRAPH),
+    "NeedsAQueryInEveryRequest": (MIXED.but(padding=2), IN_A_GRAPH),
+    "TakesTheLongestLengthAsExact": (DECODE, IN_A_GRAPH),
+    "TakesTheUpperBoundAsExact": (SPECULATIVE.but(variant=None), SPECULATIVE),
+    "TakesPagesForBlocks": (MIXED, MIXED.but(page_size=48)),
+    "TakesPagesToBeDense": (MIXED, PADDED_PAGES),
+}
 ORDINARY = {
     "TRITON_ATTN": [
         DECODE.but(hazards=["huge_pool"]),
@@ -50,9 +63,25 @@ ORDINARY = {
         MIXED.but(shares_cache=True),
         MIXED.but(prefix_ranges=True),
         Case(attn_type="encoder_decoder", seqs=[(5, 19), (1, 3)]),
+        Case(
+            attn_type="encoder_decoder",
+            seqs=[(5, 19), (1, 3)],
+            kv_dtype="int8",
+            scaling="token_head",
+            dtype="bfloat16",
+            padding=2,
+        ),
+        IN_A_GRAPH,
+        SPECULATIVE,
+        SPECULATIVE.but(seqs=[(4, 20), (4, 9)], padding=4),
+        PADDED_PAGES,
     ],
-    "FLEX_ATTENTION": [MIXED.but(window=7), ENCODER],
-    "TRITON_MLA": [MLA],
+    "TRITON_ATTN_DIFFKV": [MIXED, IN_A_GRAPH.but(head_size=192, value_size=128)],
+    "FLEX_ATTENTION": [MIXED.but(window=7), ENCODER, IN_A_GRAPH],
+    "TRITON_MLA": [MLA, MLA.but(padding=1, variant=variants.SPECULATION), MLA.but(padding=1)],
+    "WritesInForward": [MIXED.but(padding=2), FP8],
+    "NeedsDecodesFirst": [MIXED],
+    "BlocksOf16": [IN_A_GRAPH.but(page_size=32), PADDED_PAGES.but(page_size=48)],
 }
 
 
@@ -68,6 +97,10 @@ def run(name, case):
 
 def verdict(process, name, case):
     return process.submit(run, name, case).result()
+
+
+def codes(process, name, case):
+    return [failure.code for failure in verdict(process, name, case).failures]
 
 
 @pytest.mark.parametrize("name", ORDINARY)
@@ -91,11 +124,41 @@ def test_each_finding_still_fails(process, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "cause"), [("TRITON_ATN", "did you mean"), ("FLASH_ATTN", "needs its GPU")]
+    ("name", "cause"),
+    [
+        ("TRITON_ATN", "did you mean"),
+        ("FLASH_ATTN", "the compiled operation _vllm_fa3_C::"),
+        ("FlashAttention", "the compiled operation _vllm_fa3_C::"),
+        ("CallsABlankModule", "uses vllm._C.attend, from a module that is not installed"),
+        ("CallsAGpuOperation", "needs a GPU"),
+    ],
 )
 def test_a_backend_that_cannot_run_is_refused_with_the_cause(process, name, cause):
     with pytest.raises(CannotRun, match=cause):
         verdict(process, name, DECODE)
+
+
+@pytest.mark.parametrize(
+    ("fault", "case"), [("AttendsBeforeItWrites", MIXED), ("MlaAttendsBeforeItWrites", MLA)]
+)
+def test_a_backend_that_attends_before_it_writes_fails(process, fault, case):
+    assert codes(process, fault, case) == ["wrong-output"]
+
+
+@pytest.mark.parametrize("fault", SHOWN_BY_A_SERVER)
+def test_a_backend_is_called_as_a_server_calls_it(process, fault):
+    hiding, showing = SHOWN_BY_A_SERVER[fault]
+    assert verdict(process, fault, hiding).status == "passed"
+    assert verdict(process, fault, showing).status == "failed"
+
+
+def test_a_write_to_another_layers_cache_fails(process):
+    assert codes(process, "WritesToAnotherLayer", DECODE) == ["stray-write"]
+
+
+def test_a_page_is_not_split_in_a_layout_that_vllm_cannot_split(process):
+    case = MIXED.but(page_size=32, variant="VLLM_KV_CACHE_LAYOUT=BLHNC")
+    assert "cannot split a page" in verdict(process, "BlocksOf16", case).reason
 
 
 def first_case_that_tells_apart(fault):

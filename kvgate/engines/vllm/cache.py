@@ -1,47 +1,82 @@
 """A layer's cache, with the shape and strides that vLLM gives it, and K and V within it."""
 
+import dataclasses
 import math
 import mmap
 import os
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from kvgate.core.errors import CannotRun
+from kvgate.core.errors import CannotRun, Violation
 from kvgate.core.memory import reserve
-from kvgate.engines.vllm.layers import LAYOUT, Layer, cache_dtype_name
+from kvgate.engines.vllm.layers import Layer, Refused, cache_dtype_name
 from kvgate.engines.vllm.startup import KNOWN, Vllm
+from kvgate.engines.vllm.variants import LAYOUT, PADDED_PAGES
+from kvgate.properties.spec.batch import Batch
 from kvgate.properties.spec.unchecked import UncheckedCase
 from kvgate.reference import layouts
+from kvgate.reference.cache import bits
 
 _LAYERS = 2  # that share an allocation, since some layouts put other layers between a layer's pages
 _SCALE_BYTES = 4  # of a token's own scale, which follows each head's codes
-
-
-class EngineCache(NamedTuple):
-    tensor: Tensor  # as vLLM holds it
-    parts: dict[str, Tensor]  # views of it, shaped as these fields of a batch
+_HUGE = 2**27  # bytes; of a larger cache, only the pages that a step names are copied and watched
 
 
 def layout_names(vllm: Vllm, backend: Any) -> list[str]:
-    """The values of VLLM_KV_CACHE_LAYOUT that a backend takes. The first is its default."""
+    """Returns the values of VLLM_KV_CACHE_LAYOUT that a backend takes, its default first."""
     utilities = vllm.module("v1.attention.backends.utils")
     if hasattr(utilities, "get_supported_kv_cache_layouts"):
         return [layout.name for layout in utilities.get_supported_kv_cache_layouts([backend])]
     return ["NHD", "HND"]
 
 
-def kvgate_layout(backend: Any) -> str:
-    """ROCM_ATTN's kernels take each half of its cache as the layout `rocm`."""
-    names = [base.__name__ for base in backend.get_impl_cls().__mro__]
-    return (
-        "rocm" if "RocmAttentionImpl" in names and not any("Unified" in x for x in names) else "nhd"
-    )
+def states_strides(vllm: Vllm) -> bool:
+    """Returns whether this release computes a cache's strides from the layer's spec."""
+    return hasattr(vllm.module("v1.kv_cache_interface"), "create_kv_cache_views")
+
+
+def layouts_for_padding(vllm: Vllm, backend: Any) -> list[str]:
+    """Returns the backend's layouts that keep each page in one piece, so that it can be padded."""
+    if backend.is_mla() or not states_strides(vllm):
+        return []
+    known = vllm.module("v1.kv_cache_interface").KVCacheLayout
+    return [name for name in layout_names(vllm, backend) if known[name].is_block_compact]
+
+
+def kernel_block_size(backend: Any, page_size: int) -> int | None:
+    """Returns the size of the blocks that vLLM splits a page into, or None if no size fits."""
+    if hasattr(backend, "get_supported_kernel_block_sizes"):
+        known = backend.get_supported_kernel_block_sizes()
+    else:
+        known = backend.supported_kernel_block_sizes
+    if any(not isinstance(each, int) and page_size % each.base == 0 for each in known):
+        return page_size
+    return max((n for n in known if isinstance(n, int) and page_size % n == 0), default=None)
+
+
+def chosen_layout(vllm: Vllm, backend: Any, layer: UncheckedCase) -> str:
+    """Returns the layer's VLLM_KV_CACHE_LAYOUT. Raises Refused if its pages cannot be split."""
+    variant = layer.variant or ""
+    if variant == PADDED_PAGES:
+        name = layouts_for_padding(vllm, backend)[0]
+    elif variant.startswith(LAYOUT):
+        name = variant.removeprefix(LAYOUT)
+    else:
+        name = layout_names(vllm, backend)[0]
+    is_split = kernel_block_size(backend, layer.page_size) not in (layer.page_size, None)
+    if is_split and states_strides(vllm):
+        layout = vllm.module("v1.kv_cache_interface").KVCacheLayout[name]
+        if not (layout.is_layer_compact and layout.is_block_compact):
+            raise Refused(f"vLLM cannot split a page into kernel blocks in the layout {name}")
+    return name
 
 
 def spec_of(vllm: Vllm, made: Layer, layer: UncheckedCase) -> Any:
-    """What the layer asks the model runner for."""
+    """Returns what the layer asks the model runner for."""
     owner, config = made.owner, made.config
     if not layer.paged:
         interface = vllm.module("v1.kv_cache_interface")
@@ -56,73 +91,126 @@ def spec_of(vllm: Vllm, made: Layer, layer: UncheckedCase) -> Any:
     return getattr(owner.attn_backend, "customize_spec", lambda same: same)(spec)
 
 
-def allocate(vllm: Vllm, made: Layer, layer: UncheckedCase, spec: Any, pages: int) -> EngineCache:
-    backend, interface = made.owner.attn_backend, vllm.module("v1.kv_cache_interface")
-    chosen = (layer.variant or "").removeprefix(LAYOUT)
-    known = layout_names(vllm, backend)
-    name = chosen if chosen in known else known[0]
-    if hasattr(interface, "create_kv_cache_views"):
-        made.config.cache_config.kv_cache_layout = name
-        order = interface.KVCacheLayout[name]
-        raw = _zeros(_LAYERS * pages * spec.page_size_bytes, vllm.device)
-        layer_stride, block_stride, *_ = interface.compute_layout_strides(
-            spec, pages, _LAYERS, order
-        )
+class EngineCache:
+    """vLLM's own cache for a layer. The gate's pages are copied into it, and back."""
+
+    def __init__(
+        self, vllm: Vllm, made: Layer, layer: UncheckedCase, spec: Any, pages: int
+    ) -> None:
+        backend = made.owner.attn_backend
+        self._vllm, self._layer, self._pages = vllm, layer, pages
+        self.block_size = kernel_block_size(backend, layer.page_size) or layer.page_size
+        self._blocks = pages * layer.page_size // self.block_size
+        name = chosen_layout(vllm, backend, layer)
+        if states_strides(vllm):
+            made.config.cache_config.kv_cache_layout = name
+            self._memory, self.tensor = self._allocate_by_spec(spec, name)
+            by_block = self.tensor
+        else:
+            self._memory, self.tensor = self._allocate_by_shape(backend, spec, name)
+            halves_lead = backend.get_kv_cache_shape(3, 16, 1, layer.head_size)[0] == 2
+            by_block = self.tensor.transpose(0, 1) if halves_lead else self.tensor
+        self._codes = by_block.view(getattr(torch, layer.cache_dtype))
+        self._scale_bytes = _SCALE_BYTES if layer.scaling == "token_head" else 0
+        self._widths = [x + self._scale_bytes for x in (layer.head_size, layer.value_channels)]
+
+    def _allocate_by_spec(self, spec: Any, name: str) -> tuple[Tensor, Tensor]:
+        interface, pages = self._vllm.module("v1.kv_cache_interface"), self._pages
+        if self._layer.variant == PADDED_PAGES:
+            spec = dataclasses.replace(spec, page_size_padded=spec.page_size_bytes * 3 // 2)
+        layout = interface.KVCacheLayout[name]
+        memory = _zeros(_LAYERS * pages * spec.page_size_bytes, self._vllm.device)
+        strides = interface.compute_layout_strides(spec, pages, _LAYERS, layout)
         names = [str(index) for index in range(_LAYERS)]
-        where = interface.KVCacheTensor(len(raw), names, layer_stride, block_stride)
-        tensor = interface.create_kv_cache_views(raw, spec, pages, order, where)[-1]
-    else:
-        tensor = _by_shape(vllm, backend, layer, spec, pages, name)
-        if backend.get_kv_cache_shape(3, 16, 1, layer.head_size)[0] == 2:  # K, then V
-            return EngineCache(tensor, _parts(tensor.transpose(0, 1), backend, layer, pages))
-    return EngineCache(tensor, _parts(tensor, backend, layer, pages))
+        where = interface.KVCacheTensor(len(memory), names, *strides[:2])
+        views = interface.create_kv_cache_views(memory, spec, pages, layout, where, self.block_size)
+        return memory, views[-1]
 
+    def _allocate_by_shape(self, backend: Any, spec: Any, name: str) -> tuple[Tensor, Tensor]:
+        """In older releases a backend gives a shape, and the order of its axes in memory."""
+        layer = self._layer
+        os.environ["VLLM_KV_CACHE_LAYOUT"] = name
+        self._vllm.module("v1.attention.backends.utils").get_kv_cache_layout.cache_clear()
+        sizes = self._blocks, self.block_size, layer.kv_heads, layer.head_size
+        shape = backend.get_kv_cache_shape(*sizes, cache_dtype_str=cache_dtype_name(layer))
+        try:
+            order = list(backend.get_kv_cache_stride_order())
+        except (AttributeError, NotImplementedError):
+            order = list(range(len(shape)))
+        memory = _zeros(math.prod(shape) * spec.dtype.itemsize, self._vllm.device)
+        in_memory = memory.view(spec.dtype).view([shape[axis] for axis in order])
+        return memory, in_memory.permute([order.index(axis) for axis in range(len(shape))])
 
-def _by_shape(
-    vllm: Vllm, backend: Any, layer: UncheckedCase, spec: Any, pages: int, name: str
-) -> Tensor:
-    """In older releases a backend gives a shape, and the order of its axes in memory."""
-    os.environ["VLLM_KV_CACHE_LAYOUT"] = name
-    vllm.module("v1.attention.backends.utils").get_kv_cache_layout.cache_clear()
-    sizes = pages, layer.page_size, layer.kv_heads, layer.head_size
-    shape = backend.get_kv_cache_shape(*sizes, cache_dtype_str=cache_dtype_name(layer))
-    try:
-        order = list(backend.get_kv_cache_stride_order())
-    except (AttributeError, NotImplementedError):
-        order = list(range(len(shape)))
-    raw = _zeros(math.prod(shape) * spec.dtype.itemsize, vllm.device).view(spec.dtype)
-    return raw.view([shape[axis] for axis in order]).permute(
-        [order.index(axis) for axis in range(len(shape))]
-    )
+    @property
+    def has_opaque_halves(self) -> bool:
+        """Whether a block is a half for K and a half for V, each in an order of the backend's."""
+        layer, shape = self._layer, self._codes.shape
+        stated = (self._blocks, layer.kv_heads, self.block_size, sum(self._widths))
+        return not layer.latent and shape != stated and shape[:2] == (self._blocks, 2)
+
+    @contextmanager
+    def holding_pages(self, batch: Batch, page_layout: str) -> Iterator[None]:
+        """Put the batch's caches in this one, and afterwards copy back what they have become."""
+        is_huge = len(self._memory) > _HUGE
+        pages: Tensor | slice = slice(None)
+        if is_huge:
+            named = torch.cat([batch.block_table.flatten(), batch.block_table.new_zeros(1)])
+            written = batch.slot_mapping[batch.slot_mapping >= 0] // batch.page_size
+            pages = torch.cat([named.long(), written]).unique()
+        parts = self._parts(page_layout).items()
+        pairs = [(bits(own), bits(getattr(batch, name))) for name, own in parts]
+        for own, given in pairs:
+            own[pages] = given[pages].reshape(-1, *own.shape[1:])
+        try:
+            yield
+        finally:
+            for own, given in pairs:
+                given[pages] = own[pages].reshape(-1, *given.shape[1:])
+        if not is_huge:
+            self._check_surroundings()
+
+    def _check_surroundings(self) -> None:
+        """The other layer's pages, and the padding of this layer's, must still hold zeros."""
+        if self._memory.count_nonzero() > self.tensor.view(torch.int8).count_nonzero():
+            self._memory.zero_()
+            message = "the step wrote to another layer's cache, or to the padding of a page"
+            raise Violation("stray-write", message, "kv_cache")
+
+    def _parts(self, page_layout: str) -> dict[str, Tensor]:
+        """Returns a view for each of a batch's caches, by page, slot, head and channel.
+
+        The slots and the channels may each take several axes.
+        """
+        layer, codes, size = self._layer, self._codes, self.block_size
+        if layer.latent:
+            return {"key_cache": self._by_page(codes.view(self._blocks, size, 1, layer.head_size))}
+        if self.has_opaque_halves:
+            halves = codes.unbind(1)
+        elif codes.shape == (self._blocks, layer.kv_heads, size, sum(self._widths)):
+            halves, page_layout = codes.transpose(1, 2).split(self._widths, -1), "nhd"
+        elif codes.shape == (self._blocks, size, layer.kv_heads, sum(self._widths)):
+            halves, page_layout = codes.split(self._widths, -1), "nhd"
+        else:
+            raise CannotRun(
+                f"kvgate cannot tell where K and V are in a cache of shape {list(codes.shape)}; "
+                f"{KNOWN}"
+            )
+        parts = {}
+        for part, half, width in zip(layouts.PARTS, halves, self._widths, strict=True):
+            sizes = self._blocks, size, layer.kv_heads, width
+            half = half.view(layouts.shape(page_layout, part, codes.dtype, *sizes))
+            if self._scale_bytes:
+                half, scales = half.split([width - self._scale_bytes, self._scale_bytes], -1)
+                parts[f"{part[0]}_scale"] = self._by_page(scales.view(torch.float32))
+            parts[f"{part}_cache"] = self._by_page(layouts.canonical(half, page_layout, part))
+        return parts
+
+    def _by_page(self, by_block: Tensor) -> Tensor:
+        return by_block.unflatten(0, (self._pages, -1))
 
 
 def _zeros(size: int, device: torch.device) -> Tensor:
     """On a CPU a huge pool is address space only."""
-    if device.type == "cpu" and size > 2**27:
+    if device.type == "cpu" and size > _HUGE:
         return torch.frombuffer(reserve(size, mmap.MAP_SHARED), dtype=torch.int8)
     return torch.zeros(size, dtype=torch.int8, device=device)
-
-
-def _parts(tensor: Tensor, backend: Any, layer: UncheckedCase, pages: int) -> dict[str, Tensor]:
-    dtype, size, heads = getattr(torch, layer.cache_dtype), layer.page_size, layer.kv_heads
-    cache, extra = tensor.view(dtype), _SCALE_BYTES if layer.scaling == "token_head" else 0
-    widths = [layer.head_size + extra, layer.value_channels + extra]
-    if layer.latent:
-        return {"key_cache": cache.view(pages, size, 1, layer.head_size)}
-    if cache.ndim == 5 or kvgate_layout(backend) == "rocm":
-        halves = cache.unbind(1)
-    elif cache.shape == (pages, heads, size, sum(widths)):
-        halves = cache.transpose(1, 2).split(widths, -1)
-    else:
-        raise CannotRun(
-            f"kvgate cannot tell where K and V are in a cache of shape {list(cache.shape)}; {KNOWN}"
-        )
-    parts = {}
-    for part, half, width in zip(layouts.PARTS, halves, widths, strict=True):
-        half = half.view(
-            layouts.shape(kvgate_layout(backend), part, dtype, pages, size, heads, width)
-        )
-        parts[f"{part}_cache"] = half[..., : width - extra] if extra else half
-        if extra:
-            parts[f"{part[0]}_scale"] = half[..., -extra:].view(torch.float32)[..., 0]
-    return parts

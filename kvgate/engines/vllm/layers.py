@@ -14,10 +14,9 @@ import torch
 from torch import Tensor
 
 from kvgate.engines.vllm.startup import Vllm
+from kvgate.engines.vllm.variants import NAMED_CACHE_DTYPE, draft_tokens
 from kvgate.properties.spec.unchecked import UncheckedCase
 
-NAMED_CACHE_DTYPE = "--kv-cache-dtype spelled out"  # as bfloat16 for auto, or fp8_e4m3 for fp8
-LAYOUT = "VLLM_KV_CACHE_LAYOUT="
 _PREFIXES = "model.layers.0.attn", "model.layers.1.attn"
 
 
@@ -32,6 +31,7 @@ class Capacity(NamedTuple):
     longest: int = 2048  # max_model_len
     seqs: int = 16
     tokens: int = 512
+    graphs: bool = False  # whether steps are padded to the sizes of CUDA graphs
 
 
 class Weights(NamedTuple):
@@ -121,7 +121,7 @@ def _config(vllm: Vllm, member: Any, layer: UncheckedCase, capacity: Capacity) -
         "v_head_dim": rank,
     }
     text = SimpleNamespace(model_type="kvgate", **latent if layer.latent else {})
-    config.model_config = _Model(
+    config.model_config = _OtherwiseOff(
         dtype=getattr(torch, layer.dtype),
         max_model_len=capacity.longest,
         is_mm_prefix_lm=layer.prefix_ranges,
@@ -132,11 +132,17 @@ def _config(vllm: Vllm, member: Any, layer: UncheckedCase, capacity: Capacity) -
         get_num_kv_heads=lambda _: layer.kv_heads,
         get_head_size=lambda: layer.head_size,
     )
+    if drafts := draft_tokens(layer.variant):
+        config.speculative_config = _OtherwiseOff(
+            num_speculative_tokens=drafts,
+            max_num_new_slots_for_drafting=0,
+            speculator_config=_OtherwiseOff(),
+        )
     return config
 
 
-class _Model(SimpleNamespace):
-    """Whatever else is asked of it is off."""
+class _OtherwiseOff(SimpleNamespace):
+    """A part of vLLM's configuration in which every setting that is not given is None."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
@@ -148,6 +154,12 @@ class _Model(SimpleNamespace):
 def configured(vllm: Vllm, config: Any) -> Iterator[None]:
     with vllm.module("config").set_current_vllm_config(config):
         yield
+
+
+def set_value_size(backend: Any, layer: UncheckedCase) -> None:
+    """A backend for two head sizes keeps V's on its class, and a model must put it there."""
+    if hasattr(backend, "set_head_size_v"):
+        backend.set_head_size_v(layer.value_channels)
 
 
 def make(
@@ -165,6 +177,7 @@ def make(
     if cache_dtype_name(layer) not in typing.get_args(vllm.module("config.cache").CacheDType):
         raise Refused(f"vLLM {vllm.version} has no --kv-cache-dtype {cache_dtype_name(layer)}")
     member, backend = selection.member, selection.register(vllm)
+    set_value_size(backend, layer)
     chosen = {"attn_backend": backend} if forced else {}
     config = _config(vllm, member, layer, capacity)
     if not hasattr(config, "attention_config"):  # before there was a flag for it
@@ -181,7 +194,8 @@ def make(
                 shared = {"prefix": _PREFIXES[1], "kv_sharing_target_layer_name": _PREFIXES[0]}
                 attention = make_one(vllm, config, layer, weights, **shared, **chosen)
     except (ValueError, NotImplementedError, AssertionError) as error:
-        reason = str(error).rpartition("Reason: ")[2].strip("[]'") or type(error).__name__
+        listed = str(error).rpartition("Reason: ")[2].strip("[]'")
+        reason = listed.replace("', '", "; ") or type(error).__name__
         raise Refused(f"vLLM refuses it: {reason.splitlines()[0][:200]}") from None
     except TypeError as error:
         if "keyword argument" not in str(error):

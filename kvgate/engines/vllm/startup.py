@@ -77,20 +77,29 @@ class Vllm:
         gemma = self.root / "model_executor/models/gemma3n.py"
         return gemma.exists() and "(q, None, None)" not in gemma.read_text(encoding="utf-8")
 
+    @cached_property
+    def has_older_runner(self) -> bool:
+        """Whether a server may use the model runner that vLLM 0.35 no longer has."""
+        return self._has_module("v1.worker.gpu_model_runner")
+
+    def _has_module(self, name: str) -> bool:
+        return self.root.joinpath(*name.split(".")).with_suffix(".py").exists()
+
     def module(self, name: str) -> Any:
         return importlib.import_module(f"vllm.{name}")
 
     def find(self, name: str) -> Any:
         for home in _HOMES[name]:
-            if self.root.joinpath(*home.split(".")).with_suffix(".py").exists():
+            if self._has_module(home):
                 return getattr(self.module(home), name)
         raise CannotRun(f"vLLM {self.version} has no {name}; {KNOWN}")
 
     def stand_ins(self) -> list[str]:
         found = [f"the GPU of vLLM {self.version}, posed as {self.posed}"] if self.posed else []
-        found.append(
-            "vLLM's model runner and model configuration; CUDA graphs and torch.compile are off"
-        )
+        found += [
+            "vLLM's model runner and model configuration; torch.compile is off",
+            "the CUDA graph of a decode, by calling the layer with the metadata of its capture",
+        ]
         if self.replaced:
             found.append(f"vLLM's compiled {', '.join(self.replaced)}, by the oracle")
         if unused := sorted(name for name in self.blanks.served if not name.startswith("vllm.")):
@@ -133,8 +142,7 @@ def _import(root: Path, version: str, hint: str) -> Vllm:
         "vLLM", "triton", "pydantic", "PIL", "openai", "psutil", "transformers.configuration_utils"
     )
     real_gpu = torch.cuda.is_initialized() and not peer.interpreted()
-    amd = re.search("rocm|aiter", hint, re.IGNORECASE)
-    posed = None if real_gpu else posing.arch("gfx942" if amd else "sm90")
+    posed = None if real_gpu else posing.arch(_usual_gpu(hint))
     logging.getLogger("vllm").setLevel(os.environ.get("VLLM_LOGGING_LEVEL", "CRITICAL"))
     os.environ.setdefault("VLLM_CONFIGURE_LOGGING", "0")
     os.environ.setdefault("VLLM_PLUGINS", "")
@@ -160,6 +168,13 @@ def _import(root: Path, version: str, hint: str) -> Vllm:
     if not built:
         vllm.replaced = operations.install(vllm.module("_custom_ops"), vllm.platform.fp8_dtype())
     return vllm
+
+
+def _usual_gpu(hint: str) -> str:
+    """Returns the GPU to pose as for a backend's name or a plugin's text, without --arch."""
+    if re.search("rocm_?segmented", hint, re.IGNORECASE):
+        return "gfx1100"
+    return "gfx942" if re.search("rocm|aiter", hint, re.IGNORECASE) else "sm90"
 
 
 def _is_built(root: Path) -> bool:

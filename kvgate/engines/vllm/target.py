@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import product
 from typing import Any
@@ -12,23 +13,17 @@ from kvgate.core import vocabulary
 from kvgate.core.errors import CannotRun, located, unknown
 from kvgate.core.precision import Precision
 from kvgate.engines import aiter
-from kvgate.engines.vllm import cache, layers
-from kvgate.engines.vllm.layers import (
-    LAYOUT,
-    NAMED_CACHE_DTYPE,
-    Capacity,
-    Refused,
-    Selection,
-    Weights,
-)
-from kvgate.engines.vllm.runner import Runner, table_columns
+from kvgate.engines.imports import needing_no_missing_library
+from kvgate.engines.trial import trial_batch
+from kvgate.engines.vllm import cache, layers, metadata, page_layout, variants
+from kvgate.engines.vllm.layers import Capacity, Refused, Selection, Weights
+from kvgate.engines.vllm.runner import Runner
 from kvgate.engines.vllm.startup import KNOWN, Vllm
 from kvgate.properties.spec.backend import Backend
 from kvgate.properties.spec.batch import Batch, batch_features, feature_fields
 from kvgate.properties.spec.capabilities import Capabilities
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.unchecked import UncheckedCase
-from kvgate.reference import layouts
 
 # Each feature that vLLM's layers have, as fields of a case.
 _FEATURES: dict[str, dict[str, Any]] = {
@@ -44,14 +39,6 @@ _FEATURES: dict[str, dict[str, Any]] = {
     "kv_sharing": {"shares_cache": True},
     "uneven_heads": {"head_size": 192, "value_size": 128},
 }
-# Without a GPU these run on Triton or torch alone. The others call compiled code.
-_UNCOMPILED = (
-    "TRITON_ATTN",
-    "TRITON_MLA",
-    "ROCM_ATTN",
-    "ROCM_AITER_UNIFIED_ATTN",
-    "FLEX_ATTENTION",
-)
 
 
 class VllmTarget(Backend):
@@ -64,8 +51,12 @@ class VllmTarget(Backend):
             _load_aiter(vllm)
         self._refusal = lru_cache(maxsize=4096)(self._refusal_of)
         self._serving: tuple[object, Runner] | None = None
-        self.capabilities = self._declared()
+        plain = self._plain_layer()
+        self.capabilities = self._declared(plain)
+        self._page_layout = self._find_page_layout(plain)
         self.stand_ins = vllm.stand_ins()
+        if not cache.states_strides(vllm):
+            self.stand_ins += ["the padded pages of a hybrid model, by pages without padding"]
         if self._class.is_mla():
             self.stand_ins += [
                 "MLA's up-projection, by the identity; its prefill is another backend's"
@@ -78,15 +69,37 @@ class VllmTarget(Backend):
                 return "vLLM's cross-attention writes every key of a request, at its first query"
         return self._refusal(_settings_of(case))
 
-    def update_cache(self, batch: Batch) -> None:
-        self._runner_for(batch).update_cache(batch)
-
     def forward(self, batch: Batch) -> Tensor:
-        return self._runner_for(batch).forward(batch)
+        with needing_no_missing_library():
+            return self._runner_for(batch).step(batch, self._page_layout)
+
+    def _find_page_layout(self, plain: UncheckedCase) -> str:
+        """Returns the order inside the backend's pages, as kvgate names it."""
+        if plain.latent:
+            return "nhd"
+        case = Case(
+            property="write",
+            inputs="randn",
+            dtype=plain.dtype,
+            kv_heads=3,
+            head_size=plain.head_size,
+            page_size=cache.kernel_block_size(self._class, plain.page_size) or plain.page_size,
+            seqs=[(3, 3)],
+        )
+        batch = trial_batch(case, self.capabilities, self._vllm.device.type)
+        with suppress(Exception):  # the gate meets the same error again, and reports it
+            runner = self._runner_for(batch)
+            if runner.cache and runner.cache.has_opaque_halves:
+                runner.step(batch, "nhd")
+        self._serving = None
+        return page_layout.written_by(batch)
 
     def _refusal_of(self, layer: UncheckedCase) -> str | None:
         try:
-            layers.make(self._vllm, self._selection, layer, Weights.any_for(layer), Capacity())
+            with needing_no_missing_library():
+                layers.make(self._vllm, self._selection, layer, Weights.any_for(layer), Capacity())
+            if layer.paged:
+                cache.chosen_layout(self._vllm, self._class, layer)
         except Refused as refusal:
             return str(refusal)
         except (AttributeError, ImportError, TypeError) as error:
@@ -99,10 +112,7 @@ class VllmTarget(Backend):
         """The same one for as long as the settings and the pool stay the same."""
         if missing := batch_features(b) - {*_FEATURES, *self.capabilities.features}:
             raise NotImplementedError(f"vLLM's layers have no {', '.join(sorted(missing))}")
-        if b.key is None:
-            kv_heads = layouts.canonical(b.key_cache, b.layout or "nhd", "key").shape[3]
-        else:
-            kv_heads = b.key.shape[1]
+        kv_heads = b.key_cache.shape[2] if b.key is None else b.key.shape[1]
         layer = UncheckedCase(
             attn_type=b.attn_type,
             dtype=vocabulary.spelled(b.query.dtype),
@@ -114,11 +124,13 @@ class VllmTarget(Backend):
         )
         by_head = (None if x is None else tuple(x.tolist()) for x in (b.alibi_slopes, b.sinks))
         weights, usual = Weights(b.scale, *by_head), Capacity()
+        padding = len(b.query) - b.num_actual_tokens
         capacity = Capacity(
-            len(b.key_cache) or usual.pages,
-            max(table_columns(b) * b.page_size, b.max_seq_len),
-            max(usual.seqs, len(b.seq_lens)),
-            max(usual.tokens, len(b.query)),
+            pages=len(b.key_cache) or usual.pages,
+            longest=metadata.max_model_len(b),
+            seqs=max(usual.seqs, len(b.seq_lens) + padding),
+            tokens=max(usual.tokens, len(b.query)),
+            graphs=padding > 0,
         )
         if self._serving is None or self._serving[0] != (layer, weights, capacity):
             self._serving = None  # which frees its cache first
@@ -128,14 +140,18 @@ class VllmTarget(Backend):
             self._serving = (layer, weights, capacity), runner
         return self._serving[1]
 
-    def _declared(self) -> Capabilities:
-        backend, latent = self._class, self._class.is_mla()
-        plain = next((layer for layer in _plain_layers(latent) if not self._refusal(layer)), None)
-        if plain is None:
-            reason = self._refusal(next(_plain_layers(latent)))
-            raise CannotRun(
-                f"{self._selection.member.name} takes no plain layer on this GPU: {reason}"
-            )
+    def _plain_layer(self) -> UncheckedCase:
+        """Returns a layer without features that vLLM gives to this backend."""
+        reasons = []
+        for layer in _plain_layers(self._class.is_mla()):
+            if not (reason := self._refusal(layer)):
+                return layer
+            reasons.append(reason)
+        name, reason = self._selection.member.name, min(reasons, key=len)
+        raise CannotRun(f"{name} takes no plain layer on this GPU: {reason}")
+
+    def _declared(self, plain: UncheckedCase) -> Capabilities:
+        backend, latent = self._class, plain.latent
 
         def takes(**changes: Any) -> bool:
             return not self._refusal(plain.but(**changes))
@@ -158,10 +174,9 @@ class VllmTarget(Backend):
             ],
             dtypes=[name for name in vocabulary.DTYPES if takes(dtype=name)],
             kv_dtypes={"auto", *(name for names in scalings.values() for name in names)},
-            page_sizes=lambda size: _is_kernel_block_size(backend, size),
+            page_sizes=lambda size: _takes_page_size(backend, size),
             head_sizes=lambda size: bool(backend.supports_head_size(size)),
             max_query_len=1 if latent else None,
-            layout=cache.kvgate_layout(backend),
             features=features - {"uneven_heads"} if latent else features,
             requires={"mla"} if latent else (),
             precision=Precision(
@@ -174,11 +189,17 @@ class VllmTarget(Backend):
                 *(["small_pool"] if self._is_eager_flex() else []),
             },
             reserves_page_zero=True,
-            variants=[
-                NAMED_CACHE_DTYPE,
-                *(LAYOUT + name for name in cache.layout_names(self._vllm, backend)[1:]),
-            ],
+            forward_writes_cache=True,
+            variants=self._variants(),
         )
+
+    def _variants(self) -> list[str]:
+        other_layouts = cache.layout_names(self._vllm, self._class)[1:]
+        found = [variants.NAMED_CACHE_DTYPE, variants.SPECULATION]
+        found += [variants.LAYOUT + name for name in other_layouts]
+        if cache.layouts_for_padding(self._vllm, self._class):
+            found.append(variants.PADDED_PAGES)
+        return found
 
     def _quantizes_query(self, layer: UncheckedCase) -> bool:
         made = layers.make(self._vllm, self._selection, layer, Weights.any_for(layer), Capacity())
@@ -198,11 +219,6 @@ def _selected(vllm: Vllm, class_or_name: Any) -> Selection:
     name = class_or_name.upper().replace("-", "_")
     if name not in members:
         raise CannotRun(unknown(f"backend of vLLM {vllm.version}", name, members))
-    if vllm.posed and not name.startswith(_UNCOMPILED):
-        raise CannotRun(
-            f"{name} calls compiled code, and so needs its GPU; without one, try "
-            f"{', '.join(_UNCOMPILED)}"
-        )
     return Selection(members[name], members[name].value)
 
 
@@ -242,11 +258,5 @@ def _plain_layers(latent: bool) -> Iterator[UncheckedCase]:
         yield UncheckedCase(page_size=page_size, dtype=dtype, gqa_ratio=8, **sizes)
 
 
-def _is_kernel_block_size(backend: Any, size: int) -> bool:
-    """A larger page is split into several of these before the backend sees it."""
-    if hasattr(backend, "get_supported_kernel_block_sizes"):
-        known = backend.get_supported_kernel_block_sizes()
-    else:
-        known = backend.supported_kernel_block_sizes
-    fits = (size == each if isinstance(each, int) else size % each.base == 0 for each in known)
-    return bool(backend.supports_block_size(size)) and any(fits)
+def _takes_page_size(backend: Any, size: int) -> bool:
+    return backend.supports_block_size(size) and cache.kernel_block_size(backend, size) is not None
