@@ -63,9 +63,9 @@ def _from_file(target: str, source: str | None) -> Backend | None:
     if not Path(target).is_file():
         raise CannotRun(f"{target}: no such file")
     if registry.is_solution(target):
-        from kvgate.adapters.flashinfer_bench.solution import SolutionBackend
+        from kvgate.adapters.flashinfer_bench.solution import backend_in
 
-        return SolutionBackend(Path(target))
+        return backend_in(Path(target))
     from kvgate.adapters.shared_library import SharedLibrary
 
     return SharedLibrary(Path(target))

@@ -15,7 +15,15 @@ from kvgate.runner.protocol import Target
 from kvgate.runner.run import Settings
 from kvgate.runner.triage import Effort
 from tests.helpers import codes, kvgate
-from tests.ports.solutions import CHEATS, FILLS_ITS_OUTPUTS, SOUND, definition, saved, solution
+from tests.ports.solutions import (
+    ATTEND,
+    CHEATS,
+    FILLS_ITS_OUTPUTS,
+    SOUND,
+    definition,
+    saved,
+    solution,
+)
 
 LAYER = Case(dtype="bfloat16", page_size=1, hazards=("shuffled_pages",), inputs="randn")
 DECODE = LAYER.but(head_size=32, kv_heads=2, gqa_ratio=2, seqs=((1, 9), (1, 40)))
@@ -28,9 +36,18 @@ CASES = {
 }
 
 
-@pytest.fixture(autouse=True)
-def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+@pytest.fixture(scope="module", autouse=True)
+def own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="module")
+def pool(own_cache):
+    """Its worker starts after the cache has been moved."""
+    with Pool("cpu", workers=1) as workers:
+        yield workers
 
 
 @pytest.mark.parametrize("name", SOUND)
@@ -52,12 +69,11 @@ def test_a_change_to_a_dense_copy_is_a_change_to_the_input(tmp_path):
 
 
 @pytest.mark.parametrize("name", CHEATS)
-def test_a_cheat_fails(tmp_path, name):
+def test_a_cheat_fails(pool, tmp_path, name):
     source, code = CHEATS[name]
     target = Target(str(saved(tmp_path, solution(source))))
     settings = Settings(properties=("new_values",), fail_fast=True, effort=Effort(findings=0))
-    with Pool("cpu", workers=1) as own_pool:
-        result = check(own_pool, target, settings)
+    result = check(pool, target, settings)  # each target gets a process of its own
     assert code in [finding.failure.code for finding in result.findings]
 
 
@@ -115,3 +131,66 @@ def test_so_is_a_bad_definition(tmp_path, change, words):
     (path := tmp_path / "bad.json").write_text(json.dumps(definition("gqa_decode") | change))
     with pytest.raises(CannotRun, match=words):
         load(str(path))
+
+
+def load_beside(folder, fields):
+    """Loads a solution that is sound by the oracle, with this definition beside it."""
+    name = fields["name"]
+    (folder / f"{name}.json").write_text(json.dumps(fields))
+    (folder / "mine.json").write_text(json.dumps(solution(SOUND[name], name)))
+    return load(str(folder / "mine.json"))
+
+
+MASKING = "scores = scores.masked_fill(future, -math.inf)"
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "words"),
+    [
+        ("gqa_decode", MASKING, "scores[..., :-128] = -math.inf", "several hundred keys"),
+        ("gqa_decode", MASKING, "scores[..., :-32768] = -math.inf", "which a window would"),
+        ("gqa_decode", MASKING, "scores = 50 * (scores / 50).tanh()", "wrong-"),
+        ("gqa_decode", MASKING, "scores = scores.clamp(max=60)", "which a softcap would"),
+        ("gqa_decode", " / math.log(2)", "", "wrong-lse"),
+        ("gqa_decode", "* scale", "* 32**-0.5", "another sm_scale"),
+        ("gqa_prefill", MASKING, "pass", "on short sequences"),
+        ("gqa_decode", MASKING, "1 / 0", r"ZeroDivisionError.*\(main.py:\d+\)"),
+        ("gqa_decode", "import math", "import absent", "cannot load the reference"),
+    ],
+)
+def test_a_reference_that_is_not_the_oracle_is_refused(tmp_path, name, old, new, words):
+    assert old in ATTEND
+    fields = definition(name) | {"reference": ATTEND.replace(old, new) + SOUND[name]}
+    with pytest.raises(CannotRun, match=words):
+        load_beside(tmp_path, fields)
+
+
+HEAD_MAJOR = ["num_pages", "num_kv_heads", "page_size", "head_dim"]
+
+
+@pytest.mark.parametrize(
+    ("part", "name", "value", "words"),
+    [
+        ("inputs", "k_cache", {"shape": HEAD_MAJOR, "dtype": "bfloat16"}, "k_cache has the shape"),
+        ("inputs", "kv_indptr", {"shape": ["len_indptr"], "dtype": "int64"}, "kv_indptr is int64"),
+        ("inputs", "sm_scale", {"shape": ["tokens"], "dtype": "float32"}, "sm_scale has the shape"),
+        ("outputs", "lse", {"shape": ["tokens"], "dtype": "float32"}, "lse has the shape"),
+        ("axes", "tokens", {"type": "const", "value": 3}, "tokens=3"),
+        ("axes", "window", {"type": "const", "value": 128}, "has the axis window"),
+    ],
+)
+def test_a_definition_of_other_tensors_is_refused(tmp_path, part, name, value, words):
+    fields = definition("gqa_decode")
+    fields[part][name] = value
+    with pytest.raises(CannotRun, match=words):
+        load_beside(tmp_path, fields)
+
+
+def test_a_definitions_constraints_hold_of_every_input(tmp_path):
+    constraints = ["num_kv_indices == kv_indptr[-1].item()", "tokens <= 4"]
+    backend = load_beside(tmp_path, definition("gqa_decode") | {"constraints": constraints})
+    assert codes(backend, DECODE) == []
+    with pytest.raises(CannotRun, match="'tokens <= 4' rules out"):
+        codes(backend, DECODE.but(seqs=[(1, 9)] * 5))
+    with pytest.raises(CannotRun, match="raised NameError"):
+        load_beside(tmp_path, definition("gqa_decode") | {"constraints": ["window == 128"]})

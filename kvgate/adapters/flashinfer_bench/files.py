@@ -2,7 +2,7 @@
 
 import glob
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -20,7 +20,7 @@ _INPUTS = {
 
 
 class Axis(msgspec.Struct):
-    type: str
+    type: Literal["const", "var"]
     value: int | None = None
 
 
@@ -36,6 +36,7 @@ class Definition(msgspec.Struct):
     inputs: dict[str, TensorSpec]
     outputs: dict[str, TensorSpec]
     reference: str
+    constraints: list[str] = []
 
     def __post_init__(self) -> None:
         if self.op_type not in _INPUTS:
@@ -53,10 +54,24 @@ class Definition(msgspec.Struct):
             raise ValueError("the query, the caches and the output must have one dtype")
         if self.size("page_size") > 1 and "kv_last_page_len" not in self.inputs:
             raise ValueError("pages of more than one token need the input kv_last_page_len")
+        self._check_axes()
         self.capabilities()
 
+    def _check_axes(self) -> None:
+        """An axis that no tensor has, such as a window's size, would be ignored."""
+        specs = (self.inputs | self.outputs).values()
+        used = {axis for spec in specs for axis in spec.shape or ()}
+        for name in sorted(used - self.axes.keys()):
+            raise ValueError(unknown("axis", name, self.axes))
+        for name in sorted(self.axes.keys() - used):
+            raise ValueError(f"no input or output has the axis {name}, so kvgate cannot use it")
+
+    def constant_axes(self) -> list[str]:
+        return [name for name, axis in self.axes.items() if axis.type == "const"]
+
     def size(self, axis: str) -> int:
-        if (value := self.axes[axis].value if axis in self.axes else None) is None or value < 1:
+        value = self.axes[axis].value if axis in self.constant_axes() else None
+        if value is None or value < 1:
             raise ValueError(f"the axis {axis} must be a positive constant")
         return value
 
@@ -121,15 +136,18 @@ class Files(NamedTuple):
     definition_path: Path
 
 
+def reference_of(definition: Definition) -> Solution:
+    """Returns a definition's own reference, as one of its solutions."""
+    build = Build("python", "main.py::run", destination_passing_style=False)
+    sources = [Source("main.py", definition.reference)]
+    return Solution(f"{definition.name}_reference", definition.name, build, sources)
+
+
 def load(path: Path) -> Files:
     """A definition stands for its own reference."""
     found = jsonfile.load(path, _either, MEBIBYTES)
     if isinstance(found, Definition):
-        build, sources = (
-            Build("python", "main.py::run", False),
-            [Source("main.py", found.reference)],
-        )
-        return Files(Solution(f"{found.name}_reference", found.name, build, sources), found, path)
+        return Files(reference_of(found), found, path)
     where = _definition_file(path, found.definition)
     definition = jsonfile.load(where, lambda x: msgspec.convert(x, Definition), MEBIBYTES)
     if definition.name != found.definition:

@@ -14,13 +14,16 @@ import torch
 from torch import Tensor
 
 from kvgate.adapters.flashinfer_bench import files
+from kvgate.adapters.flashinfer_bench.agreement import require_agreement
+from kvgate.adapters.flashinfer_bench.contract import require_conforming
 from kvgate.core import jsonfile
 from kvgate.core.atomic import write_atomically
-from kvgate.core.errors import MADE_UP_PACKAGES, CannotRun
+from kvgate.core.errors import MADE_UP_PACKAGES, CannotRun, located
 from kvgate.properties.spec.backend import Backend
 from kvgate.properties.spec.batch import Batch
 
 _PYTHON = ("python", "triton", "tilelang")
+_agreed: set[bytes] = set()  # the definitions whose references have passed in this process
 
 
 def arguments(definition: files.Definition, b: Batch) -> dict[str, Any]:
@@ -37,26 +40,60 @@ def arguments(definition: files.Definition, b: Batch) -> dict[str, Any]:
         "qo_indptr": b.query_start_loc,
         "kv_indptr": b.kv_indptr,
         "kv_indices": b.kv_indices,
-        "kv_last_page_len": b.kv_last_page_lens,
+        "kv_last_page_len": _last_page_lens(definition, b),
         "sm_scale": b.scale,
     }
     return {name: known[name] for name in definition.inputs}
 
 
+def _last_page_lens(definition: files.Definition, b: Batch) -> Tensor | None:
+    """Some definitions give this the shape of kv_indptr. Its last entry then means nothing."""
+    spec, lens = definition.inputs.get("kv_last_page_len"), b.kv_last_page_lens
+    if spec and lens is not None and spec.shape == definition.inputs["kv_indptr"].shape:
+        return torch.cat([lens, lens[-1:]])
+    return lens
+
+
+def backend_in(path: Path) -> Backend:
+    """Returns the solution in a file, once its definition has been shown to mean plain attention.
+
+    A definition's file stands for its reference, which the gate itself then judges.
+    """
+    solution, definition, where = files.load(path)
+    if where != path:  # this comes first, as a solution's code may change torch or the judge
+        _check_reference(definition)
+    in_python = solution.spec.language in _PYTHON
+    run = _imported(solution) if in_python else _built(path, where, solution)
+    return SolutionBackend(definition, run, solution.spec.destination_passing_style)
+
+
+def _check_reference(definition: files.Definition) -> None:
+    if (key := msgspec.json.encode(definition)) in _agreed:
+        return
+    try:
+        run = _imported(files.reference_of(definition))
+    except Exception as error:
+        what = f"the reference of the definition {definition.name}"
+        raise CannotRun(f"cannot load {what}: {located(error)}") from None
+    require_agreement(definition, SolutionBackend(definition, run, fills_outputs=False))
+    _agreed.add(key)
+
+
 class SolutionBackend(Backend):
-    def __init__(self, path: Path) -> None:
-        solution, self.definition, where = files.load(path)
-        self.capabilities = self.definition.capabilities()
-        self._fills_outputs = solution.spec.destination_passing_style
-        in_python = solution.spec.language in _PYTHON
-        self._run = _imported(solution) if in_python else _built(path, where, solution)
+    slow_to_load = True  # its definition's reference is judged first
+
+    def __init__(
+        self, definition: files.Definition, run: Callable[..., Any], fills_outputs: bool
+    ) -> None:
+        self.definition, self.capabilities = definition, definition.capabilities()
+        self._run, self._fills_outputs = run, fills_outputs
         self._copies: dict[str, Tensor] = {}
 
     def forward(self, batch: Batch) -> Any:
-        given = arguments(self.definition, batch)
+        given, output = arguments(self.definition, batch), batch.output[: batch.num_actual_tokens]
+        require_conforming(self.definition, given, output)
         dense = {name: self._dense(name, x) for name, x in given.items()}
         if self._fills_outputs:
-            output = batch.output[: batch.num_actual_tokens]
             lse = output.new_full(output.shape[:2], math.nan, dtype=torch.float32)
             results: Any = (output, lse)[: len(self.definition.outputs)]
             self._run(*dense.values(), *results)
