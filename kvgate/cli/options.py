@@ -49,7 +49,8 @@ _OPTIONS = (
 arch = click.option(
     "--arch",
     type=click.Choice(list(GPUS), case_sensitive=False),
-    help="Without a GPU, the one that an engine's code is told it has. Default: one that suits it.",
+    help="On a CPU, the GPU that the target is told it has. "
+    "Default: one that suits an engine, or none.",
 )
 strict = click.option("--strict", is_flag=True, help="Ignore the target's `assumes`.")
 
@@ -80,7 +81,7 @@ def layers_of(model: str | None, gpus: int = 1) -> Layers:
         cases = [on_one_gpu(layer, gpus) for layer in whole.cases]
     except ValueError as error:
         raise CannotRun(f"--tensor-parallel {gpus}: {error}") from None
-    return Layers(tuple(dict.fromkeys(cases)), whole.notes)
+    return whole._replace(cases=tuple(dict.fromkeys(cases)))
 
 
 def _config_file(model: str) -> Path:

@@ -156,7 +156,7 @@ class Options:
 
     def finished(self, pool: Pool, target: Target, result: Result) -> Result:
         illustrate(pool, target, result)
-        result.caveats += self._layers.notes
+        result.left_out += self._layers.left_out
         result.caveats += pool.hosts.notes() if pool.hosts else []
         if self.known and self.add_known and result.findings:
             new = [entry for finding in result.findings for entry in finding.entries]

@@ -10,9 +10,11 @@ import torch
 import transformers
 from huggingface_hub import constants as hub
 
+from kvgate.properties.spec.model_config import MOST_LAYERS
+
 # These name code or kernels to download, or say how weights are stored.
 _IGNORED = ("auto_map", "attn_implementation", "experts_implementation", "quantization_config")
-_MOST_LAYERS, _MOST_MODULES = 4096, 200_000
+_MOST_MODULES = 200_000
 
 
 def config_class(fields: dict[str, Any]) -> Any:
@@ -83,8 +85,8 @@ def _model_class(found: Any) -> Any:
 def _cleaned(fields: dict[str, Any]) -> dict[str, Any]:
     kept = {}
     for name, value in fields.items():
-        if name.endswith(("layers", "layer")) and type(value) is int and value > _MOST_LAYERS:
-            raise ValueError(f"{name} must be at most {_MOST_LAYERS:,}, not {value:,}")
+        if name.endswith(("layers", "layer")) and type(value) is int and value > MOST_LAYERS:
+            raise ValueError(f"{name} must be at most {MOST_LAYERS:,}, not {value:,}")
         if not any(word in name for word in _IGNORED):
             kept[name] = _cleaned(value) if isinstance(value, dict) else value
     return kept

@@ -3,14 +3,14 @@
 import inspect
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import torch
 import transformers
 
 from kvgate.properties.spec.case import Case
-from kvgate.properties.spec.model_config import SPARSE, Layers, latent_layers
+from kvgate.properties.spec.model_config import SPARSE, Layers, latent_layers, some_layers
 
 # The names that transformers' modules give to each thing, the most exact first.
 _HEADS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "num_query_heads")
@@ -22,6 +22,8 @@ _SOFTCAP = ("attn_logit_softcapping", "attention_logits_soft_cap")
 
 _ATTENTION = re.compile("Attention|Attn|MLA")
 _NO_SOFTMAX = re.compile("Lightning|Delta|Deformable|Rwkv")
+_RECURRENT = re.compile("Lightning|Delta|Rwkv|Mamba|Recurrent|ShortConv|LinearAtt")
+_FEED_FORWARD = ("mlp", "moe")  # the types of layer that mix no tokens
 _CROSS = re.compile("cross_?att|encoder_attn|encoder_decoder_att|EncDecAtt", re.IGNORECASE)
 _MASK = re.compile(r"create_\w+_mask")
 _BIAS = re.compile(r"rel(ative)?_|position_bias|pos_bias|r_r_bias")
@@ -73,8 +75,11 @@ class _Site(NamedTuple):
         return types[index] if types and index is not None and index < len(types) else None
 
 
-def layers_in(model: Any) -> Layers:
-    """One case for each kind of layer. Raises ValueError if there is none that can be read."""
+def layers_in(model: Any, checked: Collection[torch.nn.Module] | None = None) -> Layers:
+    """One case for each kind of layer. Raises ValueError if there is none that can be read.
+
+    `checked` are the attention modules that a run checks. By default they are all that were read.
+    """
     sites = _sites(_Site(model, "", model.config))
     if not sites:
         raise ValueError("it has no softmax attention that kvgate can read")
@@ -85,10 +90,51 @@ def layers_in(model: Any) -> Layers:
         sites = text
     has_decoder = any(_is_causal(site, model) for site in sites)
     cases = [case for site in sites for case in _layers(site, model, has_decoder)]
-    notes = [note for site in sites for note in _notes(site)]
+    checked = {site.module for site in sites} if checked is None else checked
+    left_out = [
+        *(phrase for stack in _stacks(model, sites) for phrase in _other_layers(*stack, checked)),
+        *(phrase for site in sites for phrase in _inexpressible(site)),
+    ]
     if not text:
-        notes.append("the model has no vocabulary: only the shapes of its attention were read")
-    return Layers(tuple(dict.fromkeys(cases)), tuple(dict.fromkeys(notes)))
+        left_out.append("all but the shapes of the model's attention, as it has no vocabulary")
+    return Layers(tuple(dict.fromkeys(cases)), tuple(dict.fromkeys(left_out)))
+
+
+def _stacks(model: Any, sites: list[_Site]) -> Iterator[tuple[torch.nn.ModuleList, Any]]:
+    """Yields each list of layers that holds attention modules, with the config of those."""
+    configs = {}
+    for site in sites:
+        if match := re.match(r"\.(.+?)\.\d+(\.|$)", site.path):
+            configs[match[1]] = site.config
+    for path, config in configs.items():
+        if isinstance(stack := model.get_submodule(path), torch.nn.ModuleList):
+            yield stack, config
+
+
+def _other_layers(
+    stack: torch.nn.ModuleList, config: Any, checked: Collection[torch.nn.Module]
+) -> Iterator[str]:
+    """Yields phrases for the layers that are recurrent, or that have no checked attention."""
+    types = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
+    feed_forward = {number for number, name in enumerate(types) if name in _FEED_FORWARD}
+    recurrent, unread = [], []
+    for number, layer in enumerate(stack):
+        parts = list(layer.modules())
+        if any(map(_is_recurrent, parts)):
+            recurrent.append(number)
+        elif number not in feed_forward and not any(part in checked for part in parts):
+            unread.append(number)
+    if recurrent:
+        yield some_layers(recurrent, len(stack), "recurrent part")
+    if unread:
+        yield (
+            some_layers(unread, len(stack), "whole") + ", where kvgate found no attention to check"
+        )
+
+
+def _is_recurrent(module: torch.nn.Module) -> bool:
+    """A_log is the decay of a state, in Mamba and in the delta rule."""
+    return bool(_RECURRENT.search(type(module).__name__)) or hasattr(module, "A_log")
 
 
 def _sites(site: _Site) -> list[_Site]:
@@ -208,19 +254,17 @@ def _window(site: _Site) -> int | None:
     return site.setting("sliding_window") or None
 
 
-def _notes(site: _Site) -> Iterator[str]:
-    """What the module does that a case cannot express."""
+def _inexpressible(site: _Site) -> Iterator[str]:
+    """Yields a phrase for each thing that the module does and a case cannot express."""
     parts = [name for name, _ in (*site.module.named_children(), *site.module.named_parameters())]
+    name = type(site.module).__name__
     if "indexer" in parts or site.layer_type == "indexed_attention":
         yield SPARSE
     elif "attention" in str(site.layer_type) and site.layer_type not in _EXPRESSIBLE:
-        yield f"the model's {site.layer_type} layers were checked as plain attention"
-    if "Merged" in type(site.module).__name__:
-        yield "the decoder has its own keys and the encoder's in one softmax, which was not checked"
+        yield f"how the model's {site.layer_type} layers differ from plain attention"
+    if "Merged" in name:
+        yield "the decoder's one softmax over its own keys and the encoder's"
     if "ALL_ATTENTION_FUNCTIONS" not in _names_used_by(site.module):
-        yield (
-            f"{type(site.module).__name__} computes attention in code of its own, "
-            "so a mask or a bias that is peculiar to it was not read"
-        )
-    if any(_BIAS.match(name) for name in parts):
-        yield "the model adds a learned position bias to its scores, which was not checked"
+        yield f"any mask or bias that is peculiar to {name}, which attends in code of its own"
+    if any(_BIAS.match(part) for part in parts):
+        yield "the learned position bias that the model adds to its scores"

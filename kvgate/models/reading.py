@@ -4,11 +4,16 @@ from typing import Any
 
 from kvgate.core.errors import described
 from kvgate.properties.spec import model_config
-from kvgate.properties.spec.model_config import Layers
+from kvgate.properties.spec.model_config import SPARSE, SPARSE_LATENT, Layers
 
 
 def read(fields: Any) -> Layers:
     """From the model that transformers builds, or else guessed. Raises ValueError."""
+    layers = _of_the_text_model(fields)
+    return layers._replace(cases=tuple(model_config.with_images(layers.cases, fields)))
+
+
+def _of_the_text_model(fields: Any) -> Layers:
     text = model_config.text_fields(fields)
     if not any(name in part for part in (fields, text) for name in ("model_type", "architectures")):
         return _guessed(fields, "its config has no model_type")
@@ -33,15 +38,18 @@ def read(fields: Any) -> Layers:
 
 
 def _guessed(fields: dict[str, Any], reason: str) -> Layers:
-    notes = [f"the model's layers were guessed from the usual fields of a config, as {reason}"]
+    left_out = [
+        f"whatever the usual fields of a config do not say (the layers were guessed, as {reason})",
+        *model_config.recurrent_layers(fields),
+    ]
     if topk := model_config.text_fields(fields).get("index_topk"):
-        notes.append(model_config.SPARSE)
-    return _with_lists(Layers(tuple(model_config.layers_of(fields)), tuple(notes)), topk)
+        left_out.append(SPARSE)
+    return _with_lists(Layers(tuple(model_config.layers_of(fields)), tuple(left_out)), topk)
 
 
 def _with_lists(layers: Layers, topk: Any) -> Layers:
-    sparse = model_config.SPARSE in layers.notes and type(topk) is int
+    sparse = SPARSE in layers.left_out and type(topk) is int
     if not (sparse and any(layer.latent for layer in layers.cases)):
         return layers
-    notes = (model_config.SPARSE_LATENT if x == model_config.SPARSE else x for x in layers.notes)
-    return Layers(tuple(model_config.with_lists(layers.cases, topk)), tuple(notes))
+    left_out = (SPARSE_LATENT if each == SPARSE else each for each in layers.left_out)
+    return Layers(tuple(model_config.with_lists(layers.cases, topk)), tuple(left_out))

@@ -4,13 +4,16 @@ import tomllib
 from collections.abc import Iterator
 from functools import cache
 from importlib import resources
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from kvgate.properties.spec.case import Case
-from kvgate.properties.spec.model_config import ARCHITECTURE, latent_layers, on_one_gpu, with_lists
+from kvgate.properties.spec.model_config import (
+    MODEL_FEATURES,
+    latent_layers,
+    on_one_gpu,
+    with_lists,
+)
 
-# The features that follow from which model is served, and not from the server's settings.
-MODEL_FEATURES = frozenset({*ARCHITECTURE, "kv_sharing", "prefix_ranges", "clamped_ranges"})
 Kind = tuple[str, frozenset[str]]
 
 
@@ -18,6 +21,10 @@ class ModelLayer(NamedTuple):
     model: str
     layer: Case
     context: int  # the most keys that a sequence can have
+    fixed_length: bool  # every sequence has exactly that many
+    image_tokens: int  # the most that one image has
+    float16: bool  # the model can be served in it
+    in_backend: Literal["always", "sometimes", "never"]  # whether engines give it to a backend
 
 
 @cache
@@ -32,9 +39,20 @@ def _layers_of(name: str, row: dict[str, Any]) -> Iterator[ModelLayer]:
         context = fields.pop("context", row["context"])
         rank, rotary = fields.pop("latent_rank", None), fields.pop("rotary", 0)
         topk = fields.pop("index_topk", None)
+        fixed_length = fields.pop("fixed_length", False)
+        in_backend = fields.pop("in_backend", "always")
         whole = Case(kv_heads=kv_heads, gqa_ratio=heads // kv_heads, **fields)
         for layer in with_lists(latent_layers(whole, rank, rotary), topk) if rank else [whole]:
-            yield ModelLayer(name, on_one_gpu(layer, row["tensor_parallel"]), context)
+            yield ModelLayer(
+                model=name,
+                layer=on_one_gpu(layer, row["tensor_parallel"]),
+                context=context,
+                fixed_length=fixed_length,
+                image_tokens=row.get("image_tokens", 0),
+                float16=row.get("float16", True),
+                # vLLM never puts the expanded keys of an MLA prefill in a paged cache.
+                in_backend="sometimes" if rank and not layer.latent else in_backend,
+            )
 
 
 def kind_of(case: Case) -> Kind:

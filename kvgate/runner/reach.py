@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 from kvgate.core.verdict import Failure, Verdict
 from kvgate.core.vocabulary import EXTREME_INPUTS
-from kvgate.models import table
+from kvgate.models import serving, table
 from kvgate.properties.features import FEATURES
 from kvgate.properties.features.base import Simplest
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.hazards import HAZARDS
+from kvgate.properties.spec.model_config import MODEL_FEATURES
 from kvgate.runner import signature
 from kvgate.runner.result import Reach
 from kvgate.runner.signature import Condition
@@ -17,7 +18,7 @@ from kvgate.runner.traits import PLAIN, with_inputs
 
 RUNS = 6  # for one finding, controls included
 _RUNS_IF_FATAL = {"hung": 2, "crashed": 4}  # each costs a timeout or a new process
-_MOST_EFFORT = 300
+_CHEAP_EFFORT, _MOST_EFFORT = 300, 1100  # among layers that are as alike, cheap ones go first
 _LAYER_FIELDS = ("attn_type", "causal", "kv_heads", "gqa_ratio", "head_size", "scale")
 # Whether a model's layer meets these is for its rerun to say.
 _LEFT_TO_THE_RERUN = ("head_size", "context", "decode", "past the window")
@@ -37,8 +38,9 @@ class _Trial(NamedTuple):
     form: Form
     layer: Case
     models: list[str]
-    cases: list[Case]
+    cases: tuple[Case, ...]  # each is a step that the models can produce
     complete: bool  # if they all pass, the layer does not reach the form
+    bypassed: bool  # if one fails, the layer still may never come to the target
 
 
 def unknown() -> Reach:
@@ -61,8 +63,9 @@ class Search:
         self._runs_left = _RUNS_IF_FATAL.get(forms[0].failure.code, RUNS)
 
     def reach(self) -> Reach:
-        reach = Reach()
-        for trial in self._in_order([x for form in self._forms for x in self._trials(form)]):
+        forms = [x for x in self._forms if x.case.property not in serving.UNDESCRIBED_OPERATIONS]
+        reach = Reach() if len(forms) == len(self._forms) else unknown()
+        for trial in self._in_order([x for form in forms for x in self._trials(form)]):
             self._try(trial, reach)
         reach.models = list(dict.fromkeys(reach.models))
         reach.untried = [x for x in dict.fromkeys(reach.untried) if x not in reach.models]
@@ -70,26 +73,37 @@ class Search:
         reach.passed = [x for x in dict.fromkeys(reach.passed) if x not in others]
         return reach
 
-    def _trials(self, form: Form) -> Iterator[_Trial]:
-        models: dict[Case, list[table.ModelLayer]] = {}
+    def _trials(self, form: Form) -> list[_Trial]:
+        """Returns a trial for each layer that may show the form. Models may share a trial."""
+        trials: dict[object, _Trial] = {}
+        most_effort = max(_MOST_EFFORT, 2 * form.case.effort)
+        # A script keeps its lengths, which do not pass a real model's window.
+        movable = not (form.case.script and (form.case.window or form.case.chunk))
         for each in table.layers():
-            models.setdefault(each.layer, []).append(each)
+            wanted = self._meeting_the_conditions(form, each)
+            if not wanted or each.in_backend == "never":
+                continue
+            produced = (serving.produced(x, each) for x in wanted if x.effort <= most_effort)
+            cases = tuple(case for case in produced if case)
+            complete = movable and len(cases) == len(wanted)
+            bypassed = each.in_backend == "sometimes"
+            trial = _Trial(form, each.layer, [], cases, complete, bypassed)
+            shared = trials.setdefault((each.layer, cases, complete, bypassed), trial)
+            shared.models.append(each.model)
+        return list(trials.values())
+
+    def _meeting_the_conditions(self, form: Form, model: table.ModelLayer) -> list[Case]:
+        """Returns the cases of a model's layer that have all that the form needs."""
+        layer = model.layer
         needed = {each.name for each in form.needs if not each.least} - {*_LEFT_TO_THE_RERUN}
-        for layer, users in models.items():
-            seen = [case for case in self._on_models if table.same_layer(case, layer)]
-            shown = [*_on_layer(form, layer), *(x.but(kv_heads=layer.kv_heads) for x in seen[:1])]
-            fitting = [
-                case
-                for case in shown
-                if not case.contradiction()
-                if needed <= signature.trait_names(case, self._simplest)
-            ]
-            keys = min((_longest(case) for case in fitting), default=0)
-            if fitting and (names := [each.model for each in users if keys <= each.context]):
-                cheap = [x for case in fitting if (x := _affordable(case, form.case.effort))]
-                local = form.case.window or form.case.chunk
-                complete = len(cheap) == len(fitting) and not (form.case.script and local)
-                yield _Trial(form, layer, names, cheap, complete)
+        seen = [case for case in self._on_models if table.same_layer(case, layer)]
+        moved = [*_on_layer(form, layer), *(x.but(kv_heads=layer.kv_heads) for x in seen[:1])]
+        return [
+            case
+            for case in dict.fromkeys(serving.as_served(each, model) for each in moved)
+            if not case.contradiction() and serving.fits_context(case, model)
+            if needed <= signature.trait_names(case, self._simplest)
+        ]
 
     def _in_order(self, trials: list[_Trial]) -> list[_Trial]:
         """First layers that were seen to fail, then the most alike, with no shape twice early."""
@@ -106,9 +120,11 @@ class Search:
                 if name in needs
             ]
             return (
+                trial.bypassed,
                 not any(table.same_layer(x, layer) for x in self._on_models),
                 case.attn_type != layer.attn_type,
                 sum(unlike),
+                all(each.effort > _CHEAP_EFFORT for each in trial.cases),
                 met[shape],
                 len(table.kind_of(case)[1] ^ table.kind_of(layer)[1]),
             )
@@ -123,7 +139,7 @@ class Search:
                 reach.untried += trial.models
                 return
             verdicts.append(verdict := self._judged(case))
-            if self._shows(trial.form, case, verdict):
+            if not trial.bypassed and self._shows(trial.form, case, verdict):
                 settings = _settings(case, trial.form.needs)
                 reach.models += trial.models
                 reach.needs += [each for each in settings if each not in reach.needs]
@@ -158,7 +174,7 @@ class Search:
 def _on_layer(form: Form, layer: Case) -> list[Case]:
     """The form's case with a model's layer in place of its own, in up to three strengths."""
     case = form.case
-    fields = [*_LAYER_FIELDS, *(x for name in table.MODEL_FEATURES for x in FEATURES[name].off)]
+    fields = [*_LAYER_FIELDS, *(x for name in MODEL_FEATURES for x in FEATURES[name].off)]
     moved = case.but(**{name: getattr(layer, name) for name in fields})
     if layer.attn_type != case.attn_type:
         if case.property not in PLAIN - {"addressing", "write"}:  # the others suit only some types
@@ -190,16 +206,6 @@ def _fitted(seqs: list[tuple[int, int]], layer: Case) -> list[tuple[int, int]]:
     return seqs
 
 
-def _longest(case: Case) -> int:
-    return max(step.max_seq_len for step in case.steps() or [case])
-
-
-def _affordable(case: Case, own_effort: int) -> Case | None:
-    """The case as it is, or else with two KV heads, or None if even that would be slow."""
-    options = case, case.but(kv_heads=min(case.kv_heads, 2))
-    return next((x for x in options if x.effort <= max(_MOST_EFFORT, 2 * own_effort)), None)
-
-
 def _unlikeness(size: int, other: int) -> float:
     """Kernels pad a size to a power of two, so whether it is one matters more than how near."""
     padded = (size.bit_count() > 1) != (other.bit_count() > 1)
@@ -216,7 +222,7 @@ def _settings(case: Case, needs: frozenset[Condition]) -> Iterator[str]:
             yield f"a cache of {case.kv_dtype}"
         elif feature.name == "prefix_ranges" and feature.name in needed:
             yield "an image in the prompt"
-        elif feature.name not in table.MODEL_FEATURES:
+        elif feature.name not in MODEL_FEATURES:
             yield feature.words(case)
     if needed & {"k_scale", "v_scale"}:
         yield "cache scales other than 1"
@@ -224,13 +230,13 @@ def _settings(case: Case, needs: frozenset[Condition]) -> Iterator[str]:
         yield f"page size {case.page_size}"
     if needed & {"dtype", case.dtype}:
         yield f"dtype {case.dtype}"
-    if needed & {"rope_style", "rotary_size"}:
-        yield f"RoPE in the {case.rope_style} style on {case.rotary_size or 'all'} channels"
+    if case.property == "merge_ranks":
+        yield "context parallelism"
     yield from sorted(needed & {"padding", "empty rows", "idle sequences"})
     if case.layout:
         yield f"the {case.layout} layout"
     if case.inputs in EXTREME_INPUTS:
         yield f"extreme inputs ({EXTREME_INPUTS[case.inputs]})"
     for name in case.hazards:
-        if name in needed and name != "shuffled_pages":  # which every server has
+        if name != "shuffled_pages":  # which every server has
             yield f"{name} ({HAZARDS[name].means})"

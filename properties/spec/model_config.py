@@ -1,28 +1,53 @@
 """A model's attention layers as cases, and a guess at them from a config.json's usual fields."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from kvgate.properties.features import FEATURES
 from kvgate.properties.spec.capabilities import Capabilities
 from kvgate.properties.spec.case import Case
 
-# The features that a model's architecture fixes. How it is served decides the others.
-ARCHITECTURE = {name for name, feature in FEATURES.items() if feature.architectural}
+_ARCHITECTURE = {name for name, feature in FEATURES.items() if feature.architectural}
+# The features that follow from which model is served, and not from the server's settings.
+MODEL_FEATURES = frozenset({*_ARCHITECTURE, "kv_sharing", "prefix_ranges", "clamped_ranges"})
 _HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "decoder_attention_heads")
 _KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_head_kv", "multi_query_group_num")
+MOST_LAYERS = 4096
 _ENCODERS = ("bert", "electra", "mpnet")
-SPARSE = (
-    "the model attends only to keys that an indexer selects, in a way that was not read from it: "
-    "its layers were checked as dense attention, and the sparse selection was not checked"
-)
-SPARSE_LATENT = "the model's latent layers were given lists of keys; its indexer was not checked"
+# The values of model_type whose engines let an image's tokens see each other in every layer.
+_IMAGE_RANGES = ("bagel", "gemma3", "molmo2", "moondream3", "paligemma", "shieldgemma2")
+# The names that configs give to layers without softmax attention and with a state of their own.
+_RECURRENT_TYPES = ("linear_attention", "mamba", "recurrent", "conv")
+SPARSE = "the model's sparse selection of keys (its layers were checked as dense attention)"
+SPARSE_LATENT = "the model's indexer (its latent layers were given lists of keys)"
 
 
 class Layers(NamedTuple):
     cases: tuple[Case, ...] = ()  # one for each kind of layer, with no lengths
-    notes: tuple[str, ...] = ()  # where they may differ from the model
+    left_out: tuple[str, ...] = ()  # what the model has besides; each completes "Not checked: "
+
+
+def in_words(layer: Case) -> str:
+    """Returns a name for a kind of layer, such as "decoder layers (heads 8/4/256, window 512)"."""
+    features = [x.words(layer) for x in layer.used_features if x.name in MODEL_FEATURES]
+    heads = f"heads {layer.heads}/{layer.kv_heads}/{layer.head_size}"
+    return f"{layer.attn_type} layers ({', '.join([heads, *filter(None, features)])})"
+
+
+def numbered(layers: Iterable[int]) -> str:
+    """Returns the numbers of layers as a phrase, such as "layers 0-2, 4"."""
+    numbers, runs = sorted(set(layers)), []
+    for _, group in groupby(enumerate(numbers), key=lambda pair: pair[1] - pair[0]):
+        first, *rest = (number for _, number in group)
+        runs.append(f"{first}-{rest[-1]}" if rest else str(first))
+    return f"{'layer' if len(numbers) == 1 else 'layers'} {', '.join(runs)}"
+
+
+def some_layers(numbers: Collection[int], total: int, what: str) -> str:
+    """Returns a phrase such as "the recurrent part of 3 of the model's 4 layers (layers 0-2)"."""
+    return f"the {what} of {len(numbers)} of the model's {total} layers ({numbered(numbers)})"
 
 
 def text_fields(config: Any) -> dict[str, Any]:
@@ -50,6 +75,18 @@ def latent_layers(layer: Case, rank: int, rotary: int) -> list[Case]:
 def with_lists(layers: Iterable[Case], topk: int | None) -> list[Case]:
     """As in DeepSeek V3.2: decodes are sparse, and a short prefill is expanded and dense."""
     return [layer.but(topk=topk) if layer.latent else layer for layer in layers]
+
+
+def with_images(layers: Iterable[Case], config: dict[str, Any]) -> list[Case]:
+    """Returns the layers, and those of them again in which an image's tokens see each other."""
+    layers = list(layers)
+    decoders = [layer for layer in layers if layer.attn_type == "decoder"]
+    if text_fields(config).get("use_bidirectional_attention") == "vision":  # as in Gemma 4
+        windowed = (layer for layer in decoders if layer.window)
+        return [*layers, *(x.but(prefix_ranges=True, clamped_ranges=True) for x in windowed)]
+    if config.get("model_type") in _IMAGE_RANGES:
+        return [*layers, *(layer.but(prefix_ranges=True) for layer in decoders)]
+    return layers
 
 
 def on_one_gpu(layer: Case, gpus: int) -> Case:
@@ -118,16 +155,32 @@ def layers_of(config: Any) -> list[Case]:
     return layers
 
 
+def recurrent_layers(config: Any) -> list[str]:
+    """Returns a phrase for the layers that a config's usual fields call recurrent, if any."""
+    config = text_fields(config)
+    types = config.get("layer_types") or config.get("layers_block_type")
+    total, interval = config.get("num_hidden_layers"), config.get("full_attention_interval")
+    if isinstance(types, list):
+        total, numbers = len(types), [n for n, x in enumerate(types) if x in _RECURRENT_TYPES]
+    elif type(total) is int and type(interval) is int and 0 < interval <= total <= MOST_LAYERS:
+        numbers = [n for n in range(total) if (n + 1) % interval]
+    else:
+        return []
+    return [some_layers(numbers, total, "recurrent part")] if numbers else []
+
+
 def narrowed(c: Capabilities, layer: Case) -> Capabilities:
     """What is left of `c` for a layer of a model. The layer's own features are in every case."""
     pair = [(layer.head_size, layer.value_channels)]
     sizes: dict[str, Any] = {"latent_sizes" if layer.latent else "uneven_sizes": pair}
+    # A feature that needs one of the model's would bring that one back, as causal_flags would.
+    dependent = {name for name, x in FEATURES.items() if MODEL_FEATURES.intersection(x.needs)}
     return dataclasses.replace(
         c,
         attn_types=[layer.attn_type],
         gqa_ratios=[layer.gqa_ratio],
         topk_sizes=[layer.topk] if layer.topk else c.topk_sizes,
-        features={*c.features} - ARCHITECTURE,
+        features={*c.features} - MODEL_FEATURES - dependent,
         requires={*c.requires, *layer.features},
         **(sizes if layer.value_size or layer.latent else {"head_sizes": [layer.head_size]}),
     )

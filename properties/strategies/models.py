@@ -1,14 +1,14 @@
 """The cases of a run that is narrowed to a model's layers."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import product
 
 from kvgate.core import vocabulary
 from kvgate.properties.spec import sizes
 from kvgate.properties.spec.capabilities import Capabilities
 from kvgate.properties.spec.case import Case
-from kvgate.properties.spec.model_config import narrowed
+from kvgate.properties.spec.model_config import in_words, narrowed
 from kvgate.properties.strategies.drawing import adapted, declared, in_order
 from kvgate.properties.strategies.features import with_features
 from kvgate.properties.strategies.suite import Profile, Suite, suite
@@ -28,6 +28,12 @@ def ways_to_serve(layer: Case, c: Capabilities) -> Iterator[Case]:
 def reason_against(layer: Case, c: Capabilities) -> str | None:
     reasons = [c.reasons_against(case) for case in ways_to_serve(layer, c)]
     return None if not all(reasons) else min(reasons, key=len)[0]
+
+
+def undeclared_layers(layers: Iterable[Case], c: Capabilities) -> list[str]:
+    """Returns a phrase for each of a model's layers that the target does not take."""
+    reasons = ((layer, reason_against(layer, c)) for layer in layers)
+    return [f"the model's {in_words(layer)}, as {reason}" for layer, reason in reasons if reason]
 
 
 def suite_for(

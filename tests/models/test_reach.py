@@ -1,22 +1,28 @@
 """Real models' layers are searched first, and each finding says which models reach it."""
 
 import dataclasses
+from functools import partial
 
 import pytest
+import torch
 
 from kvgate import Capabilities, Case
 from kvgate.adapters.oracle import Reference
 from kvgate.models import table
 from kvgate.models.searching import first_cases
+from kvgate.properties.checks.evaluate import evaluate
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.spec import casefile
 from kvgate.reports import findings
 from kvgate.runner import reach
 from kvgate.runner.answers import InProcess
 from kvgate.runner.check import check
+from kvgate.runner.describe import simplest
 from kvgate.runner.pool import Pool
 from kvgate.runner.protocol import Target
+from kvgate.runner.result import Reach
 from kvgate.runner.run import Run, Settings
+from kvgate.runner.signature import Condition
 from kvgate.runner.triage import Effort
 from tests.faults.model import Model, is_fp8
 
@@ -52,8 +58,8 @@ class TwoFaults(AlwaysCausal, WideWindow):
 
 
 class ShortWindowsAndSinks(ShortWindowsAreWide):
-    def forward(self, b):
-        return super().forward(dataclasses.replace(b, sinks=None))
+    def store(self, b, rows, output, keys):
+        b.output[rows] = output * (1 if b.sinks is None else 2)
 
 
 class WideWindowOnSomeServers(Sound):
@@ -65,6 +71,40 @@ class WideWindowOnSomeServers(Sound):
 class NoHeadsOf96(Sound):
     def store(self, b, rows, output, keys):
         b.output[rows] = output * (2 if output.shape[-1] == 96 else 1)
+
+
+class LongRangesAreCut(Reference):
+    """Wrong only for a prefix range of more than `most` tokens."""
+
+    capabilities = Capabilities(features={"window", "prefix_ranges"}, page_sizes=[16])
+
+    def __init__(self, most):
+        self.most = most
+
+    def forward(self, b):
+        if b.prefix_ranges is not None and b.prefix_ranges.diff().max() > self.most:
+            b = dataclasses.replace(b, scale=0.0, prefix_ranges=None)
+        return super().forward(b)[0]
+
+
+def wrong_when(condition, **declared):
+    class Doubles(Reference):
+        capabilities = Capabilities(page_sizes=[16], **declared)
+
+        def forward(self, b):
+            return super().forward(b)[0].mul_(2 if condition(b) else 1)
+
+    return Doubles()
+
+
+def reach_of(backend, case, *needs):
+    """The reruns of a failing case that needs these things, without the shrinking."""
+    tested = BackendUnderTest(backend, backend.capabilities)
+    failure = evaluate(tested, case).failures[0]
+    form = reach.Form(case, failure, frozenset(map(Condition, needs)))
+    return reach.Search(
+        partial(evaluate, tested), simplest(tested.capabilities), [form], []
+    ).reach()
 
 
 def inline(backend):
@@ -144,6 +184,51 @@ def test_no_model_is_a_non_causal_decoder():
 def test_a_shape_leads_to_the_model_that_has_it():
     (finding,) = findings_of(NoHeadsOf96(), Case(head_size=96))
     assert finding.reach.models == ["Phi-3 mini 4k"]
+
+
+def test_a_range_that_is_longer_than_an_image_is_not_reached():
+    case = Case(prefix_ranges=True, seqs=[(2, 900)], seed=1)
+    found = reach_of(LongRangesAreCut(most=256), case, "prefix_ranges")
+    assert (found.models, "Gemma 3 4B" in found.passed + found.untried) == ([], True)
+    found = reach_of(LongRangesAreCut(most=1), case, "prefix_ranges")
+    assert ("Gemma 3 4B" in found.models, found.needs) == (True, ["an image in the prompt"])
+
+
+def test_a_layer_that_engines_compute_elsewhere_is_not_reached():
+    encoder = wrong_when(lambda b: True, attn_types=["encoder"])
+    assert reach_of(encoder, Case(attn_type="encoder", seqs=[(5, 5)])) == Reach()
+    narrow = wrong_when(lambda b: True, requires={"uneven_heads"}, gqa_ratios=[1])
+    found = reach_of(narrow, Case(head_size=192, value_size=128, gqa_ratio=1))
+    assert (found.models, "DeepSeek V3" in found.untried) == ([], True)
+
+
+def test_whisper_always_has_1500_keys_to_cross_attend_to():
+    case, declared = Case(attn_type="encoder_decoder"), {"attn_types": ["encoder_decoder"]}
+    on_few_keys = wrong_when(lambda b: b.max_seq_len < 1000, **declared)
+    assert reach_of(on_few_keys, case).passed == ["Whisper large"]
+    assert reach_of(wrong_when(lambda b: True, **declared), case).models == ["Whisper large"]
+
+
+def test_a_model_that_is_never_served_in_float16_does_not_reach_a_fault_in_it():
+    backend = wrong_when(
+        lambda b: b.softcap and b.query.dtype == torch.float16, features={"softcap"}
+    )
+    assert reach_of(backend, Case(softcap=50.0), "softcap", "float16").models == []
+
+
+def test_a_rerun_has_all_of_a_models_heads():
+    backend = wrong_when(lambda b: b.key.shape[1] <= 2, head_sizes=[96], requires={"window"})
+    case = Case(head_size=96, gqa_ratio=1, kv_heads=1, window=5, seqs=[(1, 6)])
+    assert reach_of(backend, case).passed == ["Phi-3 mini 4k"]
+
+
+def test_the_table_does_not_say_who_reaches_an_operation_that_it_does_not_describe():
+    class Uncompressed(Reference):
+        def compress(self, b):
+            return super().compress(b) * 2
+
+    case = Case(property="compress", inputs="randn", kv_heads=1, seqs=[(8, 8)])
+    assert reach_of(Uncompressed(), case) == reach.unknown()
 
 
 def test_server_settings_are_named():

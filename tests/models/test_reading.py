@@ -31,6 +31,10 @@ def local_and_global(base, window):
     return [base.but(window=window), base]
 
 
+def with_images(layers):
+    return layers + [each.but(prefix_ranges=True) for each in layers]
+
+
 def rounded(cases):
     return {case.but(scale=round(case.softmax_scale, 9)) for case in cases}
 
@@ -47,10 +51,10 @@ def read(tmp_path):
 T5GEMMA = layer(8, 4, 256, softcap=50.0)
 THINKER = {"num_attention_heads": 16, "num_key_value_heads": 2, "hidden_size": 2048}
 MODELS = {
-    "Gemma 3 4B": (gemma3(hidden_size=2560), local_and_global(layer(8, 4, 256), 1024)),
+    "Gemma 3 4B": (gemma3(hidden_size=2560), with_images(local_and_global(layer(8, 4, 256), 1024))),
     "Gemma 3 12B": (
         gemma3(hidden_size=3840, num_attention_heads=16, num_key_value_heads=8),
-        local_and_global(layer(16, 8, 256), 1024),
+        with_images(local_and_global(layer(16, 8, 256), 1024)),
     ),
     "Gemma 2 27B": (
         {"model_type": "gemma2", "num_hidden_layers": 2, "query_pre_attn_scalar": 144}
@@ -65,8 +69,13 @@ MODELS = {
     "Gemma 4": (
         {"model_type": "gemma4_text", "num_hidden_layers": 6, "sliding_window": 1024}
         | {"num_attention_heads": 16, "num_key_value_heads": 8, "attention_k_eq_v": True}
-        | {"global_head_dim": 512, "num_global_key_value_heads": 2},
-        [layer(16, 8, 256, scale=1.0, window=1024), layer(16, 2, 512, scale=1.0)],
+        | {"global_head_dim": 512, "num_global_key_value_heads": 2}
+        | {"use_bidirectional_attention": "vision"},
+        [
+            layer(16, 8, 256, scale=1.0, window=1024),
+            layer(16, 8, 256, scale=1.0, window=1024, prefix_ranges=True, clamped_ranges=True),
+            layer(16, 2, 512, scale=1.0),
+        ],
     ),
     "Granite": (
         {"model_type": "granite", "num_hidden_layers": 1, "attention_multiplier": 2**-7},
@@ -125,7 +134,7 @@ MODELS = {
     "a file with no text_config for a class that has one": (
         {"model_type": "gemma3", "num_attention_heads": 4, "num_key_value_heads": 1}
         | {"num_hidden_layers": 1, "sliding_window": 512},
-        [layer(4, 1, 256, window=512)],
+        with_images([layer(4, 1, 256, window=512)]),
     ),
 }
 
@@ -136,7 +145,7 @@ def test_a_model_has_the_layers_that_transformers_builds(name, read):
     config, expected = MODELS[name]
     found = read(config)
     assert rounded(found.cases) == rounded(expected)
-    assert not any("guessed" in note for note in found.notes)
+    assert not any("guessed" in note for note in found.left_out)
 
 
 def test_sparse_attention_is_never_passed_off_as_dense(read):
@@ -145,9 +154,29 @@ def test_sparse_attention_is_never_passed_off_as_dense(read):
     guessed = read({"num_attention_heads": 8, "head_dim": 64, "index_topk": 2048})
     dense = read({"model_type": "deepseek_v3", "num_hidden_layers": 1})
     assert [layer.topk for layer in known.cases] == [2048, None]
-    assert any("its indexer was not checked" in note for note in known.notes)
-    assert any("sparse selection was not checked" in note for note in guessed.notes)
-    assert dense.notes == ()
+    assert any("the model's indexer" in note for note in known.left_out)
+    assert any("sparse selection" in note for note in guessed.left_out)
+    assert dense.left_out == ()
+
+
+@pytest.mark.parametrize(
+    ("config", "named"),
+    [
+        (
+            {"model_type": "qwen3_next", "num_hidden_layers": 8},
+            "6 of the model's 8 layers (layers 0-2, 4-6)",
+        ),
+        ({"model_type": "falcon_h1", "num_hidden_layers": 2}, "2 of the model's 2 layers"),
+        ({"model_type": "jamba", "num_hidden_layers": 5}, "4 of the model's 5 layers (layers 0-3)"),
+        ({"num_hidden_layers": 48, "full_attention_interval": 4}, "36 of the model's 48 layers"),
+        ({"layer_types": ["full_attention", "mamba"]}, "1 of the model's 2 layers (layer 1)"),
+    ],
+    ids=["Qwen3-Next", "beside attention", "Jamba", "guessed by interval", "guessed by type"],
+)
+def test_recurrent_layers_are_named_as_not_checked(config, named, read):
+    pytest.importorskip("transformers")
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 8, "hidden_size": 1024}
+    assert any(f"recurrent part of {named}" in each for each in read(config | heads).left_out)
 
 
 def test_a_config_cannot_have_code_loaded(read, tmp_path):
@@ -158,8 +187,8 @@ def test_a_config_cannot_have_code_loaded(read, tmp_path):
     fields |= {"attn_implementation": "no_such_implementation"}
     built, guessed = (read(fields | {"model_type": name}) for name in ("llama", "own"))
     assert built.cases == guessed.cases == (layer(4, 4, 64),)
-    assert built.notes == ()
-    assert "does not know its model_type, 'own'" in guessed.notes[0]
+    assert built.left_out == ()
+    assert "does not know its model_type, 'own'" in guessed.left_out[0]
     assert not (tmp_path / "ran").exists()
 
 
@@ -170,7 +199,7 @@ def test_without_transformers_the_layers_are_guessed(read, monkeypatch):
         monkeypatch.delattr(kvgate.models, name, raising=False)
     found = read({"model_type": "llama", "num_attention_heads": 4, "head_dim": 32}, 1, "utf-16")
     assert found.cases == (layer(4, 4, 32),)
-    assert "guessed" in found.notes[0] and "transformers is not installed" in found.notes[0]
+    assert "guessed" in found.left_out[0] and "transformers is not installed" in found.left_out[0]
 
 
 @pytest.mark.parametrize(
@@ -221,13 +250,14 @@ def test_the_setting_reaches_the_cases_and_the_guess_reaches_the_result(tmp_path
     assert run.returncode == 0, run.stderr
     result = helpers.result_in(tmp_path)
     assert set(result["coverage"]["gqa_ratio"]) == {"6"}
-    assert any("were guessed" in note for note in result["caveats"])
+    assert any("were guessed" in note for note in result["left_out"])
 
 
 @pytest.mark.parametrize(
     ("row", "name", "gpus"),
     [
         ("Gemma 2 27B", "Gemma 2 27B", 2),
+        ("Gemma 3 4B", "Gemma 3 4B", 1),
         ("Gemma 3n E4B", "Gemma 3n", 1),
         ("Gemma 4 26B-A4B", "Gemma 4", 1),
         ("Llama 4 Scout", "Llama 4", 8),
@@ -236,8 +266,7 @@ def test_the_setting_reaches_the_cases_and_the_guess_reaches_the_result(tmp_path
     ],
 )
 def test_the_table_agrees_with_these_models(row, name, gpus):
-    # A config of the text model alone does not say that it is given images.
-    listed = [x.layer for x in table.layers() if x.model == row and not x.layer.prefix_ranges]
+    listed = [x.layer for x in table.layers() if x.model == row]
     assert rounded(listed) == rounded(on_one_gpu(each, gpus) for each in MODELS[name][1])
 
 

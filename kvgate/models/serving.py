@@ -1,0 +1,43 @@
+"""The steps that a model of the table really gives to its attention, and those that it cannot."""
+
+from kvgate.core.vocabulary import INDEXER
+from kvgate.models.table import ModelLayer
+from kvgate.properties.features import FEATURES
+from kvgate.properties.spec.case import Case
+
+# The table does not say which models have these operations, or with which settings.
+UNDESCRIBED_OPERATIONS = ("rope_write", "compress", *INDEXER)
+_SEEDS = 200  # that are tried for prefix ranges that fit in an image
+
+
+def as_served(case: Case, model: ModelLayer) -> Case:
+    """Returns a case of the model's layer with the dtype and the lengths that the model forces."""
+    if case.dtype == "float16" and not model.float16:
+        case = case.but(dtype="bfloat16")
+    if model.fixed_length and not case.script:
+        seqs = [(queries, model.context if keys else 0) for queries, keys in case.seqs]
+        case = case.but(seqs=seqs if case.paged else [(keys, keys) for _, keys in seqs])
+    return case
+
+
+def fits_context(case: Case, model: ModelLayer) -> bool:
+    return all(step.max_seq_len <= model.context for step in case.steps() or [case])
+
+
+def produced(case: Case, model: ModelLayer) -> Case | None:
+    """Returns a case like this one that the model can produce, or None if none is found.
+
+    Prefix ranges follow from the seed, so another seed is taken if one is longer than an image.
+    """
+    if model.fixed_length and case.script:  # a script has lengths of its own
+        return None
+    if not case.prefix_ranges:
+        return case
+    reseeded = (case.but(seed=seed) for seed in (case.seed, *range(_SEEDS)))
+    return next((each for each in reseeded if longest_range(each) <= model.image_tokens), None)
+
+
+def longest_range(case: Case) -> int:
+    """Returns the most tokens in one of a case's prefix ranges."""
+    options = (FEATURES["prefix_ranges"].option_values(case, seq) for seq in range(len(case.seqs)))
+    return max(int(end - start) for each in options for start, end in each["ranges"])
