@@ -19,12 +19,19 @@ from kvgate.runner.result import Result
 @click.option(
     "--tokens", type=click.IntRange(1, 400), default=8, show_default=True, help="To generate."
 )
+@click.option(
+    "--context",
+    type=click.IntRange(16, 2**15),
+    help="The tokens of the long request that shares the prompt's batch. "
+    "Default: 2,100 (600 in an encoder), or enough to pass a window of up to 4,096.",
+)
 @click.option("--prompt", help="Default: a text that ends just before a page does.")
 @click.option(
     "--audio",
     type=click.Path(exists=True, dir_okay=False),
     help="A 16-bit WAV file, for a speech model. Default: a tone.",
 )
+@options.arch
 @options.common
 def model(
     target: str,
@@ -33,6 +40,7 @@ def model(
     kv_dtype: str,
     page_size: int,
     tokens: int,
+    context: int | None,
     prompt: str | None,
     audio: str | None,
     **given: object,
@@ -45,7 +53,7 @@ def model(
         chosen, serving = run.target(target), casefile.from_assignments(fields)
         with run.pool() as pool:
             capture = str(run.out.absolute() / "model-step.safetensors")
-            request = RunModel(chosen, name, serving, prompt, audio, tokens, capture)
+            request = RunModel(chosen, name, serving, prompt, audio, tokens, capture, context)
             return run.finished(pool, chosen, models.run(pool, request, run.settings(), progress))
 
     running.report(ran, target, run.out)

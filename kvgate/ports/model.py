@@ -11,6 +11,9 @@ from kvgate.runner.process import Lost
 from kvgate.runner.result import Finding, Result, Section
 from kvgate.runner.run import Progress, Run, Settings
 
+_PROBES = {"visibility": "keyed_census", "accuracy": "peaked"}
+_QUICK_TO_SHRINK = 256  # keys of a captured request
+
 
 def run(
     pool: Pool, request: protocol.RunModel, settings: Settings, progress: Progress | None = None
@@ -41,13 +44,19 @@ def _record(result: Result, request: protocol.RunModel, ran: protocol.ModelRan) 
     serving = request.serving
     result.cases, result.refused = sum(ran.calls.values()), ran.refused
     result.margins = {"closest call": ran.margin}
+    result.inconclusive, result.largest = ran.inconclusive, ran.largest
     result.caveats += ran.caveats
+    result.left_out += ran.left_out
+    result.unchecked += ran.unchecked
     calls = ", ".join(f"{count} {kind}" for kind, count in ran.calls.items())
     rows = [
         ["model", request.name],
         ["served as", f"{serving.dtype}, {serving.cache_dtype} cache, page {serving.page_size}"],
         ["calls judged", f"{calls or 'none'}; the closest used {ran.margin:.2f} of its limit"],
     ]
+    if ran.largest:
+        keys, requests = ran.largest["keys in a sequence"], ran.largest["sequences in a batch"]
+        rows.append(["largest judged", f"{keys:,} keys in a request; a batch of {requests}"])
     result.sections = [Section("Model", ["", ""], rows)]
     if ran.departure:
         rows.append(["first to depart", ran.departure[0]])
@@ -65,14 +74,18 @@ def _record(result: Result, request: protocol.RunModel, ran: protocol.ModelRan) 
 
 
 def _investigate(run: Run, where: str, case: Case, failure: Failure, captured: Case | None) -> None:
-    """Shrink the call itself. If it passes alone, try the layer's shapes on the gate's numbers."""
+    """Shrink the call itself, or else the same shapes on the gate's own numbers.
+
+    A capture is cut key by key, which is slow for a long request, so that one is tried last.
+    """
     where = f"first seen in {where}"
+    itself = [captured] if captured else []
+    probes = [case.but(property=name, inputs=inputs) for name, inputs in _PROBES.items()]
+    keys = case.seqs[failure.row.seq][1] if failure.row else 0
     try:
-        run.scheduler.add([captured] if captured else [])
-        run.work()
-        probes = {"visibility": "keyed_census", "accuracy": "peaked"}
-        run.scheduler.add(case.but(property=name, inputs=x) for name, x in probes.items())
-        run.work()
+        for cases in (itself, probes) if keys <= _QUICK_TO_SHRINK else (probes, itself):
+            run.scheduler.add(cases)
+            run.work()
     finally:
         for finding in run.triage.findings:
             finding.remarks += f"{where}: {failure.message}".splitlines()

@@ -1,123 +1,48 @@
 """Inside a worker: a Hugging Face model, with a backend for its attention and its cache.
 
 The model runs three times on the same tokens: stock, with the oracle, and with the target. All but
-attention stays in fp32 on the CPU, so the oracle's run shows what the dtypes alone cost.
+attention stays in fp32 on the CPU, so the oracle's run shows what the dtypes alone cost. In the
+target's run, a short request and a long one share the prompt's batches.
 """
 
-import dataclasses
+import traceback
 from collections import Counter
 from pathlib import Path
-from typing import Any
 
+import torch
 from torch import Tensor
 
-from kvgate.adapters.oracle import Reference
-from kvgate.core.errors import CannotRun
-from kvgate.core.verdict import Failure
-from kvgate.properties.checks.model_layer import Layer
-from kvgate.properties.checks.step import Step
-from kvgate.properties.checks.tested import BackendUnderTest, Stopped
-from kvgate.properties.diagnosis import residual
+from kvgate.core.errors import CannotRun, described
+from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.inputs import captured
 from kvgate.properties.judge import bounds
 from kvgate.properties.problem import Problem
 from kvgate.properties.spec.case import Case
-from kvgate.runner import protocol
+from kvgate.runner import model_calls, protocol
+from kvgate.runner.model_attention import Attention, Departed
+from kvgate.runner.model_requests import others_for, usual_length
 from kvgate.runner.pretrained import Pretrained
 
 _TIMES_THE_ORACLES = 4  # error in the logits, which a sound kernel's own rounding stays within
-_FAITHFUL = {
-    False: 0.1,
-    True: 0.5,
-}  # the most that the oracle may differ from stock, by `quantized`
-
-
-class _Departed(Exception):
-    def __init__(self, where: str, case: Case, failure: Failure, step: Step | None = None) -> None:
-        self.departure, self.step = (where, case, failure), step
-
-
-class _Attention:
-    """Called as transformers calls any attention function."""
-
-    def __init__(
-        self, model: Pretrained, serving: Case, tested: BackendUnderTest | None, device: str
-    ) -> None:
-        self.model, self.serving, self.tested = model, serving, tested
-        oracle = Reference()
-        layout = tested.capabilities.layout if tested else "nhd"
-        oracle.capabilities = dataclasses.replace(oracle.capabilities, layout=layout)
-        self.oracle = BackendUnderTest(oracle, oracle.capabilities, device)
-        self.names = {module: name for name, module in model.module.named_modules()}
-        self.layers: dict[str, Layer] = {}
-        self.caveats: set[str] = set()
-        self.calls, self.refused, self.margin = Counter[str](), Counter[str](), 0.0
-
-    def __call__(self, module: Any, *given: Any, **more: Any) -> tuple[Tensor, None]:
-        name, rows = self.names[module], tuple(x[0].transpose(0, 1) for x in given[:3])
-        if given[3] is not None or more.get("position_bias") is not None:
-            raise CannotRun(f"{name} takes a mask or a bias of its own, which a batch cannot hold")
-        longest = len(rows[1]) + self.model.tokens
-        layer = self.layers.setdefault(
-            name, Layer(longest, self.serving.page_size, len(self.layers))
-        )
-        case, sinks = self._case(name, module, rows, more, layer), more.get("s_aux")
-        if problem := case.contradiction():
-            raise CannotRun(f"{name}: {problem}")
-        reason = self.tested and self.tested.refusal(case)
-        if self.tested is None or reason:
-            self.refused.update([reason] if reason else [])
-            return layer.step(self.oracle, case, rows, sinks).returned.float()[None], None
-        where = f"{name}, with {case.tokens} queries on {case.keys} keys"
-        try:
-            step = layer.step(self.tested, case, rows, sinks)
-        except Stopped as stop:
-            raise _Departed(where, case, stop.failure) from None
-        judged = step.judge()
-        self.calls[case.attn_type] += 1
-        for failure in judged.failures[:1]:
-            token = residual.from_step(step, failure.row).lines if failure.row else ()
-            message = "\n".join([failure.message, *token])
-            raise _Departed(
-                where, case, Failure(failure.code, message, failure.location, failure.row), step
-            )
-        self.caveats.update(judged.caveats)
-        self.margin = max([self.margin, *judged.margins.values()])
-        return step.returned.float()[None], None
-
-    def _case(
-        self, name: str, module: Any, rows: tuple[Tensor, ...], more: dict[str, Any], layer: Layer
-    ) -> Case:
-        query, key, value = rows
-        if "encoder_attn" in name or "cross" in name.lower():
-            attn_type = "encoder_decoder"
-        elif getattr(module, "is_causal", False):
-            attn_type = "decoder"
-        else:
-            attn_type = "encoder" if self.model.kind == "speech" else "encoder_only"
-        if attn_type == "decoder" and len(key) != self.model.position:
-            raise CannotRun(f"{name} keeps a shorter cache than its window allows here")
-        case = self.serving.but(
-            property="accuracy",
-            inputs="randn",  # which the model's activations replace
-            attn_type=attn_type,
-            causal=attn_type == "decoder",
-            kv_heads=key.shape[1],
-            gqa_ratio=query.shape[1] // key.shape[1],
-            head_size=query.shape[2],
-            value_size=value.shape[2] if value.shape[2] != query.shape[2] else None,
-            window=more.get("sliding_window"),
-            softcap=more.get("softcap"),
-            sinks=more.get("s_aux") is not None,
-            scale=more.get("scaling"),
-            seqs=((len(query), len(key)),),
-            cached=attn_type == "encoder_decoder" and layer.written,
-            hazards=("shuffled_pages",),
-        )
-        return case if case.paged else case.but(kv_dtype="auto", hazards=())
+# The most that the oracle's logits may differ from stock's, with a wide and a quantized cache.
+_FAITHFUL, _FAITHFUL_IF_QUANTIZED = 0.1, 0.5
 
 
 def run_model(tested: BackendUnderTest, request: protocol.RunModel) -> protocol.ModelRan:
+    """Whatever the target raises has become a failure by here, so no other error is its own."""
+    try:
+        with torch.no_grad():
+            return _run_model(tested, request)
+    except CannotRun:
+        raise
+    except Exception as error:
+        raise CannotRun(
+            f"{request.name} could not be run, through no fault of the target: "
+            f"{described(error)}\n{traceback.format_exc()}"
+        ) from None
+
+
+def _run_model(tested: BackendUnderTest, request: protocol.RunModel) -> protocol.ModelRan:
     serving = request.serving
     model = Pretrained(
         request.name, request.prompt, request.audio, request.tokens, serving.page_size
@@ -127,34 +52,35 @@ def run_model(tested: BackendUnderTest, request: protocol.RunModel) -> protocol.
     def error(logits: Tensor) -> float:
         return float(((logits - stock).norm() / stock.norm()).nan_to_num(1e9, 1e9))
 
-    oracle = _Attention(model, serving, None, tested.device)
+    oracle = Attention(model, serving, tested, others=None)
     floor = error(model.run(oracle, tokens)[0])
-    if not oracle.layers:
+    if not oracle.calls:
         raise CannotRun(f"{request.name} does not use transformers' attention interface")
-    if floor > _FAITHFUL[serving.quantized]:
+    if floor > (_FAITHFUL_IF_QUANTIZED if serving.quantized else _FAITHFUL):
         raise CannotRun(
             f"even with the oracle, {request.name} is {floor:.0%} from stock in these dtypes"
         )
 
-    r, attention = (
-        bounds.Roundoff.of(Problem([], serving.dtype), tested.capabilities.precision),
-        _Attention(model, serving, tested, tested.device),
-    )
-    coarser = max(r.weights, r.query, r.scores) / r.output
+    windows = {call.case.window for call in oracle.calls if call.case.window}
+    others = others_for(model, windows, request.context, serving.dtype)
+    attention = Attention(model, serving, tested, others)
     departure, captured_case, own, theirs = None, None, 0.0, list[int]()
     try:
         logits, theirs = model.run(attention, tokens)
         own = error(logits)
-    except _Departed as departed:
-        departure = departed.departure
-        if departed.step and departed.step.attended:
-            captured.save_placed(
-                Path(request.capture), departed.step.placed.host_batch(), departed.step.output
-            )
-            captured_case = captured.load(Path(request.capture)).case
+    except Departed as departed:
+        departure, captured_case = departed.departure, _captured(departed, Path(request.capture))
+
+    calls = attention.calls
+    r = bounds.Roundoff.of(Problem([], serving.dtype), tested.capabilities.precision)
+    coarser = max(r.weights, r.query, r.scores) / r.output
     return protocol.ModelRan(
-        calls=dict(attention.calls),
-        refused=dict(attention.refused),
+        calls=dict(Counter(call.case.attn_type for call in calls if call.outcome == "judged")),
+        refused=model_calls.reasons(calls, "refused"),
+        inconclusive=model_calls.reasons(calls, "inconclusive"),
+        largest=model_calls.largest(calls),
+        left_out=[] if departure else _left_out(model, attention, others.long.length),
+        unchecked=[] if departure else list(model_calls.gaps(calls)),
         margin=attention.margin,
         departure=departure,
         captured=captured_case,
@@ -164,3 +90,25 @@ def run_model(tested: BackendUnderTest, request: protocol.RunModel) -> protocol.
         tokens=(tokens, theirs),
         text=model.decode(tokens),
     )
+
+
+def _captured(departed: Departed, path: Path) -> Case | None:
+    """Saves the call that failed, if it gave an output, and returns it as a case."""
+    if not (departed.step and departed.step.attended):
+        return None
+    captured.save_placed(path, departed.step.placed.host_batch(), departed.step.output)
+    return captured.load(path).case
+
+
+def _left_out(model: Pretrained, attention: Attention, context: int) -> list[str]:
+    """Returns a phrase for each part of the model that the run did not judge."""
+    from kvgate.models import modules  # which loads transformers
+
+    phrases = list(model_calls.not_judged(attention.calls))
+    if context < usual_length(model):
+        phrases.append(f"long contexts, as --context is {context}")
+    try:
+        layers = modules.layers_in(model.module, attention.modules)
+    except ValueError as error:
+        return [*phrases, f"any layer that made no call, as the model cannot be read ({error})"]
+    return [*layers.left_out, *phrases, *model_calls.never_tried(attention.calls, layers.cases)]

@@ -1,5 +1,6 @@
-"""Loading a Hugging Face model, and running it greedily on one input."""
+"""Loading a Hugging Face model, and running it on one input."""
 
+import sys
 import wave
 from collections.abc import Callable
 from typing import Any
@@ -9,12 +10,16 @@ import torch
 from torch import Tensor
 
 from kvgate.core.errors import CannotRun
+from kvgate.core.rng import Stream
 
 _TEXT = (
     "A paged cache keeps the keys of each request in small pages, and a table says which page "
     "holds which tokens. When a page is full, the next token opens a new one. "
 )
 _SHORTEST, _SECONDS, _RATE = 40, 3, 16_000
+_POSITIONS = ("max_target_positions", "max_position_embeddings")
+_CACHES = ("cache", "past_key_values")  # as newer and older versions of transformers call it
+_UNLIMITED = 2**20  # tokens, for a model whose config has neither field
 
 
 class Pretrained:
@@ -26,7 +31,8 @@ class Pretrained:
         except ImportError:
             raise CannotRun("kvgate model needs transformers: install kvgate[model]") from None
         hf.logging.set_verbosity_error()
-        self._hf, self.tokens, self.position = hf, tokens, 0
+        self._hf, self.name, self.tokens = hf, name, tokens
+        self.step = 0  # that `run` has come to
         try:
             config = hf.AutoConfig.from_pretrained(name, trust_remote_code=False)
             bidirectional = type(config) in hf.MODEL_FOR_MASKED_LM_MAPPING
@@ -40,24 +46,36 @@ class Pretrained:
             )
             self._tokenizer = hf.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
             if self.kind == "speech":
-                extract = hf.AutoFeatureExtractor.from_pretrained(name, trust_remote_code=False)
-                self._features = extract(_sound(audio), sampling_rate=_RATE, return_tensors="pt")
+                self._extract = hf.AutoFeatureExtractor.from_pretrained(
+                    name, trust_remote_code=False
+                )
+                self._audio = _sound(audio) if audio else _tone(pitch=200)
         except (OSError, ValueError, KeyError, EOFError, wave.Error) as error:
             reason = (str(error).strip() or type(error).__name__).splitlines()[0]
             raise CannotRun(f"cannot load {name}: {reason}") from None
+        if prompt and self.kind == "speech":
+            raise CannotRun(f"--prompt is for a text model, and {name} takes --audio")
+        if audio and self.kind != "speech":
+            raise CannotRun(f"--audio is for a speech model, and {name} takes --prompt")
         self._stock = self.module.config._attn_implementation
+        self._text = config.get_text_config(decoder=True)
+        limits = (getattr(self._text, field, None) for field in _POSITIONS)
+        # RoBERTa and its kin keep two of their positions for padding.
+        self.most_tokens = next(filter(None, limits), _UNLIMITED) - 2 * (self.kind == "encoder")
+        room = self.most_tokens - (0 if self.kind == "encoder" else tokens)
         if self.kind == "speech":
             self._prompt = [config.decoder_start_token_id]
-            return
-        # Unless it is given, the prompt ends just before a page does.
-        room = getattr(config, "max_position_embeddings", 2048) - tokens - 2
-        length = -(-_SHORTEST // page_size) * page_size - min(2, tokens // 2)
-        self._prompt = self._tokenizer(prompt or _TEXT * (1 + length // 20)).input_ids
-        if prompt and len(self._prompt) > room:
+        elif prompt:
+            self._prompt = self._tokenizer(prompt).input_ids
+        else:  # it ends just before a page does
+            length = -(-_SHORTEST // page_size) * page_size - min(2, tokens // 2)
+            text = _TEXT * (1 + length // 20)
+            self._prompt = self._tokenizer(text).input_ids[: max(1, min(length, room))]
+        if not 0 < len(self._prompt) <= room:
             raise CannotRun(
-                f"the prompt has {len(self._prompt)} tokens, and {name} has room for {room}"
+                f"the prompt has {len(self._prompt)} tokens, and {name} has room for "
+                f"{self.most_tokens}, of which --tokens takes {self.most_tokens - room}"
             )
-        self._prompt = self._prompt if prompt else self._prompt[: min(length, room)]
 
     def run(
         self, attention: Callable[..., Any] | None, forced: list[int] | None = None
@@ -69,30 +87,72 @@ class Pretrained:
         if attention:
             self._hf.AttentionInterface.register("kvgate", attention)
         self.module.set_attn_implementation("kvgate" if attention else self._stock)
+        self.step = 0
         if self.kind == "encoder":
             return self.module(torch.tensor([self._prompt])).last_hidden_state, []
         ids, logits, name = self._prompt, list[Tensor](), "input_ids"
-        state: dict[str, Any] = {"past_key_values": self._hf.DynamicCache()}  # it never evicts
+        state: dict[str, Any] = {}  # the model makes its own cache, which may hold recurrent states
         if self.kind == "speech":
-            encoded = self.module.get_encoder()(self._features.input_features)
+            encoded = self.module.get_encoder()(self._features(self._audio))
             name, state = "decoder_input_ids", {"encoder_outputs": encoded}
         for step in range(self.tokens):
-            self.position = len(self._prompt) + step
+            self.step = step
             output = self.module(**{name: torch.tensor([ids])}, **state, use_cache=True)
             logits.append(output.logits[0, -1])
-            state["past_key_values"] = output.past_key_values
+            if not (field := next((each for each in _CACHES if each in output), None)):
+                raise CannotRun(f"{self.name} returns no KV cache, so it cannot be served from one")
+            state[field] = output[field]
             ids = [forced[step] if forced else int(logits[-1].argmax())]
         return torch.stack(logits), [int(each.argmax()) for each in logits]
+
+    def watch(self, length: int, seed: int, record: Callable[..., None]) -> None:
+        """Runs the stock model on random tokens. `record` gets each call's module, Q, K and V."""
+        hf = self._hf
+
+        def watched(module: Any, *given: Any, **more: Any) -> Any:
+            record(module, *given[:3])
+            # Each model's file has an eager attention of its own.
+            eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
+            return hf.AttentionInterface().get(self._stock, eager)(module, *given, **more)
+
+        hf.AttentionInterface.register("kvgate_watched", watched)
+        masks = hf.AttentionMaskInterface
+        masks.register("kvgate_watched", masks()[self._stock])
+        self.module.set_attn_implementation("kvgate_watched")
+        ids = torch.tensor([self._random_tokens(length, seed)])
+        if self.kind == "speech":
+            features = self._features(_tone(pitch=300 + 100 * seed))
+            self.module.base_model(features, decoder_input_ids=ids, use_cache=False)
+        else:
+            self.module.base_model(ids)
+
+    def _random_tokens(self, length: int, seed: int) -> list[int]:
+        """Unlike a repeated text, these differ all along, so no part can stand in for another."""
+        vocabulary = np.arange(min(len(self._tokenizer), self._text.vocab_size))
+        ordinary = np.setdiff1d(vocabulary, self._tokenizer.all_special_ids)
+        # Models lean on the special token that a prompt begins with.
+        first = [token for token in self._prompt[:1] if token not in ordinary]
+        drawn = ordinary[Stream(seed, "tokens").integers(len(ordinary), length - len(first))]
+        return [*first, *drawn.tolist()]
+
+    def _features(self, sound: np.ndarray) -> Tensor:
+        features: Tensor = self._extract(
+            sound, sampling_rate=_RATE, return_tensors="pt"
+        ).input_features
+        return features
 
     def decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens))
 
 
-def _sound(path: str | None) -> np.ndarray:
-    """The first 30 s of a WAV file, or else a rising tone."""
-    if path is None:
-        t = np.arange(_SECONDS * _RATE) / _RATE
-        return 0.3 * np.sin(2 * np.pi * (200 + 150 * t) * t)
+def _tone(pitch: int) -> np.ndarray:
+    """Returns a tone that rises from this many hertz."""
+    t = np.arange(_SECONDS * _RATE) / _RATE
+    return 0.3 * np.sin(2 * np.pi * (pitch + 150 * t) * t)
+
+
+def _sound(path: str) -> np.ndarray:
+    """Returns the first 30 s of a WAV file."""
     with wave.open(path) as file:
         if file.getsampwidth() != 2:
             raise ValueError(f"{path} must hold 16-bit samples")

@@ -1,0 +1,92 @@
+"""The attention calls of a model's run: which were judged, and whether that is enough to pass."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Literal, NamedTuple
+
+from kvgate.properties.spec import coverage
+from kvgate.properties.spec.case import Case
+from kvgate.properties.spec.model_config import MODEL_FEATURES, in_words, numbered
+
+Outcome = Literal["judged", "refused", "inconclusive"]
+
+
+class Call(NamedTuple):
+    module: str  # its path in the model
+    case: Case
+    outcome: Outcome
+    reason: str = ""  # why it was not judged
+
+
+def reasons(calls: list[Call], outcome: Outcome) -> dict[str, int]:
+    return dict(Counter(call.reason for call in calls if call.outcome == outcome))
+
+
+def largest(calls: list[Call]) -> dict[str, int]:
+    """Returns the largest of each size among the calls that were judged."""
+    sizes = Counter[str]()
+    for call in calls:
+        if call.outcome == "judged":
+            sizes |= Counter(coverage.sizes_of(call.case))
+    return dict(sizes)
+
+
+def not_judged(calls: list[Call]) -> Iterator[str]:
+    """Yields a phrase that names the layers of the calls that were not judged, for each reason."""
+    modules = defaultdict(list)
+    for call in calls:
+        if call.outcome != "judged":
+            modules[call.outcome, call.reason].append(call.module)
+    for (outcome, reason), paths in modules.items():
+        some = f"{len(paths)} of the {len(calls)} calls, in {_named(paths)}"
+        how = "which went to the oracle" if outcome == "refused" else "which proved nothing"
+        yield f"{some}, {how} ({reason})"
+
+
+def never_tried(calls: list[Call], layers: Iterable[Case]) -> Iterator[str]:
+    """Yields a phrase for each of the model's `layers` whose features no call put to work."""
+    called = {(call.case.attn_type, call.case.features) for call in calls}
+    for layer in layers:
+        if (layer.attn_type, layer.features & MODEL_FEATURES) not in called:
+            yield f"the model's {in_words(layer)}, which transformers does not run in that form"
+    for kind, own in _by_kind(calls).items():
+        window, longest = own[0].case.window, max(call.case.max_seq_len for call in own)
+        if window and window >= longest:
+            yield f"the edge of the window of the {kind}, as no request has over {longest:,} keys"
+
+
+def gaps(calls: list[Call]) -> Iterator[str]:
+    """Yields what had to be judged and was not.
+
+    Each kind of layer that the target takes must have been judged on the long request, in a batch
+    of several. A kind that the target refuses altogether is left out, and is no gap.
+    """
+    for kind, own in _by_kind(calls).items():
+        batches = [call for call in own if len(call.case.seqs) > 1]
+        longest = max(call.case.max_seq_len for call in batches)
+        # The long request has two steps, and a backend for decodes or for prefills takes one.
+        long = [call for call in batches if call.case.max_seq_len >= longest - 1]
+        taken = any(call.outcome != "refused" for call in own)
+        if taken and not any(call.outcome == "judged" for call in long):
+            why = long[-1].reason
+            yield f"the {kind} were not judged on {longest:,} keys in a batch of several: {why}"
+
+
+def _by_kind(calls: list[Call]) -> dict[str, list[Call]]:
+    kinds = defaultdict(list)
+    for call in calls:
+        kinds[in_words(call.case)].append(call)
+    return kinds
+
+
+def _named(paths: list[str]) -> str:
+    """Returns a phrase such as "layers 0, 2 of model.layers.*.self_attn"."""
+    numbers, others = defaultdict(list), []
+    for path in dict.fromkeys(paths):
+        if match := re.fullmatch(r"(.*?\.)(\d+)(\..*)", path):
+            numbers[f"{match[1]}*{match[3]}"].append(int(match[2]))
+        else:
+            others.append(path)
+    stacks = (f"{numbered(each)} of {pattern}" for pattern, each in numbers.items())
+    return " and ".join([*stacks, *others])
