@@ -142,6 +142,7 @@ class Server:
             self._device,
             partial(self._clock, target.timeout),
             target.widened,
+            waived=target.waived,
         )
 
     def _pose(self, target: protocol.Target) -> None:

@@ -17,6 +17,7 @@ from kvgate.properties.spec.backend import Backend
 from kvgate.properties.spec.capabilities import Capabilities
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.selection import reasons_against
+from kvgate.properties.spec.waiver import WAIVED, Waiver
 
 _HUGE_POOL_ALLOWANCE = 2**30  # bytes that a backend may allocate beside a huge pool
 _NO_GPU = ("not compiled with CUDA", "no NVIDIA driver", "0 active drivers", "No CUDA GPUs")
@@ -42,12 +43,15 @@ class BackendUnderTest:
     clock: Callable[[Case], AbstractContextManager[None]] = lambda case: nullcontext()
     forced: bool = False  # the backend's own `unsupported` is not asked
     after_call: Callable[[Any], None] = lambda step: None  # is shown the Step after each call
+    waived: tuple[Waiver, ...] = ()  # regions whose cases are refused
 
     def __post_init__(self) -> None:
         if self.backend.cpu_only:
             object.__setattr__(self, "device", "cpu")
 
     def refusal(self, case: Case) -> str | None:
+        if any(waiver.covers(case) for waiver in self.waived):
+            return WAIVED
         if case.copies > 1:  # a backend is asked about both batches that it would get
             alone = case.but(copies=1)
             return self.refusal(alone) or self.refusal(alone.but(seqs=case.seqs * case.copies))
