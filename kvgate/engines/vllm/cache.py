@@ -143,14 +143,18 @@ class EngineCache:
 
     @property
     def has_opaque_halves(self) -> bool:
-        """Whether a block is a half for K and a half for V, each in an order of the backend's."""
-        layer, shape = self._layer, self._codes.shape
-        stated = (self._blocks, layer.kv_heads, self.block_size, sum(self._widths))
-        return not layer.latent and shape != stated and shape[:2] == (self._blocks, 2)
+        """Whether a block is a half for K and a half for V, each in an order of the backend's.
+
+        Ask this only of a layer that does not have two KV heads, which would look the same.
+        """
+        return not self._layer.latent and self._codes.shape[1] == 2
 
     @contextmanager
-    def holding_pages(self, batch: Batch, page_layout: str) -> Iterator[None]:
-        """Put the batch's caches in this one, and afterwards copy back what they have become."""
+    def holding_pages(self, batch: Batch, page_layout: str | None) -> Iterator[None]:
+        """Put the batch's caches in this one, and afterwards copy back what they have become.
+
+        `page_layout` is the order inside opaque halves, or None if the cache's shape states it.
+        """
         is_huge = len(self._memory) > _HUGE
         pages: Tensor | slice = slice(None)
         if is_huge:
@@ -176,7 +180,7 @@ class EngineCache:
             message = "the step wrote to another layer's cache, or to the padding of a page"
             raise Violation("stray-write", message, "kv_cache")
 
-    def _parts(self, page_layout: str) -> dict[str, Tensor]:
+    def _parts(self, page_layout: str | None) -> dict[str, Tensor]:
         """Returns a view for each of a batch's caches, by page, slot, head and channel.
 
         The slots and the channels may each take several axes.
@@ -184,7 +188,7 @@ class EngineCache:
         layer, codes, size = self._layer, self._codes, self.block_size
         if layer.latent:
             return {"key_cache": self._by_page(codes.view(self._blocks, size, 1, layer.head_size))}
-        if self.has_opaque_halves:
+        if page_layout is not None:
             halves = codes.unbind(1)
         elif codes.shape == (self._blocks, layer.kv_heads, size, sum(self._widths)):
             halves, page_layout = codes.transpose(1, 2).split(self._widths, -1), "nhd"

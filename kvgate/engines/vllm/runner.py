@@ -42,7 +42,7 @@ class Runner:
                     impl._ensure_scale_caches(self.cache.tensor)
             self._builder = MetadataBuilder(vllm, made, layer, spec, capacity.graphs)
 
-    def step(self, batch: Batch, page_layout: str) -> Tensor:
+    def step(self, batch: Batch, page_layout: str | None) -> Tensor:
         """Call the layer, which writes and attends. Returns its output in the gate's order."""
         requests, device = self._builder.in_order(scheduler.requests_of(batch)), self._vllm.device
         padding = range(batch.num_actual_tokens, len(batch.query))

@@ -73,10 +73,10 @@ class VllmTarget(Backend):
         with needing_no_missing_library():
             return self._runner_for(batch).step(batch, self._page_layout)
 
-    def _find_page_layout(self, plain: UncheckedCase) -> str:
-        """Returns the order inside the backend's pages, as kvgate names it."""
+    def _find_page_layout(self, plain: UncheckedCase) -> str | None:
+        """Returns the order inside the backend's pages, or None if its cache's shape states it."""
         if plain.latent:
-            return "nhd"
+            return None
         case = Case(
             property="write",
             inputs="randn",
@@ -87,12 +87,14 @@ class VllmTarget(Backend):
             seqs=[(3, 3)],
         )
         batch = trial_batch(case, self.capabilities, self._vllm.device.type)
+        is_opaque = False
         with suppress(Exception):  # the gate meets the same error again, and reports it
             runner = self._runner_for(batch)
-            if runner.cache and runner.cache.has_opaque_halves:
-                runner.step(batch, "nhd")
+            is_opaque = runner.cache is not None and runner.cache.has_opaque_halves
+            if is_opaque:
+                runner.step(batch, "nhd")  # which copies each half back as it lies in memory
         self._serving = None
-        return page_layout.written_by(batch)
+        return page_layout.written_by(batch) if is_opaque else None
 
     def _refusal_of(self, layer: UncheckedCase) -> str | None:
         try:
