@@ -1,5 +1,6 @@
 """A case built into a batch, with poison wherever a kernel has no business reading."""
 
+from collections.abc import Mapping
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -56,8 +57,8 @@ def skipped_rows(case: Case, rows: int) -> np.ndarray:
     return np.asarray(Stream(case.seed, "skipped").integers(3, rows) == 0)
 
 
-def _codec(case: Case, problem: Problem, part: Part) -> Codec:
-    scales = problem.cache_scales.get(part)
+def codec_of(case: Case, cache_scales: Mapping[Part, Tensor], part: Part) -> Codec:
+    scales = cache_scales.get(part)
     if case.row_format is None:
         return Codec(case, scales)
     return PackedCodec(case, scales, strides.channels_of(case).get(part, case.head_size))
@@ -98,7 +99,7 @@ class PlacedBatch:
         self._given: dict[str, Tensor] = {}
         self.caches: dict[Part, Cache] = {}  # of the parts that have memory of their own
         self.channels = strides.channels_of(case)
-        self.codecs = {part: _codec(case, problem, part) for part in PARTS}
+        self.codecs = {part: codec_of(case, problem.cache_scales, part) for part in PARTS}
         self._add_activations()
         self._add_scales()
         if case.paged:
