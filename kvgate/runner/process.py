@@ -23,6 +23,7 @@ from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.rules import MAX_HISTORY
 from kvgate.runner import protocol
 from kvgate.runner.compute_sanitizer import ENVIRONMENT, Sanitizer
+from kvgate.runner.stopwatch import Stopwatch
 
 R = TypeVar("R")
 
@@ -258,17 +259,16 @@ class Process(Worker):
     def _line(self, seconds: float) -> bytes | None:
         """The next line from the worker, or None if there is none within `seconds`."""
         assert self._process.stdout is not None
-        patience, pipe = time.monotonic() + seconds, self._process.stdout.fileno()
+        stopwatch, pipe, left = Stopwatch(self.pid), self._process.stdout.fileno(), seconds
         while b"\n" not in self._pending:
             if time.monotonic() > self.deadline:
                 self.replace_server()
                 raise OutOfTime
-            wait = min(POLL, max(0, patience - time.monotonic()))
-            if select.select([pipe], [], [], wait)[0]:
+            if select.select([pipe], [], [], min(POLL, left))[0]:
                 if not (data := os.read(pipe, 1 << 20)):
                     raise CannotRun(f"a worker exited{self._last_words(20)}")
                 self._pending += data
-            elif time.monotonic() > patience:
+            elif (left := seconds - stopwatch.seconds()) <= 0:
                 return None
         line, _, self._pending = self._pending.partition(b"\n")
         return line
