@@ -5,7 +5,9 @@ This is no sandbox. The target shares the judge's process, and could disable thi
 
 import operator
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -29,7 +31,8 @@ class Watch:
     """Made before a target is loaded."""
 
     def __init__(self) -> None:
-        self._own = [(name, owner, _definitions(owner)) for name, owner in _own_namespaces()]
+        self._names, self._lookups = zip(*_definitions(), strict=True)
+        self._originals = [look_up() for look_up in self._lookups]
         self._libraries = _library_names()
         problems, self._cases = map(build, _TRIALS), 0
         self._trials = [(x, x.sequences[0].attend().output.float()) for x in problems]
@@ -46,12 +49,10 @@ class Watch:
         return Failure("tampered", f"the target {self._found}") if self._found else None
 
     def _replaced(self) -> str | None:
-        for name, owner, before in self._own:
-            now = vars(owner)
-            for key, (value, code) in before.items():
-                if now.get(key) is not value or getattr(value, "__code__", None) is not code:
-                    return f"replaced {name}.{key}, which judges it"
-        return None
+        """This compares thousands of names after every case, so the loop is left to `map`."""
+        changed = map(operator.is_not, map(operator.call, self._lookups), self._originals)
+        name = next(compress(self._names, changed), None)
+        return f"replaced {name}, which judges it" if name else None
 
     def _passes_a_wrong_output(self) -> bool:
         return not all(
@@ -70,13 +71,17 @@ def _own_namespaces() -> Iterator[tuple[str, Any]]:
                     yield f"{name}.{key}", value
 
 
-def _definitions(owner: Any) -> dict[str, tuple[Any, Any]]:
-    """Its functions, classes and numbers, each with its code."""
-    return {
-        key: (value, getattr(value, "__code__", None))
-        for key, value in vars(owner).items()
-        if callable(value) or isinstance(value, float | int | property)
-    }
+def _definitions() -> Iterator[tuple[str, Callable[[], Any]]]:
+    """The name of each function, class and number of the judge, with a function that looks it up.
+
+    A function comes twice, because its code can be replaced while it keeps its place.
+    """
+    for name, owner in _own_namespaces():
+        for key, value in vars(owner).items():
+            if callable(value) or isinstance(value, float | int | property):
+                yield f"{name}.{key}", partial(vars(owner).get, key)
+            if hasattr(value, "__code__"):
+                yield f"{name}.{key}", partial(getattr, value, "__code__")
 
 
 def _library_names() -> list[dict[str, Any]]:

@@ -1,6 +1,7 @@
 """A worker process. It imports torch once, then forks a server again whenever one dies."""
 
 import faulthandler
+import gc
 import os
 import select
 import signal
@@ -19,6 +20,7 @@ def main(device: str, index: int) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     parent = os.getppid()
+    gc.disable()  # until the first fork, because importing makes many objects and little garbage
     from kvgate.runner.server import Server
 
     server = Server(device, index, lambda event: _send(events, event))
@@ -37,6 +39,8 @@ def main(device: str, index: int) -> None:
 
 def _fork_servers(requests: int, events: BinaryIO, parent: int, template: bool) -> int:
     """Fork a server, and another whenever it dies. This returns in each, with its number."""
+    gc.freeze()  # so that no server's collector walks, and thereby copies, what it inherits
+    gc.enable()
     number = 1
     while pid := os.fork():
         status, number = _wait(pid, parent), number + 1

@@ -1,7 +1,7 @@
 """The one check of a case's fields, whether they come from Python, a file or a command line."""
 
 import typing
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import msgspec
@@ -26,10 +26,10 @@ _NAMES = {
 
 def checked(owner: type, given: dict[str, Any]) -> dict[str, Any]:
     """The given fields of `owner`, each of its declared type and in its usual spelling."""
-    types = _types(owner)
-    for name in given.keys() - types.keys():
-        raise UnknownField(unknown("field", name, types))
-    return {name: _checked(name, value, types[name]) for name, value in given.items()}
+    return {
+        name: (_checked_once if type(value) in (str, int, bool) else _checked)(owner, name, value)
+        for name, value in given.items()
+    }
 
 
 class UnknownField(TypeError, ValueError):
@@ -42,7 +42,10 @@ def _types(owner: type) -> dict[str, Any]:
     return {name: hint for name, hint in hints.items() if not name.startswith("_")}
 
 
-def _checked(name: str, value: Any, wanted: Any) -> Any:
+def _checked(owner: type, name: str, value: Any) -> Any:
+    types = _types(owner)
+    if name not in types:
+        raise UnknownField(unknown("field", name, types))
     if name in _NAMES and (value is not None or name != "layout"):
         return _known(name, value, _NAMES[name])
     if name == "row_format":
@@ -54,12 +57,16 @@ def _checked(name: str, value: Any, wanted: Any) -> Any:
             raise ValueError(f"history cannot be {repr(value)[:60]}: it lists cases")
         return tuple(value)
     try:
-        value = msgspec.convert(_plain(value), wanted)
+        value = msgspec.convert(_plain(value), types[name])
     except msgspec.ValidationError as error:
         raise ValueError(f"{name} cannot be {repr(value)[:60]}: {error}") from None
     if name == "hazards":
         return tuple(_known("hazard", each, HAZARDS) for each in value)
     return value
+
+
+# Drawing the cases of one run sets the same few names and sizes a hundred thousand times.
+_checked_once = lru_cache(maxsize=4096, typed=True)(_checked)
 
 
 def _known(what: str, given: Any, known: typing.Collection[str]) -> str:
