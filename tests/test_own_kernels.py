@@ -70,7 +70,7 @@ def test_the_indexer_and_the_compressor_give_the_oracles_answer(case, device):
 
 
 # The whole gate: one test for each property, with its edge cases, in worker processes.
-# `make check` runs the same cases, so `make test` leaves it out.
+# These take minutes, so `make test` leaves them to `make sweep`.
 test_triton = pytest.mark.sweep(kvgate.gate("triton"))
 test_triton_sparse = pytest.mark.sweep(kvgate.gate("triton-sparse"))
 test_triton_indexer = pytest.mark.sweep(kvgate.gate("triton-indexer"))
