@@ -28,9 +28,23 @@ class Suspect(NamedTuple, Generic[T]):
     cause: str
     says: str
     reproduces: Callable[[T], bool]
+    fitted: bool = False  # its factor was measured, so it can imitate a more exact mistake
 
-    def diagnosis(self) -> Diagnosis:
-        return Diagnosis(self.cause, (f"reproduced by this mistake: {self.says}",))
+
+def verdict_of(reproducing: list[Suspect[T]]) -> Diagnosis:
+    """Returns what follows from mistakes that each reproduce the same runs.
+
+    If they have different causes, nothing tells those apart. Each is then shown, and none is named.
+    """
+    rivals: dict[str, str] = {}
+    for suspect in [each for each in reproducing if not each.fitted] or reproducing:
+        rivals.setdefault(suspect.cause, suspect.says)
+    if not rivals:
+        return Diagnosis()
+    (cause, first), *others = rivals.items()
+    lines = [f"reproduced by this mistake: {first}"]
+    lines += [f"and just as well by this one: {says}" for _, says in others]
+    return Diagnosis(None if others else cause, tuple(lines))
 
 
 def fixed_mistakes(case: Case) -> list[Mistake]:
@@ -41,9 +55,10 @@ def fixed_mistakes(case: Case) -> list[Mistake]:
 
 def suspects(case: Case, failure: Failure, failing: list[Observed]) -> list[Suspect[Observed]]:
     """The likelier of two that explain the same runs comes first."""
-    of_output = [*fixed_mistakes(case), *_fitted(failing)]
+    fixed = [Suspect(x.cause, x.says, partial(reproduces, x)) for x in fixed_mistakes(case)]
+    fitted = [Suspect(x.cause, x.says, partial(reproduces, x), True) for x in _fitted(failing)]
     of_lse = _OF_LSE if failure.code == "wrong-lse" else ()
-    return [*of_lse, *(Suspect(x.cause, x.says, partial(reproduces, x)) for x in of_output)]
+    return [*of_lse, *fixed, *fitted]
 
 
 def reproduces(mistake: Mistake, observed: Observed) -> bool:
@@ -79,6 +94,16 @@ def _top_left(_: Problem, sequence: Sequence) -> Sequence:
     return moved.with_options(tree=None)
 
 
+def _causal_off_by(keys: int, says: str) -> Mistake:
+    def change(_: Problem, sequence: Sequence) -> Sequence:
+        """Moving a query also moves its ALiBi distances, which alone is no mistake in the mask."""
+        moved = sequence.seeing_ahead(keys)
+        before, after = (x.options.visible(x.query_pos, x.key_pos) for x in (sequence, moved))
+        return sequence if torch.equal(before, after) else moved
+
+    return Mistake("causal-off-by-one", says, change)
+
+
 def _wrong_kv_head(says: str, kv_head: Callable[[int, int], int]) -> Mistake:
     def change(_: Problem, sequence: Sequence) -> Sequence:
         read = [kv_head(head, sequence.key.shape[1]) for head in range(sequence.query.shape[1])]
@@ -102,10 +127,8 @@ _GENERAL = (
     Mistake(
         "top-left-causal", "the mask is aligned top-left, as if nothing were cached", _top_left
     ),
-    Mistake(
-        "causal-off-by-one", "each query also sees the key after it", lambda _, s: s.seeing_ahead(1)
-    ),
-    Mistake("causal-off-by-one", "each query misses its own key", lambda _, s: s.seeing_ahead(-1)),
+    _causal_off_by(1, "each query also sees the key after it"),
+    _causal_off_by(-1, "each query misses its own key"),
     Mistake.of_options(
         "causal-forced", "a causal mask is applied to non-causal attention", causal=True
     ),

@@ -32,10 +32,13 @@ def diagnose(
     if failure.row is None or failure.code in ("non-finite-output", "unwritten-output"):
         return Diagnosis()
     token, sample = Diagnosis(), sample_of(observed, failure)
+    if not sample.expected.output.isfinite().all():  # ignoring a NaN input is no mistake
+        return Diagnosis()
     if SYMPTOMS[failure.code] == "output":
         token = residual.from_output(observed, failure.row, slot_of, case.page_size)
     if judge(*sample).failures:  # otherwise a mistake that changes nothing would reproduce it
-        for suspect in mistakes.suspects(case, failure, [sample]):
-            if suspect.reproduces(sample):
-                return Diagnosis(suspect.cause, token.lines + suspect.diagnosis().lines)
+        suspects = mistakes.suspects(case, failure, [sample])
+        found = mistakes.verdict_of([each for each in suspects if each.reproduces(sample)])
+        if found.lines:
+            return Diagnosis(found.cause or token.cause, token.lines + found.lines)
     return IMPRECISE if failure.code == "imprecise-output" and not token.cause else token

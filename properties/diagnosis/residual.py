@@ -50,6 +50,8 @@ def from_output(observed: Observed, row: Row, slot_of: SlotOf, page_size: int) -
     ]
     one = observed.with_tokens(torch.tensor([problem.token(row)]))
     got, limit = one.values()[0, row.head], 2 * one.expected.limit[0, row.head]
+    if not got.any():  # a row that was never stored looks like one that read no key
+        return Diagnosis()
     for cause, words, change, possible in guesses:
         rows = (output + change[:, :-1]) / (1 + change[:, -1:])
         keys = own.key_pos[possible & _gives(rows, got, output, limit)].tolist()

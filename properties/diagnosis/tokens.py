@@ -2,6 +2,9 @@
 
 With V zero everywhere but for a 1 in one channel of some slots, the kernel's output is the weight
 that it gave those slots. A few such runs narrow any number of slots down to one.
+
+A weight of zero may also mean that the output was never stored, and a weight that is not zero may
+come from no slot at all. Two more runs, with V all ones and all zeros, rule those out.
 """
 
 import numpy as np
@@ -61,6 +64,10 @@ class _Weigher:
             placed.tensors[part].copy_(placed.new[part])
         token = self.step.problem.token(self.row)
         return self.step.run().returned[token, self.row.head, : len(groups)].numpy() / unit
+
+    def in_every_channel(self, slots: np.ndarray) -> np.ndarray:
+        """Returns the weight of the same slots, as each channel of the output gives it."""
+        return self.weigh([slots] * self.case.value_channels)
 
     def place(self, slot: int) -> str:
         page, offset = divmod(int(slot), self.case.page_size)
@@ -156,10 +163,42 @@ def name_token(tested: BackendUnderTest, case: Case, row: Row) -> Diagnosis:
     if case.fp8_output:  # too coarse to weigh with
         return Diagnosis()
     # A latent cache's values are keys too, and only the census has a query that ignores them.
-    weigher = _Weigher(
-        tested, case.but(inputs="census", excerpt=None) if case.latent else case, row
-    )
+    case = case.but(inputs="census", excerpt=None) if case.latent else case
+    weigher = _Weigher(tested, case, row)
+    found = _weighed(weigher)
+    if not found.lines or weigher.in_every_channel(weigher.every[:0]).any():
+        return Diagnosis()
+    if found.cause not in ("dropped-key", "wrong-slot"):
+        return found
+    silent = weigher.in_every_channel(weigher.every) == 0
+    if not silent.any():
+        return found
+    if not silent.all():
+        line = (
+            f"{weigher.step.problem.name(row)} is 0 in channel {silent.argmax()}, whatever V "
+            "holds: that channel is never read, or never stored"
+        )
+        return Diagnosis(None, (line,))
+    if _drops_keys_when_longer(tested, case, row):
+        return found
+    return Diagnosis(None, (f"{found.lines[0]}; or else that row is never stored",))
+
+
+def _weighed(weigher: _Weigher) -> Diagnosis:
     found = [finding for finding in (_misweighed(weigher), _intruder(weigher)) if finding]
     found = [finding for finding in found if finding[0]] or found
-    lines = tuple(f"{weigher.step.problem.name(row)} {words}" for _, words in found)
+    lines = tuple(f"{weigher.step.problem.name(weigher.row)} {words}" for _, words in found)
     return Diagnosis("wrong-slot" if len(found) == 2 else found[0][0] if found else None, lines)
+
+
+def _drops_keys_when_longer(tested: BackendUnderTest, case: Case, row: Row) -> bool:
+    """Whether the row, given more keys, shows some of them in its output and still drops others."""
+    more = 2 * case.page_size  # whole pages, so that the last one stays as full as it is
+    seqs = [(q if case.paged else q + more, n + more) for q, n in case.seqs]
+    longer = case.but(seqs=seqs)
+    if case.excerpt or longer.contradiction() or tested.refusal(longer):
+        return False
+    weigher = _Weigher(tested, longer, row)
+    if not weigher.in_every_channel(weigher.every).all():
+        return False
+    return _weighed(weigher).cause in ("dropped-key", "wrong-slot")
