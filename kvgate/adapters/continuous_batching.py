@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 from transformers import ContinuousBatchingConfig, PreTrainedConfig
 from transformers.generation.continuous_batching.cache import PagedAttentionCache
@@ -18,14 +19,22 @@ from transformers.generation.continuous_batching.utils import build_attention_ma
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from kvgate import Backend, Batch, Capabilities, Case, Precision
+from kvgate.core.errors import CannotRun
 from kvgate.reference.cache import slots_of
 
 _MOST_SCORES = 2**26
+_OLDEST = (5, 27)  # earlier releases cannot make a cache for the stand-in model
 
 
 class _ContinuousBatching(Backend):
     implementation: str
     stand_ins = ("the scheduler and the model, by one layer's step",)
+
+    def __init__(self) -> None:
+        version = transformers.__version__
+        if tuple(map(int, version.split(".")[:2])) < _OLDEST:
+            needed = ".".join(map(str, _OLDEST))
+            raise CannotRun(f"this target needs transformers {needed} or later, not {version}")
 
     def unsupported(self, case: Case) -> str | None:
         if case.heads * case.tokens * case.keys > _MOST_SCORES:

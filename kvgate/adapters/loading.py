@@ -12,7 +12,7 @@ from types import ModuleType
 from kvgate.adapters import registry
 from kvgate.core.errors import CannotRun, located, unknown
 from kvgate.engines import targets as engines
-from kvgate.properties.spec.backend import Backend
+from kvgate.properties.spec.backend import Backend, mismatch
 from kvgate.properties.spec.capabilities import Capabilities
 from kvgate.properties.spec.gate import gated
 
@@ -76,7 +76,11 @@ def _taking_tensors(backend: Backend) -> Backend:
         return backend
     from kvgate.adapters.other_arrays import TakingTensors  # which loads torch
 
-    return backend if isinstance(backend, TakingTensors) else TakingTensors(backend)
+    if isinstance(backend, TakingTensors):
+        return backend
+    if problem := mismatch(backend):  # the wrapper would hide a misspelled method
+        raise CannotRun(problem)
+    return TakingTensors(backend)
 
 
 @contextmanager

@@ -51,6 +51,11 @@ def circumstance_of(
         if claim.cause == "stale_ids" and _fails_on_shared_pages(tested, case):
             words = "it happens when the table names a page twice, by a stale id or a shared prefix"
             return Diagnosis("repeated-page", (words,))
+        shares = claim.cause == "stale-state" and case.script  # a fork shares its parent's pages
+        if shares and _fails_on_shared_pages(tested, case.steps()[-1]):
+            return Diagnosis(
+                "shared_prefix", (f"it happens when {HAZARDS['shared_prefix'].means}",)
+            )
         return Diagnosis(claim.cause, (claim.words,) if claim.words else ())
     return IMPRECISE if failure.statistical else Diagnosis()
 
@@ -69,8 +74,8 @@ def _claims(case: Case, failure: Failure, needs: list[str]) -> Iterator[_Claim]:
         hint = ": an index is too narrow" if HAZARDS[name].kind == "addresses" else ""
         control = case.but(hazards=[other for other in case.hazards if other != name])
         yield _Claim(name, f"it happens only when {HAZARDS[name].means}{hint}", control)
-    # With copies, the rows of the later ones are numbered on from the case's own.
-    if failure.row and case.seqs[failure.row.seq % len(case.seqs)][1] == 0:
+    # A script has sequences of its own, and those of later copies are numbered on.
+    if failure.row and not case.script and case.seqs[failure.row.seq % len(case.seqs)][1] == 0:
         words = "a row with no keys must give output 0 and LSE -inf (or its sink)"
         yield _Claim("empty-row", words, _with_keys(case))
     if "copies" in needs:
@@ -133,9 +138,10 @@ def _alike(one: Failure, other: Failure) -> bool:
 
 
 def _fails_on_shared_pages(tested: BackendUnderTest, case: Case) -> bool:
-    """Stale ids name a live page a second time. So does a shared prefix, with no stale column."""
+    """Whether two sequences of this layer pass with pages of their own, and fail if they share."""
     queries, keys = max(case.seqs)
     seqs = [(queries, keys + case.page_size)] * 2
-    plain = case.but(seqs=seqs, hazards=[name for name in case.hazards if name != "stale_ids"])
+    hazards = [name for name in case.hazards if name not in ("stale_ids", "shared_prefix")]
+    plain = case.but(seqs=seqs, hazards=hazards)
     shared = plain.but(hazards=[*plain.hazards, "shared_prefix"])
     return [evaluate(tested, x).status for x in (plain, shared)] == ["passed", "failed"]

@@ -17,6 +17,7 @@ from kvgate.properties.diagnosis.tokens import name_token
 from kvgate.runner.protocol import Target
 from kvgate.runner.run import Run, Settings
 from tests import helpers
+from tests.faults.in_visibility import SharedPagesReadOnce
 from tests.faults.model import Model, is_paged
 
 
@@ -184,6 +185,13 @@ def test_a_row_of_a_later_copy_can_be_explained():
     case = Case(property="serving_sizes", inputs="randn", seqs=[(1, 9)], copies=3)
     failure = Failure("wrong-output", "", row=Row(2, 0, 0))
     assert explain(under_test(Model), case, failure, [], ["copies"]).cause == "many-rows"
+
+
+def test_pages_that_a_fork_shares_are_no_stale_state():
+    case = Case(property="life_cycle", script=["admit 0 16", "fork 0 1 16", "step 0:1 1:1"])
+    failure = helpers.verdict(SharedPagesReadOnce(), case).failures[0]
+    found = explain(under_test(SharedPagesReadOnce), case, failure, [], ["life_cycle"])
+    assert found.cause == "shared_prefix"
 
 
 def test_a_hazard_that_only_the_smallest_case_needs_is_not_blamed(pool):
