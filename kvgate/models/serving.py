@@ -37,6 +37,13 @@ def produced(case: Case, model: ModelLayer) -> Case | None:
     return next((each for each in reseeded if longest_range(each) <= model.image_tokens), None)
 
 
+def lacks_a_long_image(case: Case, model: ModelLayer) -> bool:
+    """Returns whether the model's images can outgrow the window, and the case's ranges do not."""
+    if not (case.prefix_ranges and case.window):
+        return False
+    return longest_range(case) <= case.window < model.image_tokens
+
+
 def longest_range(case: Case) -> int:
     """Returns the most tokens in one of a case's prefix ranges."""
     options = (FEATURES["prefix_ranges"].option_values(case, seq) for seq in range(len(case.seqs)))

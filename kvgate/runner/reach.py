@@ -86,6 +86,8 @@ class Search:
             produced = (serving.produced(x, each) for x in wanted if x.effort <= most_effort)
             cases = tuple(case for case in produced if case)
             complete = movable and len(cases) == len(wanted)
+            if any(serving.lacks_a_long_image(case, each) for case in cases):
+                complete = False
             bypassed = each.in_backend == "sometimes"
             trial = _Trial(form, each.layer, [], cases, complete, bypassed)
             shared = trials.setdefault((each.layer, cases, complete, bypassed), trial)

@@ -194,6 +194,16 @@ def test_a_range_that_is_longer_than_an_image_is_not_reached():
     assert ("Gemma 3 4B" in found.models, found.needs) == (True, ["an image in the prompt"])
 
 
+def test_short_ranges_do_not_clear_a_model_whose_images_outgrow_its_window():
+    backend = wrong_when(
+        lambda b: b.prefix_ranges is not None and b.prefix_ranges.diff().max() > b.window,
+        requires={"clamped_ranges"},
+    )
+    ranges = {"prefix_ranges": True, "clamped_ranges": True}
+    case = Case(window=2, seqs=[(3, 3)], **ranges)
+    assert reach_of(backend, case, *ranges).untried == ["Gemma 4 26B-A4B"]
+
+
 def test_a_layer_that_engines_compute_elsewhere_is_not_reached():
     encoder = wrong_when(lambda b: True, attn_types=["encoder"])
     assert reach_of(encoder, Case(attn_type="encoder", seqs=[(5, 5)])) == Reach()
