@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 from huggingface_hub import constants as hub
+from transformers.initialization import no_init_weights
 
 from kvgate.properties.spec.model_config import MOST_LAYERS
 
@@ -40,7 +41,7 @@ def config_of(fields: dict[str, Any]) -> Any:
 
 def language_model(config: Any) -> torch.nn.Module:
     """The model's text part on the meta device, or the whole model if it has no such part."""
-    with _quietly(), _limited(), torch.device("meta"):
+    with _quietly(), _limited(), no_init_weights(), torch.device("meta"):
         # Some text parts can be built only by the model around them.
         with suppress(Exception):
             if (text := _text_part(config)) is not config:

@@ -120,7 +120,7 @@ def _other_layers(
     recurrent, unread = [], []
     for number, layer in enumerate(stack):
         parts = list(layer.modules())
-        if any(map(_is_recurrent, parts)):
+        if any(_is_recurrent(part, config) for part in parts):
             recurrent.append(number)
         elif number not in feed_forward and not any(part in checked for part in parts):
             unread.append(number)
@@ -132,9 +132,11 @@ def _other_layers(
         )
 
 
-def _is_recurrent(module: torch.nn.Module) -> bool:
+def _is_recurrent(module: torch.nn.Module, config: Any) -> bool:
     """A_log is the decay of a state, in Mamba and in the delta rule."""
-    return bool(_RECURRENT.search(type(module).__name__)) or hasattr(module, "A_log")
+    family = type(config).__name__.removesuffix("Config")  # such as RecurrentGemma
+    name = type(module).__name__.removeprefix(family)
+    return bool(_RECURRENT.search(name)) or hasattr(module, "A_log")
 
 
 def _sites(site: _Site) -> list[_Site]:

@@ -168,10 +168,11 @@ def test_sparse_attention_is_never_passed_off_as_dense(read):
         ),
         ({"model_type": "falcon_h1", "num_hidden_layers": 2}, "2 of the model's 2 layers"),
         ({"model_type": "jamba", "num_hidden_layers": 5}, "4 of the model's 5 layers (layers 0-3)"),
+        ({"model_type": "recurrent_gemma", "num_hidden_layers": 3}, "2 of the model's 3 layers"),
         ({"num_hidden_layers": 48, "full_attention_interval": 4}, "36 of the model's 48 layers"),
         ({"layer_types": ["full_attention", "mamba"]}, "1 of the model's 2 layers (layer 1)"),
     ],
-    ids=["Qwen3-Next", "beside attention", "Jamba", "guessed by interval", "guessed by type"],
+    ids=["Qwen3-Next", "beside attention", "Jamba", "RecurrentGemma", "by interval", "by type"],
 )
 def test_recurrent_layers_are_named_as_not_checked(config, named, read):
     pytest.importorskip("transformers")
