@@ -12,13 +12,14 @@ import pytest
 
 from kvgate.properties.spec import casefile
 from tests.helpers import ROOT, alive, environment, eventually, kvgate, needs_triton, result_in
+from tests.ports.in_process import kvgate_here
 
 CPU = "--device", "cpu"
 
 
 @pytest.mark.sweep
 @needs_triton
-def test_the_buggy_example_fails_and_its_case_replays(tmp_path):
+def test_the_buggy_example_fails_and_its_case_replays(pool, tmp_path):
     shutil.copy(ROOT / "examples/decode_kernel.py", tmp_path / "my kernel.py")
     run = kvgate(
         "check", "my kernel.py:test_buggy", "--property", "visibility", "-x", "-n", 1, cwd=tmp_path
@@ -30,13 +31,13 @@ def test_the_buggy_example_fails_and_its_case_replays(tmp_path):
 
     (command,) = [shlex.split(line) for line in run.stdout.splitlines() if "kvgate replay" in line]
     assert kvgate(*command[1:], cwd=tmp_path).returncode == 1
-    assert kvgate("replay", "my kernel.py:test_sound", command[3], cwd=tmp_path).returncode == 0
+    sound = tmp_path / "my kernel.py:test_sound"
+    assert kvgate_here("replay", sound, command[3], cwd=tmp_path, pool=pool).exit_code == 0
     assert (result_in(tmp_path)["passed"], result_in(tmp_path)["cases"]) == (True, 1)
 
     # A later check keeps the earlier failure, but not among its own.
-    assert (
-        kvgate("check", "reference", "--property", "repeat", "-n", 1, cwd=tmp_path).returncode == 0
-    )
+    later = kvgate_here("check", "reference", "--property", "repeat", cwd=tmp_path, pool=pool)
+    assert later.exit_code == 0
     assert not list((tmp_path / ".kvgate/failures").iterdir())
     assert len(list((tmp_path / ".kvgate/earlier").glob("*.json"))) == 1
 
@@ -46,9 +47,9 @@ def test_the_buggy_example_fails_and_its_case_replays(tmp_path):
     [
         (["check", "tritn"], "did you mean 'triton'"),
         (["check", "missing.py:x"], "no such file"),
-        (["check", "broken.py:x"], "ZeroDivisionError: division by zero (broken.py:1)"),
-        (["check", "plain.py:forward"], "not decorated with @kvgate.gate"),
-        (["check", "vllm-triton", "--source", "."], "the folder that holds vllm/"),
+        (["check", "HERE/broken.py:x"], "ZeroDivisionError: division by zero (broken.py:1)"),
+        (["check", "HERE/plain.py:forward"], "not decorated with @kvgate.gate"),
+        (["check", "vllm-triton", "--source", "HERE"], "the folder that holds vllm/"),
         (["check", "--device", "tpu"], "unknown device"),
         (["check", "--device", "cuda:99"], "torch sees"),
         (["check", "tests.runner.targets:RefusesEverything", "--property", "repeat"], "not today"),
@@ -56,15 +57,19 @@ def test_the_buggy_example_fails_and_its_case_replays(tmp_path):
         (["replay", "tests.runner.targets:Small", "sinks.json"], "sinks is not declared"),
     ],
 )
-def test_what_cannot_run_exits_two_and_leaves_no_pass_behind(arguments, message, tmp_path):
+def test_what_cannot_run_exits_two_and_leaves_no_pass_behind(arguments, message, pool, tmp_path):
     (tmp_path / "broken.py").write_text("1 / 0")
     (tmp_path / "plain.py").write_text("def forward(batch): ...")
     (tmp_path / "sinks.json").write_text('{"version": 1, "seqs": [[1, 1]], "sinks": true}')
     (tmp_path / ".kvgate").mkdir()
     (tmp_path / ".kvgate/result.json").write_text('{"passed": true}')
-    run = kvgate(*arguments, *["-n", 1] * (arguments[0] == "check"), cwd=tmp_path)
-    assert (run.returncode, "Traceback" in run.stderr) == (2, False)
-    assert message in run.stderr
+    arguments = [word.replace("HERE", str(tmp_path)) for word in arguments]
+    if "--device" in arguments:  # a pool is made for one device
+        run = kvgate_here(*arguments, "-n1", cwd=tmp_path)
+    else:
+        run = kvgate_here(*arguments, cwd=tmp_path, pool=pool)
+    assert (run.exit_code, "Traceback" in run.output) == (2, False)
+    assert message in run.output
     assert result_in(tmp_path)["passed"] is False
 
 

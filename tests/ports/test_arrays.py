@@ -11,10 +11,10 @@ import torch
 import kvgate
 from kvgate import Capabilities, Case
 from kvgate.adapters.loading import backend_of
+from kvgate.core.errors import CannotRun
 from kvgate.properties.arrays import as_tensor, converter
 from kvgate.properties.checks.reference_step import written_batch
 from kvgate.reference.cache import bits
-from kvgate.runner.pool import Pool
 from kvgate.runner.protocol import Target
 from kvgate.runner.replay import replay
 from tests.faults.model import Model
@@ -153,6 +153,14 @@ def test_assert_close_takes_arrays(library):
         kvgate.assert_close(convert(output * 1.1), **arrays)
 
 
+def test_a_declared_operation_that_is_not_defined_is_refused():
+    class Copies(InNumpy):
+        capabilities = Capabilities(arrays="numpy", features={"page_copy"})
+
+    with pytest.raises(CannotRun, match="does not define copy_pages"):
+        backend_of(Copies)
+
+
 def test_an_unknown_library_is_refused():
     with pytest.raises(ValueError, match="from_dlpack"):
         Capabilities(arrays="mlx")
@@ -187,8 +195,7 @@ class KeepsWhatItCompiled(Model):
         return super().forward(b)
 
 
-def test_a_worker_is_replaced_before_it_runs_out_of_mappings():
+def test_a_worker_is_replaced_before_it_runs_out_of_mappings(pool):
     target = Target(f"{__name__}:KeepsWhatItCompiled")
-    with Pool("cpu", workers=1) as own_pool:
-        verdicts = own_pool.map(lambda worker, case: worker.run(target, case)[0], [PLAIN] * 35)
+    verdicts = pool.map(lambda worker, case: worker.run(target, case)[0], [PLAIN] * 35)
     assert {verdict.status for verdict in verdicts} == {"passed"}

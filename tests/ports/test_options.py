@@ -4,16 +4,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from click.testing import CliRunner
 
 from kvgate import Case
-from kvgate.cli import main
 from kvgate.core.errors import CannotRun
 from kvgate.runner.protocol import Describe, Target, Unable
 from kvgate.runner.replay import replay
 from kvgate.runner.server import Server
 from tests.faults.model import Model
 from tests.helpers import needs_triton
+from tests.ports.in_process import kvgate_here
 
 
 class AsksTorch(Model):
@@ -96,7 +95,6 @@ def test_arch_is_refused_on_a_real_gpu():
         ("backends reference --arch sm90", "--arch does not apply"),
     ],
 )
-def test_an_option_that_a_command_cannot_use_is_refused(command, words, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    run = CliRunner().invoke(main, command.split())
+def test_an_option_that_a_command_cannot_use_is_refused(command, words, tmp_path):
+    run = kvgate_here(*command.split(), cwd=tmp_path)
     assert (run.exit_code, words in run.output) == (2, True), run.output

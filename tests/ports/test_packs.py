@@ -6,17 +6,16 @@ import shutil
 import subprocess
 
 import pytest
-from click.testing import CliRunner
 from safetensors.torch import load_file, save_file
 
 from kvgate import Backend, Capabilities
-from kvgate.cli import main
 from kvgate.core.errors import CannotRun
 from kvgate.ports.export import export
 from kvgate.ports.manifest import load as load_pack
 from kvgate.ports.verify import verify
 from kvgate.properties.spec import declaration
-from tests.helpers import ROOT, kvgate, run_as_port
+from tests.helpers import ROOT, run_as_port
+from tests.ports.in_process import kvgate_here
 from tests.runner.misbehaving import Sound
 
 
@@ -25,8 +24,8 @@ from tests.runner.misbehaving import Sound
 def test_the_example_in_c(tmp_path):
     declared = "--declare", "dtypes=FP32", "--declare", "features=window"
     declared += "--declare", "page_sizes=16", "--declare", "head_sizes=16,40"
-    run = kvgate("export", "--out", "pack", *declared, "--max-size", 3, cwd=tmp_path)
-    assert run.returncode == 0, run.stderr
+    run = kvgate_here("export", "--out", "pack", *declared, "--max-size", 3, cwd=tmp_path)
+    assert run.exit_code == 0, run.output
     pack = tmp_path / "pack"
 
     def port(*flags):
@@ -43,8 +42,8 @@ def test_the_example_in_c(tmp_path):
     assert [each.failure.code for each in verify(pack).findings] == ["missing-output"]
 
     port("-DBUGGY")
-    run = kvgate("verify", "pack", cwd=tmp_path)
-    assert (run.returncode, "never read key" in run.stdout) == (1, True), run.stderr
+    run = kvgate_here("verify", "pack", cwd=tmp_path)
+    assert (run.exit_code, "never read key" in run.stdout) == (1, True), run.output
     assert "offset 15" in run.stdout
 
 
@@ -94,8 +93,8 @@ class OnlyWrites(Backend):
 
 
 def test_a_target_without_attention_is_asked_for_none(tmp_path):
-    arguments = ["export", f"{__name__}:OnlyWrites", "--out", str(tmp_path), "--max-size", "1"]
-    assert CliRunner().invoke(main, arguments).exit_code == 0
+    run = kvgate_here("export", f"{__name__}:OnlyWrites", "--out=.", "--max-size=1", cwd=tmp_path)
+    assert run.exit_code == 0, run.output
     assert {case.property for case in load_pack(tmp_path).entries} == {"write"}
 
 

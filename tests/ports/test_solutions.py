@@ -14,7 +14,8 @@ from kvgate.runner.pool import Pool
 from kvgate.runner.protocol import Target
 from kvgate.runner.run import Settings
 from kvgate.runner.triage import Effort
-from tests.helpers import codes, kvgate
+from tests.helpers import codes
+from tests.ports.in_process import kvgate_here
 from tests.ports.solutions import (
     ATTEND,
     CHEATS,
@@ -81,24 +82,26 @@ def traces(folder):
     return list(map(json.loads, (folder / ".kvgate/traces.jsonl").read_text().splitlines()))
 
 
-def test_a_failures_trace_holds_its_smallest_input(tmp_path):
+def test_a_failures_trace_holds_its_smallest_input(pool, tmp_path):
     source = "def run(q, k, v, *others): return decode(q, k, k, *others)"
     path = saved(tmp_path, solution(source))
-    run = kvgate("check", path, "-x", "--property=needles", "-n1", "--device=cpu", cwd=tmp_path)
+    run = kvgate_here("check", path, "-x", "--property=needles", cwd=tmp_path, pool=pool)
     (trace,) = traces(tmp_path)
-    assert (run.returncode, trace["evaluation"]["status"]) == (1, "INCORRECT_NUMERICAL")
+    assert (run.exit_code, trace["evaluation"]["status"]) == (1, "INCORRECT_NUMERICAL")
     assert (trace["definition"], trace["solution"]) == ("gqa_decode", "mine")
     inputs, axes = trace["workload"]["inputs"], trace["workload"]["axes"]
     assert inputs.keys() == definition("gqa_decode")["inputs"].keys()
     tensors = load_file(tmp_path / ".kvgate" / inputs["q"]["path"])
     assert (tensors["q"].shape, tensors["q"].dtype) == ((axes["tokens"], 4, 32), torch.bfloat16)
 
-    saved(tmp_path, solution(SOUND["gqa_decode"]))
-    run = kvgate("check", path, "--property=needles", "-n1", "--device=cpu", cwd=tmp_path)
-    assert (run.returncode, (tmp_path / ".kvgate/traces.jsonl").exists()) == (0, False)
+    # A worker keeps the target that it has loaded, so each solution gets a path of its own.
+    path = saved(tmp_path / "sound", solution(SOUND["gqa_decode"]))
+    run = kvgate_here("check", path, "--property=needles", cwd=tmp_path, pool=pool)
+    assert (run.exit_code, (tmp_path / ".kvgate/traces.jsonl").exists()) == (0, False)
 
-    saved(tmp_path, solution("import absent"))
-    assert kvgate("check", path, "-n1", "--device=cpu", cwd=tmp_path).returncode == 2
+    (tmp_path / ".kvgate/traces.jsonl").touch()
+    path = saved(tmp_path / "broken", solution("import absent"))
+    assert kvgate_here("check", path, cwd=tmp_path, pool=pool).exit_code == 2
     assert not (tmp_path / ".kvgate/traces.jsonl").exists()
 
 
