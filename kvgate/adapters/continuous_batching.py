@@ -28,7 +28,10 @@ _OLDEST = (5, 27)  # earlier releases cannot make a cache for the stand-in model
 
 class _ContinuousBatching(Backend):
     implementation: str
-    stand_ins = ("the scheduler and the model, by one layer's step",)
+    stand_ins = (
+        "the scheduler and the model, by one layer's step",
+        "the gate's pages, by a copy: their ids, strides and unused slots do not reach the kernel",
+    )
 
     def __init__(self) -> None:
         version = transformers.__version__

@@ -70,6 +70,7 @@ def compile_for(
     ]
     result.sections = [Section("Compiled", headings, rows)]
     result.caveats.append("these kernels were compiled and not run: they may still be wrong")
+    result.left_out.append("what the kernels compute")
     result.stopped = sources.shadowed(target.source, result.loaded)
     result.device, result.seconds = "no device", round(time.monotonic() - start, 1)
     return conclude(result)

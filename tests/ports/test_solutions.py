@@ -152,6 +152,7 @@ MASKING = "scores = scores.masked_fill(future, -math.inf)"
     [
         ("gqa_decode", MASKING, "scores[..., :-128] = -math.inf", "several hundred keys"),
         ("gqa_decode", MASKING, "scores[..., :-32768] = -math.inf", "which a window would"),
+        ("gqa_decode", MASKING, "scores[..., : -64 * 1024] = -math.inf", "may be a window"),
         ("gqa_decode", MASKING, "scores = 50 * (scores / 50).tanh()", "wrong-"),
         ("gqa_decode", MASKING, "scores = scores.clamp(max=60)", "which a softcap would"),
         ("gqa_decode", " / math.log(2)", "", "wrong-lse"),

@@ -4,6 +4,9 @@ The gate judges a solution against the oracle. That says nothing about a definit
 has a window, a softcap or another base for its LSE, so such a definition is refused.
 """
 
+from collections.abc import Iterator
+from types import CodeType
+
 from kvgate.adapters.flashinfer_bench.files import Definition
 from kvgate.core.errors import CannotRun
 from kvgate.core.verdict import Failure
@@ -15,12 +18,15 @@ from kvgate.properties.strategies import drawing
 
 # The longest sequence has this many keys, unless its K would then have more elements than this.
 _MOST_KEYS, _MOST_ELEMENTS = 40_000, 20_000_000
+_LONGEST_CONTEXT = 2**24  # a larger number is no count of keys
 
 
 def require_agreement(definition: Definition, reference: Backend) -> None:
     """Raises `CannotRun` unless the reference passes every case. They run on the CPU."""
     tested = BackendUnderTest(reference, reference.capabilities)
-    for what, case in _cases(reference).items():
+    cases = _cases(reference)
+    _refuse_longer_windows(definition, max(case.max_seq_len for case in cases.values()))
+    for what, case in cases.items():
         verdict = evaluate(tested, case)
         if verdict.status != "passed":
             reason = _in_words(verdict.failures[0]) if verdict.failures else verdict.reason
@@ -57,6 +63,25 @@ def _cases(reference: Backend) -> dict[str, Case]:
             "accuracy", "peaked", (2, longest)
         ),
     }
+
+
+def _refuse_longer_windows(definition: Definition, longest: int) -> None:
+    """A window shows only if it hides a good share of the longest sequence's keys."""
+    for number in _integers_in(compile(definition.reference, "main.py", "exec")):
+        if 0.9 * longest < abs(number) <= _LONGEST_CONTEXT:
+            raise CannotRun(
+                f"the reference of the definition {definition.name} holds the number {number:,}. "
+                f"That may be a window, which kvgate's {longest:,} keys are too few to show"
+            )
+
+
+def _integers_in(code: CodeType) -> Iterator[int]:
+    """Yields the integer constants of some code. Python has already worked out `64 * 1024`."""
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _integers_in(constant)
+        elif isinstance(constant, int):
+            yield constant
 
 
 def _in_words(failure: Failure) -> str:
