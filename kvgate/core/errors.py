@@ -96,13 +96,6 @@ def _import_path(file: str, module_file: str | None, package: str | None) -> str
     return "/".join([*folders, name])
 
 
-def same_place(one: str, other: str) -> bool:
-    """Whether two locations agree. Results before version 4 hold a file's name and no path."""
-    if "/" in one and "/" in other:
-        return one == other
-    return one.rpartition("/")[2] == other.rpartition("/")[2]
-
-
 def caller() -> str:
     """The file and line of the kernel that is running."""
     frame = sys._getframe(1)

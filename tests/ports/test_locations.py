@@ -1,7 +1,6 @@
 """An exception is reported with its path and traceback, in the same words on every machine."""
 
 from kvgate import Case
-from kvgate.core.errors import same_place
 from kvgate.runner.protocol import Target
 
 FILES = {
@@ -37,9 +36,3 @@ def test_an_exception_has_its_path_and_traceback_wherever_the_tree_lies(pool, tm
         "  mine/ops/attention.py:2, in attend: assert batch.window",
     ]
     assert failure_in(pool, tmp_path / "some/candidate") == failure
-
-
-def test_a_location_without_a_path_is_compared_by_its_name():
-    assert same_place("attention.py:2", "mine/ops/attention.py:2")
-    assert not same_place("attention.py:3", "mine/ops/attention.py:2")
-    assert not same_place("mine/attention.py:2", "mine/ops/attention.py:2")
