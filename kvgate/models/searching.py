@@ -30,9 +30,11 @@ def first_cases(c: Capabilities, unsupported: Refusal, property: str, seed: int)
         return next((x for x in steps if declared(x, c) and not unsupported(x)), None)
 
     cases: list[Case] = []
-    for models in table.by_kind().values():
+    for (attn_type, features), models in table.by_kind().items():
+        if attn_type not in c.attn_types or not features.issubset(c.features):
+            continue
         layers = list(dict.fromkeys(each.layer.but(kv_heads=1) for each in models))
-        plain = [case for layer in layers if (case := case_on(layer, fp8=False))]
+        plain = list(islice(filter(None, (case_on(layer, fp8=False) for layer in layers)), 2))
         if property == "visibility":
             cases += plain[:1]
             continue

@@ -45,7 +45,6 @@ def _record(result: Result, request: protocol.RunModel, ran: protocol.ModelRan) 
     result.cases, result.refused = sum(ran.calls.values()), ran.refused
     result.margins = {"closest call": ran.margin}
     result.inconclusive, result.largest = ran.inconclusive, ran.largest
-    result.caveats += ran.caveats
     result.left_out += ran.left_out
     result.unchecked += ran.unchecked
     calls = ", ".join(f"{count} {kind}" for kind, count in ran.calls.items())

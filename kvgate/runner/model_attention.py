@@ -47,7 +47,6 @@ class Attention:
         self._so_far: dict[Site, Numbers] = {}  # of the prompt
         self._encoders: set[str] = set()  # the kinds of encoder layer that have had a call
         self.calls: list[Call] = []
-        self.caveats: set[str] = set()
         self.margin = 0.0
 
     @property
@@ -123,7 +122,6 @@ class Attention:
             token = residual.from_step(step, failure.row).lines if failure.row else ()
             message = "\n".join([failure.message, *token])
             raise Departed(where, case, replace(failure, message=message), step)
-        self.caveats.update(judged.caveats)
         self.margin = max([self.margin, *judged.margins.values()])
         return step
 

@@ -84,7 +84,6 @@ def _run_model(tested: BackendUnderTest, request: protocol.RunModel) -> protocol
         margin=attention.margin,
         departure=departure,
         captured=captured_case,
-        caveats=sorted(attention.caveats),
         errors=(own, floor),
         allowed=_TIMES_THE_ORACLES * coarser * max(floor, 1e-5),
         tokens=(tokens, theirs),

@@ -188,7 +188,6 @@ class ModelRan(_Message, frozen=True):
     margin: float
     departure: tuple[str, Case, Failure] | None  # the first call that failed, and where it was
     captured: Case | None  # that call, as a case whose numbers are in a file
-    caveats: list[str]
     errors: tuple[float, float]  # of the logits against stock's: the target's, and the oracle's
     allowed: float
     tokens: tuple[list[int], list[int]]  # greedy: stock's, and the target's
