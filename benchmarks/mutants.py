@@ -16,7 +16,7 @@ from kvgate.runner.triage import Effort
 from tests.faults.edited import KERNELS, Edited
 
 FILES = ["flash.py", "tiles.py", "masks.py", "merge.py", "schedule.py", "balance.py"]
-FILES += ["cache_write.py", "addressing.py", "fp8.py"]
+FILES += ["cache_write.py", "addressing.py", "fp8.py", "items.py", "lengths.py"]
 SURVIVORS = Path(__file__).with_name("survivors.toml")
 
 

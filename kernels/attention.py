@@ -1,7 +1,7 @@
 """Attention over a paged cache, or over this step's own keys."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,10 +10,11 @@ from kvgate.kernels import decoded_copy, fp8, launches, validation
 from kvgate.kernels.addressing import Csr, Pages, is_aligned, pages_of, rows_of, scales_of
 from kvgate.kernels.device import gpu_of
 from kvgate.kernels.flash import Arguments, Scoring, Spec, attend
+from kvgate.kernels.lengths import lengths_of
 from kvgate.kernels.masks import Mask
 from kvgate.kernels.merge import Results
 from kvgate.kernels.placement import require_one_device
-from kvgate.kernels.plan import Plan, Shape, lengths_of, require_current, schedules_for, shape_of
+from kvgate.kernels.plan import Plan, Shape, schedules_for, shape_of
 from kvgate.kernels.schedule import Schedule
 from kvgate.kernels.splits import merge_parts, partials_for
 from kvgate.kernels.tiles import Source
@@ -92,8 +93,8 @@ def paged_attention(
     chunk_lookback: how many chunks before its own a query sees.
     clamped_ranges: the ranges reach back no further than the window.
     lse: fp32 [tokens, heads], filled with the natural log-sum-exp if given.
-    plan: from `plan_attention`, to share between layers on one stream. Capture its making too. The
-        lengths then come from the plan, which is refused if the host can see that they differ.
+    plan: from `plan_attention`, to share between layers. The lengths are still read from the
+        tensors given here. A sequence whose number of queries is not the planned one gets NaN.
 
     For encoder attention, pass this step's [tokens, kv_heads, size] key and value in place of the
     caches, None for `block_table` and `seq_lens`, and causal=False.
@@ -105,11 +106,12 @@ def paged_attention(
     masks = _Masks(causal, window, chunk, *rare)
     scores = _Scores(scale, softcap, alibi_slopes, sinks, q_scale, k_scale, v_scale, output_scale)
     tensors = query, key_cache, value_cache, block_table, query_start_loc, seq_lens, output, lse
+    planned = None
     if plan is not None:
-        lengths = block_table if isinstance(block_table, Csr) else seq_lens
-        require_current(plan, lengths_of(query_start_loc, lengths))
-    planned = None if plan is None else (plan.shape, plan.schedules)
-    launches.call(_attend, *tensors, masks, scores, layout, max_query_len, planned)
+        plan.require_current(query_start_loc)
+        planned = plan.shape, plan.on_current_stream()
+    options = masks, scores, layout, max_query_len, planned
+    launches.call(_attend, *tensors, *options, outputs=(output, lse))
     return output
 
 
@@ -150,21 +152,26 @@ def _attend(
     scale = head_size**-0.5 if s.scale is None else float(s.scale)
     validation.results(query, values, output, lse, s.q_scale, s.output_scale)
     validation.table(block_table, seq_lens)
+    lengths = lengths_of(query_start_loc, block_table if isinstance(block_table, Csr) else seq_lens)
+    validation.lengths(lengths)
     validation.scoring(heads, scale, s.softcap, s.alibi_slopes, s.sinks)
     validation.masks(*m, query, query_start_loc)
     validation.overlaps(tensors)
 
     reach = m.causal, m.window, m.chunk, m.chunk_lookback, m.ranges is None
-    shape = shape_of(query, keys, values.head_size, key_cache.dtype, *reach)
+    shape = shape_of(
+        query, len(query_start_loc) - 1, keys, values.head_size, key_cache.dtype, *reach
+    )
     if planned is None:
-        lengths = block_table if isinstance(block_table, Csr) else seq_lens
         plain = layout in ("nhd", "hnd") and all(x is None for x in m[3:6])
-        longest = launches.number(max_query_len)
-        schedules = schedules_for(shape, query_start_loc, lengths, longest, plain)
-    elif planned[0] == shape:
-        schedules = planned[1]
-    else:
+        fresh = schedules_for(shape, lengths, launches.number(max_query_len), plain)
+        schedules = [each._replace(planned=None) for each in fresh]  # these need no check
+    elif planned[0] != shape:
         raise ValueError(f"the plan was made for {planned[0]}, not {shape}")
+    elif output.dtype == torch.int8:
+        raise ValueError("an int8 output has no NaN with which to show a stale plan: give no plan")
+    else:
+        schedules = planned[1]
 
     k_scale, k_scales = scales_of(s.k_scale, keys)
     v_scale, v_scales = scales_of(s.v_scale, values)
@@ -176,7 +183,7 @@ def _attend(
         queries,
         Source(k, v, table, indptr, k_scales, v_scales),
         Scoring(scale, s.softcap and float(s.softcap), s.alibi_slopes, s.q_scale, k_scale),
-        Mask(shape.window, m.chunk, m.ranges, m.tree, tree_stride, m.causal_flags),
+        Mask(lengths, shape.window, m.chunk, m.ranges, m.tree, tree_stride, m.causal_flags),
         Results(rows_of("output", output, formats[2]), lse, s.sinks, v_scale, s.output_scale),
     )
     channels, tail = split_channels(head_size, values.head_size)
@@ -201,13 +208,13 @@ def _attend(
             run=math.gcd(keys.page_size, schedule.tiling.keys) if paged else 1,
             overlaps=gpu.overlaps,
         )
-        _run(schedule, given, (query_start_loc, seq_lens), spec, formats, query.device)
+        require_one_device({"query": query, "the plan": schedule.items})
+        _run(schedule, given, spec, formats, query.device)
 
 
 def _run(
     schedule: Schedule,
     given: Arguments,
-    lengths: tuple[Tensor, Any],
     spec: Spec,
     formats: list[fp8.Format],
     device: torch.device,
@@ -223,6 +230,7 @@ def _run(
         elif is_mla:
             latent.latent(schedule, given, partials, spec, sms)
         elif decoded_copy.is_worthwhile(given, spec):
+            lengths = given.mask.lengths.query_start_loc, given.mask.lengths.seq_lens
             copy = decoded_copy.decoded(given.source, *lengths, given.queries.data.dtype, spec)
             in_pages = spec._replace(page_size=decoded_copy.PAGE_SIZE, run=spec.keys)
             prefill.prefill(schedule, given._replace(source=copy), partials, in_pages, sms)
@@ -244,13 +252,14 @@ def _run(
             num_stages=tiling.stages,
             **options,
         )
-    merge_parts(schedule, partials, given.results, spec, formats[2])
+    merge_parts(schedule, partials, given, spec, formats[2])
 
 
 def _suits_hopper(given: Arguments) -> bool:
     """No rare option, and aligned tensors."""
     queries, source, _, mask, results = given
-    rare = *mask[2:], source.indptr, source.key_scales.data, source.value_scales.data
+    rare_masks = mask.ranges, mask.tree, mask.causal_flags
+    rare = *rare_masks, source.indptr, source.key_scales.data, source.value_scales.data
     return (
         all(x is None for x in (*rare, results.output_scale))
         and all(map(is_aligned, (queries, results.output, source.key_cache, source.value_cache)))

@@ -38,7 +38,7 @@ def balance(tiles: Tensor, tiling: Tiling, lanes: int, partials: int) -> tuple[T
 def _blocks(tiles, index, count, keys):
     """At least 1 for a tile, and 0 for an unused record."""
     tile, listed = tiles + index * RECORD, index < count
-    rows, low, high = [tl.load(tile + n, listed, 0) for n in (2, 5, 6)]
+    rows, low, high = [tl.load(tile + n, listed, 0) for n in (1, 5, 6)]
     return tl.where(rows > 0, tl.maximum(tl.cdiv(high, keys) - low // keys, 1), 0)
 
 
@@ -106,7 +106,7 @@ def _balance(
         part = first + tl.arange(0, 32)[:, None]
         _cut(items + (place + part) * RECORD, tile, part, parts, blocks, first_partial, keys)
     merges = items + (count + partials) * RECORD
-    merged = (tile[1], tile[2], tile[3], first_partial, parts)
+    merged = (tile[0], tile[1], tile[2], first_partial, parts)
     for field in tl.static_range(5):
         tl.store(merges + merge * RECORD + field, merged[field], mask=parts > 1)
     unused = (index >= all_items) & (index < count + partials)
@@ -116,12 +116,16 @@ def _balance(
 
 @triton.jit
 def _cut(item, tile, part, parts, blocks, first_partial, keys):
-    """Write a part of a tile, whose keys are cut between blocks."""
+    """Write a part of a tile, whose keys are cut between blocks.
+
+    The first part starts where the tile does and the last ends where it does, so the parts still
+    cover the sequence when its length has changed.
+    """
     base, divisor = tile[5] // keys, tl.maximum(parts, 1)
-    key_start = tl.maximum(tile[5], (base + blocks * part // divisor) * keys)
-    key_end = tl.minimum(tile[6], (base + blocks * (part + 1) // divisor) * keys)
-    fields = (key_start, key_end, tl.where(parts > 1, first_partial + part, -1))
-    for field in tl.static_range(5):
-        tl.store(item + field, tile[field], mask=part < parts)
+    key_start = tl.where(part > 0, (base + blocks * part // divisor) * keys, tile[3])
+    key_end = tl.where(part + 1 < parts, (base + blocks * (part + 1) // divisor) * keys, tile[4])
     for field in tl.static_range(3):
-        tl.store(item + 5 + field, fields[field], mask=part < parts)
+        tl.store(item + field, tile[field], mask=part < parts)
+    tl.store(item + 3, key_start, mask=part < parts)
+    tl.store(item + 4, key_end, mask=part < parts)
+    tl.store(item + 7, tl.where(parts > 1, first_partial + part, -1), mask=part < parts)

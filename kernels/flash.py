@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from kvgate.kernels import fp8, masks, tiles
+from kvgate.kernels import fp8, items, masks, tiles
 from kvgate.kernels.addressing import Rows, row_at, scaled
 from kvgate.kernels.balance import RECORD
 from kvgate.kernels.merge import LOG2E, Results, finish
@@ -46,7 +46,7 @@ class Scoring(NamedTuple):
 
 
 class Arguments(NamedTuple):
-    """The first that `attend` takes after its items."""
+    """The first that `attend` takes after its items' records."""
 
     queries: Rows
     source: tiles.Source
@@ -57,7 +57,7 @@ class Arguments(NamedTuple):
 
 @triton.jit(do_not_specialize=["table_stride"])
 def attend(
-    items,
+    records,
     queries,
     source,
     scoring,
@@ -72,11 +72,9 @@ def attend(
 ):
     if SPEC.overlaps:
         tl.extra.cuda.gdc_launch_dependents()
-    item = items + tl.program_id(0) // SPEC.kv_heads * RECORD
     kv_head = tl.program_id(0) % SPEC.kv_heads
-    seq, first_token, rows = tl.load(item), tl.load(item + 1), tl.load(item + 2)
-    first_row, context = tl.load(item + 3), tl.load(item + 4)
-    key_start, key_end, partial = tl.load(item + 5), tl.load(item + 6), tl.load(item + 7)
+    item = items.read(records + tl.program_id(0) // SPEC.kv_heads * RECORD, mask, SPEC)
+    seq, first_token, rows, first_row, context, key_start, key_end, partial = item[:8]
     if rows == 0:
         return
 
@@ -92,16 +90,8 @@ def attend(
     )
 
     # Key tiles in [inner_start, inner_end) are wholly visible to every row and need no mask.
-    last_row = tl.minimum(first_row + SPEC.rows, rows) - 1
-    lowest, seen_to = masks.reach(context + first_row // SPEC.ratio, seq, mask, SPEC)
-    seen_from, highest = masks.reach(context + last_row // SPEC.ratio, seq, mask, SPEC)
-    # The schedule knows none of these.
-    if mask.chunk is not None or mask.ranges is not None or mask.causal_flags is not None:
-        key_start, key_end = tl.maximum(key_start, lowest), tl.minimum(key_end, highest + 1)
-    if mask.tree is not None:
-        seen_to = context - 1
-    inner_start = tl.cdiv(tl.maximum(key_start, seen_from), SPEC.keys) * SPEC.keys
-    inner_end = tl.maximum(inner_start, tl.minimum(key_end, seen_to + 1) // SPEC.keys * SPEC.keys)
+    inner_start = tl.cdiv(item.inner_start, SPEC.keys) * SPEC.keys
+    inner_end = tl.maximum(inner_start, item.inner_end // SPEC.keys * SPEC.keys)
 
     if source.indptr is None:
         table_row = seq.to(tl.int64) * table_stride

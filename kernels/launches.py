@@ -2,12 +2,13 @@
 
 Checking shapes, choosing tiles and finding the compiled kernels takes longer than a decode does,
 and depends only on shapes, strides, dtypes and options. So the first call with those is recorded,
-and later ones repeat its launches with their own addresses.
+and later ones repeat its launches with their own addresses. A call whose output lies among its
+other tensors in a new way is checked again.
 """
 
 import copy
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,8 +17,12 @@ import torch
 import triton
 from torch import Tensor
 
+from kvgate.kernels.placement import Neighbours
+
 _MOST_RECORDINGS = 1024
 _ALIGNMENT = 512
+_PLAIN = frozenset({type(None), int, float, bool, str})
+_SEQUENCES = tuple, list
 
 # Given this call's tensors and their addresses, with the scratch memory last: one argument.
 _Argument = Callable[[list[Tensor], list[int]], Any]
@@ -30,8 +35,16 @@ class _Recording:
     repeatable: bool = True
 
 
+@dataclass
+class _Recorded:
+    scratch_bytes: int
+    launches: list[tuple[Any, _Argument]]
+    neighbours: Neighbours
+    checked: set[object]  # the `distances` that the launcher has accepted
+
+
 _recording: ContextVar[_Recording | None] = ContextVar("recording", default=None)
-_recorded: dict[object, tuple[int, list[tuple[Any, _Argument]]]] = {}
+_recorded: dict[object, _Recorded] = {}
 
 
 def scratch(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -57,8 +70,13 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) 
         recording.launches.append((compiled[(*grid, 1, 1)[:3]], arguments))
 
 
-def call(launcher: Callable[..., None], *arguments: Any) -> None:
-    """`launcher` may touch the device only through `scratch`, `number` and `launch`."""
+def call(
+    launcher: Callable[..., None], *arguments: Any, outputs: tuple[Tensor | None, ...]
+) -> None:
+    """`launcher` may touch the device only through `scratch`, `number` and `launch`.
+
+    `outputs` are those of the arguments that it writes.
+    """
     if not arguments[0].is_cuda:
         return launcher(*arguments)
     tensors: list[Tensor] = []
@@ -71,26 +89,33 @@ def call(launcher: Callable[..., None], *arguments: Any) -> None:
         if len(_recorded) >= _MOST_RECORDINGS:
             _recorded.clear()
         if record := _record(launcher, arguments, addresses):
-            _recorded[key] = record
+            neighbours = Neighbours(tensors, outputs)
+            _recorded[key] = _Recorded(*record, neighbours, {neighbours.distances(addresses)})
         return
-    memory = torch.empty(found[0], dtype=torch.uint8, device=tensors[0].device)
+    if (distances := found.neighbours.distances(addresses)) not in found.checked:
+        launcher(*arguments)
+        if len(found.checked) >= _MOST_RECORDINGS:
+            found.checked.clear()
+        found.checked.add(distances)
+        return
+    memory = torch.empty(found.scratch_bytes, dtype=torch.uint8, device=tensors[0].device)
     tensors.append(memory)
     addresses.append(memory.data_ptr())
     stream = driver.get_current_stream(device)
-    for compiled, given in found[1]:
+    for compiled, given in found.launches:
         compiled(*given(tensors, addresses), stream=stream)
 
 
-def _shapes(values: tuple[Any, ...], tensors: list[Tensor]) -> tuple[Any, ...]:
+def _shapes(values: Sequence[Any], tensors: list[Tensor]) -> tuple[Any, ...]:
     shapes = []
     for x in values:
-        if x is None or type(x) in (int, float, bool, str):
+        if type(x) in _PLAIN:
             pass
         elif isinstance(x, Tensor):
             tensors.append(x)
             x = x.shape, x.stride(), x.dtype, x.get_device()
-        elif isinstance(x, tuple | list):
-            x = _shapes(tuple(x), tensors)
+        elif isinstance(x, _SEQUENCES):
+            x = _shapes(x, tensors)
         shapes.append(x)
     return tuple(shapes)
 

@@ -9,6 +9,7 @@ import triton.language as tl
 class Mask(NamedTuple):
     """What is None is off."""
 
+    lengths: Any  # a `Lengths`
     back: Any  # a window, or the earliest chunk, reaches at most this far from the query
     chunk: Any
     ranges: Any  # int32 [seqs, SPEC.ranges, 2]

@@ -8,8 +8,14 @@ import triton.language as tl
 from kvgate.kernels import fp8
 from kvgate.kernels.addressing import row_at, scaled
 from kvgate.kernels.balance import RECORD
+from kvgate.kernels.lengths import locate
+from kvgate.kernels.unplanned import fill_unplanned_with_nan
 
 LOG2E = tl.constexpr(1.4426950408889634)
+
+# A row's best key weighs 1, but for the rounding error of its score. Past scores of about 2^27 that
+# error can make the weight too small for 16 bits. A row whose weights sum to less than this is NaN.
+_LEAST_TOTAL = tl.constexpr(2.0**-8)
 
 
 class Partials(NamedTuple):
@@ -30,6 +36,7 @@ class Results(NamedTuple):
 @triton.jit
 def normalise(peak, total, token, head, live, results, SPEC: tl.constexpr):
     """Given total = sum(2^(logit - peak)), store the LSE, and give the factor to the output."""
+    total = tl.where((total < _LEAST_TOTAL) & (peak > float("-inf")), float("nan"), total)
     kept = 1.0
     if results.sinks is not None:
         sink = tl.load(results.sinks + head) * LOG2E
@@ -50,6 +57,7 @@ def finish(acc, peak, total, token, head, live, results, SPEC: tl.constexpr, OUT
     """Store rows, given acc = sum(2^(logit - peak) * v)."""
     x = acc * normalise(peak, total, token, head, live, results, SPEC)[:, None]
     if OUTPUT.quantized:
+        x = tl.where(tl.abs(acc) == float("inf"), float("nan"), x)  # saturation would hide it
         x = fp8.encode(
             x / tl.load(results.output_scale), results.output.data.dtype.element_ty, OUTPUT
         )
@@ -58,28 +66,44 @@ def finish(acc, peak, total, token, head, live, results, SPEC: tl.constexpr, OUT
     tl.store(target, x, mask=live[:, None] & (channel < SPEC.value_size))
 
 
+@triton.jit(do_not_specialize=["seqs"])
+def merge(
+    merges, lengths, planned, seqs, partials, results, SPEC: tl.constexpr, OUTPUT: tl.constexpr
+):
+    """Merge the split tiles. One more program checks a plan that was made before this call.
+
+    The check is here, and not in the attention kernels, because there its loops change how the
+    assembler allots registers, which costs some decodes a tenth of their speed.
+    """
+    if tl.program_id(0) < tl.num_programs(0) - 1:
+        if merges is not None:
+            _merge_tile(merges, lengths, partials, results, SPEC, OUTPUT)
+    elif (tl.program_id(1) == 0) & (tl.program_id(2) == 0):
+        if planned is not None:
+            fill_unplanned_with_nan(lengths, planned, seqs, results, SPEC, OUTPUT)
+        # Even with nothing to merge, whatever follows this kernel must follow the attention.
+        if SPEC.overlaps:
+            tl.extra.cuda.gdc_wait()
+
+
 @triton.jit
-def merge(merges, partials, results, SPEC: tl.constexpr, OUTPUT: tl.constexpr):
+def _merge_tile(merges, lengths, partials, results, SPEC: tl.constexpr, OUTPUT: tl.constexpr):
     """Some programs share the rows of one split tile. Those with none start, and leave, first."""
     record, shares = merges + tl.program_id(0) * RECORD, tl.num_programs(2)
     share = shares - 1 - tl.program_id(2)
-    first_token, rows, first_row = tl.load(record), tl.load(record + 1), tl.load(record + 2)
+    seq, rows, first_row = tl.load(record), tl.load(record + 1), tl.load(record + 2)
     first_partial, parts = tl.load(record + 3), tl.load(record + 4)
     live_rows = tl.minimum(rows - first_row, SPEC.rows)
-    # Even with nothing to merge, whatever follows this kernel must follow the attention.
-    if SPEC.overlaps and (tl.program_id(0) == 0) & (share == 0):
-        tl.extra.cuda.gdc_wait()
-    if rows == 0:
-        return
-
     # A step takes some parts of one row, or four parts of several: whichever needs fewer steps.
     PARTS: tl.constexpr = max(min(4096 // SPEC.value_channels, 32), 4)
-    tile = (first_token, first_row, live_rows, first_partial, parts, share)
-    by_row = tl.cdiv(live_rows, shares) * tl.cdiv(parts, PARTS)
-    if by_row < tl.cdiv(live_rows, shares * PARTS // 4) * tl.cdiv(parts, 4):
-        _merge(tile, partials, results, SPEC, OUTPUT, 1, PARTS, 1)
-    else:  # in four loads: given one, Triton 3.7 and later would sum the parts across warps
-        _merge(tile, partials, results, SPEC, OUTPUT, PARTS // 4, 1, 4)
+    if rows > 0:
+        first_token, as_planned = locate(lengths, seq, rows, SPEC)
+        tile = (first_token, as_planned, first_row, live_rows, first_partial, parts, share)
+        by_row = tl.cdiv(live_rows, shares) * tl.cdiv(parts, PARTS)
+        if by_row < tl.cdiv(live_rows, shares * PARTS // 4) * tl.cdiv(parts, 4):
+            _merge(tile, partials, results, SPEC, OUTPUT, 1, PARTS, 1)
+        else:  # in four loads: given one, Triton 3.7 and later would sum the parts across warps
+            _merge(tile, partials, results, SPEC, OUTPUT, PARTS // 4, 1, 4)
 
 
 @triton.jit
@@ -93,7 +117,7 @@ def _merge(
     PARTS: tl.constexpr,
     LOADS: tl.constexpr,
 ):
-    first_token, first_row, live_rows, first_partial, parts, share = tile
+    first_token, as_planned, first_row, live_rows, first_partial, parts, share = tile
     kv_head = tl.program_id(1)
     for first in range(share * ROWS, live_rows, tl.num_programs(2) * ROWS):
         if SPEC.overlaps:
@@ -111,7 +135,8 @@ def _merge(
                 acc, peak, total = _added(acc, peak, total, partials, index, exists, SPEC)
         row = first_row + tile_row
         token, head = first_token + row // SPEC.ratio, kv_head * SPEC.ratio + row % SPEC.ratio
-        finish(acc, peak, total, token, head, tile_row < live_rows, results, SPEC, OUTPUT)
+        live = (tile_row < live_rows) & as_planned
+        finish(acc, peak, total, token, head, live, results, SPEC, OUTPUT)
 
 
 @triton.jit

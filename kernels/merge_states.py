@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvgate.kernels.addressing import row_at, rows_of
+from kvgate.kernels.placement import require_one_device
 
 _ELEMENTS = 2048  # of the output, for one program
 
@@ -17,6 +18,7 @@ def merge_states(
 
     A side whose LSE is -inf has no keys, and its output is not read.
     """
+    require_one_device({"output_a": output_a, "lse_a": lse_a, "output_b": output_b, "lse_b": lse_b})
     sides = rows_of("output_a", output_a), rows_of("output_b", output_b)
     tokens, heads, size = output_a.shape
     for lse in (lse_a, lse_b):

@@ -5,6 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvgate.kernels.addressing import require_integers
+from kvgate.kernels.placement import require_one_device
+
 _ELEMENTS = 4096  # that one program moves
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
@@ -17,6 +20,8 @@ def copy_pages(pairs: Tensor, *caches: Tensor) -> None:
     """
     if pairs.ndim != 2 or pairs.shape[1] != 2 or not pairs.is_contiguous():
         raise ValueError(f"pairs must be a dense [n, 2], not {list(pairs.shape)}")
+    require_integers("pairs", pairs)
+    require_one_device({"pairs": pairs} | {f"cache {n}": x for n, x in enumerate(caches)})
     for cache in caches:
         elements = cache.shape[1:].numel()
         block = min(_ELEMENTS, triton.next_power_of_2(elements))

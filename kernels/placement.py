@@ -1,7 +1,7 @@
 """Where a launcher's tensors lie: on one device, and with its outputs apart from all else."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -34,6 +34,30 @@ def require_apart(name: str, output: Tensor | None, others: Mapping[str, Tensor 
     for other, x in others.items():
         if x is not None and x.numel() and _overlap(output, x):
             raise ValueError(f"{name} overlaps {other} in memory")
+
+
+class Neighbours:
+    """Finds, from addresses alone, where other tensors reach into the range of an output.
+
+    Two calls with the same shapes and strides, and the same `distances`, have the same overlaps.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor], outputs: Sequence[Tensor | None]) -> None:
+        self._pairs = [
+            (own, other, -_extent(x, 0), _extent(output, 0))
+            for own, output in enumerate(tensors)
+            if any(output is each for each in outputs)
+            for other, x in enumerate(tensors)
+            if other != own
+        ]
+
+    def distances(self, addresses: Sequence[int]) -> tuple[tuple[int, int, int], ...]:
+        """Each output and tensor whose ranges meet, by index, and the bytes between them."""
+        return tuple(
+            (own, other, distance)
+            for own, other, low, high in self._pairs
+            if low < (distance := addresses[other] - addresses[own]) < high
+        )
 
 
 def same_view(a: Tensor, b: Tensor) -> bool:

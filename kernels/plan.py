@@ -3,19 +3,22 @@
 from typing import NamedTuple
 
 import torch
+import triton
 from torch import Tensor
 
 from kvgate.kernels import launches, tiling, validation
-from kvgate.kernels.addressing import Csr, Geometry, require_integers, require_vector
+from kvgate.kernels.addressing import Csr, Geometry
 from kvgate.kernels.device import gpu_of, runs_hopper
-from kvgate.kernels.placement import require_one_device, same_view
-from kvgate.kernels.schedule import UNLIMITED, Reach, Schedule, schedule
+from kvgate.kernels.lengths import Lengths, lengths_of
+from kvgate.kernels.placement import require_one_device
+from kvgate.kernels.schedule import MOST_STREAMS, UNLIMITED, Reach, Schedule, schedule
 
 
 class Shape(NamedTuple):
     """What a plan was made for."""
 
     query: torch.Size
+    seqs: int
     kv_heads: int
     value_size: int
     page_size: int
@@ -24,40 +27,40 @@ class Shape(NamedTuple):
     reach: Reach  # of the window, or of any other mask
 
 
-class Plan(NamedTuple):
-    shape: Shape
-    schedules: list[Schedule]
-    lengths: tuple[tuple[Tensor, int], ...] = ()  # the tensors that it read, and their versions
+class Plan:
+    """How a step's work is divided. `unplanned.py` says what happens if the lengths change."""
 
+    def __init__(self, shape: Shape, schedules: list[Schedule], query_start_loc: Tensor) -> None:
+        self.shape, self.schedules = shape, schedules
+        self._query_start_loc, self._version = query_start_loc, _version(query_start_loc)
+        self._by_stream: dict[int, list[Schedule]] = {}
 
-def lengths_of(query_start_loc: Tensor, lengths: Tensor | Csr | None) -> tuple[Tensor, ...]:
-    if isinstance(lengths, Csr):
-        return query_start_loc, lengths.indptr, lengths.last_page_lens
-    return (query_start_loc,) if lengths is None else (query_start_loc, lengths)
+    def require_current(self, query_start_loc: Tensor) -> None:
+        """Name the cause where the host can see it. The kernels find every other change."""
+        if query_start_loc is self._query_start_loc and _version(query_start_loc) != self._version:
+            raise ValueError("query_start_loc has changed since the plan was made: plan again")
 
-
-def require_current(plan: Plan, lengths: tuple[Tensor, ...]) -> None:
-    """Refuse the plan of another step. Only other tensors than its own cost a wait to compare."""
-    if len(plan.lengths) != len(lengths):
-        raise ValueError("the plan was made for another kind of table")
-    for (planned, version), given in zip(plan.lengths, lengths, strict=True):
-        if version != _version(planned):
-            raise ValueError("the lengths have changed since the plan was made: plan again")
-        if given is planned or same_view(given, planned):
-            continue
-        if given.is_cuda and torch.cuda.is_current_stream_capturing():
-            raise ValueError("in a CUDA graph, give the very lengths that the plan was made from")
-        if not torch.equal(given.to(planned.device), planned):
-            raise ValueError("the plan was made for other lengths: plan again")
+    def on_current_stream(self) -> list[Schedule]:
+        """The schedules, with counters that no other stream uses: streams can run at once."""
+        device = self._query_start_loc.get_device()
+        stream = 0 if device < 0 else triton.runtime.driver.active.get_current_stream(device)
+        if stream not in self._by_stream:
+            if (number := len(self._by_stream)) == MOST_STREAMS:
+                raise ValueError(f"a plan serves at most {MOST_STREAMS} streams: plan again")
+            self._by_stream[stream] = [
+                each._replace(counters=each.counters[number]) for each in self.schedules
+            ]
+        return self._by_stream[stream]
 
 
 def _version(x: Tensor) -> int:
-    """How often torch has changed it in place. Nobody counts for an inference tensor."""
+    """How often torch has changed the tensor in place. It keeps no count under inference mode."""
     return 0 if x.is_inference() else x._version
 
 
 def shape_of(
     query: Tensor,
+    seqs: int,
     keys: Geometry,
     value_size: int,
     cache_dtype: torch.dtype,
@@ -78,7 +81,7 @@ def shape_of(
     back = min((span or UNLIMITED + 1) - 1, UNLIMITED)
     reach = Reach(back, 0 if causal else back) if bounded else Reach(UNLIMITED, UNLIMITED)
     dtypes = query.dtype, cache_dtype
-    return Shape(query.shape, keys.kv_heads, value_size, keys.page_size, dtypes, back, reach)
+    return Shape(query.shape, seqs, keys.kv_heads, value_size, keys.page_size, dtypes, back, reach)
 
 
 def plan_attention(
@@ -99,40 +102,30 @@ def plan_attention(
     """Schedule a step. For encoder attention, pass `key` as the cache and no `seq_lens`.
 
     `max_query_len` only picks the tile sizes: the result is right whatever it says.
+
+    The plan stays right if `seq_lens` change later, though it may then divide the work unevenly.
+    It does fix each sequence's number of queries: a sequence with another number gets rows of NaN.
     """
     lengths = lengths_of(query_start_loc, seq_lens)
-    require_one_device(
-        dict(zip(("query_start_loc", "seq_lens", "last_page_lens"), lengths, strict=False))
-    )
+    require_one_device(lengths._asdict())
+    validation.lengths(lengths)
     keys = validation.geometry(key_cache, layout, paged=seq_lens is not None)
     window, chunk, chunk_lookback, max_query_len = map(
         launches.number, (window, chunk, chunk_lookback, max_query_len)
     )
     mask = causal, window, chunk, chunk_lookback, prefix_ranges is None
-    shape = shape_of(query, keys, value_size or keys.head_size, key_cache.dtype, *mask)
+    seqs, value_size = len(query_start_loc) - 1, value_size or keys.head_size
+    shape = shape_of(query, seqs, keys, value_size, key_cache.dtype, *mask)
     plain = layout in ("nhd", "hnd") and prefix_ranges is None
-    schedules = schedules_for(shape, query_start_loc, seq_lens, max_query_len, plain)
-    return Plan(shape, schedules, tuple((x, _version(x)) for x in lengths))
+    return Plan(shape, schedules_for(shape, lengths, max_query_len, plain), query_start_loc)
 
 
 def schedules_for(
-    shape: Shape,
-    query_start_loc: Tensor,
-    lengths: Tensor | Csr | None,
-    max_query_len: int | None,
-    plain: bool,
+    shape: Shape, lengths: Lengths, max_query_len: int | None, plain: bool
 ) -> list[Schedule]:
     """`plain` is false where a layout or a mask rules out the Hopper kernel."""
-    gpu, (tokens, heads, head_size) = gpu_of(query_start_loc.device), shape.query
-    seqs, ratio = len(query_start_loc) - 1, heads // shape.kv_heads
-    require_vector("query_start_loc", query_start_loc, seqs + 1)
-    if isinstance(lengths, Csr):
-        require_vector("indptr", lengths.indptr, seqs + 1)
-        require_vector("last_page_lens", lengths.last_page_lens, seqs)
-    else:
-        require_vector("seq_lens", lengths, seqs)
-    for x in lengths_of(query_start_loc, lengths):
-        require_integers("query_start_loc and the lengths", x)
+    gpu, (tokens, heads, head_size) = gpu_of(lengths.query_start_loc.device), shape.query
+    seqs, ratio = shape.seqs, heads // shape.kv_heads
     if tokens == 0 or seqs == 0:
         return []
     longest = max_query_len or (1 if tokens == seqs else tokens)
@@ -148,7 +141,6 @@ def schedules_for(
         waves = tokens * ratio // (max(lanes, 1) * tiles.rows)
         plenty = uniform and rows > tiling.NARROW_ROWS and waves >= 2 * min(seqs, 4)
         return schedule(
-            query_start_loc,
             lengths,
             tiles,
             page_size=shape.page_size,
@@ -167,7 +159,7 @@ def schedules_for(
         return [scheduled(tiling.windowed(operands, gpu), 0, UNLIMITED, rows)]
 
     known = plain and cache_dtype in (query_dtype, torch.float8_e4m3fn)
-    known = known and not isinstance(lengths, Csr)
+    known = known and lengths.indptr is None
     is_mla = (head_size, shape.value_size) == tiling.MLA
     fastest = tiling.hopper(operands, shape.page_size, longest, ratio)
     if fastest and known:

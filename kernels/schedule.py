@@ -1,7 +1,14 @@
 """List a ragged batch's tiles, on the device, and have them balanced into items.
 
-A tile is some of a sequence's rows, with the range of keys that any of them sees.
+A tile is some of a sequence's rows, with all their keys. An item is a tile, or a part of its keys.
 The host never reads a length, so a captured graph stays right when the lengths change.
+
+Both are records of eight int32:
+
+    0, 1, 2   the sequence, its rows (0 in an unused record), and the tile's first row
+    3, 4      the keys start and end here; 0 and UNLIMITED leave an end to the mask and the lengths
+    5, 6      for balancing only: the keys that the tile saw when it was scheduled
+    7         a part's place among the partial sums, or a negative number for a whole tile
 """
 
 from typing import NamedTuple
@@ -11,14 +18,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvgate.kernels.addressing import Csr
 from kvgate.kernels.balance import MOST_TILES, PACES, RECORD, balance
 from kvgate.kernels.launches import launch, scratch
+from kvgate.kernels.lengths import Lengths, keys_of, queries_of
 from kvgate.kernels.tiling import Tiling
 
-UNLIMITED = 2**30  # a reach, or a number of rows, that no sequence has
+UNLIMITED = 2**30  # a reach, or a number of rows or keys, that no sequence has
+_OPEN_END = tl.constexpr(UNLIMITED)
 
 _TILES, _SEQS = 32, 128  # that one program writes, and that it reads at a time
+MOST_STREAMS = _TILES  # that can share a schedule: one program clears the counters of all
 
 
 class Reach(NamedTuple):
@@ -30,16 +39,16 @@ class Reach(NamedTuple):
 
 class Schedule(NamedTuple):
     tiling: Tiling
-    items: Tensor  # seq, first token, rows, first row, context, key start, key end, partial or < 0
-    merges: Tensor  # first token, rows, first row, first partial, partials
-    counters: Tensor  # zeros, for a kernel whose programs share out the items themselves
+    items: Tensor
+    merges: Tensor  # sequence, rows, first row, first partial, partials
+    counters: Tensor  # zeros, for a kernel whose programs share out the items: a record a stream
+    planned: Tensor | None  # each sequence's number of queries; None if that needs no check
     partials: int  # at most this many items are parts of a split tile
     live_rows: int  # the rows that a tile is expected to have
 
 
 def schedule(
-    query_start_loc: Tensor,
-    lengths: Tensor | Csr | None,
+    lengths: Lengths,
     tiling: Tiling,
     *,
     page_size: int,
@@ -55,33 +64,32 @@ def schedule(
 
     `lanes` items run at once. With none, the tiles are the items as they come.
     """
-    seqs = len(query_start_loc) - 1
+    seqs, device = len(lengths.query_start_loc) - 1, lengths.query_start_loc.device
     capacity = min(rows, (rows + seqs * (tiling.rows - 1)) // tiling.rows)
     if takes[1] <= tiling.rows:
         capacity = min(capacity, seqs)
-    records = scratch((capacity + 1, RECORD.value), torch.int32, query_start_loc.device)
-    ends = (lengths.last_page_lens, lengths.indptr) if isinstance(lengths, Csr) else (lengths, None)
+    records = scratch((capacity + MOST_STREAMS, RECORD.value), torch.int32, device)
+    planned = scratch((seqs,), torch.int32, device)
     launch(
         _schedule,
         (triton.cdiv(capacity, _TILES),),
-        *(records, query_start_loc, *ends, page_size, seqs, capacity, ratio, *reach, *takes),
+        *(records, planned, lengths, page_size, seqs, capacity, ratio, *reach, *takes),
         *(tiling.rows, _TILES, _SEQS),
     )
-    items, merges, partials = records[:-1], records[:0], 0
+    items, merges, partials = records[:capacity], records[:0], 0
     if lanes and capacity <= MOST_TILES:
         partials = lanes * splits
         items, merges = balance(items, tiling, lanes, partials)
-    return Schedule(tiling, items, merges, records[-1], partials, live_rows)
+    return Schedule(tiling, items, merges, records[capacity:], planned, partials, live_rows)
 
 
 @triton.jit
-def _measure(query_start_loc, seq, seqs, rule):
-    """A sequence's first token, queries and tiles."""
+def _measure(lengths, seq, seqs, rule):
+    """A sequence's queries and tiles. One that is past the last has none."""
     ratio, above, up_to, tile_rows = rule
-    first = tl.load(query_start_loc + seq, mask=seq < seqs, other=0)
-    queries = tl.load(query_start_loc + seq + 1, mask=seq < seqs, other=0) - first
+    queries = tl.where(seq < seqs, queries_of(lengths, tl.minimum(seq, seqs - 1))[1], 0)
     rows = queries * ratio
-    return first, queries, tl.where((rows > above) & (rows <= up_to), tl.cdiv(rows, tile_rows), 0)
+    return queries, tl.where((rows > above) & (rows <= up_to), tl.cdiv(rows, tile_rows), 0)
 
 
 @triton.jit
@@ -97,9 +105,8 @@ def _sum_where(chosen, x):
 )
 def _schedule(
     records,
-    query_start_loc,
-    seq_lens,
-    indptr,
+    planned,
+    lengths,
     page_size,
     seqs,
     capacity,
@@ -120,8 +127,11 @@ def _schedule(
     tiles_before, lone_before = seq, seq
     all_tiles = tl.full([], 0, tl.int32)
     all_lone = all_tiles
+    is_first = tl.program_id(0) == 0
     for start in range(0, seqs, SEQS):
-        _f, _q, count = _measure(query_start_loc, start + tl.arange(0, SEQS), seqs, rule)
+        some = start + tl.arange(0, SEQS)
+        listed, count = _measure(lengths, some, seqs, rule)
+        tl.store(planned + some, listed, mask=is_first & (some < seqs))
         lone = tl.where(count == 1, 1, 0)
         before = (all_tiles + tl.cumsum(count, 0))[None, :] <= index[:, None]
         seq += tl.sum(before.to(tl.int32), 1)
@@ -130,11 +140,9 @@ def _schedule(
         all_tiles += tl.sum(count)
         all_lone += tl.sum(lone)
 
-    first, queries, tiles = _measure(query_start_loc, seq, seqs, rule)
-    keys = queries if seq_lens is None else tl.load(seq_lens + seq, mask=seq < seqs, other=0)
-    if indptr is not None:  # then those were the lengths of the last pages
-        pages = tl.load(indptr + seq + 1, seq < seqs, 0) - tl.load(indptr + seq, seq < seqs, 0)
-        keys = tl.where(pages > 0, (pages - 1) * page_size + keys, 0)
+    queries, tiles = _measure(lengths, seq, seqs, rule)
+    seq = tl.minimum(seq, seqs - 1)  # even an unused record names a sequence that can be read
+    keys = keys_of(lengths, seq, queries, page_size)
     rows, context = queries * ratio, keys - queries
     first_row = (tiles - 1 - (index - tiles_before)) * tile_rows  # the last reads the most keys
     last_row = tl.minimum(first_row + tile_rows, rows) - 1
@@ -144,8 +152,7 @@ def _schedule(
     kind = tl.maximum(tl.where(tiles == 1, all_lone, all_tiles - all_lone), 1)
     pace = tl.where(tiles == 1, lone_before, index - lone_before).to(tl.int64) * PACES // kind
 
-    # A record with no rows is unused.
-    fields = (seq, first, rows, first_row, context, low, high, -1 - pace)
+    fields = (seq, rows, first_row, 0, _OPEN_END, low, high, -1 - pace)
     for field in tl.static_range(8):
         tl.store(records + index * RECORD + field, fields[field], mask=index < capacity)
-    tl.store(records + capacity * RECORD + index, 0, mask=index < RECORD)
+        tl.store(records + (capacity + index) * RECORD + field, 0, mask=is_first)

@@ -3,9 +3,9 @@
 import torch
 
 from kvgate.kernels import fp8
-from kvgate.kernels.flash import Spec
+from kvgate.kernels.flash import Arguments, Spec
 from kvgate.kernels.launches import launch, scratch
-from kvgate.kernels.merge import Partials, Results, merge
+from kvgate.kernels.merge import Partials, merge
 from kvgate.kernels.schedule import Schedule
 
 
@@ -18,9 +18,19 @@ def partials_for(schedule: Schedule, spec: Spec, device: torch.device) -> Partia
 
 
 def merge_parts(
-    schedule: Schedule, partials: Partials, results: Results, spec: Spec, output: fp8.Format
+    schedule: Schedule, partials: Partials, given: Arguments, spec: Spec, output: fp8.Format
 ) -> None:
-    if len(schedule.merges):
-        grid = len(schedule.merges), spec.kv_heads, min(schedule.live_rows, 16)
-        options = {"launch_pdl": True} if spec.overlaps else {}
-        launch(merge, grid, schedule.merges, partials, results, spec, output, **options)
+    """Launch the merge, if a tile may be split or there is a plan to check."""
+    merges, planned = schedule.merges, schedule.planned
+    if len(merges) or planned is not None:
+        grid = (
+            (len(merges) + 1, spec.kv_heads, min(schedule.live_rows, 16)) if len(merges) else (1,)
+        )
+        launch(
+            merge,
+            grid,
+            *(merges if len(merges) else None, given.mask.lengths),
+            *(planned, 0 if planned is None else len(planned)),
+            *(partials, given.results, spec, output),
+            **({"launch_pdl": True} if spec.overlaps else {}),
+        )

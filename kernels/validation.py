@@ -14,6 +14,7 @@ from kvgate.kernels.addressing import (
     rows_of,
 )
 from kvgate.kernels.fp8 import FORMATS
+from kvgate.kernels.lengths import Lengths
 from kvgate.kernels.placement import require_apart, same_view
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -80,6 +81,15 @@ def results(
         require_vector(name, scale, 1)
         if (x.dtype not in _DTYPES) != (scale is not None):
             raise ValueError(f"{name} goes with an fp8 tensor, and that is {x.dtype}")
+
+
+def lengths(given: Lengths) -> None:
+    seqs = len(given.query_start_loc) - 1
+    require_vector("query_start_loc", given.query_start_loc, seqs + 1)
+    require_vector("indptr", given.indptr, seqs + 1)
+    require_vector("seq_lens" if given.indptr is None else "last_page_lens", given.seq_lens, seqs)
+    for x in given:
+        require_integers("query_start_loc and the lengths", x)
 
 
 def table(block_table: Tensor | Csr | None, seq_lens: Tensor | None) -> None:

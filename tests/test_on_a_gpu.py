@@ -1,4 +1,4 @@
-"""What only a GPU shows: a race on a busy device, and what compute-sanitizer finds."""
+"""What only a GPU shows: races, graphs, repeated launches, and what compute-sanitizer finds."""
 
 import shutil
 import subprocess
@@ -81,7 +81,7 @@ def test_the_sanitizer_finds_a_read_that_changes_no_output(tmp_path):
     result = helpers.result_in(tmp_path)
     (finding,) = result["findings"]
     assert (result["cases"], finding["failure"]["code"]) == (2, "out-of-bounds")
-    assert finding["failure"]["location"].startswith("triton_kernels.py:")
+    assert "triton_kernels.py:" in finding["failure"]["location"]
     assert "--sanitize memcheck" in done.stdout
 
 
@@ -154,3 +154,99 @@ def test_jax_gets_its_arrays_on_the_gpu(tmp_path):
     target = f"{helpers.ROOT}/examples/jax_kernel.py:Paged"
     done = helpers.kvgate("replay", target, *paths, "--device", "cuda", cwd=tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+FP8 = {"cache_dtype": torch.float8_e4m3fn}
+DECODES = [(1, 4000), (1, 127), (1, 15), (0, 0)]
+MIXED = [(1, 4000), (300, 500), (1, 15), (0, 0)]
+# The kernel that each step reaches on Hopper, its layer, its sequences and its `max_query_len`.
+PLANNED_STEPS = {
+    "portable": ("attend", {"head_size": 128}, DECODES, 1),
+    "short-window": ("attend", {"head_size": 64, "window": 100}, DECODES, 1),
+    "csr": ("attend", {"head_size": 128, "table": "csr"}, MIXED, 300),
+    "prefill": ("attend_hopper", {"head_size": 128}, MIXED, 300),
+    "prefill-window": ("attend_hopper", {"head_size": 128, "window": 2000}, MIXED, 300),
+    "three-groups": ("attend_hopper", {"head_size": 64}, MIXED, 1024),
+    "gathered": ("attend_hopper", {"head_size": 128, "page_size": 7}, MIXED, 300),
+    "encoder": ("attend_hopper", {"head_size": 128, "table": None}, MIXED, 300),
+    "prefill-fp8": ("attend_hopper", {"head_size": 128, **FP8}, MIXED, 300),
+    "decoded-copy": ("decode_pages", {"head_size": 128, "heads": 32, **FP8}, MIXED, 300),
+    "narrow": ("attend_narrow", {"head_size": 128, **FP8}, DECODES, 1),
+    "narrow-mla": ("attend_narrow", {"head_size": 576, **FP8}, DECODES, 1),
+    "mla": ("attend_latent", {"head_size": 576}, DECODES, 1),
+    "mla-gathered": ("attend_latent", {"head_size": 576, "heads": 32, **FP8}, DECODES, 1),
+}
+
+
+def planned_step(name):
+    from tests.kernels.steps import Layer, Step
+
+    _, layer, seqs, longest = PLANNED_STEPS[name]
+    step = Step(Layer(**{"heads": 8} | layer), seqs, "cuda", most_keys=4608)
+    return step, step.plan(max_query_len=longest)
+
+
+@pytest.mark.parametrize("name", PLANNED_STEPS)
+@torch.inference_mode()
+def test_an_old_plan_is_right_or_nan_eagerly_and_in_a_graph(name):
+    kernel, _, seqs, _ = PLANNED_STEPS[name]
+    step, plan = planned_step(name)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        step.attend(plan)
+        torch.cuda.synchronize()
+    if torch.cuda.get_device_capability() == (9, 0):
+        assert kernel in {event.name for event in profile.events()}
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step.attend(plan)
+
+    def eagerly_without_a_wait():
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            step.attend(plan)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    second = seqs[1][0]
+    for later, changed in (
+        ([(queries, keys + 1) for queries, keys in seqs], []),
+        ([(1, 4608), (second, 3000), (1, 1), (0, 0)], []),
+        ([(1, 130), (second, second), (1, 4000), (0, 0)], []),
+        ([*seqs[:3], (1, 9)], [3]),
+        ([(0, 0), *seqs[1:]], [0]),
+        ([(2, 4000), (second - 1, 500), *seqs[2:]], [0, 1]),
+        (seqs, []),
+    ):
+        step.become(later)
+        for run in (eagerly_without_a_wait, graph.replay):
+            run()
+            step.assert_right(but_nan=changed)
+
+
+def test_streams_that_run_at_once_can_share_a_plan():
+    from tests.kernels.steps import Layer, Step
+
+    step = Step(Layer(heads=32, head_size=128), [(1000, 1000)] * 3, "cuda")
+    plan, streams = step.plan(), [torch.cuda.Stream() for _ in range(4)]
+    wanted = step.attend(plan)[:3000].clone()
+    outputs = torch.zeros(len(streams), *step.output.shape, dtype=wanted.dtype, device="cuda")
+    torch.cuda._sleep(10**8)  # so that all the streams start together
+    for stream, output in zip(streams, outputs, strict=True):
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            step.attend(plan, output=output)
+    torch.cuda.synchronize()
+    assert all(output[:3000].equal(wanted) for output in outputs)
+
+
+def test_a_repeated_call_is_checked_for_a_partial_overlap():
+    step, plan = planned_step("portable")
+    tokens = len(step.query)
+    memory = torch.cat([step.query] * 3)
+    step.query = memory[tokens : 2 * tokens]
+    for _ in range(2):
+        for start in (0, 2 * tokens):
+            step.attend(plan, output=memory[start : start + tokens])
+        for start in (1, tokens + 1, 2 * tokens - 1):
+            with pytest.raises(ValueError, match="output overlaps query"):
+                step.attend(plan, output=memory[start : start + tokens])

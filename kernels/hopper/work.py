@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from kvgate.kernels import masks
+from kvgate.kernels import items
 from kvgate.kernels.balance import RECORD
 from kvgate.kernels.hopper import registers, rings
 
@@ -20,7 +20,7 @@ _FIELDS = gl.constexpr(16)  # in a slot: a power of two that holds a Unit
 
 
 class Queue(NamedTuple):
-    items: Any
+    records: Any
     units: Any
     counters: Any  # units claimed, and programs that have ended: both 0 between launches
     slots: Any
@@ -44,40 +44,30 @@ class Unit(NamedTuple):
 
 
 @gluon.jit
-def queue_of(items, units, counters, SPEC: gl.constexpr):
+def queue_of(records, units, counters, SPEC: gl.constexpr):
     """The first record is asked for now, so that it is on its way while the roles start."""
-    registers.prefetch(items + gl.program_id(0) // SPEC.kv_heads * RECORD)
+    registers.prefetch(records + gl.program_id(0) // SPEC.kv_heads * RECORD)
     slots = gl.allocate_shared_memory(gl.int32, [SLOTS, _FIELDS], rings.PLAIN)
-    return Queue(items, units, counters, slots, rings.barriers(SLOTS + 1, 1))
+    return Queue(records, units, counters, slots, rings.barriers(SLOTS + 1, 1))
 
 
 @gluon.jit
-def unit_of(items, units, number, mask, SPEC: gl.constexpr):
-    item = items + gl.minimum(number, units - 1) // SPEC.kv_heads * RECORD
-    seq, first_token, rows = gl.load(item), gl.load(item + 1), gl.load(item + 2)
-    first_row, context = gl.load(item + 3), gl.load(item + 4)
-    key_start, key_end, partial = gl.load(item + 5), gl.load(item + 6), gl.load(item + 7)
-    rows = gl.where(number < units, rows, 0)
-
-    last_row = gl.minimum(first_row + SPEC.rows, rows) - 1
-    lowest, seen_to = masks.reach(context + first_row // SPEC.ratio, seq, mask, SPEC)
-    seen_from, _highest = masks.reach(context + last_row // SPEC.ratio, seq, mask, SPEC)
-    if mask.chunk is not None:  # which the schedule takes for a window
-        key_start = gl.maximum(key_start, lowest)
-    first_tile = key_start // SPEC.keys
-    tiles = gl.maximum(gl.cdiv(key_end, SPEC.keys) - first_tile, 1)
-    first_inner = gl.cdiv(gl.maximum(key_start, seen_from), SPEC.keys)
-    inner = gl.maximum(gl.minimum(key_end, seen_to + 1) // SPEC.keys - first_inner, 0)
+def unit_of(records, units, number, mask, SPEC: gl.constexpr):
+    item = items.read(records + gl.minimum(number, units - 1) // SPEC.kv_heads * RECORD, mask, SPEC)
+    first_tile = item.key_start // SPEC.keys
+    tiles = gl.maximum(gl.cdiv(item.key_end, SPEC.keys) - first_tile, 1)
+    first_inner = gl.cdiv(item.inner_start, SPEC.keys)
+    inner = gl.maximum(item.inner_end // SPEC.keys - first_inner, 0)
 
     return Unit(
-        rows,
-        seq,
-        first_token,
-        first_row,
-        context,
-        key_start,
-        key_end,
-        partial,
+        gl.where(number < units, item.rows, 0),
+        item.seq,
+        item.first_token,
+        item.first_row,
+        item.context,
+        item.key_start,
+        item.key_end,
+        item.partial,
         number % SPEC.kv_heads,
         first_tile,
         tiles,
@@ -89,7 +79,7 @@ def unit_of(items, units, number, mask, SPEC: gl.constexpr):
 @gluon.jit
 def announce(queue, taken, number, mask, SPEC: gl.constexpr):
     """Publish the unit with this number as the program's next. False if there is no such unit."""
-    unit = unit_of(queue.items, queue.units, number, mask, SPEC)
+    unit = unit_of(queue.records, queue.units, number, mask, SPEC)
     index = gl.arange(0, _FIELDS, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     slot = gl.zeros_like(index)
     for field in gl.static_range(len(unit)):

@@ -10,10 +10,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvgate.kernels import fp8, validation
+from kvgate.kernels import fp8, launches, validation
 from kvgate.kernels.addressing import Scale, row_at, rows_of, scaled
 from kvgate.kernels.flash import Scoring, logits_of
 from kvgate.kernels.merge import Results, finish
+from kvgate.kernels.placement import require_one_device
 from kvgate.kernels.sparse import gather, on_hopper
 from kvgate.kernels.tiling import channels_for, split_channels
 
@@ -45,6 +46,16 @@ class Spec(NamedTuple):
     tokens: int  # in a tile
     heads: int  # of each of them
     keys: int
+
+
+class _Options(NamedTuple):
+    block: int
+    share: Share
+    row_format: Any
+    layout: str
+    scale: float | None
+    causal: bool
+    softcap: float | None
 
 
 def sparse_attention(
@@ -80,14 +91,45 @@ def sparse_attention(
     share: this rank's share of the keys. `seq_lens` counts those of all ranks.
     k_scale, v_scale: fp32 scalars. sinks: fp32 [heads]. lse: fp32 [tokens, heads], filled if given.
     """
+    options = _Options(block, share or Share(), row_format, layout, scale, causal, softcap)
+    tensors = query, key_cache, value_cache, indices, block_table, query_start_loc, seq_lens
+    launches.call(
+        _attend, *tensors, output, lse, sinks, k_scale, v_scale, options, outputs=(output, lse)
+    )
+    return output
+
+
+def _attend(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor | None,
+    indices: Tensor | None,
+    block_table: Tensor | None,
+    query_start_loc: Tensor | None,
+    seq_lens: Tensor | None,
+    output: Tensor,
+    lse: Tensor | None,
+    sinks: Tensor | None,
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
+    options: _Options,
+) -> None:
+    block, share, row_format, layout, scale, causal, softcap = map(launches.number, options)
     (tokens, heads, head_size), value_size = query.shape, output.shape[-1]
-    share, scale = share or Share(), head_size**-0.5 if scale is None else float(scale)
+    scale = head_size**-0.5 if scale is None else float(scale)
     k = v = gather.stored_as(key_cache, k_scale, row_format, layout, head_size)
     if value_cache is not None:
         v = gather.stored_as(value_cache, v_scale, row_format, layout, value_size, is_value=True)
+    tensors = (
+        {"query": query, "key_cache": key_cache, "value_cache": value_cache, "indices": indices}
+        | {"block_table": block_table, "query_start_loc": query_start_loc, "seq_lens": seq_lens}
+        | {"output": output, "lse": lse, "sinks": sinks, "k_scale": k.scale, "v_scale": v.scale}
+    )
+    require_one_device(tensors)
     _check(query, output, k, v, indices, block, share)
     validation.results(query, v.geometry._replace(head_size=value_size), output, lse, None, None)
     validation.scoring(heads, scale, softcap, None, sinks)
+    validation.overlaps(tensors)
     if block_table is not None and query_start_loc is not None and seq_lens is not None:
         sequences = gather.sequences_of(query_start_loc, seq_lens, block_table)
     elif indices is not None and block == share.ranks == 1:
@@ -108,7 +150,7 @@ def sparse_attention(
         and on_hopper.suits(queries, results.output, k)
     ):
         on_hopper.attend(queries, k, slots, scoring, results)
-        return output
+        return
 
     ratio, wide = heads // k.geometry.kv_heads, max(head_size, value_size) > 128
     rows = 16 if wide else min(64, channels_for(ratio * (1 if indices is not None else 4)))
@@ -138,7 +180,9 @@ def sparse_attention(
     if indices is not None:
         lists = indices, indices.stride(0), indices.stride(1) if indices.shape[1] > 1 else 0
     tiles = tokens // spec.tokens + (sequences.count if spec.tokens > 1 else 0)
-    _attend_gathered[tiles, spec.kv_heads * triton.cdiv(ratio, each)](
+    launches.launch(
+        _attend_gathered,
+        (tiles, spec.kv_heads * triton.cdiv(ratio, each)),
         *(queries, k.pages, v.pages, k.scale, v.scale, sequences, *lists),
         0 if indices is None else indices.shape[2],
         k.geometry.pages * spec.page_size,
@@ -149,7 +193,6 @@ def sparse_attention(
         num_warps=8 if wide else 4,
         num_stages=1 if wide or row_format else 2,
     )
-    return output
 
 
 def _check(

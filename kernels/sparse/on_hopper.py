@@ -13,6 +13,7 @@ from kvgate.kernels.addressing import Rows, is_aligned
 from kvgate.kernels.balance import RECORD
 from kvgate.kernels.device import gpu_of, runs_hopper
 from kvgate.kernels.launches import launch, scratch
+from kvgate.kernels.lengths import Lengths
 from kvgate.kernels.masks import Mask
 from kvgate.kernels.merge import Results
 from kvgate.kernels.schedule import UNLIMITED, Schedule
@@ -62,10 +63,11 @@ def attend(
         overlaps=True,
     )
     source = Source(cache.pages, None, slots, None, None, None)
-    given = flash.Arguments(queries, source, scoring, Mask(UNLIMITED, *[None] * 5), results)
+    mask = Mask(Lengths(), UNLIMITED, *[None] * 5)
+    given = flash.Arguments(queries, source, scoring, mask, results)
     partials = partials_for(schedule, spec, device)
     latent(schedule, given, partials, spec, sms, pages * page_size)
-    merge_parts(schedule, partials, results, spec, fp8.Format())
+    merge_parts(schedule, partials, given, spec, fp8.Format())
 
 
 def schedule_lists(tokens: int, heads: int, topk: int, sms: int, device: torch.device) -> Schedule:
@@ -78,9 +80,8 @@ def schedule_lists(tokens: int, heads: int, topk: int, sms: int, device: torch.d
     sizes = items, merges, parts, heads, topk, t.rows, t.keys, _ITEMS
     launch(_deal, (triton.cdiv(items, _ITEMS),), records, *sizes)
     partials = items if merges else 0
-    return Schedule(
-        t, records[:items], records[items:-1], records[-1], partials, min(heads, t.rows)
-    )
+    lists = records[:items], records[items:-1], records[-1]
+    return Schedule(t, *lists, planned=None, partials=partials, live_rows=min(heads, t.rows))
 
 
 @triton.jit(do_not_specialize=["items", "merges", "parts", "heads", "topk"])
@@ -101,7 +102,7 @@ def _deal(
     token, first_row = tile // tl.cdiv(heads, ROWS), tile % tl.cdiv(heads, ROWS) * ROWS
     key_start = blocks * part // parts * KEYS
     key_end = tl.minimum(blocks * (part + 1) // parts * KEYS, topk)
-    fields = (token, token, heads, first_row, 0, key_start, key_end, tl.where(parts > 1, item, -1))
+    fields = (token, heads, first_row, key_start, key_end, 0, 0, tl.where(parts > 1, item, -1))
     for field in tl.static_range(8):
         tl.store(records + item * RECORD + field, fields[field], mask=item < items)
     merged = (token, heads, first_row, item, parts)

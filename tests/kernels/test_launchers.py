@@ -8,12 +8,14 @@ import triton
 import triton.language as tl
 
 import kvgate
-from kvgate.kernels import decoded_copy, fp8, launches
+from kvgate.kernels import decoded_copy, fp8
 from kvgate.kernels.addressing import Pages
 from kvgate.kernels.attention import paged_attention
 from kvgate.kernels.cache_write import write_cache
 from kvgate.kernels.device import Gpu, gpu_of, warn_of_triton_version
+from kvgate.kernels.placement import Neighbours
 from kvgate.kernels.plan import plan_attention
+from kvgate.kernels.sparse.attention import sparse_attention
 from kvgate.kernels.tiles import Source
 from kvgate.kernels.tiling import NARROW_FP8
 from kvgate.reference import attention as oracle
@@ -58,19 +60,27 @@ def test_layers_share_a_plan_that_fits_them(step):
         paged_attention(**step, plan=plan, window=3)
 
 
-def test_the_plan_of_another_step_is_refused(step):
+def test_a_plan_serves_other_tensors_of_lengths(step):
     plan = plan_attention(
         step["query"], step["key_cache"], step["query_start_loc"], step["seq_lens"]
     )
-    for same in (step["seq_lens"][:], step["seq_lens"].clone()):
-        output = paged_attention(**step | {"seq_lens": same}, plan=plan)
-        torch.testing.assert_close(output, truth(step))
-    for name in ("seq_lens", "query_start_loc"):
-        with pytest.raises(ValueError, match="made for other lengths"):
-            paged_attention(**step | {name: step[name] + 1}, plan=plan)
-    step["seq_lens"] += 1
-    with pytest.raises(ValueError, match="have changed since the plan"):
-        paged_attention(**step, plan=plan)
+    step |= {"query_start_loc": step["query_start_loc"].long(), "seq_lens": step["seq_lens"] + 1}
+    torch.testing.assert_close(paged_attention(**step, plan=plan), truth(step))
+    with pytest.raises(ValueError, match="seq_lens must be a dense vector of 2"):
+        paged_attention(**step | {"seq_lens": step["seq_lens"][:1]}, plan=plan)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float8_e4m3fn])
+def test_huge_scores_give_the_right_row_or_a_loud_one(device, dtype):
+    """Each row's score is rounded another way, and the exponent keeps that error."""
+    query = torch.linspace(2e4, 6e4, 16, device=device).half()[None, :, None].repeat(1, 1, 16)
+    keys, values = torch.zeros(2, 16, 16, 1, 16, device=device).half()
+    keys[0, 3], values[0, 3] = 3e4, 1.0
+    _, given = one_sequence(query, torch.stack([keys, values]), 256)
+    if dtype.itemsize == 1:
+        given["output_scale"] = torch.ones((), device=device)
+    output = paged_attention(query, **given, output=torch.empty_like(query, dtype=dtype)).float()
+    assert (~output.isfinite() | ((output - 1).abs() < 0.01)).all()
 
 
 @pytest.mark.parametrize(
@@ -152,10 +162,24 @@ def test_empty_steps_do_nothing(step):
         (lambda s: {"lse": s["query"].view(-1, 2)[:71]}, "lse overlaps query"),
     ],
 )
-def test_bad_arguments_are_named(step, change, message, monkeypatch):
-    monkeypatch.setattr(launches, "_recorded", {})  # only a first call finds a partial overlap
+def test_bad_arguments_are_named(step, change, message):
     with pytest.raises(ValueError, match=message):
         paged_attention(**step | change(step))
+
+
+@pytest.mark.parametrize(("start", "meets"), [(0, False), (1, True), (13, True), (14, False)])
+def test_a_repeated_call_sees_an_output_that_reaches_one_element_of_a_tensor(start, meets):
+    memory = torch.empty(20)
+    other, output = memory[4:14], memory[start : start + 4]
+    neighbours = Neighbours([other, output], outputs=[output])
+    assert bool(neighbours.distances([other.data_ptr(), output.data_ptr()])) == meets
+
+
+def test_sparse_attention_refuses_an_output_in_its_cache(step):
+    query, cache = step["query"][:1].half(), step["key_cache"].half()
+    slots, output = step["block_table"][:1, None], cache.view(-1, 2, 16)[5:6]
+    with pytest.raises(ValueError, match="output overlaps key_cache"):
+        sparse_attention(query, cache, None, slots, output=output)
 
 
 def test_a_write_refuses_more_slots_than_rows(step):
