@@ -46,7 +46,6 @@ def main(rounds: int, first_seed: int) -> None:
         result = judge(problem_of(batch, case_of(batch)), output, Precision(), lse)
         counts["alarms"] += bool(result.failures)
         counts["inconclusive"] += not result.conclusive
-        counts["partly held to the worst case"] += bool(result.caveats)
         margins |= Counter(result.margins)
         for failure in result.failures:
             click.echo(

@@ -105,9 +105,9 @@ def _takes(backend: Backend, case: Case) -> bool:
     if why_not(backend, case.property):
         return False
     c = backend.capabilities
-    return not (
-        c.layout != "nhd" or c.reads_new_kv or c.reasons_against(case) or backend.unsupported(case)
-    )
+    if c.layout != "nhd" or (c.reads_new_kv and case.quantized):
+        return False
+    return not (c.reasons_against(case) or backend.unsupported(case))
 
 
 def _time_attention(

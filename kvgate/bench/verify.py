@@ -23,8 +23,10 @@ class AttentionCheck:
 
     def problem(self, precision: Precision) -> str | None:
         """What is wrong with the batch's output as it is now."""
-        failures = judge(self._problem, self._output, precision).failures
-        return failures[0].message if failures else None
+        result = judge(self._problem, self._output, precision)
+        if result.failures:
+            return result.failures[0].message
+        return f"it could not be judged: {result.doubt}" if result.doubt else None
 
     def error(self) -> float:
         return float((self._output.double() - self._truth).norm() / self._truth.norm())

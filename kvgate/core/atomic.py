@@ -2,6 +2,7 @@
 
 import os
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 from kvgate.core.errors import CannotRun
@@ -14,4 +15,6 @@ def write_atomically(path: Path, data: bytes) -> None:
         partial.write_bytes(data)
         partial.replace(path)
     except OSError as error:
+        with suppress(OSError):  # on a full disk, what was written would keep it full
+            partial.unlink()
         raise CannotRun(f"cannot write {path}: {error.strerror}") from None

@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 
 from kvgate.properties.spec.case import Case
+from kvgate.properties.spec.hazards import HAZARDS
 from kvgate.runner import protocol
 from kvgate.runner.pool import Pool
 from kvgate.runner.process import Ran, Worker
@@ -36,4 +37,33 @@ def replay(
         for path, case in cases.items():
             if reason := skipped.get(case.property) or run.result.outcome_of(case).reason:
                 run.result.leave_unchecked(f"{path} was not checked: {reason}")
+            elif path.suffix.lower() == ".safetensors" and not run.result.outcome_of(case).codes:
+                _look_for_recorded_fault(run, path, case)
     return run.result
+
+
+def _look_for_recorded_fault(run: Run, path: Path, case: Case) -> None:
+    """Follow up a capture that replayed rightly, if the call that it recorded was wrong.
+
+    A capture holds numbers and lengths, but not the server's strides or its unused memory. So the
+    step is tried with each hazard of those kinds, and the result says so if all of them pass.
+    """
+    from kvgate.properties.checks.given_call import recorded_fault  # which loads torch
+
+    if fault := recorded_fault(path):
+        tried = [
+            case.but(hazards=[*case.hazards, name])
+            for name, hazard in HAZARDS.items()
+            if hazard.kind in ("strides", "nan") and hazard.applies(case)
+            if name not in case.hazards
+        ]
+        for each in tried:
+            run.scheduler.add([each])
+            run.work()
+            if run.result.outcome_of(each).codes:
+                return
+        run.result.caveats.append(
+            f"the call that {path} recorded was wrong ({fault.message}), and that did not come "
+            "back, even with other strides and with NaN in unused memory. Unless the kernel has "
+            "been fixed since, its fault needs something that a capture does not hold"
+        )

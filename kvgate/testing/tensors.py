@@ -6,15 +6,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from kvgate.core.errors import CannotRun, Mismatch
 from kvgate.core.precision import Precision
-from kvgate.properties.arrays import as_tensor
+from kvgate.core.verdict import Diagnosis, Failure
+from kvgate.properties.checks.given_call import judge_call
 from kvgate.properties.diagnosis.output import diagnose
-from kvgate.properties.inputs import captured, given
-from kvgate.properties.inputs.arguments import batch_from, checked_tensor
-from kvgate.properties.judge.judge import ALL_ZEROS, Observed, judge
+from kvgate.properties.inputs import capture_file, given
+from kvgate.properties.inputs.arguments import Call, batch_from, checked_lse
+from kvgate.properties.judge.judge import Observed
 from kvgate.properties.spec.batch import Batch
 from kvgate.properties.spec.case import Case
 from kvgate.reports import findings
@@ -29,35 +28,27 @@ def assert_close(
     *,
     lse: Any = None,
     precision: Precision | None = None,
+    sample: int | None = None,
     **batch: Any,
 ) -> None:
     """Raise `kvgate.Mismatch` unless `output` is the attention of these tensors, up to rounding.
 
-    The keywords are fields of `kvgate.Batch`, with caches that already hold the step. Arrays of
-    NumPy, JAX or any library with DLPack will do for tensors. Whatever is left out has the default
-    of a case file. If only a sample of the queries can be judged, a warning says so. Tensors that
-    do not fit together raise a ValueError.
+    The keywords are fields of `kvgate.Batch`, with caches that already hold the step. Given `key`,
+    `value` and `slot_mapping`, the write is judged too. Arrays of NumPy, JAX or any library with
+    DLPack will do for tensors. Whatever is left out has the default of a case file.
+
+    Every query is judged, unless `sample` asks for at most that many of each sequence. A ValueError
+    means that the tensors do not fit together, or cannot show whether the output is right.
     """
     __tracebackhide__ = True
-    b = batch_from(output, batch)
-    case = given.case_of(b)
-    observed = _observed(b, case, lse, precision)
-    result = judge(*observed)
-    for caveat in dict.fromkeys(result.caveats):
-        warnings.warn(f"kvgate: {caveat}", stacklevel=3)
+    _check_settings(precision, sample)
+    call = _call_from(output, lse, precision, batch)
+    case = given.case_of(call.batch)
+    result, observed = judge_call(call, case, sample)
     if result.failures:
-        pages = given.pages_of(b, case) if case.paged else None
-
-        def slot_of(seq: int, position: int) -> int:
-            page, offset = divmod(position, case.page_size)
-            return -1 if pages is None else int(pages[seq][page]) * case.page_size + offset
-
-        failure = result.failures[0]
-        diagnosis = diagnose(observed, case, failure, slot_of)
-        finding = Finding(case.but(inputs="captured"), failure, diagnosis)
-        raise Mismatch("FAIL  " + "\n".join(findings.described(finding)))
-    if not result.conclusive:
-        raise ValueError(f"these tensors cannot show whether the output is right: {ALL_ZEROS}")
+        raise Mismatch(_report(call.batch, case, result.failures[0], observed))
+    if result.doubt:
+        raise ValueError(f"these tensors cannot show whether the output is right: {result.doubt}")
 
 
 @torch_defaults()
@@ -70,40 +61,84 @@ def capture(
     sequences: Iterable[int] | None = None,
     lse: Any = None,
     precision: Precision | None = None,
+    sample: int | None = None,
     **batch: Any,
 ) -> bool:
-    """Save a call for `kvgate replay`, with only the pages that it uses. Returns whether it did.
+    """Save a call for `kvgate replay`, with only the pages that it uses. Return whether it did.
 
-    The arguments are those of `assert_close`. `sequences` picks some of the batch. With
-    `only_if_wrong`, nothing is saved unless the judge fails the output; if the batch is then too
-    large to replay, the sequence that failed is saved alone.
+    The arguments are those of `assert_close`, and `sequences` picks some of the batch. With
+    `only_if_wrong`, a call is saved unless it is shown to be right. If the batch is then too large
+    to replay, the sequence that failed is saved alone. Tensors that cannot be judged, or that do
+    not fit together, are saved with a warning and raise nothing.
     """
-    b = batch_from(output, batch)
-    if only_if_wrong:
-        case = given.case_of(b)
-        result = judge(*_observed(b, case, lse, precision))
-        for caveat in dict.fromkeys(result.caveats):
-            warnings.warn(f"kvgate: {caveat}", stacklevel=3)
-        if not result.failures:
-            return False
-        if sequences is None and captured.too_large(case) and (row := result.failures[0].row):
-            sequences = [row.seq]
+    _check_settings(precision, sample)
+    if sample is not None and not only_if_wrong:
+        raise ValueError("sample needs only_if_wrong, since nothing is judged without it")
     try:
-        saved = captured.save(Path(path), b, sequences)
+        try:
+            call = _call_from(output, lse, precision, batch)
+            case = given.case_of(call.batch)
+            if case.paged:
+                given.pages_of(call.batch, case)
+        except ValueError as error:
+            capture_file.save_as_given(Path(path), batch | {"output": output, "lse": lse}, error)
+            _warn(f"{path} holds a call that cannot be judged or replayed: {error}")
+            return True
+
+        failure, doubt = _fault_or_doubt(call, case, sample) if only_if_wrong else (None, None)
+        if only_if_wrong and not (failure or doubt):
+            return False
+        if sequences is None and failure and failure.row and capture_file.too_large(case):
+            sequences = [failure.row.seq]
+        saved = capture_file.save(Path(path), call, sequences)
     except CannotRun as error:
         raise OSError(str(error)) from None
-    if problem := captured.too_large(saved):
-        warnings.warn(f"kvgate: {path} is too large to replay: {problem}", stacklevel=3)
+    if doubt:
+        _warn(f"{path} holds a call that cannot be judged: {doubt}")
+    if problem := capture_file.why_not_replayable(saved):
+        _warn(f"{path} cannot be replayed: {problem}")
     return True
 
 
-def _observed(b: Batch, case: Case, lse: Tensor | None, precision: Precision | None) -> Observed:
+def _check_settings(precision: object, sample: object) -> None:
     if not isinstance(precision, Precision | None):
         raise ValueError(f"precision must be a kvgate.Precision, not {precision!r}")
-    if lse is not None:
-        lse = checked_tensor("lse", as_tensor(lse), None, case.heads).to(b.query.device)
-        if len(lse) < case.tokens:
-            raise ValueError(f"lse has {len(lse):,} rows for {case.tokens:,} queries")
-        lse = lse[: case.tokens]
-    output = b.output[: case.tokens].contiguous()
-    return Observed(given.problem_of(b, case), output, precision or Precision(), lse)
+    if sample is not None and (type(sample) is not int or sample < 1):
+        raise ValueError(f"sample must be a number of queries, at least 1, not {sample!r}")
+
+
+def _call_from(output: Any, lse: Any, precision: Precision | None, fields: dict[str, Any]) -> Call:
+    batch = batch_from(output, fields)
+    return Call(batch, checked_lse(lse, batch), precision or Precision())
+
+
+def _fault_or_doubt(
+    call: Call, case: Case, sample: int | None
+) -> tuple[Failure | None, str | None]:
+    """Return what is wrong with a call, or else why it cannot be judged. A right call has none."""
+    try:
+        result = judge_call(call, case, sample).result
+    except ValueError as error:
+        return None, str(error)
+    if result.failures:
+        return result.failures[0], None
+    return None, str(result.doubt) if result.doubt else None
+
+
+def _warn(message: str) -> None:
+    warnings.warn(f"kvgate: {message}", stacklevel=4)
+
+
+def _report(b: Batch, case: Case, failure: Failure, observed: Observed | None) -> str:
+    pages = given.pages_of(b, case) if case.paged else None
+
+    def slot_of(seq: int, position: int) -> int:
+        page, offset = divmod(position, case.page_size)
+        return -1 if pages is None else int(pages[seq][page]) * case.page_size + offset
+
+    if observed is None:
+        case, diagnosis = case.but(property="write"), Diagnosis(failure.code)
+    else:
+        diagnosis = diagnose(observed, case, failure, slot_of)
+    finding = Finding(case.but(inputs="captured"), failure, diagnosis)
+    return "FAIL  " + "\n".join(findings.described(finding))

@@ -9,7 +9,7 @@ from kvgate.properties.checks.copies import judge_copies
 from kvgate.properties.checks.property import Property, has_cache
 from kvgate.properties.checks.step import Step
 from kvgate.properties.checks.tested import BackendUnderTest
-from kvgate.properties.judge.judge import Judgement
+from kvgate.properties.judge.judgement import Judgement
 from kvgate.properties.spec.case import Case
 from kvgate.reference import fp8
 from kvgate.reference.attention import SCORES_AT_ONCE

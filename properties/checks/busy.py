@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvgate.core.verdict import Failure
 from kvgate.properties.checks.step import Step
-from kvgate.properties.judge.judge import Judgement
+from kvgate.properties.judge.judgement import Judgement
 from kvgate.reference.cache import bits
 
 _RUNS = 2

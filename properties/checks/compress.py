@@ -11,7 +11,7 @@ from kvgate.properties.checks.step import Step
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.checks.write import cos_sin_table
 from kvgate.properties.judge.bounds import FP32, ROUNDOFF, excess
-from kvgate.properties.judge.judge import Judgement
+from kvgate.properties.judge.judgement import ZEROS, Judgement
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.rules import can_compress
 from kvgate.reference import compress
@@ -32,7 +32,8 @@ def compresses(tested: BackendUnderTest, case: Case) -> Judgement:
     batch.norm_eps = eps = _EPS[case.seed % 2]
     got = step.result_of("compress", (torch.float32, getattr(torch, case.dtype)), size)
 
-    result, worst = Judgement(step.failures), 0.0
+    worst, zeros_fail = 0.0, torch.zeros(case.tokens, dtype=torch.bool)
+    ends_a_group = torch.zeros_like(zeros_fail)
     for seq, sequence in enumerate(step.stored.sequences):
         all_values, all_scores = sequence.key[:, 0], sequence.value[:, 0]
         for group in range(case.context(seq) // ratio, len(sequence.key) // ratio):
@@ -41,17 +42,20 @@ def compresses(tested: BackendUnderTest, case: Case) -> Judgement:
             wanted = compress.entry(all_values, all_scores, *where, weight, eps, cos_sin)
             values, scores = (compress.pooled_tokens(x, *where) for x in (all_values, all_scores))
             limit = _limit(step, wanted, values, scores, weight, eps, rotary)
-            own = got[step.problem.token(row)]
+            token = step.problem.token(row)
+            own, ends_a_group[token] = got[token], True
+            zeros_fail[token] = (wanted.abs() > limit).any()
             ratios = excess(own.double(), wanted, limit)
-            worst = result.margins["compress"] = max(worst, float(ratios.max()))
+            worst = max(worst, float(ratios.max()))
             if worst > 1:
                 at = int(ratios.argmax())
                 numbers = f"{contrasted(own[at], wanted[at], 6)} ± {float(limit[at]):.2g}"
                 right = (ratios[: size - rotary] <= 1).all()
                 hint = ": only the rotated channels are wrong" if right else ""
                 message = f"sequence {seq}, entry {group}, channel {at} is {numbers}{hint}"
-                result.failures.append(Failure("wrong-entry", message))
-                return result
+                return Judgement([*step.failures, Failure("wrong-entry", message)])
+    result = step.evidence(ZEROS, zeros_fail, ~ends_a_group)
+    result.measure("compress", worst)
     return result
 
 

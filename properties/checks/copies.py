@@ -12,7 +12,8 @@ from torch import Tensor
 from kvgate.properties.checks.step import Step
 from kvgate.properties.features import AXES
 from kvgate.properties.judge.bounds import excess
-from kvgate.properties.judge.judge import OUTPUT_POISON, Judgement
+from kvgate.properties.judge.judge import OUTPUT_POISON
+from kvgate.properties.judge.judgement import Judgement
 from kvgate.properties.spec.batch import Batch
 from kvgate.reference.cache import bits
 

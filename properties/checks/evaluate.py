@@ -1,6 +1,7 @@
 """The one path from a case to a verdict, which every way in shares."""
 
 import fcntl
+import math
 import os
 import tempfile
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from kvgate.core.verdict import NO_ROOM, Verdict
 from kvgate.properties.checks.effects import effective_hazards
 from kvgate.properties.checks.registry import PROPERTIES
 from kvgate.properties.checks.tested import BackendUnderTest, Inconclusive, Stopped
-from kvgate.properties.judge.judge import ALL_ZEROS, Judgement
+from kvgate.properties.judge.judgement import Judgement
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.hazards import HAZARDS
 
@@ -37,20 +38,17 @@ def evaluate(tested: BackendUnderTest, case: Case) -> Verdict:
         return Verdict("inconclusive", reason=NO_ROOM)
     except Inconclusive as reason:
         return Verdict("inconclusive", reason=str(reason))
-    margins = {
-        name: min(margin, 1e9) for name, margin in result.margins.items() if margin == margin
-    }
+    margins = {name: min(x, 1e9) for name, x in result.margins.items() if not math.isnan(x)}
     hazards = effective_hazards(case, tested.capabilities)
-    caveats = tuple(result.caveats)
     if result.failures:
-        return Verdict("failed", tuple(result.failures), "", margins, caveats, hazards=hazards)
-    if not result.conclusive:
-        return Verdict("inconclusive", reason=ALL_ZEROS)
-    return Verdict("passed", margins=margins, caveats=caveats, error=result.error, hazards=hazards)
+        return Verdict("failed", tuple(result.failures), margins=margins, hazards=hazards)
+    if doubt := result.doubt:
+        return Verdict("inconclusive", reason=doubt.reason)
+    return Verdict("passed", margins=margins, error=result.error, hazards=hazards)
 
 
 def _confirmed(tested: BackendUnderTest, case: Case) -> Judgement:
-    """The case's judgement, in which a statistical failure stands only if it repeats.
+    """Return the case's judgement. A statistical failure stands unless fresh values pass.
 
     Over enough cases a statistical limit trips by chance, but not again on fresh values. Any other
     failure is certain, in whichever of these runs it comes.
@@ -61,14 +59,15 @@ def _confirmed(tested: BackendUnderTest, case: Case) -> Judgement:
         result.failures = certain
         return result
     for other in confirmations(case) if result.failures else ():
-        again = [] if tested.refusal(other) else check(tested, other).failures
-        if certain := [failure for failure in again if not failure.statistical]:
+        if tested.refusal(other):
+            continue
+        again = check(tested, other)
+        if certain := [failure for failure in again.failures if not failure.statistical]:
             when = f" (when run again with seed {other.seed})"
             result.failures = [replace(each, message=each.message + when) for each in certain]
             break
-        if not again:
-            result.failures = []
-            break
+        if not again.failures:
+            return again
     return result
 
 

@@ -18,7 +18,7 @@ from kvgate.properties.checks.step import Step
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.inputs.generated import power_of_two
 from kvgate.properties.judge.bounds import FP32, Roundoff, excess, index_of_largest
-from kvgate.properties.judge.judge import Judgement
+from kvgate.properties.judge.judgement import ZEROS, Judgement
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.rules import can_index
 from kvgate.reference import fp8
@@ -99,19 +99,23 @@ def _query(step: Step, seq: int, query: int) -> str:
 def scores_keys(tested: BackendUnderTest, case: Case) -> Judgement:
     step = _prepared(tested, case)
     got = step.result_of("indexer_logits", (torch.float32,), case.max_seq_len, or_wider=True)
-    result, worst = Judgement(step.failures, conclusive=False), 0.0
+    worst, zeros_fail = 0.0, torch.zeros(case.tokens, dtype=torch.bool)
+    zero_is_right = torch.ones_like(zeros_fail)
     for s in (each for each in _sequences(step) if len(each.key)):
         scores, own = _scores(step, s), got[s.rows, : len(s.key)].double()
         logits, limit, visible = scores
         ratio = excess(own, logits, limit).where(visible, 0)
-        result.conclusive |= bool(((logits.abs() > limit) & visible).any())
-        worst = result.margins["indexer"] = max(worst, float(ratio.max()))
+        zeros_fail[s.rows] = ((logits.abs() > limit) & visible).any(1)
+        zero_is_right[s.rows] = ((logits == 0) | ~visible).all(1)
+        worst = max(worst, float(ratio.max()))
         if worst > 1:
             at = index_of_largest(ratio)
             values = f"{float(own[at]):.7g}, not {float(logits[at]):.7g} ± {float(limit[at]):.2g}"
             message = f"{_query(step, s.seq, at[0])} gives {_place(step, s.seq, at[1])} {values}"
-            result.failures.append(Failure("wrong-logits", message + _mistake(s, scores, own)))
-            break
+            failure = Failure("wrong-logits", message + _mistake(s, scores, own))
+            return Judgement([*step.failures, failure])
+    result = step.evidence(ZEROS, zeros_fail, zero_is_right)
+    result.measure("indexer", worst)
     return result
 
 
@@ -132,12 +136,21 @@ def _mistake(s: _Sequence, scores: Scores, got: Tensor) -> str:
 def selects_keys(tested: BackendUnderTest, case: Case) -> Judgement:
     step = _prepared(tested, case)
     got = step.result_of("indexer_topk", (torch.int32, torch.int64), case.index_topk).long()
+    first_k_fail = torch.zeros(case.tokens, dtype=torch.bool)
+    first_k_are_right = torch.ones_like(first_k_fail)
     for s in _sequences(step):
+        name = partial(_place, step, s.seq)
         for query, (chosen, *row) in enumerate(zip(got[s.rows], *_scores(step, s), strict=True)):
-            if fault := selection_fault(chosen, Scores(*row), partial(_place, step, s.seq)):
+            scores, token = Scores(*row), s.rows.start + query
+            if fault := selection_fault(chosen, scores, name):
                 failure = Failure("wrong-selection", f"{_query(step, s.seq, query)} {fault}")
                 return Judgement([*step.failures, failure])
-    return Judgement(step.failures)
+            if int(scores.visible.sum()) > case.index_topk:
+                first_k = torch.arange(case.index_topk)
+                exact = scores._replace(limit=torch.zeros_like(scores.limit))
+                first_k_fail[token] = selection_fault(first_k, scores, name) is not None
+                first_k_are_right[token] = selection_fault(first_k, exact, name) is None
+    return step.evidence("choosing the first k keys", first_k_fail, first_k_are_right)
 
 
 def selection_fault(chosen: Tensor, row: Scores, name: Callable[[int], str]) -> str | None:

@@ -20,7 +20,7 @@ from kvgate.properties.checks.tested import BackendUnderTest, Stopped
 from kvgate.properties.inputs import generated
 from kvgate.properties.inputs.build import assemble
 from kvgate.properties.inputs.generated import Numbers
-from kvgate.properties.judge.judge import Judgement
+from kvgate.properties.judge.judgement import Judgement
 from kvgate.properties.memory.buffers import Memory
 from kvgate.properties.memory.placed import LastingCache
 from kvgate.properties.memory.placement import TABLE_PADDING, Placement, slots_in, slots_of_keys
@@ -74,8 +74,8 @@ class _Server:
                     meaning = placed.codecs[part].through_the_cache(getattr(given, part))
                     self.cached[origin][part] = meaning
             case script.Copy(pairs) if "page_copy" in self.tested.capabilities.features:
-                write.copy(self.idle, np.array(pairs))
-                return Judgement(self.idle.failures)
+                # A fork may copy a page onto an equal one. The steps after it are the evidence.
+                return Judgement(write.copy(self.idle, np.array(pairs)).failures)
             case script.Copy(pairs):
                 for cache in self.idle.placed.caches.values():
                     cache.copy_pages(torch.tensor(pairs))

@@ -18,7 +18,8 @@ from kvgate.properties.checks.property import Property
 from kvgate.properties.checks.step import Step
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.judge.bounds import Roundoff, excess, index_of_largest
-from kvgate.properties.judge.judge import Judgement, judge_lse
+from kvgate.properties.judge.judge import judge_lse
+from kvgate.properties.judge.judgement import ZEROS, Judgement
 from kvgate.properties.spec.backend import why_not
 from kvgate.properties.spec.case import Case
 from kvgate.reference.merge import merge_ranks
@@ -124,7 +125,9 @@ def _judged(step: Step, states: list[State], merge: Callable[[], Any]) -> Judgem
     if method == "merge_ranks":  # a real output can be so large that its weight's underflow shows
         limit += r.underflow * outputs.double().abs().where(natural.isfinite()[..., None], 0).sum(0)
     ratio = excess(step.returned, wanted, limit)
-    result = Judgement(step.failures, {"merge": float(ratio.max())})
+    zeros_fail, empty = (wanted.abs() > limit).flatten(1).any(1), (wanted == 0).flatten(1).all(1)
+    result = step.evidence(ZEROS, zeros_fail | empty.all(), empty)
+    result.measure("merge", float(ratio.max()))
     if ratio.max() > 1:
         at = index_of_largest(ratio)
         row = step.problem.row(*at[:2])

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from kvgate.core.choices import Choices
 from kvgate.properties.checks.tested import BackendUnderTest
-from kvgate.properties.judge.judge import Judgement
+from kvgate.properties.judge.judgement import Judgement
 from kvgate.properties.spec.case import Case
 
 

@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import torch
-
 from kvgate.properties.inputs import captured
 from kvgate.properties.inputs.build import build
 from kvgate.properties.memory.placed import PlacedBatch
@@ -19,6 +17,4 @@ def written_batch(case: Case) -> Batch:
 
 
 def save_as_capture(case: Case, path: Path) -> None:
-    """Its `output` holds zeros, since no kernel has run."""
-    batch = written_batch(case)
-    captured.save_placed(path, batch, torch.zeros_like(batch.output))
+    captured.save_placed(path, written_batch(case), None)

@@ -19,7 +19,7 @@ from kvgate.properties.checks.property import Property, has_cache, masks_by_posi
 from kvgate.properties.checks.step import Step
 from kvgate.properties.checks.tested import BackendUnderTest, Inconclusive, Stopped
 from kvgate.properties.judge.bounds import excess, index_of_largest
-from kvgate.properties.judge.judge import Judgement
+from kvgate.properties.judge.judgement import Doubt, Judgement
 from kvgate.properties.problem import Sequence
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.sizes import page_sizes
@@ -105,8 +105,15 @@ def _compare(steps: list[Step], other: _Answer, how: str) -> Judgement:
         values = f"{float(one.output[at]):.8g}, but {float(other.output[at]):.8g} {how}"
         result.failures.append(Failure(code, f"{first.problem.name(row)} gives {values}", row=row))
     # Runs that agree may be wrong alike. Only the first one's rows are those of the case.
-    result.failures = result.failures or _wrong([first])
-    result.failures = result.failures or [replace(each, row=None) for each in _wrong(steps[1:])]
+    for step in steps:
+        if result.failures:
+            break
+        alone = step.judge()
+        certain = [failure for failure in alone.failures if not failure.statistical]
+        if alone.failures and not certain:
+            alone = Judgement(doubts=[Doubt("a run tripped a statistical limit")])
+        alone.failures = certain if step is first else [replace(x, row=None) for x in certain]
+        result.include(alone)
     return result
 
 

@@ -7,7 +7,7 @@ from kvgate.properties.checks.property import Property
 from kvgate.properties.checks.step import Step
 from kvgate.properties.checks.tested import BackendUnderTest, Inconclusive
 from kvgate.properties.inputs.build import options_of
-from kvgate.properties.judge.judge import Judgement
+from kvgate.properties.judge.judgement import Judgement
 from kvgate.properties.memory.placed import fields_of_features
 from kvgate.properties.memory.placement import metadata
 from kvgate.properties.spec.case import Case

@@ -7,7 +7,7 @@ from kvgate.properties.checks.property import Property
 from kvgate.properties.checks.step import Step
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.inputs.build import build
-from kvgate.properties.judge.judge import Judgement
+from kvgate.properties.judge.judgement import Judgement
 from kvgate.properties.spec.case import Case
 
 _LAYERS, _REPLAYS = 3, 2

@@ -1,9 +1,8 @@
 """Run one step, and hold it to what every step promises: exact writes, and nothing else changed."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -14,19 +13,20 @@ from kvgate.core.verdict import Failure
 from kvgate.properties.checks.tested import BackendUnderTest, Inconclusive, Stopped
 from kvgate.properties.checks.written import Writes
 from kvgate.properties.inputs.build import build
-from kvgate.properties.judge.judge import Judgement, Observed, judge
+from kvgate.properties.judge.bounds import in_blocks, nearest_meaning
+from kvgate.properties.judge.judge import Observed, judge
+from kvgate.properties.judge.judgement import Judgement, evidence
 from kvgate.properties.memory.buffers import Change
 from kvgate.properties.memory.placed import LastingCache, PlacedBatch
-from kvgate.properties.problem import Problem
+from kvgate.properties.problem import Problem, Sequence
 from kvgate.properties.spec.case import Case
 from kvgate.reference import fp8, layouts
 from kvgate.reference.layouts import Part
 
 Rows = dict[Part, Tensor]
 
-_SCORES_FOR_A_GPU = 2**23
-# That are judged of a step of a server's size: without a GPU, beside one, and on one.
-_MOST_SCORES = 2**21, 2**23, 2**27
+# Workers take turns at a GPU, so it judges faster than a CPU only sequences with many scores.
+_SCORES_FOR_A_GPU = 2**20  # in a sequence, on average
 
 
 class Step:
@@ -123,6 +123,7 @@ class Step:
         self.failures += [self._blame(phase, change) for change in changes]
         if writes:
             self.failures += self.writes.judge()
+        self.tested.after_call(self)
         if attends and writes and any(f.code.endswith("-write") for f in self.failures):
             # The output was fed by a bad cache.
             raise Stopped(self.failures[-1], self.failures[:-1])
@@ -180,6 +181,15 @@ class Step:
         message = f"{method} returned {got}, not {dtypes[0]} {[tokens, width]}"
         raise Stopped(Failure("bad-return", message), self.failures)
 
+    def evidence(self, wrong_answer: str, fails: Tensor, is_right: Tensor) -> Judgement:
+        """Return the step's failures so far, and whether a plainly wrong answer was ruled out.
+
+        The tensors have one entry for each token, as `judgement.evidence` describes.
+        """
+        result = evidence(wrong_answer, fails, is_right, [q for q, _ in self.case.seqs])
+        result.failures = list(self.failures)
+        return result
+
     @property
     def attended(self) -> bool:
         return hasattr(self, "output")
@@ -187,17 +197,13 @@ class Step:
     def judge(self) -> Judgement:
         """What the step got wrong in memory, and then in its output."""
         case = self.case
-        # Workers take turns at a GPU, so it is faster only for sequences with many scores.
-        large = case.excerpt or case.heads * max(q * n for q, n in case.seqs) > _SCORES_FOR_A_GPU
+        large = case.excerpt or case.scores > _SCORES_FOR_A_GPU * len(case.seqs)
         device = self.tested.device if large else "cpu"
         problem, output, precision, lse = self.observed
         if device != "cpu":
             problem, output = problem.to(device), output.to(device)
             lse = None if lse is None else lse.to(device)
-        most = _MOST_SCORES[(self.tested.device != "cpu") + (device != "cpu")]
-        result = judge(
-            problem, output, precision, lse, most if case.property == "serving_sizes" else math.inf
-        )
+        result = judge(problem, output, precision, lse)
         result.failures = self.failures + result.failures
         return result
 
@@ -262,19 +268,35 @@ class Step:
 
     @cached_property
     def stored(self) -> Problem:
-        """The problem as attention must see it: through the cache's rounding."""
-        case, result = self.case, []
-        for seq, (sequence, rows) in enumerate(
-            zip(self.problem.sequences, self.cached, strict=True)
-        ):
-            if self.capabilities.reads_new_kv and not case.shares_cache:
+        """The problem as attention must see it: through the cache's rounding.
+
+        A backend with `reads_new_kv` may take a sequence's new tokens from `key` and `value`, or
+        from the cache. Both are right, so each sequence is held to the reading that is nearer to
+        its output.
+        """
+        case, sequences, start = self.case, [], 0
+        may_read_new = self.capabilities.reads_new_kv and case.quantized and not case.shares_cache
+        for seq, (given, rows) in enumerate(zip(self.problem.sequences, self.cached, strict=True)):
+            sequence, end = self._with_rows(given, rows), start + len(given.query)
+            if may_read_new and self.attended and end > start:
                 cut = case.context(seq)
-                rows = {
-                    p: torch.cat([x[:cut], getattr(sequence, p)[cut:]]) for p, x in rows.items()
-                }
-            query, key = sequence.query, rows["key"]
-            if (scale := self.problem.q_scale) is not None:
-                query = fp8.dequantize(fp8.quantize(query, torch.float8_e4m3fn, scale), scale)
-            value = key[..., : case.value_channels] if case.latent else rows["value"]
-            result.append(replace(sequence, query=query, key=key, value=value))
-        return replace(self.problem, sequences=result)
+                new = {p: torch.cat([x[:cut], getattr(given, p)[cut:]]) for p, x in rows.items()}
+                distance = partial(self._distance, slice(start, end))
+                sequence = min(self._with_rows(given, new), sequence, key=distance)
+            sequences.append(sequence)
+            start = end
+        return replace(self.problem, sequences=sequences)
+
+    def _with_rows(self, sequence: Sequence, rows: Rows) -> Sequence:
+        query, key = sequence.query, rows["key"]
+        if (scale := self.problem.q_scale) is not None:
+            query = fp8.dequantize(fp8.quantize(query, torch.float8_e4m3fn, scale), scale)
+        value = key[..., : self.case.value_channels] if self.case.latent else rows["value"]
+        return replace(sequence, query=query, key=key, value=value)
+
+    def _distance(self, tokens: slice, sequence: Sequence) -> float:
+        """Return how far these rows of the output are from the oracle's answer for a sequence."""
+        alone = replace(self.problem, sequences=[sequence])
+        (truth,) = in_blocks(alone, lambda block: (block.attend().output,))
+        output = nearest_meaning(self.output[tokens], self.problem.output_scale, truth)
+        return float((output - truth).norm())

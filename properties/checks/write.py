@@ -15,8 +15,9 @@ from kvgate.core.vocabulary import ROPE_STYLES
 from kvgate.properties.checks.property import Property, has_cache
 from kvgate.properties.checks.step import Step
 from kvgate.properties.checks.tested import BackendUnderTest
+from kvgate.properties.checks.written import UNTOUCHED
 from kvgate.properties.judge.bounds import excess, index_of_largest
-from kvgate.properties.judge.judge import Judgement
+from kvgate.properties.judge.judgement import Judgement, evidence
 from kvgate.properties.memory.placement import slots_in
 from kvgate.properties.spec.case import Case
 from kvgate.reference import rope
@@ -26,7 +27,10 @@ _POSITIONS = 389  # rows of cos_sin
 
 
 def writes_exactly(tested: BackendUnderTest, case: Case) -> Judgement:
-    return Judgement(Step(tested, case).run(attend=False).failures)
+    step = Step(tested, case).run(attend=False)
+    result = Judgement(step.failures)
+    result.include(step.writes.evidence())
+    return result
 
 
 def cos_sin_table(stream: Stream, positions: int, size: int) -> Tensor:
@@ -52,18 +56,21 @@ def rotates_and_writes(tested: BackendUnderTest, case: Case) -> Judgement:
         for name, original in before.items():
             got = placed.tensors[name].clone()
             placed.tensors[name].copy_(original)
-            _judge_rotation(case, name, got[rows], original[rows], positions[rows], cos_sin, result)
+            result.include(
+                _judge_rotation(case, name, got[rows], original[rows], positions[rows], cos_sin)
+            )
         placed.new["key"] = got
 
     method = tested.backend.rope_and_update_cache
     step.watch("rope_and_update_cache", lambda: method(batch), writes=True, collect=collect)
     result.failures = result.failures[:1] + step.failures
+    result.include(step.writes.evidence())
     return result
 
 
 def _judge_rotation(
-    case: Case, name: str, got: Tensor, x: Tensor, at: Tensor, cos_sin: Tensor, result: Judgement
-) -> None:
+    case: Case, name: str, got: Tensor, x: Tensor, at: Tensor, cos_sin: Tensor
+) -> Judgement:
     """Each of the two products, and their sum, may be rounded to the dtype."""
     style, size, info = case.rope_style, cos_sin.shape[1], torch.finfo(x.dtype)
     wanted = rope.rotate(x, at, cos_sin, style)
@@ -74,7 +81,10 @@ def _judge_rotation(
     limit = 0.505 * info.eps * (terms + wanted.abs()) + 2 * info.tiny * info.eps
     limit[..., size:] = 0
     ratio = excess(got.double(), wanted, limit)
-    result.margins["rope"] = max(result.margins.get("rope", 0), float(ratio.max()))
+    unrotated = excess(x.double(), wanted, limit).flatten(1).amax(1)
+    queries = [count for count, _ in case.seqs]
+    result = evidence(f"an unrotated {name}", unrotated > 1, unrotated == 0, queries)
+    result.measure("rope", float(ratio.max()))
     if ratio.max() > 1:
         index = index_of_largest(ratio)
         values = contrasted(got[index], wanted[index])
@@ -89,6 +99,7 @@ def _judge_rotation(
         hints = [f": {how}" for how, y in mistakes.items() if (got - y).norm() < 0.02 * y.norm()]
         message = f"{name}{list(index)}, at position {int(at[index[0]])}, is {values}"
         result.failures.append(Failure("wrong-rotation", message + "".join(hints[:1])))
+    return result
 
 
 def copies_pages(tested: BackendUnderTest, case: Case) -> Judgement:
@@ -103,11 +114,10 @@ def copies_pages(tested: BackendUnderTest, case: Case) -> Judgement:
     for part, channels in step.placed.channels.items():
         rows = torch.from_numpy(stream.normal(len(slots), case.kv_heads, channels))
         step.placed.store(part, slots, rows)
-    copy(step, np.stack([sources, order[:count]], 1))
-    return Judgement(step.failures)
+    return copy(step, np.stack([sources, order[:count]], 1))
 
 
-def copy(step: Step, pairs: np.ndarray) -> None:
+def copy(step: Step, pairs: np.ndarray) -> Judgement:
     """Have the backend copy pages, and judge that bit for bit. The right copy is left in place."""
     placed, size = step.placed, step.case.page_size
     given = placed.add("pairs", torch.from_numpy(pairs), placed.placement.spare_page)
@@ -133,6 +143,10 @@ def copy(step: Step, pairs: np.ndarray) -> None:
     step.watch("copy_pages", lambda: method(placed.batch, given), collect=collect)
     for part, cache in placed.caches.items():
         cache.store(target, *new[part])
+    changed = torch.stack([(bits(old[x][0]) != bits(new[x][0])).flatten(1).any(1) for x in old])
+    result = evidence(UNTOUCHED, changed.any(0), ~changed.any(0), [size] * len(pairs))
+    result.failures = list(step.failures)
+    return result
 
 
 def _can_rotate(layer: Case) -> bool:

@@ -1,20 +1,24 @@
 """The arguments of `assert_close`, or the tensors of a capture, checked and made into a batch."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from kvgate.core import vocabulary
 from kvgate.core.errors import unknown
-from kvgate.properties.arrays import as_tensor
+from kvgate.core.precision import Precision
+from kvgate.properties.arrays import as_tensor, checked_tensor
 from kvgate.properties.features import AXES
 from kvgate.properties.features.packed_rows import format_from
-from kvgate.properties.inputs.given import COARSEST_FIRST, table_of
-from kvgate.properties.inputs.given_lists import check_lists
+from kvgate.properties.inputs.agreement import check_agreement
+from kvgate.properties.inputs.given import COARSEST_FIRST
+from kvgate.properties.inputs.given_lengths import check_lengths
+from kvgate.properties.inputs.given_lists import check_lists, lists_from_slots
 from kvgate.properties.spec.batch import Batch
 from kvgate.reference import layouts
+from kvgate.reference.cache import bits
 from kvgate.reference.formats import RowFormat
 
 _FIELDS = {field.name: field for field in dataclasses.fields(Batch)}
@@ -27,16 +31,36 @@ _INDICES = (
     "kv_indices",
     "kv_last_page_lens",
     "global_seq_lens",
+    "slot_mapping",
+)
+_OF_OTHER_OPERATIONS = (
+    *("positions", "cos_sin", "rope_style", "index_query", "index_weights", "index_topk"),
+    *("compress_ratio", "compress_overlap", "norm_weight", "norm_eps"),
 )
 
 
-def batch_from(output: Tensor, given: dict[str, Any]) -> Batch:
-    """A batch whose caches hold the step. What is left out has the default of a case file.
+class Call(NamedTuple):
+    """One call of attention that someone else made. The batch's `output` holds its result."""
 
-    A name that is no field raises a TypeError, and a value that does not fit a ValueError.
+    batch: Batch
+    lse: Tensor | None = None
+    precision: Precision = Precision()
+
+
+def batch_from(output: Tensor, given: dict[str, Any]) -> Batch:
+    """Return a batch whose caches hold the step. What is left out has the default of a case file.
+
+    A name that is no field of attention raises a TypeError, and a value that does not fit raises a
+    ValueError.
     """
     for name in given.keys() - _FIELDS.keys():
         raise TypeError(unknown("argument", name, _FIELDS))
+    for name in _OF_OTHER_OPERATIONS:
+        if given.get(name) is not None and given[name] is not False:
+            raise TypeError(
+                f"{name} belongs to another operation, and only attention and its write are judged "
+                "from given tensors. Give the query and the key as attention got them."
+            )
     blank = {n: None if f.default is dataclasses.MISSING else f.default for n, f in _FIELDS.items()}
     tensors = {n: as_tensor(x) for n, x in given.items() if x is not None}
     b = Batch(**blank | tensors | {"output": as_tensor(output)})  # type: ignore[arg-type]
@@ -47,30 +71,30 @@ def batch_from(output: Tensor, given: dict[str, Any]) -> Batch:
     for name, known in (("attn_type", vocabulary.ATTN_TYPES), ("layout", vocabulary.LAYOUTS)):
         if getattr(b, name) not in known:
             raise ValueError(unknown(name, getattr(b, name), known))
+    if (b.cp_ranks > 1) != (b.global_seq_lens is not None):
+        raise ValueError("global_seq_lens and cp_ranks above 1 need each other")
     _check_query_and_output(b)
     for name in _INDICES:
         setattr(b, name, _integers(name, getattr(b, name), 2 if name == "block_table" else 1))
     if b.attn_type in vocabulary.UNCACHED:
         _check_new_keys(b)
+        check_lengths(b)
     else:
         _check_caches(b)
-        check_lists(b)
-    _check_lengths(b)
+        _check_table_and_lists(b)
+        _check_write(b)
     _check_options(b)
     return b
 
 
-def checked_tensor(name: str, value: Any, *shape: int | None) -> Tensor:
-    """`value`, if it is a tensor of this shape. None stands for any size."""
-    wanted = f"[{', '.join('any' if size is None else str(size) for size in shape)}]"
-    if not isinstance(value, Tensor):
-        got = "missing" if value is None else f"a {type(value).__name__}"
-        raise ValueError(f"{name} must be a tensor of shape {wanted}, and is {got}")
-    if value.ndim != len(shape) or any(
-        a not in (None, b) for a, b in zip(shape, value.shape, strict=True)
-    ):
-        raise ValueError(f"{name} must have the shape {wanted}, not {list(value.shape)}")
-    return value.detach()
+def checked_lse(lse: Any, b: Batch) -> Tensor | None:
+    """Return an LSE for this batch as a tensor, without its padding rows."""
+    if lse is None:
+        return None
+    tensor = checked_tensor("lse", as_tensor(lse), None, b.query.shape[1]).to(b.query.device)
+    if len(tensor) < b.num_actual_tokens:
+        raise ValueError(f"lse has {len(tensor):,} rows for {b.num_actual_tokens:,} queries")
+    return tensor[: b.num_actual_tokens]
 
 
 def _from_numbers(value: Any) -> Tensor:
@@ -101,8 +125,10 @@ def _check_query_and_output(b: Batch) -> None:
         dtype = getattr(b, name).dtype
         if dtype not in (*COARSEST_FIRST, _FP8, *others):
             raise ValueError(f"{name} is {dtype}, not float16, bfloat16, float32 or float8_e4m3fn")
-        given = getattr(b, scale)
-        setattr(b, scale, _scales(scale, given, [()]) if dtype == _FP8 else None)
+        factor = _scales(scale, getattr(b, scale), [()])
+        if dtype != _FP8 and factor != 1:
+            raise ValueError(f"{scale} applies only if {name} is float8_e4m3fn, and it is {dtype}")
+        setattr(b, scale, factor if dtype == _FP8 else None)
 
 
 def _scales(name: str, value: Any, shapes: list[tuple[int, ...]]) -> Tensor:
@@ -126,6 +152,10 @@ def _scales(name: str, value: Any, shapes: list[tuple[int, ...]]) -> Tensor:
 
 
 def _check_new_keys(b: Batch) -> None:
+    for name in ("key_cache", "value_cache", "row_format", "topk_indices", "topk_slots"):
+        given = getattr(b, name)
+        if given is not None and not (isinstance(given, Tensor) and not given.numel()):
+            raise ValueError(f"{name} does not apply to {b.attn_type}, which reads key and value")
     b.key = checked_tensor("key", b.key, None, None, b.query.shape[2])
     b.value = checked_tensor("value", b.value, len(b.key), b.key.shape[1], b.output.shape[2])
     b.key_cache = b.value_cache = b.query.new_empty(0)
@@ -139,7 +169,11 @@ def _check_caches(b: Batch) -> None:
     if b.latent and isinstance(b.key_cache, Tensor):
         if b.key_cache.ndim == 3:  # with no axis for its one head
             b.key_cache, b.layout = b.key_cache[:, :, None], "nhd"
-        b.value_cache, b.v_scale = b.key_cache[..., : None if f else b.output.shape[2]], b.k_scale
+        values = b.key_cache[..., : None if f else b.output.shape[2]]
+        if f or b.key_cache.dtype != torch.uint8:  # bytes with no format are refused below
+            _require_same("value_cache", b.value_cache, values, "the first channels of key_cache")
+        _require_same("v_scale", b.v_scale, 1.0 if b.k_scale is None else b.k_scale, "k_scale")
+        b.value_cache, b.v_scale = values, b.k_scale
     sizes = {}
     for part, like in (("key", b.query), ("value", b.output)):
         name, axes = f"{part}_cache", layouts.AXES[b.layout][part]  # type: ignore[index]
@@ -188,6 +222,18 @@ def _check_caches(b: Batch) -> None:
     b.k_scale, b.v_scale = torch.broadcast_tensors(*scales)
 
 
+def _require_same(name: str, given: Any, wanted: Any, what: str) -> None:
+    """Refuse an argument that a latent cache has no use for, unless it says the same as another."""
+    if given is None:
+        return
+    given, wanted = _from_numbers(given), _from_numbers(wanted)
+    same = given.dtype == wanted.dtype and given.numel() == wanted.numel()
+    if same and given.data_ptr() != wanted.data_ptr():
+        same = torch.equal(bits(given).flatten(), bits(wanted).flatten().to(given.device))
+    if not same:
+        raise ValueError(f"with latent=True, {name} must be left out, or else be {what}")
+
+
 def _packed_rows(name: str, cache: Tensor, f: RowFormat, head_size: int) -> tuple[Tensor, int]:
     """The cache as bytes, and those of a row."""
     if problem := f.misfit(head_size):
@@ -200,33 +246,50 @@ def _packed_rows(name: str, cache: Tensor, f: RowFormat, head_size: int) -> tupl
     return cache.view(torch.uint8), width
 
 
-def _check_lengths(b: Batch) -> None:
-    paged = b.attn_type not in vocabulary.UNCACHED
-    if paged and b.block_table is None:
-        if b.kv_indptr is None or b.kv_indices is None:
-            raise ValueError("give block_table, or kv_indptr and kv_indices")
-        if b.seq_lens is None and b.kv_last_page_lens is not None:
-            last = checked_tensor("kv_last_page_lens", b.kv_last_page_lens, len(b.kv_indptr) - 1)
-            b.seq_lens = (b.kv_indptr.diff() - 1).clamp(min=0) * b.page_size + last
-    if not paged:
-        b.seq_lens = checked_tensor("query_start_loc", b.query_start_loc, None).diff()
-    b.seq_lens = checked_tensor("seq_lens", b.seq_lens, None)
-    seqs = len(b.seq_lens)
-    if b.query_start_loc is None and len(b.query) == seqs:  # a batch of decodes
-        b.query_start_loc = torch.arange(seqs + 1)
-    starts = checked_tensor("query_start_loc", b.query_start_loc, seqs + 1)
-    rows = min(len(x) for x in (b.query, b.output, b.query if paged or b.key is None else b.key))
-    if starts[0] != 0 or (starts.diff() < 0).any() or starts[-1] > rows:
-        raise ValueError(
-            f"query_start_loc must rise from 0 to at most {rows:,}, the number of rows"
-        )
-    b.num_actual_tokens = int(starts[-1])
-    b.max_query_len, b.max_seq_len = (
-        max(starts.diff().tolist(), default=0),
-        max(b.seq_lens.tolist(), default=0),
-    )
-    if paged and len(table_of(b)) < seqs:
-        raise ValueError(f"the block table has {len(table_of(b)):,} rows for {seqs:,} sequences")
+def _check_table_and_lists(b: Batch) -> None:
+    check_lists(b)
+    only_slots = b.topk_slots is not None and b.topk_indices is None
+    of_sequences = b.block_table, b.kv_indices, b.seq_lens, b.query_start_loc
+    if not only_slots or any(x is not None for x in of_sequences):
+        check_lengths(b)
+        check_agreement(b)
+    if only_slots:
+        lists_from_slots(b)
+        check_lengths(b)
+    b.topk_slots = None
+
+
+def _check_write(b: Batch) -> None:
+    """Leave `key`, `value` and `slot_mapping` with one row for each token, or else all None."""
+    slots, needed = b.slot_mapping, ("key",) if b.latent else ("key", "value")
+    if slots is not None and b.attn_type == "decoder":  # the later rows are padding
+        slots, missing = slots[: b.num_actual_tokens], max(0, b.num_actual_tokens - len(slots))
+        slots = torch.nn.functional.pad(slots, (0, missing), value=-1)
+    writes_nothing = slots is None or not (slots >= 0).any()
+    if b.shares_cache or (b.key is None and b.value is None and writes_nothing):
+        b.key = b.value = b.slot_mapping = None  # type: ignore[assignment]
+        return
+    if slots is None or any(getattr(b, name) is None for name in needed):
+        raise ValueError(f"to judge the write, give all of {', '.join(needed)} and slot_mapping")
+    if len(slots) and slots.max() >= (pool := len(b.key_cache) * b.page_size):
+        raise ValueError(f"slot_mapping names slot {int(slots.max()):,}, and the pool has {pool:,}")
+    kv_heads = layouts.canonical(b.key_cache, b.layout or "nhd", "key").shape[3]
+    for name, like in zip(needed, (b.query, b.output), strict=False):
+        rows = getattr(b, name)
+        if isinstance(rows, Tensor) and rows.shape[1:] == (kv_heads * like.shape[2],):
+            rows = rows.unflatten(1, (kv_heads, -1))
+        rows = checked_tensor(name, rows, None, kv_heads, like.shape[2])
+        if len(rows) < len(slots) or rows.dtype not in COARSEST_FIRST:
+            raise ValueError(
+                f"{name} is {rows.dtype} {list(rows.shape)}, but must hold {len(slots):,} rows as "
+                "they were before any quantising"
+            )
+        setattr(b, name, rows.to(b.query.device))
+    if b.latent:
+        first_channels = b.key[..., : b.output.shape[2]]  # type: ignore[index]
+        _require_same("value", b.value, first_channels, "the first channels of key")
+        b.value = None
+    b.slot_mapping = slots
 
 
 def _check_options(b: Batch) -> None:
@@ -237,8 +300,6 @@ def _check_options(b: Batch) -> None:
         )
     if b.causal is None:
         b.causal = b.attn_type == "decoder" and b.causal_flags is None
-    if (b.cp_ranks > 1) != (b.global_seq_lens is not None):
-        raise ValueError("global_seq_lens and cp_ranks above 1 need each other")
     b.softcap = b.softcap or None
     b.scale = b.query.shape[2] ** -0.5 if b.scale is None else float(b.scale)
     more_queries = ((b.seq_lens > 0) & (b.query_start_loc.diff() > b.seq_lens)).any()

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -12,9 +11,9 @@ from kvgate.core import vocabulary
 from kvgate.properties.problem import Problem, Sequence
 from kvgate.properties.spec.batch import Batch, feature_fields, oracle_options
 from kvgate.properties.spec.case import Case
-from kvgate.reference import layouts
 from kvgate.reference.attention import Options
 from kvgate.reference.cache import Cache, slots_of
+from kvgate.reference.layouts import PARTS, Part
 from kvgate.reference.packed_cache import PackedCache, cache_of
 
 COARSEST_FIRST = (torch.bfloat16, torch.float16, torch.float32)
@@ -22,8 +21,10 @@ COARSEST_FIRST = (torch.bfloat16, torch.float16, torch.float32)
 
 def table_of(b: Batch) -> Tensor:
     """The block table in two dimensions, whichever form the batch has."""
-    if b.block_table is not None:
-        return b.block_table
+    return table_from_csr(b) if b.block_table is None else b.block_table
+
+
+def table_from_csr(b: Batch) -> Tensor:
     rows = torch.tensor_split(b.kv_indices, b.kv_indptr[1:].tolist())[:-1]
     return pad_sequence(list(rows), batch_first=True, padding_value=-1)
 
@@ -76,11 +77,11 @@ def case_of(b: Batch) -> Case:
     return case
 
 
-def pages_of(b: Batch, case: Case) -> list[Tensor]:
+def pages_of(b: Batch, case: Case, only: range | None = None) -> list[Tensor]:
     """Each sequence's pages. One that lies before its window and is no page at all is -1."""
     table, pool, found = table_of(b).long().cpu(), len(b.key_cache), []
-    for seq, (queries, keys) in enumerate(case.seqs):
-        pages = table[seq, : case.pages(seq)]
+    for seq in only or range(len(case.seqs)):
+        (queries, keys), pages = case.seqs[seq], table[seq, : case.pages(seq)]
         if len(pages) < case.pages(seq):
             raise ValueError(
                 f"sequence {seq} has {keys:,} keys, but the block table holds {len(pages):,} "
@@ -97,14 +98,17 @@ def pages_of(b: Batch, case: Case) -> list[Tensor]:
     return found
 
 
-def problem_of(b: Batch, case: Case, every_key: bool = False) -> Problem:
+def problem_of(b: Batch, case: Case, every_key: bool = False, only: range | None = None) -> Problem:
     """Only the pages that the block table names are read. A number that is used must be finite.
 
-    Keys that no list names are left out, unless `every_key` is set.
+    Keys that no list names are left out, unless `every_key` is set. With `only`, the problem ends
+    with those sequences. The ones before them keep their places, but get no tokens.
     """
     options, sequences, device = Options(**oracle_options(b)), [], b.query.device
-    pages = pages_of(b, case) if case.paged else []
-    for seq, (start, end) in enumerate(pairwise(b.query_start_loc.tolist())):
+    only, starts = only or range(len(case.seqs)), b.query_start_loc.tolist()
+    pages = dict(zip(only, pages_of(b, case, only), strict=True)) if case.paged else {}
+    for seq in only:
+        start, end = starts[seq : seq + 2]
         query = (
             b.query[start:end]
             if b.q_scale is None
@@ -127,25 +131,26 @@ def problem_of(b: Batch, case: Case, every_key: bool = False) -> Problem:
             )
         )
         _require_finite(sequences[-1], seq, case.first_visible(case.context(seq)))
-    scales = {}
-    if case.quantized:
-        given = (
-            (b.k_scale, b.v_scale) if b.k_scale.ndim < 3 else (torch.ones((), device=device),) * 2
-        )
-        scales = {
-            part: x.expand(case.kv_heads)[:, None]
-            for part, x in zip(layouts.PARTS, given, strict=True)
-        }
+    empty = sequences[0].with_queries(slice(0)).with_keys(slice(0))
     return Problem(
-        sequences,
+        [empty] * only.start + sequences,
         case.dtype,
         cross=case.attn_type == "encoder_decoder",
         kv_dtype=case.kv_dtype,
         row_format=case.row_format,
-        cache_scales=scales,
+        cache_scales=cache_scales(b, case),
         q_scale=None if b.q_scale is None else float(b.q_scale),
         output_scale=None if b.output_scale is None else float(b.output_scale),
     )
+
+
+def cache_scales(b: Batch, case: Case) -> dict[Part, Tensor]:
+    """Return the scales of a quantised cache, as `Problem.cache_scales` holds them."""
+    if not case.quantized:
+        return {}
+    one = torch.ones((), device=b.query.device)
+    scales = (one, one) if b.k_scale.ndim == 3 else (b.k_scale, b.v_scale)
+    return {part: x.expand(case.kv_heads)[:, None] for part, x in zip(PARTS, scales, strict=True)}
 
 
 def _listed(options: Options, key_pos: Tensor) -> Tensor:

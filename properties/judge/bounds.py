@@ -3,7 +3,9 @@
 docs/limits.md derives these formulas. p are the softmax weights, v the values, o the output.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -27,12 +29,13 @@ ROUNDOFF = {
     "float8_e5m2": 2.0**-3,
 }
 FP32 = 2.0**-22  # a few fp32 operations in a row
-_TILE = 32  # keys that tensor cores sum in one step
+PER_KEY_IN_TILES = FP32 / 32  # tensor cores add 32 keys to a sum in one step
 _ADDED_SINGLY = 2 * 2.0**-24  # one fp32 addition above the softmax's fraction bar, and one below
 _FP16_UNDERFLOW = 2.0**-25  # half of the smallest subnormal
 _FP32_UNDERFLOW = 2.0**-100
 _E4M3_UNDERFLOW = 2.0**-10
 _WEIGHT_SCALE = 2.0**7  # the least by which weights are scaled up before they are rounded to fp8
+_PARTIAL_SUMS = 3  # how far a sum of terms with random signs strays, in standard deviations
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,16 @@ class Roundoff:
     weight_underflow: float  # of a normalised weight
     scaled_underflow: float  # of a weight relative to the row's largest
     query_underflow: float  # of a query that has the scales folded in
+
+    @property
+    def tolerance(self) -> float:
+        """The share of a row's size by which it may be off, and still count as shown right.
+
+        This is no limit: rounding can explain more where scores are large. But an answer that far
+        from the truth is never a pass.
+        """
+        coarsest = max(self.output, self.query, self.cache, self.weights, self.scores)
+        return min(max(16 * coarsest, 1 / 64), 1 / 4)
 
     @classmethod
     def of(cls, problem: Problem, precision: Precision) -> "Roundoff":
@@ -84,7 +97,7 @@ class Roundoff:
             weights=max(u, coarsest(precision.operands, precision.weights, with_cache)),
             scores=u if precision.scores == "query" else coarsest(precision.scores),
             tanh=min(u, 2.0**-11),  # the hardware's approximation
-            per_key=_ADDED_SINGLY if singly else FP32 / _TILE,
+            per_key=_ADDED_SINGLY if singly else PER_KEY_IN_TILES,
             underflow=underflow,
             # Kernels commonly decode fp8 to fp16 and multiply in that, whatever the query's dtype.
             weight_underflow=_FP16_UNDERFLOW if narrow or fp8 else _FP32_UNDERFLOW,
@@ -101,6 +114,7 @@ class Expected(NamedTuple):
     bias: Tensor  # the part of the error that does not average out
     sigma: Tensor  # the standard deviation of the rest
     slope: Tensor  # the output's derivative by the logarithm of the softmax scale
+    size: Tensor  # the larger of |o| and sqrt(sum p^2 v^2), which is usual for values of any sign
     top_weight: Tensor  # the heaviest key's weight: 0 in a row that sees none
     top_logit: Tensor
     concentration: Tensor  # sqrt(sum p^2)
@@ -117,7 +131,7 @@ def expect(problem: Problem, precision: Precision) -> Expected:
     remembered = _REMEMBERED.setdefault(problem, {})
     if precision not in remembered:
         r = Roundoff.of(problem, precision)
-        found = _joined([_of_sequence(each, r) for each in problem.sequences if len(each.query)])
+        found = Expected(*in_blocks(problem, partial(_of_block, r)))
         limit = found.limit
         if problem.key_unit is not None:
             # A quarter of one key. Rows that see no key of their own class have no such unit.
@@ -129,27 +143,38 @@ def expect(problem: Problem, precision: Precision) -> Expected:
     return remembered[precision]
 
 
-def _joined(parts: list[Expected], axis: int = 0) -> Expected:
+Fields = tuple[Tensor, ...]  # each is [queries, heads, ...]
+
+
+def in_blocks(problem: Problem, compute: Callable[[Sequence], Fields]) -> Fields:
+    """Apply `compute` to pieces of the sequences that fit in memory, and join its results."""
+    return _joined([_of_sequence(each, compute) for each in problem.sequences if len(each.query)])
+
+
+def _joined(parts: list[Fields], axis: int = 0) -> Fields:
     if len(parts) == 1:
         return parts[0]
-    return Expected(*(torch.cat(each, axis) for each in zip(*parts, strict=True)))
+    return tuple(torch.cat(each, axis) for each in zip(*parts, strict=True))
 
 
-def _of_sequence(sequence: Sequence, r: Roundoff) -> Expected:
+def _of_sequence(sequence: Sequence, compute: Callable[[Sequence], Fields]) -> Fields:
     """A long sequence is taken one KV head and a few queries at a time."""
     (queries, heads, _), ratio = sequence.query.shape, sequence.gqa_ratio
     if heads > ratio and sequence.key.numel() > SCORES_AT_ONCE // 4:
         groups = (
-            (slice(h * ratio, (h + 1) * ratio), slice(h, h + 1)) for h in range(heads // ratio)
+            sequence.with_heads(slice(h * ratio, (h + 1) * ratio), slice(h, h + 1))
+            for h in range(heads // ratio)
         )
-        return _joined([_of_sequence(sequence.with_heads(*group), r) for group in groups], axis=1)
-    step = max(1, SCORES_AT_ONCE // (heads * (len(sequence.key) + 1)))
+        return _joined([_of_sequence(group, compute) for group in groups], axis=1)
+    # A CPU is fastest on blocks that fit in its cache, and a GPU on few launches.
+    at_once = SCORES_AT_ONCE * 2 if sequence.query.is_cuda else SCORES_AT_ONCE // 4
+    step = max(1, at_once // (heads * (len(sequence.key) + 1)))
     blocks = (sequence.with_queries(slice(at, at + step)) for at in range(0, queries, step))
-    return _joined([_of_block(block.without_unseen_keys(), r) for block in blocks])
+    return _joined([compute(block.without_unseen_keys()) for block in blocks])
 
 
 @torch.inference_mode()  # which makes each of its many small operations cheaper
-def _of_block(sequence: Sequence, r: Roundoff) -> Expected:
+def _of_block(r: Roundoff, sequence: Sequence) -> Expected:
     query, key, value = sequence.query.double(), sequence.key.double(), sequence.value.double()
     (queries, heads, _), (keys, kv_heads, _), options = query.shape, key.shape, sequence.options
     truth = replace(sequence, query=query, key=key, value=value).attend()
@@ -196,12 +221,8 @@ def _of_block(sequence: Sequence, r: Roundoff) -> Expected:
     mass = (p + gained) @ magnitude / least
 
     coarse, flushed = underflowing(p, r)
-    summing = (
-        total(seen) * r.per_key
-        + 8 * FP32
-        + torch.where(total(gained) > 0, total(p * noise.fp32), 0)
-    )
-    unavoidable = summing * mass + 4 * r.underflow
+    in_fp32 = 8 * FP32 + torch.where(total(gained) > 0, total(p * noise.fp32), 0)
+    summing = total(seen) * r.per_key + in_fp32
 
     worst_case = (
         (r.output + r.weights) * o.abs()
@@ -209,11 +230,14 @@ def _of_block(sequence: Sequence, r: Roundoff) -> Expected:
         + coarse @ magnitude
         + total(coarse) * o.abs()
         + moved
-        + unavoidable
+        + summing * mass
+        + 4 * r.underflow
     )
     p2 = p * p
+    uncancelled = (p2 @ squares).sqrt()
+    partial_sums = torch.minimum(mass, o.abs() + _PARTIAL_SUMS * uncancelled)
     variance = (
-        (r.weights**2 + r.output**2 + r.cache**2) * (p2 @ squares)
+        (r.weights**2 + r.output**2 + r.cache**2) * uncancelled**2
         + r.weights**2 * total(p2) * o * o
         + (coarse * coarse) @ squares
         + spread(p2 * noise.squared)
@@ -224,7 +248,9 @@ def _of_block(sequence: Sequence, r: Roundoff) -> Expected:
         + (r.output + r.cache + (r.tanh if options.softcap else 0)) * slope.abs()
         + flushed @ magnitude
         + total(flushed) * o.abs()
-        + unavoidable
+        + total(seen) * PER_KEY_IN_TILES * partial_sums
+        + in_fp32 * mass
+        + 4 * r.underflow
     )
     lse_limit = (
         (log_p + noise.worst).logsumexp(-1, keepdim=True).clamp(min=0)
@@ -235,8 +261,9 @@ def _of_block(sequence: Sequence, r: Roundoff) -> Expected:
     is_key = torch.arange(keys + 1, device=p.device) < keys
     top_weight = (p * is_key).amax(-1, keepdim=True)
     top_logit = logits.masked_fill(~is_key, -torch.inf).amax(-1, keepdim=True)
-    fields = o, worst_case, bias, variance.sqrt(), slope, top_weight, top_logit, total(p2).sqrt()
-    return Expected(*map(ungrouped, (*fields, lse, lse_limit)))
+    of_elements = o, worst_case, bias, variance.sqrt(), slope, torch.maximum(o.abs(), uncancelled)
+    of_rows = top_weight, top_logit, total(p2).sqrt(), lse, lse_limit
+    return Expected(*map(ungrouped, (*of_elements, *of_rows)))
 
 
 def underflowing(p: Tensor, r: Roundoff) -> tuple[Tensor, Tensor]:
@@ -286,6 +313,22 @@ def excess(got: Tensor, wanted: Tensor, limit: Tensor) -> Tensor:
     """Error over limit: 0 where they are equal, infinite where `got` is not a number."""
     ratio = ((got - wanted).abs() / limit).nan_to_num(torch.inf, torch.inf)
     return torch.where(got == wanted, 0, ratio)
+
+
+def nearest_meaning(output: Tensor, scale: float | None, wanted: Tensor) -> Tensor:
+    """Return an output in float64.
+
+    With a scale it holds fp8 codes. Each then stands for the number nearest to `wanted` among all
+    those that round to that code.
+    """
+    if scale is None:
+        return output.double()
+    grid = torch.arange(256, dtype=torch.uint8, device=output.device).view(output.dtype).double()
+    grid, got = grid[grid.isfinite()].unique(), output.double()
+    infinity = grid.new_tensor([torch.inf])
+    edges = torch.cat([-infinity, (grid[1:] + grid[:-1]) / 2, infinity]) * scale
+    index = torch.searchsorted(grid, got.nan_to_num(0).contiguous())
+    return torch.where(got.isnan(), got, wanted.clamp(edges[index], edges[index + 1]))
 
 
 def index_of_largest(x: Tensor) -> tuple[int, ...]:

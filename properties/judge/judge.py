@@ -1,44 +1,32 @@
 """The judge: is an output within what rounding explains? Every limit comes from the problem."""
 
-import math
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
-from msgspec.structs import replace
 from torch import Tensor
 
 from kvgate.core.precision import Precision
-from kvgate.core.verdict import Error, Failure, contrasted
+from kvgate.core.verdict import Failure, contrasted
 from kvgate.properties.judge import statistics
-from kvgate.properties.judge.bounds import Expected, Roundoff, excess, expect, index_of_largest
-from kvgate.properties.judge.sampling import affordable_scores, sampled_tokens
+from kvgate.properties.judge.bounds import (
+    Expected,
+    Roundoff,
+    excess,
+    expect,
+    index_of_largest,
+    nearest_meaning,
+)
+from kvgate.properties.judge.judgement import ZEROS, Doubt, Judgement, evidence
+from kvgate.properties.judge.sampling import sampled_tokens, turns
+from kvgate.properties.judge.screen import clearly_right
 from kvgate.properties.problem import Problem
 
 OUTPUT_POISON = -29952.0  # exact in every wide dtype, and larger than any answer to a case
-ALL_ZEROS = "an output of all zeros would have passed"
+TOO_FAR = "a row is far from the truth, though no further than rounding could explain"
+_FLOAT64_NOISE = 2.0**-40  # what the oracle leaves of terms that cancel exactly
 _ELEMENTS_AT_ONCE = 2**22  # of the output, which bounds the memory that its limits take
-
-
-@dataclass
-class Judgement:
-    failures: list[Failure] = field(default_factory=list)
-    margins: dict[str, float] = field(default_factory=dict)  # each test's error over its limit
-    conclusive: bool = True  # false if an output of all zeros would have passed
-    error: Error | None = None
-    caveats: list[str] = field(default_factory=list)
-    difference: Tensor | None = None  # between a relation's runs, over its limit: [tokens, heads]
-
-    def include(self, other: "Judgement") -> None:
-        self.failures += other.failures
-        self.caveats += other.caveats
-        for name, margin in other.margins.items():
-            self.margins[name] = max(margin, self.margins.get(name, 0))
-
-    def saying(self, run: str) -> "Judgement":
-        """With each failure's message led by the run that it came in."""
-        self.failures = [replace(x, message=f"{run}, {x.message}") for x in self.failures]
-        return self
+_SCORES_IN_FULL = 2**21  # a larger step has a sample of this size, and the rest is screened
 
 
 class Observed(NamedTuple):
@@ -55,9 +43,7 @@ class Observed(NamedTuple):
 
     def values(self) -> Tensor:
         """The output in float64. An fp8 code is given the benefit of all that rounds to it."""
-        if self.problem.output_scale is None:
-            return self.output.double()
-        return _nearest_meaning(self.output, self.problem.output_scale, self.expected.output)
+        return nearest_meaning(self.output, self.problem.output_scale, self.expected.output)
 
     def with_tokens(self, tokens: Tensor) -> "Observed":
         if len(tokens) == len(self.output):
@@ -70,48 +56,57 @@ class Observed(NamedTuple):
 
 
 def judge(
-    problem: Problem,
-    output: Tensor,
-    precision: Precision,
-    lse: Tensor | None = None,
-    most_scores: float = math.inf,
+    problem: Problem, output: Tensor, precision: Precision, lse: Tensor | None = None
 ) -> Judgement:
-    """Judge an output, and its LSE. With more than `most_scores`, a sample of it is judged.
-
-    So it is of given data that has more scores than its device can afford.
-    """
-    observed, result = (
-        Observed(problem, output.contiguous(), precision, lse),
-        Judgement(conclusive=False),
-    )
-    tokens, given = torch.arange(len(output)), problem.data == "given"
-    most_scores = min(most_scores, affordable_scores(output.device) if given else math.inf)
-    if problem.scores > most_scores:
-        values = output.float().flatten(1)
-        broken = (~values.isfinite() | (values == OUTPUT_POISON)).any(1).nonzero()[:1, 0]
-        tokens = sampled_tokens(problem, most_scores, broken.tolist())
-        sample = f"{len(tokens):,} of the {len(output):,}" if given else "the largest steps'"
-        result.caveats.append(
-            f"only a sample of {sample} queries was judged; "
-            "the others were checked for NaN and infinity alone"
-        )
-    for some in tokens.split(max(1, _ELEMENTS_AT_ONCE // output[0].numel())):
-        part = _judge_part(observed.with_tokens(some))
-        result.include(part)
-        result.conclusive |= part.conclusive
-        if part.failures:
-            break
+    """Judge every row of an output, and of its LSE."""
+    observed, result = Observed(problem, output.contiguous(), precision, lse), Judgement()
+    # A token that only the screen has seen says nothing about zeros, for or against.
+    zeros_fail = torch.zeros(len(output), dtype=torch.bool)
+    zero_is_right = torch.ones(len(output), dtype=torch.bool)
+    for tokens in _tokens_for_the_full_tests(observed):
+        part = observed.with_tokens(tokens)
+        result.include(_judge_part(part))
+        if result.failures:
+            return result
+        zeros_fail[tokens], zero_is_right[tokens] = _what_zeros_would_get(part)
+    # Where every answer is exactly zero, any other answer is the plainly wrong one.
+    zeros_fail |= zero_is_right.all()
+    rows = [len(each.query) for each in problem.sequences]
+    result.include(evidence(ZEROS, zeros_fail, zero_is_right, rows))
     return result
+
+
+def _tokens_for_the_full_tests(observed: Observed) -> Iterator[Tensor]:
+    """Yield groups of tokens: all of a small step's, and otherwise a sample and the doubtful.
+
+    The sample has a query of each sequence.
+    """
+    problem, output = observed.problem, observed.output
+    tokens, at_once = torch.arange(len(output)), max(1, _ELEMENTS_AT_ONCE // output[0].numel())
+    if problem.scores <= _SCORES_IN_FULL:
+        yield from tokens.split(at_once)
+        return
+    last_queries = tokens[turns(problem) == 0].tolist()
+    sample = sampled_tokens(problem, _SCORES_IN_FULL, last_queries)
+    yield from sample.split(at_once)
+    r = Roundoff.of(problem, observed.precision)
+    for some in filter(len, tokens[~torch.isin(tokens, sample)].split(at_once)):
+        part = observed.with_tokens(some)
+        doubtful = some[~clearly_right(part.problem, part.output, part.lse, r)]
+        if len(doubtful):
+            yield doubtful
 
 
 def _judge_part(observed: Observed) -> Judgement:
     problem, expected, output = observed.problem, observed.expected, observed.values()
-    ratio = excess(output, expected.output, expected.limit)
+    r, ratio = (
+        Roundoff.of(problem, observed.precision),
+        excess(output, expected.output, expected.limit),
+    )
     result = Judgement(
         margins={"worst case" if problem.key_unit is None else "census": float(ratio.max())}
     )
     unwritten = (output == OUTPUT_POISON) & (expected.output > 0.75 * OUTPUT_POISON)
-    dense = problem.data != "probe" and problem.output_scale is None
     if unwritten.any():
         token, head, channel = index_of_largest(unwritten.int())
         row = problem.row(token, head)
@@ -123,13 +118,11 @@ def _judge_part(observed: Observed) -> Judgement:
         result.failures.append(
             statistics.wrong_element(problem, at, output, expected.output, limit)
         )
-    elif dense and (expected.top_weight > 0).any():
+    elif problem.data != "probe" and (expected.top_weight > 0).any():
         test = statistics.judge_given if problem.data == "given" else statistics.judge_random
-        margins, failure, caveats = test(
-            problem, output, expected, Roundoff.of(problem, observed.precision)
-        )
-        result.include(Judgement([failure] if failure else [], margins, caveats=[*caveats]))
-    result.conclusive = _tells_zeros_apart(observed, dense)
+        result.include(test(problem, output, expected, r))
+    for token, head in _beyond_tolerance(output, expected, r).nonzero()[:1].tolist():
+        result.doubts.append(Doubt(TOO_FAR, problem.name(problem.row(token, head))))
     if observed.lse is not None:
         lse = judge_lse(problem, observed.lse, expected.lse, expected.lse_limit)
         result.margins |= lse.margins
@@ -138,15 +131,27 @@ def _judge_part(observed: Observed) -> Judgement:
     return result
 
 
-def _tells_zeros_apart(observed: Observed, dense: bool) -> bool:
-    """Whether an output of all zeros would fail, or else is the exact answer."""
+def _beyond_tolerance(output: Tensor, expected: Expected, r: Roundoff) -> Tensor:
+    """Return which rows, [tokens, heads], are too far from the truth to count as shown right."""
+    allowed = r.tolerance * expected.size + r.underflow
+    return ~((output - expected.output).norm(dim=-1) <= allowed.norm(dim=-1))
+
+
+def _what_zeros_would_get(observed: Observed) -> tuple[Tensor, Tensor]:
+    """Return which tokens would not have passed as zeros, and which have zero as their answer."""
     problem, expected = observed.problem, observed.expected
-    zeros = observed._replace(output=torch.zeros_like(observed.output)).values()
+    zeros = nearest_meaning(
+        torch.zeros_like(observed.output), problem.output_scale, expected.output
+    )
     limit = expected.limit
-    if dense:
+    if problem.data != "probe":
         limit = torch.minimum(limit, statistics.statistical_limit(problem, expected))
-    exact = (problem.key_unit is not None or problem.data == "given") and not expected.output.any()
-    return exact or bool((((expected.output - zeros).abs() > limit) | (limit == 0)).any())
+    failing = ((zeros - expected.output).abs() > limit).any(-1)
+    failing |= _beyond_tolerance(zeros, expected, Roundoff.of(problem, observed.precision))
+    exactly_zero = expected.top_logit == -torch.inf
+    if problem.key_unit is not None or problem.data == "given":  # whose values may cancel
+        exactly_zero = expected.output.abs() <= _FLOAT64_NOISE * expected.size
+    return failing.any(1).cpu(), exactly_zero.flatten(1).all(1).cpu()
 
 
 def judge_lse(problem: Problem, lse: Tensor, truth: Tensor, limit: Tensor) -> Judgement:
@@ -160,13 +165,3 @@ def judge_lse(problem: Problem, lse: Tensor, truth: Tensor, limit: Tensor) -> Ju
             Failure("wrong-lse", f"the LSE of {problem.name(row)} is {values}", row=row)
         )
     return result
-
-
-def _nearest_meaning(codes: Tensor, scale: float, wanted: Tensor) -> Tensor:
-    """Of all the numbers that round to each fp8 code, the one nearest to `wanted`."""
-    grid = torch.arange(256, dtype=torch.uint8, device=codes.device).view(codes.dtype).double()
-    grid, got = grid[grid.isfinite()].unique(), codes.double()
-    infinity = grid.new_tensor([torch.inf])
-    edges = torch.cat([-infinity, (grid[1:] + grid[:-1]) / 2, infinity]) * scale
-    index = torch.searchsorted(grid, got.nan_to_num(0).contiguous())
-    return torch.where(got.isnan(), got, wanted.clamp(edges[index], edges[index + 1]))

@@ -1,4 +1,4 @@
-"""Which queries to judge, when a step has more scores than the oracle can afford."""
+"""Which queries of a large step to take, when not all of them can have the full tests."""
 
 import torch
 from torch import Tensor
@@ -6,23 +6,25 @@ from torch import Tensor
 from kvgate.properties.problem import Problem
 
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly, over every remainder of a tile too
-_SCORES_ON_A_CPU, _SCORES_ON_A_GPU = 2**27, 2**34  # each takes some tens of seconds
 
 
-def affordable_scores(device: torch.device) -> int:
-    return _SCORES_ON_A_CPU if device.type == "cpu" else _SCORES_ON_A_GPU
+def turns(problem: Problem) -> Tensor:
+    """Return each token's turn within its sequence. The last query has turn 0."""
+    found = []
+    for sequence in problem.sequences:
+        back = torch.arange(len(sequence.query), dtype=torch.float64).flip(0)
+        found.append((back * _GOLDEN % 1).argsort().argsort())
+    return torch.cat(found)
 
 
 def sampled_tokens(problem: Problem, most_scores: float, first: list[int]) -> Tensor:
-    """Ascending rows of the output: those in `first`, then the same number of each sequence."""
-    ranks, costs = [], []
-    for sequence in problem.sequences:
-        queries, heads = sequence.query.shape[:2]
-        back = torch.arange(queries, dtype=torch.float64).flip(0)  # so the last query comes first
-        ranks.append((back * _GOLDEN % 1).argsort().argsort())
-        costs.append(torch.full((queries,), heads * len(sequence.key)))
-    rank = torch.cat(ranks)
-    rank[first] = -1
-    order = rank.argsort(stable=True)
+    """Return ascending rows of the output: those in `first`, then as many of each sequence."""
+    costs = [
+        torch.full((len(each.query),), each.query.shape[1] * len(each.key))
+        for each in problem.sequences
+    ]
+    turn = turns(problem)
+    turn[first] = -1
+    order = turn.argsort(stable=True)
     count = int((torch.cat(costs)[order].cumsum(0) <= most_scores).sum())
     return order[: max(count, len(first), 1)].sort().values

@@ -1,33 +1,29 @@
 """Limits on dense data that are far tighter than the worst case, since errors average out."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from kvgate.core.verdict import Failure, contrasted
 from kvgate.properties.judge.bounds import Expected, Roundoff, excess, index_of_largest
 from kvgate.properties.judge.correlation import correlated_sigma
-from kvgate.properties.problem import Problem
+from kvgate.properties.judge.judgement import Judgement
+from kvgate.properties.problem import Problem, Sequence
 
-_SIGMAS = 6  # on random data, where a failure is confirmed on fresh values
+SIGMAS = 6  # on random data, where a failure is confirmed on fresh values
 _SIGMAS_ON_GIVEN_DATA = 8  # which one of 10^9 elements exceeds less than once in 10^4 runs
-_MOST_ROWS = 64  # of given data, whose correlations are worked out
+_WORST_ROWS = 16  # of a sequence, whose correlation stands for that of all its rows
+_DISTINCT_CHANNELS = 8  # that a row needs before the errors of its channels can average out
 
-
-class Statistics(NamedTuple):
-    margins: dict[str, float]
-    failure: Failure | None = None
-    caveats: tuple[str, ...] = ()
+Tests = dict[str, tuple[float, str]]  # each test's error over its limit, and its message
 
 
 def statistical_limit(problem: Problem, expected: Expected) -> Tensor:
-    """Of each element, if its rounding errors are independent."""
-    sigmas = _SIGMAS_ON_GIVEN_DATA if problem.data == "given" else _SIGMAS
+    """Return each element's limit, if its rounding errors are independent."""
+    sigmas = _SIGMAS_ON_GIVEN_DATA if problem.data == "given" else SIGMAS
     return expected.bias + sigmas * expected.sigma
 
 
-def judge_random(problem: Problem, output: Tensor, expected: Expected, r: Roundoff) -> Statistics:
+def judge_random(problem: Problem, output: Tensor, expected: Expected, r: Roundoff) -> Judgement:
     element = excess(output, expected.output, statistical_limit(problem, expected))
     row = problem.row(*index_of_largest(element)[:2])
     tests = {"element": (float(element.max()), f"{problem.name(row)} is off by more than 6 sigma")}
@@ -36,50 +32,70 @@ def judge_random(problem: Problem, output: Tensor, expected: Expected, r: Roundo
     default = r.weights == r.query == r.output > 2.0**-20 and not r.cache and not r.scores
     if problem.data == "offset" and default:
         tests["truncation"] = _truncation(output, expected, r)
-    failed = [message for margin, message in tests.values() if not margin <= 1]
-    failure = Failure("imprecise-output", failed[-1], row=row, statistical=True) if failed else None
-    return Statistics({name: margin for name, (margin, _) in tests.items()}, failure)
+    failed = [message for margin, message in tests.values() if margin > 1]
+    failures = [Failure("imprecise-output", x, row=row, statistical=True) for x in failed[-1:]]
+    return Judgement(failures, {name: margin for name, (margin, _) in tests.items()})
 
 
-def judge_given(problem: Problem, output: Tensor, expected: Expected, r: Roundoff) -> Statistics:
-    """What independence would not explain is judged again, with its correlations worked out."""
+def judge_given(problem: Problem, output: Tensor, expected: Expected, r: Roundoff) -> Judgement:
+    """Judge each sequence by itself, so that the right ones cannot outweigh a wrong one."""
+    result, start = Judgement(), 0
+    for sequence in problem.sequences:
+        rows = slice(start, start + len(sequence.query))
+        if (expected.top_weight[rows] > 0).any():
+            result.include(_judge_sequence(problem, sequence, rows, output, expected, r))
+        if result.failures:
+            break
+        start = rows.stop
+    return result
+
+
+def _judge_sequence(
+    problem: Problem, sequence: Sequence, rows: slice, whole: Tensor, of_all: Expected, r: Roundoff
+) -> Judgement:
+    """What independent errors would not explain is judged again, with its correlations."""
+    output, expected = whole[rows], Expected(*(x[rows] for x in of_all))
     element = excess(output, expected.output, statistical_limit(problem, expected))
-    ratios, channels = (x.flatten() for x in element.max(-1))
-    order = ratios.argsort(descending=True)[: min(_MOST_ROWS, int((ratios > 0).sum()))].tolist()
-    worst = [(*divmod(index, output.shape[1]), int(channels[index])) for index in order]
+    ratios, worst_channels = element.max(-1, keepdim=True)
+    order = ratios.flatten().argsort(descending=True).tolist()
+    worst_first = [divmod(index, output.shape[1]) for index in order[: int((ratios > 0).sum())]]
 
-    def sigma(at: tuple[int, ...]) -> float:
-        row = problem.row(*at[:2])
-        sequence = problem.sequences[row.seq]
-        query = int((sequence.query_pos == sequence.first_query + row.query).nonzero())
-        own = correlated_sigma(sequence.with_one_row(query, row.head), at[2], r)
-        return max(own, float(expected.sigma[at]))
+    def sigma(at: tuple[int, int], channels: Tensor) -> Tensor:
+        correlated = correlated_sigma(sequence.with_one_row(*at), channels, r)
+        return expected.sigma[at][channels].clamp(min=correlated)
 
-    margin = float(ratios.where(ratios <= 1, 0).max())
-    for at in (at for at in worst if element[at] > 1):
-        limit = float(expected.bias[at]) + _SIGMAS_ON_GIVEN_DATA * sigma(at)
-        margin = max(margin, float((output[at] - expected.output[at]).abs()) / limit)
-        if margin > 1:
-            failure = wrong_element(problem, at, output, expected.output, limit)
-            return Statistics({"element": margin}, failure)
-    caveats: tuple[str, ...] = ()
-    if (left := int((ratios > 1).sum()) - _MOST_ROWS) > 0:
-        caveats = (f"{left:,} rows with correlated rounding were held to the worst case only",)
+    result = Judgement(margins={"element": float(element.where(element <= 1, 0).max())})
+    for at in worst_first[: int((ratios > 1).sum())]:
+        channels = (element[at] > 1).nonzero()[:, 0]
+        limit = expected.bias[at][channels] + _SIGMAS_ON_GIVEN_DATA * sigma(at, channels)
+        ratio, index = excess(output[at][channels], expected.output[at][channels], limit).max(0)
+        result.measure("element", float(ratio))
+        if ratio > 1:
+            place = rows.start + at[0], at[1], int(channels[index])
+            failure = wrong_element(problem, place, whole, of_all.output, float(limit[index]))
+            return Judgement([failure], result.margins)
 
-    # Rows may repeat each other, so they count as one sample. Its channels must differ.
-    if not worst or len(expected.output[worst[0][:2]].float().abs().unique()) < 8:
-        return Statistics({"element": margin}, None, caveats)
+    if not worst_first:
+        return result
+    if len(expected.output[worst_first[0]].float().abs().unique()) < _DISTINCT_CHANNELS:
+        return result
+    # Rows may repeat each other, so they count as one sample.
     tests = _overall(problem, output, expected, r, 1, 1.0)
-    if any(not own <= 1 for own, _ in tests.values()):
-        growth = [sigma(at) / max(float(expected.sigma[at]), 1e-300) for at in worst[:16]]
-        inflation = float(torch.tensor(growth, dtype=torch.float64).square().mean().sqrt())
+    if any(margin > 1 for margin, _ in tests.values()):
+        growth = [
+            sigma(at, worst_channels[at]) / expected.sigma[at][worst_channels[at]].clamp(min=1e-300)
+            for at in worst_first[:_WORST_ROWS]
+        ]
+        inflation = float(torch.cat(growth).square().mean().sqrt())
         tests = _overall(problem, output, expected, r, 1, inflation)
-    margins = {"element": margin} | {name: own for name, (own, _) in tests.items()}
-    failed = [message for own, message in tests.values() if own > 1]
-    row = problem.row(*worst[0][:2])
-    return Statistics(
-        margins, Failure("imprecise-output", failed[-1], row=row) if failed else None, caveats
-    )
+    row = problem.row(rows.start + worst_first[0][0], worst_first[0][1])
+    for name, (margin, message) in tests.items():
+        result.measure(name, margin)
+        if margin > 1:
+            result.failures = [
+                Failure("imprecise-output", f"in sequence {row.seq}, {message}", row=row)
+            ]
+    return result
 
 
 def wrong_element(
@@ -98,8 +114,8 @@ def _overall(
     r: Roundoff,
     samples: int,
     inflation: float,
-) -> dict[str, tuple[float, str]]:
-    """Each test's error over its limit, and its message. `samples` counts independent rows."""
+) -> Tests:
+    """Run the tests that pool all rows. `samples` counts the rows that are independent."""
     live = expected.top_weight[..., 0] > 0
     error, o, slope = (output - expected.output)[live], expected.output[live], expected.slope[live]
     tau = inflation * (expected.sigma**2 + expected.bias**2 / 3).sqrt()[live]

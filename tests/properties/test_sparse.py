@@ -27,6 +27,7 @@ MINE = RowFormat(
 )
 LATENT = {"latent": True, "head_size": 576, "value_size": 512, "gqa_ratio": 4, "dtype": "bf16"}
 DENSE = {"property": "accuracy", "inputs": "randn", "seqs": [(1, 90), (5, 37)]}
+NO_WRITE = dict.fromkeys(("key", "value", "slot_mapping"))
 STEPS = {
     "tokens": Case(**DENSE, **LATENT, topk=16, row_format="fp8_ds_mla", hazards=["index_gaps"]),
     "blocks": Case(**DENSE, topk=2, topk_block=16, kv_heads=2, sinks=True),
@@ -74,7 +75,9 @@ def test_slots_need_no_table_and_a_dropped_key_is_named_by_its_page():
         ("blocks", {"topk_indices": torch.zeros(6, 3, 2, dtype=torch.int32)}, "2 KV heads"),
         ("blocks", {"topk_indices": torch.zeros(2, 2, 2, dtype=torch.int32)}, "2 rows for 6"),
         ("ranks", {"global_seq_lens": None}, "need each other"),
-        ("ranks", {"seq_lens": torch.tensor([90, 37])}, "rank 2 holds 28 of its 90"),
+        ("ranks", {"seq_lens": torch.tensor([90, 37])}, "give different lengths"),
+        ("ranks", {"global_seq_lens": [96, 37], **NO_WRITE}, "rank 2 holds 32 of its 96"),
+        ("tokens", {"topk_slots": torch.zeros(6, 16).int()}, "name different keys"),
     ],
 )
 def test_arguments_that_do_not_fit_are_named(name, change, words):

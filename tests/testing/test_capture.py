@@ -1,16 +1,22 @@
 """Saving a call, replaying it, and cutting it down."""
 
+import resource
+import signal
+
 import pytest
 import torch
 from hypothesis import given
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import kvgate
 from kvgate.adapters.oracle import Reference
 from kvgate.core.errors import CannotRun
+from kvgate.properties.checks.given_call import recorded_fault
+from kvgate.properties.checks.reference_step import save_as_capture
 from kvgate.properties.checks.step import Step
 from kvgate.properties.checks.tested import BackendUnderTest
-from kvgate.properties.inputs import captured
+from kvgate.properties.inputs import capture_file, captured
 from kvgate.properties.inputs.build import build
 from kvgate.properties.memory.placed import PlacedBatch
 from kvgate.runner.protocol import Target
@@ -70,6 +76,123 @@ def test_a_right_call_is_saved_only_if_asked(tmp_path):
     assert kvgate.capture(tmp_path / "a.safetensors", output, **batch)
 
 
+def nan_key(output, lse, batch):
+    batch["key_cache"][batch["block_table"][0, 0]] = torch.nan
+
+
+def nan_output(output, lse, batch):
+    output[0] = torch.nan
+
+
+def wrong_lse(output, lse, batch):
+    lse[0] += 1
+
+
+def lost_write(output, lse, batch):
+    batch["value"][3] += 1
+
+
+def too_small_to_judge(output, lse, batch):
+    for x in (output, batch["value"], batch["value_cache"]):
+        x.copy_(x.sign() * 2.0**-24)
+    output.zero_()
+
+
+def page_past_the_pool(output, lse, batch):
+    batch["block_table"][0, 0] = 10**6
+
+
+def lengths_that_fall(output, lse, batch):
+    batch["query_start_loc"] = [0, 9, 3]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [(nan_output, "is nan"), (wrong_lse, "the LSE of"), (lost_write, r"value[3, 0, 0]")],
+)
+def test_whatever_is_wrong_is_saved_and_is_still_wrong_in_the_file(spoil, words, tmp_path):
+    output, lse, batch = call(Online(), step(dtype="float16"))
+    spoil(output, lse, batch)
+    assert kvgate.capture(tmp_path / "a", output, only_if_wrong=True, lse=lse, **batch)
+    assert words in recorded_fault(tmp_path / "a").message
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (nan_key, "has no right answer"),
+        (too_small_to_judge, "zeros would have passed"),
+        (page_past_the_pool, "different pages"),
+        (lengths_that_fall, "must rise from 0|lies within a sequence"),
+    ],
+)
+def test_whatever_cannot_be_judged_is_saved_and_raises_nothing(spoil, words, tmp_path):
+    output, lse, batch = call(Online(), step(dtype="float16"))
+    spoil(output, lse, batch)
+    with pytest.warns(match=words):
+        assert kvgate.capture(tmp_path / "a", output, only_if_wrong=True, **batch)
+    assert torch.equal(load_file(tmp_path / "a")["query"], batch["query"])
+
+
+def test_tensors_that_do_not_fit_keep_their_pages_and_say_why_they_cannot_replay(tmp_path):
+    pool, query = torch.randn(1000, 16, 1, 8), torch.randn(1, 1, 8)
+    tensors = {"query": query, "key_cache": pool, "value_cache": pool, "seq_lens": [40]}
+    with pytest.warns(match="the pool has"):
+        kvgate.capture(tmp_path / "a", query, block_table=[[7, 5000, 3]], window=33, **tensors)
+    with safe_open(tmp_path / "a", "pt") as file:
+        assert file.metadata()["window"] == "33"
+        assert torch.equal(file.get_tensor("key_cache"), pool[file.get_tensor("page_ids")])
+        assert file.get_tensor("page_ids").tolist() == [3, 7]
+    with pytest.raises(CannotRun, match=r"did not fit together: .* the page 5,000"):
+        captured.load(tmp_path / "a")
+
+
+def test_a_wrong_step_of_one_rank_is_saved(tmp_path):
+    case = step(cp_ranks=2, cp_rank=1)
+    batch = PlacedBatch(case, build(case), "nhd", "cpu").batch
+    output, _ = Reference().fused_step(batch)
+    with pytest.warns(match="other ranks' keys"):
+        assert kvgate.capture(tmp_path / "a", 2 * output, only_if_wrong=True, **vars(batch))
+    assert recorded_fault(tmp_path / "a").code == "wrong-output"
+
+
+def test_a_full_disk_is_left_as_it_was(bad_step, tmp_path):
+    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.getsignal(signal.SIGXFSZ)
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="cannot write"):
+            kvgate.capture(tmp_path / "a", bad_step[0], **bad_step[1])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    assert list(tmp_path.iterdir()) == []
+
+
+class TakesCachesToBeContiguous(Online):
+    def gather(self, b, cache, page, offset):
+        dense = cache.as_strided(cache.shape, torch.empty(cache.shape).stride())
+        return super().gather(b, dense, page, offset)
+
+
+def test_a_replay_looks_for_a_recorded_fault_and_says_if_it_did_not_come_back(tmp_path, pool):
+    case = step(seqs=[(1, 40)]).but(hazards=["interleaved_kv"])
+    output, _, batch = call(TakesCachesToBeContiguous(), case)
+    path = tmp_path / "a.safetensors"
+    assert kvgate.capture(path, output, only_if_wrong=True, **batch)
+    cases = {path: captured.load(path).case}
+    assert replay(pool, Target(f"{__name__}:TakesCachesToBeContiguous"), cases).findings
+    fixed = replay(pool, Target("tests.faults.sound:Online"), cases)
+    assert fixed.passed and "recorded was wrong" in fixed.caveats[-1]
+
+
+def test_a_right_call_or_a_shrunk_capture_records_no_fault(tmp_path):
+    output, lse, batch = call(Online(), step())
+    kvgate.capture(tmp_path / "a", output, lse=lse, sequences=[1], **batch)
+    save_as_capture(step(), tmp_path / "b")
+    assert [recorded_fault(tmp_path / name) for name in "ab"] == [None, None]
+
+
 def test_only_the_pages_that_are_used_are_saved(tmp_path):
     output, _, batch = call(Online(), step(seqs=[(1, 700), (2, 100), (1, 9)], window=20))
     kvgate.capture(tmp_path / "a.safetensors", output, sequences=[1, 2], **batch)
@@ -97,7 +220,7 @@ def test_any_capture_replays_as_the_call_that_it_saved(tmp_path_factory, case):
 def test_every_plain_number_of_a_batch_is_saved():
     batch = PlacedBatch(kvgate.Case(), build(kvgate.Case()), "nhd", "cpu").batch
     numbers = {name for name, x in vars(batch).items() if isinstance(x, int | float)}
-    assert {"alibi_sqrt", "chunk_lookback"} <= numbers <= captured.as_tensors(batch).keys()
+    assert {"alibi_sqrt", "chunk_lookback"} <= numbers <= capture_file.as_tensors(batch).keys()
 
 
 def test_nan_in_the_rest_of_a_last_page_comes_along(tmp_path, pool):
@@ -130,7 +253,8 @@ def test_nan_in_the_rest_of_a_last_page_comes_along(tmp_path, pool):
 )
 def test_a_contradictory_capture_names_its_fault(change, message, bad_step, tmp_path):
     kvgate.capture(path := tmp_path / "a.safetensors", bad_step[0], **bad_step[1])
-    tensors = {name: x.clone() for name, x in load_file(path).items()}
+    optional = "key", "value", "slot_mapping", "max_seq_len"
+    tensors = {name: x.clone() for name, x in load_file(path).items() if name not in optional}
     change(tensors)
     save_file(tensors, path)
     with pytest.raises(CannotRun, match=message):
@@ -144,7 +268,7 @@ def test_a_damaged_newer_or_oversized_capture_gets_one_line(bad_step, tmp_path):
     run = helpers.kvgate("replay", "reference", path.name, cwd=tmp_path)
     assert (run.returncode, len(run.stderr.splitlines())) == (2, 1)
     assert "a.safetensors: not a whole safetensors file" in run.stderr
-    path.write_bytes(whole.replace(b'"kvgate_capture":"1"', b'"kvgate_capture":"7"'))
+    path.write_bytes(whole.replace(b'"kvgate_capture":"2"', b'"kvgate_capture":"7"'))
     with pytest.raises(CannotRun, match="its version is '7'"):
         captured.load(path)
     with path.open("r+b") as file:
@@ -153,8 +277,9 @@ def test_a_damaged_newer_or_oversized_capture_gets_one_line(bad_step, tmp_path):
         captured.load(path)
 
 
-def test_version_1_opens():
-    case = captured.load(helpers.ROOT / "tests/samples/capture-v1.safetensors").case
+@pytest.mark.parametrize("version", range(1, capture_file.VERSION + 1))
+def test_every_version_opens(version):
+    case = captured.load(helpers.ROOT / f"tests/samples/capture-v{version}.safetensors").case
     assert (case.seqs, case.window, case.kv_dtype, case.k_scale) == (
         ((2, 9),),
         4,
