@@ -15,11 +15,12 @@ from kvgate.core.choices import Choices
 from kvgate.core.errors import unknown
 from kvgate.properties.checks.registry import PROPERTIES
 from kvgate.properties.spec import sizes
-from kvgate.properties.spec.backend import why_not, why_not_declared
+from kvgate.properties.spec.backend import mismatch, why_not, why_not_declared
 from kvgate.properties.spec.capabilities import Capabilities
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.gate import gated
 from kvgate.properties.strategies import drawing, serving, serving_sizes
+from kvgate.properties.strategies.required import first_case, never_judged
 
 __all__ = ["cases", "hazards", "head_sizes", "layers", "lengths", "page_sizes", "steps"]
 
@@ -39,19 +40,32 @@ def cases(
     no method for are left out.
     """
     c, names = _narrowed(capabilities, narrowed), _properties(capabilities, properties)
-    fallbacks = {name: drawing.simplest_layer_for(name, c) for name in names}
-    names = [name for name in names if fallbacks[name] and not why_not_declared(c, name)]
-    if not names:
-        raise ValueError(f"these capabilities have no case of {', '.join(fallbacks)}")
+    _refuse_what_would_not_be_judged(capabilities)
+    simplest = {name: first_case(c, name) for name in names if not why_not_declared(c, name)}
+    fallbacks = {name: drawing.layer_of(case) for name, case in simplest.items() if case}
+    if not fallbacks or (properties is not None and len(fallbacks) < len(set(names))):
+        missing = [name for name in names if name not in fallbacks]
+        raise ValueError(f"these capabilities have no case of {', '.join(missing)}")
 
     @st.composite
     def drawn(draw: st.DrawFn) -> Case:
         layer = draw(layers(c))
-        suited = [name for name in names if PROPERTIES[name].suits(layer)]
-        name = draw(st.sampled_from(drawing.weighted(suited or names)))
-        return draw(steps(layer if suited else fallbacks[name] or layer, c, property=name))
+        suited = [name for name in fallbacks if PROPERTIES[name].suits(layer)]
+        # An operation that few layers suit must not depend on luck to be drawn at all.
+        options = [name for name in fallbacks if name in suited or name in vocabulary.OPERATIONS]
+        name = draw(st.sampled_from(drawing.weighted(options or fallbacks)))
+        return draw(steps(layer if name in suited else fallbacks[name], c, property=name))
 
     return drawn()
+
+
+def _refuse_what_would_not_be_judged(declaration: Declaration) -> None:
+    """Raise a ValueError if the declaration itself, before any narrowing, leaves something out."""
+    c, backend = _narrowed(declaration, {}), gated(declaration) or declaration
+    problem = None if isinstance(backend, Capabilities | str) else mismatch(backend)
+    names = (name for name in _properties(declaration, None) if not why_not_declared(c, name))
+    if problem := problem or never_judged(c, tuple(names)):
+        raise ValueError(problem)
 
 
 def layers(capabilities: Declaration, **narrowed: Any) -> st.SearchStrategy[Case]:

@@ -20,7 +20,7 @@ from kvgate.properties.spec.selection import reasons_against
 from kvgate.properties.strategies import models
 from kvgate.properties.strategies.drawing import in_order
 from kvgate.properties.strategies.probes import probes
-from kvgate.properties.strategies.required import unsampled
+from kvgate.properties.strategies.required import never_judged, unsampled
 from kvgate.runner import protocol
 
 _VERSIONED = ("kvgate", "torch", "triton", "numpy", "jax", "openvino")
@@ -39,6 +39,9 @@ def describe(tested: BackendUnderTest, model: tuple[Case, ...]) -> protocol.Desc
     reasons = {name: why_not(tested.backend, name) for name in vocabulary.PROPERTIES}
     if not any(reason is None for reason in reasons.values()):
         raise CannotRun("the target defines neither forward nor any operation on the cache")
+    applicable = tuple(name for name, reason in reasons.items() if not reason)
+    if problem := never_judged(c, applicable):
+        raise CannotRun(problem)
     refused = [reason for layer in model if (reason := models.reason_against(layer, c))]
     if model and len(refused) == len(model):
         raise CannotRun(f"the target supports no layer of the model: {refused[0]}")

@@ -2,19 +2,19 @@
 
 import sys
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
 import hypothesis
-from hypothesis.internal.conjecture import junkdrawer
 
 from kvgate import interpreter
 from kvgate.adapters.loading import backend_of
 from kvgate.core.errors import Mismatch
 from kvgate.properties.checks.tested import BackendUnderTest
-from kvgate.properties.spec.backend import why_not
+from kvgate.properties.spec.backend import mismatch, why_not
 from kvgate.properties.spec.case import Case
 from kvgate.reports import findings
 from kvgate.runner import protocol
@@ -63,6 +63,8 @@ def _tested(given: Any, wanted: str) -> BackendUnderTest:
     if device == "cpu" and ("triton" in sys.modules or isinstance(given, str)):
         interpreter.enable_if_installed()
     backend = backend_of(given)
+    if problem := mismatch(backend):
+        raise ValueError(problem)
     return BackendUnderTest(backend, backend.capabilities, device)
 
 
@@ -90,11 +92,21 @@ def _outside_the_default_deadline() -> Iterator[None]:
 
     A deadline that the test sets itself still applies.
     """
+    in_test = hypothesis.currently_in_test_context()
+    if not in_test or hypothesis.settings().deadline != _DEFAULT_DEADLINE:
+        yield
+        return
     # Hypothesis has no public way to stop its clock, but leaves out the time of garbage collection.
-    uncounted, start = getattr(junkdrawer, "_gc_cumulative_time", 0.0), time.perf_counter()
+    counter: Any = sys.modules.get("hypothesis.internal.conjecture.junkdrawer")
+    uncounted, start = getattr(counter, "_gc_cumulative_time", None), time.perf_counter()
+    if uncounted is None:
+        warnings.warn(
+            "kvgate cannot stop this version of Hypothesis's clock while a kernel compiles: give "
+            "the test @settings(deadline=None)",
+            stacklevel=4,
+        )
     try:
         yield
     finally:
-        in_test = hypothesis.currently_in_test_context()
-        if in_test and hypothesis.settings().deadline == _DEFAULT_DEADLINE:
-            junkdrawer._gc_cumulative_time = uncounted + time.perf_counter() - start
+        if uncounted is not None:
+            counter._gc_cumulative_time = uncounted + time.perf_counter() - start

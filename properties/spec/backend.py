@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from difflib import get_close_matches
 from typing import TYPE_CHECKING
 
-from kvgate.core.vocabulary import OPERATIONS, UNCACHED, WITHOUT_ATTENTION
+from kvgate.core.vocabulary import INDEXER, MERGES, OPERATIONS, UNCACHED, WITHOUT_ATTENTION
 from kvgate.properties.spec.batch import Batch
 from kvgate.properties.spec.capabilities import Capabilities
 from kvgate.properties.spec.case import Case
@@ -13,6 +14,13 @@ from kvgate.properties.spec.hazards import HAZARDS
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+# The features that a backend without `forward` can be judged on. The others are attention's alone.
+_WITHOUT_FORWARD = {
+    *WITHOUT_ATTENTION,
+    *("per_head_scales", "per_token_head_scales", "uneven_heads", "mla", "packed_rows"),
+    *("kv_sharing", "context_parallel", "wide_strides"),
+}
 
 
 class Backend:
@@ -120,12 +128,35 @@ def overrides(backend: Backend | type[Backend], name: str) -> bool:
     return getattr(method, "__func__", method) is not getattr(Backend, name)
 
 
-def mismatch(backend: Backend) -> str | None:
-    """An operation that is declared and not defined."""
+def mismatch(backend: Backend | type[Backend]) -> str | None:
+    """Return what a backend declares or defines that the gate would never call, if anything."""
+    c = backend.capabilities
+    for name in ("forward", "update_cache", "capabilities"):
+        if typo := _misspelling(backend, name):
+            return (
+                f"the target defines `{typo}` but not `{name}`: correct the spelling, or begin the "
+                "name with an underscore if it is something else"
+            )
     for feature, method in OPERATIONS.items():
-        if feature in backend.capabilities.features and not overrides(backend, method):
+        if feature in c.features and not overrides(backend, method):
             return f'the target declares "{feature}", but does not define {method}'
+    if not overrides(backend, "forward"):
+        judged = set(_WITHOUT_FORWARD)
+        judged |= {"lse"} if {*MERGES} & {*c.features} else set()
+        judged |= {"csr_table"} if {*INDEXER, "compress"} & {*c.features} else set()
+        if unjudged := sorted({*c.features} - judged):
+            return f"the target declares {', '.join(unjudged)}, but does not define forward"
     return None
+
+
+def _misspelling(backend: Backend | type[Backend], name: str) -> str | None:
+    """Return an attribute that is spelled nearly as `name`, which the backend does not define."""
+    if overrides(backend, name):
+        return None
+    if name == "update_cache" and backend.capabilities.forward_writes_cache:
+        return None  # it has no use for the method, and may well have a helper with such a name
+    own = [x for x in dir(backend) if not x.startswith("_") and not hasattr(Backend, x)]
+    return next(iter(get_close_matches(name, own, n=1, cutoff=0.82)), None)
 
 
 def why_not(backend: Backend | type[Backend], property: str) -> str | None:

@@ -38,8 +38,8 @@ def settings_of(case: Case) -> dict[str, list[str]]:
         settings["head_sizes"] = [f"{case.head_size}/{case.value_channels}"]
     if case.row_format:
         settings["row_format"] = [case.row_format.name]
-    if case.topk:
-        settings["topk"] = [str(case.topk)]
+    if case.topk or case.property == "indexer_topk":
+        settings["topk"] = [str(case.topk or case.index_topk)]
     if case.topk_block > 1:
         settings["topk_block"] = [str(case.topk_block)]
     return settings | {"features": sorted(case.features)}

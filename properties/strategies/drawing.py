@@ -72,10 +72,6 @@ def each_simplest_layer(c: Capabilities) -> Iterator[Case]:
             yield from islice((layer for layer in layers if declared(layer, c)), 1)
 
 
-def simplest_layer_for(property: str, c: Capabilities) -> Case | None:
-    return next(filter(PROPERTIES[property].suits, simplest_layers(c)), None)
-
-
 def weighted(properties: Iterable[str]) -> list[str]:
     """Each property, repeated in about its share of a check."""
     return [name for name in properties for _ in range(1 + PROPERTIES[name].cases // 30)]
@@ -300,6 +296,8 @@ def with_lengths(
     if property == "indexer_topk" and not allows(capabilities.topk_sizes, case.index_topk):
         case = case.but(index_topk=choices.pick(sizes.topk_sizes(capabilities)))
     case = case if effort is None else _affordable(case, effort, recipe)
+    if property == "indexer_topk":
+        case = with_keys_to_choose_from(case)
     case = case.but(hazards=hazards(choices, case, capabilities, recipe.hazards))
     if (
         property in vocabulary.MERGES
@@ -308,6 +306,17 @@ def with_lengths(
     ):
         case = case.but(hazards=(*case.hazards, "nan_empty_side"))
     return case
+
+
+def with_keys_to_choose_from(case: Case) -> Case:
+    """Add a longer sequence to a case of the top-k, unless one has clearly more than k keys.
+
+    Among k keys or fewer there is no choice to make, so any top-k would pass.
+    """
+    keys = case.index_topk + case.index_topk // 4 + 24
+    if any(queries and n >= keys for queries, n in case.seqs):
+        return case
+    return case.but(seqs=[*case.seqs, (1, keys)])
 
 
 def _scales(choices: Choices, layer: Case) -> dict[str, float]:

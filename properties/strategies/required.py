@@ -1,11 +1,13 @@
 """The cases that a pass depends on: one for each requirement that the declaration has room for."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from functools import cache
 from typing import Any, NamedTuple
 
 from kvgate.core import vocabulary
 from kvgate.core.choices import Choices
+from kvgate.core.sizes import Sizes
 from kvgate.properties.checks.registry import PROPERTIES
 from kvgate.properties.features import CASE_FEATURES
 from kvgate.properties.features.packed_rows import format_from
@@ -40,6 +42,10 @@ def required(
     if every_value:
         kinds |= dict.fromkeys((coverage.LONG_PREFILL, coverage.PREFILL, coverage.BATCH), c)
         kinds |= _narrowed_to_each_value(c)
+    if property == "indexer_topk":
+        kinds |= {
+            f"topk {k}": dataclasses.replace(c, topk_sizes=[k]) for k in _listed(c.topk_sizes)
+        }
     layers = sorted(layers, key=lambda x: (len(x.features), x.heads * x.head_size, x.page_size))
     found, met = Required([], {}), set[Requirement]()
     for kind, narrowed in kinds.items():
@@ -54,6 +60,48 @@ def required(
         if wanted in met:
             found.requirements[wanted] = ""
     return found
+
+
+@cache
+def first_case(c: Capabilities, property: str) -> Case | None:
+    """Return the simplest declared case of a property, or None if the declaration allows none."""
+    return next(_candidates(Requirement(property, coverage.ANY), c, c, []), None)
+
+
+@cache
+def never_judged(c: Capabilities, applicable: tuple[str, ...]) -> str | None:
+    """Return a message if something is declared that no case of these properties can have."""
+    return _operation_without_a_case(c, applicable) or _value_without_a_case(c, applicable)
+
+
+def _operation_without_a_case(c: Capabilities, properties: Collection[str]) -> str | None:
+    for name in in_order(vocabulary.OPERATIONS, properties):
+        if first_case(c, name) is None:
+            return (
+                f'"{name}" is declared, but the other capabilities allow no case of it, so it '
+                "would never be judged: declare it in a backend of its own"
+            )
+    return None
+
+
+def _value_without_a_case(c: Capabilities, properties: Collection[str]) -> str | None:
+    judging = ["visibility"] if "visibility" in properties else properties
+    has_cache = any(name in c.attn_types for name in vocabulary.CACHED)
+    for kind, narrowed in _narrowed_to_each_value(c).items():
+        if kind == "kv_dtype auto" and not has_cache:  # the default, which nobody declared
+            continue
+        wanted = (Requirement(name, kind) for name in judging)
+        if not any(next(_candidates(each, c, narrowed, []), None) for each in wanted):
+            return (
+                f"{kind.removeprefix('features ')} is declared, but the other capabilities allow "
+                "no case with it, so it would never be judged"
+            )
+    return None
+
+
+def _listed(declared: Sizes) -> tuple[int, ...]:
+    """Return the sizes that are declared one by one, unless there are too many to require."""
+    return declared if isinstance(declared, tuple) and len(declared) <= _MOST_LISTED else ()
 
 
 def unsampled(c: Capabilities) -> list[str]:
@@ -90,8 +138,7 @@ def _narrowed_to_each_value(c: Capabilities) -> dict[str, Capabilities]:
             "requires": {*c.requires, "packed_rows"},
         }
     for field, feature in (("topk_sizes", "token_sparse"), ("topk_blocks", "block_sparse")):
-        listed = getattr(c, field) if feature in c.features else None
-        for value in listed if isinstance(listed, tuple) and len(listed) <= _MOST_LISTED else ():
+        for value in _listed(getattr(c, field)) if feature in c.features else ():
             name = "topk" if field == "topk_sizes" else "topk_block"
             changes[f"{name} {value}"] = {field: [value], "requires": {*c.requires, feature}}
     changes |= {f"variant {name}": {"variants": [name]} for name in c.variants}
@@ -117,12 +164,14 @@ def _candidates(
             yield drawing.layer(choices, narrowed)
 
     for layer in filter(recipe.suits, every_layer()):
-        for case in _cases(choices, layer, c, wanted):
+        for case in _cases(choices, layer, c, wanted, sizes.topk_sizes(narrowed)[0]):
             if wanted in coverage.met_by(case) and drawing.declared(case, c):
                 yield case
 
 
-def _cases(choices: Choices, layer: Case, c: Capabilities, wanted: Requirement) -> Iterator[Case]:
+def _cases(
+    choices: Choices, layer: Case, c: Capabilities, wanted: Requirement, topk: int
+) -> Iterator[Case]:
     property, recipe = wanted.property, PROPERTIES[wanted.property]
     if property == "life_cycle":
         yield serving.life_cycle(choices, layer, c)
@@ -147,8 +196,10 @@ def _cases(choices: Choices, layer: Case, c: Capabilities, wanted: Requirement) 
         case = plain.but(seqs=drawing.adapted(seqs, layer, c))
         if property in ("compress", "merge_ranks") and case.seqs:
             case = recipe.adjust(choices, case)
+        if property == "rope_write" and case.head_size % 2:  # only pairs of channels rotate
+            case = case.but(rotary_size=max(2, case.head_size - 1))
         if property == "indexer_topk":
-            case = case.but(index_topk=sizes.topk_sizes(c)[0])
+            case = drawing.with_keys_to_choose_from(case.but(index_topk=topk))
         if case.max_query_len >= recipe.min_queries:
             usable = [n for n, h in HAZARDS.items() if h.applies(case) and not c.waives(n)]
             needed = [name for name in usable if HAZARDS[name].kind == recipe.hazards][:1]

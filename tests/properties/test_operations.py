@@ -9,10 +9,16 @@ from hypothesis import strategies as st
 
 import kvgate
 from kvgate import Case
+from kvgate.adapters.oracle import Reference
+from kvgate.properties.checks.registry import PROPERTIES
+from kvgate.properties.checks.tested import BackendUnderTest
+from kvgate.properties.judge.judgement import Judgement
 from kvgate.properties.spec import casefile, script
 from kvgate.properties.strategies import suite
 from kvgate.reference import rope
+from kvgate.runner.answers import InProcess
 from kvgate.runner.check import check
+from kvgate.runner.pool import Pool
 from kvgate.runner.protocol import Target
 from kvgate.runner.replay import replay
 from kvgate.runner.run import Settings
@@ -37,6 +43,110 @@ class DeclaresOnly(Model):
 def test_a_declared_operation_must_be_defined(pool):
     result = check(pool, Target(f"{__name__}:DeclaresOnly"), Settings())
     assert "does not define copy_pages" in result.error
+
+
+class Writes(kvgate.Backend):
+    update_cache, write, live, source = Model.update_cache, Model.write, Model.live, Model.source
+    scatter = Model.scatter
+
+
+class Misspelled(Writes):
+    def foward(self, b):
+        return b.output.zero_()
+
+
+class WriteMisspelled(kvgate.Backend):
+    forward = Reference.forward
+
+    def update_kv_cache(self, b): ...
+
+
+class DeclarationMisspelled(Writes):
+    capabilites = kvgate.Capabilities(page_sizes=[544])
+
+
+class WindowWithoutForward(Writes):
+    capabilities = kvgate.Capabilities(features={"window"})
+
+
+def declaring(**capabilities):
+    return type("Declaring", (Reference,), {"capabilities": kvgate.Capabilities(**capabilities)})
+
+
+NEVER_JUDGED = {
+    "defines `foward` but not `forward`": Misspelled,
+    "defines `update_kv_cache` but not `update_cache`": WriteMisspelled,
+    "defines `capabilites` but not `capabilities`": DeclarationMisspelled,
+    "declares window, but does not define forward": WindowWithoutForward,
+    '"rope_write" is declared, but': declaring(requires={"mla"}, features={"rope_write"}),
+    '"indexer_topk" is declared, but': declaring(kv_heads=[8], features={"indexer_topk"}),
+    '"indexer_logits" is declared': declaring(
+        requires={"token_sparse"}, features={"indexer_logits"}
+    ),
+    "alibi is declared, but": declaring(attn_types={"encoder_decoder"}, features={"alibi"}),
+    "page_size 7 is declared, but": declaring(layout="vectorized", page_sizes=[7, 16]),
+}
+
+
+@pytest.mark.parametrize("words", NEVER_JUDGED)
+def test_what_would_never_be_judged_stops_the_gate_and_a_given_test(words):
+    backend = NEVER_JUDGED[words]
+    with Pool(workers=InProcess(BackendUnderTest(backend(), backend.capabilities))) as pool:
+        assert words in check(pool, Target(), Settings()).error
+    with pytest.raises(ValueError, match=words):
+        kvgate.strategies.cases(backend)
+
+
+def test_a_property_that_is_asked_for_by_name_is_drawn_or_refused():
+    with pytest.raises(ValueError, match="no case of encoder"):
+        kvgate.strategies.cases(Model, properties=["write", "encoder"], attn_types=["decoder"])
+
+
+class TakesTheFirstKeys(kvgate.Backend):
+    capabilities = kvgate.Capabilities(features={"indexer_topk"}, topk_sizes=[2048], head_sizes=[8])
+
+    def indexer_topk(self, b):
+        seen = Reference().indexer_logits(b).isfinite().sum(1, keepdim=True)
+        first = torch.arange(b.index_topk)
+        return first.where(first < seen, -1)
+
+
+def test_a_top_k_proves_nothing_on_rows_with_no_more_than_k_keys():
+    case = Case(property="indexer_topk", inputs="randn", head_size=8, index_topk=2048)
+    judged = verdict(TakesTheFirstKeys(), case.but(seqs=[(2, 2048), (1, 9)]))
+    assert judged.reason == "choosing the first k keys would have passed"
+
+
+@given(kvgate.strategies.cases(TakesTheFirstKeys))
+def test_every_drawn_top_k_has_a_choice_to_make(case):
+    assert case.max_seq_len > case.index_topk
+    assert verdict(TakesTheFirstKeys(), case).status != "passed"
+
+
+def test_a_write_proves_nothing_if_no_slot_had_to_change():
+    cases = (Case(property="write", hazards=["skipped_slots"], seed=seed) for seed in range(9))
+    reasons = {verdict(Model(), case).reason for case in cases}
+    assert reasons == {"", "leaving the cache untouched would have passed"}
+
+
+def test_a_check_that_shows_nothing_does_not_pass(monkeypatch):
+    empty = PROPERTIES["visibility"]._replace(check=lambda tested, case: Judgement())
+    monkeypatch.setitem(PROPERTIES, "visibility", empty)
+    assert verdict(Model(), Case()).reason == "nothing was compared with the oracle"
+
+
+class ImpreciseAndPicky(Model):
+    def scale(self, b):
+        return 1.002 * b.scale
+
+    def unsupported(self, case):
+        return "only seed 0" if case.seed else None
+
+
+def test_a_statistical_failure_stands_if_the_runs_that_would_confirm_it_are_refused():
+    case = Case(property="accuracy", inputs="randn", gqa_ratio=8, seqs=[(20, 300)])
+    (failure,) = verdict(ImpreciseAndPicky(), case).failures
+    assert failure.statistical
 
 
 @pytest.mark.parametrize("style", ["neox", "gptj"])

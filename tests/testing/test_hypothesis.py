@@ -1,5 +1,6 @@
 """`kvgate.strategies` and `kvgate.check_case`, as ordinary Hypothesis."""
 
+import sys
 import time
 
 import pytest
@@ -13,6 +14,7 @@ from kvgate import Capabilities, Case, strategies
 from kvgate.adapters.oracle import Reference
 from kvgate.core.vocabulary import ASSUMPTIONS
 from kvgate.properties.spec.hazards import HAZARDS
+from kvgate.testing.cases import _outside_the_default_deadline
 from tests.faults.in_visibility import WindowInclusive
 from tests.faults.sound import Online
 from tests.helpers import ROOT, needs_triton, python
@@ -54,6 +56,14 @@ def test_the_smaller_strategies_make_valid_cases_too(data):
     assert data.draw(strategies.steps(layer, c, property="write")).layer == layer.layer
     assert data.draw(strategies.page_sizes(DECLARATIONS["odd"])) % 17 == 0
     assert data.draw(strategies.head_sizes(DECLARATIONS["odd"])) in (7, 33)
+
+
+@settings(deadline=200)
+@given(st.none())
+def test_a_hypothesis_whose_clock_cannot_be_stopped_is_noticed(_):
+    with pytest.MonkeyPatch.context() as patch, pytest.warns(match="deadline=None"):
+        patch.setitem(sys.modules, "hypothesis.internal.conjecture.junkdrawer", object())
+        _outside_the_default_deadline().__enter__()
 
 
 def test_a_failure_is_shrunk_reported_and_remembered():
