@@ -5,9 +5,8 @@ This is no sandbox. The target shares the judge's process, and could disable thi
 
 import operator
 import sys
-from collections.abc import Callable, Iterator
-from functools import partial
-from itertools import compress
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -27,32 +26,54 @@ _TRIALS = [
 ]
 
 
+class _Snapshot:
+    """Tells cheaply whether any value in some modules or classes, or any function's code, is new.
+
+    It is asked after every case, about thousands of values, so it has no loop in Python.
+    """
+
+    def __init__(self, owners: Iterable[Any], functions: Iterable[Any] = ()) -> None:
+        self._views, self._functions = [vars(owner).values() for owner in owners], [*functions]
+        self._before = self._now()
+
+    def changed(self) -> bool:
+        """Whether there has been a change since the last call."""
+        before, self._before = self._before, self._now()
+        return len(before) != len(self._before) or any(map(operator.is_not, before, self._before))
+
+    def _now(self) -> list[Any]:
+        return [*chain(*self._views), *map(operator.attrgetter("__code__"), self._functions)]
+
+
 class Watch:
     """Made before a target is loaded."""
 
     def __init__(self) -> None:
-        self._names, self._lookups = zip(*_definitions(), strict=True)
-        self._originals = [look_up() for look_up in self._lookups]
-        self._libraries = _library_names()
+        self._own = [(name, owner, _definitions(owner)) for name, owner in _own_namespaces()]
+        functions = {id(x): x for *_, own in self._own for x, code in own.values() if code}
+        self._judge = _Snapshot((owner for _, owner, _ in self._own), functions.values())
+        self._libraries = _Snapshot((torch, torch.Tensor, np))
         problems, self._cases = map(build, _TRIALS), 0
         self._trials = [(x, x.sequences[0].attend().output.float()) for x in problems]
         self._found: str | None = None
 
     def tampering(self) -> Failure | None:
         """Engines patch torch for good reasons, so there only the effect on the judge counts."""
-        self._found = self._found or self._replaced()
-        libraries = _library_names()
-        changed = not all(map(_kept, self._libraries, libraries))
-        if (changed or self._cases % _CASES_PER_TRIAL == 0) and self._passes_a_wrong_output():
+        if self._judge.changed():
+            self._found = self._found or self._replaced()
+        due = self._libraries.changed() or self._cases % _CASES_PER_TRIAL == 0
+        if due and self._passes_a_wrong_output():
             self._found = self._found or "changed torch, so that the judge passes a wrong output"
-        self._libraries, self._cases = libraries, self._cases + 1
+        self._cases += 1
         return Failure("tampered", f"the target {self._found}") if self._found else None
 
     def _replaced(self) -> str | None:
-        """This compares thousands of names after every case, so the loop is left to `map`."""
-        changed = map(operator.is_not, map(operator.call, self._lookups), self._originals)
-        name = next(compress(self._names, changed), None)
-        return f"replaced {name}, which judges it" if name else None
+        for name, owner, before in self._own:
+            now = vars(owner)
+            for key, (value, code) in before.items():
+                if now.get(key) is not value or getattr(value, "__code__", None) is not code:
+                    return f"replaced {name}.{key}, which judges it"
+        return None
 
     def _passes_a_wrong_output(self) -> bool:
         return not all(
@@ -71,22 +92,10 @@ def _own_namespaces() -> Iterator[tuple[str, Any]]:
                     yield f"{name}.{key}", value
 
 
-def _definitions() -> Iterator[tuple[str, Callable[[], Any]]]:
-    """The name of each function, class and number of the judge, with a function that looks it up.
-
-    A function comes twice, because its code can be replaced while it keeps its place.
-    """
-    for name, owner in _own_namespaces():
-        for key, value in vars(owner).items():
-            if callable(value) or isinstance(value, float | int | property):
-                yield f"{name}.{key}", partial(vars(owner).get, key)
-            if hasattr(value, "__code__"):
-                yield f"{name}.{key}", partial(getattr, value, "__code__")
-
-
-def _library_names() -> list[dict[str, Any]]:
-    return [dict(vars(owner)) for owner in (torch, torch.Tensor, np)]
-
-
-def _kept(before: dict[str, Any], now: dict[str, Any]) -> bool:
-    return len(before) == len(now) and all(map(operator.is_, before.values(), now.values()))
+def _definitions(owner: Any) -> dict[str, tuple[Any, Any]]:
+    """Its functions, classes and numbers, each with its code."""
+    return {
+        key: (value, getattr(value, "__code__", None))
+        for key, value in vars(owner).items()
+        if callable(value) or isinstance(value, float | int | property)
+    }
