@@ -1,18 +1,22 @@
 """Every way in reaches the same verdict, and none passes a run in which a call went wrong."""
 
+import dataclasses
 import math
+import sys
 from contextlib import chdir
 
 import pytest
 from click.testing import CliRunner
-from hypothesis import Phase, example, given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from kvgate import Case
 from kvgate.cli import main
+from kvgate.cli.compare import _check_base
+from kvgate.cli.running import Options
 from kvgate.ports.export import export
 from kvgate.properties.spec import casefile
-from tests.helpers import python, run_as_port
+from tests.helpers import run_as_port
 from tests.runner import misbehaving
 from tests.runner.misbehaving import TRIGGERS, UNJUDGED, WRONG
 
@@ -27,15 +31,18 @@ class Lent:
 
     def __init__(self, pool):
         self._pool = pool
+        pool.replace_servers()
 
     def __getattr__(self, name):
         return getattr(self._pool, name)
 
     def __enter__(self):
-        self._pool.replace_servers()
         return self._pool
 
     def __exit__(self, *_):
+        self.close()
+
+    def close(self):
         self._pool.stop_at(math.inf)
 
 
@@ -43,21 +50,46 @@ def command(*arguments):
     return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False).exit_code
 
 
-@pytest.fixture(scope="module")
-def known_file(pool, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("known")
+@pytest.fixture(scope="module", autouse=True)
+def shortcuts(pool):
+    """Spare the runs some work that has no bearing on their exit codes.
+
+    They all use the tests' pool. A comparison's base is checked only once on the same cases. Only
+    the first failure is shrunk, unless failures are recorded as known.
+    """
+    bases, full_settings = {}, Options.settings
+
+    def shrinking_one_failure(options):
+        chosen = full_settings(options)
+        if options.add_known:
+            return chosen
+        return dataclasses.replace(chosen, effort=chosen.effort._replace(findings=1))
+
+    def check_base_once(name, options, cases):
+        if (key := (name, *cases)) not in bases:
+            bases[key] = _check_base(name, options, cases)
+        return bases[key]
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("kvgate.cli.running.Options.pool", lambda self: Lent(pool))
+        patch.setattr(Options, "pool", lambda self: Lent(pool))
+        patch.setattr(Options, "settings", shrinking_one_failure)
+        patch.setattr(sys.modules["kvgate.cli.compare"], "_check_base", check_base_once)
         patch.setattr("signal.signal", lambda *_: None)
-        known = "--known", folder / "known.json", "--add-known"
-        assert command("check", KNOWN, *known, *OPTIONS, "--out", folder) == 1
-        yield folder / "known.json"
+        yield
+
+
+@pytest.fixture(scope="module")
+def known_file(shortcuts, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("known")
+    known = "--known", folder / "known.json", "--add-known"
+    assert command("check", KNOWN, *known, *OPTIONS, "--out", folder) == 1
+    return folder / "known.json"
 
 
 def exit_codes(name, known_file, folder):
     """By way in. Each is paired with whether any call of that run went wrong."""
     flag_file, beside_known = folder / "went-wrong", name.endswith("_and_known")
-    file = folder / "test_mine.py"
+    file = folder / f"test_{folder.name}.py"  # pytest imports it here, so its name must be new
     file.write_text(
         "import kvgate\n"
         "from tests.runner.misbehaving import backend\n"
@@ -70,18 +102,20 @@ def exit_codes(name, known_file, folder):
 
     def in_pytest():
         options = ["--kvgate-timeout=0.3", *(x.replace("--", "--kvgate-", 1) for x in known)]
-        options += "-k", "visibility", "-p", "kvgate.plugin", "--kvgate-workers=1"
-        return python("-m", "pytest", file, *options, cwd=folder).returncode
+        options += "-k", "visibility", "-p", "kvgate.plugin", "--import-mode=importlib"
+        return pytest.main([str(file), *options])
 
     def through_files():
         port = misbehaving.backend(name.replace("hangs", "raises"), flag_file)()
         export(port.capabilities, port.unsupported, False, folder / "pack", "quick", 0, 1)
         run_as_port(port, folder / "pack")
-        return command("verify", "pack")
+        return command("verify", folder / "pack")
 
+    # A search for a wrong answer ends when it finds one, however slow the machine is.
+    seconds = 300 if name.startswith(WRONG) else 2
     ways = {
         "check": lambda: command("check", target, "-x", *known, *OPTIONS),
-        "fuzz": lambda: command("fuzz", target, "-x", "--time=2s", *known, *OPTIONS),
+        "fuzz": lambda: command("fuzz", target, "-x", f"--time={seconds}", *known, *OPTIONS),
         "replay": lambda: command("replay", target, *cases, "--timeout=0.3"),
         "compare": lambda: command("compare", KNOWN if known else SOUND, target, *OPTIONS),
         "pytest": in_pytest,
@@ -90,7 +124,9 @@ def exit_codes(name, known_file, folder):
     if beside_known:
         del ways["verify"]  # it takes no known failures
     codes = {}
-    with chdir(folder):
+    # Seen from here, the test file has only an absolute path, by which the pool's worker finds it.
+    (folder / "elsewhere").mkdir()
+    with chdir(folder / "elsewhere"):
         for way, run in ways.items():
             flag_file.unlink(missing_ok=True)
             codes[way] = run(), flag_file.exists()
@@ -108,8 +144,28 @@ def agree(action, trigger, beside_known, known_file, folder):
         assert {way: code for way, (code, _) in codes.items()} == expected
         return
     assert {code == 0 for code, _ in codes.values()} == {action == "sound"}, codes
+    if action in WRONG:
+        assert all(went_wrong for _, went_wrong in codes.values()), codes
     if action in UNJUDGED:
         assert {codes[way][0] for way in ("check", "fuzz", "replay")} == {2}, codes
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("action", "trigger", "beside_known"),
+    [
+        ("wrong", "long", True),
+        ("refuses", "long", False),
+        ("sound", "always", True),
+        ("sometimes", "batched", True),
+        ("hangs", "long", False),
+        ("exhausts", "prefill", False),
+        ("raises", "unwindowed", False),
+        ("nan", "prefill", True),
+    ],
+)
+def test_every_way_in_agrees(known_file, tmp_path_factory, action, trigger, beside_known):
+    agree(action, trigger, beside_known, known_file, tmp_path_factory.mktemp("run"))
 
 
 @pytest.mark.sweep
@@ -118,15 +174,7 @@ def agree(action, trigger, beside_known, known_file, folder):
     trigger=st.sampled_from(list(TRIGGERS)),
     beside_known=st.booleans(),
 )
-@example(action="wrong", trigger="long", beside_known=True)
-@example(action="refuses", trigger="long", beside_known=False)
-@example(action="sound", trigger="always", beside_known=True)
-@example(action="sometimes", trigger="batched", beside_known=True)
-@example(action="hangs", trigger="long", beside_known=False)
-@example(action="exhausts", trigger="prefill", beside_known=False)
-@example(action="raises", trigger="unwindowed", beside_known=False)
-@example(action="nan", trigger="prefill", beside_known=True)
-@settings(max_examples=12, phases=[Phase.explicit, Phase.generate])
+@settings(max_examples=12, phases=[Phase.generate])
 def test_every_way_in_agrees_on_any_misbehaviour(
     known_file, tmp_path_factory, action, trigger, beside_known
 ):
