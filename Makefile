@@ -13,15 +13,17 @@ sweep: .venv/installed
 	$(BIN)/pytest -n 2 -m sweep $(ARGS)
 
 # A second environment, with the lowest versions that pyproject.toml allows. It takes 6 GB, because
-# that torch is a CUDA build. `--upgrade` resolves afresh, whatever an earlier run left installed.
+# that torch is a CUDA build. `--upgrade --exact` undoes what an earlier run installed.
 INSTALL_LOWEST := $(BIN)/uv pip install --quiet --python .venv/lowest --only-binary :all: \
 	--resolution lowest-direct --requirements pyproject.toml
 TEST_LOWEST := .venv/lowest/bin/python -m pytest tests/lowest_versions.py
 
 lowest: .venv/installed .venv/peers/vllm .venv/peers/sglang
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv/lowest
-	$(INSTALL_LOWEST) --upgrade --extra engines --extra jax --extra numpy --extra openvino
-	$(TEST_LOWEST) -k 'not model_extra'
+	$(INSTALL_LOWEST) --upgrade --exact --extra jax --extra numpy --extra openvino
+	$(TEST_LOWEST) -k 'not _extra'
+	$(INSTALL_LOWEST) --extra engines
+	$(TEST_LOWEST) -k engines_extra
 	$(INSTALL_LOWEST) --extra model
 	$(TEST_LOWEST) -k model_extra
 

@@ -1,7 +1,7 @@
 """Each dependency does its job at the lowest version that pyproject.toml allows.
 
-`make lowest` runs this file in an environment that has those versions. It runs the test of the
-extra `model` last, because that extra needs a later transformers than the engines do.
+Only `make lowest` runs this file. It adds the extras `engines` and `model` one at a time, after the
+other tests, because their transformers raises other packages above their floors.
 """
 
 import tomllib
@@ -60,7 +60,7 @@ def assert_passes(pool, target, case):
 def test_each_dependency_is_at_its_floor():
     assert_at_their_floors(PROJECT["dependencies"])
     # `dev` holds the project's own tools, and FlashInfer-Bench builds only for a GPU.
-    for name in EXTRAS.keys() - {"dev", "flashinfer-bench", "model"}:
+    for name in EXTRAS.keys() - {"dev", "flashinfer-bench", "engines", "model"}:
         assert_at_their_floors(EXTRAS[name])
 
 
@@ -115,8 +115,6 @@ def test_a_gate_runs_under_pytest_and_xdist(tmp_path):
     ("target", "case"),
     [
         (Target("triton"), FP8),
-        (Target("vllm/TRITON_ATTN", PEERS), FP8),
-        (Target("sglang/triton", PEERS), MIXED),
         (Target("pallas"), DECODE),
         (Target("openvino"), MIXED.but(dtype="float32", page_size=32)),
         (Target(f"{__name__}:InNumpy"), FP8),
@@ -125,6 +123,12 @@ def test_a_gate_runs_under_pytest_and_xdist(tmp_path):
 )
 def test_a_target_passes_a_case(target, case, pool):
     assert_passes(pool, target, case)
+
+
+def test_the_engines_extra(pool):
+    assert_at_their_floors(EXTRAS["engines"])
+    assert_passes(pool, Target("vllm/TRITON_ATTN", PEERS), FP8)
+    assert_passes(pool, Target("sglang/triton", PEERS), MIXED)
 
 
 def test_the_model_extra(pool):
