@@ -3,30 +3,74 @@
 import importlib
 import importlib.abc
 import importlib.machinery
+import importlib.metadata
 import importlib.util
+import re
 import sys
 import traceback
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
 
-from kvgate.core.errors import CannotRun, located
+from kvgate.core.errors import CannotRun, described, located
 from kvgate.core.packages import locate
 
+# The oldest release of each package of the extra `engines` that both engines were started with.
+OLDEST_THAT_WORKS = {
+    "openai": "2",
+    "pillow": "10",
+    "psutil": "6",
+    "pydantic": "2.12",
+    "transformers": "5.18",
+}
 
-def require(package: str, *modules: str) -> None:
+
+def require(engine: str, *modules: str) -> None:
     """Import what an engine really needs, before any blank could mislead those modules."""
     for name in modules:
         try:
             importlib.import_module(name)
         except ImportError as error:
             raise CannotRun(
-                f"{package}'s classes need {error.name}: install kvgate[engines]"
+                f"{engine}'s classes need {name}, which cannot be imported ({described(error)}): "
+                "install kvgate[engines]"
             ) from None
+
+
+@contextmanager
+def starting(engine: str, written_for: str) -> Iterator[None]:
+    """Turn an error of the engine's import into CannotRun, and name a package that is too old.
+
+    Versions are compared only after a failure, since an older engine runs with older packages.
+    """
+    try:
+        yield
+    except CannotRun:
+        raise
+    except Exception as error:
+        cause = written_for
+        if too_old := _too_old():
+            cause = f"{'; '.join(too_old)}: upgrade with `pip install -U 'kvgate[engines]'`"
+        raise CannotRun(f"cannot start {engine}: {located(error)}; {cause}") from None
+
+
+def _too_old() -> list[str]:
+    found = []
+    for package, oldest in OLDEST_THAT_WORKS.items():
+        with suppress(importlib.metadata.PackageNotFoundError):
+            installed = importlib.metadata.version(package)
+            if release(installed) < release(oldest):
+                found.append(f"{package} {installed} is older than {oldest}, which kvgate needs")
+    return found
+
+
+def release(version: str) -> tuple[int, ...]:
+    """Returns (0, 35) for "0.35.1rc2"."""
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
 def put_on_path(package: str, source: str | None) -> Path:
@@ -68,8 +112,8 @@ def _lacking(blank: Any) -> CannotRun:
 
 
 def _is_importing() -> bool:
-    frames = traceback.walk_stack(None)
-    return any(frame.f_globals is vars(importlib._bootstrap) for frame, _ in frames)  # type: ignore[attr-defined]
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return "importlib._bootstrap" in modules
 
 
 class _BlankClass(type):

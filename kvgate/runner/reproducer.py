@@ -48,6 +48,8 @@ def script(
     large = case.excerpt or case.property == "serving_sizes"
     if case.copies > 1 or (large and case.pool_elements > MAX_ELEMENTS):
         return None
+    if tested.capabilities.reads_new_kv and case.quantized and failure.row:
+        return None  # two answers are right, and a script holds only one
     if simple and all(HAZARDS[name].kind != "addresses" for name in case.hazards):
         for form in (_peer_call, _batch_call):
             with suppress(Unwritable, Stopped, Inconclusive):

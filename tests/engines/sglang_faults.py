@@ -62,6 +62,31 @@ class ScalesKeysInPlace(TritonAttnBackend):
         return super()._forward_extend_kernel(layer, q, k / layer.k_scale, *args, **kwargs)
 
 
+class AttendsBeforeItWrites(TritonAttnBackend):
+    """A prefill reads its own tokens from the cache, and only afterwards writes them there."""
+
+    def forward_extend(self, q, k, v, layer, forward_batch, save_kv_cache=True):
+        slots = forward_batch.out_cache_loc
+        pool = self.token_to_kv_pool
+        buffers = pool.get_key_buffer(layer.layer_id), pool.get_value_buffer(layer.layer_id)
+        scales = layer.k_scale_float, layer.v_scale_float
+        held = [(x[slots].float() * s).to(q.dtype) for x, s in zip(buffers, scales, strict=True)]
+        output = super().forward_extend(q, *held, layer, forward_batch, False)
+        super().forward_extend(q, k, v, layer, forward_batch, save_kv_cache)
+        return output
+
+
+class NewMetadataForEachReplay(TritonAttnBackend):
+    """A CUDA graph goes on reading the metadata of its capture."""
+
+    def init_forward_metadata_out_graph(self, forward_batch, in_capture=False):
+        if in_capture:
+            super().init_forward_metadata_out_graph(forward_batch, in_capture)
+            self.forward_metadata.kv_indptr = self.forward_metadata.kv_indptr.clone()
+        else:
+            super().init_forward_metadata_out_graph(forward_batch, in_capture=True)
+
+
 class DropsSinks(TritonAttnBackend):
     def forward_extend(self, *args, sinks=None, **kwargs):
         return super().forward_extend(*args, **kwargs)

@@ -35,12 +35,15 @@ PLANTED = {
     "WindowWritesUntranslated": ("Sound", EXTEND.but(window=7), "wrong-write"),
     "WriteWithoutScales": ("Sound", FP8, "wrong-write"),
     "ScalesKeysInPlace": ("Sound", FP8, "imprecise-output"),
+    "AttendsBeforeItWrites": ("Sound", FP8, "wrong-output"),
+    "NewMetadataForEachReplay": ("Sound", DECODE.but(padding=2), "wrong-output"),
     "DropsSinks": ("Sound", EXTEND.but(**DENSE, sinks=True), "wrong-output"),
     "NoEncoderWrite": ("sglang/torch_native", CROSS, "wrong-write"),
 }
 ORDINARY = [
     DECODE,
     DECODE.but(hazards=["huge_pool"]),
+    DECODE.but(padding=3, hazards=["nan_padding", "nan_foreign"]),
     EXTEND.but(padding=3, hazards=["nan_padding", "nan_foreign"]),
     EXTEND.but(window=7, variant="--disable-hybrid-swa-memory"),
     EXTEND.but(shares_cache=True),

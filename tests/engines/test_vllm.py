@@ -1,7 +1,7 @@
 """vLLM's own backend classes, driven by the gate."""
 
-import itertools
 import json
+import sys
 from functools import cache
 
 import pytest
@@ -83,6 +83,14 @@ ORDINARY = {
     "NeedsDecodesFirst": [MIXED],
     "BlocksOf16": [IN_A_GRAPH.but(page_size=32), PADDED_PAGES.but(page_size=48)],
 }
+TWO_KV_HEADS = MIXED.but(kv_heads=2)  # their cache has the shape of one with a K and a V half
+ON_AMD = {
+    "ROCM_ATTN": (
+        "gfx942",
+        [MIXED, TWO_KV_HEADS, IN_A_GRAPH, FP8.but(kv_dtype="float8_e4m3fnuz")],
+    ),
+    "ROCM_SEGMENTED_ATTN": ("gfx1100", [MIXED, TWO_KV_HEADS, IN_A_GRAPH, PADDED_PAGES]),
+}
 
 
 @cache
@@ -115,12 +123,32 @@ def test_only_what_vllm_accepts_is_declared(process):
     assert verdict(process, "TRITON_MLA", DECODE).status == "refused"
 
 
-@pytest.mark.parametrize("name", ["TRITON_ATTN", "FLEX_ATTENTION", "TRITON_MLA"])
-def test_each_finding_still_fails(process, name):
-    for path in FINDINGS.glob(f"vllm-{name}-*.json"):
+def assert_each_finding_still_fails(process, name):
+    paths = sorted(FINDINGS.glob(f"vllm-{name}-*.json"))
+    assert paths
+    for path in paths:
         code = json.loads(path.read_text())["note"].partition(":")[0]
-        failures = verdict(process, name, casefile.load(path)).failures
-        assert code in [failure.code for failure in failures], path.name
+        assert code in codes(process, name, casefile.load(path)), path.name
+
+
+@pytest.mark.parametrize(
+    "name", ["TRITON_ATTN", "TRITON_ATTN_DIFFKV", "FLEX_ATTENTION", "TRITON_MLA"]
+)
+def test_each_finding_still_fails(process, name):
+    assert_each_finding_still_fails(process, name)
+
+
+def stand_ins(name):
+    return loaded(name).stand_ins
+
+
+@pytest.mark.parametrize("name", ON_AMD)
+def test_an_amd_backend_runs_as_its_gpu_and_its_findings_still_fail(own_process, name):
+    gpu, cases = ON_AMD[name]
+    for case in cases:
+        assert verdict(own_process, name, case).status == "passed", case
+    assert f"posed as {gpu}" in own_process.submit(stand_ins, name).result()[0]
+    assert_each_finding_still_fails(own_process, name)
 
 
 @pytest.mark.parametrize(
@@ -161,15 +189,28 @@ def test_a_page_is_not_split_in_a_layout_that_vllm_cannot_split(process):
     assert "cannot split a page" in verdict(process, "BlocksOf16", case).reason
 
 
-def first_case_that_tells_apart(fault):
-    """Of the quick gate's own cases, one that the faulty class fails and the sound one passes."""
-    backend = loaded(fault)
-    tested = BackendUnderTest(backend, backend.capabilities)
-    suites = (
-        suite(backend.capabilities, tested.refusal, name, PROFILES["quick", False], 0).cases
-        for name in ("accuracy", "visibility", "encoder", "life_cycle")
-    )
-    for case in filter(None, itertools.chain(*itertools.zip_longest(*suites))):
+@cache
+def drawn_cases():
+    """Returns the quick gate's own cases for TRITON_ATTN and its subclasses."""
+    backend = loaded("Sound")
+    tested, profile = BackendUnderTest(backend, backend.capabilities), PROFILES["quick", False]
+    names = "accuracy", "visibility", "encoder", "life_cycle"
+    suites = (suite(backend.capabilities, tested.refusal, name, profile, 0) for name in names)
+    return [case for each in suites for case in each.cases]
+
+
+def first_case_that_tells_apart(fault, planted):
+    """Returns a drawn case that the faulty class fails and the sound one passes.
+
+    Those that are most like the planted case are tried first, and of those the cheapest.
+    """
+
+    def kind(case):
+        in_a_graph = case.padding > 0 and case.max_query_len == 1
+        settings = case.attn_type, case.kv_dtype, case.variant, case.page_size > 16
+        return {*enumerate([*settings, bool(case.script), in_a_graph]), *case.features}
+
+    for case in sorted(drawn_cases(), key=lambda x: (len(kind(planted) - kind(x)), x.effort)):
         if run(fault, case).failures and run("Sound", case).status == "passed":
             return case
 
@@ -180,27 +221,17 @@ def test_a_fault_in_the_glue_is_caught(process, fault):
     assert verdict(process, fault, PLANTED[fault]).status == "failed"
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("fault", PLANTED)
+@pytest.mark.parametrize("fault", [*PLANTED, *SHOWN_BY_A_SERVER])
 def test_the_gate_draws_a_case_for_it(process, fault):
-    assert process.submit(first_case_that_tells_apart, fault).result()
+    planted = PLANTED[fault] if fault in PLANTED else SHOWN_BY_A_SERVER[fault][1]
+    assert process.submit(first_case_that_tells_apart, fault, planted).result()
 
 
-@pytest.mark.sweep
-def test_the_rocm_backend_runs_as_an_amd_gpu_and_its_findings_still_fail(tmp_path):
-    paths = sorted(FINDINGS.glob("vllm-ROCM_ATTN-*.json"))
-    (case := tmp_path / "case.json").write_text(casefile.dumps(MIXED))
-    options = "--source", PEERS, "--device", "cpu"
-    helpers.kvgate("replay", "vllm/ROCM_ATTN", case, *paths, *options, cwd=tmp_path)
-    result = helpers.result_in(tmp_path)
-    assert (result["cases"], len(result["findings"])) == (len(paths) + 1, len(paths))
-    assert "posed as gfx942" in result["stand_ins"][0]
-
-
-def test_a_release_that_is_too_old_is_refused_with_the_cause(tmp_path):
+def test_a_release_that_is_too_old_is_refused_with_the_cause(tmp_path, monkeypatch):
     (package := tmp_path / "vllm").mkdir()
     (package / "__init__.py").touch()
     (package / "_version.py").write_text("__version__ = version = '0.10.1'")
-    done = helpers.kvgate("check", "vllm/TRITON_ATTN", "--source", tmp_path, cwd=tmp_path)
-    assert done.returncode == 2
-    assert "vLLM 0.10.1 has no registry of backends" in done.stdout + done.stderr
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.delitem(sys.modules, "vllm", raising=False)
+    with pytest.raises(CannotRun, match=r"vLLM 0\.10\.1 has no registry of backends"):
+        loading.load("vllm/TRITON_ATTN", str(tmp_path))

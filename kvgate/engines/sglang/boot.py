@@ -9,9 +9,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from kvgate.core import posing
-from kvgate.core.errors import CannotRun, located
+from kvgate.core.errors import CannotRun
 from kvgate.core.gpus import GPUS
-from kvgate.engines.imports import Blanks, put_on_path, require
+from kvgate.engines.imports import Blanks, put_on_path, require, starting
+from kvgate.engines.peer import interpreted
 
 # SGLang imports these on the way to attention, and attention never uses them.
 _UNUSED = (
@@ -42,13 +43,6 @@ _OPTIONAL = ("aiter", "vllm")
 _stand_ins: dict[tuple[Path, str | None], list[str]] = {}  # by package folder and posed GPU
 
 
-def interpreted() -> bool:
-    """Whether Triton's kernels run on the CPU."""
-    import triton
-
-    return bool(triton.knobs.runtime.interpret)
-
-
 def start(source: str | None) -> list[str]:
     """Import SGLang, once. Returns what is stood in for."""
     require("SGLang", "triton", "transformers", "openai", "PIL", "pydantic")
@@ -73,16 +67,16 @@ def _import(gpu: str | None) -> list[str]:
     if gpu is not None and gpu.startswith("gfx"):
         raise CannotRun(f"SGLang's classes cannot pose as {gpu}: its AMD paths need a ROCm build")
     blanks = Blanks(_UNUSED)
-    try:
-        with _quietly(), _hidden(_OPTIONAL if gpu else ()):
-            if gpu:
-                _pose_as(gpu)
-            importlib.import_module("sglang.srt.layers.attention.triton_backend")
-            importlib.import_module("kvgate.engines.sglang.target")
-    except (ImportError, AttributeError) as error:
-        known = "the class targets were written for SGLang 1.0"
-        raise CannotRun(f"cannot start SGLang: {located(error)}; {known}") from None
-    stand_ins = ["the model runner and the scheduler"]
+    written_for = "the class targets were written for SGLang 1.0"
+    with starting("SGLang", written_for), _quietly(), _hidden(_OPTIONAL if gpu else ()):
+        if gpu:
+            _pose_as(gpu)
+        importlib.import_module("sglang.srt.layers.attention.triton_backend")
+        importlib.import_module("kvgate.engines.sglang.target")
+    stand_ins = [
+        "the model runner and the scheduler; chunked prefill and the graphs of prefills are off",
+        "the CUDA graph of a decode, by calling the layer with the metadata of its capture",
+    ]
     if gpu:
         stand_ins.append(f"the platform, as {gpu}")
         stand_ins.append("the compiled store_cache, with SGLang's own fallback in torch")

@@ -48,7 +48,8 @@ def room_for(batch: Batch, requests: list[Request], page_size: int) -> Room:
     columns = max(-(-longest // page_size), *(len(request.pages) for request in requests))
     if batch.attn_type == "encoder_only":
         return Room(1 + batch.num_actual_tokens, len(requests), columns)
-    return Room(len(batch.key_cache), len(requests), columns)
+    padding = len(batch.query) - batch.num_actual_tokens  # in a CUDA graph, each row is a request
+    return Room(len(batch.key_cache), len(requests) + padding, columns)
 
 
 def is_decode(requests: list[Request]) -> bool:

@@ -51,6 +51,7 @@ def capabilities_of(selection: Selection, device: str) -> Capabilities:
         precision=Precision() if selection.name == "torch_native" else _KERNELS,
         assumes=assumes,
         forward_writes_cache=True,
+        reads_new_kv=True,
         reserves_page_zero=True,
         variants=flags.variants(selection.name),
     )

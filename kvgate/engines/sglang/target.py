@@ -10,33 +10,32 @@ from sglang.srt.model_executor.forward_context import ForwardContext, forward_co
 from torch import Tensor
 
 from kvgate.core.errors import CannotRun, located
-from kvgate.engines.sglang import boot, scheduler, support
+from kvgate.engines.imports import needing_no_missing_library
+from kvgate.engines.peer import interpreted
+from kvgate.engines.sglang import graphs, scheduler, support
 from kvgate.engines.sglang.layer import LayerConfig
 from kvgate.engines.sglang.pools import Room, holding_pages
 from kvgate.engines.sglang.runner import Runner
 from kvgate.engines.sglang.scheduler import Request
 from kvgate.engines.sglang.selection import Selection
-from kvgate.properties.inputs.build import build
-from kvgate.properties.memory.placed import PlacedBatch
+from kvgate.engines.trial import trial_batch
 from kvgate.properties.spec.backend import Backend
 from kvgate.properties.spec.batch import Batch
 from kvgate.properties.spec.case import Case
-from kvgate.reference import fp8
-
-KeyAndValue = tuple[Tensor, Tensor]
 
 
 class SglangBackend(Backend):
     slow_to_load = True
 
     def __init__(self, selection: Selection, stand_ins: Collection[str]) -> None:
-        on_gpu = torch.cuda.is_available() and not boot.interpreted()
+        on_gpu = torch.cuda.is_available() and not interpreted()
         device = "cuda" if on_gpu else "cpu"
         self.capabilities = support.capabilities_of(selection, device)
         self.stand_ins = stand_ins
         self._selection = selection
         self._runner: Runner | None = None
         self._backend: Any = None
+        self._graphs: graphs.DecodeGraphs | None = None
         declared = sorted(self.capabilities.attn_types)
         refused = {name for name in declared if self._refuses_a_step(name, device)} - {"decoder"}
         self.capabilities = replace(self.capabilities, attn_types={*declared} - refused)
@@ -44,11 +43,9 @@ class SglangBackend(Backend):
     def _refuses_a_step(self, attn_type: str, device: str) -> bool:
         """Some backends say only when they are called that they lack a type, or cannot run here."""
         case = Case(attn_type=attn_type, dtype="bfloat16", seqs=[(2, 2)])
-        placed = PlacedBatch(self.capabilities.as_placed(case), build(case), "nhd", device)
-        for buffer in placed.buffers:
-            buffer.push()
+        batch = trial_batch(case, self.capabilities, device)
         try:
-            self.forward(placed.batch)
+            self.forward(batch)
         except CannotRun:
             raise
         except Exception as error:  # any other is a failure, which the gate will meet again
@@ -63,18 +60,13 @@ class SglangBackend(Backend):
     def forward(self, batch: Batch) -> Tensor:
         self.capabilities.refuse_undeclared(batch)
         config, requests = LayerConfig.of(batch), scheduler.requests_of(batch)
-        runner = self._runner_for(config, scheduler.room_for(batch, requests, config.page_size))
-        new = _new_tokens(batch, requests)
-        pages = holding_pages(runner.token_to_kv_pool, batch)
-        with nullcontext() if batch.attn_type == "encoder_only" else pages:
-            output = self._step(runner, batch, requests, new)
-        if new and config.cache_dtype != config.dtype and not scheduler.is_decode(requests):
-            # A prefill may read its own tokens from the cache, or as they came. Both are right,
-            # and they agree only on tokens that the cache holds exactly. So the step above is
-            # judged for its write, and this one for its output.
-            output = self._step(runner, batch, requests, _as_cached(new, config))
+        with needing_no_missing_library():
+            runner = self._runner_for(config, scheduler.room_for(batch, requests, config.page_size))
+            pages = holding_pages(runner.token_to_kv_pool, batch)
+            with nullcontext() if batch.attn_type == "encoder_only" else pages:
+                output = self._step(runner, batch, requests)
         rows = batch.output[: batch.num_actual_tokens]
-        rows.copy_(output.view(rows.shape))
+        rows.copy_(output[: len(rows)].view(rows.shape))
         return batch.output
 
     def _runner_for(self, config: LayerConfig, needed: Room) -> Runner:
@@ -83,14 +75,14 @@ class SglangBackend(Backend):
         if runner is not None and runner.config == config and runner.room.holds(needed):
             runner.publish_flags()
             return runner
-        self._runner = self._backend = runner = None  # so that two large pools never coexist
+        # The old ones go first, so that two large pools never coexist.
+        self._runner = self._backend = self._graphs = runner = None
         runner = Runner(self._selection.name, config, needed.with_spare())
         self._backend, self._runner = self._selection.make(runner), runner
         return runner
 
-    def _step(
-        self, runner: Runner, batch: Batch, requests: list[Request], new: KeyAndValue | None
-    ) -> Tensor:
+    def _step(self, runner: Runner, batch: Batch, requests: list[Request]) -> Tensor:
+        """Call the layer, which writes and attends."""
         forward_batch = scheduler.schedule(runner, batch, requests)
         options: dict[str, Any] = {"save_kv_cache": not batch.shares_cache}
         if batch.sinks is not None:
@@ -99,8 +91,14 @@ class SglangBackend(Backend):
         stance = torch.compiler.set_stance("force_eager" if runner.device == "cpu" else "default")
         with stance, torch.no_grad(), forward_context(ForwardContext(attn_backend=self._backend)):
             try:
-                self._backend.init_forward_metadata(forward_batch)
-                return runner.model(*_projected(batch, new), forward_batch, **options)
+                if self._is_for_a_graph(batch, requests):
+                    rows = len(batch.query)
+                    self._graphs = self._graphs or graphs.DecodeGraphs(self._backend, runner)
+                    forward_batch = self._graphs.prepare_replay(forward_batch, rows)
+                else:
+                    rows = batch.num_actual_tokens
+                    self._backend.init_forward_metadata(forward_batch)
+                return runner.model(*_projected(batch, requests, rows), forward_batch, **options)
             except AttributeError as error:
                 if not runner.chose(error.obj):
                     raise
@@ -109,33 +107,27 @@ class SglangBackend(Backend):
                     f"{self._selection.label} needs {lacking}: {located(error)}"
                 ) from None
 
+    def _is_for_a_graph(self, batch: Batch, requests: list[Request]) -> bool:
+        """Returns whether the batch is a padded one of decodes, which only a CUDA graph has."""
+        is_padded = len(batch.query) > batch.num_actual_tokens
+        decodes = batch.attn_type == "decoder" and batch.causal and scheduler.is_decode(requests)
+        return is_padded and decodes and graphs.can_be_captured(self._backend)
 
-def _new_tokens(batch: Batch, requests: list[Request]) -> KeyAndValue | None:
-    """This step's keys and values without the padding rows. A model passes None if it has none."""
-    if batch.key is None or batch.value is None or batch.shares_cache:
-        return None
-    rows = batch.num_actual_tokens
+
+def _projected(batch: Batch, requests: list[Request], rows: int) -> tuple[Tensor | None, ...]:
+    """Returns the first rows of Q, K and V as a model has them: as slices of one projection.
+
+    A model passes None for K and V if the step has none.
+    """
+    query, key_rows = batch.query[:rows], rows
     if batch.attn_type == "encoder_decoder":
-        rows = sum(request.encoder_tokens for request in requests)
-    return (batch.key[:rows], batch.value[:rows]) if rows else None
-
-
-def _as_cached(new: KeyAndValue, config: LayerConfig) -> KeyAndValue:
-    key, value = (
-        fp8.dequantize(fp8.quantize(rows, config.cache_dtype, scale), scale).to(config.dtype)
-        for rows, scale in zip(new, config.kv_scales, strict=True)
-    )
-    return key, value
-
-
-def _projected(batch: Batch, new: KeyAndValue | None) -> tuple[Tensor | None, ...]:
-    """Q, K and V as a model has them: slices of one projection, which SGLang may overwrite."""
-    query = batch.query[: batch.num_actual_tokens]
-    if new is None:
+        key_rows = sum(request.encoder_tokens for request in requests)
+    if batch.key is None or batch.value is None or batch.shares_cache or not key_rows:
         return *_side_by_side(query), None, None
+    key, value = batch.key[:key_rows], batch.value[:key_rows]
     if batch.attn_type == "encoder_decoder":
-        return *_side_by_side(query), *_side_by_side(*new)
-    return _side_by_side(query, *new)
+        return *_side_by_side(query), *_side_by_side(key, value)
+    return _side_by_side(query, key, value)
 
 
 def _side_by_side(*tensors: Tensor) -> tuple[Tensor, ...]:

@@ -5,6 +5,7 @@ import importlib.metadata
 import logging
 import os
 import re
+import runpy
 import sys
 import warnings
 from dataclasses import dataclass
@@ -17,12 +18,12 @@ from unittest import mock
 import torch
 
 from kvgate.core import posing
-from kvgate.core.errors import CannotRun, located
+from kvgate.core.errors import CannotRun
 from kvgate.core.gpus import GPUS
 from kvgate.engines import imports, peer
 from kvgate.engines.vllm import operations
 
-OLDEST, NEWEST = (0, 12), (0, 35)
+OLDEST = (0, 12)
 KNOWN = "these targets were written for vLLM 0.12 to 0.35"
 # vLLM imports these on the way to its attention layers, which do not use them.
 _UNUSED = """aiohttp blake3 cachetools cbor2 cloudpickle compressed_tensors cpuinfo einops fastapi
@@ -71,11 +72,10 @@ class Vllm:
     def platform(self) -> Any:
         return self.module("platforms").current_platform
 
-    @cached_property
+    @property
     def shared_layers_have_kv(self) -> bool:
         """Whether a layer that shares another's cache is still given its own, unused, K and V."""
-        gemma = self.root / "model_executor/models/gemma3n.py"
-        return gemma.exists() and "(q, None, None)" not in gemma.read_text(encoding="utf-8")
+        return _is_before(self.version, (0, 30))
 
     @cached_property
     def has_older_runner(self) -> bool:
@@ -115,26 +115,25 @@ def start(source: str | None, hint: str) -> Vllm:
     if not _started:
         root = imports.put_on_path("vllm", source)
         version = _version(root)
-        release = tuple(map(int, re.findall(r"\d+", version)[:2]))
-        if (0, 1) < release < OLDEST:  # a checkout without tags calls itself 0.1
+        if _is_before(version, OLDEST):
             raise CannotRun(
                 f"vLLM {version} has no registry of backends that validate themselves; {KNOWN}"
             )
-        try:
+        with imports.starting(f"vLLM {version}", KNOWN):
             _started.append(_import(root, version, hint))
-        except (ImportError, AttributeError) as error:
-            raise CannotRun(f"cannot start vLLM {version}: {located(error)}; {KNOWN}") from None
     return _started[0]
 
 
 def _version(root: Path) -> str:
+    """Returns the version that a build or a wheel recorded, without importing vLLM."""
     path = root / "_version.py"
-    found = (
-        re.search(r"__version__ = (?:version = )?['\"](.+?)['\"]", path.read_text())
-        if path.exists()
-        else None
-    )
-    return found[1] if found else "of an unknown version"
+    recorded = runpy.run_path(str(path)) if path.exists() else {}
+    return str(recorded.get("__version__", "of an unknown version"))
+
+
+def _is_before(version: str, release: tuple[int, int]) -> bool:
+    """A checkout without tags calls itself 0.1, and is taken to be recent."""
+    return (0, 1) < imports.release(version) < release
 
 
 def _import(root: Path, version: str, hint: str) -> Vllm:
@@ -167,6 +166,7 @@ def _import(root: Path, version: str, hint: str) -> Vllm:
     _set_platform(rocm, posed)
     if not built:
         vllm.replaced = operations.install(vllm.module("_custom_ops"), vllm.platform.fp8_dtype())
+    vllm.find("Attention")  # most of vLLM is imported here, where a failure gets its cause
     return vllm
 
 

@@ -192,6 +192,7 @@ class VllmTarget(Backend):
             },
             reserves_page_zero=True,
             forward_writes_cache=True,
+            reads_new_kv=not latent,
             variants=self._variants(),
         )
 
