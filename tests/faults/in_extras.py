@@ -20,6 +20,11 @@ def declares(*features, **others):
     return kvgate.Capabilities(features={"lse", *features}, **others)
 
 
+def declares_without_lse(*features, **others):
+    """For a backend that neither attends nor merges, and so returns no LSE."""
+    return kvgate.Capabilities(features=features, **others)
+
+
 def misread(name, kind, causes, capabilities, change):
     """A backend that attends as if `change` had been made to the batch."""
 
@@ -223,7 +228,7 @@ class FusedStepAttendsBeforeItWrites(Reference):
 class Rope(kvgate.Backend):
     """Sound, in the arithmetic of the query's dtype, and with no attention."""
 
-    capabilities = declares("rope_write", kv_dtypes=FP8)
+    capabilities = declares_without_lse("rope_write", kv_dtypes=FP8)
 
     def halves(self, b):
         size = b.cos_sin.shape[1]
@@ -266,7 +271,7 @@ class CachesTheKeyBeforeItTurns(Rope):
 
 
 class Copy(kvgate.Backend):
-    capabilities = declares("page_copy", kv_dtypes=FP8)
+    capabilities = declares_without_lse("page_copy", kv_dtypes=FP8)
 
     def copy_pages(self, b, pairs):
         for cache in (b.key_cache, b.value_cache):
@@ -275,7 +280,7 @@ class Copy(kvgate.Backend):
 
 @fault("page-copy", "wrong-copy")
 class CopyLeavesTheScalesBehind(Copy):
-    capabilities = declares("page_copy", "per_token_head_scales", kv_dtypes=FP8)
+    capabilities = declares_without_lse("page_copy", "per_token_head_scales", kv_dtypes=FP8)
 
 
 class Merge(kvgate.Backend):

@@ -12,7 +12,7 @@ import kvgate
 from kvgate.adapters.oracle import Reference, caches_of
 from kvgate.properties.spec.backend import reference_write
 from kvgate.reference import packed
-from tests.faults.in_extras import declares
+from tests.faults.in_extras import declares, declares_without_lse
 from tests.faults.model import Model, rounded
 from tests.faults.registry import fault
 
@@ -204,6 +204,10 @@ def packs(*formats):
     return declares(requires={"packed_rows"}, row_formats=formats)
 
 
+def writes(format):
+    return declares_without_lse(requires={"packed_rows"}, row_formats=[format])
+
+
 class RoundsGroupScales(Reference):
     """Sound: a row's scales are rounded to bf16, and so is their product with each code."""
 
@@ -227,7 +231,7 @@ def writes_as(name, causes, format, **changes):
     def update_cache(self, b):
         reference_write(replace(b, row_format=replace(b.row_format, **changes)), "nhd")
 
-    named(name, "packed-write", causes, kvgate.Backend, packs(format), update_cache=update_cache)
+    named(name, "packed-write", causes, kvgate.Backend, writes(format), update_cache=update_cache)
 
 
 def reads_as(name, causes, format, **changes):
@@ -263,7 +267,7 @@ def writes_rows(name, causes, format, change):
             row = change(packed.quantize(rows, f), packed.groups_of(rows, f), f)
             cache.store(b.slot_mapping[live], packed.pack(row, f))
 
-    named(name, "packed-write", causes, kvgate.Backend, packs(format), update_cache=update_cache)
+    named(name, "packed-write", causes, kvgate.Backend, writes(format), update_cache=update_cache)
 
 
 def _ties_away(row, groups, f):
@@ -290,7 +294,7 @@ writes_rows(
 class Indexer(kvgate.Backend):
     """Sound, in fp32. Of equal logits it takes the last."""
 
-    capabilities = declares(
+    capabilities = declares_without_lse(
         "indexer_logits",
         "indexer_topk",
         requires={"mla", "packed_rows"},
@@ -368,7 +372,7 @@ def compresses(name, change):
         "compress",
         ["wrong-entry"],
         Reference,
-        declares("compress"),
+        declares_without_lse("compress"),
         compress=compress,
         forward=kvgate.Backend.forward,
     )

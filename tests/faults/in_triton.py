@@ -42,22 +42,22 @@ plant(
     "TritonWindowFromTheTilesFirstRow",
     "window",
     ("masked-key",),
-    "flash.py",
+    "items.py",
     ("tl.maximum(key_start, seen_from)", "tl.maximum(key_start, lowest)"),
 )
 plant(
     "TritonDiagonalTileUnmasked",
     "mask",
     ("masked-key", "causal-off-by-one"),
-    "flash.py",
+    "items.py",
     ("seen_to + 1", "seen_to + 2"),
 )
 plant(
     "TritonTopLeftMask",
     "mask",
     ("top-left-causal",),
-    "schedule.py",
-    ("queries * ratio, keys - queries", "queries * ratio, keys * 0"),
+    "items.py",
+    ("keys - queries", "keys * 0"),
 )
 plant(
     "TritonTileCrossesPageEdge",
