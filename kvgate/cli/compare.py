@@ -74,6 +74,9 @@ def compare(
             _options_of(run, base, base_source),
             _options_of(run, candidate, candidate_source),
         )
+        if any(registry.arch_for(name, run.arch) for name in names):  # otherwise it is refused
+            old = dataclasses.replace(old, arch=registry.arch_for(base, run.arch))
+            new = dataclasses.replace(new, arch=registry.arch_for(candidate, run.arch))
         speed = []
         if bench:
             times = (

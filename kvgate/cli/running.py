@@ -25,7 +25,7 @@ from kvgate.reports.live import UNFINISHED, LiveProgress
 from kvgate.runner import known
 from kvgate.runner.compute_sanitizer import TOOLS
 from kvgate.runner.conclusion import conclude, exit_code
-from kvgate.runner.known import Entry
+from kvgate.runner.known import KnownFailures
 from kvgate.runner.pool import Pool
 from kvgate.runner.protocol import DEFAULT_TIMEOUT, Target
 from kvgate.runner.result import Result
@@ -133,6 +133,7 @@ class Options:
             self.timeout,
             self._layers.cases,
             arch=self.arch,
+            waived=self._known.waived,
         )
 
     @cached_property
@@ -146,7 +147,7 @@ class Options:
             properties=self.properties or tuple(PROPERTIES),
             fail_fast=self.fail_fast,
             effort=TO_EXCUSE if self.add_known else Effort(),
-            known=self._entries(),
+            known=self._known.entries,
             shard=self.shard,
             source_must_be_used=self.source_must_be_used,
         )
@@ -158,17 +159,26 @@ class Options:
         illustrate(pool, target, result)
         result.left_out += self._layers.left_out
         result.caveats += pool.hosts.notes() if pool.hosts else []
-        if self.known and self.add_known and result.findings:
-            new = [entry for finding in result.findings for entry in finding.entries]
-            write_atomically(self.known, known.dumps([*self._entries(), *new]).encode())
-            result.caveats.append(f"the failures that were shrunk were added to {self.known}")
+        if self.known and self.add_known and (result.findings or result.known or result.stale):
+            write_atomically(self.known, known.dumps(self._updated(result)).encode())
+            result.caveats.append(f"the failures that were shrunk were recorded in {self.known}")
         return result
 
-    def _entries(self) -> tuple[Entry, ...]:
+    def _updated(self, result: Result) -> KnownFailures:
+        """The file's entries, with new witnesses and without the fixed ones, and the new ones."""
+        renewed = {(x.case, x.code): x for finding in result.known for x in finding.entries}
+        old = [renewed.get((entry.case, entry.code), entry) for entry in self._known.entries]
+        if result.stale:
+            old = [entry for entry in old if result.outcome_of(entry.case).status != "passed"]
+        new = [entry for finding in result.findings for entry in finding.entries]
+        return self._known._replace(entries=(*old, *new))
+
+    @cached_property
+    def _known(self) -> KnownFailures:
         if self.known is None and self.add_known:
             raise CannotRun("--add-known needs --known FILE")
         if self.known is None or (self.add_known and not self.known.exists()):
-            return ()
+            return KnownFailures()
         return known.load(self.known)
 
 

@@ -1,5 +1,6 @@
 """What a judge says about one case."""
 
+from itertools import zip_longest
 from typing import Literal, SupportsFloat
 
 import msgspec
@@ -50,12 +51,37 @@ class Row(msgspec.Struct, frozen=True):
     head: int
 
 
+GROSS = 1.0  # the largest size of an error, and that of one that cannot be measured
+
+
+class Evidence(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """What was wrong in a failing case, by which one failure is told from another."""
+
+    # Numbers that sum up where the error is and how large, each with its tolerance.
+    fingerprint: tuple[tuple[float, float], ...] = ()
+    # The worst error that no known mistake accounts for, over the largest value of its sequence.
+    # It is 0 if the known mistakes reproduce the output.
+    size: float = GROSS
+    exception: str = ""  # its type, if the kernel raised one
+
+    def repeats(self, earlier: "Evidence") -> bool:
+        """Whether one case, run twice, went wrong in the same way."""
+        if self.exception != earlier.exception:
+            return False
+        pairs = zip_longest(self.fingerprint, earlier.fingerprint, fillvalue=(0.0, 0.0))
+        return all(
+            abs(now - then) <= max(tolerance, earlier_tolerance)
+            for (now, tolerance), (then, earlier_tolerance) in pairs
+        )
+
+
 class Failure(msgspec.Struct, frozen=True):
     code: str
     message: str
     location: str = ""  # the kernel's file and line, where known
     row: Row | None = None
     statistical: bool = False  # could be chance, so it must repeat on fresh values
+    evidence: Evidence | None = None
 
 
 class Error(msgspec.Struct, frozen=True):

@@ -13,13 +13,14 @@ from kvgate.core.verdict import SYMPTOMS, Failure
 from kvgate.properties.features import DECLARABLE
 from kvgate.properties.spec import casefile
 from kvgate.properties.spec.case import Case
+from kvgate.properties.spec.waiver import WAIVED
 from kvgate.runner import result as results
 from kvgate.runner.conclusion import conclude
+from kvgate.runner.excuses import Record, against_record
 from kvgate.runner.known import Entry
 from kvgate.runner.protocol import Declared
 from kvgate.runner.result import Finding, Outcome, Result, Section
 from kvgate.runner.signature import same_code
-from kvgate.runner.triage import failed_on_base
 
 _MOST_FILES = 8  # shown for each side; result.json has them all
 _FEW = 4  # cases: too few to speak of a feature's error
@@ -52,13 +53,16 @@ class Side(NamedTuple):
     def findings(self) -> list[Finding]:
         return [*self.result.findings, *self.result.known]
 
-    def baseline(self) -> dict[Case, set[str]]:
-        """The codes with which each case failed. A case that was not judged has none."""
-        codes = {case: set(outcome.codes) for case, outcome in self.outcomes.items()}
+    def baseline(self) -> dict[Case, Record]:
+        """How each case failed. A case that was not judged has no failures."""
+        records = {case: outcome.record for case, outcome in self.outcomes.items()}
         for finding in self.findings:
-            for case in {finding.case, finding.original or finding.case} - self.outcomes.keys():
-                codes.setdefault(case, set()).add(finding.failure.code)
-        return codes
+            failure = finding.failure
+            if finding.case not in self.outcomes:
+                records.setdefault(finding.case, {})[failure.code] = failure.evidence
+            if finding.original and finding.original not in self.outcomes:
+                records.setdefault(finding.original, {}).setdefault(failure.code, None)
+        return dict(records)
 
 
 def entries_of(finding: Finding) -> list[Entry]:
@@ -81,12 +85,7 @@ def compare(base: Side, candidate: Side, sorted_already: bool = False) -> Result
     if not sorted_already:
         _sort(base, candidate, result)
     lost = _lost(base, candidate)
-    fixed = [
-        [_name(finding), "its case passes"]
-        for finding in base.findings
-        if (now := _outcome(candidate, finding))
-        if now.status == "passed"
-    ]
+    fixed = [[_name(finding), "its case passes"] for finding in _fixed(base, candidate)]
     sides = [_side("base", base), _side("candidate", candidate)]
     result.sections = [
         Section("Sides", ["side", "target", "device", "cases", "failed"], sides),
@@ -95,10 +94,6 @@ def compare(base: Side, candidate: Side, sorted_already: bool = False) -> Result
         Section("Fixed failures", ["failure", "evidence"], fixed),
         _growth(base, candidate),
     ]
-    common = base.outcomes.keys() & candidate.outcomes.keys()
-    if both := sum(bool(base.outcomes[x].codes and candidate.outcomes[x].codes) for x in common):
-        note = f"{both:,} cases fail on both sides: a new fault that only they show is not seen"
-        result.caveats.append(note)
     if sorted_already and (problem := _same_files(base.result, after)):
         result.stopped = result.stopped or problem
     return conclude(result)
@@ -122,34 +117,40 @@ def _outcome(side: Side, finding: Finding) -> Outcome | None:
 
 
 def _sort(base: Side, candidate: Side, result: Result) -> None:
-    """For a candidate that is a folder. Nothing can be run, so only the base's verdicts count."""
+    """For a candidate that is a folder. Nothing can be run, so only the base's records count."""
     before, after = base.baseline(), candidate.baseline()
-    failures = {
-        (case, code): failed_on_base(before, case, code)
-        for case, codes in after.items()
-        for code in sorted(codes)
-    }
-    seen_on_base = {code for codes in before.values() for code in codes}
-
-    def is_new(case: Case, code: str) -> bool:
-        if (old := failed_on_base(before, case, code)) is None:
-            return not any(same_code(code, other) for other in seen_on_base)
-        return not old
+    seen_on_base = {code for record in before.values() for code in record}
+    fixed = [finding.case.features for finding in _fixed(base, candidate)]
+    worse: list[tuple[Case, str]] = []
+    unsettled: set[Case] = set()
+    for case, record in after.items():
+        for code, evidence in record.items():
+            since = against_record(before.get(case), code, evidence)
+            if before.get(case) and any(features <= case.features for features in fixed):
+                # A case that had two failures has other numbers once one of them is fixed.
+                since = "same" if since == "same" else "unknown"
+            if since == "different" or not any(same_code(code, old) for old in seen_on_base):
+                worse.append((case, code))
+            elif since == "unknown":
+                unsettled.add(case)
 
     result.findings, result.known = [], []
     for finding in candidate.findings:
-        cases = [finding.case, finding.original or finding.case]
-        new = any(is_new(case, code) for case in cases for code in after[case])
+        new = any(case in (finding.case, finding.original) for case, _ in worse)
         (result.findings if new else result.known).append(finding)
-    if not result.findings and (worse := [each for each in failures if is_new(*each)]):
+    if worse and not result.findings:
         case, code = min(worse, key=lambda each: (each[0].effort, each[0].keys))
-        failure = Failure(code, "this case did not fail so on the base")
+        failure = Failure(code, "this case did not fail in this way on the base")
         result.findings = [Finding(case, failure, occurrences=len(worse), remarks=["not shrunk"])]
-    if unmatched := {case for (case, _), old in failures.items() if old is None}:
+    if unsettled:
         result.leave_unchecked(
-            f"the base has no verdict on {len(unmatched):,} cases that the candidate fails: "
-            "give one side as a target, so that it can run the other's cases"
+            f"the two folders do not show whether {len(unsettled):,} of the candidate's failing "
+            "cases are old or new: give the candidate as a target, so that it can be run"
         )
+
+
+def _fixed(base: Side, candidate: Side) -> list[Finding]:
+    return [x for x in base.findings if (now := _outcome(candidate, x)) and now.status == "passed"]
 
 
 def _same_files(base: Result, candidate: Result) -> str | None:
@@ -191,7 +192,7 @@ def _lost(base: Side, candidate: Side) -> list[list[str]]:
         outcome.reason
         for case, outcome in candidate.outcomes.items()
         if outcome.status == "refused" and case in base.outcomes
-        if base.outcomes[case].status == "passed"
+        if base.outcomes[case].status == "passed" and outcome.reason != WAIVED
     )
     rows = [[reason, f"{count:,}"] for reason, count in refused.most_common(20)]
     old, new = base.result, candidate.result

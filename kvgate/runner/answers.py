@@ -1,5 +1,6 @@
 """What a worker does for each request, once its target is loaded."""
 
+import dataclasses
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from kvgate.models.searching import first_cases, windowed_prefills
 from kvgate.properties.checks.evaluate import evaluate
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.diagnosis import tokens
+from kvgate.properties.diagnosis.evidence import Collector
 from kvgate.properties.diagnosis.explain import explain
 from kvgate.properties.diagnosis.picture import picture
 from kvgate.properties.spec.backend import why_not
@@ -51,8 +53,8 @@ def answer(
         case protocol.DrawForCompiling(_, count):
             cases, refusals = exploring.for_compiling(tested, count)
             return protocol.Drawn(cases, dict(refusals))
-        case protocol.Run(_, case):
-            return protocol.Judged(verdict_on(tested, case))
+        case protocol.Run(target, case):
+            return protocol.Judged(verdict_on(tested, case, target.known_causes))
         case protocol.Explain(_, case, failure, similar, needs):
             return protocol.Explained(explain(tested, case, failure, similar, needs, locate))
         case protocol.Illustrate(target, case, failure, original):
@@ -70,20 +72,28 @@ def answer(
 
 def verdict_on(tested: BackendUnderTest, case: Case, known_causes: tuple[str, ...] = ()) -> Verdict:
     """Where Triton is interpreted, this also settles conflicting stores, and adds its caveats."""
+
+    def judged() -> Verdict:
+        collector = Collector(known_causes)
+        verdict = evaluate(dataclasses.replace(tested, after_call=collector.after_call), case)
+        return collector.with_evidence(verdict)
+
     if tested.device != "cpu" or not interpreter.is_enabled():
-        return evaluate(tested, case)
+        return judged()
     from kvgate.interpreter import launch, sanitizer
 
     launch.caveats.clear()
     sanitizer.conflicts.clear()
-    verdict = evaluate(tested, case)
+    verdict = judged()
     if sanitizer.conflicts:
         conflict = sanitizer.conflicts[0]
         with sanitizer.first_store_wins():
-            other = evaluate(tested, case)
+            other = judged()
         if {verdict.status, other.status} == {"passed", "failed"}:
             message = f"{conflict.message}; the result is right in one order only"
-            verdict = Verdict("failed", (Failure("race", message, conflict.location),))
+            wrong, *_ = verdict.failures or other.failures
+            race = Failure("race", message, conflict.location, evidence=wrong.evidence)
+            verdict = Verdict("failed", (race,))
         elif verdict.status == "passed":
             launch.caveats.add(
                 f"stores at {conflict.location} overlap, with a right result in either order"

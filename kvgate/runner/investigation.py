@@ -14,7 +14,7 @@ from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.hazards import HAZARDS
 from kvgate.runner import protocol, signature
 from kvgate.runner.pool import Pool
-from kvgate.runner.process import Lost
+from kvgate.runner.process import Lost, Worker
 from kvgate.runner.result import Finding
 from kvgate.runner.shrink import Shrinker
 from kvgate.runner.signature import Condition, Signature
@@ -27,6 +27,8 @@ _GENERAL |= {"empty-row", *SYMPTOMS, *RARE_FEATURES}
 # Many shapes bring out a bad stride or a stray read, so these say nothing about such a fault.
 _SHAPES = ("sequences", "queries", "context", "decode", "kv_heads", "gqa_ratio", "head_size")
 _SHAPES_AND_VALUES = (*_SHAPES, "page_size", "inputs", "many keys", "many queries")
+
+CausesOf = Callable[[Case], tuple[str, ...]]  # the known mistakes that a case may show
 
 
 def specific(cause: str | None) -> bool:
@@ -41,17 +43,33 @@ class Examined(NamedTuple):
 
 
 class Investigator:
-    def __init__(self, pool: Pool, target: protocol.Target, simplest: Simplest) -> None:
+    def __init__(
+        self,
+        pool: Pool,
+        target: protocol.Target,
+        simplest: Simplest,
+        known_causes: CausesOf = lambda case: (),
+    ) -> None:
         self._pool, self._target, self._simplest = pool, target, simplest
+        self._known_causes = known_causes
 
     def run(
-        self, cases: list[Case], fresh: bool = False, like: Failure | None = None
+        self,
+        cases: list[Case],
+        fresh: bool = False,
+        like: Failure | None = None,
+        known_causes: CausesOf | None = None,
     ) -> list[Verdict]:
         """With `fresh`, each case gets a new process. Cases `like` a hang get a short timeout."""
         target = self._target
         if like is not None and like.code == "hung":
             target = msgspec.structs.replace(target, timeout=min(_HANG_TIMEOUT, target.timeout))
-        return self._pool.map(lambda worker, x: worker.run(target, x, fresh).verdict, cases)
+
+        def verdict(worker: Worker, case: Case) -> Verdict:
+            causes = (known_causes or self._known_causes)(case)
+            return worker.run(target.knowing(causes), case, fresh).verdict
+
+        return self._pool.map(verdict, cases)
 
     def shrink(
         self,

@@ -1,20 +1,37 @@
-"""A known-failures file: cases that a team expects to fail, so that only new failures gate."""
+"""A known-failures file: what a team expects to fail, and the regions that it has waived."""
 
 import json
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from kvgate.core import jsonfile
 from kvgate.core.errors import CannotRun, unknown
-from kvgate.core.verdict import SYMPTOMS
+from kvgate.core.verdict import SYMPTOMS, Evidence
 from kvgate.properties.spec import casefile
 from kvgate.properties.spec.case import Case
+from kvgate.properties.spec.waiver import Waiver
 
-VERSION = 2  # adds `cause` and `needs`
-MAX_ENTRIES = 200
+VERSION = 3  # 2 adds `cause` and `needs`; 3 adds `witnesses` and `waived`
+MAX_ENTRIES, _MEBIBYTES = 200, 16
+
+
+class Witness(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """A case in or near a known failure's region, and what it did when that was recorded."""
+
+    fields: dict[str, Any] = msgspec.field(name="case")
+    failures: dict[str, Evidence] = {}  # by code; there are none if it passed
+
+    @property
+    def case(self) -> Case:
+        return casefile.from_fields(self.fields)
+
+    def check(self) -> None:
+        """Raises ValueError if it was read from a file that is wrong."""
+        casefile.from_fields(self.fields)
+        for code in self.failures.keys() - SYMPTOMS.keys():
+            raise ValueError(unknown("code", code, SYMPTOMS))
 
 
 class Entry(msgspec.Struct, frozen=True):
@@ -23,6 +40,12 @@ class Entry(msgspec.Struct, frozen=True):
     note: str = ""
     cause: str | None = None  # the case must still be diagnosed with this
     needs: tuple[str, ...] = ()  # the case must still pass without any one of these conditions
+    witnesses: tuple[Witness, ...] = ()
+
+
+class KnownFailures(NamedTuple):
+    entries: tuple[Entry, ...] = ()
+    waived: tuple[Waiver, ...] = ()
 
 
 class _Entry(msgspec.Struct, forbid_unknown_fields=True):
@@ -31,49 +54,74 @@ class _Entry(msgspec.Struct, forbid_unknown_fields=True):
     note: str = ""
     cause: str | None = None
     needs: tuple[str, ...] = ()
+    witnesses: tuple[Witness, ...] = ()
 
 
 class _File(msgspec.Struct, forbid_unknown_fields=True):
     version: int
-    failures: list[_Entry]
+    failures: list[_Entry] = []
+    waived: list[Waiver] = []
 
 
-def load(path: Path) -> tuple[Entry, ...]:
-    return jsonfile.load(path, _parse)
+def load(path: Path) -> KnownFailures:
+    return jsonfile.load(path, _parse, _MEBIBYTES)
 
 
-def _parse(content: Any) -> tuple[Entry, ...]:
+def _parse(content: Any) -> KnownFailures:
     file = msgspec.convert(jsonfile.versioned(content, "a known-failures file", VERSION), _File)
     if len(file.failures) > MAX_ENTRIES:
         raise ValueError(f"failures: at most {MAX_ENTRIES} entries")
-    entries = []
+    entries, waived = [], []
     for index, entry in enumerate(file.failures):
-        code = entry.code.strip().lower()
         try:
-            if code not in SYMPTOMS:
-                raise ValueError(unknown("code", entry.code, SYMPTOMS))
-            case = casefile.parse({"version": casefile.VERSION} | entry.case)
-            note = entry.note.encode(errors="replace").decode()  # JSON may hold half an emoji
-            entries.append(Entry(case, code, note, entry.cause, entry.needs))
+            entries.append(_checked(entry))
         except (ValueError, msgspec.ValidationError) as error:
             raise ValueError(f"failures[{index}]: {error}") from None
-    return tuple(entries)
+    for index, waiver in enumerate(file.waived):
+        try:
+            waived.append(waiver.checked())
+        except ValueError as error:
+            raise ValueError(f"waived[{index}]: {error}") from None
+    return KnownFailures(tuple(entries), tuple(waived))
 
 
-def dumps(entries: Iterable[Entry]) -> str:
-    """One line for each entry, so that it diffs and merges well."""
-    lines = []
-    for entry in entries:
-        evidence = {"cause": entry.cause, "needs": entry.needs}
-        fields = {"note": entry.note, "code": entry.code}
-        lines.append(
-            json.dumps(
-                fields
-                | {name: value for name, value in evidence.items() if value}
-                | {"case": casefile.fields_of(entry.case)}
-            )
-        )
-    text = f'{{"version": {VERSION}, "failures": [\n  ' + ",\n  ".join(lines) + "\n]}\n"
-    if len(lines) > MAX_ENTRIES or len(text) > 2**20:
-        raise CannotRun(f"a known-failures file holds at most {MAX_ENTRIES} entries and 1 MiB")
+def _checked(entry: _Entry) -> Entry:
+    code = entry.code.strip().lower()
+    if code not in SYMPTOMS:
+        raise ValueError(unknown("code", entry.code, SYMPTOMS))
+    for witness in entry.witnesses:
+        witness.check()
+    case = casefile.parse({"version": casefile.VERSION} | entry.case)
+    note = entry.note.encode(errors="replace").decode()  # JSON may hold half an emoji
+    return Entry(case, code, note, entry.cause, entry.needs, entry.witnesses)
+
+
+def dumps(known: KnownFailures) -> str:
+    """One line for each waiver, entry and witness, so that the file diffs and merges well."""
+    waived = _listed([_line(waiver) for waiver in known.waived], "")
+    failures = _listed([_text_of(entry) for entry in known.entries], "")
+    text = f'{{"version": {VERSION}, "waived": {waived}, "failures": {failures}}}\n'
+    if len(known.entries) > MAX_ENTRIES or len(text) > _MEBIBYTES * 2**20:
+        limits = f"{MAX_ENTRIES} entries and {_MEBIBYTES} MiB"
+        raise CannotRun(f"a known-failures file holds at most {limits}")
     return text
+
+
+def _text_of(entry: Entry) -> str:
+    optional = {"cause": entry.cause, "needs": entry.needs}
+    head = _line(
+        {"note": entry.note, "code": entry.code}
+        | {name: value for name, value in optional.items() if value}
+        | {"case": casefile.fields_of(entry.case)}
+    )
+    witnesses = _listed([_line(witness) for witness in entry.witnesses], "  ")
+    return f'{head.removesuffix("}")}, "witnesses": {witnesses}}}'
+
+
+def _line(value: object) -> str:
+    return json.dumps(msgspec.to_builtins(value))
+
+
+def _listed(items: list[str], indent: str) -> str:
+    lines = ",\n".join(f"{indent}  {item}" for item in items)
+    return f"[\n{lines}\n{indent}]" if items else "[]"

@@ -25,6 +25,9 @@ class Target(msgspec.Struct, frozen=True):
     known_causes: tuple[str, ...] = ()  # the mistakes that may explain a wrong output
     waived: tuple[Waiver, ...] = ()
 
+    def knowing(self, causes: tuple[str, ...]) -> "Target":
+        return msgspec.structs.replace(self, known_causes=causes)
+
 
 class _Message(msgspec.Struct, tag=True, frozen=True):
     pass

@@ -9,7 +9,16 @@ import msgspec
 
 from kvgate.core import jsonfile
 from kvgate.core.errors import unknown
-from kvgate.core.verdict import SYMPTOMS, Diagnosis, Error, Failure, Picture, Status, Verdict
+from kvgate.core.verdict import (
+    SYMPTOMS,
+    Diagnosis,
+    Error,
+    Evidence,
+    Failure,
+    Picture,
+    Status,
+    Verdict,
+)
 from kvgate.properties.spec import casefile
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.coverage import settings_of, sizes_of
@@ -84,6 +93,11 @@ class Outcome(msgspec.Struct, array_like=True):
     error: float | None
     reason: str
     kernels: tuple[str, ...] = ()
+    evidence: list[Evidence | None] = []  # for each code; a result before version 4 has none
+
+    @property
+    def record(self) -> dict[str, Evidence | None]:
+        return dict.fromkeys(self.codes) | dict(zip(self.codes, self.evidence, strict=False))
 
 
 class Result(msgspec.Struct, kw_only=True, dict=True):
@@ -144,9 +158,8 @@ class Result(msgspec.Struct, kw_only=True, dict=True):
         if case not in self._noted:
             codes = [failure.code for failure in verdict.failures]
             error = verdict.error.kernel if verdict.error else None
-            outcome = Outcome(
-                verdict.status, codes, error, verdict.reason, (*verdict.trace.kernels,)
-            )
+            kernels, evidence = (*verdict.trace.kernels,), [x.evidence for x in verdict.failures]
+            outcome = Outcome(verdict.status, codes, error, verdict.reason, kernels, evidence)
             self._noted[case] = outcome
             self.outcomes.append((casefile.fields_of(case), outcome))
 
@@ -184,6 +197,8 @@ def load(path: Path) -> Result:
         for index, finding in enumerate([*result.findings, *result.known]):
             for code in {finding.failure.code, *(x.code for x in finding.entries)} - {*SYMPTOMS}:
                 raise ValueError(unknown("code", code, SYMPTOMS))
+            for witness in (x for entry in finding.entries for x in entry.witnesses):
+                witness.check()
             entries = (entry.case for entry in finding.entries)
             for case in filter(None, (finding.case, finding.original, *entries)):
                 if problem := case.contradiction():

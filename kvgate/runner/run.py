@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from kvgate.core import posing
 from kvgate.core.errors import CannotRun
 from kvgate.core.launches import Trace
 from kvgate.core.verdict import NO_ROOM, Verdict
@@ -20,15 +21,17 @@ from kvgate.properties.spec import coverage
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.coverage import Requirement
 from kvgate.properties.spec.hazards import HAZARDS
+from kvgate.properties.spec.waiver import WAIVED
 from kvgate.runner import protocol, scope, sources
 from kvgate.runner.conclusion import conclude
+from kvgate.runner.excuses import Baseline, Excuses
 from kvgate.runner.investigation import Investigator
 from kvgate.runner.known import Entry
 from kvgate.runner.pool import Pool
 from kvgate.runner.process import OutOfTime, Ran, Worker
 from kvgate.runner.result import Result
 from kvgate.runner.scheduler import Scheduler
-from kvgate.runner.triage import Baseline, Effort, Seen, Triage
+from kvgate.runner.triage import Effort, Seen, Triage
 
 # Losing servers is slow, so after this much of it (a hang counts fourfold) the cause is found
 # first, and further cases that meet its conditions are left out.
@@ -78,6 +81,7 @@ class Run:
         self._required: set[Case] = set()
         self._out_of_memory: list[Case] = []
         self._losses = self._avoided = 0
+        self._verdicts: dict[Case, Verdict] = {}  # kept only if the failures are to be recorded
         self.traces: dict[Case, Trace] = {}  # of the passing cases that ran a Triton kernel
         self._taken: set[str] = set()  # branches of interpreted kernels
         self._passed_by: set[str] = set()
@@ -87,6 +91,9 @@ class Run:
         """However the block ends, the result keeps what was found and says what was not done."""
         try:
             yield
+            if self._begun and self.settings.effort.to_excuse:
+                self.progress.stage("recording the failures")
+                self.triage.record_witnesses(self._verdicts)
         except KeyboardInterrupt:
             self.result.stopped = INTERRUPTED
         except OutOfTime:
@@ -119,13 +126,21 @@ class Run:
             shard=settings.shard,
             sanitize=pool.sanitize if result.profile else None,  # a replay runs all its cases
             one_model=bool(self.target.model),
+            waived=self.target.waived,
         )
+        result.caveats += [f"{WAIVED}, so not checked: {x.words()}" for x in self.target.waived]
         result.left_out += about.left_out
         self.note_loaded(about.loaded)
-        investigator = Investigator(pool, self.target, about.simplest)
-        self.triage = Triage(investigator, about.simplest, settings.effort, settings.baseline)
+        self._excuses = excuses = Excuses(about.simplest, settings.baseline)
+        investigator = Investigator(pool, self.target, about.simplest, excuses.causes_for)
+        self.triage = Triage(investigator, about.simplest, settings.effort, excuses)
         self.scheduler = Scheduler(pool, self._attempt, about.gpu)
         self._begun = True
+        self._try_known_failures()
+        return about
+
+    def _try_known_failures(self) -> None:
+        result, settings = self.result, self.settings
         for entry, verdict in self.triage.excuse(settings.known):
             name = f"entry {settings.known.index(entry) + 1}, {entry.note or entry.code}"
             if verdict.reason:
@@ -134,9 +149,20 @@ class Run:
                 result.caveats.append(f"a known failure now fails in another way ({name})")
             else:
                 result.stale.append(name)
-        if self.triage.pending:
+        for entry in self._excuses.without_evidence():
+            result.caveats.append(
+                f"a known failure ({entry.note or entry.code}) has no witnesses and no mistake "
+                "that reproduces it, so it excuses only its own case: run --add-known again"
+            )
+        if self.triage.findings:
             self.report()
-        return about
+        witnesses = self._excuses.witnesses
+        if not settings.effort.to_excuse:  # otherwise those that were not run would be lost
+            which, count = settings.shard or (1, 1)
+            witnesses = [
+                x for x in witnesses[which - 1 :: count] if x.property in settings.properties
+            ]
+        self.scheduler.add(case for case in witnesses if case not in self.triage.verdicts)
 
     def note_loaded(self, files: list[str]) -> None:
         if files:
@@ -146,7 +172,9 @@ class Run:
 
     def require(self, requirements: Mapping[Requirement, str], cases: Iterable[Case]) -> None:
         """The run may pass only if these are met. Each maps to a reason if it cannot be."""
-        self._unmet |= {each: reason or "no such case ran" for each, reason in requirements.items()}
+        for requirement, reason in requirements.items():
+            if WAIVED not in reason:
+                self._unmet[requirement] = reason or "no such case ran"
         self._required.update(cases)
 
     def work(self, search: Callable[[Worker], Case | None] = lambda worker: None) -> None:
@@ -192,7 +220,7 @@ class Run:
                 self.record(case, ran)
 
     def judge(self, worker: Worker, case: Case) -> Ran:
-        return worker.run(self.target, case)
+        return worker.run(self.target.knowing(self._excuses.causes_for(case)), case)
 
     def _retry_alone(self) -> None:
         """Workers share the device's memory, so a case that found no room gets it all once."""
@@ -207,12 +235,14 @@ class Run:
         """Take in one verdict. Returns whether it holds a new failure."""
         verdict = ran.verdict
         self.result.record(case, verdict)
+        if self.settings.effort.to_excuse:
+            self._verdicts[case] = verdict
         self._taken.update(verdict.trace.taken)
         self._passed_by.update(verdict.trace.passed_by)
         if verdict.status == "passed" and verdict.trace.kernels and not self.searching():
             self.traces[case] = verdict.trace
         for met in coverage.met_by(case) & self._unmet.keys():
-            if verdict.reason:
+            if verdict.reason and WAIVED not in verdict.reason:
                 self._unmet[met] = verdict.reason
             else:
                 del self._unmet[met]
@@ -257,14 +287,22 @@ class Run:
         if self._avoided:
             note = f"{self._avoided:,} cases were not run, as they would repeat a crash or a hang"
             result.caveats.append(note)
-        if triage.failed_on_base:
-            result.caveats.append(f"{triage.failed_on_base:,} more failures are the base's too")
+        if triage.failed_before:
+            result.caveats.append(
+                f"{triage.failed_before:,} more cases fail just as they did before"
+            )
+        if triage.unproven:
+            result.left_out.append(
+                f"{len(triage.unproven):,} failing cases in the regions of known failures, which "
+                "were not recorded and which no known mistake reproduces"
+            )
         if not (result.stopped or (result.findings and (left or self._avoided))):
             result.unchecked += coverage.in_words(self._unmet)
         self._note_source()
+        self._note_arch()
         attended = result.properties.get("visibility") if not result.shard else None
         tallies = [attended] if attended else result.properties.values()
-        excused = triage.known or triage.failed_on_base
+        excused = triage.known or triage.failed_before
         if excused and not result.findings and not any(each.passed for each in tallies):
             result.leave_unchecked("every case that was judged is a known failure")
 
@@ -275,6 +313,13 @@ class Run:
                 result.stopped = result.stopped or problem
             else:
                 result.caveats.append(problem)
+
+    def _note_arch(self) -> None:
+        """A worker adds the note to each verdict, once the target has asked about its GPU."""
+        result = self.result
+        if result.cases and result.arch and posing.note(result.arch) not in result.caveats:
+            unused = f"--arch {result.arch} had no effect: the target never asked about its GPU"
+            result.stopped = result.stopped or unused
 
 
 def _file_and_line(place: str) -> tuple[str, int]:

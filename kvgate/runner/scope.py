@@ -7,6 +7,7 @@ module returns go into `Result.left_out`, from which `conclude` decides that.
 from collections.abc import Collection
 
 from kvgate.core.vocabulary import PROPERTIES
+from kvgate.properties.spec.waiver import Waiver
 
 
 def left_out(
@@ -16,6 +17,7 @@ def left_out(
     shard: tuple[int, int] | None = None,
     sanitize: str | None = None,
     one_model: bool = False,
+    waived: Collection[Waiver] = (),
 ) -> list[str]:
     """Returns a phrase for each option that narrows a run, and none for the whole gate."""
     phrases = []
@@ -28,4 +30,4 @@ def left_out(
         phrases.append(f"the cases that are too slow under {sanitize}")
     if one_model:
         phrases.append("every layer but those of one model")
-    return phrases
+    return phrases + [f"the waived region {waiver.words()}" for waiver in waived]

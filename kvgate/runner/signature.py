@@ -1,9 +1,11 @@
-"""What it means for two failures to be the same. Nothing else in kvgate decides that.
+"""What it means for two failures to look alike, so that a report shows them as one.
 
 A failure has a signature: its kind, its place in the kernel's source, and the conditions that its
 smallest case meets. Another failure is the same if it has that kind and place, and its case meets
 every condition. That claim can be tested: the case with one condition taken away, which is called
 a control, should pass. A control that fails lacks the condition, and so is a different failure.
+
+To be excused as a known failure takes more than this: see `excuses`.
 """
 
 from collections.abc import Iterator
@@ -22,6 +24,7 @@ _KINDS = SYMPTOMS | {
 }
 _SMALL = 8  # sizes up to this are no condition
 _DEFAULT = Case()
+_LENGTHS = ("sequences", "queries", "context", "decode", "past the window")
 
 
 class Condition(NamedTuple):
@@ -65,6 +68,20 @@ class Signature(NamedTuple):
 
     def covers(self, case: Case, failure: Failure) -> bool:
         return shows_as(self.failure, case, failure) and self.holds(case)
+
+    def accounts_for(self, case: Case, failure: Failure) -> bool:
+        """As `covers`, but a wrong output that a second store sometimes hides counts too."""
+        if failure.code == "race" and SYMPTOMS[self.failure.code] == "output":
+            return bool(failure.evidence and failure.evidence.fingerprint) and self.holds(case)
+        return self.covers(case, failure)
+
+    def for_any_lengths(self) -> "Signature":
+        kept = (x for x in self.conditions if not x.least and x.name not in _LENGTHS)
+        return self._replace(conditions=frozenset(kept))
+
+    def for_any_inputs(self) -> "Signature":
+        kept = (x for x in self.conditions if x.name not in ("inputs", *EXTREME_INPUTS))
+        return self._replace(conditions=frozenset(kept))
 
     def controls(self, case: Case, failure: Failure) -> list[Case]:
         """The cases that would show it if `case` had another fault beside this one."""

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,18 +13,18 @@ from kvgate.properties.features.base import Simplest
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.hazards import HAZARDS
 from kvgate.runner import reach, signature
+from kvgate.runner.excuses import Excuse, Excuses, has_wrong_numbers
 from kvgate.runner.investigation import Examined, Investigator, specific
 from kvgate.runner.known import Entry
 from kvgate.runner.result import Finding, Reach
 from kvgate.runner.signature import Signature
+from kvgate.runner.witnesses import Claim, with_witnesses
 
 _SECONDS, _CAPTURE_SECONDS = 30.0, 300.0  # for shrinking one failure
 _RESERVE = 15.0  # seconds kept before a deadline, to confirm and explain
 _SAMPLE = 24  # cases of a finding whose controls are run, if it is not excused
 _ECHOED = {"lse-without-sink": "sinks-ignored"}  # in the LSE, and the same mistake in the output
 _CHEAP = 30  # effort; trying every known mistake on a larger case is slow
-
-Baseline = Mapping[Case, Collection[str]]  # the codes with which each case failed on a base
 
 
 class Effort(NamedTuple):
@@ -48,7 +48,6 @@ class Seen(NamedTuple):
 class _Group:
     finding: Finding
     signatures: list[Signature]
-    excused: bool = False
     controlled: set[Case] = field(default_factory=set)  # its cases whose controls were asked for
     forms: list[reach.Form] = field(default_factory=list)  # the finding's own comes first
     on_models: list[Case] = field(default_factory=list)  # its cases on the table's layers
@@ -58,17 +57,19 @@ class Triage:
     """`add` only files a failure. `sort` runs cases, and so needs the workers to itself."""
 
     def __init__(
-        self, investigator: Investigator, simplest: Simplest, effort: Effort, baseline: Baseline
+        self, investigator: Investigator, simplest: Simplest, effort: Effort, excuses: Excuses
     ) -> None:
         self._investigator, self._simplest = investigator, simplest
-        self._effort, self._baseline = effort, baseline
+        self._effort, self._excuses = effort, excuses
         self._groups: list[_Group] = []
+        self._changed: dict[int, Finding] = {}  # by the known failure, as an index of the excuses
         self._in_hand: list[Finding] = []  # the one that is being shrunk
         self._investigated, self._seconds = 0, 0.0
         self.pending: list[Seen] = []  # failures that no signature covers
         self.controls: list[Case] = []  # for the scheduler to take
         self.verdicts: dict[Case, Verdict] = {}  # of findings' own cases and controls
-        self.failed_on_base = 0  # failures that are excused by the base's verdict alone
+        self.failed_before = 0  # failures that are excused by their case's record alone
+        self.unproven: set[Case] = set()  # excused, though their large errors might hide a new bug
 
     @property
     def findings(self) -> list[Finding]:
@@ -76,7 +77,8 @@ class Triage:
 
         Those that a real model reaches come first.
         """
-        found = [group.finding for group in self._groups if not group.excused] + self._in_hand
+        found = [group.finding for group in self._groups]
+        found += [*self._changed.values(), *self._in_hand]
         for case, failure, _ in sorted(self.pending, key=lambda seen: seen.case.effort):
             if all(SYMPTOMS[x.failure.code] != SYMPTOMS[failure.code] for x in found):
                 unknown = reach.unknown() if self._effort.shrink else None
@@ -85,25 +87,58 @@ class Triage:
 
     @property
     def known(self) -> list[Finding]:
-        return [group.finding for group in self._groups if group.excused]
+        return [excuse.finding for excuse in self._excuses.active]
 
     def add(self, seen: Seen) -> bool:
-        """Count a failure toward its finding, or keep it as pending. Returns whether it is new."""
+        """Excuse a failure, count it toward its finding, or keep it as pending.
+
+        Returns whether it is new.
+        """
         case, failure, _ = seen
-        on_base = failed_on_base(self._baseline, case, failure.code)
-        for group in sorted(self._groups, key=lambda group: not group.excused):
-            if on_base is None or on_base == group.excused:
-                for covering in (x for x in group.signatures if x.covers(case, failure)):
-                    group.finding.occurrences += 1
-                    if table.has_layer(case):
-                        group.on_models.append(case)
-                    self._ask_for_controls(group, covering, case, failure)
-                    return False
-        if on_base:
-            self.failed_on_base += 1
-        else:
-            self.pending.append(seen)
-        return not on_base
+        excuse = self._excuses.admitting(case, failure)
+        since = self._excuses.against_record(case, failure)
+        if excuse and since == "different":
+            self._note_change(excuse, case, failure)
+            return True
+        if excuse:
+            self._count_excused(excuse, case, failure, has_record=since == "same")
+            return False
+        if since == "same":
+            self.failed_before += 1
+            return False
+        for group in self._groups:
+            for covering in (x for x in group.signatures if x.covers(case, failure)):
+                group.finding.occurrences += 1
+                if table.has_layer(case):
+                    group.on_models.append(case)
+                self._ask_for_controls(group, covering, case, failure)
+                return False
+        self.pending.append(seen)
+        return True
+
+    def _count_excused(
+        self, excuse: Excuse, case: Case, failure: Failure, has_record: bool
+    ) -> None:
+        """Unless the wrong numbers are all accounted for, controls look for a fault behind them."""
+        excuse.finding.occurrences += 1
+        has_numbers = has_wrong_numbers(excuse.finding.failure)
+        if excuse.may_hide_another(failure) and not (has_record and has_numbers):
+            self.controls += excuse.signature.controls(case, failure)
+            if has_numbers and case != excuse.entry.case:
+                self.unproven.add(case)
+
+    def _note_change(self, excuse: Excuse, case: Case, failure: Failure) -> None:
+        """Such a case is not shrunk, since a smaller one might show the known failure alone."""
+        index = self._excuses.active.index(excuse)
+        record = self._excuses.baseline[case]
+        then = "failed in other rows or by other amounts" if record else "passed"
+        name = excuse.entry.note or excuse.entry.code
+        remark = f"this case lies in the region of a known failure ({name}), but it {then} before"
+        new = Finding(case, failure, remarks=[remark], occurrences=0)
+        old = self._changed.get(index, new)
+        smaller = min(old, new, key=lambda finding: (finding.case.effort, finding.case.keys))
+        smaller.occurrences = old.occurrences + 1
+        self._changed[index] = smaller
 
     def keep(self, finding: Finding) -> None:
         """File a finding that no case of this run can show again."""
@@ -113,41 +148,45 @@ class Triage:
     def _ask_for_controls(
         self, group: _Group, covering: Signature, case: Case, failure: Failure
     ) -> None:
-        everything = group.excused or self._effort.to_excuse
-        if everything or (len(group.controlled) < _SAMPLE and case.effort <= _CHEAP):
+        if self._effort.to_excuse or (len(group.controlled) < _SAMPLE and case.effort <= _CHEAP):
             group.controlled.add(case)
             self.controls += covering.controls(case, failure)
 
     def would_kill(self, case: Case) -> bool:
         """Whether a case meets the conditions of a crash or a hang. Its controls run instead."""
+        if not self._effort.shrink:
+            return False
+        for excuse in self._excuses.active:
+            fatal = excuse.signature.failure
+            if _is_fatal(fatal) and excuse.signature.holds(case):
+                self.controls += excuse.signature.controls(case, fatal)
+                return True
         for group in self._groups:
             for each in group.signatures:
-                code, location = each.failure.code, each.failure.location
-                fatal = code in ("crashed", "hung") or (code == "raised" and not location)
-                if fatal and each.holds(case) and self._effort.shrink:
+                if _is_fatal(each.failure) and each.holds(case):
                     self._ask_for_controls(group, each, case, each.failure)
                     return True
         return False
 
     def excuse(self, entries: Iterable[Entry]) -> list[tuple[Entry, Verdict]]:
-        """Turn known failures into signatures. Returns those that excuse nothing today."""
-        entries, idle = list(entries), []
-        verdicts = self._investigator.run([entry.case for entry in entries])
-        for entry, verdict in zip(entries, verdicts, strict=True):
-            self.verdicts[entry.case] = verdict
-            alike = [x for x in verdict.failures if signature.same_code(x.code, entry.code)]
-            if alike:
-                finding = Finding(entry.case, alike[0], occurrences=0)
-                examined = self._investigator.examine(finding, [], entry.needs)
-                if entry.cause in (None, finding.diagnosis.cause):
-                    finding.remarks += [entry.note] if entry.note else []
-                    finding.entries = [entry]
-                    self._groups.append(_Group(finding, [examined.signature], excused=True))
-                    self.verdicts |= examined.controls
-                    continue
-            idle.append((entry, verdict))
+        """Take in known failures. Returns those that excuse nothing today."""
+        verdicts, idle = self._excuses.take(entries, self._investigator)
+        # The known mistakes were not yet known when these were run.
+        again = [case for case in verdicts if self._excuses.causes_for(case)]
+        again = [case for case in again if any(map(has_wrong_numbers, verdicts[case].failures))]
+        self.verdicts |= verdicts | dict(zip(again, self._investigator.run(again), strict=True))
         self._add_failures(self.verdicts)
         return idle
+
+    def record_witnesses(self, verdicts: dict[Case, Verdict]) -> None:
+        """Give each entry, old or new, its witnesses. `verdicts` are those of the run's cases."""
+        claims = [Claim(x.entry, x.region, x.finding.diagnosis.cause) for x in self._excuses.active]
+        for group in self._groups:
+            pairs = zip(group.finding.entries, group.signatures, strict=False)
+            claims += [Claim(entry, region, entry.cause) for entry, region in pairs]
+        entries = iter(with_witnesses(claims, self.verdicts | verdicts, self._investigator))
+        for finding in [*self.known, *(group.finding for group in self._groups)]:
+            finding.entries = [next(entries) for _ in finding.entries]
 
     def _add_failures(self, verdicts: dict[Case, Verdict]) -> None:
         for case, verdict in verdicts.items():
@@ -158,7 +197,7 @@ class Triage:
         """Investigate pending failures while the effort allows, until there are `most` findings."""
         effort = self._effort
         while self.pending and self._investigated < effort.findings:
-            start, found = time.monotonic(), len(self._groups) - len(self.known)
+            start, found = time.monotonic(), len(self._groups) + len(self._changed)
             if (
                 self._seconds > effort.seconds
                 or start > effort.deadline - _RESERVE
@@ -182,7 +221,7 @@ class Triage:
             self._seconds += time.monotonic() - start
             improved()
         for group in self._groups if effort.shrink else ():
-            if not group.excused and group.finding.reach is None:
+            if group.finding.reach is None:
                 stage("rerunning on models' layers")
                 group.finding.reach = self._reach(group)
                 improved()
@@ -247,7 +286,8 @@ class Triage:
         return Entry(finding.case, finding.failure.code, cause or "", shown, needs)
 
     def _is_new(self, case: Case, failure: Failure) -> bool:
-        return not any(x.covers(case, failure) for group in self._groups for x in group.signatures)
+        found = any(x.covers(case, failure) for group in self._groups for x in group.signatures)
+        return not found and not self._excuses.admitting(case, failure)
 
     def _alike(self, finding: Finding) -> list[Case]:
         failure = finding.failure
@@ -287,7 +327,7 @@ class Triage:
     def _file(self, new: _Group) -> None:
         """Show a finding with another if they look like one mistake. This excuses nothing."""
         for group in self._groups if self._effort.merge else ():
-            if not group.excused and (_shown_with(new, group) or _shown_with(group, new)):
+            if _shown_with(new, group) or _shown_with(group, new):
                 shown, hidden = (group, new) if _shown_with(new, group) else (new, group)
                 shown.finding.occurrences += hidden.finding.occurrences
                 shown.finding.entries += hidden.finding.entries
@@ -321,11 +361,11 @@ def _remoteness(finding: Finding) -> tuple[bool, ...]:
     return not found.models, bool(found.needs), not found.models and not found.untried
 
 
-def failed_on_base(baseline: Baseline, case: Case, code: str) -> bool | None:
-    """Whether the base failed this very case in this way, or None if it has no verdict on it."""
-    if case not in baseline:
-        return None
-    return any(signature.same_code(code, old) for old in baseline[case])
+def _is_fatal(failure: Failure) -> bool:
+    """Whether it costs a worker its process. An error of CUDA is raised without a location."""
+    if failure.code == "raised":
+        return not failure.location
+    return failure.code in ("crashed", "hung")
 
 
 def _shown_with(minor: _Group, major: _Group) -> bool:

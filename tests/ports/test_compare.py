@@ -49,9 +49,13 @@ def test_two_sources_of_one_target(tmp_path):
     assert [x["diagnosis"]["cause"] for x in result["known"]] == ["window-off-by-one"]
     assert "cases fail on both sides" in run.stdout
 
-    # The other way round, from the folders alone, something is fixed and nothing is new.
+    # The other way round, something is fixed. The cases that had both bugs now have other numbers,
+    # and the folders alone cannot show that those are the old bug's.
     run = kvgate("compare", ".kvgate", ".kvgate/base", "--out", "back", cwd=tmp_path)
-    assert (run.returncode, "sinks-ignored with sinks" in run.stdout) == (0, True), run.stderr
+    assert (run.returncode, "sinks-ignored with sinks" in run.stdout) == (2, True), run.stderr
+    assert "give the candidate as a target" in run.stderr
+    back = "compare", ".kvgate", "mine:Mine", "--candidate-source", "old", "--out", "back"
+    assert kvgate(*back, *options, cwd=tmp_path).returncode == 0
     assert kvgate("compare", ".kvgate", ".kvgate/base", cwd=tmp_path).returncode == 2
 
 
@@ -103,9 +107,9 @@ def test_a_case_that_passed_before_is_never_excused(side):
 def test_a_result_of_version_1_can_be_a_side(tmp_path):
     (tmp_path / "result.json").write_bytes((ROOT / "tests/samples/result-v1.json").read_bytes())
     old = Side.read(tmp_path)
-    assert compare(old, old).passed
+    assert "do not show whether" in compare(old, old).error  # it has no evidence
     clean = Side(msgspec.structs.replace(old.result, findings=[]), {})
-    assert not compare(clean, old).passed
+    assert compare(clean, old).findings
 
 
 def test_a_regression_must_exceed_the_threshold_and_the_noise():

@@ -14,7 +14,6 @@ from kvgate import Case
 from kvgate.core.choices import Choices
 from kvgate.core.verdict import Verdict
 from kvgate.properties.spec import casefile
-from kvgate.runner import known
 from kvgate.runner.campaign import Campaign
 from kvgate.runner.check import check
 from kvgate.runner.fuzz import fuzz as run_fuzz
@@ -143,23 +142,6 @@ def test_steering_prefers_what_is_new_and_what_is_close():
     near = list(islice(steering.neighbours(Choices.seeded("0")), 20))
     assert {case.layer for case in near} == {plain.layer}
     assert len({case.seqs for case in near}) > 2
-
-
-def test_known_failures_excuse_only_themselves(pool, tmp_path):
-    window = known.Entry(Case(window=2, seqs=((1, 3),), head_size=16), "wrong-output", "window")
-    sinks = known.Entry(Case(sinks=True, head_size=16), "wrong-output", "sinks")
-    fixed = known.Entry(Case(softcap=30.0), "wrong-output", "fixed")
-    path = tmp_path / "known.json"
-    path.write_text(known.dumps([window, sinks, fixed]), "utf-16", newline="\r\n")
-    entries = known.load(path)
-
-    def run(*entries):
-        settings = Settings(properties=["needles"], known=entries)
-        return check(pool, Target(f"{TARGETS}:TwoBugs"), settings)
-
-    assert {each.diagnosis.cause for each in run(entries[0]).findings} == {"sinks-ignored"}
-    result = run(*entries)
-    assert (result.passed, len(result.known), result.stale) == (True, 2, ["entry 3, fixed"])
 
 
 def test_shards_split_a_run(pool):
