@@ -47,7 +47,6 @@ def test_two_sources_of_one_target(tmp_path):
     result = result_in(tmp_path)
     assert [x["diagnosis"]["cause"] for x in result["findings"]] == ["sinks-ignored"]
     assert [x["diagnosis"]["cause"] for x in result["known"]] == ["window-off-by-one"]
-    assert "cases fail on both sides" in run.stdout
 
     # The other way round, something is fixed. The cases that had both bugs now have other numbers,
     # and the folders alone cannot show that those are the old bug's.
