@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from kvgate.cli import options, running
-from kvgate.cli.unused import refuse_given, refuse_gpu
+from kvgate.cli.unused import refuse_given, refuse_gpu, was_typed
 from kvgate.core.errors import CannotRun
 from kvgate.ports.manifest import not_carried
 from kvgate.properties.spec import coverage, declaration
@@ -43,8 +43,11 @@ def export(
     with options.exit_two_on_error(), Folder(run.out):
         refuse_gpu(run.device, "export")
         refuse_given("timeout", "export calls no kernel")
-        if declarer and declare:
-            raise CannotRun("give a TARGET or --declare, not both")
+        if declarer and declare:  # the command line outranks the settings
+            if was_typed("declarer") and was_typed("declare"):
+                raise CannotRun("give a TARGET or --declare, not both")
+            if not was_typed("declarer"):
+                declarer = None
         if not declarer:
             refuse_given("source", "it needs a TARGET")
         backend = _loaded(declarer, run) if declarer else _declared(declare)

@@ -15,6 +15,7 @@ from kvgate.core import jsonfile
 from kvgate.core.errors import CannotRun, unknown
 
 Commands = Mapping[str, click.Command]
+_TARGETS = ("target", "declarer")  # the names of the commands' TARGET argument
 
 
 def defaults(commands: Commands, folder: Path | None = None) -> dict[str, dict[str, Any]]:
@@ -38,12 +39,13 @@ def load(path: Path, commands: Commands) -> dict[str, dict[str, Any]]:
 
 def _keys(command: click.Command) -> dict[str, click.Parameter]:
     """A setting is called what its option is, less the dashes."""
-    return {
+    keys = {
         name.lstrip("-").replace("-", "_"): parameter
         for parameter in command.params
         for name in parameter.opts
-        if name.startswith("--") or name == "target"
+        if name.startswith("--")
     }
+    return keys | {"target": each for each in command.params if each.name in _TARGETS}
 
 
 def _by_command(table: dict[str, Any], commands: Commands, root: Path) -> dict[str, dict[str, Any]]:
@@ -85,7 +87,7 @@ def _spellings(where: str, given: dict[str, Any], known: set[str]) -> dict[str, 
 
 def _is_path(parameter: click.Parameter, text: str, root: Path) -> bool:
     """Whether a value starts with the name of a file or a folder."""
-    if parameter.name == "target":
+    if parameter.name in _TARGETS:
         return registry.is_file(text) or text.rpartition(":")[0].endswith(".py")
     if parameter.name == "model":  # anything else is a name on Hugging Face
         return text.endswith(".json") or (root / text).exists()

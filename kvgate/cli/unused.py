@@ -9,8 +9,14 @@ from click.core import ParameterSource
 from kvgate.core.errors import CannotRun
 
 
+def was_typed(parameter: str) -> bool:
+    """Whether a value came from the command line, and not from the settings or a default."""
+    source = click.get_current_context().get_parameter_source(parameter)
+    return source == ParameterSource.COMMANDLINE
+
+
 def refuse_given(option: str, reason: str) -> None:
-    if click.get_current_context().get_parameter_source(option) == ParameterSource.COMMANDLINE:
+    if was_typed(option):
         raise CannotRun(f"--{option} does not apply: {reason}")
 
 

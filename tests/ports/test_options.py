@@ -73,6 +73,14 @@ def test_arch_is_refused_where_it_has_no_effect(pool, target, arch, words):
     assert words in replay(pool, Target(target, arch=arch), {Path(): CASE}).error
 
 
+def test_arch_is_refused_if_the_target_never_asks(pool):
+    def error_of(name):
+        return replay(pool, Target(f"{__name__}:{name}", arch="sm80"), {Path(): CASE}).error
+
+    assert error_of("AsksTorch") is None
+    assert "never asked about its GPU" in error_of("Model")
+
+
 def test_arch_is_refused_on_a_real_gpu():
     server = Server("cuda", 0, lambda event: None)
     server._device = "cuda:0"  # as if it had started there

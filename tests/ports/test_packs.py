@@ -92,8 +92,9 @@ class OnlyWrites(Backend):
         super().update_cache(batch)
 
 
-def test_a_target_without_attention_is_asked_for_none(tmp_path):
-    run = kvgate_here("export", f"{__name__}:OnlyWrites", "--out=.", "--max-size=1", cwd=tmp_path)
+def test_the_settings_target_is_exported_and_is_asked_only_for_what_it_does(tmp_path):
+    (tmp_path / "pyproject.toml").write_text(f'[tool.kvgate]\ntarget = "{__name__}:OnlyWrites"')
+    run = kvgate_here("export", "--out=.", "--max-size=1", cwd=tmp_path)
     assert run.exit_code == 0, run.output
     assert {case.property for case in load_pack(tmp_path).entries} == {"write"}
 
