@@ -45,7 +45,10 @@ def _keys(command: click.Command) -> dict[str, click.Parameter]:
         for name in parameter.opts
         if name.startswith("--")
     }
-    return keys | {"target": each for each in command.params if each.name in _TARGETS}
+    for parameter in command.params:
+        if parameter.name in _TARGETS:
+            keys["target"] = parameter
+    return keys
 
 
 def _by_command(table: dict[str, Any], commands: Commands, root: Path) -> dict[str, dict[str, Any]]:

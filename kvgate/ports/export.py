@@ -16,7 +16,7 @@ from kvgate.core.errors import CannotRun
 from kvgate.ports.manifest import CARRIED, Entry, Manifest
 from kvgate.properties.checks.evaluate import confirmations
 from kvgate.properties.inputs.build import build
-from kvgate.properties.inputs.captured import as_tensors
+from kvgate.properties.inputs.capture_file import as_tensors
 from kvgate.properties.memory.placed import PlacedBatch
 from kvgate.properties.spec import casefile, coverage, declaration
 from kvgate.properties.spec.backend import reference_write

@@ -234,7 +234,7 @@ class Feature(Generic[C]):
     counts_exactly = True  # a census still sums to at most one key, and each key weighs the same
 
     def used(self, case: C) -> bool:
-        return not self.off.items() <= vars(case).items()
+        return any(getattr(case, field) != value for field, value in self.off.items())
 
     def problems(self, case: C) -> Iterator[str]:
         """Why its fields mean nothing in this case, whether or not it is used."""
