@@ -23,7 +23,6 @@ from kvgate.runner.model_requests import Others, Site, rows_of
 from kvgate.runner.pretrained import Pretrained
 
 _SHORT, _PROMPT, _LONG = range(3)  # the requests, in the order of a batch
-_TOO_WEAK = "a plainly wrong answer would have passed"
 
 
 class Departed(Exception):
@@ -114,10 +113,10 @@ class Attention:
         except Inconclusive as error:  # there is no output to go on with
             raise CannotRun(f"{where}: {error}") from None
         judged = step.judge()
-        if judged.failures or judged.conclusive:
-            self.calls.append(Call(name, case, "judged"))
-        else:
-            self.calls.append(Call(name, case, "inconclusive", _TOO_WEAK))
+        if judged.doubt and not judged.failures:
+            self.calls.append(Call(name, case, "inconclusive", judged.doubt.reason))
+            return step
+        self.calls.append(Call(name, case, "judged"))
         for failure in judged.failures[:1]:
             token = residual.from_step(step, failure.row).lines if failure.row else ()
             message = "\n".join([failure.message, *token])

@@ -11,6 +11,7 @@ from kvgate.adapters.oracle import Reference
 from kvgate.ports import model
 from kvgate.properties.checks.step import Step
 from kvgate.properties.checks.tested import BackendUnderTest
+from kvgate.properties.judge.judgement import ZEROS
 from kvgate.runner.answers import InProcess
 from kvgate.runner.conclusion import exit_code
 from kvgate.runner.pool import Pool
@@ -221,7 +222,8 @@ def test_an_inconclusive_call_is_not_counted(run, monkeypatch):
     judge = Step.judge
 
     def too_weak_if_long(step):
-        return replace(judge(step), conclusive=step.case.max_seq_len < 1000)
+        judged = judge(step)
+        return judged if step.case.max_seq_len < 1000 else replace(judged, ruled_out={ZEROS: False})
 
     monkeypatch.setattr(Step, "judge", too_weak_if_long)
     result = run(AllAtOnce(), "llama")
