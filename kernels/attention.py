@@ -159,9 +159,8 @@ def _attend(
     validation.overlaps(tensors)
 
     reach = m.causal, m.window, m.chunk, m.chunk_lookback, m.ranges is None
-    shape = shape_of(
-        query, len(query_start_loc) - 1, keys, values.head_size, key_cache.dtype, *reach
-    )
+    seqs = len(query_start_loc) - 1
+    shape = shape_of(query, seqs, keys, values.head_size, key_cache.dtype, *reach)
     if planned is None:
         plain = layout in ("nhd", "hnd") and all(x is None for x in m[3:6])
         fresh = schedules_for(shape, lengths, launches.number(max_query_len), plain)

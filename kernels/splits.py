@@ -22,15 +22,13 @@ def merge_parts(
 ) -> None:
     """Launch the merge, if a tile may be split or there is a plan to check."""
     merges, planned = schedule.merges, schedule.planned
-    if len(merges) or planned is not None:
-        grid = (
-            (len(merges) + 1, spec.kv_heads, min(schedule.live_rows, 16)) if len(merges) else (1,)
-        )
-        launch(
-            merge,
-            grid,
-            *(merges if len(merges) else None, given.mask.lengths),
-            *(planned, 0 if planned is None else len(planned)),
-            *(partials, given.results, spec, output),
-            **({"launch_pdl": True} if spec.overlaps else {}),
-        )
+    if len(merges):
+        grid, tiles = (len(merges) + 1, spec.kv_heads, min(schedule.live_rows, 16)), merges
+    elif planned is not None:
+        grid, tiles = (1, 1, 1), None
+    else:
+        return
+    seqs = 0 if planned is None else len(planned)
+    options = {"launch_pdl": True} if spec.overlaps else {}
+    arguments = tiles, given.mask.lengths, planned, seqs, partials, given.results, spec, output
+    launch(merge, grid, *arguments, **options)

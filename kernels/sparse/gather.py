@@ -8,7 +8,14 @@ import triton.language as tl
 from torch import Tensor
 
 from kvgate.kernels import fp8
-from kvgate.kernels.addressing import Geometry, geometry_of, pages_of, require_vector, slot_at
+from kvgate.kernels.addressing import (
+    Geometry,
+    geometry_of,
+    pages_of,
+    require_integers,
+    require_vector,
+    slot_at,
+)
 from kvgate.kernels.device import gpu_of
 from kvgate.kernels.sparse import packing
 from kvgate.kernels.sparse.write import layer_scale_of
@@ -39,6 +46,8 @@ def sequences_of(query_start_loc: Tensor, seq_lens: Tensor, block_table: Tensor)
     require_vector("query_start_loc", query_start_loc, count + 1)
     if block_table.ndim != 2 or len(block_table) < count or not block_table[:1].is_contiguous():
         raise ValueError(f"block_table {list(block_table.shape)} needs {count} dense rows")
+    for x in (query_start_loc, seq_lens, block_table):
+        require_integers("block_table and the lengths", x)
     return Sequences(query_start_loc, seq_lens, block_table, count, block_table.stride(0))
 
 

@@ -182,6 +182,13 @@ def test_sparse_attention_refuses_an_output_in_its_cache(step):
         sparse_attention(query, cache, None, slots, output=output)
 
 
+def test_sparse_attention_refuses_a_table_of_floats(step):
+    query, cache = step["query"].half(), step["key_cache"].half()
+    table = step["block_table"].float(), step["query_start_loc"], step["seq_lens"]
+    with pytest.raises(ValueError, match="must hold integers"):
+        sparse_attention(query, cache, None, None, *table, output=query)
+
+
 def test_a_write_refuses_more_slots_than_rows(step):
     rows = step["query"][:1, :1]
     with pytest.raises(ValueError, match="2 slots do not fit"):
