@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kvgate import Backend, Batch, Capabilities, Case
 from kvgate.adapters import listed
+from kvgate.adapters.peer import interpreted
 from kvgate.adapters.sglang import SGLANG
 from kvgate.core import posing
 from kvgate.core.errors import CannotRun, located
@@ -57,7 +58,7 @@ class SglangSparseMla(_WholeSglang):
         self.attend = self.find(f"{ops}.attention.dsa.triton_sparse_mla", "triton_sparse_mla_fwd")
         self.fp8 = self.find(f"{ops}.quantization.dsa_quant_k_cache", "quantize_k_cache")
         self.fp4 = self.find(f"{ops}.kvcache.dsa_quant_mxfp4", "set_mla_kv_buffer_mxfp4")
-        if boot.interpreted():  # it asks the driver about the current device
+        if interpreted():  # it asks the driver about the current device
             gpu, module = GPUS[posing.arch()], sys.modules[self.attend.__module__]
             vars(module)["_max_shared_memory"] = lambda device: gpu.shared_memory
             mock.patch("torch.cuda.current_device", lambda: 0).start()

@@ -32,8 +32,6 @@ class VllmRocm(Backend):
             return "vLLM's prefill kernel refuses ALiBi unless it is causal"
         if any(queries > 1 and not keys for queries, keys in case.seqs):
             return "vLLM's prefill kernel takes a key from `key` for every query"
-        if case.fp8 and any(queries == 1 and keys for queries, keys in case.seqs):
-            return "a decode reads its own key quantised, and `reads_new_kv` holds for a whole step"
         return None
 
     def update_cache(self, batch: Batch) -> None:
