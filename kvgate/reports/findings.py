@@ -158,7 +158,7 @@ def described(finding: Finding) -> list[str]:
     if finding.diagnosis.cause != failure.code:
         body.append(f"cause: {finding.diagnosis.cause or 'not known'}")
     if finding.passes:
-        body.append("passes " + "; ".join(finding.passes))
+        body.append("this case passes " + "; ".join(finding.passes))
     if finding.occurrences > 1:
         body.append(f"{count(finding.occurrences, 'case')} failed alike")
     if case.excerpt and original and original != case:

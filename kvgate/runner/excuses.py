@@ -7,7 +7,7 @@ reproduced all of those, it must reproduce this output too.
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from kvgate.core.verdict import GROSS, SYMPTOMS, Evidence, Failure, Verdict
@@ -53,6 +53,8 @@ class Excuse:
     signature: Signature
     region: Signature  # the signature, or a wider one where the evidence allows that
     largest_size: float = 0.0  # of an error that it excuses
+    cases: set[Case] = field(default_factory=set)  # that it has excused
+    changed: set[Case] = field(default_factory=set)  # its witnesses that no longer do as they did
 
     def admits(self, case: Case, failure: Failure) -> bool:
         """Whether the failure could be this one, if its case has no record."""

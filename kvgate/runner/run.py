@@ -289,7 +289,7 @@ class Run:
             result.caveats.append(note)
         if triage.failed_before:
             result.caveats.append(
-                f"{triage.failed_before:,} more cases fail just as they did before"
+                f"{len(triage.failed_before):,} more cases fail just as they did before"
             )
         if triage.unproven:
             result.left_out.append(

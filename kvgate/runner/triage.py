@@ -48,6 +48,7 @@ class Seen(NamedTuple):
 class _Group:
     finding: Finding
     signatures: list[Signature]
+    cases: set[Case]  # that failed alike; each may fail several times
     controlled: set[Case] = field(default_factory=set)  # its cases whose controls were asked for
     forms: list[reach.Form] = field(default_factory=list)  # the finding's own comes first
     on_models: list[Case] = field(default_factory=list)  # its cases on the table's layers
@@ -68,7 +69,7 @@ class Triage:
         self.pending: list[Seen] = []  # failures that no signature covers
         self.controls: list[Case] = []  # for the scheduler to take
         self.verdicts: dict[Case, Verdict] = {}  # of findings' own cases and controls
-        self.failed_before = 0  # failures that are excused by their case's record alone
+        self.failed_before: set[Case] = set()  # excused by their own records alone
         self.unproven: set[Case] = set()  # excused, though their large errors might hide a new bug
 
     @property
@@ -104,11 +105,12 @@ class Triage:
             self._count_excused(excuse, case, failure, has_record=since == "same")
             return False
         if since == "same":
-            self.failed_before += 1
+            self.failed_before.add(case)
             return False
         for group in self._groups:
             for covering in (x for x in group.signatures if x.covers(case, failure)):
-                group.finding.occurrences += 1
+                group.cases.add(case)
+                group.finding.occurrences = len(group.cases)
                 if table.has_layer(case):
                     group.on_models.append(case)
                 self._ask_for_controls(group, covering, case, failure)
@@ -120,7 +122,8 @@ class Triage:
         self, excuse: Excuse, case: Case, failure: Failure, has_record: bool
     ) -> None:
         """Unless the wrong numbers are all accounted for, controls look for a fault behind them."""
-        excuse.finding.occurrences += 1
+        excuse.cases.add(case)
+        excuse.finding.occurrences = len(excuse.cases)
         has_numbers = has_wrong_numbers(excuse.finding.failure)
         if excuse.may_hide_another(failure) and not (has_record and has_numbers):
             self.controls += excuse.signature.controls(case, failure)
@@ -134,16 +137,17 @@ class Triage:
         then = "failed in other rows or by other amounts" if record else "passed"
         name = excuse.entry.note or excuse.entry.code
         remark = f"this case lies in the region of a known failure ({name}), but it {then} before"
-        new = Finding(case, failure, remarks=[remark], occurrences=0)
+        new = Finding(case, failure, remarks=[remark])
         old = self._changed.get(index, new)
         smaller = min(old, new, key=lambda finding: (finding.case.effort, finding.case.keys))
-        smaller.occurrences = old.occurrences + 1
+        excuse.changed.add(case)
+        smaller.occurrences = len(excuse.changed)
         self._changed[index] = smaller
 
     def keep(self, finding: Finding) -> None:
         """File a finding that no case of this run can show again."""
         alone = Signature(finding.failure, frozenset(), self._simplest, finding.case)
-        self._groups.append(_Group(finding, [alone]))
+        self._groups.append(_Group(finding, [alone], {finding.case}))
 
     def _ask_for_controls(
         self, group: _Group, covering: Signature, case: Case, failure: Failure
@@ -329,7 +333,8 @@ class Triage:
         for group in self._groups if self._effort.merge else ():
             if _shown_with(new, group) or _shown_with(group, new):
                 shown, hidden = (group, new) if _shown_with(new, group) else (new, group)
-                shown.finding.occurrences += hidden.finding.occurrences
+                group.cases = shown.cases | hidden.cases
+                shown.finding.occurrences = len(group.cases)
                 shown.finding.entries += hidden.finding.entries
                 shown.finding.reach = None  # a further form may be reached by further models
                 group.forms, group.on_models = (
@@ -346,7 +351,7 @@ class Triage:
 
 def _group_of(finding: Finding, examined: Examined) -> _Group:
     """It has no form if no control was run, or if it is a capture, which fits no other layer."""
-    group = _Group(finding, [examined.signature])
+    group = _Group(finding, [examined.signature], {finding.original or finding.case})
     if examined.controls and not finding.case.excerpt:
         needs = frozenset(x for x in examined.signature.conditions if x.name in examined.needs)
         group.forms.append(reach.Form(finding.case, finding.failure, needs))
