@@ -96,11 +96,11 @@ def test_a_narrow_declaration_is_no_failure(pool):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("second", ["NanInEveryDecode", "WrongInEveryDecode"])
-def test_a_known_failure_does_not_excuse_a_wider_one(second, pool):
+def test_a_known_failure_does_not_excuse_a_wider_one(pool):
     (old,) = run(pool, "WrongPast4096Keys", "visibility", effort=TO_EXCUSE).findings
     assert run(pool, "WrongPast4096Keys", "visibility", known=old.entries, seed=1).passed
-    assert run(pool, second, "visibility", known=old.entries, fail_fast=True).findings
+    for second in ("NanInEveryDecode", "WrongInEveryDecode"):
+        assert run(pool, second, "visibility", known=old.entries, fail_fast=True).findings
 
 
 @pytest.mark.sweep
