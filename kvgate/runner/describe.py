@@ -48,8 +48,7 @@ def describe(tested: BackendUnderTest, model: tuple[Case, ...]) -> protocol.Desc
     room = torch.cuda.mem_get_info()[1] * torch.cuda.device_count() if gpu else 0
     modules = [sys.modules[name] for name in _VERSIONED if sys.modules.get(name)]
     versions = {module.__name__: str(module.__version__) for module in modules}
-    caveats = [f"a layer of the model was left out: {reason}" for reason in refused]
-    caveats += ["narrowed to the shapes of one model"] if model else unsampled(c)
+    caveats = [] if model else unsampled(c)
     if impossible := [name for name in HAZARDS if c.rules_out(name)]:
         caveats.append(f"not tested, since its arrays have no strides: {', '.join(impossible)}")
     return protocol.Description(
@@ -62,6 +61,7 @@ def describe(tested: BackendUnderTest, model: tuple[Case, ...]) -> protocol.Desc
         simplest=simplest(c),
         caveats=caveats,
         stand_ins=list(tested.backend.stand_ins),
+        left_out=models.undeclared_layers(model, c),
         declares=_declares(tested),
         declared=_declared(c),
     )

@@ -4,9 +4,12 @@ import pytest
 
 from kvgate import Capabilities, Case
 from kvgate.adapters.oracle import Reference
+from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.spec.model_config import MODEL_FEATURES
-from kvgate.properties.strategies.models import suite_for, undeclared_layers
+from kvgate.properties.strategies.models import suite_for
 from kvgate.properties.strategies.suite import PROFILES
+from kvgate.runner.describe import describe
+from tests.faults.model import Model
 
 PLAIN = Case(kv_heads=3, gqa_ratio=3, head_size=64)
 
@@ -23,7 +26,8 @@ def test_every_case_has_the_models_features_and_no_other_models(layer):
 
 
 def test_a_layer_that_the_target_does_not_declare_is_named():
-    assert undeclared_layers([PLAIN, PLAIN.but(window=512)], Capabilities()) == [
+    tested = BackendUnderTest(Model(), Capabilities())
+    assert describe(tested, (PLAIN, PLAIN.but(window=512))).left_out == [
         "the model's decoder layers (heads 9/3/64, window 512), "
         "as the feature window is not declared"
     ]
