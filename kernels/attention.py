@@ -81,7 +81,7 @@ def paged_attention(
     query, output: [tokens, heads, size]. Rows past `query_start_loc[-1]` are left alone.
     key_cache, value_cache: in `layout`, and in the query's dtype, fp8 or int8. Their head sizes may
         differ. For MLA, pass the latent cache and a view of its first channels.
-    block_table: int32 [seqs, columns], or a `Csr`, which needs no seq_lens.
+    block_table: int32 [seqs, columns], or a `Csr`, which has the lengths: give no seq_lens.
     query_start_loc, seq_lens: int32 [seqs + 1] and [seqs].
     alibi_slopes, sinks: fp32 [heads].
     k_scale, v_scale: positive fp32, for a quantised cache: a scalar, [kv_heads], or
@@ -134,8 +134,6 @@ def _attend(
     s = s._replace(scale=launches.number(s.scale), softcap=launches.number(s.softcap))
     if key_cache.element_size() > 1:  # which takes no scales
         s = s._replace(k_scale=None, v_scale=None)
-    if isinstance(block_table, Csr):  # which has the lengths
-        seq_lens = None
     tensors = (
         {"query": query, "key_cache": key_cache, "value_cache": value_cache}
         | (block_table._asdict() if isinstance(block_table, Csr) else {"block_table": block_table})

@@ -94,6 +94,8 @@ def lengths(given: Lengths) -> None:
 
 def table(block_table: Tensor | Csr | None, seq_lens: Tensor | None) -> None:
     if isinstance(block_table, Csr):
+        if seq_lens is not None:
+            raise ValueError("a Csr table has the lengths, so seq_lens must be None")
         require_vector("indices", block_table.indices, len(block_table.indices))
         require_integers("indices", block_table.indices)
     elif block_table is None or seq_lens is None:

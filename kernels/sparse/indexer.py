@@ -33,7 +33,8 @@ def indexer_logits(
     """fp32 [tokens, max_seq_len]: the sum over heads of weight * max(0, query . key).
 
     query: [tokens, heads, size], in e4m3fn or 16 or 32 bits. weights: dense fp32 [tokens, heads].
-    cache: with one KV head. Columns past a query's own position are left unwritten.
+    cache: with one KV head. Columns past a query's own position are left unwritten. A query
+        that sees more than max_seq_len keys gets NaN.
     """
     (tokens, heads, size), gpu = query.shape, gpu_of(query.device)
     k, format = (
@@ -61,7 +62,10 @@ def indexer_logits(
 
 
 def top_k(logits: Tensor, query_start_loc: Tensor, seq_lens: Tensor, k: int) -> Tensor:
-    """int32 [tokens, k]: of the keys that each query sees, the best, ascending, and then -1."""
+    """int32 [tokens, k]: of the keys that each query sees, the best, ascending, and then -1.
+
+    A query that sees more keys than `logits` has columns gets none.
+    """
     require_vector("seq_lens", seq_lens, len(seq_lens))
     require_vector("query_start_loc", query_start_loc, len(seq_lens) + 1)
     if logits.ndim != 2 or logits.dtype != torch.float32 or not logits.is_contiguous() or k < 1:
@@ -74,11 +78,14 @@ def top_k(logits: Tensor, query_start_loc: Tensor, seq_lens: Tensor, k: int) -> 
 
 @triton.jit
 def _seen(token, sequences, width):
-    """A token's sequence, and how many keys it sees: none in a padding row."""
+    """Return a token's sequence, how many logits it has, and whether it needs more than `width`.
+
+    A padding row has none.
+    """
     seq = gather.sequence_of(token, sequences, 1)
     end = tl.load(sequences.starts + seq + 1)
     seen = tl.where(token < end, tl.load(sequences.lengths + seq) - end + token + 1, 0)
-    return seq, tl.minimum(seen, width)
+    return seq, tl.minimum(seen, width), seen > width
 
 
 @triton.jit(do_not_specialize=["width"])
@@ -101,7 +108,7 @@ def _score(
     P: tl.constexpr,
 ):
     token, head = tl.program_id(0), tl.arange(0, ROWS)
-    seq, seen = _seen(token, sequences, width)
+    seq, seen, too_long = _seen(token, sequences, width)
     weight = tl.load(weights + token.to(tl.int64) * HEADS + head, head < HEADS, other=0.0)
     # Where a key has one scale, its codes are multiplied exactly and the scale comes last.
     WHOLE: tl.constexpr = P is not None and P.group == SIZE
@@ -132,6 +139,7 @@ def _score(
             total *= packing.load_scales(scales, key * 0, at[3], P)
         if k_scale is not None and (WHOLE or P is None):
             total *= tl.load(k_scale)
+        total = tl.where(too_long, float("nan"), total)
         tl.store(logits + token.to(tl.int64) * width + key, total, at[3])
 
 
@@ -145,7 +153,8 @@ def _ordered(row, key, seen):
 @triton.jit(do_not_specialize=["width", "k"])
 def _select(logits, width, sequences, chosen, k, KEYS: tl.constexpr):
     token = tl.program_id(0)
-    row, seen = logits + token.to(tl.int64) * width, _seen(token, sequences, width)[1]
+    _, seen, too_long = _seen(token, sequences, width)
+    row, seen = logits + token.to(tl.int64) * width, tl.where(too_long, 0, seen)
     # Find the k-th largest four bits at a time: the most that at least k logits reach.
     digit, threshold = tl.arange(0, 16).to(tl.int64), tl.full([], 0, tl.int64)
     above = seen * 0  # how many logits exceed it

@@ -24,7 +24,7 @@ from kvgate.runner.investigation import Investigator
 from kvgate.runner.pool import Pool
 from kvgate.runner.result import Finding
 from kvgate.runner.server import choose_device
-from kvgate.testing.defaults import torch_defaults
+from kvgate.testing.defaults import poisoned_scratch, torch_defaults
 
 _DEFAULT_DEADLINE = timedelta(milliseconds=200)
 
@@ -47,7 +47,8 @@ def check_case(backend: Any, case: Case, *, device: str = "auto") -> None:
             raise ValueError(f"{case} does not fit the backend: {reason}")
         reason = why_not(tested.backend, case.property)
         for each in () if reason else (*case.history, case.but(history=())):
-            verdict = verdict_on(tested, each)
+            with poisoned_scratch(tested.device):
+                verdict = verdict_on(tested, each)
             if verdict.failures:
                 raise Mismatch(_report(tested, Finding(each, verdict.failures[0])))
             reason = verdict.reason
@@ -78,7 +79,7 @@ def _is_searching() -> bool:
 def _report(tested: BackendUnderTest, finding: Finding) -> str:
     """Diagnosis runs the backend again, so it waits until Hypothesis has finished shrinking."""
     if not _is_searching():
-        with Pool(workers=InProcess(tested)) as pool:
+        with poisoned_scratch(tested.device), Pool(workers=InProcess(tested)) as pool:
             investigator = Investigator(pool, protocol.Target(), simplest(tested.capabilities))
             investigator.examine(finding, [])
     return "FAIL  " + "\n".join(

@@ -1,5 +1,7 @@
 """Limits on dense data that are far tighter than the worst case, since errors average out."""
 
+from itertools import chain
+
 import torch
 from torch import Tensor
 
@@ -65,8 +67,10 @@ def _judge_sequence(
         return expected.sigma[at][channels].clamp(min=correlated)
 
     result = Judgement(margins={"element": float(element.where(element <= 1, 0).max())})
-    for at in worst_first[: int((ratios > 1).sum())]:
-        channels = (element[at] > 1).nonzero()[:, 0]
+    beyond = worst_first[: int((ratios > 1).sum())]
+    # A wrong output usually fails on its worst element alone, which is far cheaper than a row.
+    looks = [(at, worst_channels[at]) for at in beyond[:1]]
+    for at, channels in chain(looks, ((at, (element[at] > 1).nonzero()[:, 0]) for at in beyond)):
         limit = expected.bias[at][channels] + _SIGMAS_ON_GIVEN_DATA * sigma(at, channels)
         ratio, index = excess(output[at][channels], expected.output[at][channels], limit).max(0)
         result.measure("element", float(ratio))

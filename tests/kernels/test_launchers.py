@@ -9,13 +9,14 @@ import triton.language as tl
 
 import kvgate
 from kvgate.kernels import decoded_copy, fp8
-from kvgate.kernels.addressing import Pages
+from kvgate.kernels.addressing import Csr, Pages
 from kvgate.kernels.attention import paged_attention
 from kvgate.kernels.cache_write import write_cache
 from kvgate.kernels.device import Gpu, gpu_of, warn_of_triton_version
 from kvgate.kernels.placement import Neighbours
 from kvgate.kernels.plan import plan_attention
 from kvgate.kernels.sparse.attention import sparse_attention
+from kvgate.kernels.sparse.indexer import indexer_logits, top_k
 from kvgate.kernels.tiles import Source
 from kvgate.kernels.tiling import NARROW_FP8
 from kvgate.reference import attention as oracle
@@ -47,6 +48,23 @@ def truth(step):
 @pytest.mark.parametrize("hint", [None, 1, 30, 70, 5000])
 def test_max_query_len_is_only_a_hint(step, hint):
     torch.testing.assert_close(paged_attention(**step, max_query_len=hint), truth(step))
+
+
+def test_lengths_are_not_taken_twice(step):
+    table = Csr(step["query_start_loc"], step["block_table"][0], step["seq_lens"])
+    with pytest.raises(ValueError, match="seq_lens must be None"):
+        paged_attention(**step | {"block_table": table})
+
+
+def test_the_indexer_drops_no_key_in_silence_when_max_seq_len_is_too_small(step):
+    lengths = step["query_start_loc"], step["seq_lens"]
+    weights = torch.ones_like(step["query"][..., 0]).contiguous()
+    logits = indexer_logits(
+        step["query"], weights, step["key_cache"], step["block_table"], *lengths, max_seq_len=90
+    )
+    chosen = top_k(logits, *lengths, k=8)
+    assert logits[0].isnan().all() and (chosen[0] == -1).all()
+    assert logits[-1].isfinite().all() and (chosen[-1] >= 0).all()
 
 
 def test_layers_share_a_plan_that_fits_them(step):

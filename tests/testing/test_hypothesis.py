@@ -4,6 +4,7 @@ import sys
 import time
 
 import pytest
+import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis.database import InMemoryExampleDatabase
@@ -64,6 +65,16 @@ def test_a_hypothesis_whose_clock_cannot_be_stopped_is_noticed(_):
     with pytest.MonkeyPatch.context() as patch, pytest.warns(match="deadline=None"):
         patch.setitem(sys.modules, "hypothesis.internal.conjecture.junkdrawer", object())
         _outside_the_default_deadline().__enter__()
+
+
+def test_scratch_memory_that_was_never_written_shows_in_this_process_too():
+    class ReadsScratch(Online):
+        def accumulate(self, b, acc, product):
+            return acc + product + 0 * torch.empty(1)
+
+    with pytest.raises(kvgate.Mismatch, match="non-finite-output"):
+        kvgate.check_case(ReadsScratch(), Case(seqs=[(1, 70)]), device="cpu")
+    assert torch.get_deterministic_debug_mode() == 0
 
 
 def test_a_failure_is_shrunk_reported_and_remembered():
