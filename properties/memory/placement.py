@@ -49,36 +49,35 @@ def _place(case: Case) -> Placement:
         fresh = ids[taken : taken + case.pages(seq) - shared[seq]]
         own.append(np.concatenate([own[0][: shared[seq]], fresh]) if seq else fresh)
         taken += len(fresh)
-    live = np.unique(np.concatenate([own[s][case.expired_pages(s) :] for s in seqs]))
+    expired = [case.expired_pages(seq) for seq in seqs]
+    live = set(np.concatenate([own[seq][expired[seq] :] for seq in seqs]).tolist())
     spare = 0 if "null_page" in hazards else int(ids[taken + 1])
 
     reach = case.max_seq_len + (0 if "tight_table" in hazards else TABLE_PADDING)
     table = np.full((len(case.seqs), max(1, math.ceil(reach / size))), spare)
-    if "stale_ids" in hazards and len(live):
-        table = live[stream.integers(len(live), *table.shape)]
+    if "stale_ids" in hazards and live:
+        table = _sorted(live)[stream.integers(len(live), *table.shape)]
     recycles = "null_page" in hazards or "stale_ids" in hazards
     slots, tails = [], []
     for seq, (_, keys) in enumerate(case.seqs):
-        expired = case.expired_pages(seq)
-        kept = slice(expired if recycles else 0, len(own[seq]))
+        kept = slice(expired[seq] if recycles else 0, len(own[seq]))
         table[seq, kept] = own[seq][kept]
         every = slots_in(own[seq], size)
-        every[: expired * size] = -1
+        every[: expired[seq] * size] = -1
         slots.append(slots_of_keys(case, every, keys) if case.paged else every)
         tails.append(every[case.stored(keys) :])
 
-    present = np.union1d(ids, [0])
-    expired_pages = np.setdiff1d(ids[:taken], live)
-    if "null_page" in hazards and any(map(case.expired_pages, seqs)):
-        expired_pages = np.union1d(expired_pages, [0])
-    pages = {
-        "foreign": np.setdiff1d(present, np.append(ids[:taken], spare)),
-        "spare": np.array([spare]),
-        "expired": expired_pages,
-    }
-    unowned = {region: slots_in(some, size) for region, some in pages.items()}
+    present, used = {0, *ids.tolist()}, set(ids[:taken].tolist())
+    pages = {"foreign": present - used - {spare}, "spare": {spare}, "expired": used - live}
+    if "null_page" in hazards and any(expired):
+        pages["expired"].add(0)
+    unowned = {region: slots_in(_sorted(some), size) for region, some in pages.items()}
     unowned["tail"] = np.concatenate(tails)
-    return Placement(int(present[-1]) + 1, present, table, slots, unowned, spare)
+    return Placement(max(present) + 1, _sorted(present), table, slots, unowned, spare)
+
+
+def _sorted(pages: set[int]) -> np.ndarray:
+    return np.array(sorted(pages), np.int64)
 
 
 def _first_page(case: Case, count: int) -> int:
