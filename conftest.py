@@ -4,6 +4,8 @@ pytest -n 2                                  # a GPU if there is one, else the i
 pytest --kvgate-device cpu --kvgate-profile full
 """
 
+import os
+
 import hypothesis
 import pytest
 
@@ -18,6 +20,10 @@ hypothesis.settings.register_profile("full", max_examples=1000, deadline=None)
 
 
 def pytest_configure(config):
+    # For the processes that the tests start, xdist's too. NumPy's idle threads would spin, and take
+    # the cores from other tests.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
     import torch
 
     from kvgate import interpreter
