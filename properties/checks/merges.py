@@ -113,7 +113,13 @@ def merges_ranks(tested: BackendUnderTest, case: Case) -> Judgement:
 
 def _judged(step: Step, states: list[State], merge: Callable[[], Any]) -> Judgement:
     case, method = step.case, step.case.property
-    step.watch(method, merge, collect=lambda returned: step.take(returned, method))
+    results: list[tuple[Tensor, Tensor | None]] = []
+
+    def keep(returned: Any) -> None:
+        results.append(step.results(returned, step.placed.tensors["output"], case.tokens, method))
+
+    step.watch(method, merge, collect=keep)
+    ((got, got_lse),) = results
     outputs, lses = (torch.stack(x)[:, : case.tokens] for x in zip(*states, strict=True))
     natural = lses.double() * _unit(case)
     wanted, lse = merge_ranks(outputs, natural)
@@ -124,20 +130,20 @@ def _judged(step: Step, states: list[State], merge: Callable[[], Any]) -> Judgem
     limit = (count * u + drift) * mass + u * wanted.abs() + 2 * count * r.underflow * (mass > 0)
     if method == "merge_ranks":  # a real output can be so large that its weight's underflow shows
         limit += r.underflow * outputs.double().abs().where(natural.isfinite()[..., None], 0).sum(0)
-    ratio = excess(step.returned, wanted, limit)
+    ratio = excess(got.double(), wanted, limit)
     zeros_fail, empty = (wanted.abs() > limit).flatten(1).any(1), (wanted == 0).flatten(1).all(1)
     result = step.evidence(ZEROS, zeros_fail | empty.all(), empty)
     result.measure("merge", float(ratio.max()))
     if ratio.max() > 1:
         at = index_of_largest(ratio)
         row = step.problem.row(*at[:2])
-        values = contrasted(step.output[at], wanted[at])
+        values = contrasted(got[at], wanted[at])
         sides = "from LSEs " + " and ".join(f"{x:.5g}" for x in lses[:, at[0], at[1]].tolist())
         message = f"{step.problem.name(row)}, channel {at[2]} is {values}, {sides}"
         result.failures.append(Failure("wrong-merge", message, row=row))
-    elif step.lse is not None:
+    elif got_lse is not None:
         for failure in judge_lse(
-            step.problem, step.lse * _unit(case), lse[..., None], drift
+            step.problem, got_lse * _unit(case), lse[..., None], drift
         ).failures:
             result.failures.append(Failure("wrong-merge", failure.message, row=failure.row))
     return result

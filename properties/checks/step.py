@@ -114,7 +114,8 @@ class Step:
 
         collect(returned)
         if attends:
-            self.take(returned)
+            like, tokens = placed.tensors["output"], self.case.tokens
+            self.output, self.lse = self.results(returned, like, tokens)
         if attends or phase == "the step":
             placed.tensors["output"].copy_(blank)
         if writes:
@@ -134,10 +135,6 @@ class Step:
         if parts and parts[0] is None:
             parts[0] = self.placed.batch.output
         return [x.clone() if isinstance(x, Tensor) else x for x in parts]
-
-    def take(self, returned: Any, method: str = "forward") -> None:
-        like, tokens = self.placed.tensors["output"], self.case.tokens
-        self.output, self.lse = self.results(returned, like, tokens, method)
 
     def results(
         self, returned: Any, like: Tensor, tokens: int, method: str = "forward"
