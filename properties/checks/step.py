@@ -114,8 +114,7 @@ class Step:
 
         collect(returned)
         if attends:
-            like, tokens = placed.tensors["output"], self.case.tokens
-            self.output, self.lse = self.results(returned, like, tokens)
+            self.take(returned)
         if attends or phase == "the step":
             placed.tensors["output"].copy_(blank)
         if writes:
@@ -135,6 +134,11 @@ class Step:
         if parts and parts[0] is None:
             parts[0] = self.placed.batch.output
         return [x.clone() if isinstance(x, Tensor) else x for x in parts]
+
+    def take(self, returned: Any) -> None:
+        """Keep what attention returned, as this step's output and LSE."""
+        like, tokens = self.placed.tensors["output"], self.case.tokens
+        self.output, self.lse = self.results(returned, like, tokens)
 
     def results(
         self, returned: Any, like: Tensor, tokens: int, method: str = "forward"
