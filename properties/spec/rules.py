@@ -158,6 +158,6 @@ def _size(case: UncheckedCase) -> Iterator[str]:
         yield "seqs: the lists of keys, or the indexer's logits, would exceed 2^27 elements"
     if max(queries, table, tree, case.pool_elements) > MAX_ELEMENTS:
         yield "seqs: the queries, the pages or the block table would exceed 2^27 elements"
-    sampled = case.inputs == "captured" or case.property == "serving_sizes"
-    if case.scores > MAX_SCORES and not sampled:
+    may_be_large = case.inputs == "captured" or case.property == "serving_sizes"
+    if case.scores > MAX_SCORES and not may_be_large:
         yield "seqs: the oracle would need more than 2^32 scores"
