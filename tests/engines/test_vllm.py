@@ -180,6 +180,10 @@ def test_a_backend_is_called_as_a_server_calls_it(process, fault):
     assert verdict(process, fault, showing).status == "failed"
 
 
+def test_a_backend_takes_the_path_that_it_has_for_a_gpu(process):
+    assert verdict(process, "WrongOnlyOnAGpu", DECODE).status == "failed"
+
+
 def test_a_write_to_another_layers_cache_fails(process):
     assert codes(process, "WritesToAnotherLayer", DECODE) == ["stray-write"]
 

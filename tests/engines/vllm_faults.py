@@ -214,6 +214,15 @@ class WritesToAnotherLayer(TritonAttentionBackend):
         kv_cache.as_strided([1], [1], kv_cache.storage_offset() - 1).fill_(1)
 
 
+class WrongOnlyOnAGpu(TritonAttentionBackend):
+    """Its own kernel does nothing, and its fallback for a CPU is right."""
+
+    @around_forward
+    def get_impl_cls(attend, write, kv_cache, metadata):
+        if not kv_cache.is_cuda:
+            attend()
+
+
 class FlashAttention(FlashAttentionBackend):
     """Its kernels are compiled operations."""
 

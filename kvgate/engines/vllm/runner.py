@@ -59,7 +59,7 @@ class Runner:
         self._load_scales(batch)
         layers.set_value_size(self._attention.attn_backend, self._layer)
         pages = self.cache.holding_pages(batch, page_layout) if self.cache else nullcontext()
-        with pages, layers.configured(self._vllm, self._config):
+        with pages, layers.configured(self._vllm, self._config), self._vllm.tensors_on_its_gpu():
             metadata = self._builder.build(batch, requests, slots)
             with self._forward_context(metadata, slots):
                 output = self._call(batch.query[rows], key, value)

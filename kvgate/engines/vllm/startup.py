@@ -8,6 +8,7 @@ import re
 import runpy
 import sys
 import warnings
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,7 +19,7 @@ from unittest import mock
 import torch
 
 from kvgate.core import posing
-from kvgate.core.errors import CannotRun
+from kvgate.core.errors import CannotRun, is_users
 from kvgate.core.gpus import GPUS
 from kvgate.engines import imports, peer
 from kvgate.engines.vllm import operations
@@ -94,8 +95,21 @@ class Vllm:
                 return getattr(self.module(home), name)
         raise CannotRun(f"vLLM {self.version} has no {name}; {KNOWN}")
 
+    def tensors_on_its_gpu(self) -> AbstractContextManager[object]:
+        """On a posed GPU, make `Tensor.is_cuda` true for vLLM's and a plugin's code.
+
+        A backend may leave its own kernel for a fallback when a tensor is not on a GPU, and that
+        kernel would then pass without having run. torch, Triton and kvgate still learn the truth.
+        """
+        if not self.posed:
+            return nullcontext()
+        is_cuda = property(lambda tensor: is_users(sys._getframe(1)))
+        return mock.patch.object(torch.Tensor, "is_cuda", is_cuda)
+
     def stand_ins(self) -> list[str]:
         found = [f"the GPU of vLLM {self.version}, posed as {self.posed}"] if self.posed else []
+        if self.posed:
+            found.append("the GPU's tensors, by tensors that are `is_cuda` but whose device is cpu")
         found += [
             "vLLM's model runner and model configuration; torch.compile is off",
             "the CUDA graph of a decode, by calling the layer with the metadata of its capture",
