@@ -10,6 +10,8 @@ import kvgate
 from kvgate.properties.spec.gate import gated
 from tests.helpers import ROOT, needs_triton, python
 
+ONE_WORKER = "--kvgate-workers=1"
+
 
 def run_pytest(folder, *arguments):
     return python(
@@ -57,11 +59,13 @@ def test_marked(batch): ...
 
 @kvgate.gate
 class TestRefusing(Model):
+    capabilities = kvgate.Capabilities(page_sizes=[16], head_sizes=[16])
+
     def unsupported(self, case):
         return "not today"
 """
     )
-    run = run_pytest(tmp_path, "-k", "repeat or (Refusing and visibility)", "-v")
+    run = run_pytest(tmp_path, "-k", "repeat or (Refusing and visibility)", "-v", ONE_WORKER)
     for outcome in (
         "class[repeat] PASSED",
         "marked[repeat] SKIPPED",
@@ -79,7 +83,7 @@ def test_a_write_kernel_that_refuses_every_case_fails(tmp_path):
         "class TestMine(OnlyWrites):\n"
         "    def unsupported(self, case): return 'not today'\n"
     )
-    run = run_pytest(tmp_path, "--kvgate-workers=1")
+    run = run_pytest(tmp_path, ONE_WORKER)
     assert (run.returncode, "FAILED test_mine.py::TestMine[write]" in run.stdout) == (1, True)
 
 

@@ -65,7 +65,9 @@ def test_our_kernels_compile_and_fit_the_smallest_chip():
     assert "compiled and not run" in result.caveats[-1]
 
 
-@pytest.mark.parametrize("version", [*OLDER_TRITONS, "3.9"])
+@pytest.mark.parametrize(
+    "version", [*(pytest.param(x, marks=pytest.mark.sweep) for x in OLDER_TRITONS), "3.9"]
+)
 def test_the_hopper_kernels_are_reached_and_hardly_spill(version):
     with worker_with(version) as pool:
         about = pool.ask(protocol.Describe(Target("triton")), protocol.Description)
@@ -75,6 +77,8 @@ def test_the_hopper_kernels_are_reached_and_hardly_spill(version):
             assert spills and max(spills) <= MOST_SPILLED, (case, spills)
         portable = [x for x in binaries_of(pool, "triton", DECODES) if x.kernel == "attend"]
         assert portable and all(0 < x.registers <= 128 for x in portable)  # four fit on an SM
+        planned = binaries_of(pool, "triton", DECODES.but(property="plan"))
+        assert "merge" in {x.kernel for x in planned}  # only this one holds the check of a plan
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ def test_a_program_still_runs_and_its_gates_pass(tmp_path):
     run = python("program.py", *(["--kernels"] if HAS_TRITON else []), cwd=tmp_path)
     assert run.returncode == 0, run.stderr
     options = "-p", "kvgate.plugin", "--kvgate-device=cpu", "-k", "needles or page_size"
-    run = python("-m", "pytest", "program.py", *options, cwd=tmp_path)
+    run = python("-m", "pytest", "program.py", *options, "--kvgate-workers=1", cwd=tmp_path)
     assert "4 passed" in run.stdout, run.stdout
 
 
