@@ -1,6 +1,5 @@
 """What a worker does for each request, once its target is loaded."""
 
-import dataclasses
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -13,10 +12,9 @@ from kvgate import interpreter
 from kvgate.core.verdict import Diagnosis, Failure, Row, Verdict
 from kvgate.models import table
 from kvgate.models.searching import first_cases, windowed_prefills
-from kvgate.properties.checks.evaluate import evaluate
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.diagnosis import tokens
-from kvgate.properties.diagnosis.evidence import Collector
+from kvgate.properties.diagnosis.evidence import evaluate_with_evidence
 from kvgate.properties.diagnosis.explain import explain
 from kvgate.properties.diagnosis.picture import picture
 from kvgate.properties.spec.backend import why_not
@@ -72,12 +70,7 @@ def answer(
 
 def verdict_on(tested: BackendUnderTest, case: Case, known_causes: tuple[str, ...] = ()) -> Verdict:
     """Where Triton is interpreted, this also settles conflicting stores, and adds its caveats."""
-
-    def judged() -> Verdict:
-        collector = Collector(known_causes)
-        verdict = evaluate(dataclasses.replace(tested, after_call=collector.after_call), case)
-        return collector.with_evidence(verdict)
-
+    judged = partial(evaluate_with_evidence, tested, case, known_causes)
     if tested.device != "cpu" or not interpreter.is_enabled():
         return judged()
     from kvgate.interpreter import launch, sanitizer

@@ -7,7 +7,7 @@ can be compared between cases.
 
 import itertools
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,7 +17,9 @@ from torch import Tensor
 
 from kvgate.core.rng import Stream
 from kvgate.core.verdict import GROSS, SYMPTOMS, Evidence, Failure, Verdict
+from kvgate.properties.checks.evaluate import confirmations, evaluate
 from kvgate.properties.checks.step import Step
+from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.diagnosis import mistakes
 from kvgate.properties.diagnosis.packed_mistakes import PACKED_MISTAKES
 from kvgate.properties.diagnosis.write_mistakes import WRITE_MISTAKES
@@ -46,8 +48,43 @@ class _Errors(NamedTuple):
     noise: Tensor  # how far rounding may move a wrong element; 0 where it is right
 
 
-class Collector:
-    """Watches the calls of one case, and then adds the evidence to its verdict's failures."""
+def evaluate_with_evidence(
+    tested: BackendUnderTest, case: Case, known_causes: Collection[str]
+) -> Verdict:
+    """Returns the case's verdict, with the evidence of each failure.
+
+    A known mistake may leave an error that only the statistical tests see. As in any other case,
+    that may be chance, so it stands only if the mistake leaves one on fresh values too.
+    """
+    verdict = _evaluated(tested, case, known_causes)
+    if known_causes and _sizes(verdict) == {_LEAST_SIZE}:
+        fresh = (_evaluated(tested, other, known_causes) for other in confirmations(case))
+        if any(_sizes(each) == {0} for each in fresh):
+            return _with_evidence(verdict, lambda x: Evidence(_of(x).fingerprint, 0.0))
+    return verdict
+
+
+def _evaluated(tested: BackendUnderTest, case: Case, known_causes: Collection[str]) -> Verdict:
+    collector = _Collector(known_causes)
+    verdict = evaluate(replace(tested, after_call=collector.after_call), case)
+    return _with_evidence(verdict, collector.evidence)
+
+
+def _with_evidence(verdict: Verdict, evidence: Callable[[Failure], Evidence]) -> Verdict:
+    failures = (msgspec.structs.replace(x, evidence=evidence(x)) for x in verdict.failures)
+    return msgspec.structs.replace(verdict, failures=tuple(failures))
+
+
+def _of(failure: Failure) -> Evidence:
+    return failure.evidence or Evidence()
+
+
+def _sizes(verdict: Verdict) -> set[float]:
+    return {_of(failure).size for failure in verdict.failures}
+
+
+class _Collector:
+    """Watches the calls of one case, and then gives the evidence of each of its failures."""
 
     def __init__(self, known_causes: Collection[str]) -> None:
         self._causes = known_causes
@@ -60,14 +97,7 @@ class Collector:
         if self._of_write is None and any(x.code == "wrong-write" for x in step.failures):
             self._of_write = _of_write(step, self._causes)
 
-    def with_evidence(self, verdict: Verdict) -> Verdict:
-        failures = (
-            msgspec.structs.replace(failure, evidence=self._evidence(failure))
-            for failure in verdict.failures
-        )
-        return msgspec.structs.replace(verdict, failures=tuple(failures))
-
-    def _evidence(self, failure: Failure) -> Evidence:
+    def evidence(self, failure: Failure) -> Evidence:
         first_line = failure.message.partition("\n")[0]
         if failure.code == "raised":
             return Evidence(exception=first_line.partition(":")[0])

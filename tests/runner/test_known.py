@@ -193,6 +193,21 @@ def test_a_small_known_error_excuses_no_large_one_in_a_case_that_was_not_recorde
     assert run(AndZeros(), more=[unrecorded], known=entries, fail_fast=True).findings
 
 
+@pytest.mark.parametrize("wrong_calls", [1, 3])
+def test_a_slight_error_behind_a_known_mistake_counts_if_it_comes_back(wrong_calls):
+    class Slight(WideWindow):
+        calls = 0
+
+        def store(self, b, rows, output, keys):
+            self.calls += 1
+            super().store(b, rows, output * (1.0012 if self.calls <= wrong_calls else 1), keys)
+
+    case = Case(property="accuracy", inputs="randn", head_size=16, window=5, seqs=((200, 200),))
+    tested = BackendUnderTest(Slight(), Slight.capabilities)
+    (failure,) = verdict_on(tested, case, ("window-off-by-one",)).failures
+    assert (failure.evidence.size == 0) == (wrong_calls == 1)
+
+
 def test_a_known_exception_excuses_no_other_one():
     class Raises(Sound):
         def capped(self, b, scores):
