@@ -114,8 +114,9 @@ class Excuses:
         if finding.failure.location or size == 0:
             region = own.for_any_lengths().for_any_inputs()
         elif size < _SMALL and _comes_from_rounding(entry, finding):
-            # Such an error comes and goes with the numbers, so no length or input marks it off.
-            region, size = own.for_any_lengths().for_any_inputs(), max(size, _ONE_ROUNDING)
+            # It comes and goes with the numbers, and more rows only give it more chances to show.
+            region = own.for_any_lengths().for_any_inputs().for_any_head_counts()
+            size = max(size, _ONE_ROUNDING)
         elif finding.diagnosis.cause in EXTREME_INPUTS:
             region = own.for_any_lengths()
         self.active.append(Excuse(entry, finding, own, region, size))

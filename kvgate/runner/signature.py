@@ -83,6 +83,10 @@ class Signature(NamedTuple):
         kept = (x for x in self.conditions if x.name not in ("inputs", *EXTREME_INPUTS))
         return self._replace(conditions=frozenset(kept))
 
+    def for_any_head_counts(self) -> "Signature":
+        kept = (x for x in self.conditions if x.name not in ("kv_heads", "gqa_ratio"))
+        return self._replace(conditions=frozenset(kept))
+
     def controls(self, case: Case, failure: Failure) -> list[Case]:
         """The cases that would show it if `case` had another fault beside this one."""
         removals = controls(case, self.conditions, self.simplest).values()
