@@ -33,6 +33,7 @@ def enable() -> None:
 
     try:
         from kvgate.interpreter import (
+            autotune,
             branches,
             language,
             launch,
@@ -42,7 +43,7 @@ def enable() -> None:
             shortcuts,
         )
 
-        for part in (numerics, language, branches, launch, shortcuts, sanitizer):
+        for part in (numerics, language, branches, launch, autotune, shortcuts, sanitizer):
             part.install()
         wrong = selfcheck.failures()
     except Exception as error:

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import triton.language as tl
-from triton.runtime import Autotuner
 from triton.runtime import interpreter as stock
 from triton.runtime.jit import JITFunction, KernelParam, mangle_type
 
@@ -102,11 +101,6 @@ def _owning_its_gaps() -> Iterator[None]:
         raise
 
 
-def _untimed(*args: Any, **kwargs: Any) -> list[float]:
-    caveats.add("autotuned kernels ran their first configuration only")
-    return [0.0] * 3
-
-
 def _interpreted(function: Any) -> Any:
     if "interpreted" not in vars(function):
         function.interpreted = stock.InterpretedFunction(function.fn)
@@ -120,7 +114,6 @@ def install() -> None:
         *args, **kwargs
     )
     stock.InterpretedFunction.constexprs = property(lambda self: JITFunction(self.fn).constexprs)
-    Autotuner._bench = _untimed
     # These were decorated before the interpreter was enabled, as Triton's own may have been.
     JITFunction.run = lambda self, *args, **kwargs: _interpreted(self).run(*args, **kwargs)
     JITFunction.__call__ = lambda self, *args, **kwargs: _interpreted(self)(*args, **kwargs)

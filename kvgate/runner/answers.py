@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-import msgspec
+from msgspec.structs import replace
 
 from kvgate import interpreter
 from kvgate.core.verdict import Diagnosis, Failure, Row, Verdict
@@ -35,6 +35,10 @@ Locator = Callable[[BackendUnderTest, Case, Row], Diagnosis]
 def answer(
     tested: BackendUnderTest, request: protocol.Request, locate: Locator = tokens.name_token
 ) -> protocol.Reply:
+    if isinstance(request, protocol.Explain | protocol.Illustrate) and interpreter.is_enabled():
+        from kvgate.interpreter import autotune
+
+        autotune.take_turn(request.case.seed)  # as when the case failed
     match request:
         case protocol.Describe():
             return describe(tested, request.target.model)
@@ -73,8 +77,9 @@ def verdict_on(tested: BackendUnderTest, case: Case, known_causes: tuple[str, ..
     judged = partial(evaluate_with_evidence, tested, case, known_causes)
     if tested.device != "cpu" or not interpreter.is_enabled():
         return judged()
-    from kvgate.interpreter import launch, sanitizer
+    from kvgate.interpreter import autotune, launch, sanitizer
 
+    autotune.take_turn(case.seed)
     launch.caveats.clear()
     sanitizer.conflicts.clear()
     verdict = judged()
@@ -91,7 +96,12 @@ def verdict_on(tested: BackendUnderTest, case: Case, known_causes: tuple[str, ..
             launch.caveats.add(
                 f"stores at {conflict.location} overlap, with a right result in either order"
             )
-    return msgspec.structs.replace(verdict, caveats=(*verdict.caveats, *sorted(launch.caveats)))
+    failures = verdict.failures
+    if autotune.used:
+        launch.caveats.add("each case ran one configuration of each autotuned kernel, by turns")
+        chosen = "; ".join(f"{name} with {settings}" for name, settings in autotune.used.items())
+        failures = tuple(replace(x, message=f"{x.message}\nautotuned: {chosen}") for x in failures)
+    return replace(verdict, failures=failures, caveats=tuple(sorted(launch.caveats)))
 
 
 def _suite(tested: BackendUnderTest, request: protocol.Draw) -> protocol.Suite:

@@ -19,7 +19,7 @@ PLAIN_PROPERTY = {
     **dict.fromkeys(EXTREME_INPUTS, "extremes"),
 }
 PLAIN = {*AGAINST_THE_ORACLE, "write"}
-_JUDGED_WHOLE = 2**21  # scores; only the property serving_sizes judges a sample of more
+_LARGE = 2**21  # scores; a larger step stays in serving_sizes, which allows any number of them
 
 
 class Trait(NamedTuple):
@@ -35,8 +35,8 @@ def traits(case: Case, simplest: Simplest) -> list[Trait]:
 
 def with_inputs(case: Case, inputs: str) -> Case:
     case = case.but(excerpt=None)
-    sampled = case.property == "serving_sizes" and case.scores > _JUDGED_WHOLE
-    if case.property in AGAINST_THE_ORACLE and not sampled:
+    large = case.property == "serving_sizes" and case.scores > _LARGE
+    if case.property in AGAINST_THE_ORACLE and not large:
         nan = any(name.startswith("nan_") for name in case.hazards)
         return case.but(inputs=inputs, property="poison" if nan else PLAIN_PROPERTY[inputs])
     return case.but(inputs=inputs)

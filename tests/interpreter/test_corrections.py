@@ -6,9 +6,11 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
+import kvgate
 from kvgate.core.errors import CannotRun
-from kvgate.interpreter import launch, selfcheck
+from kvgate.interpreter import autotune, selfcheck
 from kvgate.reference.fp8 import FORMATS, quantize
+from tests.faults.sound import Online
 from tests.helpers import python
 
 
@@ -122,16 +124,39 @@ def test_libdevice_runs_or_says_that_it_cannot():
         apply("j0", x)
 
 
-def test_an_autotuned_kernel_runs_and_leaves_a_caveat():
-    @triton.autotune([triton.Config({"N": 2}), triton.Config({"N": 4})], key=[])
+def test_an_autotuned_kernel_runs_each_configuration_that_compiles_by_turns():
+    @triton.autotune([triton.Config({"N": n}) for n in (2, 8, 4)], key=[])
     @triton.jit
     def fill(out, value, flag, N: tl.constexpr):
+        tl.static_assert(N <= 4)
         tl.store(out + tl.arange(0, N), value * value, mask=flag)
 
-    out = torch.zeros(4, dtype=torch.float64)
-    fill[(1,)](out, 1e30, True)
-    assert out.tolist() == [torch.inf, torch.inf, 0, 0]  # a float argument is fp32
-    assert any("autotuned" in caveat for caveat in launch.caveats)
+    filled = []
+    for turn in range(4):
+        autotune.take_turn(turn)
+        out = torch.zeros(4, dtype=torch.float64)
+        fill[(1,)](out, 1e30, True)
+        filled.append(int(out.isinf().sum()))  # a float argument is fp32
+    assert filled == [2, 4, 4, 2]
+
+
+@triton.autotune([triton.Config({"FACTOR": factor}) for factor in (1, 2)], key=[])
+@triton.jit
+def _scale_first_element(x, FACTOR: tl.constexpr):
+    tl.store(x, tl.load(x) * FACTOR)
+
+
+def test_a_fault_in_a_later_configuration_fails_and_is_named():
+    class Tuned(Online):
+        def forward(self, b):
+            results = super().forward(b)
+            _scale_first_element[(1,)](b.output)
+            return results
+
+    case = kvgate.Case(property="accuracy", inputs="randn")
+    kvgate.check_case(Tuned(), case, device="cpu")
+    with pytest.raises(kvgate.Mismatch, match="autotuned: _scale_first_element with FACTOR=2"):
+        kvgate.check_case(Tuned(), case.but(seed=1), device="cpu")
 
 
 class _Sizes(NamedTuple):
