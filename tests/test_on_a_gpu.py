@@ -250,3 +250,25 @@ def test_a_repeated_call_is_checked_for_a_partial_overlap():
         for start in (1, tokens + 1, 2 * tokens - 1):
             with pytest.raises(ValueError, match="output overlaps query"):
                 step.attend(plan, output=memory[start : start + tokens])
+
+
+NUMPY_CONSTANT = """
+import numpy as np, triton, triton.language as tl
+from kvgate.adapters.oracle import Reference
+
+@triton.jit
+def nothing(x, FLAG: tl.constexpr):
+    pass
+
+class Mine(Reference):
+    def forward(self, batch):
+        nothing[(1,)](batch.output, np.int32(2) > 1)
+        return super().forward(batch)
+"""
+
+
+def test_a_kernel_may_take_a_constant_from_numpy(tmp_path):
+    (tmp_path / "mine.py").write_text(NUMPY_CONSTANT)
+    (tmp_path / "case.json").write_text(casefile.dumps(Case()))
+    run = helpers.kvgate("replay", "mine.py:Mine", "case.json", cwd=tmp_path)
+    assert run.returncode == 0, run.stdout + run.stderr

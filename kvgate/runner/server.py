@@ -113,18 +113,21 @@ class Server:
         return device
 
     def _stop_clock_while_compiling(self) -> None:
-        from triton import knobs
+        """Triton's hooks for this would serialise a kernel's constants, and raise on NumPy's."""
+        from triton import JITFunction
 
-        def compiling(**_: object) -> None:
-            self._compiling -= time.monotonic()
+        compile_kernel = JITFunction._do_compile
+
+        def off_the_clock(*args: Any, **kwargs: Any) -> Any:
+            start = time.monotonic()
             self._send(protocol.Clock(None))
+            try:
+                return compile_kernel(*args, **kwargs)
+            finally:
+                self._compiling += time.monotonic() - start
+                self._send(protocol.Clock(self._allowance))
 
-        def compiled(**_: object) -> None:
-            self._compiling += time.monotonic()
-            self._send(protocol.Clock(self._allowance))
-
-        knobs.runtime.jit_cache_hook = compiling
-        knobs.runtime.jit_post_compile_hook = compiled
+        JITFunction._do_compile = off_the_clock
 
     def _tested(self, target: protocol.Target) -> BackendUnderTest:
         key = target.name, target.source

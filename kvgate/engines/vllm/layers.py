@@ -185,7 +185,7 @@ def make(
     dtype = torch.get_default_dtype()
     torch.set_default_dtype(getattr(torch, layer.dtype))
     try:
-        with configured(vllm, config):
+        with configured(vllm, config), vllm.device:  # a model is built on its device
             make_one = _latent if layer.latent else _attention
             owner = attention = make_one(
                 vllm, config, layer, weights, prefix=_PREFIXES[0], **chosen
