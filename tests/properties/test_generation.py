@@ -94,7 +94,10 @@ def test_the_cases_depend_on_neither_hypothesis_nor_the_order_of_sets(tmp_path, 
         "from kvgate.core.vocabulary import PROPERTIES\n"
         "from kvgate.properties.strategies.suite import PROFILES, suite\n"
         "c, quick = Reference.capabilities, PROFILES['quick', False]\n"
-        "cases = [suite(c, lambda _: None, name, quick, 0, True).cases for name in PROPERTIES]\n"
+        "cases = [\n"  # as in the gate, each declared value is required under visibility
+        "    suite(c, lambda _: None, name, quick, 0, name == 'visibility').cases\n"
+        "    for name in PROPERTIES\n"
+        "]\n"
         "print(hashlib.sha256(repr(cases).encode()).hexdigest(), 'hypothesis' in sys.modules)"
     )
     printed = set()
