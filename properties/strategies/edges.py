@@ -122,6 +122,10 @@ def attention_types(c: Capabilities) -> Iterator[Template]:
     for name in vocabulary.UNCACHED:
         yield template("encoder", "census", [(5, 5), (1, 1), (140, 140)], attn_type=name, padding=2)
         yield template("encoder", "census", [(9, 9), (70, 70)], attn_type=name, window=3)
+        yield template("encoder", "census", [(9, 9)], attn_type=name, window=1)
+        # A large sink shows it if the kernel scales the sinks in their own 16 bits.
+        loud: Template = {"sinks": True, "kv_heads": 5, "gqa_ratio": 8, "dtype": "bfloat16"}
+        yield template("extremes", "loud_sinks", [(9, 9)], attn_type=name, **loud)
     yield template("encoder", "census", [(520, 520)], attn_type="encoder_only")
     for cached in (False, True):
         seqs = [(1, 1500), (9, 3), (2, 17), (1, 0)]
