@@ -21,7 +21,6 @@ from kvgate.properties.spec.excerpt import Excerpt, Tokens, indices
 from kvgate.reference.cache import slots_of
 
 MAX_BYTES = 2**30
-as_tensors = capture_file.as_tensors
 
 
 def save_placed(path: Path, batch: Batch, output: Tensor | None) -> None:
