@@ -24,14 +24,14 @@ def _run(self: Any, *args: Any, **kwargs: Any) -> Any:
     self.nargs = dict(zip(self.arg_names, args, strict=False))
     configs = self.prune_configs(kwargs) if len(self.configs) > 1 else self.configs
     first = _turn % len(configs)
-    *others, last = [*configs[first:], *configs[:first]]
-    for config in others:
+    in_turn = configs[first:] + configs[:first]
+    for config in in_turn[:-1]:
         try:
             return _run_with(self, config, args, kwargs)
         except AssertionError as error:
             if "static_assert" not in traceback.extract_tb(error.__traceback__)[-1].name:
                 raise
-    return _run_with(self, last, args, kwargs)
+    return _run_with(self, in_turn[-1], args, kwargs)
 
 
 def _run_with(tuner: Any, config: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
