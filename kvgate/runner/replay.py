@@ -50,7 +50,12 @@ def _look_for_recorded_fault(run: Run, path: Path, case: Case) -> None:
     """
     from kvgate.properties.checks.given_call import recorded_fault  # which loads torch
 
-    if fault := recorded_fault(path):
+    fault, about = recorded_fault(path), run.about
+    if fault and fault.code == "wrong-lse" and "lse" not in (about.declared["features"] or ()):
+        run.result.leave_unchecked(f"{path} recorded a wrong LSE, and the target declares no lse")
+    elif fault and fault.code == "wrong-write" and "write" in about.skipped:
+        run.result.leave_unchecked(f"{path} recorded a wrong write, and {about.skipped['write']}")
+    elif fault:
         tried = [
             case.but(hazards=[*case.hazards, name])
             for name, hazard in HAZARDS.items()

@@ -14,8 +14,11 @@ from kvgate import interpreter
 from kvgate.adapters.loading import backend_of
 from kvgate.core.errors import Mismatch
 from kvgate.properties.checks.tested import BackendUnderTest
+from kvgate.properties.spec import coverage
 from kvgate.properties.spec.backend import mismatch, why_not
+from kvgate.properties.spec.capabilities import Capabilities
 from kvgate.properties.spec.case import Case
+from kvgate.properties.strategies.required import required
 from kvgate.reports import findings
 from kvgate.runner import protocol
 from kvgate.runner.answers import InProcess, verdict_on
@@ -27,6 +30,7 @@ from kvgate.runner.server import choose_device
 from kvgate.testing.defaults import poisoned_scratch, torch_defaults
 
 _DEFAULT_DEADLINE = timedelta(milliseconds=200)
+_WITHOUT_GAPS: set[tuple[type, Capabilities]] = set()
 
 
 def check_case(backend: Any, case: Case, *, device: str = "auto") -> None:
@@ -52,6 +56,8 @@ def check_case(backend: Any, case: Case, *, device: str = "auto") -> None:
             if verdict.failures:
                 raise Mismatch(_report(tested, Finding(each, verdict.failures[0])))
             reason = verdict.reason
+        if reason and hypothesis.currently_in_test_context():
+            _refuse_a_gap(tested, case)
         if reason and _is_searching():
             hypothesis.event(f"kvgate did not judge a case: {reason}")
             hypothesis.reject()
@@ -67,6 +73,22 @@ def _tested(given: Any, wanted: str) -> BackendUnderTest:
     if problem := mismatch(backend):
         raise ValueError(problem)
     return BackendUnderTest(backend, backend.capabilities, device)
+
+
+def _refuse_a_gap(tested: BackendUnderTest, case: Case) -> None:
+    """Raise a ValueError if `unsupported` refuses, in every form, something that is declared.
+
+    Hypothesis would otherwise reject each such case, and pass on the others.
+    """
+    key = type(tested.backend), tested.capabilities
+    if key not in _WITHOUT_GAPS and tested.refusal(case):
+        property = case.property if why_not(tested.backend, "visibility") else "visibility"
+        requirements = required(
+            tested.capabilities, tested.refusal, property, True, []
+        ).requirements
+        for gap in coverage.in_words({each: why for each, why in requirements.items() if why}):
+            raise ValueError(gap)
+        _WITHOUT_GAPS.add(key)
 
 
 def _is_searching() -> bool:

@@ -84,7 +84,9 @@ def _groups(case: Case) -> Iterator[range]:
 def _sampled(observed: Observed, queries: int) -> Observed:
     """Keep this many queries of each sequence, and the first one that is plainly broken."""
     values = observed.output.float().flatten(1).cpu()
-    broken = (~values.isfinite() | (values == OUTPUT_POISON)).any(1).nonzero()[:1, 0]
+    broken = (~values.isfinite() | (values == OUTPUT_POISON)).any(1)
+    if observed.lse is not None:  # which is -inf in a row without keys
+        broken |= ~(observed.lse < torch.inf).all(1).cpu()
     kept = turns(observed.problem) < queries
-    kept[broken] = True
+    kept[broken.nonzero()[:1, 0]] = True
     return observed.with_tokens(torch.arange(len(kept))[kept])

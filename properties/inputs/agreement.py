@@ -29,18 +29,21 @@ def _check_tables(b: Batch) -> None:
             raise ValueError(f"block_table and kv_indices give sequence {seq} different pages")
 
 
-def _check_slot_mapping(b: Batch) -> None:
-    """A token that is written elsewhere than its table says will never be read."""
+def slots_of_new_tokens(b: Batch) -> Tensor:
+    """Return the slot that the table gives each of a decoder's new tokens, or -1 if it has none."""
     lengths = b.seq_lens if b.global_seq_lens is None else b.global_seq_lens
     seq = _sequence_of_each_token(b)
-    positions = torch.arange(len(seq)) + (lengths - b.query_start_loc[1:])[seq]
-    given = b.slot_mapping[: len(seq)]
-    wanted = _slots_at(b, positions)[: len(given)]
+    return _slots_at(b, torch.arange(len(seq)) + (lengths - b.query_start_loc[1:])[seq])
+
+
+def _check_slot_mapping(b: Batch) -> None:
+    """A token that is written elsewhere than its table says will never be read."""
+    given = b.slot_mapping[: b.num_actual_tokens]
+    wanted = slots_of_new_tokens(b)[: len(given)]
     for token in ((given >= 0) & (given != wanted)).nonzero()[:1, 0].tolist():
         raise ValueError(
             f"slot_mapping sends token {token:,} to slot {int(given[token]):,}, but the block "
-            f"table has position {int(positions[token]):,} of sequence {int(seq[token])} in slot "
-            f"{int(wanted[token]):,}"
+            f"table has that token in slot {int(wanted[token]):,}"
         )
 
 

@@ -1,6 +1,7 @@
 """The arguments of `assert_close`, or the tensors of a capture, checked and made into a batch."""
 
 import dataclasses
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from kvgate.core.precision import Precision
 from kvgate.properties.arrays import as_tensor, checked_tensor
 from kvgate.properties.features import AXES
 from kvgate.properties.features.packed_rows import format_from
-from kvgate.properties.inputs.agreement import check_agreement
+from kvgate.properties.inputs.agreement import check_agreement, slots_of_new_tokens
 from kvgate.properties.inputs.given import COARSEST_FIRST
 from kvgate.properties.inputs.given_lengths import check_lengths
 from kvgate.properties.inputs.given_lists import check_lists, lists_from_slots
@@ -271,6 +272,10 @@ def _check_write(b: Batch) -> None:
         return
     if slots is None or any(getattr(b, name) is None for name in needed):
         raise ValueError(f"to judge the write, give all of {', '.join(needed)} and slot_mapping")
+    if b.attn_type == "decoder" and b.topk_indices is None:
+        slots = slots_of_new_tokens(b)  # a token whose slot is -1 must be in the cache all the same
+    elif writes_nothing and b.max_seq_len and b.cp_ranks == 1:
+        raise ValueError("slot_mapping names no slot, so there is no write of key to judge")
     if len(slots) and slots.max() >= (pool := len(b.key_cache) * b.page_size):
         raise ValueError(f"slot_mapping names slot {int(slots.max()):,}, and the pool has {pool:,}")
     kv_heads = layouts.canonical(b.key_cache, b.layout or "nhd", "key").shape[3]
@@ -293,10 +298,10 @@ def _check_write(b: Batch) -> None:
 
 
 def _check_options(b: Batch) -> None:
-    if isinstance(b.window, tuple | list):
+    if isinstance(b.window, tuple | list) or b.window == -1:
         raise ValueError(
             "window is one number that counts the query too: for (left, right) give left + 1, "
-            "and for (-1, -1) give None"
+            "and for (-1, -1) or -1 give None"
         )
     if b.causal is None:
         b.causal = b.attn_type == "decoder" and b.causal_flags is None
@@ -318,3 +323,9 @@ def _check_options(b: Batch) -> None:
     tree = b.tree_mask
     if tree is not None and (tree.shape[1] < b.max_query_len or tree.dtype != torch.bool):
         raise ValueError("tree_mask must be a bool tensor of shape [tokens, max_query_len]")
+    for seq, (start, end) in enumerate(pairwise(b.query_start_loc.tolist())):
+        if tree is not None and tree[start:end, : end - start].triu(1).any():
+            raise ValueError(
+                f"tree_mask lets a token of sequence {seq} see a later one, but a tree only "
+                "narrows the causal mask"
+            )

@@ -17,10 +17,11 @@ def check_lengths(b: Batch) -> None:
         b.query_start_loc = torch.arange(seqs + 1)
     starts = checked_tensor("query_start_loc", b.query_start_loc, seqs + 1)
     rows = min(len(x) for x in (b.query, b.output, b.query if paged or b.key is None else b.key))
-    if b.num_actual_tokens is not None:
+    rises = starts[0] == 0 and (starts.diff() >= 0).all()
+    if rises and b.num_actual_tokens is not None:
         _drop_padding(b, rows)
         starts = b.query_start_loc
-    if starts[0] != 0 or (starts.diff() < 0).any() or starts[-1] > rows:
+    if not rises or starts[-1] > rows:
         raise ValueError(
             f"query_start_loc must rise from 0 to at most {rows:,}, the number of rows"
         )
@@ -60,6 +61,12 @@ def _drop_padding(b: Batch, rows: int) -> None:
         raise ValueError(f"num_actual_tokens must be from 1 to {rows:,}, not {tokens:,}")
     if tokens < starts[-1] and tokens not in starts:
         raise ValueError(f"num_actual_tokens is {tokens:,}, which lies within a sequence")
+    # Under a CUDA graph vLLM counts the padding too, and adds sequences without queries for it.
+    if tokens > starts[-1] and starts[-2:].diff().all():
+        raise ValueError(
+            f"num_actual_tokens is {tokens:,}, but query_start_loc gives only {int(starts[-1]):,} "
+            "rows to sequences"
+        )
     padding = starts[1:] > tokens
     b.query_start_loc, b.seq_lens = starts.clamp(max=tokens), b.seq_lens.masked_fill(padding, 0)
     if b.global_seq_lens is not None and b.global_seq_lens.shape == padding.shape:

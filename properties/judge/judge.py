@@ -20,6 +20,7 @@ from kvgate.properties.judge.bounds import (
 from kvgate.properties.judge.judgement import ZEROS, Doubt, Judgement, evidence
 from kvgate.properties.judge.sampling import sampled_tokens, turns
 from kvgate.properties.judge.screen import clearly_right
+from kvgate.properties.judge.tolerance import far_lses, far_rows
 from kvgate.properties.problem import Problem
 
 OUTPUT_POISON = -29952.0  # exact in every wide dtype, and larger than any answer to a case
@@ -121,7 +122,10 @@ def _judge_part(observed: Observed) -> Judgement:
     elif problem.data != "probe" and (expected.top_weight > 0).any():
         test = statistics.judge_given if problem.data == "given" else statistics.judge_random
         result.include(test(problem, output, expected, r))
-    for token, head in _beyond_tolerance(output, expected, r).nonzero()[:1].tolist():
+    far = far_rows(problem, r, output, expected.output, expected.size)
+    if observed.lse is not None and problem.data == "given":
+        far |= far_lses(r, observed.lse, expected.lse[..., 0])
+    for token, head in far.nonzero()[:1].tolist():
         result.doubts.append(Doubt(TOO_FAR, problem.name(problem.row(token, head))))
     if observed.lse is not None:
         lse = judge_lse(problem, observed.lse, expected.lse, expected.lse_limit)
@@ -129,12 +133,6 @@ def _judge_part(observed: Observed) -> Judgement:
         # Whatever spoils the output spoils its LSE too, and is not a second failure.
         result.failures = result.failures or lse.failures
     return result
-
-
-def _beyond_tolerance(output: Tensor, expected: Expected, r: Roundoff) -> Tensor:
-    """Return which rows, [tokens, heads], are too far from the truth to count as shown right."""
-    allowed = r.tolerance * expected.size + r.underflow
-    return ~((output - expected.output).norm(dim=-1) <= allowed.norm(dim=-1))
 
 
 def _what_zeros_would_get(observed: Observed) -> tuple[Tensor, Tensor]:
@@ -147,7 +145,8 @@ def _what_zeros_would_get(observed: Observed) -> tuple[Tensor, Tensor]:
     if problem.data != "probe":
         limit = torch.minimum(limit, statistics.statistical_limit(problem, expected))
     failing = ((zeros - expected.output).abs() > limit).any(-1)
-    failing |= _beyond_tolerance(zeros, expected, Roundoff.of(problem, observed.precision))
+    r = Roundoff.of(problem, observed.precision)
+    failing |= far_rows(problem, r, zeros, expected.output, expected.size)
     exactly_zero = expected.top_logit == -torch.inf
     if problem.key_unit is not None or problem.data == "given":  # whose values may cancel
         exactly_zero = expected.output.abs() <= _FLOAT64_NOISE * expected.size

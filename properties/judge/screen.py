@@ -12,12 +12,13 @@ from torch import Tensor
 
 from kvgate.properties.judge.bounds import Roundoff, in_blocks, nearest_meaning
 from kvgate.properties.judge.statistics import SIGMAS
+from kvgate.properties.judge.tolerance import usual_tolerance
 from kvgate.properties.problem import Problem, Sequence
 
 
 def clearly_right(problem: Problem, output: Tensor, lse: Tensor | None, r: Roundoff) -> Tensor:
     """Return, for each token, whether all its heads are within those terms."""
-    of_block = partial(_of_block, r, problem.key_unit)
+    of_block = partial(_of_block, problem, r)
     truth, limit, true_lse = in_blocks(problem, of_block)
     error = nearest_meaning(output, problem.output_scale, truth) - truth
     right = (error.abs() <= limit).flatten(1).all(1)
@@ -27,15 +28,15 @@ def clearly_right(problem: Problem, output: Tensor, lse: Tensor | None, r: Round
 
 
 @torch.inference_mode()
-def _of_block(r: Roundoff, key_unit: float | None, sequence: Sequence) -> tuple[Tensor, ...]:
+def _of_block(problem: Problem, r: Roundoff, sequence: Sequence) -> tuple[Tensor, ...]:
     """Return the output, a limit that no full test goes below, and the LSE."""
     value = sequence.value.double()
     truth = replace(sequence, value=value).attend()
     o = truth.output.abs()
     p = truth.logits.sub_(truth.lse.nan_to_num(neginf=0)[..., None]).exp_()
     quarter_of_a_key = None
-    if key_unit is not None and len(value):
-        quarter_of_a_key = 0.25 * key_unit * p.amax(-1, keepdim=True)
+    if problem.key_unit is not None and len(value):
+        quarter_of_a_key = 0.25 * problem.key_unit * p.amax(-1, keepdim=True)
 
     def weighted(weights: Tensor, x: Tensor) -> Tensor:
         grouped = weights.unflatten(1, (x.shape[1], -1))
@@ -45,7 +46,8 @@ def _of_block(r: Roundoff, key_unit: float | None, sequence: Sequence) -> tuple[
     uncancelled = weighted(p.square_(), value.square()).sqrt()
     sigma = ((r.weights**2 + r.output**2 + r.cache**2) / 3) ** 0.5 * uncancelled
     limit = 2 * r.output * o + torch.minimum(SIGMAS * sigma, (r.weights + r.output) * mass)
-    limit = torch.minimum(limit, r.tolerance * torch.maximum(o, uncancelled))
+    size = torch.maximum(o, uncancelled)
+    limit = limit.minimum(r.tolerance * size).minimum(usual_tolerance(problem, r, o, size))
     if quarter_of_a_key is not None:
         limit = torch.minimum(limit, quarter_of_a_key)
     return truth.output, limit, truth.lse

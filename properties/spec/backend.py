@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from difflib import get_close_matches
+from itertools import takewhile
 from typing import TYPE_CHECKING
 
 from kvgate.core.vocabulary import INDEXER, MERGES, OPERATIONS, UNCACHED, WITHOUT_ATTENTION
@@ -21,6 +22,8 @@ _WITHOUT_FORWARD = {
     *("per_head_scales", "per_token_head_scales", "uneven_heads", "mla", "packed_rows"),
     *("kv_sharing", "context_parallel", "wide_strides"),
 }
+# Fields of `Capabilities`, which mean nothing as attributes of the backend itself.
+_FIELDS_OF_CAPABILITIES = ("features", "attn_types", "dtypes", "kv_dtypes", "page_sizes")
 
 
 class Backend:
@@ -150,20 +153,29 @@ def mismatch(backend: Backend | type[Backend]) -> str | None:
 
 
 def _misspelling(backend: Backend | type[Backend], name: str) -> str | None:
-    """Return an attribute that is spelled nearly as `name`, which the backend does not define."""
-    if overrides(backend, name):
-        return None
+    """Return an attribute that looks meant as `name`, in a class that does not define `name`."""
     if name == "update_cache" and backend.capabilities.forward_writes_cache:
         return None  # it has no use for the method, and may well have a helper with such a name
-    own = [x for x in dir(backend) if not x.startswith("_") and not hasattr(Backend, x)]
-    return next(iter(get_close_matches(name, own, n=1, cutoff=0.82)), None)
+    classes = backend.__mro__ if isinstance(backend, type) else (backend, *type(backend).__mro__)
+    without = takewhile(lambda owner: name not in vars(owner), classes)
+    own = [x for owner in without for x in vars(owner) if not hasattr(Backend, x)]
+    if (
+        name == "forward"
+        and not overrides(backend, name)
+        and any("__call__" in vars(x) for x in classes)
+    ):
+        return "__call__"
+    meant = [x for x in own if name == "capabilities" and x in _FIELDS_OF_CAPABILITIES]
+    public = [x for x in own if not x.startswith("_")]
+    return next(iter(meant + get_close_matches(name, public, n=1, cutoff=0.82)), None)
 
 
 def why_not(backend: Backend | type[Backend], property: str) -> str | None:
     """Why a property has nothing to say about this backend, or None if it has."""
     c, alone = backend.capabilities, ("write", *WITHOUT_ATTENTION)
     if property in OPERATIONS and property not in c.features:
-        return "not declared"
+        defined = overrides(backend, OPERATIONS[property])
+        return "defined, but not declared" if defined else "not declared"
     if property not in alone and not overrides(backend, "forward"):
         return "the target has no forward"
     if property == "write" and not (overrides(backend, "update_cache") or c.forward_writes_cache):

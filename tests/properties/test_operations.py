@@ -65,6 +65,18 @@ class DeclarationMisspelled(Writes):
     capabilites = kvgate.Capabilities(page_sizes=[544])
 
 
+class MisspelledOverride(Model):
+    def forwrad(self, b): ...
+
+
+class Callable(Writes):
+    def __call__(self, b): ...
+
+
+class BareFeatures(Model):
+    features = ("window",)
+
+
 class WindowWithoutForward(Writes):
     capabilities = kvgate.Capabilities(features={"window"})
 
@@ -77,6 +89,9 @@ NEVER_JUDGED = {
     "defines `foward` but not `forward`": Misspelled,
     "defines `update_kv_cache` but not `update_cache`": WriteMisspelled,
     "defines `capabilites` but not `capabilities`": DeclarationMisspelled,
+    "defines `forwrad` but not `forward`": MisspelledOverride,
+    "defines `__call__` but not `forward`": Callable,
+    "defines `features` but not `capabilities`": BareFeatures,
     "declares window, but does not define forward": WindowWithoutForward,
     '"rope_write" is declared, but': declaring(requires={"mla"}, features={"rope_write"}),
     '"indexer_topk" is declared, but': declaring(kv_heads=[8], features={"indexer_topk"}),

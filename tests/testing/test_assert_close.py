@@ -14,7 +14,7 @@ from kvgate.adapters.oracle import Reference
 from kvgate.properties.inputs.build import build
 from kvgate.properties.memory.placed import PlacedBatch
 from tests.faults import in_numerics, in_visibility
-from tests.faults.correlated import FAMILIES, call, constant, large_scores, step
+from tests.faults.correlated import FAMILIES, call, constant, large_scores, outlier_channels, step
 from tests.faults.sound import AllAtOnce, FoldedQuery, KeyByKey, Online
 from tests.helpers import python
 
@@ -48,8 +48,9 @@ def test_any_batch_that_the_oracle_computed_passes_and_fails_once_it_is_spoilt(c
 @pytest.mark.parametrize("kernel", [AllAtOnce, FoldedQuery], ids=lambda kernel: kernel.__name__)
 def test_correlated_rounding_raises_no_alarm(kernel, family):
     output, lse, batch = call(kernel(), step(kv_dtype="fp8", k_scale=0.3, v_scale=0.037), family)
-    # On huge scores these kernels' rounding moves whole rows, which is neither a fault nor a pass.
-    with pytest.raises(ValueError, match="far from") if family is large_scores else nullcontext():
+    # On large scores, rounding Q or K moves rows past a usual tolerance: no fault, and no pass.
+    far = family is large_scores or (kernel, family) == (FoldedQuery, outlier_channels)
+    with pytest.raises(ValueError, match="far from") if far else nullcontext():
         kvgate.assert_close(output, lse=lse, **batch)
 
 
@@ -129,6 +130,9 @@ def test_the_write_is_judged_when_it_is_given(fields):
     batch["key"][4, 1, 7] += 1
     with pytest.raises(kvgate.Mismatch, match=r"wrong-write: key\[4, 1, 7\]"):
         kvgate.assert_close(output, **batch)
+    for skipping in (batch["slot_mapping"][:4], torch.full((10,), -1)):
+        with pytest.raises(kvgate.Mismatch, match="wrong-write"):
+            kvgate.assert_close(output, **batch | {"slot_mapping": skipping})
 
 
 def test_rows_past_num_actual_tokens_are_padding():
@@ -258,7 +262,7 @@ def test_pages_before_the_window_may_be_anything():
     ("change", "message"),
     [
         (lambda t: {"window": (127, 0)}, r"give left \+ 1"),
-        (lambda t: {"window": -1}, "window cannot be -1"),
+        (lambda t: {"window": -1}, "or -1 give None"),
         (lambda t: {"sliding_window": 4}, "did you mean 'window'"),
         (lambda t: {"key_cache": t["key_cache"].view(torch.uint8)}, "names no format"),
         (lambda t: {"key_cache": t["key_cache"][0]}, "key_cache, in the layout nhd, must have"),
@@ -274,6 +278,8 @@ def test_pages_before_the_window_may_be_anything():
         (lambda t: {"slot_mapping": [0]}, "slot_mapping sends token 0 to slot 0"),
         (lambda t: {"num_actual_tokens": 5}, "lies within a sequence"),
         (lambda t: {"output_scale": 0.5}, "applies only if output is float8"),
+        (lambda t: {"num_actual_tokens": 10, "query_start_loc": [0, 1, 9]}, "gives only 9 rows"),
+        (lambda t: {"tree_mask": torch.ones(10, 9, dtype=torch.bool)}, "see a later one"),
         (lambda t: {"sample": 0}, "sample must be"),
         (lambda t: {"sinks": torch.zeros(3)}, r"sinks must have the shape \[4\]"),
         (lambda t: {"lse": torch.zeros(4, 10)}, "lse must have the shape"),
@@ -314,6 +320,24 @@ def test_a_sample_that_is_asked_for_takes_in_each_sequence_and_a_row_of_nan():
         spoilt[token] *= factor
         with pytest.raises(kvgate.Mismatch, match=f"query {token % 60} "):
             kvgate.assert_close(spoilt, sample=1, **tensors)
+
+
+def test_a_sample_takes_in_an_lse_of_nan():
+    output, lse, batch = call(Online(), step())
+    lse[3] = torch.nan
+    with pytest.raises(kvgate.Mismatch, match="the LSE of sequence 1, query 2"):
+        kvgate.assert_close(output, lse=lse, sample=1, **batch)
+
+
+@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.__name__)
+def test_nothing_passes_that_a_usual_tolerance_would_fail(family):
+    output, lse, batch = call(Online(), step(seqs=[(3, 70)]), family)
+    room = 0.02 * (output[1, 2, 3].abs() + batch["value"].abs().max().clamp(min=1))
+    spoilt = output.clone()
+    spoilt[1, 2, 3] += 1.5 * room
+    for wrong in ((spoilt, lse), (output, lse + 0.1)):
+        with pytest.raises((kvgate.Mismatch, ValueError), match="sequence 0"):
+            kvgate.assert_close(wrong[0], lse=wrong[1], **batch)
 
 
 def test_sequences_are_read_a_few_at_a_time_and_keep_their_numbers(monkeypatch):

@@ -103,7 +103,7 @@ def page_past_the_pool(output, lse, batch):
 
 
 def lengths_that_fall(output, lse, batch):
-    batch["query_start_loc"] = [0, 9, 3]
+    batch["query_start_loc"] = [0, 11, 10]
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,7 @@ def test_whatever_is_wrong_is_saved_and_is_still_wrong_in_the_file(spoil, words,
         (nan_key, "has no right answer"),
         (too_small_to_judge, "zeros would have passed"),
         (page_past_the_pool, "different pages"),
-        (lengths_that_fall, "must rise from 0|lies within a sequence"),
+        (lengths_that_fall, "must rise from 0"),
     ],
 )
 def test_whatever_cannot_be_judged_is_saved_and_raises_nothing(spoil, words, tmp_path):
@@ -184,6 +184,17 @@ def test_a_replay_looks_for_a_recorded_fault_and_says_if_it_did_not_come_back(tm
     assert replay(pool, Target(f"{__name__}:TakesCachesToBeContiguous"), cases).findings
     fixed = replay(pool, Target("tests.faults.sound:Online"), cases)
     assert fixed.passed and "recorded was wrong" in fixed.caveats[-1]
+
+
+class DeclaresNoLse(Online):
+    capabilities = kvgate.Capabilities()
+
+
+def test_a_replay_that_cannot_judge_what_was_wrong_does_not_pass(tmp_path, pool):
+    output, lse, batch = call(Online(), step())
+    kvgate.capture(path := tmp_path / "a.safetensors", output, lse=0 * lse, **batch)
+    result = replay(pool, Target(f"{__name__}:DeclaresNoLse"), {path: captured.load(path).case})
+    assert "recorded a wrong LSE, and the target declares no lse" in result.error
 
 
 def test_a_right_call_or_a_shrunk_capture_records_no_fault(tmp_path):

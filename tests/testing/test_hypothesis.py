@@ -26,7 +26,7 @@ DECLARATIONS = {
     "decode": Capabilities(max_query_len=1, page_sizes=[544], assumes=ASSUMPTIONS),
     "mla": Capabilities(requires={"mla"}, features={"lse"}, kv_dtypes={"fp8"}, max_query_len=4),
     "encoder": Capabilities(attn_types={"encoder_only"}, features={"window", "sinks"}),
-    "cross": Capabilities(attn_types={"encoder_decoder"}, features={"page_copy", "alibi"}),
+    "cross": Capabilities(attn_types={"encoder_decoder"}, features={"page_copy", "sinks"}),
     "vectorized": Capabilities(
         layout="vectorized", kv_dtypes={"auto", "int8"}, requires={"window"}
     ),
@@ -75,6 +75,22 @@ def test_scratch_memory_that_was_never_written_shows_in_this_process_too():
     with pytest.raises(kvgate.Mismatch, match="non-finite-output"):
         kvgate.check_case(ReadsScratch(), Case(seqs=[(1, 70)]), device="cpu")
     assert torch.get_deterministic_debug_mode() == 0
+
+
+def test_a_declared_feature_that_is_always_refused_is_no_pass():
+    class RefusesWindows(Online):
+        capabilities = Capabilities(features={"window", "lse"}, page_sizes=[16], head_sizes=[16])
+
+        def unsupported(self, case):
+            return "no windows" if case.window else None
+
+    @settings(phases=["generate"])
+    @given(strategies.cases(RefusesWindows))
+    def test(case):
+        kvgate.check_case(RefusesWindows(), case, device="cpu")
+
+    with pytest.raises(ValueError, match=r"refused \(no windows\), so nothing was judged"):
+        test()
 
 
 def test_a_failure_is_shrunk_reported_and_remembered():
@@ -126,10 +142,14 @@ def test_a_case_that_is_not_judged_never_passes():
     with pytest.raises(ValueError, match="the feature tree_mask is not declared"):
         kvgate.check_case(Online(), Case(tree=True), device="cpu")
 
+    class RefusesOneKey(Online):
+        def unsupported(self, case):
+            return "not today" if case.keys == 1 else None
+
     @settings(max_examples=2, suppress_health_check=list(HealthCheck))
     @given(st.sampled_from([Case(), Case(seed=1)]))
     def test(case):
-        kvgate.check_case(Refuses(), case, device="cpu")
+        kvgate.check_case(RefusesOneKey(), case, device="cpu")
 
     with pytest.raises(Unsatisfiable):
         test()
