@@ -41,16 +41,16 @@ def main(rounds: int, first_seed: int) -> None:
     steps = [*itertools.product(range(rounds), kernels, FAMILIES)]
     counts, margins = Counter[str](), Counter[str]()
     for seed, (_, kernel, family) in enumerate(steps, first_seed):
-        output, lse, fields = call(kernel(), _drawn(seed), family)
+        case = _drawn(seed)
+        case = case.without(case.features - {*kernel.capabilities.features})
+        output, lse, fields = call(kernel(), case, family)
         batch = batch_from(output, fields)
         result = judge(problem_of(batch, case_of(batch)), output, Precision(), lse)
         counts["alarms"] += bool(result.failures)
         counts["inconclusive"] += not result.conclusive
         margins |= Counter(result.margins)
         for failure in result.failures:
-            click.echo(
-                f"ALARM {kernel.__name__}, {family.__name__}, {_drawn(seed)}: {failure.message}"
-            )
+            click.echo(f"ALARM {kernel.__name__}, {family.__name__}, {case}: {failure.message}")
     click.echo(f"{len(steps):,} steps: {dict(counts)}. Worst error over limit, by test:")
     click.echo(", ".join(f"{name} {margin:.2f}" for name, margin in sorted(margins.items())))
     sys.exit(counts["alarms"] > 0)

@@ -159,11 +159,8 @@ def _misspelling(backend: Backend | type[Backend], name: str) -> str | None:
     classes = backend.__mro__ if isinstance(backend, type) else (backend, *type(backend).__mro__)
     without = takewhile(lambda owner: name not in vars(owner), classes)
     own = [x for owner in without for x in vars(owner) if not hasattr(Backend, x)]
-    if (
-        name == "forward"
-        and not overrides(backend, name)
-        and any("__call__" in vars(x) for x in classes)
-    ):
+    is_callable = any("__call__" in vars(owner) for owner in classes)
+    if name == "forward" and is_callable and not overrides(backend, name):
         return "__call__"
     meant = [x for x in own if name == "capabilities" and x in _FIELDS_OF_CAPABILITIES]
     public = [x for x in own if not x.startswith("_")]
