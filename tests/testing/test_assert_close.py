@@ -359,10 +359,10 @@ def test_a_large_output_is_judged_in_parts(monkeypatch):
         kvgate.assert_close(output, **tensors)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss is in KiB only on Linux")
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_memory_follows_the_pages_used_and_not_the_pool_or_the_sequences_that_share_them(tmp_path):
     script = """
-import resource, torch, kvgate
+import re, torch, kvgate
 from kvgate.core.memory import reserve
 pool = torch.frombuffer(reserve(2**35), dtype=torch.bfloat16).view(-1, 16, 2, 64)
 table = torch.randperm(len(pool))[:1024]
@@ -370,7 +370,8 @@ pool[table] = torch.randn(1024, 16, 2, 64).bfloat16()
 output = pool[table].double().mean((0, 1)).expand(96, 2, 64).bfloat16()
 kvgate.assert_close(output, query=output * 0, key_cache=pool, value_cache=pool,
                     block_table=table.expand(96, -1), seq_lens=[2**14] * 96)
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+# ru_maxrss would start from the size of the process that ran this one.
+print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
     run = python("-c", script, cwd=tmp_path)
     # In KiB. The pool has 32 GiB, and a copy of each sequence's keys and values would be 768 MiB.
