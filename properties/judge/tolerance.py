@@ -15,8 +15,8 @@ _USUAL = {"bfloat16": 2e-2, "float16": 1e-2, "float32": 1e-3}
 
 
 def usual_tolerance(problem: Problem, r: Roundoff, truth: Tensor, size: Tensor) -> Tensor:
-    """Return each element's room in a usual test. Its absolute part grows with values above 1."""
-    return max(_USUAL[problem.dtype], 5 * r.coarsest) * (truth.abs() + size.clamp(min=1))
+    """Return each element's room in a usual test. It is more only where large values cancel."""
+    return max(_USUAL[problem.dtype], 5 * r.coarsest) * torch.maximum(truth.abs() + 1, size)
 
 
 def far_rows(problem: Problem, r: Roundoff, output: Tensor, truth: Tensor, size: Tensor) -> Tensor:

@@ -322,6 +322,15 @@ def test_a_sample_that_is_asked_for_takes_in_each_sequence_and_a_row_of_nan():
             kvgate.assert_close(spoilt, sample=1, **tensors)
 
 
+def test_large_values_get_no_more_room_than_a_usual_tolerance_gives():
+    case = step(seqs=[(1, 900)], kv_dtype="fp8", k_scale=0.01, v_scale=0.04)
+    output, _, batch = call(Online(), case, lambda q, k, v: (q, k, v + 10))
+    kvgate.assert_close(output, **batch)
+    output[0, 0, 0] += 0.28  # where atol and rtol of 0.02 allow 0.22
+    with pytest.raises((kvgate.Mismatch, ValueError), match="sequence 0"):
+        kvgate.assert_close(output, **batch)
+
+
 def test_a_sample_takes_in_an_lse_of_nan():
     output, lse, batch = call(Online(), step())
     lse[3] = torch.nan
