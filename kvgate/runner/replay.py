@@ -69,6 +69,6 @@ def _look_for_recorded_fault(run: Run, path: Path, case: Case) -> None:
                 return
         run.result.caveats.append(
             f"the call that {path} recorded was wrong ({fault.message}), and that did not come "
-            "back, even with other strides and with NaN in unused memory. Unless the kernel has "
-            "been fixed since, its fault needs something that a capture does not hold"
+            "back, with any strides or NaN in unused memory that the target takes. Unless the "
+            "kernel has been fixed since, its fault needs something that a capture does not hold"
         )

@@ -30,7 +30,7 @@ from kvgate.runner.server import choose_device
 from kvgate.testing.defaults import poisoned_scratch, torch_defaults
 
 _DEFAULT_DEADLINE = timedelta(milliseconds=200)
-_WITHOUT_GAPS: set[tuple[type, Capabilities]] = set()
+_WITHOUT_GAPS: set[tuple[type, Capabilities, str]] = set()  # backend, declaration and property
 
 
 def check_case(backend: Any, case: Case, *, device: str = "auto") -> None:
@@ -80,15 +80,15 @@ def _refuse_a_gap(tested: BackendUnderTest, case: Case) -> None:
 
     Hypothesis would otherwise reject each such case, and pass on the others.
     """
-    key = type(tested.backend), tested.capabilities
-    if key not in _WITHOUT_GAPS and tested.refusal(case):
-        property = case.property if why_not(tested.backend, "visibility") else "visibility"
-        requirements = required(
-            tested.capabilities, tested.refusal, property, True, []
-        ).requirements
-        for gap in coverage.in_words({each: why for each, why in requirements.items() if why}):
-            raise ValueError(gap)
-        _WITHOUT_GAPS.add(key)
+    property = case.property if why_not(tested.backend, "visibility") else "visibility"
+    key = type(tested.backend), tested.capabilities, property
+    if key in _WITHOUT_GAPS or not tested.refusal(case):
+        return
+    found = required(tested.capabilities, tested.refusal, property, every_value=True, layers=[])
+    refused = {requirement: why for requirement, why in found.requirements.items() if why}
+    if refused:
+        raise ValueError(coverage.in_words(refused)[0])
+    _WITHOUT_GAPS.add(key)
 
 
 def _is_searching() -> bool:

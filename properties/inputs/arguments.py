@@ -272,8 +272,8 @@ def _check_write(b: Batch) -> None:
         return
     if slots is None or any(getattr(b, name) is None for name in needed):
         raise ValueError(f"to judge the write, give all of {', '.join(needed)} and slot_mapping")
-    if b.attn_type == "decoder" and b.topk_indices is None:
-        slots = slots_of_new_tokens(b)  # a token whose slot is -1 must be in the cache all the same
+    if b.attn_type == "decoder":
+        slots = _with_every_new_token(b, slots)
     elif writes_nothing and b.max_seq_len and b.cp_ranks == 1:
         raise ValueError("slot_mapping names no slot, so there is no write of key to judge")
     if len(slots) and slots.max() >= (pool := len(b.key_cache) * b.page_size):
@@ -295,6 +295,20 @@ def _check_write(b: Batch) -> None:
         _require_same("value", b.value, first_channels, "the first channels of key")
         b.value = None
     b.slot_mapping = slots
+
+
+def _with_every_new_token(b: Batch, slots: Tensor) -> Tensor:
+    """Return a slot for each new token. One whose slot is -1 must be in the cache all the same."""
+    from_table = slots_of_new_tokens(b)
+    if b.topk_indices is None:
+        return from_table
+    # With lists of keys, the table may be one that `lists_from_slots` made up.
+    skipped = ((slots < 0) & (from_table >= 0)).nonzero()[:, 0].tolist()
+    if skipped:
+        raise ValueError(
+            f"slot_mapping gives token {skipped[0]:,} no slot, so its write cannot be judged"
+        )
+    return slots
 
 
 def _check_options(b: Batch) -> None:

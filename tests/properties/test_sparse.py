@@ -77,6 +77,7 @@ def test_slots_need_no_table_and_a_dropped_key_is_named_by_its_page():
         ("ranks", {"global_seq_lens": None}, "need each other"),
         ("ranks", {"seq_lens": torch.tensor([90, 37])}, "give different lengths"),
         ("ranks", {"global_seq_lens": [96, 37], **NO_WRITE}, "rank 2 holds 32 of its 96"),
+        ("blocks", {"slot_mapping": [-1] * 5 + [0]}, "gives token 0 no slot"),
         ("tokens", {"topk_slots": torch.zeros(6, 16).int()}, "name different keys"),
     ],
 )
