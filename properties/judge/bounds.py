@@ -58,15 +58,6 @@ class Roundoff:
     def coarsest(self) -> float:
         return max(self.output, self.query, self.cache, self.weights, self.scores)
 
-    @property
-    def tolerance(self) -> float:
-        """The share of a row's size by which it may be off, and still count as shown right.
-
-        This is no limit: rounding can explain more where scores are large. But an answer that far
-        from the truth is never a pass.
-        """
-        return min(max(16 * self.coarsest, 1 / 64), 1 / 4)
-
     @classmethod
     def of(cls, problem: Problem, precision: Precision) -> "Roundoff":
         dtype, fp8, u = problem.dtype, bool(problem.cache_scales), ROUNDOFF[problem.dtype]

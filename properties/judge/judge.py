@@ -78,9 +78,10 @@ def judge(
 
 
 def _tokens_for_the_full_tests(observed: Observed) -> Iterator[Tensor]:
-    """Yield groups of tokens: all of a small step's, and otherwise a sample and the doubtful.
+    """Yield groups of tokens: all those of a small step, and some of a large one.
 
-    The sample has a query of each sequence.
+    A large step gives a sample, with a query of each sequence, and then every token that the screen
+    did not clear.
     """
     problem, output = observed.problem, observed.output
     tokens, at_once = torch.arange(len(output)), max(1, _ELEMENTS_AT_ONCE // output[0].numel())
@@ -100,10 +101,8 @@ def _tokens_for_the_full_tests(observed: Observed) -> Iterator[Tensor]:
 
 def _judge_part(observed: Observed) -> Judgement:
     problem, expected, output = observed.problem, observed.expected, observed.values()
-    r, ratio = (
-        Roundoff.of(problem, observed.precision),
-        excess(output, expected.output, expected.limit),
-    )
+    r = Roundoff.of(problem, observed.precision)
+    ratio = excess(output, expected.output, expected.limit)
     result = Judgement(
         margins={"worst case" if problem.key_unit is None else "census": float(ratio.max())}
     )

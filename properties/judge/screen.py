@@ -12,12 +12,12 @@ from torch import Tensor
 
 from kvgate.properties.judge.bounds import Roundoff, in_blocks, nearest_meaning
 from kvgate.properties.judge.statistics import SIGMAS
-from kvgate.properties.judge.tolerance import usual_tolerance
+from kvgate.properties.judge.tolerance import row_tolerance, usual_tolerance
 from kvgate.properties.problem import Problem, Sequence
 
 
 def clearly_right(problem: Problem, output: Tensor, lse: Tensor | None, r: Roundoff) -> Tensor:
-    """Return, for each token, whether all its heads are within those terms."""
+    """Return, for each token, whether all its heads are within the screen's narrower limit."""
     of_block = partial(_of_block, problem, r)
     truth, limit, true_lse = in_blocks(problem, of_block)
     error = nearest_meaning(output, problem.output_scale, truth) - truth
@@ -47,7 +47,7 @@ def _of_block(problem: Problem, r: Roundoff, sequence: Sequence) -> tuple[Tensor
     sigma = ((r.weights**2 + r.output**2 + r.cache**2) / 3) ** 0.5 * uncancelled
     limit = 2 * r.output * o + torch.minimum(SIGMAS * sigma, (r.weights + r.output) * mass)
     size = torch.maximum(o, uncancelled)
-    limit = limit.minimum(r.tolerance * size).minimum(usual_tolerance(problem, r, o, size))
+    limit = limit.minimum(row_tolerance(r) * size).minimum(usual_tolerance(problem, r, o, size))
     if quarter_of_a_key is not None:
         limit = torch.minimum(limit, quarter_of_a_key)
     return truth.output, limit, truth.lse

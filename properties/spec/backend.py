@@ -137,8 +137,8 @@ def mismatch(backend: Backend | type[Backend]) -> str | None:
     for name in ("forward", "update_cache", "capabilities"):
         if typo := _misspelling(backend, name):
             return (
-                f"the target defines `{typo}` but not `{name}`: correct the spelling, or begin the "
-                "name with an underscore if it is something else"
+                f"the target defines `{typo}` but not `{name}`, so the gate would never use it: "
+                f"define `{name}`, or rename `{typo}` if it is something else"
             )
     for feature, method in OPERATIONS.items():
         if feature in c.features and not overrides(backend, method):
