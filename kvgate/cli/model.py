@@ -3,10 +3,10 @@
 import click
 
 from kvgate.cli import options, running
+from kvgate.models.inference import Inference
 from kvgate.ports import model as models
 from kvgate.properties.spec import casefile
 from kvgate.reports.live import LiveProgress
-from kvgate.runner.protocol import RunModel
 from kvgate.runner.result import Result
 
 
@@ -53,7 +53,8 @@ def model(
         chosen, serving = run.target(target), casefile.from_assignments(fields)
         with run.pool() as pool:
             capture = str(run.out.absolute() / "model-step.safetensors")
-            request = RunModel(chosen, name, serving, prompt, audio, tokens, capture, context)
-            return run.finished(pool, chosen, models.run(pool, request, run.settings(), progress))
+            inference = Inference(name, serving, prompt, audio, tokens, capture, context)
+            result = models.run(pool, chosen, inference, run.settings(), progress)
+            return run.finished(pool, chosen, result)
 
     running.report(ran, target, run.out)

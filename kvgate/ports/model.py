@@ -3,8 +3,7 @@
 import dataclasses
 
 from kvgate.core.errors import CannotRun
-from kvgate.core.verdict import Failure
-from kvgate.properties.spec.case import Case
+from kvgate.models.inference import Departure, Inference, InferenceResult
 from kvgate.runner import protocol
 from kvgate.runner.pool import Pool
 from kvgate.runner.process import Lost
@@ -16,32 +15,36 @@ _QUICK_TO_SHRINK = 256  # keys of a captured request
 
 
 def run(
-    pool: Pool, request: protocol.RunModel, settings: Settings, progress: Progress | None = None
+    pool: Pool,
+    target: protocol.Target,
+    inference: Inference,
+    settings: Settings,
+    progress: Progress | None = None,
 ) -> Result:
-    run = Run(pool, request.target, dataclasses.replace(settings, fail_fast=True), progress)
+    run = Run(pool, target, dataclasses.replace(settings, fail_fast=True), progress)
     with run.concluding():
         if reason := run.begin().skipped.get("visibility"):
             raise CannotRun(reason)
         if not run.about.gpu:
             run.result.caveats.append("on a CPU, Triton kernels are interpreted, not compiled")
-        run.progress.stage(f"running {request.name}: stock, with the oracle, and with the target")
+        run.progress.stage(f"running {inference.name}: stock, with the oracle, and with the target")
         try:
-            ran = pool.ask(request, protocol.ModelRan)
+            reply = pool.ask(protocol.RunModel(target, inference), protocol.ModelRan)
         except Lost as lost:
             if not lost.in_target:
                 raise
-            remark = f"in {request.name}; `check --model` can find the shapes that do it"
-            run.triage.keep(Finding(request.serving, lost.failure, remarks=[remark]))
+            remark = f"in {inference.name}; `check --model` can find the shapes that do it"
+            run.triage.keep(Finding(inference.serving, lost.failure, remarks=[remark]))
         else:
-            run.note_loaded(ran.loaded)
-            _record(run.result, request, ran)
-            if ran.departure:
-                _investigate(run, *ran.departure, ran.captured)
+            run.note_loaded(reply.loaded)
+            _record(run.result, inference, reply.result)
+            if reply.result.departure:
+                _investigate(run, reply.result.departure)
     return run.result
 
 
-def _record(result: Result, request: protocol.RunModel, ran: protocol.ModelRan) -> None:
-    serving = request.serving
+def _record(result: Result, inference: Inference, ran: InferenceResult) -> None:
+    serving = inference.serving
     result.cases, result.refused = sum(ran.calls.values()), ran.refused
     result.margins = {"closest call": ran.margin}
     result.inconclusive, result.largest = ran.inconclusive, ran.largest
@@ -49,7 +52,7 @@ def _record(result: Result, request: protocol.RunModel, ran: protocol.ModelRan) 
     result.unchecked += ran.unchecked
     calls = ", ".join(f"{count} {kind}" for kind, count in ran.calls.items())
     rows = [
-        ["model", request.name],
+        ["model", inference.name],
         ["served as", f"{serving.dtype}, {serving.cache_dtype} cache, page {serving.page_size}"],
         ["calls judged", f"{calls or 'none'}; the closest used {ran.margin:.2f} of its limit"],
     ]
@@ -58,7 +61,7 @@ def _record(result: Result, request: protocol.RunModel, ran: protocol.ModelRan) 
         rows.append(["largest judged", f"{keys:,} keys in a request; a batch of {requests}"])
     result.sections = [Section("Model", ["", ""], rows)]
     if ran.departure:
-        rows.append(["first to depart", ran.departure[0]])
+        rows.append(["first to depart", ran.departure.where])
     elif result.cases:
         (own, floor), (stock, theirs) = ran.errors, ran.tokens
         what = "logits" if stock else "hidden states"
@@ -72,13 +75,13 @@ def _record(result: Result, request: protocol.RunModel, ran: protocol.ModelRan) 
             result.sections.append(Section("Errors add up", ["", ""], [[what, why]], fails=True))
 
 
-def _investigate(run: Run, where: str, case: Case, failure: Failure, captured: Case | None) -> None:
+def _investigate(run: Run, departure: Departure) -> None:
     """Shrink the call itself, or else the same shapes on the gate's own numbers.
 
     A capture is cut key by key, which is slow for a long request, so that one is tried last.
     """
-    where = f"first seen in {where}"
-    itself = [captured] if captured else []
+    where, case, failure = f"first seen in {departure.where}", departure.case, departure.failure
+    itself = [departure.captured] if departure.captured else []
     probes = [case.but(property=name, inputs=inputs) for name, inputs in _PROBES.items()]
     keys = case.seqs[failure.row.seq][1] if failure.row else 0
     try:

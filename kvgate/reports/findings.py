@@ -4,11 +4,12 @@ import json
 import shlex
 
 from kvgate.core.verdict import SYMPTOMS, Failure
+from kvgate.models.reach import Reach
 from kvgate.properties.spec import casefile
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.excerpt import Excerpt, Ranges
 from kvgate.runner.protocol import DEFAULT_TIMEOUT
-from kvgate.runner.result import Finding, Reach, Result
+from kvgate.runner.result import Finding, Result
 
 _MOST_PLACES = 12
 

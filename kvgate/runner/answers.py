@@ -66,10 +66,10 @@ def answer(
             from kvgate.runner.compiling import compile_case
 
             return compile_case(tested, case)
-        case protocol.RunModel():
-            from kvgate.runner.models import run_model
+        case protocol.RunModel(_, inference):
+            from kvgate.models.inference.run import run_model
 
-            return run_model(tested, request)
+            return protocol.ModelRan(run_model(tested, inference))
 
 
 def verdict_on(tested: BackendUnderTest, case: Case, known_causes: tuple[str, ...] = ()) -> Verdict:

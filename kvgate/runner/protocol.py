@@ -4,6 +4,7 @@ import msgspec
 
 from kvgate.core.launches import Trace
 from kvgate.core.verdict import Diagnosis, Failure, Picture, Verdict
+from kvgate.models.inference import Inference, InferenceResult
 from kvgate.properties.features.base import Simplest
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.coverage import Requirement
@@ -98,13 +99,7 @@ class DrawForCompiling(_Message, frozen=True):
 
 class RunModel(_Message, frozen=True):
     target: Target
-    name: str
-    serving: Case  # its dtype, kv_dtype and page_size
-    prompt: str | None
-    audio: str | None
-    tokens: int
-    capture: str  # where to save the first call that fails
-    context: int | None = None  # the keys of the longest request; by default the model decides
+    inference: Inference
 
 
 class Run(_Message, frozen=True):
@@ -186,19 +181,7 @@ class Compiled(_Message, frozen=True):
 
 
 class ModelRan(_Message, frozen=True):
-    calls: dict[str, int]  # that were judged, by attention type
-    refused: dict[str, int]
-    margin: float
-    departure: tuple[str, Case, Failure] | None  # the first call that failed, and where it was
-    captured: Case | None  # that call, as a case whose numbers are in a file
-    errors: tuple[float, float]  # of the logits against stock's: the target's, and the oracle's
-    allowed: float
-    tokens: tuple[list[int], list[int]]  # greedy: stock's, and the target's
-    text: str
-    inconclusive: dict[str, int] = {}  # the calls that a plainly wrong answer would have passed
-    largest: dict[str, int] = {}  # of each size, among the calls that were judged
-    left_out: list[str] = []  # the layers that were not judged
-    unchecked: list[str] = []  # what a pass depends on and was not judged
+    result: InferenceResult
     loaded: list[str] = []
 
 

@@ -19,6 +19,7 @@ from kvgate.core.verdict import (
     Status,
     Verdict,
 )
+from kvgate.models.reach import Reach
 from kvgate.properties.spec import casefile
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.coverage import settings_of, sizes_of
@@ -28,15 +29,6 @@ from kvgate.runner.protocol import Declared
 
 VERSION = 4  # each version adds fields
 GATE_PROFILES = ("quick", "full", "fuzz")  # of the runs that draw the gate's own cases
-
-
-class Reach(msgspec.Struct):
-    """Which models of the table reach a finding. One that is in no list cannot meet its needs."""
-
-    models: list[str] = []  # it was rerun on a layer of each, and failed
-    needs: list[str] = []  # what those reruns had besides: a server's settings, extreme inputs
-    passed: list[str] = []  # it was rerun on every layer of theirs that meets its conditions
-    untried: list[str] = []  # they may reach it: no rerun settled it
 
 
 class Finding(msgspec.Struct):

@@ -8,15 +8,16 @@ from typing import NamedTuple
 
 from kvgate.core.verdict import SYMPTOMS, Failure, Verdict
 from kvgate.core.vocabulary import EXTREME_INPUTS
-from kvgate.models import table
+from kvgate.models import reach, table
 from kvgate.properties.features.base import Simplest
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.hazards import HAZARDS
-from kvgate.runner import reach, signature
+from kvgate.runner import signature
 from kvgate.runner.excuses import Excuse, Excuses, has_wrong_numbers
+from kvgate.runner.form import Form
 from kvgate.runner.investigation import Examined, Investigator, specific
 from kvgate.runner.known import Entry
-from kvgate.runner.result import Finding, Reach
+from kvgate.runner.result import Finding
 from kvgate.runner.signature import Signature
 from kvgate.runner.witnesses import Claim, with_witnesses
 
@@ -50,7 +51,7 @@ class _Group:
     signatures: list[Signature]
     cases: set[Case]  # that failed alike; each may fail several times
     controlled: set[Case] = field(default_factory=set)  # its cases whose controls were asked for
-    forms: list[reach.Form] = field(default_factory=list)  # the finding's own comes first
+    forms: list[Form] = field(default_factory=list)  # the finding's own comes first
     on_models: list[Case] = field(default_factory=list)  # its cases on the table's layers
 
 
@@ -230,7 +231,7 @@ class Triage:
                 group.finding.reach = self._reach(group)
                 improved()
 
-    def _reach(self, group: _Group) -> Reach:
+    def _reach(self, group: _Group) -> reach.Reach:
         def run(case: Case) -> Verdict:
             if time.monotonic() > self._effort.deadline - _RESERVE:
                 return Verdict("inconclusive", reason="time ran out")
@@ -238,7 +239,7 @@ class Triage:
 
         if not group.forms:
             return reach.unknown()
-        return reach.Search(run, self._simplest, group.forms, group.on_models).reach()
+        return reach.search(run, group.forms, group.on_models)
 
     def _shrinks(self, case: Case) -> bool:
         """A capture is always shrunk: nobody chose its size."""
@@ -354,7 +355,7 @@ def _group_of(finding: Finding, examined: Examined) -> _Group:
     group = _Group(finding, [examined.signature], {finding.original or finding.case})
     if examined.controls and not finding.case.excerpt:
         needs = frozenset(x for x in examined.signature.conditions if x.name in examined.needs)
-        group.forms.append(reach.Form(finding.case, finding.failure, needs))
+        group.forms.append(Form(finding.case, finding.failure, needs, examined.signature.simplest))
     if finding.original and table.has_layer(finding.original):
         group.on_models.append(finding.original)
     return group

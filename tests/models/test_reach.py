@@ -8,19 +8,18 @@ import torch
 
 from kvgate import Capabilities, Case
 from kvgate.adapters.oracle import Reference
-from kvgate.models import table
+from kvgate.models import reach, table
 from kvgate.models.searching import first_cases
 from kvgate.properties.checks.evaluate import evaluate
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.spec import casefile
 from kvgate.reports import findings
-from kvgate.runner import reach
 from kvgate.runner.answers import InProcess
 from kvgate.runner.check import check
 from kvgate.runner.describe import simplest
+from kvgate.runner.form import Form
 from kvgate.runner.pool import Pool
 from kvgate.runner.protocol import Target
-from kvgate.runner.result import Reach
 from kvgate.runner.run import Run, Settings
 from kvgate.runner.signature import Condition
 from kvgate.runner.triage import Effort
@@ -101,10 +100,8 @@ def reach_of(backend, case, *needs):
     """The reruns of a failing case that needs these things, without the shrinking."""
     tested = BackendUnderTest(backend, backend.capabilities)
     failure = evaluate(tested, case).failures[0]
-    form = reach.Form(case, failure, frozenset(map(Condition, needs)))
-    return reach.Search(
-        partial(evaluate, tested), simplest(tested.capabilities), [form], []
-    ).reach()
+    form = Form(case, failure, frozenset(map(Condition, needs)), simplest(tested.capabilities))
+    return reach.search(partial(evaluate, tested), [form], [])
 
 
 def inline(backend):
@@ -154,8 +151,10 @@ def test_a_check_begins_with_models_layers():
 
 
 def test_a_fault_in_any_window_is_reached_by_windowed_models(monkeypatch):
-    reruns, judged = [], reach.Search._judged
-    monkeypatch.setattr(reach.Search, "_judged", lambda *x: reruns.append(judged(*x)) or reruns[-1])
+    reruns, judged = [], reach._Search._judged
+    monkeypatch.setattr(
+        reach._Search, "_judged", lambda *x: reruns.append(judged(*x)) or reruns[-1]
+    )
     (finding,) = findings_of(WideWindow(), PAST_A_WINDOW)
     found = finding.reach
     assert found.models and {*found.models, *found.untried} <= WINDOWED
@@ -206,7 +205,7 @@ def test_short_ranges_do_not_clear_a_model_whose_images_outgrow_its_window():
 
 def test_a_layer_that_engines_compute_elsewhere_is_not_reached():
     encoder = wrong_when(lambda b: True, attn_types=["encoder"])
-    assert reach_of(encoder, Case(attn_type="encoder", seqs=[(5, 5)])) == Reach()
+    assert reach_of(encoder, Case(attn_type="encoder", seqs=[(5, 5)])) == reach.Reach()
     narrow = wrong_when(lambda b: True, requires={"uneven_heads"}, gqa_ratios=[1])
     found = reach_of(narrow, Case(head_size=192, value_size=128, gqa_ratio=1))
     assert (found.models, "DeepSeek V3" in found.untried) == ([], True)
@@ -261,6 +260,6 @@ def test_what_a_model_reaches_is_investigated_and_reported_first():
 
 
 def test_nothing_is_rerun_without_shrinking(monkeypatch):
-    monkeypatch.setattr(reach, "Search", lambda *_: pytest.fail("a finding was rerun"))
+    monkeypatch.setattr(reach, "search", lambda *_: pytest.fail("a finding was rerun"))
     (finding,) = findings_of(WideWindow(), PAST_A_WINDOW, effort=Effort(shrink=False))
     assert finding.reach is None

@@ -8,6 +8,7 @@ import torch
 
 from kvgate import Capabilities, Case
 from kvgate.adapters.oracle import Reference
+from kvgate.models.inference import Inference
 from kvgate.ports import model
 from kvgate.properties.checks.step import Step
 from kvgate.properties.checks.tested import BackendUnderTest
@@ -15,7 +16,7 @@ from kvgate.properties.judge.judgement import ZEROS
 from kvgate.runner.answers import InProcess
 from kvgate.runner.conclusion import exit_code
 from kvgate.runner.pool import Pool
-from kvgate.runner.protocol import RunModel, Target
+from kvgate.runner.protocol import Target
 from kvgate.runner.run import Settings
 from kvgate.runner.triage import Effort
 from tests import helpers
@@ -80,11 +81,11 @@ def saved(tmp_path_factory):
 def run(saved, tmp_path):
     def result(backend, name, shrink=False, prompt=None, audio=None, context=None, **serving):
         capture = str(tmp_path / "step.safetensors")
-        request = RunModel(
-            Target("inline"), saved(name), Case(**serving), prompt, audio, 4, capture, context
-        )
+        inference = Inference(saved(name), Case(**serving), prompt, audio, 4, capture, context)
         with Pool(workers=InProcess(BackendUnderTest(backend, backend.capabilities))) as pool:
-            return model.run(pool, request, Settings(effort=Effort(shrink=shrink)))
+            return model.run(
+                pool, Target("inline"), inference, Settings(effort=Effort(shrink=shrink))
+            )
 
     return result
 

@@ -1,20 +1,17 @@
 """Which widely served models reach a finding, found by rerunning it on their layers."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
+
+import msgspec
 
 from kvgate.core.verdict import Failure, Verdict
-from kvgate.core.vocabulary import EXTREME_INPUTS
+from kvgate.core.vocabulary import AGAINST_THE_ORACLE, EXTREME_INPUTS
 from kvgate.models import serving, table
 from kvgate.properties.features import FEATURES
-from kvgate.properties.features.base import Simplest
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.hazards import HAZARDS
 from kvgate.properties.spec.model_config import MODEL_FEATURES
-from kvgate.runner import signature
-from kvgate.runner.result import Reach
-from kvgate.runner.signature import Condition
-from kvgate.runner.traits import PLAIN, with_inputs
 
 RUNS = 6  # for one finding, controls included
 _RUNS_IF_FATAL = {"hung": 2, "crashed": 4}  # each costs a timeout or a new process
@@ -24,12 +21,36 @@ _LAYER_FIELDS = ("attn_type", "causal", "kv_heads", "gqa_ratio", "head_size", "s
 _LEFT_TO_THE_RERUN = ("head_size", "context", "decode", "past the window")
 
 
-class Form(NamedTuple):
-    """One way in which a finding fails."""
+class Reach(msgspec.Struct):
+    """Which models of the table reach a finding. A model in no list cannot meet its conditions."""
 
-    case: Case
-    failure: Failure
-    needs: frozenset[Condition]  # those whose controls passed
+    models: list[str] = []  # the finding was rerun on a layer of each, and failed
+    needs: list[str] = []  # what those reruns also had, such as a server's settings
+    passed: list[str] = []  # every layer that meets the finding's conditions passed its rerun
+    untried: list[str] = []  # these models may reach the finding, as no rerun settled it
+
+
+class Form(Protocol):
+    """One way in which a finding fails. The runner, which compares failures, implements this."""
+
+    @property
+    def case(self) -> Case: ...
+
+    @property
+    def failure(self) -> Failure: ...
+
+    @property
+    def needs(self) -> set[str]:
+        """The names of the traits and sizes without which the case passes."""
+
+    def traits_missing_from(self, case: Case) -> set[str]:
+        """Return the needed traits that another case lacks. Sizes are not traits."""
+
+    def shows_in(self, case: Case, verdict: Verdict) -> bool:
+        """Return whether the verdict on another case has a failure like this form's."""
+
+    def controls(self, case: Case) -> dict[str, Case]:
+        """Return, for each need that can be taken away from a case, the case without it."""
 
 
 class _Trial(NamedTuple):
@@ -48,17 +69,21 @@ def unknown() -> Reach:
     return Reach(untried=list(dict.fromkeys(each.model for each in table.layers())))
 
 
-class Search:
-    """One finding's reruns. `on_models` are cases of the table's layers that failed alike."""
+def search(
+    run: Callable[[Case], Verdict], forms: Sequence[Form], on_models: Sequence[Case]
+) -> Reach:
+    """Rerun a finding's forms on the table's layers, and return which models reach it.
 
+    `on_models` are the cases of the table's layers that have already failed in the same way.
+    """
+    return _Search(run, forms, on_models).reach()
+
+
+class _Search:
     def __init__(
-        self,
-        run: Callable[[Case], Verdict],
-        simplest: Simplest,
-        forms: Sequence[Form],
-        on_models: Sequence[Case],
+        self, run: Callable[[Case], Verdict], forms: Sequence[Form], on_models: Sequence[Case]
     ) -> None:
-        self._run, self._simplest = run, simplest
+        self._run = run
         self._forms, self._on_models = forms, on_models
         self._runs_left = _RUNS_IF_FATAL.get(forms[0].failure.code, RUNS)
 
@@ -97,14 +122,13 @@ class Search:
     def _meeting_the_conditions(self, form: Form, model: table.ModelLayer) -> list[Case]:
         """Returns the cases of a model's layer that have all that the form needs."""
         layer = model.layer
-        needed = {each.name for each in form.needs if not each.least} - {*_LEFT_TO_THE_RERUN}
         seen = [case for case in self._on_models if table.same_layer(case, layer)]
         moved = [*_on_layer(form, layer), *(x.but(kv_heads=layer.kv_heads) for x in seen[:1])]
         return [
             case
             for case in dict.fromkeys(serving.as_served(each, model) for each in moved)
             if not case.contradiction() and serving.fits_context(case, model)
-            if needed <= signature.trait_names(case, self._simplest)
+            if form.traits_missing_from(case).issubset(_LEFT_TO_THE_RERUN)
         ]
 
     def _in_order(self, trials: list[_Trial]) -> list[_Trial]:
@@ -113,13 +137,12 @@ class Search:
 
         def rank(trial: _Trial) -> tuple[object, ...]:
             case, layer = trial.form.case, trial.layer
-            needs = {each.name for each in trial.form.needs}
             shape = trial.form, table.kind_of(layer), layer.head_size, layer.gqa_ratio
             met[shape] = met.get(shape, 0) + 1
             unlike = [
                 _unlikeness(getattr(case, name), getattr(layer, name))
                 for name in ("head_size", "gqa_ratio", "window")
-                if name in needs
+                if name in trial.form.needs
             ]
             return (
                 trial.bypassed,
@@ -157,14 +180,14 @@ class Search:
 
         Without that control, any other fault of the model's layer would count as this one.
         """
-        if not any(signature.shows_as(form.failure, case, x) for x in verdict.failures):
+        if not form.shows_in(case, verdict):
             return False
-        controls = signature.controls(case, form.needs, self._simplest)
+        controls = form.controls(case)
         if not controls:
             return True
         # A feature or a hazard tells one fault from another better than a size does.
-        telling = min(controls, key=lambda x: (x.name not in (*FEATURES, *HAZARDS), x))
-        return self._judged(controls[telling].without).status == "passed"
+        telling = min(controls, key=lambda x: (x not in (*FEATURES, *HAZARDS), x))
+        return self._judged(controls[telling]).status == "passed"
 
     def _judged(self, case: Case) -> Verdict:
         verdict = self._run(case)
@@ -179,8 +202,8 @@ def _on_layer(form: Form, layer: Case) -> list[Case]:
     fields = [*_LAYER_FIELDS, *(x for name in MODEL_FEATURES for x in FEATURES[name].off)]
     moved = case.but(**{name: getattr(layer, name) for name in fields})
     if layer.attn_type != case.attn_type:
-        if case.property not in PLAIN - {"addressing", "write"}:  # the others suit only some types
-            return []
+        if case.property not in AGAINST_THE_ORACLE or case.property == "addressing":
+            return []  # the property suits only some types of attention
         lost = [x.name for x in moved.used_features if layer.attn_type not in x.attn_types]
         moved = moved.without(lost).but(cached=False, layout=case.layout if layer.paged else None)
     if layer.latent:
@@ -195,8 +218,8 @@ def _on_layer(form: Form, layer: Case) -> list[Case]:
     few = [(queries, grown(keys)) for queries, keys in case.seqs]
     many = [(grown(queries) if queries > 1 else queries, grown(n)) for queries, n in case.seqs]
     cases = [moved.but(seqs=_fitted(seqs, layer)) for seqs in (few, many)]
-    if Condition("softcap") in form.needs and case.property in PLAIN:
-        cases.append(with_inputs(cases[0], "near_cap"))  # a model's cap leaves small scores alone
+    if "softcap" in form.needs and case.property in AGAINST_THE_ORACLE:
+        cases.append(cases[0].but(inputs="near_cap"))  # a model's cap leaves small scores alone
     return list(dict.fromkeys(cases))
 
 
@@ -214,9 +237,8 @@ def _unlikeness(size: int, other: int) -> float:
     return padded + abs(size - other) / (size + other)
 
 
-def _settings(case: Case, needs: frozenset[Condition]) -> Iterator[str]:
+def _settings(case: Case, needed: set[str]) -> Iterator[str]:
     """What a case that fails needs besides a model's layer, in words."""
-    needed = {each.name for each in needs}
     for feature in case.used_features:
         if feature.name == "variant":
             yield f"the setting {case.variant}"

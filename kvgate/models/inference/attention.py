@@ -11,6 +11,9 @@ from torch import Tensor
 from kvgate.adapters.oracle import Reference
 from kvgate.core.errors import CannotRun
 from kvgate.core.verdict import Failure
+from kvgate.models.inference.calls import Call
+from kvgate.models.inference.pretrained import Pretrained
+from kvgate.models.inference.requests import Others, Site, rows_of
 from kvgate.properties.checks.model_layer import Layer
 from kvgate.properties.checks.step import Step
 from kvgate.properties.checks.tested import BackendUnderTest, Inconclusive, Stopped
@@ -18,9 +21,6 @@ from kvgate.properties.diagnosis import residual
 from kvgate.properties.inputs.generated import Numbers
 from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.model_config import in_words
-from kvgate.runner.model_calls import Call
-from kvgate.runner.model_requests import Others, Site, rows_of
-from kvgate.runner.pretrained import Pretrained
 
 _SHORT, _PROMPT, _LONG = range(3)  # the requests, in the order of a batch
 

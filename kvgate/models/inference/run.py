@@ -13,22 +13,23 @@ import torch
 from torch import Tensor
 
 from kvgate.core.errors import CannotRun, described
+from kvgate.models.inference import Departure, Inference, InferenceResult
+from kvgate.models.inference import calls as model_calls
+from kvgate.models.inference.attention import Attention, Departed
+from kvgate.models.inference.pretrained import Pretrained
+from kvgate.models.inference.requests import others_for, usual_length
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.inputs import captured
 from kvgate.properties.judge import bounds
 from kvgate.properties.problem import Problem
 from kvgate.properties.spec.case import Case
-from kvgate.runner import model_calls, protocol
-from kvgate.runner.model_attention import Attention, Departed
-from kvgate.runner.model_requests import others_for, usual_length
-from kvgate.runner.pretrained import Pretrained
 
 _TIMES_THE_ORACLES = 4  # error in the logits, which a sound kernel's own rounding stays within
 # The most that the oracle's logits may differ from stock's, with a wide and a quantized cache.
 _FAITHFUL, _FAITHFUL_IF_QUANTIZED = 0.1, 0.5
 
 
-def run_model(tested: BackendUnderTest, request: protocol.RunModel) -> protocol.ModelRan:
+def run_model(tested: BackendUnderTest, request: Inference) -> InferenceResult:
     """Whatever the target raises has become a failure by here, so no other error is its own."""
     try:
         with torch.no_grad():
@@ -42,7 +43,7 @@ def run_model(tested: BackendUnderTest, request: protocol.RunModel) -> protocol.
         ) from None
 
 
-def _run_model(tested: BackendUnderTest, request: protocol.RunModel) -> protocol.ModelRan:
+def _run_model(tested: BackendUnderTest, request: Inference) -> InferenceResult:
     serving = request.serving
     model = Pretrained(
         request.name, request.prompt, request.audio, request.tokens, serving.page_size
@@ -64,17 +65,17 @@ def _run_model(tested: BackendUnderTest, request: protocol.RunModel) -> protocol
     windows = {call.case.window for call in oracle.calls if call.case.window}
     others = others_for(model, windows, request.context, serving.dtype)
     attention = Attention(model, serving, tested, others)
-    departure, captured_case, own, theirs = None, None, 0.0, list[int]()
+    departure, own, theirs = None, 0.0, list[int]()
     try:
         logits, theirs = model.run(attention, tokens)
         own = error(logits)
     except Departed as departed:
-        departure, captured_case = departed.departure, _captured(departed, Path(request.capture))
+        departure = Departure(*departed.departure, _captured(departed, Path(request.capture)))
 
     calls = attention.calls
     r = bounds.Roundoff.of(Problem([], serving.dtype), tested.capabilities.precision)
     coarser = max(r.weights, r.query, r.scores) / r.output
-    return protocol.ModelRan(
+    return InferenceResult(
         calls=dict(Counter(call.case.attn_type for call in calls if call.outcome == "judged")),
         refused=model_calls.reasons(calls, "refused"),
         inconclusive=model_calls.reasons(calls, "inconclusive"),
@@ -83,7 +84,6 @@ def _run_model(tested: BackendUnderTest, request: protocol.RunModel) -> protocol
         unchecked=[] if departure else list(model_calls.gaps(calls)),
         margin=attention.margin,
         departure=departure,
-        captured=captured_case,
         errors=(own, floor),
         allowed=_TIMES_THE_ORACLES * coarser * max(floor, 1e-5),
         tokens=(tokens, theirs),

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from kvgate.core.errors import CannotRun
+from kvgate.models.inference.pretrained import Pretrained
 from kvgate.properties.inputs.generated import Numbers
-from kvgate.runner.pretrained import Pretrained
 
 _LONGEST_WINDOW = 4096  # that the long request passes, unless --context asks for more
 _LONG = 2100  # keys of the long request
