@@ -47,7 +47,7 @@ def device(pytestconfig):
 @pytest.fixture(scope="session")
 def pool():
     """One CPU worker, for tests that run the gate on other kernels."""
-    from kvgate.runner.pool import Pool
+    from kvgate.runner.workers.pool import Pool
 
     with Pool("cpu", workers=1) as workers:
         yield workers

@@ -12,7 +12,7 @@ from typing import Any
 
 import click
 
-from kvgate.properties.features import DECLARABLE
+from kvgate.properties.ops.attention.features import DECLARABLE
 
 _LABELS = Path(__file__).with_suffix(".toml")
 _PLACEHOLDERS = ("TORCH_SDPA", "NO_ATTENTION", "CUSTOM")  # of vLLM, with no class of their own

@@ -20,11 +20,11 @@ from kvgate.adapters.loading import load
 from kvgate.adapters.oracle import attend
 from kvgate.bench.workloads import build
 from kvgate.reports.terminal import console
-from kvgate.runner.check import check
-from kvgate.runner.pool import Pool
-from kvgate.runner.protocol import Target
 from kvgate.runner.run import Settings
-from kvgate.runner.triage import Effort
+from kvgate.runner.search.check import check
+from kvgate.runner.triage.triage import Effort
+from kvgate.runner.workers.pool import Pool
+from kvgate.runner.workers.protocol import Target
 from tests.faults.registry import every_fault
 
 PAGES = 1, 64

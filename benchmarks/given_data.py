@@ -10,9 +10,9 @@ import click
 import torch
 
 from kvgate import Case, Precision
-from kvgate.properties.inputs.arguments import batch_from
-from kvgate.properties.inputs.given import case_of, problem_of
-from kvgate.properties.judge.judge import judge
+from kvgate.properties.ops.attention.inputs.arguments import batch_from
+from kvgate.properties.ops.attention.inputs.given import case_of, problem_of
+from kvgate.properties.ops.attention.judge.judge import judge
 from tests.faults.correlated import FAMILIES, call, step
 from tests.faults.sound import SOUND, FusedStep
 

@@ -22,11 +22,11 @@ import click
 from benchmarks.mutation import Mutant, applied, mutants
 from kvgate.kernels.tiling import suits_tma
 from kvgate.ports.compare import Side
-from kvgate.properties.spec.case import Case
-from kvgate.runner.pool import Pool
-from kvgate.runner.process import OutOfTime, Worker
-from kvgate.runner.protocol import Target
+from kvgate.properties.ops.attention.case import Case
 from kvgate.runner.result import load
+from kvgate.runner.workers.pool import Pool
+from kvgate.runner.workers.process import OutOfTime, Worker
+from kvgate.runner.workers.protocol import Target
 from tests.faults.edited import KERNELS
 
 

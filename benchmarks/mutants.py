@@ -8,11 +8,11 @@ from pathlib import Path
 import click
 
 from benchmarks.mutation import Mutant, applied, mutants
-from kvgate.runner.check import check
-from kvgate.runner.pool import Pool
-from kvgate.runner.protocol import Target
 from kvgate.runner.run import Settings
-from kvgate.runner.triage import Effort
+from kvgate.runner.search.check import check
+from kvgate.runner.triage.triage import Effort
+from kvgate.runner.workers.pool import Pool
+from kvgate.runner.workers.protocol import Target
 from tests.faults.edited import KERNELS, Edited
 
 FILES = ["flash.py", "tiles.py", "masks.py", "merge.py", "schedule.py", "balance.py"]

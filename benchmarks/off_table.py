@@ -6,7 +6,7 @@ import sys
 import click
 
 from kvgate.bench import run
-from kvgate.properties.spec.case import Case
+from kvgate.properties.ops.attention.case import Case
 from kvgate.reports import bench
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from kvgate import Backend, Batch, Case
 from kvgate.adapters.oracle import attend
 from kvgate.bench.workloads import build
-from kvgate.properties.spec.backend import reference_write
+from kvgate.properties.ops.attention.backend import reference_write
 from kvgate.reference.cache import Cache, slots_of
 from kvgate.reference.masks import positions, visible
 

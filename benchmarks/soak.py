@@ -10,10 +10,10 @@ from pathlib import Path
 import click
 
 from kvgate.reports import files, findings
-from kvgate.runner.check import check
-from kvgate.runner.pool import Pool
-from kvgate.runner.protocol import Target
 from kvgate.runner.run import Settings
+from kvgate.runner.search.check import check
+from kvgate.runner.workers.pool import Pool
+from kvgate.runner.workers.protocol import Target
 
 
 @click.command(help=__doc__)

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 from kvgate.core.errors import Mismatch
 from kvgate.core.precision import Precision
-from kvgate.properties.spec.backend import Backend
-from kvgate.properties.spec.batch import Batch
-from kvgate.properties.spec.capabilities import Capabilities
-from kvgate.properties.spec.case import Case
-from kvgate.properties.spec.gate import gate
+from kvgate.properties.ops.attention.backend import Backend
+from kvgate.properties.ops.attention.batch import Batch
+from kvgate.properties.ops.attention.capabilities import Capabilities
+from kvgate.properties.ops.attention.case import Case
+from kvgate.properties.ops.attention.gate import gate
 from kvgate.properties.spec.selection import select
 from kvgate.reference.formats import RowFormat
 

@@ -12,13 +12,13 @@ import pytest
 
 from kvgate.core.errors import CannotRun
 from kvgate.core.vocabulary import PROPERTIES
-from kvgate.properties.spec.backend import why_not
-from kvgate.properties.spec.gate import gated
+from kvgate.properties.ops.attention.backend import why_not
+from kvgate.properties.ops.attention.gate import gated
 
 if TYPE_CHECKING:
     from kvgate.cli.running import Options
-    from kvgate.runner.pool import Pool
     from kvgate.runner.result import Result
+    from kvgate.runner.workers.pool import Pool
 
 _POOL: pytest.StashKey[Pool] = pytest.StashKey()
 _OPTIONS = "device profile seed source strict timeout known out workers model tensor_parallel arch"
@@ -127,7 +127,7 @@ class GateItem(pytest.Item):
     def _check(self, options: Options) -> Result:
         from kvgate.reports.files import Folder
         from kvgate.reports.live import LiveProgress
-        from kvgate.runner.check import check
+        from kvgate.runner.search.check import check
 
         target, settings, stash = options.target(self.spec), options.settings(), self.config.stash
         with Folder(options.out, shared=True) as folder:

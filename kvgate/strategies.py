@@ -14,13 +14,13 @@ from kvgate.core import vocabulary
 from kvgate.core.choices import Choices
 from kvgate.core.errors import unknown
 from kvgate.properties.checks.registry import PROPERTIES
-from kvgate.properties.spec import sizes
-from kvgate.properties.spec.backend import mismatch, why_not, why_not_declared
-from kvgate.properties.spec.capabilities import Capabilities
-from kvgate.properties.spec.case import Case
-from kvgate.properties.spec.gate import gated
-from kvgate.properties.strategies import drawing, serving, serving_sizes
-from kvgate.properties.strategies.required import first_case, never_judged
+from kvgate.properties.ops.attention import sizes
+from kvgate.properties.ops.attention.backend import mismatch, why_not, why_not_declared
+from kvgate.properties.ops.attention.capabilities import Capabilities
+from kvgate.properties.ops.attention.case import Case
+from kvgate.properties.ops.attention.gate import gated
+from kvgate.properties.ops.attention.strategies import drawing, serving, serving_sizes
+from kvgate.properties.search.required import first_case, never_judged
 
 __all__ = ["cases", "hazards", "head_sizes", "layers", "lengths", "page_sizes", "steps"]
 

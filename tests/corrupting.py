@@ -8,7 +8,7 @@ import random
 import torch
 
 from kvgate.adapters.oracle import Reference
-from kvgate.properties.inputs.given import caches_of
+from kvgate.properties.ops.attention.inputs.given import caches_of
 from kvgate.reference.cache import bits
 
 # Each takes the right row, another row of the same result, and what an earlier call left there.

@@ -12,8 +12,8 @@ from safetensors.torch import save_file
 from kvgate.ports import manifest
 from kvgate.properties.checks.evaluate import evaluate
 from kvgate.properties.checks.tested import BackendUnderTest
-from kvgate.properties.inputs.build import build
-from kvgate.properties.memory.placed import PlacedBatch
+from kvgate.properties.ops.attention.inputs.build import build
+from kvgate.properties.ops.attention.memory.placed import PlacedBatch
 from tests import HAS_TRITON
 
 ROOT = Path(__file__).parent.parent

@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 import kvgate
 from kvgate import Capabilities, Case, strategies
 from kvgate.properties.arrays import as_tensor
-from kvgate.runner.protocol import Target
+from kvgate.runner.workers.protocol import Target
 from tests import helpers
 from tests.faults.in_visibility import WindowInclusive
 from tests.faults.model import Model

@@ -19,15 +19,15 @@ from kvgate.core.vocabulary import DTYPES
 from kvgate.ports.export import export
 from kvgate.ports.verify import verify
 from kvgate.properties.checks.tested import BackendUnderTest
-from kvgate.properties.inputs.build import build
-from kvgate.properties.memory.placed import PlacedBatch
-from kvgate.runner.answers import InProcess
-from kvgate.runner.check import check
-from kvgate.runner.pool import Pool
-from kvgate.runner.protocol import Target
-from kvgate.runner.replay import replay
+from kvgate.properties.ops.attention.inputs.build import build
+from kvgate.properties.ops.attention.memory.placed import PlacedBatch
 from kvgate.runner.run import Settings
-from kvgate.runner.triage import Effort
+from kvgate.runner.search.check import check
+from kvgate.runner.search.replay import replay
+from kvgate.runner.triage.triage import Effort
+from kvgate.runner.workers.answers import InProcess
+from kvgate.runner.workers.pool import Pool
+from kvgate.runner.workers.protocol import Target
 from tests.corrupting import CORRUPTIONS, OPERATIONS, Corrupting
 from tests.helpers import run_as_port, verdict
 
@@ -109,7 +109,7 @@ def test_no_given_tensors_pass_with_a_row_spoilt(method, dtype, tmp_path):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_no_row_of_a_long_context_or_a_long_prefill_passes_spoilt(dtype, fp8_output, monkeypatch):
     """Here most rows get only the screen, and a short sequence stands beside the long ones."""
-    monkeypatch.setattr("kvgate.properties.judge.judge._SCORES_IN_FULL", 1000)
+    monkeypatch.setattr("kvgate.properties.ops.attention.judge.judge._SCORES_IN_FULL", 1000)
     case = kvgate.Case(
         property="accuracy",
         inputs="randn",

@@ -13,11 +13,12 @@ from kvgate.cli import main, settings
 from kvgate.core import timings
 from kvgate.core.errors import CannotRun
 from kvgate.ports import manifest
+from kvgate.properties.ops.attention.case import DEFAULTS
 from kvgate.properties.spec import casefile
-from kvgate.properties.spec.case import DEFAULTS
-from kvgate.runner import campaign, known
+from kvgate.runner import known
 from kvgate.runner import result as results
 from kvgate.runner.result import Result
+from kvgate.runner.search import campaign
 from tests.helpers import ROOT, kvgate
 
 SAMPLES = ROOT / "tests/samples"

@@ -11,9 +11,9 @@ from kvgate import Case
 from kvgate.adapters import registry
 from kvgate.properties.spec import casefile
 from kvgate.reference.formats import NAMED
-from kvgate.runner.pool import Pool
-from kvgate.runner.protocol import Target
-from kvgate.runner.replay import replay
+from kvgate.runner.search.replay import replay
+from kvgate.runner.workers.pool import Pool
+from kvgate.runner.workers.protocol import Target
 from tests.helpers import ROOT, needs_triton, python
 
 FOLDERS = [

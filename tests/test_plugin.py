@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import kvgate
-from kvgate.properties.spec.gate import gated
+from kvgate.properties.ops.attention.gate import gated
 from tests.helpers import ROOT, needs_triton, python
 
 ONE_WORKER = "--kvgate-workers=1"

@@ -10,7 +10,7 @@ from msgspec.json import encode
 from kvgate import Case
 from kvgate.core.verdict import Failure
 from kvgate.properties.checks.tested import BackendUnderTest
-from kvgate.properties.diagnosis.picture import picture
+from kvgate.properties.ops.attention.diagnosis.picture import picture
 from kvgate.reports import files
 from kvgate.runner import result as results
 from kvgate.runner.result import Finding, Result, Section

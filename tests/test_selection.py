@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 import kvgate
 from kvgate import Capabilities, Case
 from kvgate.adapters.oracle import Reference
-from kvgate.properties.inputs.build import build
-from kvgate.properties.memory.placed import PlacedBatch
-from kvgate.properties.spec.batch import batch_features
-from kvgate.properties.spec.model_config import layers_of
-from kvgate.runner.check import check
-from kvgate.runner.protocol import Target
+from kvgate.properties.ops.attention.batch import batch_features
+from kvgate.properties.ops.attention.inputs.build import build
+from kvgate.properties.ops.attention.memory.placed import PlacedBatch
+from kvgate.properties.ops.attention.model_config import layers_of
 from kvgate.runner.run import Settings
-from kvgate.runner.survey import survey
+from kvgate.runner.search.check import check
+from kvgate.runner.search.survey import survey
+from kvgate.runner.workers.protocol import Target
 from tests import helpers
 from tests.faults.in_extras import Vectorized
 from tests.faults.model import Model

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from kvgate.properties.spec import casefile
-from kvgate.runner.check import check
-from kvgate.runner.pool import Pool
-from kvgate.runner.protocol import Target
-from kvgate.runner.replay import replay
 from kvgate.runner.run import Settings
+from kvgate.runner.search.check import check
+from kvgate.runner.search.replay import replay
+from kvgate.runner.workers.pool import Pool
+from kvgate.runner.workers.protocol import Target
 from tests.helpers import ROOT, needs_triton
 
 SOURCE = Path(os.environ.get("KVGATE_VLLM", ROOT / ".venv/peers"))

@@ -12,9 +12,9 @@ from types import ModuleType
 from kvgate.adapters import registry
 from kvgate.core.errors import CannotRun, located, unknown
 from kvgate.engines import targets as engines
-from kvgate.properties.spec.backend import Backend, mismatch
-from kvgate.properties.spec.capabilities import Capabilities
-from kvgate.properties.spec.gate import gated
+from kvgate.properties.ops.attention.backend import Backend, mismatch
+from kvgate.properties.ops.attention.capabilities import Capabilities
+from kvgate.properties.ops.attention.gate import gated
 
 
 def load(target: str, source: str | None = None) -> Backend:

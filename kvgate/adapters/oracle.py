@@ -9,10 +9,10 @@ from torch import Tensor
 
 from kvgate import Backend, Batch, Capabilities
 from kvgate.core import vocabulary
-from kvgate.properties.features import DECLARABLE
-from kvgate.properties.inputs.given import caches_of, table_of
-from kvgate.properties.spec.backend import reference_write
-from kvgate.properties.spec.batch import oracle_options
+from kvgate.properties.ops.attention.backend import reference_write
+from kvgate.properties.ops.attention.batch import oracle_options
+from kvgate.properties.ops.attention.features import DECLARABLE
+from kvgate.properties.ops.attention.inputs.given import caches_of, table_of
 from kvgate.reference import compress, fp8, merge, rope, selection
 from kvgate.reference.attention import Options, paged_attention, unpaged_attention
 from kvgate.reference.cache import slots_of

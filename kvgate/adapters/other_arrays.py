@@ -10,8 +10,8 @@ from torch import Tensor
 from kvgate.core import errors
 from kvgate.core.vocabulary import OPERATIONS
 from kvgate.properties.arrays import as_tensor, converter
-from kvgate.properties.spec.backend import Backend, overrides
-from kvgate.properties.spec.batch import Batch
+from kvgate.properties.ops.attention.backend import Backend, overrides
+from kvgate.properties.ops.attention.batch import Batch
 from kvgate.reference.cache import bits
 
 _WRITES = ("update_cache", "copy_pages", "rope_and_update_cache")

@@ -16,9 +16,9 @@ from torch import Tensor
 from kvgate.adapters import strays
 from kvgate.core import guard_pages, vocabulary
 from kvgate.core.errors import CannotRun, Violation, unknown
-from kvgate.properties.spec.backend import Backend
-from kvgate.properties.spec.batch import Batch
-from kvgate.properties.spec.case import Case
+from kvgate.properties.ops.attention.backend import Backend
+from kvgate.properties.ops.attention.batch import Batch
+from kvgate.properties.ops.attention.case import Case
 from kvgate.properties.spec.declaration import from_assignments
 from kvgate.reference.formats import RowFormat
 

@@ -23,9 +23,9 @@ from kvgate.core.vocabulary import UNCACHED
 from kvgate.kernels.attention import paged_attention
 from kvgate.kernels.plan import plan_attention
 from kvgate.kernels.sparse.attention import sparse_attention
-from kvgate.properties.inputs.given import caches_of
-from kvgate.properties.spec.backend import Backend
-from kvgate.properties.spec.batch import Batch
+from kvgate.properties.ops.attention.backend import Backend
+from kvgate.properties.ops.attention.batch import Batch
+from kvgate.properties.ops.attention.inputs.given import caches_of
 
 _FP8_QUERY = Precision(query="float8_e4m3fn", weights="float8_e4m3fn")
 

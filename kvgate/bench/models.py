@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from kvgate.models import table
-from kvgate.properties.spec.case import Case
+from kvgate.properties.ops.attention.case import Case
 
 Seqs = list[tuple[int, int]]  # (queries, keys)
 

@@ -14,10 +14,10 @@ from kvgate.bench import contenders, timing, verify, workloads
 from kvgate.core.errors import CannotRun, located
 from kvgate.core.timings import Benchmark, Time, Workload
 from kvgate.kernels import flash, merge
-from kvgate.properties.spec.backend import Backend, why_not
-from kvgate.properties.spec.batch import Batch
-from kvgate.properties.spec.case import Case
-from kvgate.runner.pool import default_workers
+from kvgate.properties.ops.attention.backend import Backend, why_not
+from kvgate.properties.ops.attention.batch import Batch
+from kvgate.properties.ops.attention.case import Case
+from kvgate.runner.workers.pool import default_workers
 
 _SPARSE_PEERS = ("flashmla-sparse", "vllm-sparse-mla", "sglang-sparse-mla")
 _TRITON_PEERS = ("vllm-triton", "vllm-mla", "vllm-sparse-mla")

@@ -4,11 +4,11 @@ import torch
 
 from kvgate.adapters.oracle import attend
 from kvgate.core.precision import Precision
-from kvgate.properties.inputs.given import problem_of
-from kvgate.properties.judge.judge import judge
-from kvgate.properties.memory.codec import exact_codes
-from kvgate.properties.spec.batch import Batch
-from kvgate.properties.spec.case import Case
+from kvgate.properties.formats.scaled import exact_codes
+from kvgate.properties.ops.attention.batch import Batch
+from kvgate.properties.ops.attention.case import Case
+from kvgate.properties.ops.attention.inputs.given import problem_of
+from kvgate.properties.ops.attention.judge.judge import judge
 from kvgate.reference import rope
 from kvgate.reference.cache import Cache
 

@@ -8,11 +8,11 @@ import torch
 from kvgate.bench import models
 from kvgate.core.errors import CannotRun, unknown
 from kvgate.core.vocabulary import element_bytes
-from kvgate.properties.inputs.build import options_of
-from kvgate.properties.memory.placed import batch_of, fields_of_features
-from kvgate.properties.memory.placement import metadata, place
-from kvgate.properties.spec.batch import Batch
-from kvgate.properties.spec.case import Case
+from kvgate.properties.ops.attention.batch import Batch
+from kvgate.properties.ops.attention.case import Case
+from kvgate.properties.ops.attention.inputs.build import options_of
+from kvgate.properties.ops.attention.memory.placed import batch_of, fields_of_features
+from kvgate.properties.ops.attention.memory.placement import metadata, place
 from kvgate.reference import packed
 
 _SERVED = {"property": "accuracy", "inputs": "randn", "dtype": "bfloat16"}

@@ -11,9 +11,9 @@ from kvgate.cli.unused import refuse_given
 from kvgate.core.errors import CannotRun
 from kvgate.properties.spec import casefile
 from kvgate.reports import matrix
-from kvgate.runner.pool import Pool
-from kvgate.runner.protocol import Target
-from kvgate.runner.survey import survey
+from kvgate.runner.search.survey import survey
+from kvgate.runner.workers.pool import Pool
+from kvgate.runner.workers.protocol import Target
 
 
 @click.command()

@@ -37,7 +37,7 @@ def bench(
 ) -> None:
     """Time TARGET on a GPU, beside those kernels of vLLM and SGLang that are found."""
     with options.exit_two_on_error(), Folder(out):
-        from kvgate.runner.server import choose_device
+        from kvgate.runner.workers.server import choose_device
 
         if choose_device(device) == "cpu":
             raise CannotRun("bench needs a GPU: the interpreter's times mean nothing")

@@ -5,12 +5,12 @@ from pathlib import Path
 import click
 
 from kvgate.cli import options, running
+from kvgate.properties.ops.attention.case import Case
 from kvgate.properties.spec import casefile
-from kvgate.properties.spec.case import Case
 from kvgate.reports.live import LiveProgress
-from kvgate.runner.check import check as run_check
-from kvgate.runner.replay import replay as run_replay
 from kvgate.runner.result import Result
+from kvgate.runner.search.check import check as run_check
+from kvgate.runner.search.replay import replay as run_replay
 
 _PLACED_ANEW = (
     "a capture gives its numbers and lengths; page ids, strides and unused slots are the gate's own"
@@ -64,6 +64,6 @@ def _case_in(path: Path) -> Case:
     if path.suffix.lower() != ".safetensors":
         return casefile.load(path)
     options.require_text(path.absolute())
-    from kvgate.properties.inputs import captured  # which loads torch
+    from kvgate.properties.ops.attention.inputs import captured  # which loads torch
 
     return captured.load(path).case

@@ -17,13 +17,13 @@ from kvgate.core.errors import CannotRun
 from kvgate.ports import compare as sides
 from kvgate.ports.compare import Side
 from kvgate.ports.speeds import speeds
-from kvgate.properties.spec.case import Case
+from kvgate.properties.ops.attention.case import Case
 from kvgate.reports.files import Folder
 from kvgate.reports.live import LiveProgress
-from kvgate.runner import sources
-from kvgate.runner.check import check, plan
 from kvgate.runner.result import Result
 from kvgate.runner.run import Run
+from kvgate.runner.search.check import check, plan
+from kvgate.runner.workers import sources
 
 _FOLDER = click.Path(exists=True, file_okay=False)
 

@@ -10,8 +10,8 @@ from kvgate.core.errors import CannotRun, unknown
 from kvgate.core.gpus import GPUS, USUAL
 from kvgate.ports.compiling import compile_for
 from kvgate.reports.live import LiveProgress
-from kvgate.runner import sources
 from kvgate.runner.result import Result
+from kvgate.runner.workers import sources
 
 
 @click.command()

@@ -8,10 +8,10 @@ import click
 
 from kvgate.cli import options, running
 from kvgate.reports.live import LiveProgress
-from kvgate.runner.campaign import Campaign
-from kvgate.runner.fuzz import GRACE
-from kvgate.runner.fuzz import fuzz as run_fuzz
 from kvgate.runner.result import Result
+from kvgate.runner.search.campaign import Campaign
+from kvgate.runner.search.fuzz import GRACE
+from kvgate.runner.search.fuzz import fuzz as run_fuzz
 
 _UNITS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 _LONGEST = 30 * 24 * 3600

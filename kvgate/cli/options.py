@@ -16,10 +16,10 @@ from kvgate.core import jsonfile
 from kvgate.core.errors import CannotRun
 from kvgate.core.gpus import GPUS
 from kvgate.models import reading
-from kvgate.properties.spec.model_config import Layers, on_one_gpu
+from kvgate.properties.ops.attention.model_config import Layers, on_one_gpu
 from kvgate.runner.conclusion import NOT_CHECKED
-from kvgate.runner.protocol import DEFAULT_TIMEOUT
 from kvgate.runner.run import INTERRUPTED
+from kvgate.runner.workers.protocol import DEFAULT_TIMEOUT
 
 out = click.option(
     "--out",

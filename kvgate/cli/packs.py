@@ -8,12 +8,12 @@ from kvgate.cli import options, running
 from kvgate.cli.unused import refuse_given, refuse_gpu, was_typed
 from kvgate.core.errors import CannotRun
 from kvgate.ports.manifest import not_carried
+from kvgate.properties.ops.attention.backend import Backend, why_not, why_not_declared
 from kvgate.properties.spec import coverage, declaration
-from kvgate.properties.spec.backend import Backend, why_not, why_not_declared
 from kvgate.reports.files import Folder
 from kvgate.reports.live import LiveProgress
-from kvgate.runner import sources
 from kvgate.runner.result import Result
+from kvgate.runner.workers import sources
 
 
 @click.command()

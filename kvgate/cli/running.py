@@ -16,21 +16,21 @@ from kvgate.cli import options
 from kvgate.core.atomic import write_atomically
 from kvgate.core.errors import CannotRun
 from kvgate.core.vocabulary import PROPERTIES
-from kvgate.properties.spec.model_config import Layers
+from kvgate.properties.ops.attention.model_config import Layers
 from kvgate.reports import terminal, traces
 from kvgate.reports.files import Folder
 from kvgate.reports.findings import printable
 from kvgate.reports.illustrate import illustrate
 from kvgate.reports.live import UNFINISHED, LiveProgress
 from kvgate.runner import known
-from kvgate.runner.compute_sanitizer import TOOLS
 from kvgate.runner.conclusion import conclude, exit_code
 from kvgate.runner.known import KnownFailures
-from kvgate.runner.pool import Pool
-from kvgate.runner.protocol import DEFAULT_TIMEOUT, Target
 from kvgate.runner.result import Result
 from kvgate.runner.run import Settings
-from kvgate.runner.triage import Effort
+from kvgate.runner.triage.triage import Effort
+from kvgate.runner.workers.compute_sanitizer import TOOLS
+from kvgate.runner.workers.pool import Pool
+from kvgate.runner.workers.protocol import DEFAULT_TIMEOUT, Target
 
 
 def _shard(context: click.Context, option: click.Parameter, text: str | None) -> Any:

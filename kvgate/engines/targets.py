@@ -12,7 +12,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from kvgate.properties.spec.backend import Backend
+from kvgate.properties.ops.attention.backend import Backend
 
 ENGINES = ("vllm", "sglang")
 

@@ -11,7 +11,7 @@ import transformers
 from huggingface_hub import constants as hub
 from transformers.initialization import no_init_weights
 
-from kvgate.properties.spec.model_config import MOST_LAYERS
+from kvgate.properties.ops.attention.model_config import MOST_LAYERS
 
 # These name code or kernels to download, or say how weights are stored.
 _IGNORED = ("auto_map", "attn_implementation", "experts_implementation", "quantization_config")

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-from kvgate.properties.spec.case import Case
-from kvgate.properties.spec.model_config import SPARSE, Layers, latent_layers, some_layers
+from kvgate.properties.ops.attention.case import Case
+from kvgate.properties.ops.attention.model_config import SPARSE, Layers, latent_layers, some_layers
 
 # The names that transformers' modules give to each thing, the most exact first.
 _HEADS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "num_query_heads")

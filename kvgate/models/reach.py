@@ -8,10 +8,10 @@ import msgspec
 from kvgate.core.verdict import Failure, Verdict
 from kvgate.core.vocabulary import AGAINST_THE_ORACLE, EXTREME_INPUTS
 from kvgate.models import serving, table
-from kvgate.properties.features import FEATURES
-from kvgate.properties.spec.case import Case
-from kvgate.properties.spec.hazards import HAZARDS
-from kvgate.properties.spec.model_config import MODEL_FEATURES
+from kvgate.properties.ops.attention.case import Case
+from kvgate.properties.ops.attention.features import FEATURES
+from kvgate.properties.ops.attention.hazards import HAZARDS
+from kvgate.properties.ops.attention.model_config import MODEL_FEATURES
 
 RUNS = 6  # for one finding, controls included
 _RUNS_IF_FATAL = {"hung": 2, "crashed": 4}  # each costs a timeout or a new process

@@ -3,8 +3,8 @@
 from typing import Any
 
 from kvgate.core.errors import described
-from kvgate.properties.spec import model_config
-from kvgate.properties.spec.model_config import SPARSE, SPARSE_LATENT, Layers
+from kvgate.properties.ops.attention import model_config
+from kvgate.properties.ops.attention.model_config import SPARSE, SPARSE_LATENT, Layers
 
 
 def read(fields: Any) -> Layers:

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 
 from kvgate.models import table
-from kvgate.properties.spec.capabilities import Capabilities
-from kvgate.properties.spec.case import Case
-from kvgate.properties.strategies.drawing import adapted, declared
-from kvgate.properties.strategies.models import ways_to_serve
-from kvgate.properties.strategies.serving_sizes import past_the_window
+from kvgate.properties.ops.attention.capabilities import Capabilities
+from kvgate.properties.ops.attention.case import Case
+from kvgate.properties.ops.attention.strategies.drawing import adapted, declared
+from kvgate.properties.ops.attention.strategies.models import ways_to_serve
+from kvgate.properties.ops.attention.strategies.serving_sizes import past_the_window
 
 Refusal = Callable[[Case], str | None]
 

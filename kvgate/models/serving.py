@@ -2,8 +2,8 @@
 
 from kvgate.core.vocabulary import INDEXER
 from kvgate.models.table import ModelLayer
-from kvgate.properties.features import FEATURES
-from kvgate.properties.spec.case import Case
+from kvgate.properties.ops.attention.case import Case
+from kvgate.properties.ops.attention.features import FEATURES
 
 # The table does not say which models have these operations, or with which settings.
 UNDESCRIBED_OPERATIONS = ("rope_write", "compress", *INDEXER)

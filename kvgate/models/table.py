@@ -6,8 +6,8 @@ from functools import cache
 from importlib import resources
 from typing import Any, Literal, NamedTuple
 
-from kvgate.properties.spec.case import Case
-from kvgate.properties.spec.model_config import (
+from kvgate.properties.ops.attention.case import Case
+from kvgate.properties.ops.attention.model_config import (
     MODEL_FEATURES,
     latent_layers,
     on_one_gpu,

@@ -10,17 +10,17 @@ import msgspec
 
 from kvgate.core.errors import CannotRun
 from kvgate.core.verdict import SYMPTOMS, Failure
-from kvgate.properties.features import DECLARABLE
+from kvgate.properties.ops.attention.case import Case
+from kvgate.properties.ops.attention.features import DECLARABLE
 from kvgate.properties.spec import casefile
-from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.waiver import WAIVED
 from kvgate.runner import result as results
 from kvgate.runner.conclusion import conclude
-from kvgate.runner.excuses import Record, against_record
 from kvgate.runner.known import Entry
-from kvgate.runner.protocol import Declared
 from kvgate.runner.result import Finding, Outcome, Result, Section
-from kvgate.runner.signature import same_code
+from kvgate.runner.triage.excuses import Record, against_record
+from kvgate.runner.triage.signature import same_code
+from kvgate.runner.workers.protocol import Declared
 
 _MOST_FILES = 8  # shown for each side; result.json has them all
 _FEW = 4  # cases: too few to speak of a feature's error

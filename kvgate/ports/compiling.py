@@ -5,13 +5,13 @@ from collections.abc import Iterable
 
 from kvgate.core.gpus import GPUS
 from kvgate.core.verdict import Diagnosis, Failure
-from kvgate.properties.spec.case import Case
-from kvgate.runner import protocol, sources
+from kvgate.properties.ops.attention.case import Case
 from kvgate.runner.conclusion import conclude
-from kvgate.runner.pool import Absent, Pool
-from kvgate.runner.process import Lost, Worker
 from kvgate.runner.result import Finding, Result, Section
 from kvgate.runner.run import Progress
+from kvgate.runner.workers import protocol, sources
+from kvgate.runner.workers.pool import Absent, Pool
+from kvgate.runner.workers.process import Lost, Worker
 
 
 def compile_for(

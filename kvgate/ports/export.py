@@ -15,15 +15,15 @@ from kvgate.core.atomic import write_atomically
 from kvgate.core.errors import CannotRun
 from kvgate.ports.manifest import CARRIED, Entry, Manifest
 from kvgate.properties.checks.evaluate import confirmations
-from kvgate.properties.inputs.build import build
-from kvgate.properties.inputs.capture_file import as_tensors
-from kvgate.properties.memory.placed import PlacedBatch
+from kvgate.properties.ops.attention.backend import reference_write
+from kvgate.properties.ops.attention.capabilities import Capabilities
+from kvgate.properties.ops.attention.case import Case
+from kvgate.properties.ops.attention.hazards import HAZARDS
+from kvgate.properties.ops.attention.inputs.build import build
+from kvgate.properties.ops.attention.inputs.capture_file import as_tensors
+from kvgate.properties.ops.attention.memory.placed import PlacedBatch
+from kvgate.properties.search.suite import PROFILES, suite
 from kvgate.properties.spec import casefile, coverage, declaration
-from kvgate.properties.spec.backend import reference_write
-from kvgate.properties.spec.capabilities import Capabilities
-from kvgate.properties.spec.case import Case
-from kvgate.properties.spec.hazards import HAZARDS
-from kvgate.properties.strategies.suite import PROFILES, suite
 
 _EDGE_WORTH = 16  # drawn cases, when there is not room for all
 

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import msgspec
 
 from kvgate.core import jsonfile, vocabulary
+from kvgate.properties.ops.attention.backend import why_not_declared
+from kvgate.properties.ops.attention.capabilities import Capabilities
+from kvgate.properties.ops.attention.case import Case
+from kvgate.properties.ops.attention.traits import PLAIN
 from kvgate.properties.spec import casefile, declaration
-from kvgate.properties.spec.backend import why_not_declared
-from kvgate.properties.spec.capabilities import Capabilities
-from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.coverage import Requirement
-from kvgate.runner.traits import PLAIN
 
 VERSION = 2  # adds `requirements`, and names each file after its export
 _VERSION_1 = (

@@ -4,11 +4,11 @@ import dataclasses
 
 from kvgate.core.errors import CannotRun
 from kvgate.models.inference import Departure, Inference, InferenceResult
-from kvgate.runner import protocol
-from kvgate.runner.pool import Pool
-from kvgate.runner.process import Lost
 from kvgate.runner.result import Finding, Result, Section
 from kvgate.runner.run import Progress, Run, Settings
+from kvgate.runner.workers import protocol
+from kvgate.runner.workers.pool import Pool
+from kvgate.runner.workers.process import Lost
 
 _PROBES = {"visibility": "keyed_census", "accuracy": "peaked"}
 _QUICK_TO_SHRINK = 256  # keys of a captured request

@@ -14,16 +14,16 @@ from kvgate.core.errors import Violation, described
 from kvgate.core.vocabulary import OPERATIONS
 from kvgate.ports import manifest
 from kvgate.properties.checks.tested import BackendUnderTest
-from kvgate.properties.diagnosis.picture import picture
-from kvgate.properties.diagnosis.residual import name_token
-from kvgate.properties.spec.backend import reference_write
-from kvgate.properties.spec.case import Case
-from kvgate.runner import protocol
-from kvgate.runner.answers import InProcess
-from kvgate.runner.pool import Pool
+from kvgate.properties.ops.attention.backend import reference_write
+from kvgate.properties.ops.attention.case import Case
+from kvgate.properties.ops.attention.diagnosis.picture import picture
+from kvgate.properties.ops.attention.diagnosis.residual import name_token
 from kvgate.runner.result import Result
 from kvgate.runner.run import Progress, Run, Settings
-from kvgate.runner.triage import Effort
+from kvgate.runner.triage.triage import Effort
+from kvgate.runner.workers import protocol
+from kvgate.runner.workers.answers import InProcess
+from kvgate.runner.workers.pool import Pool
 
 
 class _Recorded(kvgate.Backend):

@@ -81,7 +81,9 @@ class Folder:
         write_atomically(path, text.encode())
         finding.file = str(path)
         if finding.script and finding.case.excerpt and finding.case != finding.original:
-            from kvgate.properties.checks.reference_step import save_as_capture  # which loads torch
+            from kvgate.properties.ops.attention.checks.reference_step import (
+                save_as_capture,  # which loads torch
+            )
 
             finding.file = str(path.with_suffix(".safetensors"))
             save_as_capture(finding.case, Path(finding.file))

@@ -5,11 +5,11 @@ import shlex
 
 from kvgate.core.verdict import SYMPTOMS, Failure
 from kvgate.models.reach import Reach
+from kvgate.properties.ops.attention.case import Case
+from kvgate.properties.ops.attention.excerpt import Excerpt, Ranges
 from kvgate.properties.spec import casefile
-from kvgate.properties.spec.case import Case
-from kvgate.properties.spec.excerpt import Excerpt, Ranges
-from kvgate.runner.protocol import DEFAULT_TIMEOUT
 from kvgate.runner.result import Finding, Result
+from kvgate.runner.workers.protocol import DEFAULT_TIMEOUT
 
 _MOST_PLACES = 12
 

@@ -3,10 +3,10 @@
 from kvgate.core.errors import CannotRun
 from kvgate.reports import findings
 from kvgate.reports.replay_script import replay_script
-from kvgate.runner import protocol
-from kvgate.runner.pool import Pool
-from kvgate.runner.process import OutOfTime, Worker
 from kvgate.runner.result import Finding, Result
+from kvgate.runner.workers import protocol
+from kvgate.runner.workers.pool import Pool
+from kvgate.runner.workers.process import OutOfTime, Worker
 
 
 def illustrate(pool: Pool, target: protocol.Target, result: Result) -> None:

@@ -2,10 +2,10 @@
 
 from rich.table import Table
 
-from kvgate.properties.features import DECLARABLE
+from kvgate.properties.ops.attention.features import DECLARABLE
 from kvgate.reports.findings import count, printable
 from kvgate.reports.terminal import console
-from kvgate.runner.survey import Entry
+from kvgate.runner.search.survey import Entry
 
 
 def show(entries: list[Entry], selecting: bool, audited: bool) -> None:

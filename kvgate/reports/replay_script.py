@@ -1,7 +1,7 @@
 """A program that has kvgate replay one case. It serves where `reproducer` has nothing plainer."""
 
+from kvgate.properties.ops.attention.case import Case
 from kvgate.properties.spec import casefile
-from kvgate.properties.spec.case import Case
 from kvgate.reports.findings import replay_options
 from kvgate.runner.result import Result
 

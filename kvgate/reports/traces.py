@@ -11,9 +11,9 @@ from kvgate.adapters.flashinfer_bench import files
 from kvgate.core.atomic import write_atomically
 from kvgate.core.errors import CannotRun
 from kvgate.core.verdict import Failure
+from kvgate.properties.ops.attention.case import Case
+from kvgate.properties.ops.attention.hazards import HAZARDS
 from kvgate.properties.spec import casefile
-from kvgate.properties.spec.case import Case
-from kvgate.properties.spec.hazards import HAZARDS
 from kvgate.reports import findings
 from kvgate.runner.result import Result
 
@@ -95,7 +95,7 @@ def _workload(definition: files.Definition, case: Case, folder: Path) -> dict[st
         from safetensors.torch import save  # these load torch
 
         from kvgate.adapters.flashinfer_bench.solution import arguments
-        from kvgate.properties.checks.reference_step import written_batch
+        from kvgate.properties.ops.attention.checks.reference_step import written_batch
 
         given, file = arguments(definition, written_batch(case)), f"workloads/{name}.safetensors"
         inputs["sm_scale"] = {"type": "scalar", "value": given.pop("sm_scale")}

@@ -9,8 +9,8 @@ import msgspec
 from kvgate.core import jsonfile
 from kvgate.core.errors import CannotRun, unknown
 from kvgate.core.verdict import SYMPTOMS, Evidence
+from kvgate.properties.ops.attention.case import Case
 from kvgate.properties.spec import casefile
-from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.waiver import Waiver
 
 VERSION = 3  # 2 adds `cause` and `needs`; 3 adds `witnesses` and `waived`

@@ -20,12 +20,12 @@ from kvgate.core.verdict import (
     Verdict,
 )
 from kvgate.models.reach import Reach
+from kvgate.properties.ops.attention.case import Case
 from kvgate.properties.spec import casefile
-from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.coverage import settings_of, sizes_of
 from kvgate.runner import scope
 from kvgate.runner.known import Entry
-from kvgate.runner.protocol import Declared
+from kvgate.runner.workers.protocol import Declared
 
 VERSION = 4  # each version adds fields
 GATE_PROFILES = ("quick", "full", "fuzz")  # of the runs that draw the gate's own cases

@@ -17,21 +17,22 @@ from kvgate.core.errors import CannotRun
 from kvgate.core.launches import Trace
 from kvgate.core.verdict import NO_ROOM, Verdict
 from kvgate.core.vocabulary import PROPERTIES
+from kvgate.properties.ops.attention.case import Case
+from kvgate.properties.ops.attention.hazards import HAZARDS
 from kvgate.properties.spec import coverage
-from kvgate.properties.spec.case import Case
 from kvgate.properties.spec.coverage import Requirement
-from kvgate.properties.spec.hazards import HAZARDS
 from kvgate.properties.spec.waiver import WAIVED
-from kvgate.runner import protocol, scope, sources
+from kvgate.runner import scope
 from kvgate.runner.conclusion import conclude
-from kvgate.runner.excuses import Baseline, Excuses
-from kvgate.runner.investigation import Investigator
 from kvgate.runner.known import Entry
-from kvgate.runner.pool import Pool
-from kvgate.runner.process import OutOfTime, Ran, Worker
 from kvgate.runner.result import Result
-from kvgate.runner.scheduler import Scheduler
-from kvgate.runner.triage import Effort, Seen, Triage
+from kvgate.runner.triage.excuses import Baseline, Excuses
+from kvgate.runner.triage.investigation import Investigator
+from kvgate.runner.triage.triage import Effort, Seen, Triage
+from kvgate.runner.workers import protocol, sources
+from kvgate.runner.workers.pool import Pool
+from kvgate.runner.workers.process import OutOfTime, Ran, Worker
+from kvgate.runner.workers.scheduler import Scheduler
 
 # Losing servers is slow, so after this much of it (a hang counts fourfold) the cause is found
 # first, and further cases that meet its conditions are left out.

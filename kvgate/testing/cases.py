@@ -14,19 +14,19 @@ from kvgate import interpreter
 from kvgate.adapters.loading import backend_of
 from kvgate.core.errors import Mismatch
 from kvgate.properties.checks.tested import BackendUnderTest
+from kvgate.properties.ops.attention.backend import mismatch, why_not
+from kvgate.properties.ops.attention.capabilities import Capabilities
+from kvgate.properties.ops.attention.case import Case
+from kvgate.properties.search.required import required
 from kvgate.properties.spec import coverage
-from kvgate.properties.spec.backend import mismatch, why_not
-from kvgate.properties.spec.capabilities import Capabilities
-from kvgate.properties.spec.case import Case
-from kvgate.properties.strategies.required import required
 from kvgate.reports import findings
-from kvgate.runner import protocol
-from kvgate.runner.answers import InProcess, verdict_on
-from kvgate.runner.describe import simplest
-from kvgate.runner.investigation import Investigator
-from kvgate.runner.pool import Pool
 from kvgate.runner.result import Finding
-from kvgate.runner.server import choose_device
+from kvgate.runner.triage.investigation import Investigator
+from kvgate.runner.workers import protocol
+from kvgate.runner.workers.answers import InProcess, verdict_on
+from kvgate.runner.workers.describe import simplest
+from kvgate.runner.workers.pool import Pool
+from kvgate.runner.workers.server import choose_device
 from kvgate.testing.defaults import poisoned_scratch, torch_defaults
 
 _DEFAULT_DEADLINE = timedelta(milliseconds=200)

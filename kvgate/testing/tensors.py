@@ -9,13 +9,13 @@ from typing import Any
 from kvgate.core.errors import CannotRun, Mismatch
 from kvgate.core.precision import Precision
 from kvgate.core.verdict import Diagnosis, Failure
-from kvgate.properties.checks.given_call import judge_call
-from kvgate.properties.diagnosis.output import diagnose
-from kvgate.properties.inputs import capture_file, given
-from kvgate.properties.inputs.arguments import Call, batch_from, checked_lse
-from kvgate.properties.judge.judge import Observed
-from kvgate.properties.spec.batch import Batch
-from kvgate.properties.spec.case import Case
+from kvgate.properties.ops.attention.batch import Batch
+from kvgate.properties.ops.attention.case import Case
+from kvgate.properties.ops.attention.checks.given_call import judge_call
+from kvgate.properties.ops.attention.diagnosis.output import diagnose
+from kvgate.properties.ops.attention.inputs import capture_file, given
+from kvgate.properties.ops.attention.inputs.arguments import Call, batch_from, checked_lse
+from kvgate.properties.ops.attention.judge.judge import Observed
 from kvgate.reports import findings
 from kvgate.runner.result import Finding
 from kvgate.testing.defaults import torch_defaults

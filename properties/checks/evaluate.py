@@ -12,12 +12,12 @@ import torch
 from msgspec.structs import replace
 
 from kvgate.core.verdict import NO_ROOM, Verdict
-from kvgate.properties.checks.effects import effective_hazards
 from kvgate.properties.checks.registry import PROPERTIES
 from kvgate.properties.checks.tested import BackendUnderTest, Inconclusive, Stopped
 from kvgate.properties.judge.judgement import Judgement
-from kvgate.properties.spec.case import Case
-from kvgate.properties.spec.hazards import HAZARDS
+from kvgate.properties.ops.attention.case import Case
+from kvgate.properties.ops.attention.checks.effects import effective_hazards
+from kvgate.properties.ops.attention.hazards import HAZARDS
 
 _CONFIRMATIONS = 2
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from kvgate.core.choices import Choices
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.judge.judgement import Judgement
-from kvgate.properties.spec.case import Case
+from kvgate.properties.ops.attention.case import Case
 
 
 class Property(NamedTuple):

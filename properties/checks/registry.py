@@ -1,17 +1,17 @@
 """Every property, by name. `kvgate.core.vocabulary` has what each claims."""
 
-from kvgate.properties.checks import (
+from kvgate.properties.ops.attention.checks import (
     attention,
-    compress,
-    indexer,
     life_cycle,
-    merges,
     new_values,
     relations,
     reuse,
     shared_plan,
-    write,
 )
+from kvgate.properties.ops.cache_write import operation as write
+from kvgate.properties.ops.compress import operation as compress
+from kvgate.properties.ops.indexer import operation as indexer
+from kvgate.properties.ops.merge import operation as merges
 
 _MODULES = (
     *(attention, write, reuse, new_values, relations, life_cycle),

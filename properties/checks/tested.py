@@ -13,9 +13,9 @@ import torch
 
 from kvgate.core import errors, posing
 from kvgate.core.verdict import NO_ROOM, Failure
-from kvgate.properties.spec.backend import Backend
-from kvgate.properties.spec.capabilities import Capabilities
-from kvgate.properties.spec.case import Case
+from kvgate.properties.ops.attention.backend import Backend
+from kvgate.properties.ops.attention.capabilities import Capabilities
+from kvgate.properties.ops.attention.case import Case
 from kvgate.properties.spec.selection import reasons_against
 from kvgate.properties.spec.waiver import WAIVED, Waiver
 

@@ -10,8 +10,8 @@ import msgspec
 
 from kvgate.core import jsonfile
 from kvgate.core.errors import CannotRun, unknown
-from kvgate.properties.features.packed_rows import as_plain
-from kvgate.properties.spec.case import DEFAULTS, Case
+from kvgate.properties.ops.attention.case import DEFAULTS, Case
+from kvgate.properties.ops.attention.features.packed_rows import as_plain
 
 VERSION = 3  # each version adds fields, and older files mean what they did
 # Those of version 2, in the order in which they are written. A file's name is a digest of its text.

@@ -7,7 +7,7 @@ a loop over tiles, and a case that goes round neither says little about them.
 from typing import NamedTuple
 
 from kvgate.core.vocabulary import AGAINST_THE_ORACLE, WRITES
-from kvgate.properties.spec.case import Case
+from kvgate.properties.ops.attention.case import Case
 
 TILE_OF_KEYS, TILE_OF_QUERIES = 256, 128  # the largest that kernels commonly use
 

@@ -8,8 +8,8 @@ import msgspec
 
 from kvgate.core.errors import unknown
 from kvgate.core.precision import Precision
-from kvgate.properties.features.packed_rows import as_plain, format_from
-from kvgate.properties.spec.capabilities import SIZED, Capabilities
+from kvgate.properties.ops.attention.capabilities import SIZED, Capabilities
+from kvgate.properties.ops.attention.features.packed_rows import as_plain, format_from
 
 _FIELDS = [field.name for field in dataclasses.fields(Capabilities) if field.name != "arrays"]
 _FLAGS = ("forward_writes_cache", "reads_new_kv", "packed_kv", "reserves_page_zero")

@@ -8,9 +8,9 @@ import msgspec
 
 from kvgate.core import vocabulary
 from kvgate.core.errors import unknown
-from kvgate.properties.features.packed_rows import format_from
-from kvgate.properties.spec.hazards import HAZARDS
-from kvgate.properties.spec.unchecked import UncheckedCase
+from kvgate.properties.ops.attention.features.packed_rows import format_from
+from kvgate.properties.ops.attention.hazards import HAZARDS
+from kvgate.properties.ops.attention.unchecked import UncheckedCase
 
 _NAMES = {
     "property": vocabulary.PROPERTIES,

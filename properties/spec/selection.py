@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from kvgate.properties.spec.backend import Backend
-from kvgate.properties.spec.capabilities import Capabilities
-from kvgate.properties.spec.case import Case
+from kvgate.properties.ops.attention.backend import Backend
+from kvgate.properties.ops.attention.capabilities import Capabilities
+from kvgate.properties.ops.attention.case import Case
 
 
 def reasons_against(

@@ -5,9 +5,9 @@ from typing import Any
 import msgspec
 
 from kvgate.core.errors import unknown
-from kvgate.properties.features import FEATURES
+from kvgate.properties.ops.attention.case import DEFAULTS, Case
+from kvgate.properties.ops.attention.features import FEATURES
 from kvgate.properties.spec import fields
-from kvgate.properties.spec.case import DEFAULTS, Case
 
 WAIVED = "waived in the known-failures file"  # the reason for which a waived case is refused
 _LISTS = ("features", "hazards")  # a case must have every name that is listed

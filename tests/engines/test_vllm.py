@@ -11,8 +11,8 @@ from kvgate.adapters import loading
 from kvgate.core.errors import CannotRun
 from kvgate.engines.vllm import variants
 from kvgate.properties.checks.tested import BackendUnderTest
+from kvgate.properties.search.suite import PROFILES, suite
 from kvgate.properties.spec import casefile
-from kvgate.properties.strategies.suite import PROFILES, suite
 from tests import helpers
 from tests.helpers import ROOT, needs_triton
 

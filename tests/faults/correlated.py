@@ -8,9 +8,9 @@ import math
 import torch
 
 import kvgate
-from kvgate.properties.inputs.build import assemble
-from kvgate.properties.inputs.generated import Numbers
-from kvgate.properties.memory.placed import PlacedBatch
+from kvgate.properties.ops.attention.inputs.build import assemble
+from kvgate.properties.ops.attention.inputs.generated import Numbers
+from kvgate.properties.ops.attention.memory.placed import PlacedBatch
 
 
 def randn(q, k, v):

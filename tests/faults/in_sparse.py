@@ -10,7 +10,7 @@ import torch
 
 import kvgate
 from kvgate.adapters.oracle import Reference, caches_of
-from kvgate.properties.spec.backend import reference_write
+from kvgate.properties.ops.attention.backend import reference_write
 from kvgate.reference import packed
 from tests.faults.in_extras import declares, declares_without_lse
 from tests.faults.model import Model, rounded

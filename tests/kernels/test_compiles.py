@@ -7,10 +7,10 @@ import triton
 
 from kvgate import Case
 from kvgate.ports.compiling import compile_for
-from kvgate.runner import protocol
-from kvgate.runner.pool import Absent, Pool
-from kvgate.runner.protocol import Target
 from kvgate.runner.run import Progress
+from kvgate.runner.workers import protocol
+from kvgate.runner.workers.pool import Absent, Pool
+from kvgate.runner.workers.protocol import Target
 from tests.helpers import OLDER_TRITONS, folder_of_triton
 
 FP8 = {"kv_dtype": "float8_e4m3fn"}

@@ -5,10 +5,10 @@ import pytest
 from kvgate import Capabilities, Case
 from kvgate.adapters.oracle import Reference
 from kvgate.properties.checks.tested import BackendUnderTest
-from kvgate.properties.spec.model_config import MODEL_FEATURES
-from kvgate.properties.strategies.models import suite_for
-from kvgate.properties.strategies.suite import PROFILES
-from kvgate.runner.describe import describe
+from kvgate.properties.ops.attention.model_config import MODEL_FEATURES
+from kvgate.properties.ops.attention.strategies.models import suite_for
+from kvgate.properties.search.suite import PROFILES
+from kvgate.runner.workers.describe import describe
 from tests.faults.model import Model
 
 PLAIN = Case(kv_heads=3, gqa_ratio=3, head_size=64)

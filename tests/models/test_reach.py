@@ -14,15 +14,15 @@ from kvgate.properties.checks.evaluate import evaluate
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.spec import casefile
 from kvgate.reports import findings
-from kvgate.runner.answers import InProcess
-from kvgate.runner.check import check
-from kvgate.runner.describe import simplest
-from kvgate.runner.form import Form
-from kvgate.runner.pool import Pool
-from kvgate.runner.protocol import Target
 from kvgate.runner.run import Run, Settings
-from kvgate.runner.signature import Condition
-from kvgate.runner.triage import Effort
+from kvgate.runner.search.check import check
+from kvgate.runner.triage.form import Form
+from kvgate.runner.triage.signature import Condition
+from kvgate.runner.triage.triage import Effort
+from kvgate.runner.workers.answers import InProcess
+from kvgate.runner.workers.describe import simplest
+from kvgate.runner.workers.pool import Pool
+from kvgate.runner.workers.protocol import Target
 from tests.faults.model import Model, is_fp8
 
 WINDOWED = {each.model for each in table.layers() if each.layer.window}

@@ -10,7 +10,7 @@ from kvgate import Case
 from kvgate.cli.options import layers_of
 from kvgate.core.errors import CannotRun
 from kvgate.models import table
-from kvgate.properties.spec.model_config import on_one_gpu
+from kvgate.properties.ops.attention.model_config import on_one_gpu
 from tests import helpers
 
 YARN = {"type": "yarn", "factor": 40, "mscale": 1.0, "mscale_all_dim": 1.0}

@@ -13,10 +13,10 @@ from kvgate import Capabilities, Case
 from kvgate.adapters.loading import backend_of
 from kvgate.core.errors import CannotRun
 from kvgate.properties.arrays import as_tensor, converter
-from kvgate.properties.checks.reference_step import written_batch
+from kvgate.properties.ops.attention.checks.reference_step import written_batch
 from kvgate.reference.cache import bits
-from kvgate.runner.protocol import Target
-from kvgate.runner.replay import replay
+from kvgate.runner.search.replay import replay
+from kvgate.runner.workers.protocol import Target
 from tests.faults.model import Model
 from tests.helpers import ROOT, codes
 

@@ -8,9 +8,9 @@ from kvgate.core.timings import Benchmark, Time, Workload
 from kvgate.ports.compare import Side, compare
 from kvgate.ports.speeds import speeds
 from kvgate.runner import result as results
-from kvgate.runner.check import check
-from kvgate.runner.protocol import Target
 from kvgate.runner.run import Settings
+from kvgate.runner.search.check import check
+from kvgate.runner.workers.protocol import Target
 from tests.helpers import ROOT, kvgate, result_in
 
 KERNEL = """

@@ -1,7 +1,7 @@
 """An exception is reported with its path and traceback, in the same words on every machine."""
 
 from kvgate import Case
-from kvgate.runner.protocol import Target
+from kvgate.runner.workers.protocol import Target
 
 FILES = {
     "mine/__init__.py": "",

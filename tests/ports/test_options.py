@@ -7,9 +7,9 @@ import torch
 
 from kvgate import Case
 from kvgate.core.errors import CannotRun
-from kvgate.runner.protocol import Describe, Target, Unable
-from kvgate.runner.replay import replay
-from kvgate.runner.server import Server
+from kvgate.runner.search.replay import replay
+from kvgate.runner.workers.protocol import Describe, Target, Unable
+from kvgate.runner.workers.server import Server
 from tests.faults.model import Model
 from tests.helpers import needs_triton
 from tests.ports.in_process import kvgate_here

@@ -10,10 +10,10 @@ from click.testing import CliRunner
 from kvgate import Case
 from kvgate.adapters.loading import load
 from kvgate.cli import main
-from kvgate.runner.check import check
-from kvgate.runner.protocol import Target
-from kvgate.runner.replay import replay
 from kvgate.runner.run import Settings
+from kvgate.runner.search.check import check
+from kvgate.runner.search.replay import replay
+from kvgate.runner.workers.protocol import Target
 from tests.helpers import ROOT
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")

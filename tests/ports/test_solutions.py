@@ -9,11 +9,11 @@ from safetensors.torch import load_file
 from kvgate import Case
 from kvgate.adapters.loading import load
 from kvgate.core.errors import CannotRun
-from kvgate.runner.check import check
-from kvgate.runner.pool import Pool
-from kvgate.runner.protocol import Target
 from kvgate.runner.run import Settings
-from kvgate.runner.triage import Effort
+from kvgate.runner.search.check import check
+from kvgate.runner.triage.triage import Effort
+from kvgate.runner.workers.pool import Pool
+from kvgate.runner.workers.protocol import Target
 from tests.helpers import codes
 from tests.ports.in_process import kvgate_here
 from tests.ports.solutions import (

@@ -7,9 +7,9 @@ import torch
 
 import kvgate
 from kvgate.reference.attention import Options, attend
-from kvgate.runner.check import check
-from kvgate.runner.protocol import Target
 from kvgate.runner.run import Settings
+from kvgate.runner.search.check import check
+from kvgate.runner.workers.protocol import Target
 from tests.faults.model import Model
 
 

@@ -7,15 +7,15 @@ import torch
 
 from kvgate import Capabilities, Case
 from kvgate.core.verdict import Diagnosis, Failure, Row
-from kvgate.properties.checks.step import Step
 from kvgate.properties.checks.tested import BackendUnderTest
-from kvgate.properties.diagnosis import residual
-from kvgate.properties.diagnosis.explain import explain
-from kvgate.properties.diagnosis.output import diagnose
-from kvgate.properties.diagnosis.picture import picture
-from kvgate.properties.diagnosis.tokens import name_token
-from kvgate.runner.protocol import Target
+from kvgate.properties.ops.attention.checks.step import Step
+from kvgate.properties.ops.attention.diagnosis import residual
+from kvgate.properties.ops.attention.diagnosis.explain import explain
+from kvgate.properties.ops.attention.diagnosis.output import diagnose
+from kvgate.properties.ops.attention.diagnosis.picture import picture
+from kvgate.properties.ops.attention.diagnosis.tokens import name_token
 from kvgate.runner.run import Run, Settings
+from kvgate.runner.workers.protocol import Target
 from tests import helpers
 from tests.faults.in_visibility import SharedPagesReadOnce
 from tests.faults.model import Model, is_paged

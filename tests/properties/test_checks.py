@@ -10,7 +10,7 @@ from kvgate.core.errors import CannotRun
 from kvgate.core.verdict import Row, contrasted
 from kvgate.core.vocabulary import LAYOUTS
 from kvgate.properties.checks.tested import BackendUnderTest
-from kvgate.properties.diagnosis.tokens import name_token
+from kvgate.properties.ops.attention.diagnosis.tokens import name_token
 from tests.faults import in_memory, in_numerics, in_visibility, in_writes
 from tests.faults.at_serving_sizes import ScaledFp8Weights
 from tests.faults.model import EVERYTHING, Model

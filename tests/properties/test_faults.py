@@ -3,10 +3,10 @@
 import pytest
 
 from kvgate.core.vocabulary import OPERATIONS
-from kvgate.runner.check import check
-from kvgate.runner.protocol import Target
 from kvgate.runner.run import Settings
-from kvgate.runner.triage import Effort
+from kvgate.runner.search.check import check
+from kvgate.runner.triage.triage import Effort
+from kvgate.runner.workers.protocol import Target
 from tests.faults.registry import every_fault
 from tests.faults.sound import SOUND, SOUND_SPARSE
 from tests.helpers import HAS_TRITON, needs_triton

@@ -12,13 +12,14 @@ from hypothesis import strategies as st
 from kvgate import Capabilities, Case
 from kvgate.core import vocabulary
 from kvgate.core.choices import Choices
-from kvgate.properties.checks.effects import effective_hazards
 from kvgate.properties.checks.registry import PROPERTIES
-from kvgate.properties.features import DECLARABLE
-from kvgate.properties.inputs.build import build
-from kvgate.properties.memory.placed import PlacedBatch
-from kvgate.properties.spec.hazards import HAZARDS
-from kvgate.properties.strategies import drawing, suite
+from kvgate.properties.ops.attention.checks.effects import effective_hazards
+from kvgate.properties.ops.attention.features import DECLARABLE
+from kvgate.properties.ops.attention.hazards import HAZARDS
+from kvgate.properties.ops.attention.inputs.build import build
+from kvgate.properties.ops.attention.memory.placed import PlacedBatch
+from kvgate.properties.ops.attention.strategies import drawing
+from kvgate.properties.search import suite
 from kvgate.reference.cache import bits
 from tests.faults.model import EVERYTHING
 from tests.helpers import python
@@ -92,7 +93,7 @@ def test_the_cases_depend_on_neither_hypothesis_nor_the_order_of_sets(tmp_path, 
         "import hashlib, sys\n"
         "from kvgate.adapters.oracle import Reference\n"
         "from kvgate.core.vocabulary import PROPERTIES\n"
-        "from kvgate.properties.strategies.suite import PROFILES, suite\n"
+        "from kvgate.properties.search.suite import PROFILES, suite\n"
         "c, quick = Reference.capabilities, PROFILES['quick', False]\n"
         "cases = [\n"  # as in the gate, each declared value is required under visibility
         "    suite(c, lambda _: None, name, quick, 0, name == 'visibility').cases\n"

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import kvgate
-from kvgate.properties.checks.graphs import captured
-from kvgate.properties.checks.step import Step
 from kvgate.properties.checks.tested import BackendUnderTest
-from kvgate.properties.spec import backend as interface
+from kvgate.properties.ops.attention import backend as interface
+from kvgate.properties.ops.attention.checks.graphs import captured
+from kvgate.properties.ops.attention.checks.step import Step
 
 
 @pytest.mark.parametrize(

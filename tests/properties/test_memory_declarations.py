@@ -3,10 +3,10 @@
 import pytest
 
 from kvgate import Capabilities, Case
-from kvgate.runner.check import check
-from kvgate.runner.protocol import Target
 from kvgate.runner.run import Settings
-from kvgate.runner.triage import Effort
+from kvgate.runner.search.check import check
+from kvgate.runner.triage.triage import Effort
+from kvgate.runner.workers.protocol import Target
 from tests.faults.model import Model
 from tests.helpers import codes
 

@@ -13,15 +13,16 @@ from kvgate.adapters.oracle import Reference
 from kvgate.properties.checks.registry import PROPERTIES
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.judge.judgement import Judgement
-from kvgate.properties.spec import casefile, script
-from kvgate.properties.strategies import suite
+from kvgate.properties.ops.attention import script
+from kvgate.properties.search import suite
+from kvgate.properties.spec import casefile
 from kvgate.reference import rope
-from kvgate.runner.answers import InProcess
-from kvgate.runner.check import check
-from kvgate.runner.pool import Pool
-from kvgate.runner.protocol import Target
-from kvgate.runner.replay import replay
 from kvgate.runner.run import Settings
+from kvgate.runner.search.check import check
+from kvgate.runner.search.replay import replay
+from kvgate.runner.workers.answers import InProcess
+from kvgate.runner.workers.pool import Pool
+from kvgate.runner.workers.protocol import Target
 from tests.faults.in_extras import Copy, Merge, Rope
 from tests.faults.model import Model
 from tests.helpers import verdict

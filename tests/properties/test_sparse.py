@@ -12,13 +12,13 @@ import kvgate
 from kvgate import Capabilities, Case, RowFormat
 from kvgate.adapters.oracle import Reference
 from kvgate.core import vocabulary
-from kvgate.properties.checks.indexer import Scores, selection_fault
-from kvgate.properties.features import sparse
-from kvgate.properties.inputs import captured
-from kvgate.properties.inputs.build import build
-from kvgate.properties.memory.placed import PlacedBatch
+from kvgate.properties.ops.attention.features import sparse
+from kvgate.properties.ops.attention.inputs import captured
+from kvgate.properties.ops.attention.inputs.build import build
+from kvgate.properties.ops.attention.memory.placed import PlacedBatch
+from kvgate.properties.ops.indexer.operation import Scores, selection_fault
+from kvgate.properties.search import suite
 from kvgate.properties.spec import casefile, declaration
-from kvgate.properties.strategies import suite
 from tests.faults import in_sparse
 from tests.helpers import codes, verdict
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from kvgate.core import vocabulary
-from kvgate.properties.features import DECLARABLE
+from kvgate.properties.ops.attention.features import DECLARABLE
 from kvgate.properties.spec import casefile
 from tests import HAS_TRITON
 from tests.helpers import ROOT, kvgate, python, result_in

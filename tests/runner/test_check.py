@@ -8,11 +8,11 @@ from kvgate import Case
 from kvgate.cli.running import TO_EXCUSE
 from kvgate.properties.spec import casefile
 from kvgate.reports import findings
-from kvgate.runner.check import check
 from kvgate.runner.conclusion import exit_code
-from kvgate.runner.protocol import Target
-from kvgate.runner.replay import replay
 from kvgate.runner.run import Progress, Settings
+from kvgate.runner.search.check import check
+from kvgate.runner.search.replay import replay
+from kvgate.runner.workers.protocol import Target
 from tests.helpers import needs_triton
 from tests.runner import targets
 

@@ -3,7 +3,7 @@
 import pytest
 
 from kvgate.core.errors import CannotRun
-from kvgate.runner import compute_sanitizer
+from kvgate.runner.workers import compute_sanitizer
 from tests import helpers
 
 REPORT = """========= COMPUTE-SANITIZER

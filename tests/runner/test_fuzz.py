@@ -14,14 +14,14 @@ from kvgate import Case
 from kvgate.core.choices import Choices
 from kvgate.core.verdict import Verdict
 from kvgate.properties.spec import casefile
-from kvgate.runner.campaign import Campaign
-from kvgate.runner.check import check
-from kvgate.runner.fuzz import fuzz as run_fuzz
-from kvgate.runner.pool import Pool
-from kvgate.runner.protocol import Target
 from kvgate.runner.run import Progress, Settings
-from kvgate.runner.server import choose_device
-from kvgate.runner.steering import Steering
+from kvgate.runner.search.campaign import Campaign
+from kvgate.runner.search.check import check
+from kvgate.runner.search.fuzz import fuzz as run_fuzz
+from kvgate.runner.search.steering import Steering
+from kvgate.runner.workers.pool import Pool
+from kvgate.runner.workers.protocol import Target
+from kvgate.runner.workers.server import choose_device
 from tests.helpers import ROOT, alive, environment, eventually, kvgate, python, result_in
 
 TARGETS = "tests.runner.targets"
@@ -196,7 +196,7 @@ def test_two_socket_gateways_share_a_run(gateways, tmp_path):
 @pytest.mark.sweep
 @pytest.mark.parametrize("silent", [1, 2])
 def test_a_host_that_goes_silent_is_given_up(silent, gateways, tmp_path, monkeypatch):
-    monkeypatch.setattr("kvgate.runner.hosts.SILENCE", 5)
+    monkeypatch.setattr("kvgate.runner.workers.hosts.SILENCE", 5)
     to_stop = list(gateways.values())[:silent]
 
     class Freezes(Progress):

@@ -14,12 +14,12 @@ from kvgate.ports.compare import Side, compare, entries_of
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.reports import findings
 from kvgate.runner import known
-from kvgate.runner.answers import InProcess, verdict_on
-from kvgate.runner.check import check
-from kvgate.runner.pool import Pool
-from kvgate.runner.protocol import Target
 from kvgate.runner.run import Settings
-from kvgate.runner.triage import Effort
+from kvgate.runner.search.check import check
+from kvgate.runner.triage.triage import Effort
+from kvgate.runner.workers.answers import InProcess, verdict_on
+from kvgate.runner.workers.pool import Pool
+from kvgate.runner.workers.protocol import Target
 from tests.faults.model import Model
 
 

@@ -12,12 +12,12 @@ from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.reports import files, terminal, traces
 from kvgate.runner import result as results
 from kvgate.runner import scope
-from kvgate.runner.answers import InProcess
-from kvgate.runner.check import check
 from kvgate.runner.conclusion import conclude, exit_code
-from kvgate.runner.pool import Pool
-from kvgate.runner.protocol import Target
 from kvgate.runner.run import Settings
+from kvgate.runner.search.check import check
+from kvgate.runner.workers.answers import InProcess
+from kvgate.runner.workers.pool import Pool
+from kvgate.runner.workers.protocol import Target
 from tests.faults.model import Model
 from tests.helpers import ROOT
 from tests.ports.solutions import SOUND, saved, solution

@@ -8,11 +8,11 @@ import pytest
 from kvgate import Capabilities, Case
 from kvgate.core.choices import Choices
 from kvgate.core.launches import Trace
-from kvgate.properties.strategies import steered
+from kvgate.properties.ops.attention.strategies import steered
 from kvgate.reports import findings
-from kvgate.runner.check import check
-from kvgate.runner.protocol import Target
 from kvgate.runner.run import Settings
+from kvgate.runner.search.check import check
+from kvgate.runner.workers.protocol import Target
 from tests.helpers import needs_triton
 
 

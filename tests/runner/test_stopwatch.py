@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from kvgate.runner import stopwatch
+from kvgate.runner.workers import stopwatch
 
 
 def test_the_wait_for_a_core_is_left_out_even_after_the_process_has_ended(tmp_path, monkeypatch):

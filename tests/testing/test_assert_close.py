@@ -11,8 +11,8 @@ from hypothesis import given
 
 import kvgate
 from kvgate.adapters.oracle import Reference
-from kvgate.properties.inputs.build import build
-from kvgate.properties.memory.placed import PlacedBatch
+from kvgate.properties.ops.attention.inputs.build import build
+from kvgate.properties.ops.attention.memory.placed import PlacedBatch
 from tests.faults import in_numerics, in_visibility
 from tests.faults.correlated import FAMILIES, call, constant, large_scores, outlier_channels, step
 from tests.faults.sound import AllAtOnce, FoldedQuery, KeyByKey, Online
@@ -72,7 +72,7 @@ def test_every_row_with_correlated_rounding_is_judged(monkeypatch):
         looks.append(row)
         return torch.full((len(channels),), 1.0 if len(looks) < 100 else 0.0).double()
 
-    monkeypatch.setattr("kvgate.properties.judge.statistics.correlated_sigma", sigma)
+    monkeypatch.setattr("kvgate.properties.ops.attention.judge.statistics.correlated_sigma", sigma)
     output, tensors = plain_call(seqs=[(25, 4000)])
     output[:, :, 0] += 0.002
     with pytest.raises(kvgate.Mismatch, match="channel 0"):
@@ -116,7 +116,9 @@ def test_one_sequence_does_not_vouch_for_another():
 
 def test_a_margin_that_is_nan_is_no_pass(monkeypatch):
     tests = {"aggregate": (torch.nan, "")}
-    monkeypatch.setattr("kvgate.properties.judge.statistics._overall", lambda *_: tests)
+    monkeypatch.setattr(
+        "kvgate.properties.ops.attention.judge.statistics._overall", lambda *_: tests
+    )
     output, tensors = plain_call()
     with pytest.raises(ValueError, match="the aggregate test could not be computed"):
         kvgate.assert_close(output, **tensors)
@@ -172,7 +174,8 @@ def test_every_field_of_a_batch_is_used_or_refused():
 
 def test_without_the_correlations_it_would(monkeypatch):
     monkeypatch.setattr(
-        "kvgate.properties.judge.statistics.correlated_sigma", lambda *_: torch.zeros(1)
+        "kvgate.properties.ops.attention.judge.statistics.correlated_sigma",
+        lambda *_: torch.zeros(1),
     )
     alarms = 0
     for family in FAMILIES:
@@ -299,7 +302,7 @@ def test_tensors_on_which_zeros_would_pass_do_not_pass():
 
 
 def test_every_row_of_a_large_step_is_judged(monkeypatch):
-    monkeypatch.setattr("kvgate.properties.judge.judge._SCORES_IN_FULL", 10_000)
+    monkeypatch.setattr("kvgate.properties.ops.attention.judge.judge._SCORES_IN_FULL", 10_000)
     output, lse, batch = call(Online(), step(seqs=[(60, 300), (2, 9)]))
     kvgate.assert_close(output, lse=lse, **batch)
     for token in range(0, 62, 7):
@@ -350,7 +353,7 @@ def test_nothing_passes_that_a_usual_tolerance_would_fail(family):
 
 
 def test_sequences_are_read_a_few_at_a_time_and_keep_their_numbers(monkeypatch):
-    monkeypatch.setattr("kvgate.properties.checks.given_call._ELEMENTS_AT_ONCE", 1000)
+    monkeypatch.setattr("kvgate.properties.ops.attention.checks.given_call._ELEMENTS_AT_ONCE", 1000)
     output, tensors = plain_call(seqs=[(1, 70), (0, 9), (3, 40), (2, 50), (0, 0)], window=20)
     kvgate.assert_close(output, window=20, **tensors)
     output[5] *= 2
@@ -359,8 +362,8 @@ def test_sequences_are_read_a_few_at_a_time_and_keep_their_numbers(monkeypatch):
 
 
 def test_a_large_output_is_judged_in_parts(monkeypatch):
-    monkeypatch.setattr("kvgate.properties.judge.judge._ELEMENTS_AT_ONCE", 1000)
-    monkeypatch.setattr("kvgate.properties.judge.bounds.SCORES_AT_ONCE", 1000)
+    monkeypatch.setattr("kvgate.properties.ops.attention.judge.judge._ELEMENTS_AT_ONCE", 1000)
+    monkeypatch.setattr("kvgate.properties.ops.attention.judge.bounds.SCORES_AT_ONCE", 1000)
     output, tensors = plain_call()
     kvgate.assert_close(output, **tensors)
     output[8, 3] *= 2

@@ -12,15 +12,15 @@ from safetensors.torch import load_file, save_file
 import kvgate
 from kvgate.adapters.oracle import Reference
 from kvgate.core.errors import CannotRun
-from kvgate.properties.checks.given_call import recorded_fault
-from kvgate.properties.checks.reference_step import save_as_capture
-from kvgate.properties.checks.step import Step
 from kvgate.properties.checks.tested import BackendUnderTest
-from kvgate.properties.inputs import capture_file, captured
-from kvgate.properties.inputs.build import build
-from kvgate.properties.memory.placed import PlacedBatch
-from kvgate.runner.protocol import Target
-from kvgate.runner.replay import replay
+from kvgate.properties.ops.attention.checks.given_call import recorded_fault
+from kvgate.properties.ops.attention.checks.reference_step import save_as_capture
+from kvgate.properties.ops.attention.checks.step import Step
+from kvgate.properties.ops.attention.inputs import capture_file, captured
+from kvgate.properties.ops.attention.inputs.build import build
+from kvgate.properties.ops.attention.memory.placed import PlacedBatch
+from kvgate.runner.search.replay import replay
+from kvgate.runner.workers.protocol import Target
 from tests import helpers
 from tests.faults import in_memory
 from tests.faults.correlated import call, step

@@ -14,7 +14,7 @@ import kvgate
 from kvgate import Capabilities, Case, strategies
 from kvgate.adapters.oracle import Reference
 from kvgate.core.vocabulary import ASSUMPTIONS
-from kvgate.properties.spec.hazards import HAZARDS
+from kvgate.properties.ops.attention.hazards import HAZARDS
 from kvgate.testing.cases import _outside_the_default_deadline
 from tests.faults.in_visibility import WindowInclusive
 from tests.faults.sound import Online

@@ -12,9 +12,9 @@ from kvgate.core.errors import CannotRun
 from kvgate.core.verdict import Failure
 from kvgate.properties.checks.evaluate import evaluate
 from kvgate.properties.checks.tested import BackendUnderTest
-from kvgate.properties.spec.backend import Backend
-from kvgate.properties.spec.case import Case
-from kvgate.properties.strategies import drawing
+from kvgate.properties.ops.attention.backend import Backend
+from kvgate.properties.ops.attention.case import Case
+from kvgate.properties.ops.attention.strategies import drawing
 
 # The longest sequence has this many keys, unless its K would then have more elements than this.
 _MOST_KEYS, _MOST_ELEMENTS = 40_000, 20_000_000

@@ -8,7 +8,7 @@ import msgspec
 
 from kvgate.core import jsonfile
 from kvgate.core.errors import CannotRun, unknown
-from kvgate.properties.spec.capabilities import Capabilities
+from kvgate.properties.ops.attention.capabilities import Capabilities
 
 MEBIBYTES = 8
 _SHARED = ("kv_indptr", "kv_indices", "sm_scale")

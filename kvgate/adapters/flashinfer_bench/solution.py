@@ -19,8 +19,8 @@ from kvgate.adapters.flashinfer_bench.contract import require_conforming
 from kvgate.core import jsonfile
 from kvgate.core.atomic import write_atomically
 from kvgate.core.errors import MADE_UP_PACKAGES, CannotRun, located
-from kvgate.properties.spec.backend import Backend
-from kvgate.properties.spec.batch import Batch
+from kvgate.properties.ops.attention.backend import Backend
+from kvgate.properties.ops.attention.batch import Batch
 
 _PYTHON = ("python", "triton", "tilelang")
 _agreed: set[bytes] = set()  # the definitions whose references have passed in this process

@@ -4,7 +4,7 @@ The other modules here import SGLang, so they are imported only once it has been
 """
 
 from kvgate.engines.sglang import boot
-from kvgate.properties.spec.backend import Backend
+from kvgate.properties.ops.attention.backend import Backend
 
 
 def start(source: str | None, hint: str = "") -> None:

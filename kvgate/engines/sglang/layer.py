@@ -7,7 +7,7 @@ import torch
 from sglang.srt.layers.quantization.kv_cache import BaseKVCacheMethod
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 
-from kvgate.properties.spec.batch import Batch
+from kvgate.properties.ops.attention.batch import Batch
 
 LAYER_ID = 0
 

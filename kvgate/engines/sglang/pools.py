@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from kvgate.core.memory import reserve
 from kvgate.engines.sglang.flags import ONE_POOL
 from kvgate.engines.sglang.layer import LAYER_ID, LayerConfig
-from kvgate.properties.spec.batch import Batch
+from kvgate.properties.ops.attention.batch import Batch
 from kvgate.reference.cache import bits
 
 _LARGE = 2**25  # elements, beyond which a pool is neither filled nor copied whole

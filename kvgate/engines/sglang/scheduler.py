@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvgate.engines.sglang.pools import Room
 from kvgate.engines.sglang.runner import Runner
-from kvgate.properties.spec.batch import Batch
+from kvgate.properties.ops.attention.batch import Batch
 
 
 class Request(NamedTuple):

@@ -13,8 +13,8 @@ from kvgate.engines.sglang.layer import LayerConfig
 from kvgate.engines.sglang.pools import Room
 from kvgate.engines.sglang.runner import Runner
 from kvgate.engines.sglang.selection import Selection
-from kvgate.properties.spec.capabilities import Capabilities
-from kvgate.properties.spec.case import Case
+from kvgate.properties.ops.attention.capabilities import Capabilities
+from kvgate.properties.ops.attention.case import Case
 
 _SMALL = Room(pages=4, requests=2, columns=4)
 _REFUSALS = (AssertionError, ValueError, NotImplementedError)

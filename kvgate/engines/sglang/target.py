@@ -19,9 +19,9 @@ from kvgate.engines.sglang.runner import Runner
 from kvgate.engines.sglang.scheduler import Request
 from kvgate.engines.sglang.selection import Selection
 from kvgate.engines.trial import trial_batch
-from kvgate.properties.spec.backend import Backend
-from kvgate.properties.spec.batch import Batch
-from kvgate.properties.spec.case import Case
+from kvgate.properties.ops.attention.backend import Backend
+from kvgate.properties.ops.attention.batch import Batch
+from kvgate.properties.ops.attention.case import Case
 
 
 class SglangBackend(Backend):

@@ -3,7 +3,7 @@
 from typing import Any
 
 from kvgate.engines.vllm.startup import start
-from kvgate.properties.spec.backend import Backend
+from kvgate.properties.ops.attention.backend import Backend
 
 __all__ = ["backend", "is_backend", "start"]
 

@@ -16,8 +16,8 @@ from kvgate.core.memory import reserve
 from kvgate.engines.vllm.layers import Layer, Refused, cache_dtype_name
 from kvgate.engines.vllm.startup import KNOWN, Vllm
 from kvgate.engines.vllm.variants import LAYOUT, PADDED_PAGES
-from kvgate.properties.spec.batch import Batch
-from kvgate.properties.spec.unchecked import UncheckedCase
+from kvgate.properties.ops.attention.batch import Batch
+from kvgate.properties.ops.attention.unchecked import UncheckedCase
 from kvgate.reference import layouts
 from kvgate.reference.cache import bits
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from kvgate.engines.vllm.startup import Vllm
 from kvgate.engines.vllm.variants import NAMED_CACHE_DTYPE, draft_tokens
-from kvgate.properties.spec.unchecked import UncheckedCase
+from kvgate.properties.ops.attention.unchecked import UncheckedCase
 
 _PREFIXES = "model.layers.0.attn", "model.layers.1.attn"
 

@@ -14,8 +14,8 @@ from kvgate.engines.vllm.layers import Layer
 from kvgate.engines.vllm.scheduler import Request
 from kvgate.engines.vllm.startup import Vllm
 from kvgate.engines.vllm.variants import draft_tokens
-from kvgate.properties.spec.batch import Batch
-from kvgate.properties.spec.unchecked import UncheckedCase
+from kvgate.properties.ops.attention.batch import Batch
+from kvgate.properties.ops.attention.unchecked import UncheckedCase
 
 _TABLE_ALIGNMENT = 128  # tokens, to a multiple of which vLLM pads each row of its block table
 # A server keeps these on the device and refills them, so a CUDA graph reads their new contents.

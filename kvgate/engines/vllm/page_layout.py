@@ -7,7 +7,7 @@ orders. So the backend writes a few tokens, and kvgate looks at where they went.
 import torch
 
 from kvgate.core.errors import CannotRun
-from kvgate.properties.spec.batch import Batch
+from kvgate.properties.ops.attention.batch import Batch
 from kvgate.reference import layouts
 from kvgate.reference.cache import Cache, bits
 

@@ -11,9 +11,9 @@ from kvgate.engines.vllm import cache, layers, scheduler
 from kvgate.engines.vllm.layers import Capacity, Selection, Weights
 from kvgate.engines.vllm.metadata import MetadataBuilder
 from kvgate.engines.vllm.startup import Vllm
-from kvgate.properties.inputs.generated import power_of_two
-from kvgate.properties.spec.batch import Batch
-from kvgate.properties.spec.unchecked import UncheckedCase
+from kvgate.properties.ops.attention.batch import Batch
+from kvgate.properties.ops.attention.inputs.generated import power_of_two
+from kvgate.properties.ops.attention.unchecked import UncheckedCase
 
 
 class Runner:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kvgate.engines.vllm.variants import draft_tokens
-from kvgate.properties.spec.batch import Batch
+from kvgate.properties.ops.attention.batch import Batch
 
 
 class Request(NamedTuple):

@@ -19,11 +19,11 @@ from kvgate.engines.vllm import cache, layers, metadata, page_layout, variants
 from kvgate.engines.vllm.layers import Capacity, Refused, Selection, Weights
 from kvgate.engines.vllm.runner import Runner
 from kvgate.engines.vllm.startup import KNOWN, Vllm
-from kvgate.properties.spec.backend import Backend
-from kvgate.properties.spec.batch import Batch, batch_features, feature_fields
-from kvgate.properties.spec.capabilities import Capabilities
-from kvgate.properties.spec.case import Case
-from kvgate.properties.spec.unchecked import UncheckedCase
+from kvgate.properties.ops.attention.backend import Backend
+from kvgate.properties.ops.attention.batch import Batch, batch_features, feature_fields
+from kvgate.properties.ops.attention.capabilities import Capabilities
+from kvgate.properties.ops.attention.case import Case
+from kvgate.properties.ops.attention.unchecked import UncheckedCase
 
 # Each feature that vLLM's layers have, as fields of a case.
 _FEATURES: dict[str, dict[str, Any]] = {

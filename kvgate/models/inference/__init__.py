@@ -6,7 +6,7 @@ This file holds its input and output. `run.py` does the work, inside a worker.
 import msgspec
 
 from kvgate.core.verdict import Failure
-from kvgate.properties.spec.case import Case
+from kvgate.properties.ops.attention.case import Case
 
 
 class Inference(msgspec.Struct, frozen=True):

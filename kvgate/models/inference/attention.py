@@ -14,13 +14,13 @@ from kvgate.core.verdict import Failure
 from kvgate.models.inference.calls import Call
 from kvgate.models.inference.pretrained import Pretrained
 from kvgate.models.inference.requests import Others, Site, rows_of
-from kvgate.properties.checks.model_layer import Layer
-from kvgate.properties.checks.step import Step
 from kvgate.properties.checks.tested import BackendUnderTest, Inconclusive, Stopped
-from kvgate.properties.diagnosis import residual
-from kvgate.properties.inputs.generated import Numbers
-from kvgate.properties.spec.case import Case
-from kvgate.properties.spec.model_config import in_words
+from kvgate.properties.ops.attention.case import Case
+from kvgate.properties.ops.attention.checks.model_layer import Layer
+from kvgate.properties.ops.attention.checks.step import Step
+from kvgate.properties.ops.attention.diagnosis import residual
+from kvgate.properties.ops.attention.inputs.generated import Numbers
+from kvgate.properties.ops.attention.model_config import in_words
 
 _SHORT, _PROMPT, _LONG = range(3)  # the requests, in the order of a batch
 

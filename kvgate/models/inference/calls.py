@@ -5,9 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
+from kvgate.properties.ops.attention.case import Case
+from kvgate.properties.ops.attention.model_config import MODEL_FEATURES, in_words, numbered
 from kvgate.properties.spec import coverage
-from kvgate.properties.spec.case import Case
-from kvgate.properties.spec.model_config import MODEL_FEATURES, in_words, numbered
 
 Outcome = Literal["judged", "refused", "inconclusive"]
 

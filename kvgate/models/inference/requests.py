@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kvgate.core.errors import CannotRun
 from kvgate.models.inference.pretrained import Pretrained
-from kvgate.properties.inputs.generated import Numbers
+from kvgate.properties.ops.attention.inputs.generated import Numbers
 
 _LONGEST_WINDOW = 4096  # that the long request passes, unless --context asks for more
 _LONG = 2100  # keys of the long request

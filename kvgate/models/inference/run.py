@@ -19,10 +19,10 @@ from kvgate.models.inference.attention import Attention, Departed
 from kvgate.models.inference.pretrained import Pretrained
 from kvgate.models.inference.requests import others_for, usual_length
 from kvgate.properties.checks.tested import BackendUnderTest
-from kvgate.properties.inputs import captured
-from kvgate.properties.judge import bounds
-from kvgate.properties.problem import Problem
-from kvgate.properties.spec.case import Case
+from kvgate.properties.ops.attention.case import Case
+from kvgate.properties.ops.attention.inputs import captured
+from kvgate.properties.ops.attention.judge import bounds
+from kvgate.properties.ops.attention.problem import Problem
 
 _TIMES_THE_ORACLES = 4  # error in the logits, which a sound kernel's own rounding stays within
 # The most that the oracle's logits may differ from stock's, with a wide and a quantized cache.

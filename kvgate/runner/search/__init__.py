@@ -1,0 +1,1 @@
+"""The commands that decide which cases to run: check, fuzz, replay and the survey of backends."""

@@ -1,0 +1,180 @@
+"""Whether a failure is an old one. Known failures and `compare` both decide that here.
+
+A case that was run before is held to its record. It is excused if it fails in the same places and
+by the same amounts, and never otherwise. Any other case is excused only if it lies in a known
+failure's region and its error is no larger than those that were recorded there. If a known mistake
+reproduced all of those, it must reproduce this output too.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from kvgate.core.verdict import GROSS, SYMPTOMS, Evidence, Failure, Verdict
+from kvgate.core.vocabulary import DTYPES, EXTREME_INPUTS
+from kvgate.properties.ops.attention.case import Case
+from kvgate.properties.ops.attention.features.base import Simplest
+from kvgate.runner.known import Entry
+from kvgate.runner.result import Finding
+from kvgate.runner.triage import signature
+from kvgate.runner.triage.investigation import Investigator, specific
+from kvgate.runner.triage.signature import Signature
+
+# What each case did in an earlier run: its failures' evidence, by code. A result from before
+# version 4 has the codes alone.
+Record = Mapping[str, Evidence | None]
+Baseline = Mapping[Case, Record]
+
+_SLACK = 8  # times the largest recorded error, since other cases have other numbers
+_ONE_ROUNDING = 2.0**-10  # of a sequence's largest value, in 16 bits
+_SMALL = 0.03  # a size of error that is too small for a plain mistake to hide in
+
+
+def against_record(
+    record: Record | None, code: str, evidence: Evidence | None
+) -> Literal["same", "different", "unknown"]:
+    """Compare a failure with what its case did before, if that is known."""
+    if record is None:
+        return "unknown"
+    alike = [earlier for old, earlier in record.items() if signature.same_code(code, old)]
+    if not alike:
+        return "different"
+    if evidence is None or None in alike:
+        return "unknown"
+    return "same" if any(evidence.repeats(earlier) for earlier in alike if earlier) else "different"
+
+
+@dataclass
+class Excuse:
+    """A known failure whose own case still fails."""
+
+    entry: Entry
+    finding: Finding
+    signature: Signature
+    region: Signature  # the signature, or a wider one where the evidence allows that
+    largest_size: float = 0.0  # of an error that it excuses
+    cases: set[Case] = field(default_factory=set)  # that it has excused
+    changed: set[Case] = field(default_factory=set)  # its witnesses that no longer do as they did
+
+    def admits(self, case: Case, failure: Failure) -> bool:
+        """Whether the failure could be this one, if its case has no record."""
+        evidence, own = failure.evidence or Evidence(), self.finding.failure.evidence or Evidence()
+        if not self.region.accounts_for(case, failure) or evidence.exception != own.exception:
+            return False
+        if case == self.entry.case or not has_wrong_numbers(self.finding.failure):
+            return True
+        return evidence.size <= self.largest_size
+
+    def may_hide_another(self, failure: Failure) -> bool:
+        """Whether a failure that it admits says too little to rule out a second bug."""
+        if not has_wrong_numbers(self.finding.failure):
+            return True
+        return (failure.evidence or Evidence()).size > 0 and self.largest_size >= _SMALL
+
+
+class Excuses:
+    def __init__(self, simplest: Simplest, baseline: Baseline) -> None:
+        self._simplest = simplest
+        self.baseline = dict(baseline)
+        self.active: list[Excuse] = []
+
+    def take(
+        self, entries: Iterable[Entry], investigator: Investigator
+    ) -> tuple[dict[Case, Verdict], list[tuple[Entry, Verdict]]]:
+        """Try known failures. Returns the verdicts so far, and the entries that excuse nothing."""
+        entries, idle = list(entries), []
+        verdicts = investigator.run([entry.case for entry in entries])
+        tried = dict(zip((entry.case for entry in entries), verdicts, strict=True))
+        for entry, verdict in zip(entries, verdicts, strict=True):
+            alike = [x for x in verdict.failures if signature.same_code(x.code, entry.code)]
+            if alike:
+                finding = Finding(entry.case, alike[0], occurrences=0, entries=[entry])
+                examined = investigator.examine(finding, [], entry.needs)
+                if entry.cause in (None, finding.diagnosis.cause):
+                    finding.remarks += [entry.note] if entry.note else []
+                    self._add(entry, finding, examined.signature)
+                    tried |= examined.controls
+                    continue
+            idle.append((entry, verdict))
+        for excuse in self.active:
+            self.baseline |= {each.case: each.failures for each in excuse.entry.witnesses}
+        for entry, verdict in idle:
+            if verdict.status == "passed":
+                self._forget_failures_like(entry)
+        return tried, idle
+
+    def _add(self, entry: Entry, finding: Finding, own: Signature) -> None:
+        """The better a failure is known by its own evidence, the less its region has to say."""
+        if not entry.witnesses:
+            # A base that was only checked has no witnesses, but it has every case's outcome.
+            records = [record for case, record in self.baseline.items() if own.holds(case)]
+            self.active.append(Excuse(entry, finding, own, own, _allowed_size(entry, records)))
+            return
+        region, size = own, _allowed_size(entry, [each.failures for each in entry.witnesses])
+        if finding.failure.location or size == 0:
+            region = own.for_any_lengths().for_any_inputs()
+        elif size < _SMALL and _comes_from_rounding(entry, finding):
+            # It comes and goes with the numbers, and more rows only give it more chances to show.
+            region = own.for_any_lengths().for_any_inputs().for_any_head_counts()
+            size = max(size, _ONE_ROUNDING)
+        elif finding.diagnosis.cause in EXTREME_INPUTS:
+            region = own.for_any_lengths()
+        self.active.append(Excuse(entry, finding, own, region, size))
+
+    def _forget_failures_like(self, fixed: Entry) -> None:
+        """A case that had this failure and another one now has other numbers, and rightly so."""
+        met = signature.conditions(fixed.case, self._simplest)
+        needed = frozenset(
+            x for x in met if not signature.incidental(fixed.case, x, self._simplest)
+        )
+        region = Signature(Failure(fixed.code, ""), needed, self._simplest)
+        for case, record in [*self.baseline.items()]:
+            if any(signature.same_code(code, fixed.code) for code in record) and region.holds(case):
+                del self.baseline[case]
+
+    @property
+    def witnesses(self) -> list[Case]:
+        return [witness.case for excuse in self.active for witness in excuse.entry.witnesses]
+
+    def without_evidence(self) -> list[Entry]:
+        """The entries that can excuse no other case, as they were written by hand or long ago."""
+        return [
+            excuse.entry
+            for excuse in self.active
+            if has_wrong_numbers(excuse.finding.failure) and not excuse.entry.witnesses
+            if not excuse.largest_size and not specific(excuse.finding.diagnosis.cause)
+        ]
+
+    def causes_for(self, case: Case) -> tuple[str, ...]:
+        """The known mistakes that this case may show. A mistake excuses only in its own region."""
+        causes = (x.finding.diagnosis.cause for x in self.active if x.region.holds(case))
+        return tuple(dict.fromkeys(filter(None, causes)))
+
+    def admitting(self, case: Case, failure: Failure) -> Excuse | None:
+        return next((excuse for excuse in self.active if excuse.admits(case, failure)), None)
+
+    def against_record(self, case: Case, failure: Failure) -> str:
+        return against_record(self.baseline.get(case), failure.code, failure.evidence)
+
+
+def has_wrong_numbers(failure: Failure) -> bool:
+    """False for a crash, an exception and the like, which leave no numbers to compare."""
+    return not failure.location and failure.code not in ("crashed", "hung", "raised")
+
+
+def _allowed_size(entry: Entry, records: Iterable[Record]) -> float:
+    """Returns 0 if a known mistake reproduced every such failure in the records."""
+    symptom = SYMPTOMS[entry.code]
+    symptoms = ("output", "lse") if symptom == "output" else (symptom,)
+    sizes = (
+        evidence.size
+        for record in records
+        for code, evidence in record.items()
+        if evidence and SYMPTOMS[code] in symptoms
+    )
+    return min(GROSS, _SLACK * max(sizes, default=0.0))
+
+
+def _comes_from_rounding(entry: Entry, finding: Finding) -> bool:
+    passes_in_another_dtype = any(name in DTYPES for name in entry.needs)
+    return passes_in_another_dtype or finding.diagnosis.cause in ("precision", *EXTREME_INPUTS)

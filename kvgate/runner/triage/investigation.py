@@ -1,0 +1,188 @@
+"""Everything that is run to learn about one failure: shrinking, confirming, controls, diagnosis."""
+
+import time
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+import msgspec
+
+from kvgate.core.errors import CannotRun
+from kvgate.core.verdict import SYMPTOMS, Diagnosis, Failure, Verdict
+from kvgate.properties.ops.attention.case import Case
+from kvgate.properties.ops.attention.features import RARE_FEATURES
+from kvgate.properties.ops.attention.features.base import Simplest
+from kvgate.properties.ops.attention.hazards import HAZARDS
+from kvgate.runner.result import Finding
+from kvgate.runner.triage import signature
+from kvgate.runner.triage.shrink import Shrinker
+from kvgate.runner.triage.signature import Condition, Signature
+from kvgate.runner.workers import protocol
+from kvgate.runner.workers.pool import Pool
+from kvgate.runner.workers.process import Lost, Worker
+
+_HANG_TIMEOUT = 1.5  # while shrinking a hang; the result is confirmed at the full timeout
+_TRIES = 3  # in new processes, of which each must fail
+_RERUNS, _CHEAP = 24, 8  # to see whether a failure is intermittent, on a case of little effort
+_GENERAL = {None, "dropped-key", "masked-key", "foreign-slot", "wrong-slot", "precision"}
+_GENERAL |= {"empty-row", *SYMPTOMS, *RARE_FEATURES}
+# Many shapes bring out a bad stride or a stray read, so these say nothing about such a fault.
+_SHAPES = ("sequences", "queries", "context", "decode", "kv_heads", "gqa_ratio", "head_size")
+_SHAPES_AND_VALUES = (*_SHAPES, "page_size", "inputs", "many keys", "many queries")
+
+CausesOf = Callable[[Case], tuple[str, ...]]  # the known mistakes that a case may show
+
+
+def specific(cause: str | None) -> bool:
+    """Whether two failures with this cause are likely to be one mistake."""
+    return cause not in _GENERAL
+
+
+class Examined(NamedTuple):
+    signature: Signature
+    needs: tuple[str, ...]  # the conditions whose controls passed
+    controls: dict[Case, Verdict]
+
+
+class Investigator:
+    def __init__(
+        self,
+        pool: Pool,
+        target: protocol.Target,
+        simplest: Simplest,
+        known_causes: CausesOf = lambda case: (),
+    ) -> None:
+        self._pool, self._target, self._simplest = pool, target, simplest
+        self._known_causes = known_causes
+
+    def run(
+        self,
+        cases: list[Case],
+        fresh: bool = False,
+        like: Failure | None = None,
+        known_causes: CausesOf | None = None,
+    ) -> list[Verdict]:
+        """With `fresh`, each case gets a new process. Cases `like` a hang get a short timeout."""
+        target = self._target
+        if like is not None and like.code == "hung":
+            target = msgspec.structs.replace(target, timeout=min(_HANG_TIMEOUT, target.timeout))
+
+        def verdict(worker: Worker, case: Case) -> Verdict:
+            causes = (known_causes or self._known_causes)(case)
+            return worker.run(target.knowing(causes), case, fresh).verdict
+
+        return self._pool.map(verdict, cases)
+
+    def shrink(
+        self,
+        finding: Finding,
+        history: tuple[Case, ...],
+        deadline: float,
+        is_new: Callable[[Case, Failure], bool],
+        improved: Callable[[], None],
+    ) -> bool:
+        """Shrink a finding in place, and return whether it fails whenever it is replayed.
+
+        `history` is what its worker had run before. Most faults do not depend on that, so the
+        search starts in the workers as they are, and turns to new processes only if it must.
+        """
+        original, first = finding.case, finding.failure
+
+        def search(start: Case, fresh: bool) -> None:
+            finding.case, finding.failure = start, first
+            shrinker = Shrinker(
+                lambda cases: self.run(cases, fresh, first),
+                self._pool.size,
+                self._simplest,
+                max(deadline, time.monotonic() + 5),
+                is_new,
+            )
+            for finding.case, finding.failure in shrinker.smaller(start, first):
+                improved()
+            finding.remarks = ["shrinking ran out of time"] if shrinker.out_of_time else []
+
+        search(original, fresh=False)
+        if self._comes_back(finding.case, finding.failure):
+            return True
+        finding.case, finding.failure = original, first
+        for start in dict.fromkeys([original, original.but(history=history)]):
+            if self._comes_back(start, first):
+                search(start, fresh=True)
+                if not self._comes_back(finding.case, finding.failure):
+                    break
+                return True
+        finding.case, finding.failure = original, first
+        self._note_if_intermittent(finding)
+        finding.remarks = [
+            "it did not come back every time in a new process, even after the same earlier "
+            "calls, so it is not shrunk and its replay may pass; it is a failure all the same"
+        ]
+        return False
+
+    def _comes_back(self, case: Case, failure: Failure) -> bool:
+        tries = 1 if failure.code == "hung" else _TRIES
+        return all(signature.again(x, failure) for x in self.run([case] * tries, fresh=True))
+
+    def _note_if_intermittent(self, finding: Finding) -> bool:
+        """Rerun a finding's case. It has failed once already."""
+        case, failure = finding.case, finding.failure
+        if case.history or failure.code == "hung":
+            return False
+        reruns = self.run([case] * (_RERUNS if case.effort <= _CHEAP else _TRIES))
+        passed = sum(verdict.status == "passed" for verdict in reruns)
+        failed = 1 + sum(signature.again(verdict, failure) is not None for verdict in reruns)
+        if passed:
+            line = f"intermittent, {failed} of {failed + passed} runs"
+            finding.diagnosis = Diagnosis("intermittent", (line,))
+        return passed > 0
+
+    def examine(
+        self, finding: Finding, similar: list[Case], recorded: Collection[str] = ()
+    ) -> Examined:
+        """Run a finding's controls, diagnose it, and return its signature.
+
+        `similar` are larger cases that fail alike. `recorded` are conditions whose controls once
+        passed, and which therefore stay in the signature whatever the controls do now.
+        """
+        case, failure, simplest = finding.case, finding.failure, self._simplest
+        if self._note_if_intermittent(finding):  # then a control that passes says nothing
+            return Examined(Signature(failure, frozenset(), simplest, case), (), {})
+        met = signature.conditions(case, simplest)
+        removals = signature.controls(case, frozenset(met), simplest)
+        cases = [trait.without for trait in removals.values()]
+        verdicts = dict(zip(cases, self.run(cases, like=failure), strict=True))
+        hazards = [trait.without for trait in removals.values() if trait.name in HAZARDS]
+        for _ in range(_TRIES - 1):  # before a hazard is blamed
+            again = [x for x in hazards if verdicts[x].status == "passed"]
+            verdicts |= dict(zip(again, self.run(again, like=failure), strict=True))
+        passing = {x: t for x, t in removals.items() if verdicts[t.without].status == "passed"}
+        finding.passes = [trait.change for trait in passing.values()]
+        needs = tuple(condition.name for condition in passing)
+        self.diagnose(finding, similar, needs)
+
+        def kept(condition: Condition) -> bool:
+            in_memory = finding.diagnosis.cause in HAZARDS.keys() - {"shuffled_pages"}
+            if in_memory and condition.name in _SHAPES_AND_VALUES:
+                return False
+            if condition.name in (*needs, *recorded):
+                return True
+            return not signature.incidental(case, condition, simplest)
+
+        # With no control that passes, nothing tells this failure from any other of its kind.
+        only = case if case.history or not passing else None
+        found = Signature(failure, frozenset(filter(kept, met)), simplest, only)
+        return Examined(found, needs, verdicts)
+
+    def diagnose(self, finding: Finding, similar: list[Case], needs: Collection[str]) -> None:
+        case, failure = finding.case, finding.failure
+        if case.history:
+            line = f"it happens only after earlier calls in the same process: {len(case.history):,}"
+            finding.diagnosis = Diagnosis("stale-state", (f"{line} are in the case's history",))
+        elif failure.code not in ("crashed", "hung", "missing-output"):
+            request = protocol.Explain(self._target, case, failure, similar, list(needs))
+            try:
+                finding.diagnosis = self._pool.ask(request, protocol.Explained).diagnosis
+            except Lost:
+                finding.remarks.append("the kernel crashed or hung while it was being diagnosed")
+            except CannotRun:  # a GPU fault while probing must not cost the finding
+                finding.remarks.append("it could not be diagnosed")
+                self._pool.replace_servers()

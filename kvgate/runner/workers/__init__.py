@@ -1,0 +1,1 @@
+"""The processes that run cases, and the messages that a run exchanges with them."""

@@ -1,0 +1,284 @@
+"""The run's side of a worker. A crash or a hang costs one server, and becomes a verdict."""
+
+import json
+import math
+import os
+import re
+import select
+import signal
+import subprocess
+import sys
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import msgspec
+
+from kvgate.core.errors import CannotRun, is_library_file
+from kvgate.core.verdict import TOO_SLOW, Failure, Verdict
+from kvgate.properties.ops.attention.case import Case
+from kvgate.properties.ops.attention.rules import MAX_HISTORY
+from kvgate.runner.workers import protocol
+from kvgate.runner.workers.compute_sanitizer import ENVIRONMENT, Sanitizer
+from kvgate.runner.workers.stopwatch import Stopwatch
+
+R = TypeVar("R")
+
+_PATIENCE = 600.0  # seconds for anything but a kernel: importing, compiling, the oracle
+_BOOT = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
+    "from kvgate.runner.workers.worker import main; main(sys.argv[2], int(sys.argv[3]))"
+)
+_COMPILERS = re.compile(
+    rb"_dynamo/convert_frame|utils/cpp_extension|triton/(compiler|runtime/build)"
+    rb"|jax/_src/(compiler|interpreters/mlir)"
+)
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+# glibc otherwise returns a case's memory to the system, and the next case faults it in again.
+_KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**27), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
+_SHARE_THE_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  # JAX otherwise takes most of it
+_MOST_MAPPINGS, _CASES_PER_COUNT = 30_000, 8  # a process may have 65,530 by default
+_READY = b'{"type":"Ready"'
+POLL = 0.2  # seconds between looks at the deadline, which another thread may move
+_EVENTS = msgspec.json.Decoder(protocol.Event)
+
+
+class Lost(CannotRun):
+    """The server died, or was killed, before it answered."""
+
+    def __init__(self, failure: Failure, in_target: bool, too_slow: bool = False) -> None:
+        super().__init__(f"a worker was lost outside the kernel: {failure.message}")
+        self.failure, self.in_target, self.too_slow = failure, in_target, too_slow
+
+
+class OutOfTime(Exception):
+    """The run's own deadline passed. That says nothing about the request."""
+
+
+class Ran(NamedTuple):
+    verdict: Verdict
+    lost: bool  # it cost a server
+    history: tuple[Case, ...]  # if it failed: the cases that its server had run before
+    loaded: list[str]
+
+
+class Worker(ABC):
+    sanitizer: Sanitizer | None = None
+    inline = False  # its jobs run in the caller's thread
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.compiling = 0.0  # seconds that its cases have spent in Triton's compiler
+        self.deadline = math.inf  # by time.monotonic
+        self.history: deque[tuple[protocol.Target, Case]] = deque(maxlen=MAX_HISTORY)
+
+    @abstractmethod
+    def ask(self, request: protocol.Request, reply: type[R]) -> R: ...
+
+    def replace_server(self) -> None:
+        """Give the next request a new process, in which no target has been loaded."""
+        self.history.clear()
+
+    def _is_worn_out(self) -> bool:
+        """Whether its process may soon die for a reason that is no fault of the kernel."""
+        return False
+
+    def kill(self) -> None:  # noqa: B027
+        """End its processes at once, from any thread."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release what it holds, once it has been killed."""
+
+    def run(self, target: protocol.Target, case: Case, fresh: bool = False) -> Ran:
+        """Judge a case. One with a history is always run in a new process, after that history."""
+        if fresh or case.history:
+            self.replace_server()
+        earlier = [self._run(target, each).verdict for each in case.history]
+        ran = self._run(target, case.but(history=()) if case.history else case)
+        for number, verdict in enumerate(earlier, 1):
+            if verdict.failures and not ran.verdict.failures:
+                code, message = verdict.failures[0].code, verdict.failures[0].message
+                failure = Failure(code, message, f"case {number} of the history")
+                return ran._replace(verdict=Verdict("failed", (failure,)))
+        return ran
+
+    def _run(self, target: protocol.Target, case: Case) -> Ran:
+        before = tuple(self.history)
+        try:
+            judged = self.ask(protocol.Run(target, case), protocol.Judged)
+        except Lost as lost:
+            if not lost.in_target:
+                raise
+            slow, failed = (
+                Verdict("inconclusive", reason=TOO_SLOW),
+                Verdict("failed", (lost.failure,)),
+            )
+            judged = protocol.Judged(slow if lost.too_slow else failed, spent=True)
+        if self.sanitizer and (failure := self.sanitizer.failure()):
+            judged = protocol.Judged(Verdict("failed", (failure,)), judged.spent)
+        self.compiling += judged.compiling
+        if judged.spent or self._is_worn_out():
+            self.replace_server()
+        elif judged.verdict.status != "refused":
+            self.history.append((target, case))
+        same = (x for ran_on, x in before if ran_on.name == target.name)
+        history = tuple(same) if judged.verdict.failures else ()
+        return Ran(judged.verdict, judged.spent, history, judged.loaded)
+
+
+class Process(Worker):
+    def __init__(self, device: str, scratch: Path, index: int, sanitize: str | None = None) -> None:
+        super().__init__(index)
+        self.sanitizer = Sanitizer(sanitize, scratch / f"{index}.sanitizer") if sanitize else None
+        self._log = (scratch / f"{index}.log").open("a+b", buffering=0)
+        self._process = subprocess.Popen(
+            [
+                *(self.sanitizer.command if self.sanitizer else ()),
+                sys.executable,
+                "-c",
+                _BOOT,
+                json.dumps([os.path.abspath(p) for p in sys.path]),
+                device,
+                str(index),
+            ],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            bufsize=0,
+            env={
+                **_SHARE_THE_GPU,
+                **os.environ,
+                **_ONE_THREAD,
+                **_KEEP_MEMORY,
+                **(ENVIRONMENT if self.sanitizer else {}),
+            },
+            start_new_session=True,
+        )
+        self._pending, self.pid, self._template = b"", 0, 0
+        self._serving: tuple[str, str | None, str | None] | None = None
+
+    def ask(self, request: protocol.Request, reply: type[R]) -> R:
+        target = request.target
+        if self._serving not in (None, (target.name, target.source, target.arch)):
+            self._drop_target()
+        self._serving = target.name, target.source, target.arch
+        self._await_server()
+        self._log.truncate(0)
+        assert self._process.stdin is not None
+        try:
+            self._process.stdin.write(msgspec.json.encode(request) + b"\n")
+        except BrokenPipeError:
+            raise CannotRun(f"a worker exited{self._last_words(20)}") from None
+        event, entered = self._await_answer()
+        if isinstance(event, reply):
+            return event
+        if isinstance(event, protocol.Unable):
+            raise CannotRun(event.reason)
+        assert isinstance(event, protocol.Died)
+        self.pid = 0
+        self.history.clear()
+        how = (
+            signal.Signals(-event.status).name if event.status < 0 else f"exit code {event.status}"
+        )
+        # A kernel that corrupts memory may bring the process down only after it has returned.
+        raise Lost(Failure("crashed", f"the process died ({how}){self._last_words()}"), entered)
+
+    def _await_server(self) -> None:
+        while not self.pid:
+            # What a killed server left in the pipe may be half a message.
+            if (line := self._line(_PATIENCE)) is None:
+                raise CannotRun(f"a worker did not start: {self._last_words()}")
+            if line.startswith(_READY):
+                ready = msgspec.json.decode(line, type=protocol.Ready)
+                self.pid, self._template = ready.pid, ready.template
+
+    def _drop_target(self) -> None:
+        """Each target gets a process of its own, since loading an engine changes a process."""
+        self._await_server()
+        if self._template:
+            with suppress(ProcessLookupError):
+                os.kill(self._template, signal.SIGKILL)
+        self.replace_server()
+
+    def _await_answer(self) -> tuple[protocol.Event, bool]:
+        """And whether the target's code has run."""
+        clock, start = protocol.Clock(None, False), time.monotonic()
+        entered = compiling = False
+        while True:
+            line = self._line(clock.seconds or _PATIENCE)
+            event = None if line is None else _EVENTS.decode(line)
+            if isinstance(event, protocol.Clock):
+                clock, entered, compiling = event, True, False
+                continue
+            if isinstance(event, protocol.Ready):
+                self.pid, self._template = event.pid, event.template
+                continue
+            if event is not None:
+                return event, entered
+            # Other compilers than Triton's do not stop the clock, so look where the time goes.
+            was_compiling, compiling = compiling, self._is_compiling()
+            if not (compiling or was_compiling) or time.monotonic() - start > _PATIENCE:
+                message = f"no answer within {clock.seconds or _PATIENCE:.3g} s{self._last_words()}"
+                self.replace_server()
+                raise Lost(Failure("hung", message), clock.in_target, clock.may_be_slow)
+
+    def _is_worn_out(self) -> bool:
+        """XLA maps memory for each shape that it compiles, and crashes at Linux's limit."""
+        if not self.pid or len(self.history) % _CASES_PER_COUNT:
+            return False
+        with suppress(OSError):
+            return Path(f"/proc/{self.pid}/maps").read_bytes().count(b"\n") > _MOST_MAPPINGS
+        return False
+
+    def _is_compiling(self) -> bool:
+        self._log.truncate(0)
+        with suppress(ProcessLookupError):
+            os.kill(self.pid, signal.SIGUSR1)  # it logs its stack
+            time.sleep(0.1)
+        self._log.seek(0)
+        return _COMPILERS.search(self._log.read()) is not None
+
+    def replace_server(self) -> None:
+        super().replace_server()
+        if self.pid:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
+        self.pid = 0
+
+    def kill(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        self._process.communicate()
+        self._log.close()
+
+    def _line(self, seconds: float) -> bytes | None:
+        """The next line from the worker, or None if there is none within `seconds`."""
+        assert self._process.stdout is not None
+        stopwatch, pipe, left = Stopwatch(self.pid), self._process.stdout.fileno(), seconds
+        while b"\n" not in self._pending:
+            if time.monotonic() > self.deadline:
+                self.replace_server()
+                raise OutOfTime
+            if select.select([pipe], [], [], min(POLL, left))[0]:
+                if not (data := os.read(pipe, 1 << 20)):
+                    raise CannotRun(f"a worker exited{self._last_words(20)}")
+                self._pending += data
+            elif (left := seconds - stopwatch.seconds()) <= 0:
+                return None
+        line, _, self._pending = self._pending.partition(b"\n")
+        return line
+
+    def _last_words(self, lines: int = 3) -> str:
+        """Where the target was, if the log has a stack, and otherwise what it last printed."""
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 16384))
+        text = self._log.read().decode(errors="replace")
+        frames = re.findall(r'File "(.+)", line (\d+) in', text)
+        for file, line in frames:
+            if not is_library_file(file):
+                return f", at {Path(file).name}:{line}"
+        return "".join(f"\n{line}" for line in text.strip().splitlines()[-lines:])

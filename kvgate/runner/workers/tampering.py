@@ -1,0 +1,101 @@
+"""Notice a target that changes the code that judges it, as one that games a benchmark may.
+
+This is no sandbox. The target shares the judge's process, and could disable this check too.
+"""
+
+import operator
+import sys
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+
+from kvgate.core.precision import Precision
+from kvgate.core.verdict import Failure
+from kvgate.properties.ops.attention.case import Case
+from kvgate.properties.ops.attention.inputs.build import build
+from kvgate.properties.ops.attention.judge.judge import judge
+
+_OWN = ("kvgate.properties.", "kvgate.reference.", "kvgate.runner.", "kvgate.core.verdict")
+_CASES_PER_TRIAL = 64
+_TRIALS = [
+    Case(inputs=inputs, dtype="float32", head_size=8, seqs=((2, 5),))
+    for inputs in ("randn", "census")
+]
+
+
+class _Snapshot:
+    """Tells cheaply whether any value in some modules or classes, or any function's code, is new.
+
+    It is asked after every case, about thousands of values, so it has no loop in Python.
+    """
+
+    def __init__(self, owners: Iterable[Any], functions: Iterable[Any] = ()) -> None:
+        self._views, self._functions = [vars(owner).values() for owner in owners], [*functions]
+        self._before = self._now()
+
+    def changed(self) -> bool:
+        """Whether there has been a change since the last call."""
+        before, self._before = self._before, self._now()
+        return len(before) != len(self._before) or any(map(operator.is_not, before, self._before))
+
+    def _now(self) -> list[Any]:
+        return [*chain(*self._views), *map(operator.attrgetter("__code__"), self._functions)]
+
+
+class Watch:
+    """Made before a target is loaded."""
+
+    def __init__(self) -> None:
+        self._own = [(name, owner, _definitions(owner)) for name, owner in _own_namespaces()]
+        functions = {id(x): x for *_, own in self._own for x, code in own.values() if code}
+        self._judge = _Snapshot((owner for _, owner, _ in self._own), functions.values())
+        self._libraries = _Snapshot((torch, torch.Tensor, np))
+        problems, self._cases = map(build, _TRIALS), 0
+        self._trials = [(x, x.sequences[0].attend().output.float()) for x in problems]
+        self._found: str | None = None
+
+    def tampering(self) -> Failure | None:
+        """Engines patch torch for good reasons, so there only the effect on the judge counts."""
+        if self._judge.changed():
+            self._found = self._found or self._replaced()
+        due = self._libraries.changed() or self._cases % _CASES_PER_TRIAL == 0
+        if due and self._passes_a_wrong_output():
+            self._found = self._found or "changed torch, so that the judge passes a wrong output"
+        self._cases += 1
+        return Failure("tampered", f"the target {self._found}") if self._found else None
+
+    def _replaced(self) -> str | None:
+        for name, owner, before in self._own:
+            now = vars(owner)
+            for key, (value, code) in before.items():
+                if now.get(key) is not value or getattr(value, "__code__", None) is not code:
+                    return f"replaced {name}.{key}, which judges it"
+        return None
+
+    def _passes_a_wrong_output(self) -> bool:
+        return not all(
+            judge(problem, wrong, Precision(), None).failures
+            for problem, right in self._trials
+            for wrong in (right + 0.5, right * torch.nan)
+        )
+
+
+def _own_namespaces() -> Iterator[tuple[str, Any]]:
+    for name, module in list(sys.modules.items()):
+        if name.startswith(_OWN):
+            yield name, module
+            for key, value in vars(module).items():
+                if isinstance(value, type) and value.__module__ == name:
+                    yield f"{name}.{key}", value
+
+
+def _definitions(owner: Any) -> dict[str, tuple[Any, Any]]:
+    """Its functions, classes and numbers, each with its code."""
+    return {
+        key: (value, getattr(value, "__code__", None))
+        for key, value in vars(owner).items()
+        if callable(value) or isinstance(value, float | int | property)
+    }

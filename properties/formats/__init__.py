@@ -1,0 +1,1 @@
+"""The formats of a KV cache. Each is a codec in one module."""

@@ -1,0 +1,1 @@
+"""The operations that kvgate can check. Each has one folder."""

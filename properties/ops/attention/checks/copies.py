@@ -1,0 +1,80 @@
+"""A batch of many copies of a step's sequences, which is a cheap way to have very many rows.
+
+The copies read the same pages, and write nothing: their tokens are in the cache already.
+"""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvgate.properties.judge.judgement import Judgement
+from kvgate.reference.cache import bits
+
+from ..batch import Batch
+from ..features import AXES
+from ..judge.bounds import excess
+from ..judge.judge import OUTPUT_POISON
+from .step import Step
+
+
+def judge_copies(step: Step) -> Judgement:
+    """Of a step that has run and passed. The copy that is furthest off is judged."""
+    backend, copies = step.tested.backend, step.case.copies
+    batch, expected = _copied(step.placed.batch, copies), step.observed.expected
+
+    def attend() -> object:
+        backend.update_cache(batch)
+        return backend.forward(batch)
+
+    def collect(returned: object) -> None:
+        output, lse = step.results(returned, batch.output, batch.num_actual_tokens)
+        output = output.unflatten(0, (copies, -1))
+        errors = excess(output.double(), expected.output, expected.limit).flatten(1).amax(1)
+        if lse is not None:
+            lse = lse.unflatten(0, (copies, -1))
+            of_lse = excess(lse[..., None], expected.lse, expected.lse_limit)
+            errors = torch.maximum(errors, of_lse.flatten(1).amax(1))
+        worst.append(int(errors.argmax()))
+        step.output, step.lse = output[worst[0]], None if lse is None else lse[worst[0]]
+
+    worst: list[int] = []
+    step.watch("forward", attend, collect=collect)
+    return step.judge().saying(f"in copy {worst[0]:,} of {copies:,}")
+
+
+def _copied(b: Batch, copies: int) -> Batch:
+    tokens = b.num_actual_tokens
+
+    def rows(x: Tensor) -> Tensor:
+        return bits(x).repeat(copies, *[1] * (x.ndim - 1)).view(x.dtype)
+
+    def starts(x: Tensor) -> Tensor:
+        offsets = x[-1] * torch.arange(copies, dtype=x.dtype, device=x.device)
+        return torch.cat([x[:1], (x[1:] + offsets[:, None]).flatten()])
+
+    assert b.key is not None and b.value is not None
+    key = rows(b.key[:tokens])
+    counts = {"tokens": tokens, "seqs": len(b.seq_lens)}
+    of_features: dict[str, Any] = {
+        name: rows(x[: counts[str(axes[0])]])
+        for name, axes in AXES.items()
+        if axes[0] in counts and (x := getattr(b, name)) is not None
+    }
+    return dataclasses.replace(
+        b,
+        **of_features,
+        query=rows(b.query[:tokens]),
+        output=rows(torch.full_like(b.output[:tokens], OUTPUT_POISON)),
+        key=key,
+        value=key[..., : b.value.shape[2]] if b.latent else rows(b.value[:tokens]),
+        slot_mapping=b.slot_mapping.new_full((copies * tokens,), -1),
+        block_table=b.block_table if b.block_table is None else rows(b.block_table),
+        kv_indptr=starts(b.kv_indptr),
+        kv_indices=rows(b.kv_indices),
+        kv_last_page_lens=rows(b.kv_last_page_lens),
+        query_start_loc=starts(b.query_start_loc),
+        seq_lens=rows(b.seq_lens),
+        num_actual_tokens=copies * tokens,
+    )

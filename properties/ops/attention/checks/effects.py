@@ -1,0 +1,110 @@
+"""Which of a case's hazards change what the backend is given. Only those count as covered.
+
+A hazard may find nothing to act on, as a shuffle of one page does, or be overridden by another. So
+memory is laid out with and without it, with no tensor built, and the two layouts are compared.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from kvgate.core.vocabulary import MERGES, WITHOUT_ATTENTION
+from kvgate.properties.ops.merge import operation as merges
+from kvgate.reference.layouts import PARTS, Part
+
+from .. import script
+from ..capabilities import Capabilities
+from ..case import Case
+from ..features import sparse
+from ..hazards import HAZARDS
+from ..memory import placed, strides
+from ..memory.placement import place
+
+# Nothing overrides these, so they act wherever they apply.
+_INDEPENDENT = ("idle_scales", "short_slot_mapping")
+
+
+def effective_hazards(case: Case, c: Capabilities) -> tuple[str, ...]:
+    if not case.hazards:
+        return ()
+    describe = _of_merge if case.property in MERGES else _of_script if case.script else _of_step
+    layout = c.layout_of(case)
+    whole = describe(c.as_placed(case), layout)
+
+    def without(hazard: str) -> Case:
+        return c.as_placed(case.but(hazards=[name for name in case.hazards if name != hazard]))
+
+    return tuple(name for name in case.hazards if describe(without(name), layout) != whole)
+
+
+def _of_step(case: Case, layout: str) -> list[object]:
+    counts = [n if case.attn_type == "encoder_decoder" else q for q, n in case.seqs]
+    live = np.repeat([keys > 0 for _, keys in case.seqs], counts)
+    found = _of_activations(case, sum(counts))
+    # The keys' own poison needs padding rows, or memory around key that nothing else shares.
+    apart = any([*views] == ["key"] for views, _ in strides.activations(case, sum(counts)))
+    found.append(_poison(case, "padding", PARTS if case.padding or apart else ["value"]))
+    found += [name for name in case.hazards if name in _INDEPENDENT and HAZARDS[name].applies(case)]
+    found.append(placed.skipped_rows(case, len(live))[live].tobytes())
+    if case.topk and _attends(case):
+        found += [sparse.lists(case, seq).tobytes() for seq in range(len(case.seqs))]
+    if not case.paged:
+        return found
+    placement = place(case)
+    found += _strides(strides.caches(case, placement, layout))
+    found += [slots.tobytes() for slots in placement.slots]
+    regions = {name for name, slots in placement.unowned.items() if len(slots)}
+    overwritten = placement.unowned["spare"][0] in placement.unowned["expired"]
+    if case.csr or overwritten or placement.spare_page not in placement.table:
+        regions.remove("spare")
+    found += [_poison(case, name) for name in sorted(regions)]
+    if not case.csr:
+        far = "far_table" in case.hazards
+        found += [placement.table.tobytes(), far, "strided_table" in case.hazards and not far]
+    return found
+
+
+def _attends(case: Case) -> bool:
+    return case.property not in ("write", *WITHOUT_ATTENTION)
+
+
+def _of_script(case: Case, layout: str) -> list[object]:
+    steps = script.steps(case)
+    evicts = any(request.evicted for step in steps for request in step.requests)
+    first = case.step(steps[0])
+    return [
+        *_of_activations(first, first.tokens),
+        *_strides(strides.caches(first, place(first), layout)),
+        _poison(case, "foreign"),
+        evicts and "stale_ids" in case.hazards,
+    ]
+
+
+def _of_merge(case: Case, layout: str) -> list[object]:
+    empty = any(merges.empty_rows(case, side).any() for side in range(case.merged_ranks))
+    of_empty_rows = (name in case.hazards for name in ("nan_empty_side", "infinite_empty_lse"))
+    return ["strided_output" in case.hazards, *(empty and used for used in of_empty_rows)]
+
+
+def _of_activations(case: Case, new_rows: int) -> list[object]:
+    nan_output = _attends(case) and ("nan_output" in case.hazards or case.fp8_output)
+    rows = 0 if case.cached else new_rows + case.padding
+    return [*_strides(strides.activations(case, rows)), nan_output]
+
+
+def _strides(allocations: list[strides.Spaced]) -> list[object]:
+    """The stride of an axis with one entry is never used."""
+    return [
+        (
+            name,
+            view.offset,
+            [x for x, size in zip(view.strides, view.shape, strict=True) if size > 1],
+        )
+        for views, _ in allocations
+        for name, view in views.items()
+    ]
+
+
+def _poison(case: Case, region: str, parts: Iterable[Part] = PARTS) -> str:
+    """As text, since NaN does not equal itself."""
+    return repr([placed.poison(case, region, part) for part in parts])

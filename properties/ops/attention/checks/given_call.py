@@ -1,0 +1,93 @@
+"""Judge a call that someone else made, from its tensors: first its write, then its output."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from kvgate.core.verdict import Failure
+from kvgate.properties.judge.judgement import Judgement
+from kvgate.reference.layouts import PARTS
+
+from ..batch import Batch
+from ..case import Case
+from ..inputs import capture_file, given
+from ..inputs.arguments import Call
+from ..judge.judge import OUTPUT_POISON, Observed, judge
+from ..judge.sampling import turns
+from ..memory.placed import codec_of
+from .stored_rows import StoredRows, read_slots
+
+_ELEMENTS_AT_ONCE = 2**23  # of the keys that are copied out of the cache
+
+
+class Judged(NamedTuple):
+    result: Judgement
+    observed: Observed | None = None  # the sequences in which a wrong output was found
+
+
+def judge_call(call: Call, case: Case, sample: int | None = None) -> Judged:
+    """Judge every query, or with `sample` at most that many of each sequence.
+
+    A ValueError means that the tensors have no right answer, as when a key is NaN.
+    """
+    b, result = call.batch, Judgement()
+    if failure := wrong_write(b, case):
+        return Judged(Judgement([failure]))
+    starts = b.query_start_loc.tolist()
+    for group in _groups(case):
+        rows = slice(starts[group.start], starts[group.stop])
+        lse = None if call.lse is None else call.lse[rows]
+        problem = given.problem_of(b, case, only=group)
+        observed = Observed(problem, b.output[rows].contiguous(), call.precision, lse)
+        result.include(judge(*(observed if sample is None else _sampled(observed, sample))))
+        if result.failures:
+            return Judged(result, observed)
+    return Judged(result)
+
+
+def recorded_fault(path: Path) -> Failure | None:
+    """Return what was wrong with the call in a capture, as it was recorded."""
+    call, recorded = capture_file.read(path)
+    failures = judge_call(call, given.case_of(call.batch)).result.failures if recorded else []
+    return failures[0] if failures else None
+
+
+def wrong_write(b: Batch, case: Case) -> Failure | None:
+    """Return the first of this step's keys and values that the caches do not hold, if given."""
+    if not case.paged or b.key is None or case.shares_cache:
+        return None
+    indices = (b.slot_mapping >= 0).nonzero()[:, 0].to(b.key.device)
+    slots, scales = b.slot_mapping.to(b.key.device)[indices], given.cache_scales(b, case)
+    for part, cache in zip(PARTS[:1] if case.latent else PARTS, given.caches_of(b), strict=False):
+        rows, codec = getattr(b, part)[indices], codec_of(case, scales, part)
+        if not rows.isfinite().all():
+            raise ValueError(f"{part} holds NaN or infinity, so the step has no right answer")
+        stored = read_slots(cache, codec, slots)
+        failure, _ = StoredRows(part, codec, b.page_size, indices, slots, rows, stored).judge()
+        if failure:
+            return failure
+    return None
+
+
+def _groups(case: Case) -> Iterator[range]:
+    """Yield runs of sequences whose keys fit in memory together. Each run has a query."""
+    first = elements = 0
+    for seq, (queries, keys) in enumerate(case.seqs):
+        if queries:
+            elements += max(1, keys) * case.kv_heads * case.head_size
+        if elements and (elements >= _ELEMENTS_AT_ONCE or seq == len(case.seqs) - 1):
+            yield range(first, seq + 1)
+            first, elements = seq + 1, 0
+
+
+def _sampled(observed: Observed, queries: int) -> Observed:
+    """Keep this many queries of each sequence, and the first one that is plainly broken."""
+    values = observed.output.float().flatten(1).cpu()
+    broken = (~values.isfinite() | (values == OUTPUT_POISON)).any(1)
+    if observed.lse is not None:  # which is -inf in a row without keys
+        broken |= ~(observed.lse < torch.inf).all(1).cpu()
+    kept = turns(observed.problem) < queries
+    kept[broken.nonzero()[:1, 0]] = True
+    return observed.with_tokens(torch.arange(len(kept))[kept])

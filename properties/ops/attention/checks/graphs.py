@@ -1,0 +1,32 @@
+"""A step as a CUDA graph."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..backend import overrides
+from .step import Step
+
+
+def captured(step: Step) -> Callable[[], Any]:
+    """A function that replays the step on whatever its buffers then hold.
+
+    The oracle's write waits for the device, so where it stands in, it stays outside the graph.
+    """
+    backend, batch, graph = step.tested.backend, step.placed.batch, torch.cuda.CUDAGraph()
+    own_write = overrides(backend, "update_cache")
+
+    def capture() -> Any:
+        with torch.cuda.graph(graph):
+            return step.update_and_forward() if own_write else backend.forward(batch)
+
+    returned = step.call(capture)
+
+    def replay() -> Any:
+        if not own_write:
+            backend.update_cache(batch)
+        graph.replay()
+        return returned
+
+    return replay

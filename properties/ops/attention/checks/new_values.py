@@ -1,0 +1,56 @@
+"""New numbers in the same buffers are read, and on a GPU in the order of the caller's stream.
+
+A kernel fails this if it remembers outputs by shape, by address or by some of its inputs, or if it
+works on another stream without waiting at both ends.
+"""
+
+import time
+from typing import Any
+
+import torch
+
+from kvgate.properties.checks.property import Property
+from kvgate.properties.checks.tested import BackendUnderTest
+from kvgate.properties.judge.judgement import Judgement
+from kvgate.reference.cache import bits
+
+from ..case import Case
+from .step import Step
+
+_CHANGED = ("query",), ("key", "key_cache"), ("value", "value_cache")
+_CYCLES_PER_SECOND = 2e9
+_SHORTEST_DELAY, _LONGEST_DELAY = 0.005, 0.1  # seconds
+
+
+def reads_new_values(tested: BackendUnderTest, case: Case) -> Judgement:
+    # The earlier call differs in one input alone, which holds zeros.
+    step, names = Step(tested, case), _CHANGED[case.seed % (2 if case.latent else 3)]
+    for buffer in step.placed.buffers:
+        buffer.remember()
+    for name in step.placed.tensors.keys() & names:
+        bits(step.placed.tensors[name]).zero_()
+    start = time.monotonic()
+    step.call(step.update_and_forward)
+    seconds = time.monotonic() - start
+    for buffer in step.placed.buffers:
+        buffer.undo_change()
+
+    if tested.device == "cpu":
+        step.run()
+    else:
+        step.run_fused(lambda: _behind_other_work(step, 2 * seconds))
+    return step.judge().saying(f"after a call with other numbers in {names[0]}")
+
+
+def _behind_other_work(step: Step, seconds: float) -> Any:
+    """The stream is held up while the host makes its launches, and only then gets the query."""
+    query = bits(step.placed.batch.query)
+    saved = query.clone()
+    query.zero_()
+    delay = min(max(seconds, _SHORTEST_DELAY), _LONGEST_DELAY)
+    torch.cuda._sleep(int(delay * _CYCLES_PER_SECOND))
+    query.copy_(saved)
+    return step.update_and_forward()
+
+
+PROPERTIES = (Property("new_values", reads_new_values, 18, ("needles", "randn")),)

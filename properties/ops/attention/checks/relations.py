@@ -1,0 +1,237 @@
+"""The same tokens, presented in another way, give the same answer.
+
+These compare runs with each other. Rounding may differ unless the backend declares `bitwise`.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from kvgate.core.choices import Choices
+from kvgate.core.verdict import Failure
+from kvgate.properties.checks.property import Property, has_cache, masks_by_position
+from kvgate.properties.checks.tested import BackendUnderTest, Inconclusive, Stopped
+from kvgate.properties.judge.judgement import Doubt, Judgement
+
+from ..case import Case
+from ..judge.bounds import excess, index_of_largest
+from ..problem import Sequence
+from ..sizes import page_sizes
+from .step import Step
+
+# The features under which a sequence's keys can be cut in two.
+_SPLITTABLE = {
+    "softcap",
+    "non_causal",
+    "csr_table",
+    "per_head_scales",
+    "uneven_heads",
+    "mla",
+    "packed_rows",
+}
+
+
+class _Answer(NamedTuple):
+    output: Tensor
+    truth: Tensor  # differs between runs only where an fp8 cache rounds a token in one of them
+    limit: Tensor
+    returned: Tensor  # the output, with fp8 codes taken at their face value
+
+
+def _answer(step: Step) -> _Answer:
+    expected = step.observed.expected
+    return _Answer(step.observed.values(), expected.output, expected.limit, step.returned)
+
+
+def _joined(steps: list[Step]) -> _Answer:
+    return _Answer(*map(torch.cat, zip(*map(_answer, steps), strict=True)))
+
+
+def _wrong(steps: list[Step]) -> list[Failure]:
+    """What is certainly wrong in any of these runs by itself."""
+    failures = (failure for step in steps for failure in step.judge().failures)
+    return [failure for failure in failures if not failure.statistical]
+
+
+@contextmanager
+def _keeping_failures(steps: list[Step]) -> Iterator[None]:
+    """A later run that cannot be made must not take an earlier one's failure with it."""
+    try:
+        yield
+    except Inconclusive:
+        for failure in _wrong(steps):
+            raise Stopped(failure) from None
+        raise
+
+
+def _rerun(steps: list[Step], sequences: list[Sequence] | None = None, **changes: object) -> Step:
+    """Run the first step's numbers, or some of them, under a changed case, and add it to steps."""
+    first = steps[0]
+    case = first.case.but(**changes)
+    if sequences is not None or "page_size" in changes:
+        case = case.but(hazards=tuple(h for h in case.hazards if h != "shared_prefix"))
+    if sequences is not None:
+        case = case.but(seqs=tuple((len(s.query), len(s.key)) for s in sequences))
+    with _keeping_failures(steps):
+        if reason := case.contradiction() or first.tested.refusal(case):
+            raise Inconclusive(f"the second run is not possible: {reason}")
+        whole = [each.renumbered() for each in sequences or first.problem.sequences]
+        steps.append(
+            Step(first.tested, case, dataclasses.replace(first.problem, sequences=whole)).run()
+        )
+    return steps[-1]
+
+
+def _compare(steps: list[Step], other: _Answer, how: str) -> Judgement:
+    first = steps[0]
+    case, one = first.case, _answer(first)
+    apart = one.truth - other.truth
+    ratio = excess(one.output, other.output + apart, one.limit + other.limit)
+    code = "answer-changed"
+    result = Judgement([failure for step in steps for failure in step.failures])
+    result.margins["relation"] = float(ratio.max())
+    if ratio.max() <= 1 and case.property in first.capabilities.bitwise:
+        same_inputs = (apart.abs() <= 1e-9 * one.truth.abs() + 1e-13).all(-1, keepdim=True)
+        code, ratio = "bits-changed", 2.0 * ((one.returned != other.returned) & same_inputs)
+    if ratio.max() > 1:
+        result.difference = ratio.amax(-1)
+        at = index_of_largest(ratio)
+        row = first.problem.row(*at[:2])
+        values = f"{float(one.output[at]):.8g}, but {float(other.output[at]):.8g} {how}"
+        result.failures.append(Failure(code, f"{first.problem.name(row)} gives {values}", row=row))
+    # Runs that agree may be wrong alike. Only the first one's rows are those of the case.
+    for step in steps:
+        if result.failures:
+            break
+        alone = step.judge()
+        certain = [failure for failure in alone.failures if not failure.statistical]
+        if alone.failures and not certain:
+            alone = Judgement(doubts=[Doubt("a run tripped a statistical limit")])
+        alone.failures = certain if step is first else [replace(x, row=None) for x in certain]
+        result.include(alone)
+    return result
+
+
+def repeats(tested: BackendUnderTest, case: Case) -> Judgement:
+    steps = [Step(tested, case).run()]
+    return _compare(steps, _answer(_rerun(steps)), "on a second run")
+
+
+def fuses(tested: BackendUnderTest, case: Case) -> Judgement:
+    first, second = Step(tested, case).run(), Step(tested, case)
+    with _keeping_failures([first]):
+        second.run_fused(lambda: tested.backend.fused_step(second.placed.batch))
+    result = _compare([first, second], _answer(second), "in one fused call")
+    if not result.failures and "fused_step" in first.capabilities.bitwise:
+        for part, rows in first.writes.written.items():
+            meaning = first.placed.codecs[part].meaning
+            if not torch.equal(meaning(rows), meaning(second.writes.written[part])):
+                message = f"the fused call and update_cache leave different {part}s in the cache"
+                result.failures.append(Failure("bits-changed", message))
+    return result
+
+
+def ignores_placement(tested: BackendUnderTest, case: Case) -> Judgement:
+    steps = [Step(tested, case).run()]
+    second = _rerun(steps, seed=case.seed + 1, hazards=sorted({*case.hazards, "shuffled_pages"}))
+    return _compare(steps, _answer(second), "in other pages")
+
+
+def ignores_page_size(tested: BackendUnderTest, case: Case) -> Judgement:
+    others = (size for size in page_sizes(tested.capabilities) if size != case.page_size)
+    cases = (case.but(page_size=size) for size in others)
+    size = next((x.page_size for x in cases if not (x.contradiction() or tested.refusal(x))), None)
+    if size is None:
+        raise Inconclusive("no other page size is supported")
+    steps = [Step(tested, case).run()]
+    second = _rerun(steps, page_size=size)
+    return _compare(steps, _answer(second), f"with page size {size}")
+
+
+def ignores_neighbours(tested: BackendUnderTest, case: Case) -> Judgement:
+    if len(case.seqs) == 1:
+        raise Inconclusive("the batch has one sequence")
+    steps = [Step(tested, case).run()]
+    alone = [_rerun(steps, [each]) for each in steps[0].problem.sequences if len(each.query)]
+    return _compare(steps, _joined(alone), "in a batch of its own")
+
+
+def ignores_chunking(tested: BackendUnderTest, case: Case) -> Judgement:
+    if not _can_be_chunked(case):
+        raise Inconclusive("only a causal mask that is the same for every chunk can be cut")
+    if not any(queries > 1 and keys for queries, keys in case.seqs):
+        raise Inconclusive("there is no causal prefill to cut")
+    steps = [Step(tested, case).run()]
+    early, late = [], []
+    for each in steps[0].problem.sequences:
+        cut = len(each.query) // 2
+        if cut:
+            early.append(
+                each.with_queries(slice(cut)).with_keys(slice(max(0, each.first_query + cut)))
+            )
+        if len(each.query):
+            late.append(each.with_queries(slice(cut, None)))
+    chunks = [_rerun(steps, early), _rerun(steps, late)]
+    # The rows of both chunks, put back in the order of the whole.
+    starts = [0, *accumulate(queries for queries, _ in case.seqs)]
+    is_late = torch.ones(case.tokens, dtype=torch.bool)
+    for start, (queries, _) in zip(starts, case.seqs, strict=False):
+        is_late[start : start + queries // 2] = False
+    order = is_late.int().argsort(stable=True).argsort()
+    return _compare(steps, _Answer(*(x[order] for x in _joined(chunks))), "in two chunks")
+
+
+def merges(tested: BackendUnderTest, case: Case) -> Judgement:
+    """As cascade attention does: attend to two ranges of keys, and weigh them by their LSE."""
+    if not _can_be_split(case) or any(q != 1 or n < 2 for q, n in case.seqs):
+        raise Inconclusive("only plain decodes of two keys or more can be split")
+    first = Step(tested, case).run()
+    steps = [first]
+    cuts = [(sequence, len(sequence.key) // 3 + 1) for sequence in first.problem.sequences]
+    halves = [
+        _rerun(steps, [sequence.with_keys(slice(cut)) for sequence, cut in cuts]),
+        _rerun(steps, [sequence.with_keys(slice(cut, None)) for sequence, cut in cuts]),
+    ]
+    weights = torch.stack([step.lse[..., None] for step in halves if step.lse is not None]).softmax(
+        0
+    )
+    true_weights = torch.stack([step.observed.expected.lse for step in halves]).softmax(0)
+    output, truth, limit, _ = map(torch.stack, zip(*map(_answer, halves), strict=True))
+    drift = torch.stack([step.observed.expected.lse_limit for step in halves]).sum(0).expm1()
+    reweighed = drift * true_weights.prod(0) * (1 + drift) * (truth[0] - truth[1]).abs()
+    merged = _Answer(
+        (weights * output).sum(0),
+        (true_weights * truth).sum(0),
+        (true_weights * limit).sum(0) * (1 + drift) + reweighed,
+        first.returned,
+    )
+    return _compare(steps, merged, "when two ranges of its keys are merged by their LSE")
+
+
+def _can_be_chunked(layer: Case) -> bool:
+    return layer.causal and masks_by_position(layer)
+
+
+def _can_be_split(layer: Case) -> bool:
+    return layer.paged and layer.features <= _SPLITTABLE
+
+
+def _as_decodes(choices: Choices, case: Case) -> Case:
+    return case.but(seqs=[(1, max(keys, 2)) for queries, keys in case.seqs if queries and keys])
+
+
+PROPERTIES = (
+    Property("repeat", repeats, 10, ("randn",)),
+    Property("placement", ignores_placement, 10, suits=has_cache),
+    Property("page_size", ignores_page_size, 12, suits=has_cache),
+    Property("neighbours", ignores_neighbours, 12, min_seqs=2),
+    Property("chunking", ignores_chunking, 14, suits=_can_be_chunked, min_queries=2),
+    Property("split_merge", merges, 10, suits=_can_be_split, adjust=_as_decodes),
+    Property("fused_step", fuses, 10, suits=has_cache),
+)

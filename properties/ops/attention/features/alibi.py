@@ -1,0 +1,53 @@
+"""ALiBi: each head lowers a score by its slope times the distance between query and key."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from kvgate.core.rng import Stream
+
+from ..mistake import Mistake, head_mistakes
+from .base import BaseBatch, BaseCase, Feature
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parameters(BaseCase):
+    alibi: bool = False
+
+
+@dataclass(kw_only=True, eq=False)
+class BatchFields(BaseBatch):
+    alibi_slopes: Tensor | None  # fp32 [heads]
+
+
+class Alibi(Feature[Parameters]):
+    name, without = "alibi", "with ALiBi off"
+    off, options = {"alibi": False}, {"alibi_slopes": "alibi_slopes"}
+    attn_types = ("decoder", "encoder", "encoder_only")
+    axes = {"alibi_slopes": ("heads",)}
+    rare, architectural, counts_exactly = False, True, False
+    mistakes = (
+        Mistake.of_options("alibi-ignored", "ALiBi is ignored", alibi_slopes=None),
+        Mistake.of_tensor(
+            "alibi-sign", "the ALiBi bias has the wrong sign", "alibi_slopes", lambda _, x: -x
+        ),
+        *head_mistakes("alibi_slopes", "ALiBi slopes"),
+    )
+
+    def words(self, case: Parameters) -> str:
+        return "ALiBi"
+
+    def option_values(self, case: Parameters, seq: int) -> Mapping[str, Any]:
+        octave = 2.0 ** -(2 + 3 * np.arange(case.heads) % 8)
+        slopes = (1 + Stream(case.seed, "slopes").uniform(case.heads)) * octave
+        return {"alibi_slopes": slopes.astype(np.float32)}
+
+    def case_fields(self, batch: BatchFields) -> Mapping[str, Any]:
+        return {"alibi": batch.alibi_slopes is not None}

@@ -1,0 +1,69 @@
+"""Ranges of tokens, such as an image's, that see each other in both directions."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from kvgate.core.rng import Stream
+
+from ..mistake import Mistake
+from .base import BaseBatch, BaseCase, Feature
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from kvgate.reference.attention import Options
+
+
+_RANGES = 3  # for each sequence; an unused one is empty
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parameters(BaseCase):
+    prefix_ranges: bool = False
+
+
+@dataclass(kw_only=True, eq=False)
+class BatchFields(BaseBatch):
+    prefix_ranges: Tensor | None = None  # int32 [seqs, ranges, 2]: [start, end), seen both ways
+
+
+class PrefixRanges(Feature[Parameters]):
+    name, without = "prefix_ranges", "without prefix ranges"
+    off, options = {"prefix_ranges": False}, {"ranges": "prefix_ranges"}
+    axes, irregular = {"prefix_ranges": ("seqs", None, 2)}, True
+    attn_types, excludes = ("decoder",), ("non_causal",)
+    mistakes = (
+        Mistake.of_options("mask-ignored", "the prefix ranges are ignored", ranges=None),
+        Mistake.of_tensor(
+            "range-off-by-one",
+            "a prefix range includes its end",
+            "ranges",
+            lambda _, x: x + x.new_tensor([0, 1]),
+        ),
+    )
+
+    def first_visible(self, case: Parameters, position: int) -> int:
+        return 0
+
+    def option_values(self, case: Parameters, seq: int) -> Mapping[str, Any]:
+        """Disjoint and in order. The first starts anywhere, the others among this step's tokens."""
+        keys, context = case.seqs[seq][1], case.context(seq)
+        stream = Stream(case.seed, "ranges", seq)
+        start = stream.integers(context + 1, 1)
+        edges = np.sort([*start, *(context + stream.integers(keys - context + 1, 2 * _RANGES - 1))])
+        if keys - context <= 3:  # too few for chance: one range holds them all
+            edges[1:] = keys
+        spans = edges.reshape(_RANGES, 2)
+        return {"ranges": np.where(spans[:, :1] < spans[:, 1:], spans, 0).astype(np.int32)}
+
+    def batch_fields(self, case: Parameters, options: list[Options]) -> Mapping[str, Any]:
+        ranges = [each.ranges for each in options if each.ranges is not None]
+        return {"prefix_ranges": ranges[0].new_tensor([each.tolist() for each in ranges])}
+
+    def case_fields(self, batch: BatchFields) -> Mapping[str, Any]:
+        return {"prefix_ranges": batch.prefix_ranges is not None}

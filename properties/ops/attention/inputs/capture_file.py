@@ -1,0 +1,199 @@
+"""The format of a capture: one call of a kernel as a safetensors file."""
+
+import dataclasses
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+from safetensors import safe_open
+from safetensors.torch import save as serialised
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from kvgate.core import vocabulary
+from kvgate.core.atomic import write_atomically
+from kvgate.core.precision import Precision
+from kvgate.properties.arrays import as_tensor
+from kvgate.reference.cache import bits
+from kvgate.reference.formats import RowFormat
+
+from .. import rules
+from ..batch import Batch
+from ..case import Case
+from ..features import AXES
+from ..features.packed_rows import as_plain
+from . import given
+from .arguments import Call, batch_from, checked_lse
+
+VERSION = 2  # adds the LSE, the step's write, and all metadata but the version
+_TYPES = {x.name: getattr(x.type, "__name__", str(x.type)) for x in dataclasses.fields(Batch)}
+_NUMBERED = {"attn_type": vocabulary.ATTN_TYPES, "layout": vocabulary.LAYOUTS}
+
+
+def as_tensors(batch: Batch, floats: torch.dtype = torch.float32) -> dict[str, Tensor]:
+    """Every field of a batch. Its plain numbers are tensors of no dimensions, and 0 is off.
+
+    A row format is the bytes of its JSON.
+    """
+    tensors = {}
+    for name, kind in _TYPES.items():
+        value = getattr(batch, name)
+        if isinstance(value, Tensor):
+            tensors[name] = value.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        elif isinstance(value, RowFormat):
+            text = msgspec.json.encode(as_plain(value))
+            tensors[name] = torch.frombuffer(bytearray(text), dtype=torch.uint8)
+        elif name in _NUMBERED:
+            tensors[name] = torch.tensor(_NUMBERED[name].index(value), dtype=torch.int32)
+        elif kind.startswith(("bool", "int", "float")):
+            tensors[name] = torch.tensor(
+                value or 0, dtype=floats if "float" in kind else torch.int32
+            )
+    return tensors
+
+
+def _from_tensor(name: str, tensor: Tensor) -> Any:
+    kind = _TYPES.get(name, "Tensor")
+    if "Tensor" in kind:
+        return tensor
+    if name == "row_format":
+        return msgspec.json.decode(tensor.view(torch.uint8).numpy().tobytes())
+    if tensor.numel() != 1:
+        raise ValueError(f"{name} must be one number, not of shape {list(tensor.shape)}")
+    number = tensor.item()
+    if name in _NUMBERED:
+        if number not in range(len(_NUMBERED[name])):
+            raise ValueError(
+                f"{name} is {number}, which is no index into {', '.join(_NUMBERED[name])}"
+            )
+        return _NUMBERED[name][int(number)]
+    if kind == "bool":
+        return bool(number)
+    return number or None
+
+
+def save(path: Path, call: Call, seqs: Iterable[int] | None = None, recorded: bool = True) -> Case:
+    """Write these sequences of a call, with only the pages that they use, and return their case.
+
+    `recorded` is false if no kernel has run, so that the output gives only its shape and dtype.
+    """
+    b, case = call.batch, given.case_of(call.batch)
+    seqs = list(range(len(case.seqs)) if seqs is None else seqs)
+    if not seqs or not {*seqs} <= {*range(len(case.seqs))}:
+        raise ValueError(f"sequences must be some of 0 to {len(case.seqs) - 1}, not {seqs}")
+    starts, kept = b.query_start_loc.tolist(), case.but(seqs=[case.seqs[seq] for seq in seqs])
+    rows = torch.cat([torch.arange(starts[seq], starts[seq + 1]) for seq in seqs])
+
+    fields: dict[str, Any] = dict.fromkeys(("kv_indptr", "kv_indices", "kv_last_page_lens"))
+    for name in ("query", "output", *(() if case.paged else ("key", "value"))):
+        fields[name] = _taken(getattr(b, name), rows)
+    along = {"tokens": rows, "seqs": torch.tensor(seqs)}
+    for name, (first_axis, *_) in AXES.items():
+        if first_axis in along:
+            fields[name] = _taken(getattr(b, name), along[str(first_axis)])
+    queries = b.query_start_loc.diff()[seqs]
+    fields |= {
+        "query_start_loc": torch.nn.functional.pad(queries.cumsum(0), (1, 0)).int(),
+        "seq_lens": b.seq_lens[seqs].int(),
+        "num_actual_tokens": kept.tokens,
+        "max_query_len": kept.max_query_len,
+        "max_seq_len": kept.max_seq_len,
+    }
+    fields |= _pages_in_use(b, case, seqs, rows) if case.paged else {"slot_mapping": None}
+    tensors = as_tensors(dataclasses.replace(b, **fields), torch.float64)
+    if call.lse is not None:
+        tensors["lse"] = call.lse.cpu()[rows]
+    metadata = {"kvgate_precision": msgspec.json.encode(call.precision).decode()}
+    _write(path, tensors, metadata if recorded else {"kvgate_output": "none"})
+    return kept
+
+
+def _pages_in_use(b: Batch, case: Case, seqs: list[int], rows: Tensor) -> dict[str, Any]:
+    """Return the caches, the table and the write of these sequences, with the pages renumbered."""
+    pages, size = given.pages_of(b, case), b.page_size
+    for seq in seqs:
+        pages[seq][: case.expired_pages(seq) if case.seqs[seq][0] else None] = -1
+    table = pad_sequence([pages[seq] for seq in seqs], batch_first=True, padding_value=-1)
+    slots = torch.zeros(0, dtype=torch.int64)
+    if b.key is not None:  # cross-attention writes a row for each key, and not for each query
+        rows = rows if case.attn_type == "decoder" else torch.arange(len(b.slot_mapping))
+        slots = b.slot_mapping[rows]
+    used = torch.cat([table[table >= 0], slots[slots >= 0] // size]).unique()
+    used = used if len(used) else table.new_zeros(1)
+
+    fields: dict[str, Any] = {"block_table": torch.searchsorted(used, table).int()}
+    if b.key is not None:
+        renumbered = torch.searchsorted(used, slots // size) * size + slots % size
+        fields["slot_mapping"] = renumbered.where(slots >= 0, -1)
+        fields |= {name: _taken(getattr(b, name), rows) for name in ("key", "value")}
+    scales = ("k_scale", "v_scale") if b.k_scale.ndim == 3 else ()
+    fields |= {name: _taken(getattr(b, name), used) for name in ("key_cache", *scales)}
+    fields["value_cache"] = None if b.latent else _taken(b.value_cache, used)
+    return fields
+
+
+def _taken(x: Tensor | None, index: Tensor) -> Tensor | None:
+    return None if x is None else bits(x)[index.to(x.device)].view(x.dtype)
+
+
+def save_as_given(path: Path, arguments: dict[str, Any], reason: Exception) -> None:
+    """Write arguments that do not fit together, so that a person can look at them.
+
+    Tensors keep their names, and other values go into the metadata as text. Of the caches, only
+    the pages that the table names are kept, and `page_ids` lists them.
+    """
+    values = {name: as_tensor(x) for name, x in arguments.items() if x is not None}
+    tensors = {name: x.detach() for name, x in values.items() if isinstance(x, Tensor)}
+    metadata = {name: repr(x) for name, x in values.items() if name not in tensors}
+    caches = [name for name in ("key_cache", "value_cache") if name in tensors]
+    if pool := min((tensors[name].shape[:1].numel() for name in caches), default=0):
+        named = _integers_in([values.get("block_table"), values.get("kv_indices")])
+        pages = tensors["page_ids"] = named[(named >= 0) & (named < pool)].unique()
+        tensors |= {name: _taken(torch.atleast_1d(tensors[name]), pages) for name in caches}  # type: ignore[misc]
+    dense = {
+        n: x.to("cpu", copy=True, memory_format=torch.contiguous_format) for n, x in tensors.items()
+    }
+    _write(path, dense, metadata | {"kvgate_unreadable": str(reason)})
+
+
+def _integers_in(value: Any) -> Tensor:
+    """Return every number in a tensor or in nested lists, however ragged those are."""
+    if isinstance(value, list | tuple) and value:
+        return torch.cat([_integers_in(each) for each in value])
+    is_numbers = isinstance(value, Tensor | int)
+    return torch.as_tensor(value if is_numbers else []).flatten().to("cpu", torch.int64)
+
+
+def _write(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+    write_atomically(path, serialised(tensors, metadata | {"kvgate_capture": str(VERSION)}))
+
+
+def read(path: Path) -> tuple[Call, bool]:
+    """Return the call in a file, and whether a kernel made its output."""
+    with safe_open(path, "pt") as file:
+        metadata = file.metadata() or {}
+        version = metadata.get("kvgate_capture", str(VERSION))
+        if version not in ("1", "2"):
+            raise ValueError(f"its version is {version!r}, and this kvgate reads versions 1 and 2")
+        if reason := metadata.get("kvgate_unreadable"):
+            raise ValueError(f"it holds a call whose tensors did not fit together: {reason}")
+        fields = {name: _from_tensor(name, file.get_tensor(name).clone()) for name in file.keys()}  # noqa: SIM118
+    precision = msgspec.json.decode(metadata.get("kvgate_precision", "{}"), type=Precision)
+    output, lse = fields.pop("output", None), fields.pop("lse", None)
+    batch = batch_from(output, fields)
+    return Call(batch, checked_lse(lse, batch), precision), metadata.get("kvgate_output") != "none"
+
+
+def too_large(case: Case) -> str | None:
+    """Return why a call of these shapes is too large to replay, if it is."""
+    if problem := next(rules.too_large(case.but(inputs="captured")), None):
+        return f"{problem.removeprefix('seqs: ')}: capture fewer `sequences`"
+    return None
+
+
+def why_not_replayable(case: Case) -> str | None:
+    if case.cp_ranks > 1:
+        return "one rank's step cannot be replayed without the other ranks' keys"
+    return too_large(case)

@@ -1,0 +1,286 @@
+"""The numbers in a case: each sequence's queries, keys and values, before any paging."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvgate.core.rng import Stream
+from kvgate.reference import fp8
+
+from ..case import Case
+from ..features import sparse
+from .packed_edges import packed_edges
+
+LARGEST = 2.0**14  # no query, key or value of an attention case is larger
+
+
+class Numbers(NamedTuple):
+    """Of one sequence, in the case's dtype."""
+
+    query: Tensor  # [queries, heads, head_size]
+    key: Tensor  # [keys, kv_heads, head_size], cached tokens included
+    value: Tensor
+
+
+_Arrays = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+
+@dataclass(frozen=True)
+class _Draw:
+    """One sequence of a case, and its random streams."""
+
+    case: Case
+    seq: int
+
+    @property
+    def query_shape(self) -> tuple[int, int, int]:
+        return self.case.seqs[self.seq][0], self.case.heads, self.case.head_size
+
+    @property
+    def key_shape(self) -> tuple[int, int, int]:
+        return self.case.seqs[self.seq][1], self.case.kv_heads, self.case.head_size
+
+    @property
+    def value_shape(self) -> tuple[int, int, int]:
+        return *self.key_shape[:2], self.case.value_channels
+
+    def stream(self, name: str) -> Stream:
+        return Stream(self.case.seed, name, self.seq)
+
+
+def power_of_two(x: float) -> float:
+    """The largest one that does not exceed x."""
+    return math.ldexp(0.5, math.frexp(x)[1])
+
+
+def storable(x: float, scale: float) -> float:
+    """A number close to x that a cache with this scale holds as a power of two."""
+    return scale * power_of_two(x / scale)
+
+
+def largest_stored(case: Case, scale: float) -> float:
+    f = case.row_format
+    limit = f.largest if f else fp8.largest(getattr(torch, case.cache_dtype))
+    return storable(min(LARGEST, limit * scale), scale)
+
+
+def _census(draw: _Draw, classes: int) -> _Arrays:
+    """Each key adds +-1 to one channel, so the output counts the keys that were read.
+
+    Signs alternate among the keys of a class and channel, so any range of keys sums to -1, 0 or 1
+    and a single key shows at any length. A query scores 0 against its own class and far less
+    against the others, which ties each value to its key.
+    """
+    case, (keys, kv_heads, size) = draw.case, draw.value_shape
+    member = draw.stream("class").integers(classes, keys, kv_heads)
+    channel = draw.stream("channel").integers(size, keys, kv_heads)
+    for head in range(kv_heads):  # short sequences get a channel for each key
+        channel[:size, head] = draw.stream(f"first {head}").permutation(size)[:keys]
+    value = np.zeros(draw.value_shape, np.float32)
+    for head in range(kv_heads):
+        group = member[:, head] * size + channel[:, head]
+        order = np.argsort(group, kind="stable")
+        rank = np.arange(keys) - np.searchsorted(group[order], group[order])
+        value[order, head, channel[order, head]] = (1 - 2 * (rank % 2)) * storable(1, case.v_scale)
+
+    if classes == 1:
+        return np.zeros(draw.query_shape), draw.stream("key").normal(*draw.key_shape), value
+    size = case.head_size
+    owner, depth = np.arange(size) % classes, storable(4, case.k_scale)
+    wanted = (np.arange(draw.query_shape[0])[:, None] + np.arange(case.heads)) % classes
+    height = power_of_two(16 / (depth * (size // classes) * case.softmax_scale))
+    key = (owner != member[..., None]) * np.float32(-depth)
+    return (owner == wanted[..., None]) * height, key, value
+
+
+def _keyed_census(draw: _Draw) -> _Arrays:
+    return _census(draw, max(1, min(max(2, draw.case.gqa_ratio), draw.case.head_size // 2)))
+
+
+def _needles(draw: _Draw) -> _Arrays:
+    """Each query points at one key: at an end of its range, just outside it, or at a page edge."""
+    case, (queries, heads, size), keys = draw.case, draw.query_shape, draw.key_shape[0]
+    key, value = draw.stream("key").signs(*draw.key_shape), _normal(draw)[2]
+    if keys == 0:
+        return np.ones(draw.query_shape), key, value
+    pos = np.broadcast_to(np.arange(keys - queries, keys)[:, None], (queries, heads))
+    reach: np.ndarray | int = case.window or keys
+    if case.chunk:
+        reach = pos % case.chunk + 1 + case.chunk * case.chunk_lookback
+    anywhere = draw.stream("target").integers(keys, queries, heads)
+    edge = anywhere // case.page_size * case.page_size
+    targets = [pos, pos + 1, pos - reach + 1, pos - reach, pos + reach - 1, pos + reach]
+    targets += [edge, edge - 1, anywhere]
+    if case.topk:  # and at what its list names, or just beside that
+        named = sparse.lists(case, draw.seq)
+        entry = draw.stream("entry").integers(case.topk, queries, heads)
+        listed = named[
+            np.arange(queries)[:, None], np.arange(heads) * named.shape[1] // heads, entry
+        ]
+        first, last = listed * case.topk_block, (listed + 1) * case.topk_block - 1
+        targets += [first, last, first, last, first - 1, last + 1]
+    target = np.choose(draw.stream("kind").integers(len(targets), queries, heads), targets)
+    unit = storable(1, case.k_scale)
+    height = power_of_two(24 / (size * unit * case.softmax_scale))
+    return (
+        height * key[target.clip(0, keys - 1), np.arange(heads) // case.gqa_ratio],
+        unit * key,
+        value,
+    )
+
+
+def _normal(draw: _Draw, spread: float = 1.0) -> _Arrays:
+    """Scores have the standard deviation `spread`, whatever the scale."""
+    gain = spread / (draw.case.softmax_scale * math.sqrt(draw.case.head_size))
+    return (
+        (draw.stream("query").normal(*draw.query_shape) * np.float64(gain)).clip(-LARGEST, LARGEST),
+        draw.stream("key").normal(*draw.key_shape),
+        draw.stream("value").normal(*draw.value_shape),
+    )
+
+
+def _mean_v(draw: _Draw, size: float = 1.0) -> _Arrays:
+    """Values that do not average out, so that sums grow with the context."""
+    query, key, value = _normal(draw)
+    stream, shape = draw.stream("offset"), draw.value_shape[1:]
+    return query, key, (0.5 * value + (1 + stream.uniform(*shape)) * stream.signs(*shape)) * size
+
+
+def _winner(draw: _Draw, sign: int, size: float) -> _Arrays:
+    """Scores of about sign * size, at two levels, with one key of each row on the higher.
+
+    Only a clear winner has a defined answer at such sizes. Each q.k is a power of two, because a
+    sound kernel's fused multiply-add leaves the rounding error of score * scale in the exponent.
+    """
+    case, (queries, _, _), (keys, kv_heads, head_size) = draw.case, draw.query_shape, draw.key_shape
+    several_winners = any(feature.irregular for feature in case.used_features)
+    inexact = case.k_scale != power_of_two(case.k_scale) or case.scaling == "token_head"
+    if case.alibi or inexact or several_winners or case.row_format:
+        size = min(size, 2.0**16)
+    used = int(power_of_two(head_size))
+    product = size / (used * case.softmax_scale)
+    k = min(storable(math.sqrt(product), case.k_scale), largest_stored(case, case.k_scale) / 2)
+    # A kernel may fold the scales into a 16-bit query, which must not overflow.
+    q = power_of_two(min(product / k, LARGEST / max(1, case.softmax_scale * max(1, case.k_scale))))
+
+    if case.window is None or case.window >= keys:
+        period, phases = max(1, keys), (keys - queries + 1 if case.causal else keys)
+    else:
+        period = phases = case.window if case.causal else 2 * case.window - 1
+    wins = np.arange(keys)[:, None] % period == draw.stream("phase").integers(
+        max(1, phases), kv_heads
+    )
+    channels = np.arange(head_size) < used
+    key = np.where(wins == (sign > 0), 2 * k, k)[..., None] * channels
+    return np.broadcast_to(sign * q * channels, draw.query_shape), key, _normal(draw)[2]
+
+
+def _heavy_key(draw: _Draw) -> _Arrays:
+    """The first key that a row sees scores 7.5 above the rest, as an attention sink does.
+
+    Each other weight is then too light for unscaled e4m3, though together they may be most of the
+    row. Every value is the same, so any weight that is lost shows in the output.
+    """
+    case, keys = draw.case, draw.key_shape[0]
+    unit = storable(1, case.k_scale)
+    heavy = np.arange(keys) % (case.window or case.chunk or keys + 1) == 0
+    height = min(LARGEST, 7.5 / (case.head_size * unit * case.softmax_scale))
+    # With a scale for each token, small values give small scales, which a kernel may fold in.
+    size = 2.0**-7 if case.scaling == "token_head" else storable(1, case.v_scale)
+    key = np.broadcast_to(unit * heavy[:, None, None], draw.key_shape)
+    return np.full(draw.query_shape, height), key, np.full(draw.value_shape, size)
+
+
+def _large_values(draw: _Draw) -> _Arrays:
+    query, key, value = _normal(draw, 0.25)
+    return query, key, (0.8 + 0.04 * value) * largest_stored(draw.case, draw.case.v_scale)
+
+
+def _small_values(draw: _Draw) -> _Arrays:
+    case = draw.case
+    if case.kv_dtype == "int8":
+        return _mean_v(draw, case.v_scale)
+    if case.fp8:
+        return _mean_v(draw, torch.finfo(getattr(torch, case.kv_dtype)).tiny * case.v_scale / 2)
+    return _mean_v(draw, 2.0**-13 if case.dtype == "float16" else 2.0**-40)
+
+
+def _rounding_edges(draw: _Draw) -> _Arrays:
+    """For writes: every code, the ties between codes and their neighbours, and both far ends."""
+    case = draw.case
+    if case.row_format:
+        shapes = ("key", case.k_scale, draw.key_shape), ("value", case.v_scale, draw.value_shape)
+        key, value = (
+            packed_edges(draw.stream(name), case.row_format, scale, shape, case.dtype)
+            for name, scale, shape in shapes
+        )
+        return np.zeros(draw.query_shape), key, value
+    format = getattr(torch, case.kv_dtype if case.quantized else "float8_e5m2")
+    codes = torch.arange(128, dtype=torch.uint8).view(format).double().numpy()
+    codes = codes[np.isfinite(codes)]
+    ties, ulp = (codes[1:] + codes[:-1]) / 2, torch.finfo(getattr(torch, case.dtype)).eps
+    low = codes[1] * np.array([0, 2.0**-8, 0.25, 0.49, 0.5, 0.51, 0.75, 1.5])
+    high = codes[-1] * np.array([1, 1.02, 1.05, 1.08, 1.14, 2, 100, 1e20])
+    groups = [codes, ties, ties * (1 + ulp), ties * (1 - ulp), low, high]
+    limit = min(torch.finfo(getattr(torch, case.dtype)).max, 1e30)
+
+    def rows(name: str, scale: float, shape: tuple[int, ...]) -> np.ndarray:
+        stream = draw.stream(name)
+        options = [group[stream.integers(len(group), *shape)] for group in groups]
+        chosen = np.choose(stream.integers(len(groups), *shape), options)
+        return np.asarray(chosen * scale).clip(max=limit) * stream.signs(*shape)
+
+    key = rows("key", case.k_scale, draw.key_shape)
+    return np.zeros(draw.query_shape), key, rows("value", case.v_scale, draw.value_shape)
+
+
+_BUILDERS: dict[str, Callable[[_Draw], _Arrays]] = {
+    "census": lambda draw: _census(draw, 1),
+    "keyed_census": _keyed_census,
+    "needles": _needles,
+    "randn": _normal,
+    "peaked": lambda draw: _normal(draw, 4),
+    "mean_v": _mean_v,
+    "high_scores": lambda draw: _winner(draw, 1, 256),
+    "highest_scores": lambda draw: _winner(draw, 1, 2.0**40),
+    "low_scores": lambda draw: _winner(draw, -1, 256),
+    "lowest_scores": lambda draw: _winner(draw, -1, 2.0**40),
+    "near_cap": lambda draw: _normal(draw, draw.case.softcap or 8),
+    "loud_sinks": _mean_v,
+    "large_values": _large_values,
+    "small_values": _small_values,
+    "heavy_key": _heavy_key,
+    "rounding_edges": _rounding_edges,
+}
+
+
+def _latent(case: Case, seq: int) -> _Arrays:
+    """The values are the keys' first channels, so a probe steers its scores with the others."""
+    if case.row_format and case.inputs == "rounding_edges":  # which follow the row's groups
+        query, key, _ = _rounding_edges(_Draw(case.but(value_size=None), seq))
+        return query, key, key[..., : case.value_channels]
+    rank = case.value_size or case.head_size - max(1, case.head_size // 8)
+    steering = case.but(
+        head_size=case.head_size - rank,
+        value_size=rank,
+        scale=case.softmax_scale,
+        v_scale=case.k_scale,
+    )
+    query, key, value = _BUILDERS[case.inputs](_Draw(steering, seq))
+    query = np.concatenate([np.zeros((*query.shape[:2], rank)), query], -1)
+    if case.inputs in ("randn", "peaked", "near_cap"):
+        query = _BUILDERS[case.inputs](_Draw(case, seq))[0]
+    key = np.concatenate([value, key], -1)
+    return query, key, key[..., : case.value_channels]
+
+
+def numbers(case: Case, seq: int) -> Numbers:
+    arrays = _latent(case, seq) if case.latent else _BUILDERS[case.inputs](_Draw(case, seq))
+    dtype = getattr(torch, case.dtype)
+    plain = (np.require(x, np.float32, ["WRITEABLE", "C_CONTIGUOUS"]) for x in arrays)
+    return Numbers(*(torch.from_numpy(x).to(dtype) for x in plain))

@@ -1,0 +1,1 @@
+"""Decide whether an attention output is within what rounding explains."""

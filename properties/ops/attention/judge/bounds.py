@@ -1,0 +1,330 @@
+"""The oracle's answer for a sequence, and how far rounding alone can move it.
+
+docs/limits.md derives these formulas. p are the softmax weights, v the values, o the output.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvgate.core.precision import Precision
+from kvgate.reference.attention import SCORES_AT_ONCE
+
+from ..problem import Problem, Sequence
+
+# Unit roundoff. fp32 gets 16 times its own, for long dot products and approximate exponentials;
+# tensor cores truncate to TF32, so its errors are twice as large as rounding's and of one sign.
+ROUNDOFF = {
+    "float16": 2.0**-11,
+    "bfloat16": 2.0**-8,
+    "float32": 2.0**-20,
+    "tfloat32": 2.0**-9,
+    "float8_e4m3fn": 2.0**-4,
+    "float8_e4m3fnuz": 2.0**-4,
+    "float8_e5m2": 2.0**-3,
+}
+FP32 = 2.0**-22  # a few fp32 operations in a row
+PER_KEY_IN_TILES = FP32 / 32  # tensor cores add 32 keys to a sum in one step
+_ADDED_SINGLY = 2 * 2.0**-24  # one fp32 addition above the softmax's fraction bar, and one below
+_FP16_UNDERFLOW = 2.0**-25  # half of the smallest subnormal
+_FP32_UNDERFLOW = 2.0**-100
+_E4M3_UNDERFLOW = 2.0**-10
+_WEIGHT_SCALE = 2.0**7  # the least by which weights are scaled up before they are rounded to fp8
+_PARTIAL_SUMS = 3  # how far a sum of terms with random signs strays, in standard deviations
+
+
+@dataclass(frozen=True)
+class Roundoff:
+    """Relative errors that a precision allows, and absolute ones from underflow."""
+
+    output: float
+    query: float
+    cache: float  # K and V on their way to the tensor cores
+    weights: float
+    scores: float
+    tanh: float
+    per_key: float  # of the fp32 sums over the keys
+    underflow: float  # of a 16-bit query, key, value or output
+    weight_underflow: float  # of a normalised weight
+    scaled_underflow: float  # of a weight relative to the row's largest
+    query_underflow: float  # of a query that has the scales folded in
+
+    @property
+    def coarsest(self) -> float:
+        return max(self.output, self.query, self.cache, self.weights, self.scores)
+
+    @classmethod
+    def of(cls, problem: Problem, precision: Precision) -> "Roundoff":
+        dtype, fp8, u = problem.dtype, bool(problem.cache_scales), ROUNDOFF[problem.dtype]
+        if problem.q_scale is not None and precision.fp8_query_weights:
+            precision = replace(precision, weights=precision.fp8_query_weights)
+        with_cache = precision.fp8_cache_operands if problem.kv_dtype.startswith("float8") else None
+        with_cache = problem.kv_dtype if with_cache == "cache" else with_cache
+
+        def coarsest(*names: str | None) -> float:
+            # TF32 applies to fp32 inputs only.
+            skip = (None, "query") if dtype == "float32" else (None, "query", "tfloat32")
+            return max([0.0, *(ROUNDOFF[name] for name in names if name and name not in skip)])
+
+        narrow = dtype == "float16" or "float16" in (precision.operands, precision.weights)
+        underflow = _FP16_UNDERFLOW if narrow else _FP32_UNDERFLOW
+        k_scale = float(problem.cache_scales["key"].min()) if fp8 else 1.0
+        fp8_weights = any(
+            "float8" in str(x) for x in (precision.operands, precision.weights, with_cache)
+        )
+        lightest = _E4M3_UNDERFLOW / (1 if precision.light_weights_vanish else _WEIGHT_SCALE)
+        f = problem.row_format
+        inexact = f is not None and f.scales == "float32" and not f.power_of_two
+        of_scales = coarsest(precision.group_scales) if inexact else 0.0
+        # Exact fp32 has no tensor cores, so keys may be added singly. On random data that averages
+        # out, but equal terms all round the same way.
+        singly = dtype == "float32" and problem.data in ("probe", "given")
+        return cls(
+            output=u,
+            query=max(u, coarsest(precision.operands, precision.query, with_cache)),
+            cache=max(u if fp8 else 0.0, coarsest(precision.operands)) + of_scales,
+            weights=max(u, coarsest(precision.operands, precision.weights, with_cache)),
+            scores=u if precision.scores == "query" else coarsest(precision.scores),
+            tanh=min(u, 2.0**-11),  # the hardware's approximation
+            per_key=_ADDED_SINGLY if singly else PER_KEY_IN_TILES,
+            underflow=underflow,
+            # Kernels commonly decode fp8 to fp16 and multiply in that, whatever the query's dtype.
+            weight_underflow=_FP16_UNDERFLOW if narrow or fp8 else _FP32_UNDERFLOW,
+            scaled_underflow=lightest if fp8_weights else 0.0,
+            query_underflow=underflow / min(1.0, k_scale),
+        )
+
+
+class Expected(NamedTuple):
+    """Each is [queries, heads, head_size], or [queries, heads, 1] for what is per row."""
+
+    output: Tensor
+    limit: Tensor  # no rounding within the precision can exceed this
+    bias: Tensor  # the part of the error that does not average out
+    sigma: Tensor  # the standard deviation of the rest
+    slope: Tensor  # the output's derivative by the logarithm of the softmax scale
+    size: Tensor  # the larger of |o| and sqrt(sum p^2 v^2), which is usual for values of any sign
+    top_weight: Tensor  # the heaviest key's weight: 0 in a row that sees none
+    top_logit: Tensor
+    concentration: Tensor  # sqrt(sum p^2)
+    lse: Tensor
+    lse_limit: Tensor
+
+
+# A problem's limits are asked for again and again while a failure is diagnosed.
+_REMEMBERED: WeakKeyDictionary[Problem, dict[Precision, Expected]] = WeakKeyDictionary()
+
+
+def expect(problem: Problem, precision: Precision) -> Expected:
+    """For every query of a problem, in order."""
+    remembered = _REMEMBERED.setdefault(problem, {})
+    if precision not in remembered:
+        r = Roundoff.of(problem, precision)
+        found = Expected(*in_blocks(problem, partial(_of_block, r)))
+        limit = found.limit
+        if problem.key_unit is not None:
+            # A quarter of one key. Rows that see no key of their own class have no such unit.
+            quarter = 0.25 * found.top_weight * problem.key_unit
+            limit = torch.where(found.top_logit == 0, torch.minimum(limit, quarter), limit)
+        remembered[precision] = found._replace(
+            limit=limit.masked_fill(found.top_logit == -torch.inf, 0)
+        )
+    return remembered[precision]
+
+
+Fields = tuple[Tensor, ...]  # each is [queries, heads, ...]
+
+
+def in_blocks(problem: Problem, compute: Callable[[Sequence], Fields]) -> Fields:
+    """Apply `compute` to pieces of the sequences that fit in memory, and join its results."""
+    return _joined([_of_sequence(each, compute) for each in problem.sequences if len(each.query)])
+
+
+def _joined(parts: list[Fields], axis: int = 0) -> Fields:
+    if len(parts) == 1:
+        return parts[0]
+    return tuple(torch.cat(each, axis) for each in zip(*parts, strict=True))
+
+
+def _of_sequence(sequence: Sequence, compute: Callable[[Sequence], Fields]) -> Fields:
+    """A long sequence is taken one KV head and a few queries at a time."""
+    (queries, heads, _), ratio = sequence.query.shape, sequence.gqa_ratio
+    if heads > ratio and sequence.key.numel() > SCORES_AT_ONCE // 4:
+        groups = (
+            sequence.with_heads(slice(h * ratio, (h + 1) * ratio), slice(h, h + 1))
+            for h in range(heads // ratio)
+        )
+        return _joined([_of_sequence(group, compute) for group in groups], axis=1)
+    # A CPU is fastest on blocks that fit in its cache, and a GPU on few launches.
+    at_once = SCORES_AT_ONCE * 2 if sequence.query.is_cuda else SCORES_AT_ONCE // 4
+    step = max(1, at_once // (heads * (len(sequence.key) + 1)))
+    blocks = (sequence.with_queries(slice(at, at + step)) for at in range(0, queries, step))
+    return _joined([compute(block.without_unseen_keys()) for block in blocks])
+
+
+@torch.inference_mode()  # which makes each of its many small operations cheaper
+def _of_block(r: Roundoff, sequence: Sequence) -> Expected:
+    query, key, value = sequence.query.double(), sequence.key.double(), sequence.value.double()
+    (queries, heads, _), (keys, kv_heads, _), options = query.shape, key.shape, sequence.options
+    truth = replace(sequence, query=query, key=key, value=value).attend()
+
+    def grouped(x: Tensor) -> Tensor:  # [queries, heads, ...] to [kv_heads, rows, ...]
+        return (
+            x.expand(queries, heads, -1).unflatten(1, (kv_heads, -1)).transpose(0, 1).flatten(1, 2)
+        )
+
+    def ungrouped(x: Tensor) -> Tensor:
+        return x.unflatten(1, (queries, -1)).transpose(0, 1).flatten(1, 2)
+
+    # The sink is one more key, with k = 0 and v = 0.
+    k, v = (torch.cat([x, x.new_zeros(1, *x.shape[1:])]).transpose(0, 1) for x in (key, value))
+    sink = (
+        truth.lse.new_full((heads,), -torch.inf)
+        if options.sinks is None
+        else options.sinks.double()
+    )
+    logits = torch.cat([grouped(truth.logits), grouped(sink[:, None])], -1)
+    q, o, lse = grouped(query), grouped(truth.output), grouped(truth.lse[..., None])
+    seen = logits.isfinite()
+    log_p = torch.where(seen, logits - lse, -torch.inf)
+    slopes = (
+        None if options.alibi_slopes is None else grouped(options.alibi_slopes.double()[:, None])
+    )
+
+    noise = score_noise(q, k, logits.nan_to_num(0, 0, 0), slopes, sequence, r)
+    p, magnitude, squares = log_p.exp(), v.abs(), v * v
+
+    def total(x: Tensor) -> Tensor:
+        return x.sum(-1, keepdim=True)
+
+    def spread(w: Tensor) -> Tensor:  # sum w (v - o)^2
+        return (w @ squares - 2 * o * (w @ v) + o * o * total(w)).clamp(min=0)
+
+    # Softmax ignores a common shift, so measure each score's error against the heaviest key's.
+    # This holds for errors of any size, where a first-order bound fails at large scores.
+    top = log_p.argmax(-1, keepdim=True)
+    error = (noise.worst + noise.worst.gather(-1, top)).scatter(-1, top, 0)
+    gained = (log_p + error).clamp(max=30).exp() - p
+    least = total((log_p - error).exp()).clamp(min=1e-300)
+    moved = (total(gained) * spread(gained)).sqrt() / least
+    mass = (p + gained) @ magnitude / least
+
+    coarse, flushed = underflowing(p, r)
+    in_fp32 = 8 * FP32 + torch.where(total(gained) > 0, total(p * noise.fp32), 0)
+    summing = total(seen) * r.per_key + in_fp32
+
+    worst_case = (
+        (r.output + r.weights) * o.abs()
+        + (r.weights + r.output + 2 * r.cache) * mass
+        + coarse @ magnitude
+        + total(coarse) * o.abs()
+        + moved
+        + summing * mass
+        + 4 * r.underflow
+    )
+    p2 = p * p
+    uncancelled = (p2 @ squares).sqrt()
+    partial_sums = torch.minimum(mass, o.abs() + _PARTIAL_SUMS * uncancelled)
+    variance = (
+        (r.weights**2 + r.output**2 + r.cache**2) * uncancelled**2
+        + r.weights**2 * total(p2) * o * o
+        + (coarse * coarse) @ squares
+        + spread(p2 * noise.squared)
+    ) / 3
+    slope = (p * noise.derivative) @ v - total(p * noise.derivative) * o
+    bias = (
+        (2 * r.output + r.cache) * o.abs()
+        + (r.output + r.cache + (r.tanh if options.softcap else 0)) * slope.abs()
+        + flushed @ magnitude
+        + total(flushed) * o.abs()
+        + total(seen) * PER_KEY_IN_TILES * partial_sums
+        + in_fp32 * mass
+        + 4 * r.underflow
+    )
+    lse_limit = (
+        (log_p + noise.worst).logsumexp(-1, keepdim=True).clamp(min=0)
+        + (r.weights + summing + total(coarse))
+        + 2 * FP32 * lse.abs().nan_to_num(0, 0, 0)
+    )
+    # With no keys at all the only column is the sink's, and these reductions see a masked zero.
+    is_key = torch.arange(keys + 1, device=p.device) < keys
+    top_weight = (p * is_key).amax(-1, keepdim=True)
+    top_logit = logits.masked_fill(~is_key, -torch.inf).amax(-1, keepdim=True)
+    of_elements = o, worst_case, bias, variance.sqrt(), slope, torch.maximum(o.abs(), uncancelled)
+    of_rows = top_weight, top_logit, total(p2).sqrt(), lse, lse_limit
+    return Expected(*map(ungrouped, (*of_elements, *of_rows)))
+
+
+def underflowing(p: Tensor, r: Roundoff) -> tuple[Tensor, Tensor]:
+    """Of each weight: its error where it is subnormal, and itself where it may become zero."""
+    floor = (r.scaled_underflow * p.amax(-1, keepdim=True)).clamp(min=r.weight_underflow)
+    coarse = torch.where(r.weights * p < floor, torch.minimum(p, floor), 0)
+    return coarse, torch.where(p < 2 * floor, p, 0)
+
+
+class Noise(NamedTuple):
+    """Of each logit, [kv_heads, rows, keys + 1]."""
+
+    worst: Tensor
+    squared: Tensor  # three times its variance
+    fp32: Tensor  # the part that comes from holding the logit in fp32
+    own: Tensor  # all that comes from rounding the logit itself, not q or k
+    derivative: Tensor  # by the logarithm of the scale
+
+
+def score_noise(
+    q: Tensor, k: Tensor, logits: Tensor, slopes: Tensor | None, sequence: Sequence, r: Roundoff
+) -> Noise:
+    options, lost = sequence.options, r.query_underflow
+    q = q * options.scale
+    scores = q @ k.mT
+    worst = (q.abs() * (2 * r.query + 2 * r.cache + 4 * FP32) + lost) @ k.abs().mT
+    squared = (q * q * (r.query**2 + r.cache**2) + lost**2) @ (k * k).mT
+    if r.scores:
+        worst, squared = worst + 2 * r.scores * scores.abs(), squared + 2 * (r.scores * scores) ** 2
+
+    fp32, rounded = FP32 * logits.abs(), 3 * r.scores * logits.abs()
+    if cap := options.softcap:
+        # The cap flattens errors; take its steepest point within their reach.
+        gain = 1 - torch.tanh((scores.abs() - worst).clamp(min=0) / cap) ** 2
+        worst, squared = (worst * gain).clamp(max=2 * cap), squared * gain**2
+        capped = torch.tanh(scores / cap)
+        rounded = rounded + (r.tanh + 3 * r.scores) * cap * capped.abs()
+        fp32, scores = fp32 + 2 * FP32 * cap, scores * (1 - capped**2)
+    if slopes is not None and len(sequence.key):
+        # A kernel may add slope * j, which softmax cannot tell from the distance.
+        fp32 = fp32 + FP32 * slopes * (sequence.length + 1)
+    own = fp32 + rounded
+    return Noise(worst + own, squared + own**2, fp32, own, scores)
+
+
+def excess(got: Tensor, wanted: Tensor, limit: Tensor) -> Tensor:
+    """Error over limit: 0 where they are equal, infinite where `got` is not a number."""
+    ratio = ((got - wanted).abs() / limit).nan_to_num(torch.inf, torch.inf)
+    return torch.where(got == wanted, 0, ratio)
+
+
+def nearest_meaning(output: Tensor, scale: float | None, wanted: Tensor) -> Tensor:
+    """Return an output in float64.
+
+    With a scale it holds fp8 codes. Each then stands for the number nearest to `wanted` among all
+    those that round to that code.
+    """
+    if scale is None:
+        return output.double()
+    grid = torch.arange(256, dtype=torch.uint8, device=output.device).view(output.dtype).double()
+    grid, got = grid[grid.isfinite()].unique(), output.double()
+    infinity = grid.new_tensor([torch.inf])
+    edges = torch.cat([-infinity, (grid[1:] + grid[:-1]) / 2, infinity]) * scale
+    index = torch.searchsorted(grid, got.nan_to_num(0).contiguous())
+    return torch.where(got.isnan(), got, wanted.clamp(edges[index], edges[index + 1]))
+
+
+def index_of_largest(x: Tensor) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(int(x.argmax()), x.shape)))

@@ -1,0 +1,30 @@
+"""Which queries of a large step to take, when not all of them can have the full tests."""
+
+import torch
+from torch import Tensor
+
+from ..problem import Problem
+
+_GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly, over every remainder of a tile too
+
+
+def turns(problem: Problem) -> Tensor:
+    """Return each token's turn within its sequence. The last query has turn 0."""
+    found = []
+    for sequence in problem.sequences:
+        back = torch.arange(len(sequence.query), dtype=torch.float64).flip(0)
+        found.append((back * _GOLDEN % 1).argsort().argsort())
+    return torch.cat(found)
+
+
+def sampled_tokens(problem: Problem, most_scores: float, first: list[int]) -> Tensor:
+    """Return ascending rows of the output: those in `first`, then as many of each sequence."""
+    costs = [
+        torch.full((len(each.query),), each.query.shape[1] * len(each.key))
+        for each in problem.sequences
+    ]
+    turn = turns(problem)
+    turn[first] = -1
+    order = turn.argsort(stable=True)
+    count = int((torch.cat(costs)[order].cumsum(0) <= most_scores).sum())
+    return order[: max(count, len(first), 1)].sort().values

@@ -1,0 +1,304 @@
+"""A case built into a batch, with poison wherever a kernel has no business reading."""
+
+from collections.abc import Mapping
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvgate.core.rng import Stream
+from kvgate.properties.formats.packed import PackedCodec
+from kvgate.properties.formats.scaled import Codec
+from kvgate.properties.memory.buffers import Buffer, Edge, Memory, View, laid_out
+from kvgate.reference import fp8
+from kvgate.reference.attention import Options
+from kvgate.reference.cache import Cache
+from kvgate.reference.layouts import PARTS, Part
+from kvgate.reference.packed_cache import cache_of
+
+from ..batch import Batch
+from ..case import Case
+from ..inputs.generated import largest_stored, storable
+from ..judge.judge import OUTPUT_POISON
+from ..problem import Problem
+from . import strides
+from .placement import Placement, metadata, place
+
+SCALES: dict[Part, str] = {"key": "k_scale", "value": "v_scale"}
+_VALUE_POISON = 1024.0
+_FP8 = torch.float8_e4m3fn  # of queries and outputs
+
+
+class LastingCache(NamedTuple):
+    """For a step whose caches outlive it. Only the slots that `placement` calls unowned are set."""
+
+    memory: Memory
+    placement: Placement
+
+
+def poison(case: Case, region: str, part: Part) -> float:
+    """What unowned memory holds. A key of 0 gets a fair weight, and then its large value shows."""
+    if f"nan_{region}" in case.hazards:
+        return torch.nan
+    scale = float(np.float32(case.k_scale if part == "key" else case.value_scale))
+    largest = largest_stored(case, scale)
+    if part == "value":
+        # Padding differs from the cache's poison, so that writing it there shows.
+        sign = -1 if region == "padding" else 1
+        return sign * min(storable(_VALUE_POISON, scale), largest)
+    return largest if "loud_keys" in case.hazards else 0.0
+
+
+def skipped_rows(case: Case, rows: int) -> np.ndarray:
+    """Which rows of key and value get slot -1, though their token is live."""
+    if "skipped_slots" not in case.hazards:
+        return np.zeros(rows, bool)
+    return np.asarray(Stream(case.seed, "skipped").integers(3, rows) == 0)
+
+
+def codec_of(case: Case, cache_scales: Mapping[Part, Tensor], part: Part) -> Codec:
+    scales = cache_scales.get(part)
+    if case.row_format is None:
+        return Codec(case, scales)
+    return PackedCodec(case, scales, strides.channels_of(case).get(part, case.head_size))
+
+
+def fields_of_features(
+    case: Case, options: list[Options], slots: list[np.ndarray]
+) -> dict[str, Any]:
+    """The features' fields of a batch, given each sequence's options and slots."""
+    fields: dict[str, Any] = {}
+    for feature in case.used_features:
+        fields |= {
+            **feature.batch_fields(case, options),
+            **feature.slot_fields(case, options, slots),
+        }
+    return {n: torch.from_numpy(x) if isinstance(x, np.ndarray) else x for n, x in fields.items()}
+
+
+class PlacedBatch:
+    def __init__(
+        self,
+        case: Case,
+        problem: Problem,
+        layout: str,
+        device: str,
+        lasting: LastingCache | None = None,
+        guard_pages: bool = False,
+    ) -> None:
+        self.case, self.problem, self.device, self.layout = case, problem, device, layout
+        self._memory = lasting.memory if lasting else None
+        self._edge: Edge | None = None
+        if guard_pages and device == "cpu":  # most strays are past the end
+            self._edge = "start" if case.seed % 4 == 3 else "end"
+        self.placement = lasting.placement if lasting else place(case)
+        self.buffers: list[Buffer] = []
+        self.tensors: dict[str, Tensor] = {}
+        # The backend gets views of its own, so that reshaping one in place cannot fool the checks.
+        self._given: dict[str, Tensor] = {}
+        self.caches: dict[Part, Cache] = {}  # of the parts that have memory of their own
+        self.channels = strides.channels_of(case)
+        self.codecs = {part: codec_of(case, problem.cache_scales, part) for part in PARTS}
+        self._add_activations()
+        self._add_scales()
+        if case.paged:
+            self._add_caches()
+        else:
+            for part in PARTS:
+                self.add(f"{part}_cache", torch.empty(0, dtype=getattr(torch, case.dtype)), 0)
+        self._add_metadata()
+        self._features = self._add_features()
+        self.batch = batch_of(case, layout, self._given | self._features)
+
+    def host_batch(self) -> Batch:
+        """The batch as it lies on the host, whatever the device."""
+        return batch_of(self.case, self.layout, self.tensors | self._features)
+
+    def add(self, name: str, content: Tensor, fill: float, gap: int = 0) -> Tensor:
+        """One more guarded tensor. The view that is returned is the backend's."""
+        view = laid_out(tuple(content.shape), gap=gap)
+        self._allocate({name: view}, torch.tensor(fill, dtype=content.dtype))
+        self.tensors[name].copy_(content)
+        return self._given[name]
+
+    def _allocate(
+        self,
+        views: dict[str, View],
+        fill: Tensor,
+        spans: list[tuple[int, int]] | None = None,
+        keep: bool = False,
+    ) -> None:
+        if self._memory:
+            buffer = self._memory.buffer(views, fill, self.device, keep, self._edge)
+        else:
+            buffer = Buffer(views, fill, self.device, spans, self._edge)
+        if buffer not in self.buffers:  # lasting memory gives one buffer for the same views
+            self.buffers.append(buffer)
+        self.tensors |= buffer.tensors
+        self._given |= {name: x.detach() for name, x in buffer.given.items()}
+
+    def _poisoned_row(self, region: str, part: Part) -> Tensor:
+        row = torch.full((self.case.kv_heads, self.channels[part]), poison(self.case, region, part))
+        if self.case.latent:
+            row[:, : self.case.value_channels] = poison(self.case, region, "value")
+        return row
+
+    def _add_activations(self) -> None:
+        case, dtype = self.case, getattr(torch, self.case.dtype)
+        # Where each sequence starts in key and value. A decoder's rows match its queries.
+        counts = [n if case.attn_type == "encoder_decoder" else q for q, n in case.seqs]
+        self.first_rows = [0, *accumulate(0 if case.cached else count for count in counts)]
+        rows = 0 if case.cached else self.first_rows[-1] + case.padding
+        for views, spans in strides.activations(case, rows):
+            if "output" in views:
+                nan = "nan_output" in case.hazards or case.fp8_output
+                fill, narrow = torch.nan if nan else OUTPUT_POISON, case.fp8_output
+            else:
+                fill = poison(self.case, "padding", "key" if [*views] == ["key"] else "value")
+                narrow = case.fp8_query and "query" in views
+            code = fp8.quantize(torch.tensor(fill), _FP8 if narrow else dtype, 1.0)
+            self._allocate(views, code, spans)
+        query, target = torch.cat([s.query for s in self.problem.sequences]), self.tensors["query"]
+        target[: case.tokens] = fp8.quantize(query, target.dtype, self.problem.q_scale or 1.0)
+        self._add_new_tokens(rows)
+
+    def _add_new_tokens(self, rows: int) -> None:
+        case, dtype = self.case, getattr(torch, self.case.dtype)
+        self.slot_mapping = torch.full((rows,), -1)
+        self.new = {
+            part: self._poisoned_row("padding", part).to(dtype).repeat(rows, 1, 1)
+            for part in self.channels
+        }
+        for seq, sequence in enumerate(self.problem.sequences):
+            context, first = case.context(seq), self.first_rows[seq]
+            at = slice(first, first + len(sequence.key) - context)
+            for part, new in self.new.items():
+                own = getattr(sequence, part)[context:]
+                # A layer that shares a cache has other keys than are in it, which it must not use.
+                new[at] = 2 - own if case.shares_cache else own
+            # Encoder layers get slots too, as in an engine: a write must know to leave them alone.
+            slots = self.placement.slots[seq][context:] if case.paged else np.arange(first, at.stop)
+            self.slot_mapping[at] = torch.from_numpy(slots)
+        self.slot_mapping[skipped_rows(case, rows)] = -1
+        if "short_slot_mapping" in case.hazards:
+            self.slot_mapping = self.slot_mapping[: self.first_rows[-1]]
+        for part, new in ({} if case.cached else self.new).items():
+            self.tensors[part].copy_(new)
+
+    def _add_scales(self) -> None:
+        case, idle = self.case, {"key": 0.37, "value": 2.9}
+        for part, codec in self.codecs.items():
+            if codec.per_token:
+                shape = self.placement.pool, case.page_size, case.kv_heads
+                spaced = "padded_cache" in case.hazards and len(self.placement.present) == shape[0]
+                views = {SCALES[part]: laid_out(shape, gap=3 if spaced else 0)}
+                self._allocate(views, torch.tensor(7.0), self._spans(views), keep=True)
+            elif "idle_scales" in case.hazards and not case.quantized:
+                self.add(SCALES[part], torch.tensor(idle[part]), 7.0)
+            else:
+                self.add(SCALES[part], torch.as_tensor(codec.fixed).squeeze(-1), 7.0)
+        if case.fp8_query:
+            self.add("q_scale", torch.tensor(self.problem.q_scale), 7.0)
+        if case.fp8_output:
+            self.add("output_scale", torch.tensor(self.problem.output_scale), 7.0)
+
+    def _add_caches(self) -> None:
+        case, placement = self.case, self.placement
+
+        for views, spans in strides.caches(case, placement, self.layout):
+            # Between K and V the gaps take the smaller poison, which is in range for both.
+            parts = [part for part in PARTS if f"{part}_cache" in views]
+            codes = [self.codecs[part].filler(poison(case, "padding", part)) for part in parts]
+            fill = min(codes, key=lambda code: abs(float(code.float())))
+            self._allocate(views, fill, spans or self._spans(views), keep=True)
+        for part, channels in self.channels.items():
+            tensors = self.tensors[f"{part}_cache"], self.tensors[SCALES[part]]
+            self.caches[part] = cache_of(*tensors, part, self.layout, case.row_format, channels)
+            for region, slots in placement.unowned.items():
+                self._spoil(part, region, slots)
+            if not self._memory:
+                self._store_context(part)
+
+    def _spoil(self, part: Part, region: str, slots: np.ndarray) -> None:
+        if not len(slots := slots[slots >= 0]):
+            return
+        codes = self.codecs[part].poisoned(self._poisoned_row(region, part))
+        scale = torch.nan if f"nan_{region}" in self.case.hazards else 1.0
+        where = torch.from_numpy(slots)
+        self.caches[part].store(where, codes.expand(len(slots), *codes.shape), scale)
+
+    def _store_context(self, part: Part) -> None:
+        """Until they are written, this step's slots are part of the tail."""
+        case, every = self.case, self.placement.slots
+        cuts = [n if case.shares_cache else case.context(s) for s, (_, n) in enumerate(case.seqs)]
+        self._spoil(part, "tail", np.concatenate([s[n:] for s, n in zip(every, cuts, strict=True)]))
+        slots = np.concatenate([slots[:n] for slots, n in zip(every, cuts, strict=True)])
+        rows = [getattr(s, part)[:n] for s, n in zip(self.problem.sequences, cuts, strict=True)]
+        self.store(part, slots, torch.cat(rows))
+
+    def store(self, part: Part, slots: np.ndarray, rows: Tensor) -> None:
+        """As the oracle writes them, but for those whose slot is -1."""
+        where = torch.from_numpy(slots)
+        coded = self.codecs[part].encode(rows[where >= 0])
+        self.caches[part].store(where[where >= 0], *coded)
+
+    def _spans(self, views: dict[str, View]) -> list[tuple[int, int]] | None:
+        """The parts of a huge pool that hold its present pages."""
+        present, stride = self.placement.present, next(iter(views.values())).strides[0]
+        if len(present) == self.placement.pool:
+            return None
+        extent = max(view._replace(shape=(1, *view.shape[1:])).end for view in views.values())
+        if stride > 2 * extent:
+            return [(page * stride, page * stride + extent) for page in present.tolist()]
+        return [(0, extent), (int(present[1]) * stride, int(present[-1]) * stride + extent)]
+
+    def _add_metadata(self) -> None:
+        case, spare = self.case, self.placement.spare_page
+        # Reading past a table finds a valid page of poison; past anything else, a harmless value.
+        for name, content in metadata(case, self.placement.table).items():
+            if name == "block_table" and "far_table" in case.hazards:
+                views, spans = strides.far_apart([{name: laid_out(tuple(content.shape))}], 0)
+                self._allocate(views, content.new_tensor(spare), spans)
+                self.tensors[name].copy_(content)
+            elif name == "kv_indices" and self._memory:  # at one address, whatever its length
+                self.add(name, content.new_full((self.placement.table.size,), spare), spare)
+                self.tensors[name] = self.tensors[name][: len(content)].copy_(content)
+                self._given[name] = self._given[name][: len(content)]
+            else:
+                gap = 3 if name == "block_table" and "strided_table" in case.hazards else 0
+                self.add(name, content, spare if name in ("block_table", "kv_indices") else 0, gap)
+        self.add("slot_mapping", self.slot_mapping, spare * case.page_size)
+
+    def _add_features(self) -> dict[str, Any]:
+        """Add the features' tensors, with harmless values past each. Returns the other fields."""
+        plain, options = {}, [sequence.options for sequence in self.problem.sequences]
+        for name, x in fields_of_features(self.case, options, self.placement.slots).items():
+            if isinstance(x, Tensor):
+                self.add(name, x, 7.0 if x.is_floating_point() else x.dtype == torch.bool)
+            else:
+                plain[name] = x
+        return plain
+
+
+def batch_of(case: Case, layout: str, fields: dict[str, Any]) -> Batch:
+    """A batch of these tensors and features' fields, with the rest from the case."""
+    given: dict[str, Any] = (
+        dict.fromkeys(("key", "value", "window", "softcap", "alibi_slopes", "sinks")) | fields
+    )
+    if case.latent:
+        given["value"] = given["key"][..., : case.value_channels]
+        packed = case.row_format is not None  # then the values have no bytes of their own
+        given["value_cache"] = given["key_cache"][..., : None if packed else case.value_channels]
+    return Batch(
+        **given,
+        num_actual_tokens=case.tokens,
+        max_query_len=case.max_query_len,
+        max_seq_len=case.max_seq_len,
+        page_size=case.page_size,
+        attn_type=case.attn_type,
+        causal=case.causal,
+        scale=case.softmax_scale,
+        layout=layout,
+    )

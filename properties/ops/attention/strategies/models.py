@@ -1,0 +1,71 @@
+"""The cases of a run that is narrowed to a model's layers."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from itertools import product
+
+from kvgate.core import vocabulary
+from kvgate.properties.search.suite import Profile, Suite, suite
+
+from .. import sizes
+from ..capabilities import Capabilities
+from ..case import Case
+from ..model_config import in_words, narrowed
+from .drawing import adapted, declared, in_order
+from .features import with_features
+
+_INPUTS = {"visibility": "keyed_census", "accuracy": "randn"}
+
+
+def ways_to_serve(layer: Case, c: Capabilities) -> Iterator[Case]:
+    """The layer in each way that the backend stores it."""
+    formats = in_order(vocabulary.KV_DTYPES, c.kv_dtypes) if layer.paged else ["auto"]
+    for page_size, kv_dtype, dtype in product(
+        sizes.page_sizes(c), formats, in_order(vocabulary.DTYPES, c.dtypes)
+    ):
+        yield with_features(layer.but(page_size=page_size, kv_dtype=kv_dtype, dtype=dtype), (), c)
+
+
+def reason_against(layer: Case, c: Capabilities) -> str | None:
+    reasons = [c.reasons_against(case) for case in ways_to_serve(layer, c)]
+    return None if not all(reasons) else min(reasons, key=len)[0]
+
+
+def undeclared_layers(layers: Iterable[Case], c: Capabilities) -> list[str]:
+    """Returns a phrase for each of a model's layers that the target does not take."""
+    reasons = ((layer, reason_against(layer, c)) for layer in layers)
+    return [f"the model's {in_words(layer)}, as {reason}" for layer, reason in reasons if reason]
+
+
+def suite_for(
+    layers: list[Case],
+    c: Capabilities,
+    unsupported: Callable[[Case], str | None],
+    property: str,
+    profile: Profile,
+    seed: int,
+    every_value: bool,
+) -> Suite:
+    """Drawn cases have the model's head shapes. A few more have its head counts and window too."""
+    whole = Suite([], [], [], {}, Counter())
+    layers = [layer for layer in layers if not reason_against(layer, c)]
+    for layer in layers:
+        own = suite(narrowed(c, layer), unsupported, property, profile, seed, every_value)
+        whole.required.extend(own.required)
+        whole.edges.extend(own.edges)
+        whole.drawn.extend(own.drawn[:: len(layers)])
+        whole.requirements.update(own.requirements)
+        whole.refusals.update(own.refusals)
+        reach = min(layer.window or layer.chunk or layer.topk or 70, 2**15)
+        seqs = adapted([(1, reach + 9), (2, 40)], layer, c)
+        exact = (
+            case.but(
+                property=property,
+                inputs=_INPUTS[property],
+                hazards=["shuffled_pages"] if case.paged else [],
+            )
+            for case in ways_to_serve(layer.but(seqs=seqs), c)
+            if property in _INPUTS
+        )
+        whole.edges.extend([x for x in exact if declared(x, c) and not unsupported(x)][:2])
+    return whole

@@ -1,0 +1,45 @@
+"""Cases just outside what a backend declares, to see what it does with them."""
+
+import dataclasses
+from collections.abc import Callable
+
+from .. import sizes
+from ..capabilities import Capabilities
+from ..case import Case
+from ..features import CASE_FEATURES
+from .drawing import adapted
+from .edges import edge_cases
+from .features import with_features
+
+_PAGES = (48, 544, 1024, 1056)
+
+
+def widened(c: Capabilities) -> Capabilities:
+    return dataclasses.replace(c, features={*c.features, *CASE_FEATURES}, page_sizes=None)
+
+
+def probes(c: Capabilities, refuses: Callable[[Case], bool]) -> dict[str, tuple[Case, bool]]:
+    """By name: each feature, and each multiple of a page size, that is undeclared or refused.
+
+    Each comes with whether the backend's own `unsupported` refuses it.
+    """
+    wide, found = widened(c), {}
+    plain = edge_cases(c, "visibility", lambda x: not (c.reasons_against(x) or refuses(x)), 0)
+    for layer in plain[:1]:
+        layer = layer.but(property="accuracy", inputs="peaked", kv_heads=min(2, layer.kv_heads))
+        layer = layer.but(seqs=adapted([(6, 40), (1, 21)], layer, c))
+        for name in CASE_FEATURES:
+            case = with_features(layer, [name], wide)
+            if name in case.features and not wide.reasons_against(case):
+                found[name] = case
+        for page in _PAGES if layer.paged else ():
+            if page % min(sizes.page_sizes(c)) == 0:
+                seqs = adapted([(3, page + 2), (1, 2 * page + 1)], layer, c)
+                found[f"page_size {page}"] = layer.but(
+                    property="visibility", inputs="keyed_census", page_size=page, seqs=seqs
+                )
+    return {
+        name: (case, refuses(case))
+        for name, case in found.items()
+        if c.reasons_against(case) or refuses(case)
+    }

@@ -1,0 +1,105 @@
+"""A random server, which writes down what it does as a life cycle's script.
+
+The script is then played against the backend as a case like any other: so it runs in a worker,
+survives a crash, shrinks, and replays from a file.
+"""
+
+from collections.abc import Callable
+
+from kvgate.core.choices import Choices
+
+from ..capabilities import Capabilities
+from ..case import Case
+from ..script import Engine
+from . import drawing
+
+_ACTIONS = 6  # in one script, at most
+_REQUESTS = 4
+_LONGEST = 3000  # tokens in a prompt, so that a script stays within its limits
+
+
+def life_cycle(choices: Choices, layer: Case, capabilities: Capabilities) -> Case:
+    layer = drawing.served(choices, layer, capabilities)
+    server = _Server(choices, layer, capabilities.max_query_len or 40)
+    server.admit()
+    for _ in range(choices.integer(0, _ACTIONS)):
+        choices.pick(server.possible_actions())()
+    server.reuse_the_most_pages()
+    return layer.but(script=server.lines)
+
+
+class _Server:
+    def __init__(self, choices: Choices, layer: Case, most_queries: int) -> None:
+        self.choices, self.layer, self.most_queries = choices, layer, most_queries
+        self.engine = Engine(layer)
+        self.lines: list[str] = []
+
+    def possible_actions(self) -> list[Callable[[], None]]:
+        actions: list[Callable[[], None]] = [self.decode, self.finish_and_reuse]
+        if len(self.engine.requests) < _REQUESTS:
+            actions += [self.admit, self.share_a_prefix]
+        if self.most_queries > 1:
+            actions.append(self.prefill_a_chunk)
+        if not self.engine.cross:
+            actions.append(self.speculate)
+        if self.layer.window or self.layer.chunk:
+            actions.append(self.evict)
+        return actions
+
+    def decode(self, *others: tuple[int, int]) -> None:
+        """One step in which every request decodes, but for `others`, which have more queries."""
+        queries = dict.fromkeys(self.engine.requests, 1) | dict(others)
+        self._do("step " + " ".join(f"{name}:{q}" for name, q in queries.items()))
+
+    def admit(self) -> None:
+        """A request arrives with part of its prompt found in a prefix cache, or none of it."""
+        name, cold = self._vacancy(), self.choices.sometimes(2) and not self.engine.cross
+        self._do(f"admit {name} {0 if cold else self._near_an_edge()}")
+        self.decode((name, self._queries(1, 40)))
+
+    def prefill_a_chunk(self) -> None:
+        self.decode((self._request(), self._queries(2, 40)))
+
+    def speculate(self) -> None:
+        name, tokens = self._request(), self._queries(1, 5)
+        self.decode((name, tokens))
+        self._do(f"rollback {name} {self.choices.integer(1, tokens)}")
+
+    def share_a_prefix(self) -> None:
+        name = self._request()
+        length = self.engine.requests[name].length - self.choices.integer(0, 3)
+        self._do(f"fork {name} {self._vacancy()} {max(0, length)}")
+
+    def evict(self) -> None:
+        for name in list(self.engine.requests):
+            self._do(f"evict {name}")
+
+    def finish_and_reuse(self) -> None:
+        self._do(f"free {self._request()}")
+        self.admit()
+
+    def reuse_the_most_pages(self) -> None:
+        """Every script ends with this, the riskiest action: a new request in dirty pages."""
+        self.decode()
+        name, longest = max(self.engine.requests.items(), key=lambda item: item[1].length)
+        self._do(f"free {name}")
+        self._do(f"admit {name} {max(1, longest.length - 1)}")
+        self.decode()
+
+    def _do(self, line: str) -> None:
+        self.lines.append(line)
+        self.engine.apply(line)
+
+    def _request(self) -> int:
+        return self.choices.pick(self.engine.requests)
+
+    def _vacancy(self) -> int:
+        return min({*range(_REQUESTS)} - {*self.engine.requests})
+
+    def _queries(self, least: int, most: int) -> int:
+        return min(self.choices.integer(least, most), self.most_queries)
+
+    def _near_an_edge(self) -> int:
+        page, reach = self.layer.page_size, self.layer.window or self.layer.chunk or 0
+        length = self.choices.pick((3, page, 2 * page, page + reach))
+        return max(1, min(length, _LONGEST) + self.choices.pick((1, -1, -2)))

@@ -1,0 +1,1 @@
+"""The write of a step's keys and values to the cache, with or without RoPE."""

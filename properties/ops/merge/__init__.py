@@ -1,0 +1,1 @@
+"""The merge of attention states that were computed over different keys."""

@@ -1,0 +1,1 @@
+"""Choose the cases of a run, for any operation."""
