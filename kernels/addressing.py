@@ -1,11 +1,14 @@
-"""Tensors as the kernels see them: a pointer and its strides. Offsets are 64-bit.
+"""Turn tensors into the pointers and strides that the kernels take, and compute addresses.
 
-A cache has one of four layouts, where x is 16 bytes' worth of elements:
+A Triton kernel sees a tensor as a bare pointer, so the tuples here carry its strides beside it.
+Offsets are 64-bit, because a cache can hold more than 2^31 elements.
+
+A cache has one of four layouts, where x is the number of elements in 16 bytes:
 
     nhd         [pages, page_size, kv_heads, size]
     hnd         [pages, kv_heads, page_size, size]
     vectorized  K [pages, kv_heads, size/x, page_size, x], V [pages, kv_heads, page_size/x, size, x]
-    rocm        that K, and V [pages, kv_heads, size, page_size]
+    rocm        K as in `vectorized`, V [pages, kv_heads, size, page_size]
 """
 
 from typing import Any, NamedTuple
@@ -17,7 +20,8 @@ from torch import Tensor
 
 from kvgate.kernels.fp8 import Format
 
-# The axes of K and V: page, head, slot, channel. Capitals count whole groups of x.
+# Each layout's axes, for K and for V: p is the page, h the head, s the slot and d the channel. A
+# capital letter is an axis that counts whole groups of x.
 _AXES = {
     "nhd": ("pshd", "pshd"),
     "hnd": ("phsd", "phsd"),
@@ -27,7 +31,7 @@ _AXES = {
 
 
 class Rows(NamedTuple):
-    """A [tokens, heads, head_size] tensor whose last dimension is dense."""
+    """The pointer and strides of a [tokens, heads, head_size] tensor with dense channels."""
 
     data: Any
     token: Any
@@ -35,7 +39,7 @@ class Rows(NamedTuple):
 
 
 class Pages(NamedTuple):
-    """A cache, or its scales. A stride that the layout does not need is None."""
+    """The pointer and strides of a cache or its scales. An unneeded stride is None."""
 
     data: Any
     page: Any
@@ -51,6 +55,8 @@ _NO_PAGES = Pages(None, None, None, None)
 
 
 class Scale(NamedTuple):
+    """A cache's scale that all tokens share. At most one of the two pointers is set."""
+
     whole: Any = None
     per_head: Any = None
 
@@ -63,7 +69,10 @@ class Geometry(NamedTuple):
 
 
 class Csr(NamedTuple):
-    """A page table in compressed rows, all int32."""
+    """A page table in compressed sparse rows, as FlashInfer takes it. Every tensor is int32.
+
+    Sequence i owns the pages `indices[indptr[i] : indptr[i + 1]]`.
+    """
 
     indptr: Tensor  # [seqs + 1]
     indices: Tensor
@@ -75,10 +84,15 @@ def rows_of(name: str, x: Tensor, format: Format | None = None) -> Rows:
     return Rows(_as_loaded(x, format), x.stride(0), x.stride(1))
 
 
+def _axes_of(layout: str, is_value: bool) -> str:
+    key_axes, value_axes = _AXES[layout]
+    return value_axes if is_value else key_axes
+
+
 def geometry_of(cache: Tensor, layout: str, is_value: bool = False) -> Geometry:
     if layout not in _AXES:
         raise ValueError(f"layout must be one of {', '.join(_AXES)}, not {layout!r}")
-    axes, name = _AXES[layout][is_value], "value_cache" if is_value else "key_cache"
+    axes, name = _axes_of(layout, is_value), "value_cache" if is_value else "key_cache"
     _require_dense(name, cache, len(axes), f"in the {layout} layout,")
     n = dict(zip(axes, cache.shape, strict=True))
     if ("S" in n or "D" in n) and cache.shape[-1] * cache.element_size() != 16:
@@ -87,14 +101,18 @@ def geometry_of(cache: Tensor, layout: str, is_value: bool = False) -> Geometry:
 
 
 def pages_of(cache: Tensor, format: Format, layout: str, is_value: bool = False) -> Pages:
-    axes = _AXES[layout][is_value]
+    """Return the cache's pointer and the strides that its layout needs."""
+    axes = _axes_of(layout, is_value)
     at = dict(zip(axes, cache.stride(), strict=True))
     groups = None if axes[-1] == "d" else at["d"], at.get("S"), at.get("D")
     return Pages(_as_loaded(cache, format), at["p"], at["s"], at["h"], *groups)
 
 
 def scales_of(scale: Tensor | None, cache: Geometry) -> tuple[Scale, Pages]:
-    """A cache's scale, as one that every token shares or as one for each slot."""
+    """Return a cache's scale as a shared `Scale` or as `Pages` of one for each slot and head.
+
+    The form that does not apply holds only None.
+    """
     if scale is None:
         return Scale(), _NO_PAGES
     if scale.dtype == torch.float32:
@@ -111,7 +129,7 @@ def scales_of(scale: Tensor | None, cache: Geometry) -> tuple[Scale, Pages]:
 
 
 def is_aligned(x: Rows | Pages) -> bool:
-    """Whether its rows of channels are dense, and start where a 16-byte copy can."""
+    """Return whether each row of channels is dense and starts where a 16-byte copy can."""
     dense = all(stride is None for stride in x[4:])
     return dense and x.data.data_ptr() % 16 == 0 and not any(stride % 16 for stride in x[1:4])
 
@@ -127,6 +145,7 @@ def require_integers(name: str, x: Tensor | None) -> None:
 
 
 def _as_loaded(x: Tensor, format: Format | None) -> Tensor:
+    """Return `x`, viewed as bytes if the GPU cannot convert its fp8 format."""
     return x if format is None or format.native else x.view(torch.uint8)
 
 
@@ -140,11 +159,13 @@ def _require_dense(name: str, x: Tensor, ndim: int, shape: str) -> None:
 
 @triton.jit
 def row_at(rows, token, head):
+    """Return a pointer to the first channel of a token's head."""
     return rows.data + (token.to(tl.int64) * rows.token + head.to(tl.int64) * rows.head)
 
 
 @triton.jit
 def scaled(x, scale, kv_head):
+    """Return `x` times the `Scale` of this KV head, or `x` itself if there is no scale."""
     if scale.whole is not None:
         x *= tl.load(scale.whole)
     if scale.per_head is not None:
@@ -154,12 +175,14 @@ def scaled(x, scale, kv_head):
 
 @triton.jit
 def slot_at(pages, page, offset, head):
+    """Return a pointer to the first channel of a head, in slot `offset` of a page."""
     within = slot_offset(pages, offset) + head.to(tl.int64) * pages.head
     return pages.data + (page.to(tl.int64) * pages.page + within)
 
 
 @triton.jit
 def slot_offset(pages, offset):
+    """Return the distance in elements from a page's first slot to slot `offset`."""
     if pages.slot_group is None:
         elements = offset.to(tl.int64) * pages.slot
     else:
@@ -170,6 +193,7 @@ def slot_offset(pages, offset):
 
 @triton.jit
 def channel_offset(pages, channel):
+    """Return the distance in elements from a head's first channel to `channel`."""
     if pages.channel_group is not None:
         X: tl.constexpr = 128 // pages.data.dtype.element_ty.primitive_bitwidth
         channel = channel // X * pages.channel_group + channel % X

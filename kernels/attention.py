@@ -1,4 +1,9 @@
-"""Attention over a paged cache, or over this step's own keys."""
+"""`paged_attention`, which attends over a paged cache or over the step's own keys.
+
+A call checks its arguments, divides the batch into items of work (plan.py), and launches the
+attention kernel on them (flash.py, or hopper/ on that GPU). A last kernel merges the items that
+were split (merge.py). To learn how the attention itself is computed, start with flash.py.
+"""
 
 import math
 from typing import NamedTuple
@@ -76,25 +81,35 @@ def paged_attention(
     chunk_lookback: int = 0,
     clamped_ranges: bool = False,
 ) -> Tensor:
-    """Prefills and decodes in any mix, over a cache that already holds this step's tokens.
+    """Return attention for any mix of prefills and decodes. Write this step's keys first.
 
     query, output: [tokens, heads, size]. Rows past `query_start_loc[-1]` are left alone.
-    key_cache, value_cache: in `layout`, and in the query's dtype, fp8 or int8. Their head sizes may
-        differ. For MLA, pass the latent cache and a view of its first channels.
-    block_table: int32 [seqs, columns], or a `Csr`, which has the lengths: give no seq_lens.
-    query_start_loc, seq_lens: int32 [seqs + 1] and [seqs].
+    key_cache, value_cache: in `layout` (see addressing.py), and in the query's dtype, fp8 or int8.
+        Their head sizes may differ. For MLA, pass the latent cache and a view of its first
+        channels.
+    block_table: int32 [seqs, columns], or a `Csr`. A `Csr` holds the lengths, so pass None for
+        seq_lens with it.
+    query_start_loc: int32 [seqs + 1], the first token of each sequence and then the total.
+    seq_lens: int32 [seqs], each sequence's number of keys, including this step's.
+    max_query_len: a hint that picks the tile sizes. The result is right whatever it says.
+    scale: the factor on q.k. The default is size ** -0.5.
+    window: a query sees only keys that are fewer than this many positions away.
+    softcap: each score s becomes softcap * tanh(s / softcap).
     alibi_slopes, sinks: fp32 [heads].
-    k_scale, v_scale: positive fp32, for a quantised cache: a scalar, [kv_heads], or
-        [pages, page_size, kv_heads].
+    k_scale, v_scale: positive fp32, as a scalar, [kv_heads] or [pages, page_size, kv_heads]. They
+        apply only to an fp8 or int8 cache. Any other cache ignores them, because engines pass a
+        layer's scales whatever the cache's dtype.
     q_scale, output_scale: fp32 scalars, for an fp8 query or output. An fp8 query needs `output`.
-    chunk, tree_mask, prefix_ranges: at most one, and causal. A tree is bool [tokens, queries], over
-        the sequence's new keys. Ranges are int32 [seqs, n, 2], disjoint and each [start, end).
-    causal_flags: bool [seqs], with causal=False: the sequences that are causal all the same.
-    chunk_lookback: how many chunks before its own a query sees.
-    clamped_ranges: the ranges reach back no further than the window.
-    lse: fp32 [tokens, heads], filled with the natural log-sum-exp if given.
-    plan: from `plan_attention`, to share between layers. The lengths are still read from the
-        tensors given here. A sequence whose number of queries is not the planned one gets NaN.
+    chunk, tree_mask, prefix_ranges: give at most one of these, with causal=True.
+    chunk: a query sees only keys in its own chunk of this many positions.
+    chunk_lookback: a query also sees this many chunks before its own.
+    tree_mask: bool [tokens, queries], which says which of the sequence's new keys a query sees.
+    prefix_ranges: int32 [seqs, n, 2], disjoint ranges [start, end) whose tokens all see each other.
+    clamped_ranges: if true, a range reaches back no further than the window.
+    causal_flags: bool [seqs], with causal=False. It marks the sequences that are causal anyway.
+    lse: fp32 [tokens, heads]. If given, it is filled with the natural log-sum-exp of the scores.
+    plan: the result of `plan_attention`, which layers can share. The lengths are still read from
+        the tensors given here. A sequence whose number of queries is not the planned one gets NaN.
 
     For encoder attention, pass this step's [tokens, kv_heads, size] key and value in place of the
     caches, None for `block_table` and `seq_lens`, and causal=False.
@@ -130,9 +145,10 @@ def _attend(
     max_query_len: int | None,
     planned: tuple[Shape, list[Schedule]] | None,
 ) -> None:
+    """Check the arguments, plan the step unless there is a plan, and launch each schedule."""
     m = m._replace(**{name: launches.number(getattr(m, name)) for name in _PLAIN_MASKS})
     s = s._replace(scale=launches.number(s.scale), softcap=launches.number(s.softcap))
-    if key_cache.element_size() > 1:  # which takes no scales
+    if key_cache.element_size() > 1:  # only a quantised cache has scales
         s = s._replace(k_scale=None, v_scale=None)
     tensors = (
         {"query": query, "key_cache": key_cache, "value_cache": value_cache}
@@ -160,9 +176,11 @@ def _attend(
     seqs = len(query_start_loc) - 1
     shape = shape_of(query, seqs, keys, values.head_size, key_cache.dtype, *reach)
     if planned is None:
-        plain = layout in ("nhd", "hnd") and all(x is None for x in m[3:6])
+        plain = layout in ("nhd", "hnd") and all(
+            x is None for x in (m.tree, m.ranges, m.causal_flags)
+        )
         fresh = schedules_for(shape, lengths, launches.number(max_query_len), plain)
-        schedules = [each._replace(planned=None) for each in fresh]  # these need no check
+        schedules = [each._replace(planned=None) for each in fresh]  # a fresh plan cannot be stale
     elif planned[0] != shape:
         raise ValueError(f"the plan was made for {planned[0]}, not {shape}")
     elif output.dtype == torch.int8:
@@ -174,7 +192,9 @@ def _attend(
     v_scale, v_scales = scales_of(s.v_scale, values)
     k = pages_of(key_cache, formats[0], layout) if paged else _unpaged(key_cache)
     v = pages_of(value_cache, formats[0], layout, True) if paged else _unpaged(value_cache)
-    table, indptr = block_table[1::-1] if isinstance(block_table, Csr) else (block_table, None)
+    table, indptr = block_table, None
+    if isinstance(block_table, Csr):
+        table, indptr = block_table.indices, block_table.indptr
     tree_stride = None if m.tree is None else m.tree.stride(0)
     given = Arguments(
         queries,
@@ -206,16 +226,17 @@ def _attend(
             overlaps=gpu.overlaps,
         )
         require_one_device({"query": query, "the plan": schedule.items})
-        _run(schedule, given, spec, formats, query.device)
+        _launch_schedule(schedule, given, spec, formats, query.device)
 
 
-def _run(
+def _launch_schedule(
     schedule: Schedule,
     given: Arguments,
     spec: Spec,
     formats: list[fp8.Format],
     device: torch.device,
 ) -> None:
+    """Launch the kernel that suits this schedule, and then the merge."""
     tiling, partials = schedule.tiling, partials_for(schedule, spec, device)
     is_mla = (spec.head_size, spec.value_size) == MLA
     if tiling.hopper and _suits_hopper(given) and (not is_mla or (spec.latent and spec.page_size)):
@@ -234,7 +255,8 @@ def _run(
         else:
             prefill.prefill(schedule, given, partials, spec, sms)
     else:
-        # A Hopper kernel's items serve the portable one too, if need be on smaller tiles of keys.
+        # If the plan expected a Hopper kernel but the tensors do not suit it, the portable kernel
+        # runs the same items. It may need smaller tiles of keys.
         if tiling.hopper and tiling != NARROW_FP8:
             tiling = tiling._replace(keys=tiling.keys // 2, warps=8, stages=2)
             spec = spec._replace(keys=tiling.keys, run=math.gcd(spec.run, tiling.keys))
@@ -253,7 +275,7 @@ def _run(
 
 
 def _suits_hopper(given: Arguments) -> bool:
-    """No rare option, and aligned tensors."""
+    """Return whether the tensors are aligned, and the Hopper kernels support every option."""
     queries, source, _, mask, results = given
     rare_masks = mask.ranges, mask.tree, mask.causal_flags
     rare = *rare_masks, source.indptr, source.key_scales.data, source.value_scales.data
@@ -265,5 +287,5 @@ def _suits_hopper(given: Arguments) -> bool:
 
 
 def _unpaged(x: Tensor) -> Pages:
-    """Rows as pages of one token."""
+    """Describe an encoder's [tokens, kv_heads, size] rows as pages of one token each."""
     return Pages(x, x.stride(0), 0, x.stride(1))

@@ -1,4 +1,4 @@
-"""Scatter a step's keys and values into their slots."""
+"""`write_cache`, which scatters a step's keys and values into their slots of the cache."""
 
 from typing import Any, NamedTuple
 
@@ -23,22 +23,22 @@ from kvgate.kernels.addressing import (
 from kvgate.kernels.device import gpu_of
 from kvgate.kernels.placement import require_one_device
 
-_ELEMENTS = 2048  # that one program moves, of K and of V
+_ELEMENTS = 2048  # one program moves this many elements of K, and as many of V
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class Stream(NamedTuple):
-    """The keys or the values, and where they go."""
+    """The new keys or values of a step, with the cache and the scales that they go to."""
 
     rows: Any
     cache: Any
     scale: Any
     slot_scales: Any
-    end: None = None  # as in `tiles.Source`
+    end: None = None  # works around Triton 3.6, as in `tiles.Source`
 
 
 class Write(NamedTuple):
-    """What is compiled into a kernel that writes."""
+    """The sizes that are compiled into a write kernel. `*_channels` are padded to powers of two."""
 
     heads: int
     page_size: int
@@ -62,9 +62,11 @@ def write_cache(
     """Write row t of `key` and `value` to slot `slot_mapping[t]`; a negative slot writes nothing.
 
     key, value: [rows, kv_heads, size], with at least as many rows as there are slots.
-    key_cache, value_cache: in `layout`. For a latent cache, give no value and no value_cache.
-    k_scale, v_scale: fp32. A quantised cache stores x / scale; None means 1. A scalar or a
-    [kv_heads] is read; a [pages, page_size, kv_heads] is written, to fit each token's head.
+    key_cache, value_cache: in `layout`. For a latent cache, pass None for value and value_cache.
+    k_scale, v_scale: fp32, where None means 1. An fp8 or int8 cache stores x / scale. Any other
+        cache ignores the scales, because engines pass them whatever the cache's dtype. A scalar or
+        a [kv_heads] scale is read. A [pages, page_size, kv_heads] scale is written, with the value
+        that fits each head of each token.
     """
     streams, write, format = prepare(
         (key, value), (key_cache, value_cache), (k_scale, v_scale), slot_mapping, layout
@@ -81,8 +83,8 @@ def prepare(
     slot_mapping: Tensor,
     layout: str,
 ) -> tuple[list[Stream | None], Write, fp8.Format]:
-    """Check the arguments of a write, and turn them into a kernel's."""
-    if caches[0].element_size() > 1:  # which takes no scales
+    """Check the arguments of a write, and return them in the form that a kernel takes."""
+    if caches[0].element_size() > 1:  # only a quantised cache has scales
         scales = None, None
     names = "key", "value", "key_cache", "value_cache", "k_scale", "v_scale", "slot_mapping"
     require_one_device(dict(zip(names, (*rows, *caches, *scales, slot_mapping), strict=True)))
@@ -124,7 +126,7 @@ def prepare(
 def _write(
     keys, vals, slot_mapping, rows, WRITE: tl.constexpr, FORMAT: tl.constexpr, ROWS: tl.constexpr
 ):
-    """A row is one head of one token."""
+    """Move ROWS rows of K and V into the cache. A row is one head of one token."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     token, head, exists = row // WRITE.heads, row % WRITE.heads, row < rows
     # The rows are loaded without waiting for their slots, so that all three loads overlap.
@@ -138,6 +140,7 @@ def _write(
 
 @triton.jit
 def fetch(rows, token, head, exists, SIZE: tl.constexpr, CHANNELS: tl.constexpr):
+    """Load [rows, CHANNELS] from these tokens and heads, with zeros in the padding."""
     channel = tl.arange(0, CHANNELS)[None, :]
     return tl.load(row_at(rows, token, head) + channel, mask=exists & (channel < SIZE), other=0.0)
 
@@ -146,6 +149,7 @@ def fetch(rows, token, head, exists, SIZE: tl.constexpr, CHANNELS: tl.constexpr)
 def put(
     stream, x, slot, head, live, SIZE: tl.constexpr, PAGE_SIZE: tl.constexpr, FORMAT: tl.constexpr
 ):
+    """Store the `live` rows of `x` in their slots, quantising them if the cache is quantised."""
     page, offset = slot // PAGE_SIZE, slot % PAGE_SIZE
     if FORMAT.quantized:
         x = x.to(tl.float32)

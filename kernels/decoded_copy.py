@@ -1,6 +1,6 @@
-"""A 16-bit copy of a step's fp8 keys and values.
+"""Decode a step's fp8 keys and values into a 16-bit copy, for long prefills on Hopper.
 
-A prefill decodes each key again for every tile of rows. A long one is faster if that is done once.
+Without the copy, a prefill decodes each key again for every tile of rows.
 """
 
 import torch
@@ -14,12 +14,15 @@ from kvgate.kernels.launches import launch, scratch
 from kvgate.kernels.tiles import Source
 
 PAGE_SIZE = 128  # of the copy
-LEAST_ROWS = 2048  # of the average sequence: with fewer, the copy costs what it saves
-MOST_BYTES = 4  # for each byte of the query
+LEAST_ROWS = 2048  # if the average sequence has fewer rows, the copy costs what it saves
+MOST_BYTES = 4  # the most bytes of the copy for each byte of the query
 
 
 def is_worthwhile(given: Arguments, spec: Spec) -> bool:
-    """The host knows no length, so the copy needs room for the table's whole width."""
+    """Return whether the step is long enough to gain from a copy, and the copy small enough.
+
+    The host knows no lengths, so the copy needs room for the table's whole width.
+    """
     query, table = given.queries.data, given.source.block_table
     if table is None or spec.windowed:
         return False
@@ -33,7 +36,7 @@ def is_worthwhile(given: Arguments, spec: Spec) -> bool:
 def decoded(
     source: Source, query_start_loc: Tensor, seq_lens: Tensor, dtype: torch.dtype, spec: Spec
 ) -> Source:
-    """The copy, in pages of PAGE_SIZE. It holds the codes' values, so the scales still apply."""
+    """Return a `Source` for the copy, in pages of PAGE_SIZE. The cache's scales still apply."""
     table, device = source.block_table, seq_lens.device
     seqs, columns = len(seq_lens), triton.cdiv(table.shape[1] * spec.page_size, PAGE_SIZE)
     new_table, copies = scratch((seqs, columns), torch.int32, device), []
@@ -67,6 +70,7 @@ def decode_pages(
     KEY_SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
 ):
+    """Fill one KV head of one page of the copy, and enter the page in the new table."""
     page, head = tl.program_id(0), tl.program_id(1)
     seq, first = page // columns, page % columns * NEW_PAGE
     length = tl.load(seq_lens + seq)

@@ -9,12 +9,12 @@ import triton
 
 
 class Gpu(NamedTuple):
-    sms: int
-    shared_memory: int  # bytes that one program may use
+    sms: int  # streaming multiprocessors
+    shared_memory: int  # the bytes that one program may use
     fp8: frozenset[torch.dtype]  # the formats that it converts in hardware
-    hopper: bool = False
-    overlaps: bool = False  # a kernel can start before the last one ends, and wait for it
-    wants_other_triton: bool = False  # it is a Hopper, and only the version keeps its kernel away
+    hopper: bool = False  # the kernels of hopper/ can run
+    overlaps: bool = False  # a kernel can start before the previous one ends, and wait for it
+    wants_other_triton: bool = False  # it is a Hopper, but hopper/ does not support this Triton
 
 
 _OCP_FP8 = frozenset({torch.float8_e4m3fn, torch.float8_e5m2})
@@ -22,7 +22,8 @@ _OCP_FP8 = frozenset({torch.float8_e4m3fn, torch.float8_e5m2})
 # Gluon is experimental: these are the versions whose output has passed the gate.
 _GLUON = ("3.6.", "3.7.", "3.8.", "3.9.")
 
-# Few SMs, so that small inputs are split as large ones are on a GPU.
+# The interpreter pretends to have few SMs, so that small inputs are split as large ones are on a
+# GPU.
 INTERPRETER = Gpu(sms=4, shared_memory=227 * 1024, fp8=_OCP_FP8)
 
 
@@ -53,13 +54,13 @@ def gpu_of(device: torch.device) -> Gpu:
 
 
 def runs_hopper(gpu: Gpu) -> bool:
-    """For a step that a Hopper kernel would take. It warns if only the version is in the way."""
+    """Return whether the Hopper kernels can run, and warn if only Triton's version stops them."""
     if gpu.wants_other_triton:
         warn_of_triton_version()
     return gpu.hopper
 
 
-@cache  # so that it is said once
+@cache  # so that the warning appears once
 def warn_of_triton_version() -> None:
     warnings.warn(
         f"kvgate's Hopper kernels need Triton {_GLUON[0]}x to {_GLUON[-1]}x. With "

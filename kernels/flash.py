@@ -1,7 +1,21 @@
-"""The attention kernel: online softmax over one work item and one KV head.
+"""The portable attention kernel. One program computes one item of work for one KV head.
 
-The query heads of a KV head share a tile's rows, so keys are read once for any GQA ratio.
-Page ids are gathered per key, so any page size works. Logits are kept in base 2.
+A row is one query head of one token. An item is a tile of one sequence's rows, with a range of its
+keys. All the query heads of a KV head share a tile, so keys are read once at any GQA ratio. Each
+key's page is looked up separately, so any page size works.
+
+The kernel walks over the keys a tile at a time with an online softmax, as FlashAttention does. It
+keeps three running values for each row:
+
+    peak    the largest logit so far
+    total   the sum of 2^(logit - peak)
+    acc     the sum of 2^(logit - peak) * value
+
+When the peak rises, both sums are multiplied by a `decay` of 2^(old peak - new peak). The output is
+acc / total. A logit is a score times log2(e), because the GPU computes powers of two directly.
+
+Upper-case arguments are compile-time constants. Triton also decides `x is None` when it compiles,
+so an option that is off costs nothing.
 """
 
 from typing import Any, NamedTuple
@@ -16,28 +30,30 @@ from kvgate.kernels.merge import LOG2E, Results, finish
 
 
 class Spec(NamedTuple):
-    """What is compiled into the kernel."""
+    """The sizes and options that are compiled into the kernel."""
 
     kv_heads: int
-    ratio: int
+    ratio: int  # query heads for each KV head
     head_size: int
-    channels: int  # head_size, padded; or its first part, if there is a tail
-    tail: int  # the channels of a second product, which saves padding 576 to 1,024
+    channels: int  # head_size padded to a power of two, or only its first part if there is a tail
+    tail: int  # the channels of a second product, so that 576 is 512 + 64 and not padded to 1,024
     value_size: int
-    value_channels: int
+    value_channels: int  # value_size padded to a power of two
     latent: bool  # V is the first part of K, and is not loaded again
-    page_size: int  # 0: no pages, the keys are this step's rows
+    page_size: int  # 0 means that there are no pages, and the keys are this step's rows
     causal: bool
-    windowed: bool
-    ranges: int
+    windowed: bool  # a window or a chunk hides early keys
+    ranges: int  # prefix ranges for each sequence
     clamped_ranges: bool
-    rows: int
-    keys: int
-    run: int  # gcd(page_size, keys): this many keys of a tile always share a page
-    overlaps: bool  # the merge is launched early, and waits
+    rows: int  # in one tile
+    keys: int  # in one tile
+    run: int  # gcd(page_size, keys): a run of this many keys in a tile always shares a page
+    overlaps: bool  # the merge kernel is launched early, and waits for this one
 
 
 class Scoring(NamedTuple):
+    """The terms that turn q.k into a score. A term that is None is off."""
+
     scale: Any
     softcap: Any
     alibi_slopes: Any
@@ -46,7 +62,7 @@ class Scoring(NamedTuple):
 
 
 class Arguments(NamedTuple):
-    """The first that `attend` takes after its items' records."""
+    """The arguments that `attend` takes after `records`, in their order."""
 
     queries: Rows
     source: tiles.Source
@@ -70,6 +86,7 @@ def attend(
     QUERY: tl.constexpr,
     OUTPUT: tl.constexpr,
 ):
+    """Write one item's rows of the output, or its running sums if it is part of a split tile."""
     if SPEC.overlaps:
         tl.extra.cuda.gdc_launch_dependents()
     kv_head = tl.program_id(0) % SPEC.kv_heads
@@ -78,14 +95,15 @@ def attend(
     if rows == 0:
         return
 
-    # A Hopper kernel's items can have 192 rows, and come here if its tensors do not suit it.
+    # `tl.arange` needs a power of two. An item has 192 rows when it was planned for a Hopper kernel
+    # that turned out not to suit the tensors.
     ROWS: tl.constexpr = 256 if SPEC.rows == 192 else SPEC.rows
     if SPEC.rows < ROWS:
         rows = tl.minimum(rows, first_row + SPEC.rows)
     row = first_row + tl.arange(0, ROWS)
     token, head = first_token + row // SPEC.ratio, kv_head * SPEC.ratio + row % SPEC.ratio
     live, pos = row < rows, context + row // SPEC.ratio
-    q, q_tail, gain = _query(
+    q, q_tail, gain = _load_query(
         queries, token, head, live, kv_head, source, scoring, SPEC, FORMAT, QUERY
     )
 
@@ -110,7 +128,8 @@ def attend(
             (acc, peak, total), start, page, tile, where, source, scoring, mask, SPEC, FORMAT, False
         )
         page = tiles.pages(start + SPEC.keys, where, source, SPEC)
-    # The tiles on both sides share one masked loop, which jumps over the inner ones.
+    # The key tiles before and after the inner range need a mask. One loop handles both sides, and
+    # jumps over the inner range.
     inner = inner_end - inner_start
     for edge in range(key_start // SPEC.keys * SPEC.keys, key_end - inner, SPEC.keys):
         at = tl.where(edge < inner_start, edge, edge + inner)
@@ -131,7 +150,7 @@ def attend(
 
 
 @triton.jit
-def _query(
+def _load_query(
     queries,
     token,
     head,
@@ -143,7 +162,7 @@ def _query(
     FORMAT: tl.constexpr,
     QUERY: tl.constexpr,
 ):
-    """The query as the tensor cores take it, and each row's factor from q.k to its score."""
+    """Load the query as the tensor cores take it. Return it, its tail, and each row's gain."""
     at, channel = row_at(queries, token, head)[:, None], tl.arange(0, SPEC.channels)[None, :]
     q = tl.load(at + channel, mask=live[:, None] & (channel < SPEC.head_size), other=0.0)
     tail = q
@@ -165,7 +184,7 @@ def _query(
 
 @triton.jit
 def gain_of(factor, scoring, kv_head):
-    """Each row's own factor, times all the scales between q.k and its score."""
+    """Return each row's gain, which turns q.k into a score: `factor` times every scale."""
     gain = scaled(factor * scoring.scale, scoring.k_scale, kv_head)
     if scoring.q_scale is not None:
         gain *= tl.load(scoring.q_scale)
@@ -186,7 +205,7 @@ def _step(
     FORMAT: tl.constexpr,
     EDGE: tl.constexpr,
 ):
-    """Fold one tile of keys into the running sums."""
+    """Fold one tile of keys into the running sums. An EDGE tile is one that needs a mask."""
     acc, peak, total = state
     q, q_tail, gain, pos, head, rows = tile
     _table_row, _first_token, kv_head, key_start, key_end = where
@@ -216,9 +235,9 @@ def _step(
         if EDGE:
             logits = masks.masked(logits, key, present, rows, mask, SPEC)
         new_peak = tl.maximum(peak, tl.max(logits, 1))
-        shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)  # a row that has seen no key
+        shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)  # avoids -inf - -inf
         weights = tl.exp2(logits - shift[:, None])
-    else:  # scaling the maximum instead of every score leaves one fused multiply-add a score
+    else:  # scale only the maximum, so that each score costs one fused multiply-add
         new_peak = tl.maximum(peak, tl.max(dots, 1) * (gain * LOG2E))
         shift = new_peak
         weights = tl.exp2(dots * (gain * LOG2E)[:, None] - shift[:, None])
@@ -230,6 +249,7 @@ def _step(
 
 @triton.jit
 def logits_of(dots, gain, distance, head, scoring):
+    """Return the base-2 logits of the products q.k, with any softcap and ALiBi applied."""
     if scoring.softcap is None:
         logits = dots * (gain * LOG2E)[:, None]
     else:  # this form of tanh saturates where a ratio of two exponentials would be inf / inf

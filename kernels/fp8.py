@@ -1,4 +1,7 @@
-"""fp8 and int8 codes, by the GPU's own conversions if it has them, or by bit arithmetic."""
+"""Convert to and from fp8 and int8, in hardware if the GPU can, or else by bit arithmetic.
+
+A code is the byte that a quantised cache stores for a number.
+"""
 
 from typing import NamedTuple
 
@@ -10,13 +13,13 @@ from kvgate.kernels.device import Gpu
 
 
 class Format(NamedTuple):
-    """How a cache stores its numbers. A compile-time constant."""
+    """How a tensor stores its numbers. Kernels take it as a compile-time constant."""
 
     quantized: bool = False
-    native: bool = True  # if not, the kernel sees the cache as bytes
+    native: bool = True  # the GPU converts the format; otherwise the kernel sees plain bytes
     largest: float = 0.0
-    mantissa: int = 0
-    bias: int = 0
+    mantissa: int = 0  # bits
+    bias: int = 0  # of the exponent
     nan: int = 0  # the code of NaN; 0x80 means that the format has no negative zero
     integer: bool = False
 
@@ -38,10 +41,11 @@ def format_of(dtype: torch.dtype, gpu: Gpu) -> Format:
 
 @triton.jit
 def decode(codes, FORMAT: tl.constexpr):
-    """Codes as fp16, which holds every fp8 value exactly."""
+    """Return the codes' values as fp16, which holds every fp8 value exactly."""
     if FORMAT.native:
         x = codes.to(tl.float16)
     else:
+        # Move the sign and the other seven bits to their places in an fp16, then correct the bias.
         wide = codes.to(tl.uint16)
         moved = ((wide & 0x80) << 8) | ((wide & 0x7F) << (10 - FORMAT.mantissa))
         x = moved.to(tl.float16, bitcast=True) * (2.0 ** (15 - FORMAT.bias))
@@ -51,10 +55,11 @@ def decode(codes, FORMAT: tl.constexpr):
 
 @triton.jit
 def into_fp16(largest):
-    """A factor for a bf16 query whose largest size is this, and its inverse.
+    """Return a factor that brings a bf16 query into fp16's range, and the factor's inverse.
 
-    fp8 decodes fastest to fp16, whose range is narrower than bf16's. This power of two brings the
-    largest element to 2^14, and loses nothing that matters.
+    fp8 keys decode fastest to fp16, so the query must be fp16 too, but fp16's range is narrower
+    than bf16's. The factor is the power of two that brings `largest`, the row's largest magnitude,
+    to about 2^14. Only elements far too small to matter are lost.
     """
     exponent = tl.maximum(largest.to(tl.int32, bitcast=True) >> 23, 64) - 14
     factor, inverse = (254 - exponent) << 23, exponent << 23
@@ -63,10 +68,10 @@ def into_fp16(largest):
 
 @triton.jit
 def encode(x, dtype: tl.constexpr, FORMAT: tl.constexpr):
-    """fp32 as codes: saturate, then round to nearest, ties to even."""
+    """Return the codes of fp32 values: saturate, then round to nearest, with ties to even."""
     LOWEST: tl.constexpr = -FORMAT.largest - FORMAT.integer
     x = tl.clamp(x, LOWEST, FORMAT.largest, propagate_nan=tl.PropagateNan.ALL)
-    if FORMAT.integer:  # at 1.5 * 2^23 the last bit is worth 1, so the adder rounds
+    if FORMAT.integer:  # the last bit of 1.5 * 2^23 is worth 1, so adding it rounds x
         codes = (x + 12582912.0).to(tl.int32, bitcast=True).to(dtype)
     elif FORMAT.native:
         codes = x.to(dtype)

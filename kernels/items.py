@@ -10,13 +10,13 @@ from kvgate.kernels.lengths import keys_of, locate
 
 
 class Item(NamedTuple):
-    """Some rows of a sequence, and the keys from `key_start` up to `key_end`."""
+    """A tile of one sequence's rows, and the keys from `key_start` up to `key_end`."""
 
     seq: Any
-    first_token: Any  # of the sequence
-    rows: Any  # of the sequence; 0 in an unused record
-    first_row: Any
-    context: Any  # the keys that come before the sequence's first query
+    first_token: Any  # the sequence's first token in the batch
+    rows: Any  # the rows of the whole sequence, or 0 in an unused record
+    first_row: Any  # where the tile starts among those rows
+    context: Any  # how many keys come before the sequence's first query
     key_start: Any
     key_end: Any
     partial: Any  # where a part of a split tile leaves its sums; negative for a whole tile
@@ -26,6 +26,7 @@ class Item(NamedTuple):
 
 @triton.jit
 def read(record, mask, SPEC: tl.constexpr):
+    """Return the `Item` of a record, with its keys narrowed to those that its rows can see."""
     seq, rows, first_row = tl.load(record), tl.load(record + 1), tl.load(record + 2)
     key_start, key_end, partial = tl.load(record + 3), tl.load(record + 4), tl.load(record + 7)
 
@@ -37,6 +38,8 @@ def read(record, mask, SPEC: tl.constexpr):
         keys = tl.where(as_planned, keys_of(mask.lengths, seq, queries, SPEC.page_size), 0)
         first_row, context = tl.where(as_planned, first_row, rows), keys - queries
 
+    # The first row sees the keys from `lowest` to `seen_to`, and the last row those from
+    # `seen_from` to `highest`. The item reads their union, and needs no mask on their intersection.
     last_row = tl.minimum(first_row + SPEC.rows, rows) - 1
     lowest, seen_to = masks.reach(context + first_row // SPEC.ratio, seq, mask, SPEC)
     seen_from, highest = masks.reach(context + last_row // SPEC.ratio, seq, mask, SPEC)

@@ -1,9 +1,12 @@
-"""Make a launcher's Python cost almost nothing from its second call on.
+"""Record a launcher's kernel launches, so that later calls cost almost no Python.
 
-Checking shapes, choosing tiles and finding the compiled kernels takes longer than a decode does,
-and depends only on shapes, strides, dtypes and options. So the first call with those is recorded,
-and later ones repeat its launches with their own addresses. A call whose output lies among its
-other tensors in a new way is checked again.
+Checking shapes, choosing tiles and finding the compiled kernels takes longer than a decode does.
+That work depends only on shapes, strides, dtypes and options. So the first call with each set of
+those is recorded, and later calls repeat its launches with their own addresses. If a later call's
+output lies among its other tensors in a new way, that call is checked again for overlaps.
+
+This file only saves time. In a kernel of your own, `launch(kernel, grid, ...)` can be
+`kernel[grid](...)`, and `scratch` can be `torch.empty`.
 """
 
 import copy
@@ -24,12 +27,15 @@ _ALIGNMENT = 512
 _PLAIN = frozenset({type(None), int, float, bool, str})
 _SEQUENCES = tuple, list
 
-# Given this call's tensors and their addresses, with the scratch memory last: one argument.
+# A function that rebuilds one argument of a kernel from a new call's tensors and their addresses.
+# The scratch memory is last in both lists.
 _Argument = Callable[[list[Tensor], list[int]], Any]
 
 
 @dataclass
 class _Recording:
+    """What a launcher has allocated and launched so far, while its first call runs."""
+
     scratch: list[Tensor] = field(default_factory=list)
     launches: list[tuple[Any, tuple[Any, ...]]] = field(default_factory=list)
     repeatable: bool = True
@@ -37,6 +43,8 @@ class _Recording:
 
 @dataclass
 class _Recorded:
+    """A finished recording, which later calls repeat."""
+
     scratch_bytes: int
     launches: list[tuple[Any, _Argument]]
     neighbours: Neighbours
@@ -48,6 +56,7 @@ _recorded: dict[object, _Recorded] = {}
 
 
 def scratch(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return uninitialised memory. A repeated call gets fresh memory of the same size."""
     memory = torch.empty(shape, dtype=dtype, device=device)
     if recording := _recording.get():
         recording.scratch.append(memory)
@@ -55,7 +64,7 @@ def scratch(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) ->
 
 
 def number(value: Any) -> Any:
-    """An option as a plain value. If it is a tensor, every call reads it again on the host."""
+    """Return an option as a plain value. A call that passes it as a tensor is never recorded."""
     if not isinstance(value, Tensor):
         return value
     if recording := _recording.get():
@@ -64,7 +73,7 @@ def number(value: Any) -> Any:
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-    """Every argument of the kernel is positional; `options` are the compiler's."""
+    """Launch a kernel. Pass all its arguments by position; `options` go to the compiler."""
     compiled = kernel[grid](*arguments, **options)
     if recording := _recording.get():
         recording.launches.append((compiled[(*grid, 1, 1)[:3]], arguments))
@@ -73,9 +82,10 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) 
 def call(
     launcher: Callable[..., None], *arguments: Any, outputs: tuple[Tensor | None, ...]
 ) -> None:
-    """`launcher` may touch the device only through `scratch`, `number` and `launch`.
+    """Run `launcher`, or repeat the launches that it made for arguments of the same shapes.
 
-    `outputs` are those of the arguments that it writes.
+    The launcher may touch the device only through `scratch`, `number` and `launch`. `outputs` are
+    the arguments that it writes.
     """
     if not arguments[0].is_cuda:
         return launcher(*arguments)
@@ -107,6 +117,7 @@ def call(
 
 
 def _shapes(values: Sequence[Any], tensors: list[Tensor]) -> tuple[Any, ...]:
+    """Return `values` with each tensor replaced by its description, and append it to `tensors`."""
     shapes = []
     for x in values:
         if type(x) in _PLAIN:
@@ -123,6 +134,7 @@ def _shapes(values: Sequence[Any], tensors: list[Tensor]) -> tuple[Any, ...]:
 def _record(
     launcher: Callable[..., None], arguments: tuple[Any, ...], addresses: list[int]
 ) -> tuple[int, list[tuple[Any, _Argument]]] | None:
+    """Run the launcher. Return its scratch bytes and launches, or None if they cannot repeat."""
     token = _recording.set(recording := _Recording())
     try:
         launcher(*arguments)
@@ -134,31 +146,31 @@ def _record(
     starts = [0, *itertools.accumulate(sizes)]
 
     def place(x: Tensor) -> tuple[int, int]:
-        """Which of the call's tensors holds it, and at what offset."""
+        """Return the index of the call's tensor that holds `x`, and the offset within it."""
         for memory, start in zip(recording.scratch, starts, strict=False):
             if 0 <= (within := x.data_ptr() - memory.data_ptr()) < memory.nbytes:
                 return -1, start + within
         return addresses.index(x.data_ptr()), 0
 
     def argument(value: Any) -> _Argument | None:
-        """None for one that is the same in every call."""
+        """Return how to rebuild `value`, or None if it is the same in every call."""
         if isinstance(value, Tensor):
-            return _address(*place(value))
+            return _address_argument(*place(value))
         if isinstance(getattr(value, "base", None), Tensor):
-            return _descriptor(value, *place(value.base))
+            return _descriptor_argument(value, *place(value.base))
         parts = [*map(argument, value)] if isinstance(value, tuple) else []
-        return _tuple(value, parts) if any(parts) else None
+        return _tuple_argument(value, parts) if any(parts) else None
 
     return starts[-1], [
-        (run, _tuple(given, [*map(argument, given)])) for run, given in recording.launches
+        (run, _tuple_argument(given, [*map(argument, given)])) for run, given in recording.launches
     ]
 
 
-def _address(index: int, offset: int) -> _Argument:
+def _address_argument(index: int, offset: int) -> _Argument:
     return lambda tensors, addresses: addresses[index] + offset
 
 
-def _descriptor(descriptor: Any, index: int, offset: int) -> _Argument:
+def _descriptor_argument(descriptor: Any, index: int, offset: int) -> _Argument:
     blank = copy.copy(descriptor)
     blank.base = None  # a recording must not keep a cache alive
 
@@ -170,7 +182,7 @@ def _descriptor(descriptor: Any, index: int, offset: int) -> _Argument:
     return rebased
 
 
-def _tuple(values: tuple[Any, ...], parts: list[_Argument | None]) -> _Argument:
+def _tuple_argument(values: tuple[Any, ...], parts: list[_Argument | None]) -> _Argument:
     constants = [None if part else value for value, part in zip(values, parts, strict=True)]
     varying = [(index, part) for index, part in enumerate(parts) if part]
 

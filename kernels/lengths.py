@@ -10,10 +10,13 @@ from kvgate.kernels.addressing import Csr
 
 
 class Lengths(NamedTuple):
-    """Without `query_start_loc`, each token is a sequence, and its items say which keys it has."""
+    """The tensors that give each sequence's numbers of queries and keys.
+
+    Without `query_start_loc`, each token is a sequence of its own, and its items name its keys.
+    """
 
     query_start_loc: Any = None
-    seq_lens: Any = None  # None for an encoder. With `indptr`, the lengths of the last pages.
+    seq_lens: Any = None  # None for an encoder; with `indptr`, the lengths of the last pages
     indptr: Any = None
 
 
@@ -25,14 +28,14 @@ def lengths_of(query_start_loc: Tensor, seq_lens: Tensor | Csr | None) -> Length
 
 @triton.jit
 def queries_of(lengths, seq):
-    """A sequence's first token, and its number of queries."""
+    """Return a sequence's first token, and its number of queries."""
     first = tl.load(lengths.query_start_loc + seq).to(tl.int32)
     return first, tl.load(lengths.query_start_loc + seq + 1).to(tl.int32) - first
 
 
 @triton.jit
 def keys_of(lengths, seq, queries, page_size):
-    """A sequence's number of keys."""
+    """Return a sequence's number of keys."""
     keys = queries if lengths.seq_lens is None else tl.load(lengths.seq_lens + seq)
     if lengths.indptr is not None:
         pages = tl.load(lengths.indptr + seq + 1) - tl.load(lengths.indptr + seq)
@@ -42,7 +45,7 @@ def keys_of(lengths, seq, queries, page_size):
 
 @triton.jit
 def locate(lengths, seq, rows, SPEC: tl.constexpr):
-    """A sequence's first token, and whether it still has the `rows` that it was planned with."""
+    """Return a sequence's first token, and whether it still has the `rows` that were planned."""
     if lengths.query_start_loc is None:
         first_token, as_planned = seq, rows > 0
     else:

@@ -1,4 +1,4 @@
-"""Which keys a row may read. But for a tree, they are always one range."""
+"""Decide which keys a row may read. They form one range, unless there is a tree mask."""
 
 from typing import Any, NamedTuple
 
@@ -7,7 +7,7 @@ import triton.language as tl
 
 
 class Mask(NamedTuple):
-    """What is None is off."""
+    """The lengths and the masks of a call. A field that is None is off."""
 
     lengths: Any  # a `Lengths`
     back: Any  # a window, or the earliest chunk, reaches at most this far from the query
@@ -20,7 +20,7 @@ class Mask(NamedTuple):
 
 @triton.jit
 def reach(pos, seq, mask, SPEC: tl.constexpr):
-    """The first and the last key that a query at `pos` sees. Both grow with `pos`."""
+    """Return the first and the last key that a query at `pos` sees. Both grow with `pos`."""
     first, last = pos - mask.back, pos
     if not SPEC.causal:
         last += mask.back
@@ -41,6 +41,7 @@ def reach(pos, seq, mask, SPEC: tl.constexpr):
 
 @triton.jit
 def masked(logits, key, present, rows, mask, SPEC: tl.constexpr):
+    """Return the logits with -inf wherever the row may not see the key, or the key is absent."""
     first, last, token, live, context = rows
     visible = present[None, :]
     if SPEC.causal or SPEC.windowed or mask.causal_flags is not None:

@@ -1,4 +1,7 @@
-"""From running sums to results: merge the parts of split tiles, add the sink, normalise."""
+"""Turn running sums into results: merge the parts of split tiles, add the sink, and normalise.
+
+flash.py defines the running sums `acc`, `peak` and `total`.
+"""
 
 from typing import Any, NamedTuple
 
@@ -13,19 +16,25 @@ from kvgate.kernels.unplanned import fill_unplanned_with_nan
 
 LOG2E = tl.constexpr(1.4426950408889634)
 
-# A row's best key weighs 1, but for the rounding error of its score. Past scores of about 2^27 that
-# error can make the weight too small for 16 bits. A row whose weights sum to less than this is NaN.
+# A row's best key has a weight of 1, apart from the rounding error of its score. Past scores of
+# about 2^27, that error can make the weight too small for 16 bits. A row whose weights sum to less
+# than this constant is therefore set to NaN.
 _LEAST_TOTAL = tl.constexpr(2.0**-8)
 
 
 class Partials(NamedTuple):
-    """Per part, KV head and row. Peak and total stay apart: one LSE would round at large scores."""
+    """The running sums that the parts of split tiles leave, for each part, KV head and row.
+
+    `stats` holds the peak and the total. A single LSE in their place would round at large scores.
+    """
 
     acc: Any
     stats: Any
 
 
 class Results(NamedTuple):
+    """Where the results go, and the terms that are applied to them last. None means off."""
+
     output: Any
     lse: Any
     sinks: Any
@@ -35,7 +44,7 @@ class Results(NamedTuple):
 
 @triton.jit
 def normalise(peak, total, token, head, live, results, SPEC: tl.constexpr):
-    """Given total = sum(2^(logit - peak)), store the LSE, and give the factor to the output."""
+    """Add the sink, store the LSE, and return the factor that turns `acc` into the output."""
     total = tl.where((total < _LEAST_TOTAL) & (peak > float("-inf")), float("nan"), total)
     kept = 1.0
     if results.sinks is not None:
@@ -54,10 +63,10 @@ def normalise(peak, total, token, head, live, results, SPEC: tl.constexpr):
 
 @triton.jit
 def finish(acc, peak, total, token, head, live, results, SPEC: tl.constexpr, OUTPUT: tl.constexpr):
-    """Store rows, given acc = sum(2^(logit - peak) * v)."""
+    """Normalise the running sums, and store the `live` rows of the output."""
     x = acc * normalise(peak, total, token, head, live, results, SPEC)[:, None]
     if OUTPUT.quantized:
-        x = tl.where(tl.abs(acc) == float("inf"), float("nan"), x)  # saturation would hide it
+        x = tl.where(tl.abs(acc) == float("inf"), float("nan"), x)  # saturation would hide inf
         x = fp8.encode(
             x / tl.load(results.output_scale), results.output.data.dtype.element_ty, OUTPUT
         )
@@ -70,10 +79,10 @@ def finish(acc, peak, total, token, head, live, results, SPEC: tl.constexpr, OUT
 def merge(
     merges, lengths, planned, seqs, partials, results, SPEC: tl.constexpr, OUTPUT: tl.constexpr
 ):
-    """Merge the split tiles. One more program checks a plan that was made before this call.
+    """Merge the split tiles. One extra program checks that a shared plan still fits the batch.
 
-    The check is here, and not in the attention kernels, because there its loops change how the
-    assembler allots registers, which costs some decodes a tenth of their speed.
+    The check is not in the attention kernels, because there its loops change how the assembler
+    allots registers, which costs some decodes a tenth of their speed.
     """
     if tl.program_id(0) < tl.num_programs(0) - 1:
         if merges is not None:
@@ -81,33 +90,37 @@ def merge(
     elif (tl.program_id(1) == 0) & (tl.program_id(2) == 0):
         if planned is not None:
             fill_unplanned_with_nan(lengths, planned, seqs, results, SPEC, OUTPUT)
-        # Even with nothing to merge, whatever follows this kernel must follow the attention.
+        # This kernel may have started before the attention ended. It must wait even if it has
+        # nothing to merge, or the next kernel could read an unfinished output.
         if SPEC.overlaps:
             tl.extra.cuda.gdc_wait()
 
 
 @triton.jit
 def _merge_tile(merges, lengths, partials, results, SPEC: tl.constexpr, OUTPUT: tl.constexpr):
-    """Some programs share the rows of one split tile. Those with none start, and leave, first."""
+    """Merge this program's share of one split tile's rows.
+
+    The shares are numbered backwards, so that programs without rows start and leave first.
+    """
     record, shares = merges + tl.program_id(0) * RECORD, tl.num_programs(2)
     share = shares - 1 - tl.program_id(2)
     seq, rows, first_row = tl.load(record), tl.load(record + 1), tl.load(record + 2)
     first_partial, parts = tl.load(record + 3), tl.load(record + 4)
     live_rows = tl.minimum(rows - first_row, SPEC.rows)
-    # A step takes some parts of one row, or four parts of several: whichever needs fewer steps.
+    # A step reads many parts of one row, or four parts of several rows. Take the faster way.
     PARTS: tl.constexpr = max(min(4096 // SPEC.value_channels, 32), 4)
     if rows > 0:
         first_token, as_planned = locate(lengths, seq, rows, SPEC)
         tile = (first_token, as_planned, first_row, live_rows, first_partial, parts, share)
         by_row = tl.cdiv(live_rows, shares) * tl.cdiv(parts, PARTS)
         if by_row < tl.cdiv(live_rows, shares * PARTS // 4) * tl.cdiv(parts, 4):
-            _merge(tile, partials, results, SPEC, OUTPUT, 1, PARTS, 1)
-        else:  # in four loads: given one, Triton 3.7 and later would sum the parts across warps
-            _merge(tile, partials, results, SPEC, OUTPUT, PARTS // 4, 1, 4)
+            _merge_rows(tile, partials, results, SPEC, OUTPUT, 1, PARTS, 1)
+        else:  # use four loads, or Triton 3.7 and later would sum the parts across warps
+            _merge_rows(tile, partials, results, SPEC, OUTPUT, PARTS // 4, 1, 4)
 
 
 @triton.jit
-def _merge(
+def _merge_rows(
     tile,
     partials,
     results,
@@ -117,6 +130,7 @@ def _merge(
     PARTS: tl.constexpr,
     LOADS: tl.constexpr,
 ):
+    """Add up the parts of ROWS rows at a time, and store those rows' results."""
     first_token, as_planned, first_row, live_rows, first_partial, parts, share = tile
     kv_head = tl.program_id(1)
     for first in range(share * ROWS, live_rows, tl.num_programs(2) * ROWS):
@@ -132,7 +146,7 @@ def _merge(
                 exists = (part < parts) & (tile_row < live_rows)[:, None]
                 index = (first_partial + part) * SPEC.kv_heads + kv_head
                 index = index * SPEC.rows + tile_row[:, None]
-                acc, peak, total = _added(acc, peak, total, partials, index, exists, SPEC)
+                acc, peak, total = _add_parts(acc, peak, total, partials, index, exists, SPEC)
         row = first_row + tile_row
         token, head = first_token + row // SPEC.ratio, kv_head * SPEC.ratio + row % SPEC.ratio
         live = (tile_row < live_rows) & as_planned
@@ -140,8 +154,8 @@ def _merge(
 
 
 @triton.jit
-def _added(acc, peak, total, partials, index, exists, SPEC: tl.constexpr):
-    """Each row's running sums, with the parts at `index`, which is [rows, parts]."""
+def _add_parts(acc, peak, total, partials, index, exists, SPEC: tl.constexpr):
+    """Return each row's running sums with the parts at `index`, a [rows, parts], added in."""
     channel = tl.arange(0, SPEC.value_channels)
     peaks = tl.load(partials.stats + index * 2, mask=exists, other=float("-inf"))
     totals = tl.load(partials.stats + index * 2 + 1, mask=exists, other=0.0)

@@ -1,4 +1,4 @@
-"""Attention over two sets of keys, from attention over each: the last step of a cascade."""
+"""`merge_states`, which combines attention over two sets of keys, as cascade attention needs."""
 
 import torch
 import triton
@@ -8,14 +8,15 @@ from torch import Tensor
 from kvgate.kernels.addressing import row_at, rows_of
 from kvgate.kernels.placement import require_one_device
 
-_ELEMENTS = 2048  # of the output, for one program
+_ELEMENTS = 2048  # one program writes this many elements of the output
 
 
 def merge_states(
     output_a: Tensor, lse_a: Tensor, output_b: Tensor, lse_b: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Outputs are [tokens, heads, size], LSEs dense fp32 [tokens, heads] in natural log.
+    """Return the output and the LSE of attention over both sets of keys.
 
+    The outputs are [tokens, heads, size]. The LSEs are dense fp32 [tokens, heads], as natural logs.
     A side whose LSE is -inf has no keys, and its output is not read.
     """
     require_one_device({"output_a": output_a, "lse_a": lse_a, "output_b": output_b, "lse_b": lse_b})

@@ -1,4 +1,4 @@
-"""Copy whole pages, as copy on write does."""
+"""`copy_pages`, which an engine calls before it writes to a page that sequences share."""
 
 import torch
 import triton
@@ -8,15 +8,15 @@ from torch import Tensor
 from kvgate.kernels.addressing import require_integers
 from kvgate.kernels.placement import require_one_device
 
-_ELEMENTS = 4096  # that one program moves
+_ELEMENTS = 4096  # one program moves this many
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 def copy_pages(pairs: Tensor, *caches: Tensor) -> None:
     """Copy page pairs[i, 0] to page pairs[i, 1] in each of `caches`, whatever their layout.
 
-    pairs: a dense integer [n, 2]. The destinations are distinct, and none is a source.
-    caches: keys, values and any per-token scales: anything whose first dimension is pages.
+    pairs: a dense integer [n, 2]. The destinations must be distinct, and none may be a source.
+    caches: tensors whose first dimension is pages, such as keys, values and per-token scales.
     """
     if pairs.ndim != 2 or pairs.shape[1] != 2 or not pairs.is_contiguous():
         raise ValueError(f"pairs must be a dense [n, 2], not {list(pairs.shape)}")
@@ -39,6 +39,7 @@ def copy_pages(pairs: Tensor, *caches: Tensor) -> None:
 def _copy(pairs, cache, strides, shape, ELEMENTS: tl.constexpr, BLOCK: tl.constexpr):
     element = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     rest, within = element, tl.full([BLOCK], 0, tl.int64)
+    # Turn each element's flat index into an offset within the page, from the last axis up.
     for axis in tl.static_range(len(shape) - 1, -1, -1):
         within += (rest % shape[axis]).to(tl.int64) * strides[axis + 1]
         rest //= shape[axis]

@@ -1,4 +1,4 @@
-"""Where a launcher's tensors lie: on one device, and with its outputs apart from all else."""
+"""Check that a launcher's tensors are on one device, and that its outputs overlap nothing."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def require_one_device(tensors: Mapping[str, object]) -> None:
-    """Each is a tensor or None. They are on the first one's device, which is the current one."""
+    """Raise ValueError unless every value is None or a tensor on the current device."""
     given: dict[str, Tensor] = {}
     for name, x in tensors.items():
         if isinstance(x, Tensor):
@@ -24,6 +24,7 @@ def require_one_device(tensors: Mapping[str, object]) -> None:
 
 
 def require_apart(name: str, output: Tensor | None, others: Mapping[str, Tensor | None]) -> None:
+    """Raise ValueError if `output` overlaps itself, or any of the `others`."""
     if output is None or output.numel() == 0:
         return
     reach = 1
@@ -37,9 +38,10 @@ def require_apart(name: str, output: Tensor | None, others: Mapping[str, Tensor 
 
 
 class Neighbours:
-    """Finds, from addresses alone, where other tensors reach into the range of an output.
+    """Finds, from addresses alone, which tensors reach into the address range of an output.
 
-    Two calls with the same shapes and strides, and the same `distances`, have the same overlaps.
+    Two calls with the same shapes, strides and `distances` have the same overlaps, so a repeated
+    call can skip the full check.
     """
 
     def __init__(self, tensors: Sequence[Tensor], outputs: Sequence[Tensor | None]) -> None:
@@ -52,7 +54,7 @@ class Neighbours:
         ]
 
     def distances(self, addresses: Sequence[int]) -> tuple[tuple[int, int, int], ...]:
-        """Each output and tensor whose ranges meet, by index, and the bytes between them."""
+        """Return (output index, tensor index, bytes between) for each pair whose ranges meet."""
         return tuple(
             (own, other, distance)
             for own, other, low, high in self._pairs
@@ -66,7 +68,7 @@ def same_view(a: Tensor, b: Tensor) -> bool:
 
 
 def _overlap(a: Tensor, b: Tensor) -> bool:
-    """Views that interleave, as slices of one projection do, are apart."""
+    """Return whether two tensors may share memory. Interleaved slices of a projection do not."""
     distance = b.data_ptr() - a.data_ptr()
     if distance >= _extent(a, 0) or -distance >= _extent(b, 0):
         return False
@@ -79,6 +81,6 @@ def _overlap(a: Tensor, b: Tensor) -> bool:
 
 
 def _extent(x: Tensor, axis: int) -> int:
-    """The bytes from the first element to the end of the last, over the axes from `axis` on."""
+    """Return the bytes from the first element to the end of the last, over the axes from `axis`."""
     sizes = zip(x.shape[axis:], x.stride()[axis:], strict=True)
     return (1 + sum((size - 1) * stride for size, stride in sizes)) * x.element_size()

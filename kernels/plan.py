@@ -1,4 +1,8 @@
-"""The schedules of one step. Layers with the same heads and mask can share a plan."""
+"""`plan_attention`, which chooses tile sizes for a step and divides its work into items.
+
+A plan holds one schedule, or two if the batch's prefills and decodes need different kernels. Layers
+with the same heads and mask can share a plan.
+"""
 
 from typing import NamedTuple
 
@@ -15,7 +19,7 @@ from kvgate.kernels.schedule import MOST_STREAMS, UNLIMITED, Reach, Schedule, sc
 
 
 class Shape(NamedTuple):
-    """What a plan was made for."""
+    """The sizes and the mask that a plan was made for."""
 
     query: torch.Size
     seqs: int
@@ -23,8 +27,8 @@ class Shape(NamedTuple):
     value_size: int
     page_size: int
     dtypes: tuple[torch.dtype, torch.dtype]
-    window: int  # how far it reaches from the query
-    reach: Reach  # of the window, or of any other mask
+    window: int  # how far a window or a chunk reaches back from the query
+    reach: Reach  # how far any mask reaches, including prefix ranges
 
 
 class Plan:
@@ -36,12 +40,15 @@ class Plan:
         self._by_stream: dict[int, list[Schedule]] = {}
 
     def require_current(self, query_start_loc: Tensor) -> None:
-        """Name the cause where the host can see it. The kernels find every other change."""
+        """Raise ValueError if torch has written to the plan's own `query_start_loc`.
+
+        The host can see only this change. The kernels find every other one.
+        """
         if query_start_loc is self._query_start_loc and _version(query_start_loc) != self._version:
             raise ValueError("query_start_loc has changed since the plan was made: plan again")
 
     def on_current_stream(self) -> list[Schedule]:
-        """The schedules, with counters that no other stream uses: streams can run at once."""
+        """Return the schedules with this stream's own counters, since streams can run at once."""
         device = self._query_start_loc.get_device()
         stream = 0 if device < 0 else triton.runtime.driver.active.get_current_stream(device)
         if stream not in self._by_stream:
@@ -54,7 +61,7 @@ class Plan:
 
 
 def _version(x: Tensor) -> int:
-    """How often torch has changed the tensor in place. It keeps no count under inference mode."""
+    """Return how often torch has changed `x` in place, or 0 under inference mode."""
     return 0 if x.is_inference() else x._version
 
 
@@ -70,6 +77,7 @@ def shape_of(
     chunk_lookback: int,
     bounded: bool,
 ) -> Shape:
+    """Check the mask's sizes, and return the `Shape`. Prefix ranges make `bounded` false."""
     for name, size in (("window", window), ("chunk", chunk)):
         if size is not None and not (size >= 1 and size % 1 == 0):
             raise ValueError(
@@ -99,12 +107,13 @@ def plan_attention(
     prefix_ranges: Tensor | None = None,
     chunk_lookback: int = 0,
 ) -> Plan:
-    """Schedule a step. For encoder attention, pass `key` as the cache and no `seq_lens`.
+    """Return a plan for one step, to pass to `paged_attention` as `plan=`.
 
-    `max_query_len` only picks the tile sizes: the result is right whatever it says.
+    The arguments mean what they do in `paged_attention`. `value_size` is V's head size, if that
+    differs from K's. For encoder attention, pass `key` as the cache and None for `seq_lens`.
 
-    The plan stays right if `seq_lens` change later, though it may then divide the work unevenly.
-    It does fix each sequence's number of queries: a sequence with another number gets rows of NaN.
+    The plan stays right if `seq_lens` change later, though it may then divide the work unevenly. It
+    does fix each sequence's number of queries: a sequence with another number gets rows of NaN.
     """
     lengths = lengths_of(query_start_loc, seq_lens)
     require_one_device(lengths._asdict())
@@ -123,7 +132,7 @@ def plan_attention(
 def schedules_for(
     shape: Shape, lengths: Lengths, max_query_len: int | None, plain: bool
 ) -> list[Schedule]:
-    """`plain` is false where a layout or a mask rules out the Hopper kernel."""
+    """Choose the tiles and schedule them. Pass plain=False to rule out the Hopper kernels."""
     gpu, (tokens, heads, head_size) = gpu_of(lengths.query_start_loc.device), shape.query
     seqs, ratio = shape.seqs, heads // shape.kv_heads
     if tokens == 0 or seqs == 0:
@@ -135,11 +144,13 @@ def schedules_for(
     uniform, rows = tokens >= seqs * longest, longest * ratio
 
     def scheduled(tiles: tiling.Tiling, above: int, up_to: int, rows: int) -> Schedule:
+        """Schedule the sequences that have more than `above` rows, and at most `up_to`."""
         lanes = gpu.sms * tiles.resident // shape.kv_heads
-        # Balancing cannot pay under a short window, nor splitting when like tiles fill the GPU.
+        # Balancing gains nothing under a short window. Splitting gains nothing when tiles of equal
+        # size already fill the GPU several times over.
         short = sum(shape.reach) + tiles.rows < 8 * tiles.keys
         waves = tokens * ratio // (max(lanes, 1) * tiles.rows)
-        plenty = uniform and rows > tiling.NARROW_ROWS and waves >= 2 * min(seqs, 4)
+        fills_gpu = uniform and rows > tiling.NARROW_ROWS and waves >= 2 * min(seqs, 4)
         return schedule(
             lengths,
             tiles,
@@ -149,7 +160,7 @@ def schedules_for(
             reach=shape.reach,
             takes=(above, up_to),
             lanes=0 if short else max(lanes, 1),
-            splits=lanes > 1 and not plenty,
+            splits=lanes > 1 and not fills_gpu,
             live_rows=min(rows, tiles.rows),
         )
 
@@ -158,12 +169,12 @@ def schedules_for(
     if short_window and not is_decode and head_size <= 64:
         return [scheduled(tiling.windowed(operands, gpu), 0, UNLIMITED, rows)]
 
-    known = plain and cache_dtype in (query_dtype, torch.float8_e4m3fn)
-    known = known and lengths.indptr is None
+    hopper_fits = plain and cache_dtype in (query_dtype, torch.float8_e4m3fn)
+    hopper_fits = hopper_fits and lengths.indptr is None
     is_mla = (head_size, shape.value_size) == tiling.MLA
     fastest = tiling.hopper(operands, shape.page_size, longest, ratio)
-    if fastest and known:
-        # With large heads its decodes are the faster too, if there are enough to fill the GPU.
+    if fastest and hopper_fits:
+        # With large heads the Hopper kernel is faster for decodes too, if they fill the GPU.
         by_tma = tiling.suits_tma(widths[1], shape.page_size) and not short_window
         decodes = by_tma and head_size > 128 and seqs * shape.kv_heads >= gpu.sms
         if is_mla or decodes or not is_decode:
@@ -175,7 +186,7 @@ def schedules_for(
     narrow_rows = rows if is_decode else min(ratio, tiling.NARROW_ROWS)
     narrow = tiling.narrow(narrow_rows, seqs * shape.kv_heads, operands, gpu)
     few_rows = narrow.rows == tiling.FEW_ROWS
-    if known and few_rows and shape.page_size and operands == (128, 128, 2, 1):
+    if hopper_fits and few_rows and shape.page_size and operands == (128, 128, 2, 1):
         narrow = tiling.NARROW_FP8 if runs_hopper(gpu) else narrow
     if is_decode:
         return [scheduled(narrow, 0, UNLIMITED, rows)]

@@ -1,4 +1,4 @@
-"""Rotate a step's queries and keys, and write the cache, in one pass over them."""
+"""`rope_and_write_cache`, which applies RoPE and writes the cache in one pass over a step."""
 
 import math
 
@@ -10,7 +10,7 @@ from kvgate.kernels.addressing import require_vector, row_at, rows_of
 from kvgate.kernels.cache_write import fetch, prepare, put
 from kvgate.kernels.placement import require_one_device
 
-_ELEMENTS = 4096  # of the query, for one program
+_ELEMENTS = 4096  # one program rotates this many elements of the query
 
 
 def rope_and_write_cache(
@@ -28,11 +28,14 @@ def rope_and_write_cache(
     style: str = "neox",
     layout: str = "nhd",
 ) -> None:
-    """Rotate the first `len(slot_mapping)` rows of `query` and `key` in place, then `write_cache`.
+    """Rotate `query` and `key` in place, and then do what `write_cache` does.
+
+    Only the first `len(slot_mapping)` rows are touched.
 
     positions: int64, each token's row of cos_sin.
-    cos_sin: [positions, rotary size], the cosines and then the sines. Later channels do not turn.
-    style: "neox" pairs channels that are half the rotary size apart, "gptj" adjacent ones.
+    cos_sin: [positions, rotary size], the cosines and then the sines. Channels past the rotary size
+        are not rotated.
+    style: "neox" pairs channels that are half the rotary size apart, and "gptj" adjacent channels.
     """
     streams, write, format = prepare(
         (key, value), (key_cache, value_cache), (k_scale, v_scale), slot_mapping, layout
@@ -82,7 +85,7 @@ def _rope_and_write(
     QUERY_BLOCK: tl.constexpr,
     KV_BLOCK: tl.constexpr,
     HALF: tl.constexpr,
-    RUN: tl.constexpr,  # neox moves this many channels together; 0 is gptj
+    RUN: tl.constexpr,  # for neox, how many adjacent channels load together; 0 means gptj
 ):
     token, channel = tl.program_id(0), tl.arange(0, WRITE.key_channels)
     head = tl.program_id(1) * QUERY_BLOCK + tl.arange(0, QUERY_BLOCK)[:, None]
@@ -113,6 +116,7 @@ def _rope_and_write(
 
 @triton.jit
 def _rotated(rows, token, head, exists, turn, WRITE: tl.constexpr, RUN: tl.constexpr):
+    """Load these heads of a token, and return them with each channel mixed with its partner."""
     cos, sin, partner, turns = turn
     x = fetch(rows, token, head, exists, WRITE.key_size, WRITE.key_channels)
     if RUN:

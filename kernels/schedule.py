@@ -1,13 +1,14 @@
-"""List a ragged batch's tiles, on the device, and have them balanced into items.
+"""List a batch's tiles on the device, and have balance.py turn them into items of work.
 
-A tile is some of a sequence's rows, with all their keys. An item is a tile, or a part of its keys.
-The host never reads a length, so a captured graph stays right when the lengths change.
+A row is one query head of one token. A tile is some of one sequence's rows, with all their keys. An
+item is what one program computes: a whole tile, or a tile with a part of its keys. The host never
+reads a length, so a captured CUDA graph stays right when the lengths change.
 
-Both are records of eight int32:
+Tiles and items are both records of eight int32 fields:
 
     0, 1, 2   the sequence, its rows (0 in an unused record), and the tile's first row
-    3, 4      the keys start and end here; 0 and UNLIMITED leave an end to the mask and the lengths
-    5, 6      for balancing only: the keys that the tile saw when it was scheduled
+    3, 4      the first key and the end; 0 and UNLIMITED leave these to the mask and the lengths
+    5, 6      for balancing only: the range of keys that the tile saw when it was scheduled
     7         a part's place among the partial sums, or a negative number for a whole tile
 """
 
@@ -26,8 +27,8 @@ from kvgate.kernels.tiling import Tiling
 UNLIMITED = 2**30  # a reach, or a number of rows or keys, that no sequence has
 _OPEN_END = tl.constexpr(UNLIMITED)
 
-_TILES, _SEQS = 32, 128  # that one program writes, and that it reads at a time
-MOST_STREAMS = _TILES  # that can share a schedule: one program clears the counters of all
+_TILES, _SEQS = 32, 128  # one program writes _TILES tiles, and reads _SEQS sequences at a time
+MOST_STREAMS = _TILES  # the most that can share a schedule, as one program clears their counters
 
 
 class Reach(NamedTuple):
@@ -38,11 +39,13 @@ class Reach(NamedTuple):
 
 
 class Schedule(NamedTuple):
+    """The items of one launch, and what is needed to merge those that were split."""
+
     tiling: Tiling
     items: Tensor
-    merges: Tensor  # sequence, rows, first row, first partial, partials
-    counters: Tensor  # zeros, for a kernel whose programs share out the items: a record a stream
-    planned: Tensor | None  # each sequence's number of queries; None if that needs no check
+    merges: Tensor  # records of: sequence, rows, first row, first part, number of parts
+    counters: Tensor  # a zeroed record for each stream, with which Hopper programs claim items
+    planned: Tensor | None  # each sequence's planned queries, or None if they need no check
     partials: int  # at most this many items are parts of a split tile
     live_rows: int  # the rows that a tile is expected to have
 
@@ -60,9 +63,10 @@ def schedule(
     splits: bool,
     live_rows: int,
 ) -> Schedule:
-    """Items for the sequences whose row counts lie in (takes[0], takes[1]], of `rows` in all.
+    """Return a schedule for the sequences that have over takes[0] rows, and at most takes[1].
 
-    `lanes` items run at once. With none, the tiles are the items as they come.
+    `rows` counts the rows of the whole batch. `lanes` is how many items the GPU runs at once; pass
+    0 to skip balancing, so that each tile is one item. `splits` allows long tiles to be split.
     """
     seqs, device = len(lengths.query_start_loc) - 1, lengths.query_start_loc.device
     capacity = min(rows, (rows + seqs * (tiling.rows - 1)) // tiling.rows)
@@ -78,14 +82,14 @@ def schedule(
     )
     items, merges, partials = records[:capacity], records[:0], 0
     if lanes and capacity <= MOST_TILES:
-        partials = lanes * splits
+        partials = lanes if splits else 0
         items, merges = balance(items, tiling, lanes, partials)
     return Schedule(tiling, items, merges, records[capacity:], planned, partials, live_rows)
 
 
 @triton.jit
 def _measure(lengths, seq, seqs, rule):
-    """A sequence's queries and tiles. One that is past the last has none."""
+    """Return a sequence's numbers of queries and tiles. Both are 0 past the last sequence."""
     ratio, above, up_to, tile_rows = rule
     queries = tl.where(seq < seqs, queries_of(lengths, tl.minimum(seq, seqs - 1))[1], 0)
     rows = queries * ratio
@@ -119,8 +123,9 @@ def _schedule(
     TILES: tl.constexpr,
     SEQS: tl.constexpr,
 ):
-    # Each tile finds its sequence, and how many tiles precede that. A lone tile is a sequence's
-    # only one, as a decode's is.
+    """Write the records of TILES tiles. The first program also fills `planned` and the counters."""
+    # Each tile finds its sequence, and how many tiles come before that sequence. A tile is lone if
+    # it is its sequence's only tile, as in a decode.
     rule = (ratio, above, up_to, tile_rows)
     index = tl.program_id(0) * TILES + tl.arange(0, TILES)
     seq = tl.full([TILES], 0, tl.int32)
@@ -144,11 +149,11 @@ def _schedule(
     seq = tl.minimum(seq, seqs - 1)  # even an unused record names a sequence that can be read
     keys = keys_of(lengths, seq, queries, page_size)
     rows, context = queries * ratio, keys - queries
-    first_row = (tiles - 1 - (index - tiles_before)) * tile_rows  # the last reads the most keys
+    first_row = (tiles - 1 - (index - tiles_before)) * tile_rows  # the longest tile goes first
     last_row = tl.minimum(first_row + tile_rows, rows) - 1
     low = tl.maximum(context + first_row // ratio - back, 0)
     high = tl.minimum(context + last_row // ratio + ahead + 1, keys)
-    # How far the tile is through those of its kind.
+    # The pace says how far the tile is through the lone tiles, or through the others.
     kind = tl.maximum(tl.where(tiles == 1, all_lone, all_tiles - all_lone), 1)
     pace = tl.where(tiles == 1, lone_before, index - lone_before).to(tl.int64) * PACES // kind
 

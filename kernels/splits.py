@@ -1,4 +1,4 @@
-"""The host's side of split tiles: memory for their parts, and the launch that merges them."""
+"""Allocate memory for the parts of split tiles, and launch the kernel that merges them."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""Loading a tile of keys or values through the page table."""
+"""Load a tile of keys or values through the page table."""
 
 from typing import Any, NamedTuple
 
@@ -10,27 +10,33 @@ from kvgate.kernels.addressing import channel_offset, slot_at, slot_offset
 
 
 class Source(NamedTuple):
+    """The caches, their page table, and any scales that are stored for each slot."""
+
     key_cache: Any
     value_cache: Any
     block_table: Any  # or the indices of a table in compressed rows
     indptr: Any
     key_scales: Any  # one for each slot and head
     value_scales: Any
-    end: None = None  # without a last constant, Triton 3.6 loses a nested stride of 1
+    end: None = None  # Triton 3.6 loses a nested stride of 1 unless the tuple ends in a constant
 
 
 @triton.jit
 def _runs(start, SPEC: tl.constexpr):
-    """For each key of a tile, the first key of its run. Unsigned, which divides faster."""
+    """Return the first key of each key's run. The result is unsigned, which divides faster.
+
+    A run is `SPEC.run` adjacent keys, which always lie in one page.
+    """
     return (start + tl.arange(0, SPEC.keys) // SPEC.run * SPEC.run).to(tl.uint32)
 
 
 @triton.jit
 def pages(start, where, source, SPEC: tl.constexpr):
+    """Return the page of each key in the tile that begins at key `start`."""
     table_row, first_token, _kv_head, _key_start, key_end = where
     if SPEC.page_size == 0:
         page = first_token + start + tl.arange(0, SPEC.keys)
-    else:  # past the end, repeat the last page: the table may have no further column
+    else:  # past the last key, repeat the last page, because the table may end there
         key = tl.minimum(_runs(start, SPEC), key_end - 1)
         page = tl.load(source.block_table + table_row + key // SPEC.page_size, key_end > 0, other=0)
     return page
@@ -47,10 +53,13 @@ def load(
     FORMAT: tl.constexpr,
     EDGE: tl.constexpr,
 ):
-    """[keys, CHANNELS]. Slots outside the item are never loaded: they may hold NaN."""
+    """Return [keys, CHANNELS] from channel FIRST on, decoded to fp16 if the cache is quantised.
+
+    Slots outside the item read as zero. They are never loaded, because they may hold NaN.
+    """
     start, page, kv_head, present = at
     channel = FIRST + tl.arange(0, CHANNELS)[None, :]
-    # The first part is the same for every tile, and the compiler moves it out of the loop.
+    # `fixed` is the same for every tile, so the compiler moves it out of the loop.
     within_run = slot_offset(cache, tl.arange(0, SPEC.keys) % SPEC.run)
     fixed = cache.data + (kv_head.to(tl.int64) * cache.head + within_run)[:, None]
     moving = page.to(tl.uint32).to(tl.int64) * cache.page
@@ -70,6 +79,7 @@ def load(
 
 @triton.jit
 def scales(of_slots, at, SPEC: tl.constexpr):
+    """Return the scale of each key in a tile, for a cache that has one for each slot and head."""
     start, page, kv_head, present = at
     offset = (start + tl.arange(0, SPEC.keys)) % SPEC.page_size
     return tl.load(slot_at(of_slots, page, offset, kv_head), mask=present, other=0.0)

@@ -1,7 +1,8 @@
-"""Make it loud when a plan is used for a sequence that has another number of queries.
+"""Write NaN for a sequence whose number of queries has changed since the plan was made.
 
 A plan only divides the work, so it stays right when a sequence gains or loses keys. But its tiles
-fit one number of queries. The kernels skip a sequence with another number, and its rows become NaN.
+fit one number of queries. The attention kernels skip a sequence with another number, and the NaN
+keeps its stale rows from passing for a result.
 """
 
 import triton
@@ -11,7 +12,7 @@ from kvgate.kernels import fp8
 from kvgate.kernels.addressing import row_at
 from kvgate.kernels.lengths import queries_of
 
-_SEQS = tl.constexpr(128)  # that are compared with the plan at a time
+_SEQS = tl.constexpr(128)  # this many sequences are compared with the plan at a time
 
 
 @triton.jit
@@ -20,7 +21,7 @@ def fill_unplanned_with_nan(
 ):
     """Write NaN to the rows of each sequence whose number of queries is not the `planned` one.
 
-    One program calls this. No other writes those rows, so it need not wait for the attention.
+    Only one program writes those rows, so it need not wait for the attention kernel.
     """
     for start in range(0, seqs, _SEQS):
         some = tl.minimum(start + tl.arange(0, _SEQS), seqs - 1)

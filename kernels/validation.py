@@ -1,4 +1,4 @@
-"""What `paged_attention` refuses, so that no argument is ever ignored or misread."""
+"""Check the arguments of `paged_attention`. Each function raises ValueError for a bad one."""
 
 from collections.abc import Mapping
 
@@ -22,7 +22,10 @@ _FP8 = torch.float8_e4m3fn
 
 
 def overlaps(tensors: Mapping[str, Tensor | None]) -> None:
-    """The output may take the query's place, since a row is read before it is written."""
+    """Refuse outputs that overlap other tensors, unless the output is exactly the query.
+
+    That case is safe because each row is read before it is written.
+    """
     query, output = tensors["query"], tensors["output"]
     assert query is not None and output is not None
     in_place = ("output", "query") if same_view(query, output) else ("output",)
@@ -31,6 +34,7 @@ def overlaps(tensors: Mapping[str, Tensor | None]) -> None:
 
 
 def geometry(cache: Tensor, layout: str, paged: bool, is_value: bool = False) -> Geometry:
+    """Return a cache's sizes. An encoder's rows have no pages, so their page size is 0."""
     if paged:
         return geometry_of(cache, layout, is_value)
     rows_of("value" if is_value else "key", cache)
@@ -44,6 +48,7 @@ def _is_quantized(x: Tensor) -> bool:
 def caches(
     query: Tensor, key: Tensor, value: Tensor, layout: str, paged: bool
 ) -> tuple[Geometry, Geometry]:
+    """Check that the caches match each other and the query, and return their sizes."""
     keys, values = geometry(key, layout, paged), geometry(value, layout, paged, True)
     if not (query.dtype in _DTYPES and _is_quantized(key)) and (
         query.dtype not in (*_DTYPES, _FP8) or key.dtype != query.dtype
@@ -131,7 +136,8 @@ def masks(
     query: Tensor,
     query_start_loc: Tensor,
 ) -> None:
-    if sum(x is not None for x in (chunk, tree, ranges)) > causal:
+    given = [x for x in (chunk, tree, ranges) if x is not None]
+    if len(given) > 1 or (given and not causal):
         raise ValueError("give at most one of chunk, tree_mask and prefix_ranges, with causal=True")
     if window is not None and (chunk is not None or tree is not None):
         raise ValueError("a window does not combine with chunk or tree_mask")

@@ -1,6 +1,6 @@
-"""A loader that has the TMA move each run of keys that share a page.
+"""Load keys and values with the TMA, one copy for each run of keys that share a page.
 
-It never reads past a sequence's end, where there may be NaN.
+The loader never reads past a sequence's end, where the cache may hold NaN.
 """
 
 from torch import Tensor
@@ -17,7 +17,10 @@ _BOX = gl.constexpr(64)  # channels in one copy: 128 bytes, the width of the swi
 
 
 def descriptor(cache: Pages, size: int, spec: Spec) -> TensorDescriptor:
-    """[pages, heads, slots, channels]. Without pages, all the rows are one page."""
+    """Describe a cache to the TMA as [pages, heads, slots, channels].
+
+    An encoder has no pages, so all its rows are described as one page.
+    """
     x: Tensor = cache.data
     shape, strides = [len(x), spec.kv_heads, spec.page_size], [cache.page, cache.head, cache.slot]
     if not spec.page_size:
@@ -28,13 +31,13 @@ def descriptor(cache: Pages, size: int, spec: Spec) -> TensorDescriptor:
 
 @gluon.jit
 def lead(queue, ring, cache, tables, SIZE, SPEC):
-    """A warp that fills one ring with a row's first SIZE channels, and asks for each next unit."""
+    """Run a warp that loads each key's first SIZE channels, and asks for the next unit in time."""
     _load(queue, ring, cache, tables, 0, SIZE, True, SPEC)
 
 
 @gluon.jit
 def follow(queue, ring, cache, tables, FIRST, SIZE, SPEC):
-    """A warp for the other ring: one could not issue all the copies of small pages in time."""
+    """Run a warp that fills a second ring. With small pages, one warp is too slow for both."""
     _load(queue, ring, cache, tables, FIRST, SIZE, False, SPEC)
 
 
@@ -58,7 +61,10 @@ def _load(queue, ring, cache, tables, FIRST, SIZE, LEADS, SPEC):
 
 @gluon.jit
 def _page(key, where, SPEC: gl.constexpr, EDGE: gl.constexpr):
-    """The page of the run from `key`, or -1 outside the item: the TMA reads zeros there."""
+    """Return the page of the run that starts at `key`.
+
+    Outside the item the page is -1, for which the TMA reads zeros.
+    """
     unit, table, row = where
     present = (
         (key + SPEC.run > unit.key_start) & (key < unit.key_end) if EDGE else gl.to_tensor(True)
@@ -71,6 +77,7 @@ def _page(key, where, SPEC: gl.constexpr, EDGE: gl.constexpr):
 
 @gluon.jit
 def _copy(ring, cache, loaded, start, where, FIRST, SIZE, SPEC, EDGE):
+    """Wait for a vacant stage, and start the copies that fill it with the tile from key `start`."""
     RUNS: gl.constexpr = SPEC.keys // SPEC.run
     BOXES: gl.constexpr = ring.tiles.shape[0] // ring.full.shape[0] // RUNS
     USED: gl.constexpr = (SIZE + _BOX - 1) // _BOX
@@ -83,7 +90,7 @@ def _copy(ring, cache, loaded, start, where, FIRST, SIZE, SPEC, EDGE):
     for run in gl.static_range(RUNS):
         key = start + run * SPEC.run
         slot = (key.to(gl.uint32) % SPEC.page_size).to(gl.int32) if SPEC.page_size else row + key
-        if EDGE:  # a run that the end cuts short is moved back, to end where the sequence does
+        if EDGE:  # move a last, partial run back, so that it ends where the sequence does
             slot -= gl.maximum(key + SPEC.run - unit.key_end, 0)
         for box in gl.static_range(USED):
             target = ring.tiles.index((stage * BOXES + box) * RUNS + run)

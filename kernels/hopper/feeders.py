@@ -1,4 +1,4 @@
-"""The prefill kernel's roles that load queries, and that gather K and V beside them."""
+"""The prefill kernel's loading roles: one for the queries alone, and one that loads everything."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -7,18 +7,21 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from kvgate.kernels.addressing import row_at
 from kvgate.kernels.hopper import gathered, registers, rings, versions, work
-from kvgate.kernels.hopper.rows import ROWS, located
+from kvgate.kernels.hopper.rows import ROWS, token_and_head
 
-STRIP = gl.constexpr(16)  # rows of queries that are copied at a time
+STRIP = gl.constexpr(16)  # this many rows of queries are copied at a time
 
 
 @gluon.jit
 def load_queries(queue, ring, queries, SPEC: gl.constexpr):
-    """A warp beside the TMA's loaders. Its fence spares the multipliers theirs."""
+    """Run a warp that loads queries while the TMA loads K and V.
+
+    It fences after each copy, so that the multiplying groups need not.
+    """
     taken = gl.to_tensor(0)
     while work.has_unit(queue, taken):
         unit = work.unit_at(queue, taken)
-        if ring.full.shape[0] == 1:  # the copy cannot start early, but its way to L2 can
+        if ring.full.shape[0] == 1:  # with one stage the copy must wait, but a prefetch need not
             _prefetch(queries, unit, SPEC)
         stage = _copy_queries(ring, queries, taken, unit, SPEC)
         gathered.drain()
@@ -31,14 +34,17 @@ def load_queries(queue, ring, queries, SPEC: gl.constexpr):
 def _prefetch(queries, unit, SPEC: gl.constexpr):
     for first in range(unit.first_row, unit.first_row + SPEC.rows, 32):
         row = first + gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0]))
-        token, head = located(gl.minimum(row, unit.rows - 1), unit, SPEC)
+        token, head = token_and_head(gl.minimum(row, unit.rows - 1), unit, SPEC)
         for channel in gl.static_range(0, gl.constexpr(SPEC.head_size), 64):
             registers.prefetch(row_at(queries, token, head) + channel)
 
 
 @gluon.jit
 def _copy_queries(ring, queries, taken, unit, SPEC: gl.constexpr):
-    """Rows past the sequence's last may keep what they held: no other row depends on them."""
+    """Start copying a unit's queries into the ring, and return their stage.
+
+    Rows past the sequence's last may keep their old contents, since no other row depends on them.
+    """
     BOX: gl.constexpr = ring.tiles.shape[2]
     BOXES: gl.constexpr = SPEC.channels // BOX
     STRIPS: gl.constexpr = ROWS // STRIP
@@ -49,7 +55,7 @@ def _copy_queries(ring, queries, taken, unit, SPEC: gl.constexpr):
     stage = rings.wait_vacant(ring, taken)
     for strip in range(gl.cdiv(gl.minimum(unit.rows - unit.first_row, SPEC.rows), STRIP)):
         row = unit.first_row + strip * STRIP + gl.arange(0, STRIP, gl.SliceLayout(1, LAYOUT))
-        token, head = located(row, unit, SPEC)
+        token, head = token_and_head(row, unit, SPEC)
         at, live = row_at(queries, token, head)[:, None], (row < unit.rows)[:, None]
         matrix = stage * (SPEC.rows // ROWS) + strip // STRIPS
         for box in gl.static_range((SPEC.head_size + BOX - 1) // BOX):
@@ -61,11 +67,12 @@ def _copy_queries(ring, queries, taken, unit, SPEC: gl.constexpr):
 
 @gluon.jit
 def gather_all(queue, q, k, v, sources, tables, mask, SPEC: gl.constexpr):
-    """Four warps claim the units and load everything. K runs a tile ahead of V."""
+    """Run four warps that claim the units and load Q, K and V. K runs one tile ahead of V."""
     queries, key_cache, value_cache = sources
     K: gl.constexpr = SPEC.head_size
     V: gl.constexpr = SPEC.value_size
-    DECODES: gl.constexpr = key_cache.data.dtype.element_ty != k.tiles.dtype  # K, and so V too
+    # If K is, then V is too.
+    DECODES: gl.constexpr = key_cache.data.dtype.element_ty != k.tiles.dtype
     taken, loaded = gl.to_tensor(0), gl.to_tensor(0)
     live = work.announce(queue, taken, gl.program_id(0), mask, SPEC)
     while live:
@@ -79,8 +86,8 @@ def gather_all(queue, q, k, v, sources, tables, mask, SPEC: gl.constexpr):
         async_copy.mbarrier_arrive(q.full.index(stage), increment_count=False)
         gathered.deliver(k, key_cache, loaded, keys, head, K, DECODES, SPEC)
         keys = gathered.fetch(k, key_cache, second, head, K, SPEC)
-        # A wait for one load is a wait for all. So each fetch starts only when the last has ended,
-        # and is then under way during a whole delivery.
+        # Waiting for one load waits for all of them. So each fetch starts just after the previous
+        # one has arrived, and is in flight during a whole delivery.
         for turn in range(unit.tiles):
             if DECODES:
                 registers.wait_for(keys[-1][0])

@@ -1,7 +1,8 @@
-"""Loading by threads, which suits any page size and decodes fp8 on the way.
+"""Load keys and values with threads, which works for any page size and can decode fp8.
 
-Four warps fetch a tile's codes into registers early, and deliver them when its stage is vacant.
-16-bit rows are copied without registers. Keys outside the item become zeros.
+Four warps `fetch` a tile's fp8 codes into registers early, and `deliver` them, decoded, once the
+tile's stage is vacant. 16-bit rows go straight to shared memory. Keys outside the item become
+zeros.
 """
 
 from triton.experimental import gluon
@@ -12,14 +13,14 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from kvgate.kernels.hopper import registers, rings, versions, work
 
 _SPREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
-# Two rows to every eight threads, whose decoded stores then fall in different banks.
+# Every eight threads hold two rows, so that their decoded stores fall in different memory banks.
 _WORDS = gl.constexpr(gl.BlockedLayout([1, 4], [8, 4], [4, 1], [1, 0]))
-_GROUP = gl.constexpr(128)  # channels that are decoded at a time, and that share a packed scale
+_GROUP = gl.constexpr(128)  # this many channels are decoded at a time, and share a packed scale
 
 
 @gluon.jit
 def look_up(turn, unit, tables, PAGE_SIZE: gl.constexpr, SPEC: gl.constexpr):
-    """A tile's keys, one to a thread, and their entries in the table: -1 outside the item."""
+    """Return a tile's keys, one for each thread, and their table entries (-1 outside the item)."""
     table, table_stride = tables
     row = work.table_row(unit, table_stride, SPEC)
     key = work.first_key(turn, unit, SPEC) + gl.arange(0, SPEC.keys, _SPREAD)
@@ -33,7 +34,7 @@ def look_up(turn, unit, tables, PAGE_SIZE: gl.constexpr, SPEC: gl.constexpr):
 
 @gluon.jit
 def _offsets(cache, where, kv_head, SPEC: gl.constexpr):
-    """Of each key's row in the cache. An absent key's is negative."""
+    """Return the offset of each key's row in the cache. It is negative for an absent key."""
     key, pages = where
     offset = pages.to(gl.int64) * cache.page + kv_head.to(gl.int64) * cache.head
     if SPEC.page_size > 1:
@@ -43,14 +44,14 @@ def _offsets(cache, where, kv_head, SPEC: gl.constexpr):
 
 @gluon.jit
 def _rows(cache, where, kv_head, SPEC: gl.constexpr, LAYOUT: gl.constexpr):
-    """Each thread finds one key's address, and passes it to the threads that copy that key."""
+    """Return each key's address and whether it is present, in the threads that copy that key."""
     offset = gl.convert_layout(_offsets(cache, where, kv_head, SPEC), gl.SliceLayout(1, LAYOUT))
     return (cache.data + offset)[:, None], (offset >= 0)[:, None]
 
 
 @gluon.jit
 def prefetch(cache, where, kv_head, SIZE: gl.constexpr, SPEC: gl.constexpr):
-    """Start a tile's rows on their way to L2."""
+    """Start bringing a tile's rows into L2."""
     LINE: gl.constexpr = 1024 // cache.data.dtype.element_ty.primitive_bitwidth
     at = cache.data + gl.maximum(_offsets(cache, where, kv_head, SPEC), 0)
     for first in gl.static_range(0, SIZE, LINE):
@@ -59,12 +60,12 @@ def prefetch(cache, where, kv_head, SIZE: gl.constexpr, SPEC: gl.constexpr):
 
 @gluon.jit
 def fetch(ring, cache, where, kv_head, SIZE: gl.constexpr, SPEC: gl.constexpr):
-    """A tile's codes if they must be decoded, and otherwise just where they are.
+    """Load and return a tile's codes if they need decoding. Otherwise return `where` unchanged.
 
-    Bytes are packed rows, in which a group's fp32 scale follows all the codes.
+    A uint8 cache holds packed rows, in which each group's fp32 scale comes after all the codes.
     """
     if cache.data.dtype.element_ty != ring.tiles.dtype:
-        # Four to a word, or they would each take a register from one turn to the next.
+        # Keep four codes in a word, or each would occupy a register until the next turn.
         WIDTH: gl.constexpr = min(ring.tiles.shape[2], _GROUP) // 4
         at, present = _rows(cache, where, kv_head, SPEC, _WORDS)
         at = at.to(gl.pointer_type(gl.int32))
@@ -84,14 +85,18 @@ def fetch(ring, cache, where, kv_head, SIZE: gl.constexpr, SPEC: gl.constexpr):
 
 @gluon.jit
 def deliver(ring, cache, loaded, held, kv_head, SIZE, FENCES, SPEC):
-    """Unless it FENCES, which it can do only for what it decodes, the ring's users must."""
+    """Put what `fetch` returned into the ring's next stage, and mark that stage as full.
+
+    With FENCES, this function fences the values that it decodes. It cannot fence asynchronous
+    copies. Whenever it does not fence, the ring's readers must.
+    """
     DTYPE: gl.constexpr = ring.tiles.dtype
     if cache.data.dtype.element_ty != DTYPE:
         for group in gl.static_range(len(held)):
-            # A wait for each group keeps them apart: decoding all at once would spill.
+            # Waiting once for each group keeps the groups apart. Decoding all at once would spill.
             stage = rings.wait_vacant(ring, loaded)
             codes = held[group][0]
-            if len(held[group]) == 2 and group >= 2:  # the assembler would start these early too
+            if len(held[group]) == 2 and group >= 2:  # or the assembler decodes these early
                 codes ^= registers.late_zero()
             x = registers.decoded(codes)
             if len(held[group]) == 2:
@@ -118,5 +123,6 @@ def deliver(ring, cache, loaded, held, kv_head, SIZE, FENCES, SPEC):
 
 @gluon.jit
 def drain():
+    """Wait for all of this thread's asynchronous copies."""
     async_copy.commit_group()
     async_copy.wait_group(0)

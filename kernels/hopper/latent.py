@@ -1,4 +1,4 @@
-"""MLA's kernel, for 512 latent channels and 64 rotary ones, and its launcher."""
+"""The kernel for MLA with 512 latent channels and 64 rotary ones, and its launcher."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ from kvgate.kernels.merge import Partials
 from kvgate.kernels.schedule import Schedule
 from kvgate.kernels.tiling import suits_tma
 
-_PACKED_ROTARY = gl.constexpr(528)  # in a packed row it follows the codes and four fp32 scales
+_PACKED_ROTARY = gl.constexpr(528)  # the byte after a packed row's 512 codes and four fp32 scales
 
 
 def latent(
@@ -37,7 +37,11 @@ def latent(
     programs: int,
     slots: int | None = None,
 ) -> None:
-    """With `slots`, the table lists each key's slot, and an entry outside [0, slots) is skipped."""
+    """Launch the kernel on at most `programs` programs.
+
+    For sparse attention, pass the cache's number of slots as `slots`. The table then lists each
+    key's slot, and an entry outside [0, slots) is skipped.
+    """
     queries, source, scoring, mask, results = given
     cache: Any = source.key_cache
     if by_tma := slots is None and suits_tma(cache.data.element_size(), spec.page_size):
@@ -71,6 +75,7 @@ def attend_latent(
     BULK: gl.constexpr,
     LISTED: gl.constexpr,
 ):
+    """Lay out shared memory and start the roles. BULK means that the TMA loads the keys."""
     if SPEC.overlaps:
         registers.launch_dependents()
     QUERY: gl.constexpr = queries.data.dtype.element_ty
@@ -123,6 +128,7 @@ def _vectors():
 
 @gluon.jit
 def _gather(queue, shared, cache, tables, slots, mask, SPEC: gl.constexpr, LISTED: gl.constexpr):
+    """Run four warps that claim the units and load their keys, where the TMA cannot."""
     if cache.data.dtype.element_ty == gl.uint8:
         tail = (cache.data + _PACKED_ROTARY).to(gl.pointer_type(gl.bfloat16))
         rotary = Pages(tail, cache.page // 2, cache.slot // 2, cache.head // 2)
@@ -143,7 +149,7 @@ def _gather(queue, shared, cache, tables, slots, mask, SPEC: gl.constexpr, LISTE
                 where = (slot, gl.where((slot >= 0) & (slot < slots), slot // SPEC.page_size, -1))
             keys = gathered.fetch(shared.latent, cache, where, head, RANK, SPEC)
             rest = gathered.fetch(shared.rotary, rotary, where, head, ROTARY, SPEC)
-            if not LISTED:  # with lists, the registers for it would be spilled
+            if not LISTED:  # with lists, a prefetch would spill registers
                 gathered.prefetch(cache, second, head, RANK + ROTARY, SPEC)
             gathered.deliver(shared.rotary, rotary, count, rest, head, ROTARY, False, SPEC)
             gathered.deliver(shared.latent, cache, count, keys, head, RANK, False, SPEC)

@@ -1,7 +1,8 @@
-"""The two groups of warps that multiply in MLA's kernel.
+"""The two groups of warps that multiply in the MLA kernel.
 
-The sums of 64 rows fill two groups' registers, so each keeps half of the channels. The first also
-finds the weights, and hands them over in the place of the rotary channels, which it has just used.
+The sums of 64 rows by 512 channels fill the registers of two groups, so each group keeps half of
+the channels. The first group also computes the weights. It passes them to the second group in the
+buffer of the tile's rotary channels, which it has just finished reading.
 """
 
 from typing import Any, NamedTuple
@@ -17,24 +18,24 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from kvgate.kernels.addressing import row_at
 from kvgate.kernels.hopper import registers, rings, softmax, versions, work
-from kvgate.kernels.hopper.multiplier import weigh
-from kvgate.kernels.hopper.rows import ROWS, VECTORS, beside, finish, products, rows_of
+from kvgate.kernels.hopper.multiplier import add_values
+from kvgate.kernels.hopper.rows import ROWS, VECTORS, as_column, finish, products, rows_of
 
 RANK, HALF, ROTARY = gl.constexpr(512), gl.constexpr(256), gl.constexpr(64)
 
 
 class Shared(NamedTuple):
-    """The first four are rings."""
+    """The kernel's shared memory. The first four fields are rings."""
 
     latent: Any
     rotary: Any
-    decays: Any  # full when a tile's weights are ready too
+    decays: Any  # a full stage means that the tile's weights are ready too
     absent: Any  # with lists: -inf for each entry that names no key, and 0 for the others
-    queries: Any  # the two halves, and later the output's
+    queries: Any  # the two halves of the queries, later reused for the output
     rotary_queries: Any
-    queried: Any  # a barrier: the second half of the queries is there
+    queried: Any  # a barrier that opens when the second half of the queries is stored
     stats: Any  # each row's peak and total
-    summed: Any  # a barrier: the stats are there
+    summed: Any  # a barrier that opens when `stats` is stored
 
 
 @gluon.jit
@@ -57,6 +58,7 @@ def _finish(sums, peak, total, shared, unit, given, SIDE: gl.constexpr, SPEC: gl
 
 @gluon.jit
 def first_group(queue, shared, given, SPEC: gl.constexpr, BULK: gl.constexpr, LISTED: gl.constexpr):
+    """Compute each tile's weights, and sum the first half of the value channels."""
     SCORES: gl.constexpr = products(SPEC.keys)
     DTYPE: gl.constexpr = shared.queries.dtype
     queries, scoring, mask = given[0], given[1], given[2]
@@ -100,8 +102,8 @@ def first_group(queue, shared, given, SPEC: gl.constexpr, BULK: gl.constexpr, LI
             shared.decays.tiles.index(stage).store(decay)
             fence_async_shared()
             mbarrier.arrive(shared.decays.full.index(stage))
-            pending = weigh(pairs, keys, (sums,), decay)
-            total = total * beside(decay, total) + softmax.summed(weights)
+            pending = add_values(pairs, keys, (sums,), decay)
+            total = total * as_column(decay, total) + softmax.summed(weights)
             rings.release(shared.rotary, used + turn)
             sums = warpgroup_mma_wait(0, deps=pending)[0]
             rings.release(shared.latent, used + turn)
@@ -116,6 +118,7 @@ def first_group(queue, shared, given, SPEC: gl.constexpr, BULK: gl.constexpr, LI
 
 @gluon.jit
 def _dots(shared, keys, rotary, SCORES: gl.constexpr):
+    """Return q.k over the rotary channels and both halves of the latent ones."""
     dots = gl.full([ROWS, keys.shape[0]], 0.0, gl.float32, SCORES)
     zero = registers.unknown_zero()  # or the addresses of all 36 steps are kept in registers
     queries = shared.rotary_queries.index(zero)
@@ -128,6 +131,7 @@ def _dots(shared, keys, rotary, SCORES: gl.constexpr):
 
 @gluon.jit
 def second_group(queue, shared, given, SPEC: gl.constexpr):
+    """Sum the second half of the value channels, with the first group's weights."""
     BY_ROW: gl.constexpr = gl.SliceLayout(1, products(HALF))
     taken, used = gl.to_tensor(0), gl.to_tensor(0)
     while work.has_unit(queue, taken):

@@ -1,6 +1,7 @@
-"""A group of warps that attends for 64 of each unit's rows.
+"""The prefill kernel's multiplying role: a group of warps that attends for 64 rows of a unit.
 
-While one tile's scores are exponentiated, the tensor cores work on the last tile's values.
+While the group exponentiates one tile's scores, the tensor cores multiply the previous tile's
+weights by its values.
 """
 
 from triton.experimental import gluon
@@ -13,14 +14,14 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from kvgate.kernels import fp8
 from kvgate.kernels.hopper import registers, rings, softmax, versions, work
-from kvgate.kernels.hopper.rows import ROWS, beside, finish, products, rows_of
+from kvgate.kernels.hopper.rows import ROWS, as_column, finish, products, rows_of
 
 _TURNS = gl.constexpr(13)  # the first of three hardware barriers that Triton leaves free
 
 
 @gluon.constexpr_function
 def _key_pieces(spec, dtype):
-    """The channels of each product of Q and K. Two spare a head of 96 or 192 its padding."""
+    """Return the channels of each product q.k. Two products avoid padding a head of 96 or 192."""
     half, least = spec.channels // 2, 256 // dtype.primitive_bitwidth
     rest = max(least, 1 << (spec.head_size - half - 1).bit_length())
     return (half, rest) if rest < half and half >= 64 and least == 16 else (spec.channels,)
@@ -28,29 +29,34 @@ def _key_pieces(spec, dtype):
 
 @gluon.constexpr_function
 def _value_pieces(spec):
-    """The channels of each product with V. At 96, two cost more than the padding."""
+    """Return the channels of each product with V. For a head of 96, padding is the cheaper way."""
     return (128, 64) if 128 < spec.value_size <= 192 else (spec.value_channels,)
 
 
 @gluon.constexpr_function
 def _takes_turns(spec):
-    """Groups that started their products together would also exponentiate together.
+    """Return whether the groups take turns to start their products.
 
-    Two groups on heads of 64 are the exception: they are 5% faster when left alone.
+    Groups that started together would also exponentiate together, and leave the tensor cores idle.
+    Two groups on heads of 64 are the exception: they are 5% faster without turns.
     """
     return spec.channels > 64 or spec.rows > 128
 
 
 @gluon.jit
 def multiply(queue, buffers, given, GROUP, SPEC, LOADER):
-    """LOADER is "tma", or says what the gathering threads do with K: "copies" or "decodes"."""
+    """Run group number GROUP until there are no more units.
+
+    LOADER says how K reaches shared memory: by the "tma", or by threads, which is "copies" or
+    "decodes".
+    """
     q, k, v, staging = buffers
     taken, used = gl.to_tensor(0), gl.to_tensor(0)
     if SPEC.rows // ROWS - 1 == GROUP:
         _pass_turn(GROUP, SPEC)
     while work.has_unit(queue, taken):
         unit = work.unit_at(queue, taken)
-        if GROUP and unit.rows - unit.first_row <= GROUP * ROWS:  # the rows are other groups'
+        if GROUP and unit.rows - unit.first_row <= GROUP * ROWS:  # this group has no rows
             _skip(q, taken)
             _skip(k, used)
             for count in range(used + 1, used + unit.tiles):
@@ -68,6 +74,7 @@ def multiply(queue, buffers, given, GROUP, SPEC, LOADER):
 
 @gluon.jit
 def _skip(ring, count):
+    """Release a tile without reading it, so that the loader can go on."""
     rings.wait_full(ring, count)
     rings.release(ring, count)
 
@@ -86,6 +93,7 @@ def _pass_turn(GROUP: gl.constexpr, SPEC: gl.constexpr):
 
 @gluon.jit
 def _attend(queue, taken, q, k, v, used, staging, given, GROUP, SPEC, LOADER):
+    """Compute and store this group's rows of one unit."""
     SCORES: gl.constexpr = products(SPEC.keys, k.tiles.dtype.primitive_bitwidth)
     SIZES: gl.constexpr = _value_pieces(SPEC)
     scoring, mask, results, partials = given
@@ -120,17 +128,17 @@ def _attend(queue, taken, q, k, v, used, staging, given, GROUP, SPEC, LOADER):
     values = rings.arrived(v, used + unit.tiles - 1)
     if LOADER == "copies":
         fence_async_shared()
-    pending = weigh(pairs, values, state[0], decay)
+    pending = add_values(pairs, values, state[0], decay)
     total = gl.sum(total, 1)
     sums = warpgroup_mma_wait(0, deps=pending)[: len(SIZES)]
     rings.release(v, used + unit.tiles - 1)
-    unit = work.unit_at(queue, taken)  # again, so that its fields hold no registers until now
+    unit = work.unit_at(queue, taken)  # read again, so that the loops need not keep it in registers
     finish(sums, peak, total, staging, unit, results, partials, 0, GROUP, SPEC)
 
 
 @gluon.jit
 def _as_fp16(query, gain, SPEC: gl.constexpr):
-    """Convert bf16 queries where they lie, for keys that were decoded from fp8."""
+    """Convert bf16 queries to fp16 in place, to match keys that were decoded from fp8."""
     LAYOUT: gl.constexpr = products(SPEC.channels)
     channel = gl.arange(0, SPEC.channels, gl.SliceLayout(0, LAYOUT))[None, :]
     x = gl.where(channel < SPEC.head_size, query.load(LAYOUT), 0.0).to(gl.float32)
@@ -144,6 +152,7 @@ def _as_fp16(query, gain, SPEC: gl.constexpr):
 
 @gluon.jit
 def _dots(query, keys, SPEC: gl.constexpr):
+    """Start the product q.k, and return its pending result."""
     SIZES: gl.constexpr = _key_pieces(SPEC, keys.dtype)
     dots = gl.full(
         [ROWS, SPEC.keys], 0.0, gl.float32, products(SPEC.keys, keys.dtype.primitive_bitwidth)
@@ -157,6 +166,7 @@ def _dots(query, keys, SPEC: gl.constexpr):
 
 @gluon.jit
 def _weights(dots, peak, turn, rows, SPEC, LOADER, EDGE):
+    """Return a tile's weights, the new peak, and the decay of the earlier sums."""
     MOVED: gl.constexpr = EDGE and LOADER == "tma"
     gain, pos, head, unit, scoring, mask = rows
     start = work.first_key(turn, unit, SPEC)
@@ -167,11 +177,15 @@ def _weights(dots, peak, turn, rows, SPEC, LOADER, EDGE):
 
 
 @gluon.jit
-def weigh(pairs, values, sums, decay):
-    """The sums to be, and then the operands that must stay in their registers until then."""
+def add_values(pairs, values, sums, decay):
+    """Start computing sums * decay + weights @ values.
+
+    Return the pending sums, followed by the weights, which must keep their registers until the
+    product ends.
+    """
     decayed, operands, pending = (), (), ()
     for piece in gl.static_range(len(sums)):
-        decayed += (registers.rescaled(sums[piece], beside(decay, sums[piece])),)
+        decayed += (registers.rescaled(sums[piece], as_column(decay, sums[piece])),)
         operands += (registers.operand(pairs, values.dtype, sums[piece]),)
     for piece in gl.static_range(len(sums)):
         some = values.slice(piece * sums[0].shape[1], sums[piece].shape[1], dim=1)
@@ -182,6 +196,7 @@ def weigh(pairs, values, sums, decay):
 
 @gluon.jit
 def _step(state, query, k, v, used, turn, rows, GROUP, SPEC, LOADER, EDGE):
+    """Compute the weights of tile `turn`, while the previous tile's values are summed."""
     pairs, peak, total, decay = state[1]
     PIECES: gl.constexpr = len(state[0])
     used += turn
@@ -193,12 +208,12 @@ def _step(state, query, k, v, used, turn, rows, GROUP, SPEC, LOADER, EDGE):
     dots = _dots(query, keys, SPEC)
     if LOADER != "copies":
         values = rings.arrived(v, used - 1)
-    pending = weigh(pairs, values, state[0], decay)
+    pending = add_values(pairs, values, state[0], decay)
     _pass_turn(GROUP, SPEC)
     dots = warpgroup_mma_wait(PIECES, deps=[dots])
     rings.release(k, used)
     weights, peak, decay = _weights(dots, peak, turn, rows, SPEC, LOADER, EDGE)
-    total = total * beside(decay, total) + softmax.summed(weights)
+    total = total * as_column(decay, total) + softmax.summed(weights)
     sums = warpgroup_mma_wait(0, deps=pending)[:PIECES]
     rings.release(v, used - 1)
     return sums, (registers.packed(weights, v.tiles.dtype), peak, total, decay)

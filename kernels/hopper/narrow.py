@@ -1,8 +1,10 @@
-"""The kernel for 16 rows over an fp8 cache, which it decodes in registers.
+"""The kernel for decodes of up to 16 rows over an fp8 cache, which it converts in registers.
 
-With so few rows, decoding into shared memory would take longer than the products. But shared memory
-transposes only 16-bit elements, so a tile stays in pairs of codes, and its even and odd channels
-are multiplied apart. A program takes one unit, and its warps both load and multiply.
+With so few rows, converting a tile into shared memory would take longer than the products. So the
+tile stays there as fp8. Shared memory can transpose only 16-bit elements, so the kernel treats the
+tile as pairs of codes, and multiplies the even and the odd channels separately.
+
+A program takes one unit. There are no roles: its warps both load and multiply.
 """
 
 from triton.experimental import gluon
@@ -13,12 +15,12 @@ from kvgate.kernels import fp8, masks
 from kvgate.kernels.addressing import row_at, slot_at
 from kvgate.kernels.flash import Arguments, Spec, gain_of, logits_of
 from kvgate.kernels.hopper import gathered, registers, rings, versions, work
-from kvgate.kernels.hopper.rows import beside, partial_rows, rows_of, store_stats
+from kvgate.kernels.hopper.rows import as_column, partial_rows, rows_of, store_stats
 from kvgate.kernels.launches import launch
 from kvgate.kernels.merge import Partials, normalise
 from kvgate.kernels.schedule import Schedule
 
-_PAIRS = gl.constexpr(64)  # in a box of channels. MLA's last box, of rotary ones, has half.
+_PAIRS = gl.constexpr(64)  # pairs of codes in one buffer, or box; MLA's last box has half as many
 
 
 @gluon.constexpr_function
@@ -80,7 +82,7 @@ def attend_narrow(
         pages = _pages(early, unit, table, SPEC)
         _copy(keys, values, key_cache, value_cache, early, pages, unit, SPEC)
     pages = _pages(STAGES - 1, unit, table, SPEC)
-    query, gain = _query(queries, scoring, keys, unit, SPEC)
+    query, gain = _load_query(queries, scoring, keys, unit, SPEC)
 
     row, token, head = rows_of(unit, 0, SPEC, gl.SliceLayout(1, SUMS))
     pos = unit.context + token - unit.first_token
@@ -88,12 +90,12 @@ def attend_narrow(
     reach = (first, last, token, row < unit.rows, unit.context)
     peak = gl.full([SPEC.rows], float("-inf"), gl.float32, gl.SliceLayout(1, LEFT))
     total = gl.zeros_like(peak)
-    sums = ()  # of each box's even channels, and then of its odd ones
+    sums = ()  # for each box, the sums of its even channels and then of its odd ones
     for _ in gl.static_range(2 * len(values)):
         sums += (gl.full([SPEC.rows, _PAIRS], 0.0, gl.float32, SUMS),)
     for turn in range(unit.tiles):
         async_copy.wait_group(STAGES - 2)
-        versions.barrier()  # this tile has arrived, and every warp is done with the last
+        versions.barrier()  # this tile has arrived, and every warp has finished the previous one
         _copy(keys, values, key_cache, value_cache, turn + STAGES - 1, pages, unit, SPEC)
         pages = _pages(turn + STAGES, unit, table, SPEC)
 
@@ -103,19 +105,20 @@ def attend_narrow(
         inner = unit.first_tile + turn - unit.first_inner
         if (inner < 0) | (inner >= unit.tiles - unit.edges):
             logits = masks.masked(logits, key, present, reach, mask, SPEC)
-        # Each warp has its share of the keys' logits, and needs the weights of all.
+        # Each warp has the logits of only some keys, but needs the weights of all.
         logits = gl.convert_layout(logits, LEFT)
         new_peak = gl.maximum(peak, gl.max(logits, 1))
         shift = gl.where(new_peak == float("-inf"), 0.0, new_peak)
         weights, decay = gl.exp2(logits - shift[:, None]), gl.exp2(peak - shift)
         peak, total = new_peak, total * decay + gl.sum(weights, 1)
-        sums = _weighed(weights.to(gl.float16), values, turn % STAGES, sums, decay)
+        sums = _add_values(weights.to(gl.float16), values, turn % STAGES, sums, decay)
     gathered.drain()
     _finish(sums, peak, total, unit, results, partials, SPEC)
 
 
 @gluon.jit
 def _boxes(CHANNELS: gl.constexpr, STAGES: gl.constexpr, SPEC: gl.constexpr):
+    """Allocate the shared memory for STAGES tiles, as a tuple of boxes of channels."""
     boxes = ()
     for first in gl.static_range(0, CHANNELS // 2, _PAIRS):
         boxes += (rings.matrices(gl.int16, STAGES, SPEC.keys, min(_PAIRS, CHANNELS // 2 - first)),)
@@ -144,7 +147,7 @@ def _copy(keys, values, key_cache, value_cache, turn, pages, unit, SPEC: gl.cons
 
 @gluon.jit
 def _fill(boxes, cache, turn, pages, unit, SPEC: gl.constexpr):
-    """Keys outside the item become zeros."""
+    """Start copying a tile into its stage. Keys outside the item become zeros."""
     VECTORS: gl.constexpr = _vectors(gl.num_warps())
     key, present = _keys(turn, unit, SPEC, gl.SliceLayout(1, VECTORS))
     at = slot_at(cache, pages, key.to(gl.uint32) % SPEC.page_size, unit.kv_head)
@@ -156,10 +159,10 @@ def _fill(boxes, cache, turn, pages, unit, SPEC: gl.constexpr):
 
 
 @gluon.jit
-def _query(queries, scoring, boxes, unit, SPEC: gl.constexpr):
-    """Each box's even and odd channels in fp16, and each row's factor from q.k to its score.
+def _load_query(queries, scoring, boxes, unit, SPEC: gl.constexpr):
+    """Return the query's even and odd channels for each box in fp16, and each row's gain.
 
-    One box stays in registers. More would not fit, and go to shared memory.
+    A query of one box stays in registers. A larger one would not fit, and goes to shared memory.
     """
     VECTORS: gl.constexpr = _vectors(gl.num_warps())
     LEFT: gl.constexpr = _operand(0, gl.num_warps())
@@ -203,9 +206,10 @@ def _dots(query, boxes, stage, SPEC: gl.constexpr):
 
 
 @gluon.jit
-def _weighed(weights, boxes, stage, sums, decay):
+def _add_values(weights, boxes, stage, sums, decay):
+    """Return sums * decay + weights @ values."""
     RIGHT: gl.constexpr = _operand(1, gl.num_warps())
-    decay, new_sums = beside(decay, sums[0]), ()
+    decay, new_sums = as_column(decay, sums[0]), ()
     for box in gl.static_range(len(boxes)):
         values = registers.decoded_pairs(boxes[box].index(stage).load(RIGHT))
         for odd in gl.static_range(2):
@@ -232,5 +236,5 @@ def _store(rows, sums, factor, live):
     for box in gl.static_range(len(sums) // 2):
         x = gl.reshape(gl.join(sums[2 * box], sums[2 * box + 1]), [rows.shape[0], 2 * _PAIRS])
         channel = 2 * box * _PAIRS + gl.arange(0, 2 * _PAIRS, gl.SliceLayout(0, x.type.layout))
-        at = gl.multiple_of(beside(rows, x) + channel[None, :], [16, 16])
-        gl.store(at, x * beside(factor, x), beside(live, x))
+        at = gl.multiple_of(as_column(rows, x) + channel[None, :], [16, 16])
+        gl.store(at, x * as_column(factor, x), as_column(live, x))

@@ -1,4 +1,4 @@
-"""The prefill kernel, which lays out shared memory and starts the roles, and its launcher."""
+"""The prefill kernel and its launcher. The kernel lays out shared memory and starts the roles."""
 
 from typing import Any
 
@@ -41,7 +41,10 @@ def prefill(
 
 @gluon.jit
 def _query_ring(DTYPE: gl.constexpr, SPEC: gl.constexpr, BULK: gl.constexpr):
-    """As the multipliers see it, and as its loader does. Two units' queries fit up to 128."""
+    """Allocate the ring of queries, and return the multipliers' view and the loader's view.
+
+    With up to 128 channels there is room for the queries of two units.
+    """
     STAGES: gl.constexpr = 2 if SPEC.channels <= 128 else 1
     GROUPS: gl.constexpr = SPEC.rows // ROWS
     BOX: gl.constexpr = min(SPEC.channels, 1024 // DTYPE.primitive_bitwidth)
@@ -78,7 +81,8 @@ def attend_hopper(
     QUERY: gl.constexpr = queries.data.dtype.element_ty
     OUTPUT: gl.constexpr = results.output.data.dtype.element_ty
     GROUPS: gl.constexpr = SPEC.rows // ROWS
-    # Only an fp8 query meets its keys in fp8. Values are decoded, so the weights keep 16 bits.
+    # Keys stay in fp8 only if the query is fp8. Values are always decoded, so the weights keep 16
+    # bits.
     WEIGHTS: gl.constexpr = gl.float16 if FP8 else QUERY
     KEYS: gl.constexpr = QUERY if QUERY.is_fp8() else WEIGHTS
     queue = work.queue_of(items, units, counters, SPEC)
@@ -93,7 +97,8 @@ def attend_hopper(
     LOADER: gl.constexpr = "tma" if BULK else "decodes" if FP8 and KEYS == WEIGHTS else "copies"
     K: gl.constexpr = SPEC.head_size
     V: gl.constexpr = SPEC.value_size
-    # The lists give the warps and the registers of each role but the first, which gets the rest.
+    # The last two lists give the warps and registers of each role after the first. The first role
+    # gets what is left.
     if GROUPS == 3:
         gl.warp_specialize(
             [

@@ -1,4 +1,4 @@
-"""What Gluon cannot say about registers, in inline assembly."""
+"""Inline PTX for the instructions, and the control over registers, that Gluon does not offer."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -20,7 +20,10 @@ _DECODE_PAIRS = gl.constexpr(
 
 @gluon.jit
 def packed(weights, DTYPE: gl.constexpr):
-    """Two to a register. Left as halves, they are unpacked and repacked at the loop's edge."""
+    """Return the weights in 16 bits, two to a register.
+
+    If they stayed separate, the compiler would unpack and repack them on every turn of the loop.
+    """
     low, high = gl.split(gl.reshape(weights, [weights.shape[0], weights.shape[1] // 2, 2]))
     ASM: gl.constexpr = (
         "cvt.rn.bf16x2.f32 $0, $2, $1;" if DTYPE.is_bf16() else "cvt.rn.f16x2.f32 $0, $2, $1;"
@@ -30,6 +33,7 @@ def packed(weights, DTYPE: gl.constexpr):
 
 @gluon.jit
 def operand(pairs, DTYPE: gl.constexpr, acc):
+    """Return `packed` weights as the left operand of a product that adds to `acc`."""
     SUMS: gl.constexpr = acc.type.layout
     low, high = pairs.to(gl.int16), (pairs >> 16).to(gl.int16)
     weights = gl.reshape(gl.join(low, high), [pairs.shape[0], pairs.shape[1] * 2])
@@ -38,10 +42,11 @@ def operand(pairs, DTYPE: gl.constexpr, acc):
 
 
 @gluon.constexpr_function
-def _rescaler(n):
-    """x * decay, skipped by a warp whose rows all keep their maximum, as most do after a while.
+def _rescale_ptx(n):
+    """Return PTX that multiplies a thread's n sums by their rows' decay.
 
-    Gluon can branch only for a whole group. A thread's two rows are its elements 0 and 2.
+    A warp skips the work if none of its rows has a new peak, which is usual after the first tiles.
+    Gluon itself can branch only for a whole group. Elements 0 and 2 belong to a thread's two rows.
     """
     scale = "".join(f"mul.f32 ${i}, ${i}, ${2 * n + i}; " for i in range(n))
     moved = f"setp.neu.f32 p, ${2 * n}, 1.0; setp.neu.or.f32 p, ${2 * n + 2}, 1.0, p; "
@@ -50,21 +55,22 @@ def _rescaler(n):
 
 
 @gluon.constexpr_function
-def _registers(n):
+def _rescale_constraints(n):
     return ",".join(["=f"] * n + [str(i) for i in range(n)] + ["f"] * n)
 
 
 @gluon.jit
 def rescaled(acc, decay):
+    """Return acc * decay."""
     OWN: gl.constexpr = acc.shape[1] // 2  # elements in each thread
     return gl.inline_asm_elementwise(
-        _rescaler(OWN), _registers(OWN), [acc, decay], gl.float32, True, OWN
+        _rescale_ptx(OWN), _rescale_constraints(OWN), [acc, decay], gl.float32, True, OWN
     )
 
 
 @gluon.jit
 def decoded(words):
-    """Each word's four e4m3 codes, as fp16."""
+    """Return the four e4m3 codes in each word as fp16."""
     a, b, c, d = gl.inline_asm_elementwise(
         _DECODE, "=h,=h,=h,=h,r", [words], (gl.float16, gl.float16, gl.float16, gl.float16), True, 1
     )
@@ -73,7 +79,7 @@ def decoded(words):
 
 @gluon.jit
 def decoded_pairs(pairs):
-    """The first of each int16's two e4m3 codes, and the second, as fp16."""
+    """Return the first and the second e4m3 code of each int16, as two tensors of fp16."""
     return gl.inline_asm_elementwise(
         _DECODE_PAIRS, "=r,=r,r", [pairs], (gl.float16, gl.float16), True, 2
     )
@@ -81,6 +87,7 @@ def decoded_pairs(pairs):
 
 @gluon.jit
 def launch_dependents():
+    """Let the next kernel, the merge, start early."""
     gl.inline_asm_elementwise(
         "griddepcontrol.launch_dependents; // $0", "=r", [], gl.int32, False, 1
     )
@@ -88,33 +95,36 @@ def launch_dependents():
 
 @gluon.jit
 def halves(x):
-    """A matrix's left and right columns, which stay in their registers."""
+    """Return the left and the right half of a matrix, without moving them between registers."""
     return gl.split(gl.permute(gl.reshape(x, [x.shape[0], 2, x.shape[1] // 2]), (0, 2, 1)))
 
 
 @gluon.jit
 def low_bits(count):
-    """A word whose lowest `count` bits are set, for a count from 0 to 32."""
+    """Return a word whose lowest `count` bits are set, for a count from 0 to 32."""
     return gl.inline_asm_elementwise(
         "bmsk.clamp.b32 $0, 0, $1;", "=r,r", [count], gl.int32, True, 1
     )
 
 
 @gluon.jit
-def kept(x, word, bit):
-    """x where the word has the bit, and else -inf. LLVM would pack the conditions into vectors."""
+def mask_by_bit(x, word, bit):
+    """Return `x` where `word` has `bit` set, and -inf elsewhere.
+
+    With `gl.where`, LLVM would pack the conditions into vectors.
+    """
     return gl.inline_asm_elementwise(_KEEP, "=f,f,r,r", [x, word, bit], gl.float32, True, 1)
 
 
 @gluon.jit
 def unknown_zero():
-    """A 0 that LLVM cannot move out of a loop, nor whatever is computed from it."""
+    """Return a 0 that LLVM cannot move out of a loop, so that what depends on it stays inside."""
     return gl.inline_asm_elementwise("mov.b32 $0, 0;", "=r", [], gl.int32, False, 1)
 
 
 @gluon.jit
 def late_zero():
-    """A 0 that the assembler cannot compute early either: the top bit of the 64-bit clock."""
+    """Return a 0 that not even the assembler can compute early: the top bit of the 64-bit clock."""
     return gl.inline_asm_elementwise(
         "mov.u32 $0, %clock_hi; shr.u32 $0, $0, 31;", "=r", [], gl.int32, False, 1
     )
@@ -122,40 +132,41 @@ def late_zero():
 
 @gluon.jit
 def tanh(x):
-    """The hardware's, whose relative error is at most 2^-11."""
+    """Return the hardware's tanh, whose relative error is at most 2^-11."""
     return gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
 
 
 @gluon.constexpr_function
-def _use_last(n):
+def _wait_ptx(n):
     return f"{{ .reg .pred p; setp.eq.b32 p, ${2 * n - 1}, -1; @p nanosleep.u32 0; }}"
 
 
 @gluon.constexpr_function
-def _words(n):
+def _wait_constraints(n):
     return ",".join(["=r"] * n + ["r"] * n)
 
 
 @gluon.jit
 def wait_for(words):
-    """Wait here for their load, by a harmless use that the assembler can neither drop nor move."""
+    """Wait here until `words` are loaded, by a use that the assembler cannot drop or move."""
     OWN: gl.constexpr = words.numel // 128
-    gl.inline_asm_elementwise(_use_last(OWN), _words(OWN), [words], gl.int32, False, OWN)
+    gl.inline_asm_elementwise(_wait_ptx(OWN), _wait_constraints(OWN), [words], gl.int32, False, OWN)
 
 
 @gluon.jit
 def prefetch(pointers):
+    """Start bringing these addresses into L2."""
     gl.inline_asm_elementwise(
         "prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], gl.int32, False, 1
     )
 
 
 @gluon.constexpr_function
-def _barrier(kind, number):
+def _barrier_ptx(kind, number):
     return f"bar.{kind} {number}, 256; // $0"
 
 
 @gluon.jit
 def pair_barrier(KIND: gl.constexpr, NUMBER: gl.constexpr):
-    """One of the hardware's barriers, between two groups: one does `arrive`, the other `sync`."""
-    gl.inline_asm_elementwise(_barrier(KIND, NUMBER), "=r", [], gl.int32, False, 1)
+    """Meet another group at a hardware barrier. With KIND "sync" wait, and with "arrive" go on."""
+    gl.inline_asm_elementwise(_barrier_ptx(KIND, NUMBER), "=r", [], gl.int32, False, 1)

@@ -1,4 +1,8 @@
-"""Buffers in shared memory that one role fills and others use. Tile n is in stage n % stages."""
+"""Rings of buffers in shared memory, which one role fills while other roles read them.
+
+Tile number `count` goes in stage count % stages. The loader waits until that stage is vacant, fills
+it and signals `full`. Each reader waits for `full`, reads the tile and signals `empty`.
+"""
 
 from typing import Any, NamedTuple
 
@@ -19,13 +23,17 @@ class Ring(NamedTuple):
 
 @gluon.constexpr_function
 def swizzled(dtype, channels, rank=2):
+    """Return the shared-memory layout that the tensor cores read without bank conflicts."""
     bits = dtype.primitive_bitwidth
     return gl.NVMMASharedLayout(min(128, channels * bits // 8), bits, rank)
 
 
 @gluon.jit
 def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
-    """Some role must use them. Triton would give their memory to data, which PTX forbids."""
+    """Return COUNT barriers, each of which opens after ARRIVALS arrivals.
+
+    Some role must use them. Otherwise Triton reuses their memory for data, which PTX forbids.
+    """
     allocated = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for index in gl.static_range(COUNT):
         mbarrier.init(allocated.index(index), ARRIVALS)
@@ -34,13 +42,16 @@ def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
 
 @gluon.jit
 def matrices(DTYPE: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, CHANNELS: gl.constexpr):
-    """As the tensor cores read them: in blocks of columns that are at most 128 bytes wide."""
+    """Allocate matrices as the tensor cores read them: in blocks at most 128 bytes wide."""
     return gl.allocate_shared_memory(DTYPE, [COUNT, ROWS, CHANNELS], swizzled(DTYPE, CHANNELS))
 
 
 @gluon.jit
 def of_keys(DTYPE, CHANNELS, STAGES, USERS, SPEC, BULK):
-    """A ring of K or V as its users see it, and as its loader does: for the TMA, in boxes."""
+    """Allocate a ring for K or V, and return its readers' view and its loader's view.
+
+    The two differ only with BULK, because the TMA writes the same memory in boxes.
+    """
     tiles = matrices(DTYPE, STAGES, SPEC.keys, CHANNELS)
     full, empty = barriers(STAGES, 1 if BULK else 128), barriers(STAGES, USERS)
     if BULK:
@@ -60,6 +71,7 @@ def stage(ring, count):
 
 @gluon.jit
 def _lap(ring, count):
+    """Return 0 or 1 on alternate trips round the ring. A barrier calls this its phase."""
     return (count.to(gl.uint32) // ring.full.shape[0] & 1).to(gl.int32)
 
 
@@ -77,9 +89,11 @@ def wait_full(ring, count):
 
 @gluon.jit
 def arrived(ring, count):
+    """Wait until tile number `count` is loaded, and return it."""
     return ring.tiles.index(wait_full(ring, count))
 
 
 @gluon.jit
 def release(ring, count):
+    """Tell the loader that this reader has finished with tile number `count`."""
     mbarrier.arrive(ring.empty.index(stage(ring, count)))

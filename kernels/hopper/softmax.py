@@ -1,4 +1,4 @@
-"""From a tile's products to its weights."""
+"""Turn a tile's products q.k into softmax weights."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -20,7 +20,11 @@ def gain_of(scoring, kv_head, BY_ROW: gl.constexpr):
 
 @gluon.jit
 def scores_of(dots, gain, start, pos, head, unit, scoring, SPEC, MOVED):
-    """The scores, and the factor that they still lack: it is fused with the shift later."""
+    """Apply any softcap and ALiBi. Return the scores, and the factor that makes them logits.
+
+    The factor is applied later, in one instruction with the subtraction of the peak. MOVED means
+    that the TMA loaded the tile, and may have moved its last run (see `_last_run`).
+    """
     if scoring.softcap is not None:
         dots = registers.tanh(dots * (gain / scoring.softcap)[:, None])
         gain = gl.full_like(gain, 1.0) * scoring.softcap
@@ -37,7 +41,10 @@ def scores_of(dots, gain, start, pos, head, unit, scoring, SPEC, MOVED):
 
 @gluon.jit
 def masked(scores, start, pos, unit, mask, SPEC: gl.constexpr, MOVED: gl.constexpr):
-    """A thread holds at most 32 scores of a row, so its mask is built once, as one word."""
+    """Return the scores with -inf wherever the row may not see the key.
+
+    A thread holds at most 32 scores of a row, so it builds the row's mask as the bits of one word.
+    """
     key = _keys(scores)
     first, last = masks.reach(pos, unit.seq, mask, SPEC)
     high = gl.minimum(last + 1, unit.key_end)[:, None] - start
@@ -48,14 +55,15 @@ def masked(scores, start, pos, unit, mask, SPEC: gl.constexpr, MOVED: gl.constex
         bits |= _between(gl.maximum(low, run) + moved, high + moved, key)
     else:
         bits = _between(low, high, key)
-    return registers.kept(scores, bits, 1 << ((key >> 3) * 2 + (key & 1)))
+    return registers.mask_by_bit(scores, bits, 1 << ((key >> 3) * 2 + (key & 1)))
 
 
 @gluon.jit
 def _last_run(start, unit, SPEC: gl.constexpr):
-    """Where it starts in the tile, and how far the TMA's loader MOVED it back to end with the keys.
+    """Return where the sequence's last run starts in the tile, and how far it was moved back.
 
-    It then starts with keys that were seen before.
+    The TMA's loader moves a partial run back so that it ends at the last key. The run then begins
+    with repeats of earlier keys, which must be masked.
     """
     return unit.key_end // SPEC.run * SPEC.run - start, SPEC.run - unit.key_end % SPEC.run
 
@@ -72,14 +80,17 @@ def _between(low, high, key):
 
 @gluon.jit
 def _below(limit, key):
-    """A bit for each of the thread's keys that is under `limit`. It holds two of every eight."""
+    """Return a word with a bit set for each of this thread's keys that is under `limit`.
+
+    A thread holds two of every eight keys.
+    """
     room = gl.minimum(gl.maximum(limit - (key & 6), 0), key.shape[1])
     return registers.low_bits((room >> 3) * 2 + gl.minimum(room & 7, 2))
 
 
 @gluon.jit
 def exponentiated(scores, factor, peak, MASKED: gl.constexpr):
-    """The weights, the new peak, and the decay of all earlier weights."""
+    """Return the weights, the new peak, and the decay of all earlier weights."""
     largest = _largest(scores) * factor
     new_peak = gl.where(largest > peak + _SLACK, largest, peak)
     shift = gl.where(new_peak == float("-inf"), 0.0, new_peak) if MASKED else new_peak
@@ -88,13 +99,16 @@ def exponentiated(scores, factor, peak, MASKED: gl.constexpr):
 
 @gluon.jit
 def _largest(x):
-    """Of each row, in four chains to a thread: in one, each step would wait for the last."""
+    """Return each row's maximum. A thread finds four maxima at once, so that fewer steps wait."""
     largest = gl.max(gl.max(gl.reshape(x, [x.shape[0], x.shape[1] // 16, 16]), 1), 1)
     return gl.convert_layout(largest, gl.SliceLayout(1, x.type.layout), assert_trivial=True)
 
 
 @gluon.jit
 def summed(weights):
-    """[rows, 4]: four threads share a row, and add up their sums only when the item ends."""
+    """Return the weights' sums as [rows, 4], one for each of the four threads that share a row.
+
+    The four are added together only when the unit ends.
+    """
     pairs = gl.reshape(weights, [weights.shape[0], weights.shape[1] // 8, 4, 2])
     return gl.sum(gl.sum(pairs, 3), 1)

@@ -1,4 +1,4 @@
-"""Gluon is experimental, and has renamed these between Triton 3.6 and 3.9."""
+"""One name for each Gluon function that was renamed between Triton 3.6 and 3.9."""
 
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy

@@ -1,1 +1,1 @@
-"""Lists of keys, packed rows, ranks, the indexer and the compressor."""
+"""Kernels for sparse attention, packed caches, context parallelism, indexers and compressors."""

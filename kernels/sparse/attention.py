@@ -1,6 +1,8 @@
-"""Attention over keys that are gathered one by one: from lists, on one of several ranks, or packed.
+"""`sparse_attention`, which gathers its keys one by one.
 
-A tile's rows are heads of one KV head. With lists they are of one token, and otherwise of several.
+It serves lists of keys, caches that are spread over several ranks, and caches of packed rows. The
+online softmax is the one that ../flash.py explains. A tile's rows are query heads of one KV head.
+With lists they belong to one token, since each token has its own list.
 """
 
 from typing import Any, NamedTuple
@@ -20,7 +22,7 @@ from kvgate.kernels.tiling import channels_for, split_channels
 
 
 class Share(NamedTuple):
-    """Key j is in the cache of rank j // interleave % ranks."""
+    """One rank's share of the keys. Key j is in the cache of rank j // interleave % ranks."""
 
     ranks: int = 1
     rank: int = 0
@@ -28,7 +30,7 @@ class Share(NamedTuple):
 
 
 class Spec(NamedTuple):
-    """What is compiled into the kernel."""
+    """The sizes and options that are compiled into the kernel. `flash.Spec` explains most."""
 
     kv_heads: int
     ratio: int
@@ -40,11 +42,11 @@ class Spec(NamedTuple):
     latent: bool
     page_size: int
     causal: bool
-    block: int
+    block: int  # the keys that one entry of a list names
     ranks: int
     interleave: int
     tokens: int  # in a tile
-    heads: int  # of each of them
+    heads: int  # of each token in a tile
     keys: int
 
 
@@ -80,16 +82,19 @@ def sparse_attention(
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
 ) -> Tensor:
-    """Each query attends to the keys in its list, or with no `indices` to all that it sees.
+    """Attend from each query to the keys in its list, or without `indices` to all that it sees.
 
     query, output: 16-bit [tokens, heads, size].
     key_cache, value_cache: in the query's dtype, fp8, or uint8 rows of a `kvgate.RowFormat`. With
-        no value_cache, the values are the keys' first channels.
-    indices: int32 [tokens, 1 or kv_heads, k], in any order; -1 is skipped. With a block table they
-        are positions, or blocks of `block` positions, and without one they are slots. Only blocks
-        are masked causally.
-    share: this rank's share of the keys. `seq_lens` counts those of all ranks.
-    k_scale, v_scale: fp32 scalars. sinks: fp32 [heads]. lse: fp32 [tokens, heads], filled if given.
+        no value_cache, the values are the keys' first channels, and k_scale applies to both.
+    indices: int32 [tokens, 1 or kv_heads, k], in any order; -1 is skipped. With a block table the
+        entries are positions, or blocks of `block` positions. Without one they are slots. Only
+        blocks are masked causally.
+    share: this rank's share of the keys. `seq_lens` counts the keys of all ranks.
+    k_scale, v_scale: fp32 scalars. A 16-bit cache ignores them, as in `paged_attention`, and so
+        does a row format that has no layer scale.
+    sinks: fp32 [heads].
+    lse: fp32 [tokens, heads]. If given, it is filled with the natural log-sum-exp of the scores.
     """
     options = _Options(block, share or Share(), row_format, layout, scale, causal, softcap)
     tensors = query, key_cache, value_cache, indices, block_table, query_start_loc, seq_lens
@@ -138,10 +143,10 @@ def _attend(
         raise ValueError("give block_table, query_start_loc and seq_lens, unless indices are slots")
 
     # The layer's scale of a plain fp8 cache is applied to the scores, and to the output.
-    late = [Scale(None if row_format else x.scale) for x in (k, v)]
+    late_scales = [Scale(None if row_format else x.scale) for x in (k, v)]
     queries = rows_of("query", query)
-    scoring = Scoring(scale, softcap and float(softcap), None, None, late[0])
-    results = Results(rows_of("output", output), lse, sinks, late[1], None)
+    scoring = Scoring(scale, softcap and float(softcap), None, None, late_scales[0])
+    results = Results(rows_of("output", output), lse, sinks, late_scales[1], None)
     slots = indices if sequences.table is None and value_cache is None else None
     if (
         slots is not None
@@ -252,6 +257,7 @@ def _attend_gathered(
     V: tl.constexpr,
     OUTPUT: tl.constexpr,
 ):
+    """Attend for one tile of rows, finding each key's slot from its list or its position."""
     tile = tl.program_id(0)
     if sequences.table is None:  # the lists hold slots, as if the cache were one sequence
         seq, first, end, length = tile * 0, tile, tile + 1, slots
@@ -274,15 +280,15 @@ def _attend_gathered(
         (token < end) & (member < SPEC.ratio),
         kv_head * SPEC.ratio + tl.minimum(member, SPEC.ratio - 1),
     )
-    q = _query(queries, token, head, live, 0, SPEC.channels, SPEC)
+    q = _load_query(queries, token, head, live, 0, SPEC.channels, SPEC)
     if SPEC.tail:
-        q_tail = _query(queries, token, head, live, SPEC.channels, SPEC.tail, SPEC)
+        q_tail = _load_query(queries, token, head, live, SPEC.channels, SPEC.tail, SPEC)
     gain = scaled(tl.full([ROWS], 1.0, tl.float32) * scoring.scale, scoring.k_scale, kv_head)
     pos = length - end + token
     seen = length - end + tl.minimum(first + SPEC.tokens, end) if SPEC.causal else length
 
     if indices is None:
-        count = _held(tl.maximum(seen, 0), rank, SPEC)
+        count = _keys_on_rank(tl.maximum(seen, 0), rank, SPEC)
     else:
         count = topk * SPEC.block
         entries = indices + first.to(tl.int64) * token_stride + kv_head.to(tl.int64) * head_stride
@@ -303,7 +309,7 @@ def _attend_gathered(
             )
             present = (listed >= 0) & (listed <= seen // SPEC.block) & (key < seen)
             present &= key // SPEC.interleave % SPEC.ranks == rank
-            local = _held(key, rank, SPEC)
+            local = _keys_on_rank(key, rank, SPEC)
         if sequences.table is None:
             page = local // SPEC.page_size
         else:
@@ -326,7 +332,7 @@ def _attend_gathered(
             visible = visible & (key[None, :] <= pos[:, None])
         logits = tl.where(visible, logits_of(dots, gain, 0, head, scoring), float("-inf"))
         new_peak = tl.maximum(peak, tl.max(logits, 1))
-        shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)  # a row that has seen no key
+        shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)  # avoids -inf - -inf
         weights, decay = tl.exp2(logits - shift[:, None]), tl.exp2(peak - shift)
         acc = tl.dot(weights.to(q.dtype), v.to(q.dtype), acc * decay[:, None])
         peak, total = new_peak, total * decay + tl.sum(weights, 1)
@@ -334,7 +340,7 @@ def _attend_gathered(
 
 
 @triton.jit
-def _query(
+def _load_query(
     queries, token, head, live, FIRST: tl.constexpr, CHANNELS: tl.constexpr, SPEC: tl.constexpr
 ):
     channel = FIRST + tl.arange(0, CHANNELS)[None, :]
@@ -343,8 +349,8 @@ def _query(
 
 
 @triton.jit
-def _held(keys, rank, SPEC: tl.constexpr):
-    """How many of a sequence's first `keys` keys this rank holds."""
+def _keys_on_rank(keys, rank, SPEC: tl.constexpr):
+    """Return how many of a sequence's first `keys` keys this rank holds."""
     if SPEC.ranks > 1:
         ROUND: tl.constexpr = SPEC.ranks * SPEC.interleave
         last = tl.minimum(tl.maximum(keys % ROUND - rank * SPEC.interleave, 0), SPEC.interleave)

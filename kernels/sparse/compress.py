@@ -8,7 +8,7 @@ from torch import Tensor
 from kvgate.kernels.addressing import require_vector, slot_at
 from kvgate.kernels.sparse import gather
 
-_TOKENS = 8  # that are pooled at once
+_TOKENS = 8  # this many are pooled at once
 
 
 def compress(
@@ -26,11 +26,14 @@ def compress(
     eps: float = 1e-6,
     layout: str = "nhd",
 ) -> Tensor:
-    """fp32 [tokens, size]: each token that ends a group of `ratio` gets that group's entry.
+    """Return fp32 [tokens, size], with a group's entry in the row of the token that ends it.
 
-    value_cache, score_cache: one KV head of `size`, or with `overlap` of twice that. The group
-        before then gives its first halves, and the group itself its second.
-    norm_weight: [size]. cos_sin: dense [positions, rotary size], for GPT-J RoPE.
+    A group is `ratio` tokens. The rows of other tokens are left unwritten.
+
+    value_cache, score_cache: one KV head of `size` channels, or twice as many with `overlap`. An
+        entry then pools the first halves of the previous group and the second halves of its own.
+    norm_weight: [size].
+    cos_sin: dense [positions, rotary size], for GPT-J RoPE.
     """
     size, rotary = len(norm_weight), cos_sin.shape[-1]
     values, scores = (
@@ -79,13 +82,16 @@ def _compress(
     if (token >= end) | (seen <= 0) | (seen % RATIO != 0):
         return
 
-    channel, own = tl.arange(0, CHANNELS), seen - RATIO
+    # Pool the group with an online softmax over its tokens, separately for each channel.
+    channel, group_start = tl.arange(0, CHANNELS), seen - RATIO
     peak = tl.full([CHANNELS], float("-inf"), tl.float32)
     acc, total = tl.full([CHANNELS], 0.0, tl.float32), tl.full([CHANNELS], 0.0, tl.float32)
-    for start in range(tl.maximum(own - RATIO, 0) if OVERLAP else own, seen, TOKENS):
+    for start in range(
+        tl.maximum(group_start - RATIO, 0) if OVERLAP else group_start, seen, TOKENS
+    ):
         key = start + tl.arange(0, TOKENS)[:, None]
         page = gather.page_of(sequences, seq, key, key < seen, PAGE_SIZE)
-        column = channel[None, :] + tl.where(key >= own, SIZE if OVERLAP else 0, 0)
+        column = channel[None, :] + tl.where(key >= group_start, SIZE if OVERLAP else 0, 0)
         wanted = (key < seen) & (channel < SIZE)[None, :]
         x = tl.load(slot_at(values, page, key % PAGE_SIZE, seq * 0) + column, wanted, other=0.0)
         score = tl.load(slot_at(scores, page, key % PAGE_SIZE, seq * 0) + column, wanted, other=0.0)
@@ -98,8 +104,12 @@ def _compress(
     weight = tl.load(norm_weight + channel, channel < SIZE, other=0.0)
     normed = pooled * tl.rsqrt(tl.sum(pooled * pooled, 0) / SIZE + eps) * weight
 
+    # Rotate the last ROTARY channels by the position of the group's first token.
     pair = tl.arange(0, CHANNELS // 2) - (SIZE - ROTARY) // 2
-    angle, turns = cos_sin + own.to(tl.int64) * ROTARY + pair, (pair >= 0) & (pair < ROTARY // 2)
+    angle, turns = (
+        cos_sin + group_start.to(tl.int64) * ROTARY + pair,
+        (pair >= 0) & (pair < ROTARY // 2),
+    )
     cos, sin = tl.load(angle, turns, other=1.0), tl.load(angle + ROTARY // 2, turns, other=0.0)
     even, odd = tl.split(tl.reshape(normed, [CHANNELS // 2, 2]))
     entry = tl.interleave(even * cos - odd * sin, odd * cos + even * sin)

@@ -1,4 +1,4 @@
-"""Finding a token's sequence, and loading keys that lie anywhere in a plain or a packed cache."""
+"""Find a token's sequence, and load keys from anywhere in a plain or a packed cache."""
 
 from typing import Any, NamedTuple
 
@@ -27,11 +27,11 @@ class Sequences(NamedTuple):
     table: Any
     count: Any
     table_stride: Any
-    end: None = None  # as in `tiles.Source`
+    end: None = None  # works around Triton 3.6, as in `tiles.Source`
 
 
 class Stored(NamedTuple):
-    """A cache as a kernel takes it. The last two are compile-time constants."""
+    """A cache as a kernel takes it. `format` and `packing` are compile-time constants."""
 
     pages: Any
     scale: Tensor | None
@@ -59,6 +59,7 @@ def stored_as(
     head_size: int,
     is_value: bool = False,
 ) -> Stored:
+    """Check that the cache holds heads of `head_size` in this format, and describe it."""
     if layout not in ("nhd", "hnd"):
         raise ValueError(f"layout must be nhd or hnd, not {layout!r}")
     format, p = fp8.format_of(cache.dtype, gpu_of(cache.device)), None
@@ -74,7 +75,7 @@ def stored_as(
 
 @triton.jit
 def sequence_of(tile, sequences, TOKENS: tl.constexpr):
-    """By bisection. Sequence s starts at tile starts[s] // TOKENS, plus s if tiles can be cut."""
+    """Return the sequence that a tile of TOKENS tokens belongs to, by bisection."""
     low, high = tile * 0, tile * 0 + sequences.count
     while high - low > 1:
         middle = (low + high) // 2
@@ -85,6 +86,7 @@ def sequence_of(tile, sequences, TOKENS: tl.constexpr):
 
 @triton.jit
 def first_tile(seq, sequences, TOKENS: tl.constexpr):
+    """Return a sequence's first tile. Each earlier sequence may end in one partly filled tile."""
     return tl.load(sequences.starts + seq) // TOKENS + (seq if TOKENS > 1 else 0)
 
 
@@ -105,7 +107,10 @@ def load(
     FORMAT: tl.constexpr,
     P: tl.constexpr,
 ):
-    """[keys, CHANNELS], with zeros for absent keys. Only packed rows have `layer_scale` applied."""
+    """Return [keys, CHANNELS], with zeros for absent keys.
+
+    `layer_scale` is applied only to packed rows. For a plain fp8 cache, the caller applies it.
+    """
     page, offset, head, present = at
     if P is not None:
         scale = 1.0 if layer_scale is None else tl.load(layer_scale)

@@ -1,4 +1,4 @@
-"""The indexer: a logit for each key that a query sees, and the positions of the largest."""
+"""The indexer of sparse attention, which scores every key that a query sees and picks the best."""
 
 from typing import Any
 
@@ -13,8 +13,8 @@ from kvgate.kernels.device import gpu_of
 from kvgate.kernels.sparse import gather, packing
 from kvgate.kernels.tiling import channels_for
 
-_KEYS, _CHANNELS = 128, 128  # of one product
-_LOGITS = 1024  # that the selection compares at once
+_KEYS, _CHANNELS = 128, 128  # the size of one product
+_LOGITS = 1024  # the selection compares this many at once
 
 
 def indexer_logits(
@@ -30,11 +30,15 @@ def indexer_logits(
     layout: str = "nhd",
     k_scale: Tensor | None = None,
 ) -> Tensor:
-    """fp32 [tokens, max_seq_len]: the sum over heads of weight * max(0, query . key).
+    """Return fp32 [tokens, max_seq_len] logits: the sum over heads of weight * max(0, q.k).
 
-    query: [tokens, heads, size], in e4m3fn or 16 or 32 bits. weights: dense fp32 [tokens, heads].
-    cache: with one KV head. Columns past a query's own position are left unwritten. A query
-        that sees more than max_seq_len keys gets NaN.
+    query: [tokens, heads, size], in e4m3fn, 16 bits or 32 bits.
+    weights: dense fp32 [tokens, heads].
+    cache: a paged cache with one KV head.
+    k_scale: an fp32 scalar, which applies as it does in `sparse_attention`.
+
+    Columns past a query's own position are left unwritten. A query that sees more than max_seq_len
+    keys gets NaN.
     """
     (tokens, heads, size), gpu = query.shape, gpu_of(query.device)
     k, format = (
@@ -62,9 +66,10 @@ def indexer_logits(
 
 
 def top_k(logits: Tensor, query_start_loc: Tensor, seq_lens: Tensor, k: int) -> Tensor:
-    """int32 [tokens, k]: of the keys that each query sees, the best, ascending, and then -1.
+    """Return int32 [tokens, k]: the positions of each query's k largest logits, in ascending order.
 
-    A query that sees more keys than `logits` has columns gets none.
+    A query that sees fewer than k keys has its list padded with -1. A query that sees more keys
+    than `logits` has columns gets only -1.
     """
     require_vector("seq_lens", seq_lens, len(seq_lens))
     require_vector("query_start_loc", query_start_loc, len(seq_lens) + 1)
@@ -77,10 +82,10 @@ def top_k(logits: Tensor, query_start_loc: Tensor, seq_lens: Tensor, k: int) -> 
 
 
 @triton.jit
-def _seen(token, sequences, width):
+def _visible_keys(token, sequences, width):
     """Return a token's sequence, how many logits it has, and whether it needs more than `width`.
 
-    A padding row has none.
+    A padding row has no logits.
     """
     seq = gather.sequence_of(token, sequences, 1)
     end = tl.load(sequences.starts + seq + 1)
@@ -108,7 +113,7 @@ def _score(
     P: tl.constexpr,
 ):
     token, head = tl.program_id(0), tl.arange(0, ROWS)
-    seq, seen, too_long = _seen(token, sequences, width)
+    seq, seen, too_long = _visible_keys(token, sequences, width)
     weight = tl.load(weights + token.to(tl.int64) * HEADS + head, head < HEADS, other=0.0)
     # Where a key has one scale, its codes are multiplied exactly and the scale comes last.
     WHOLE: tl.constexpr = P is not None and P.group == SIZE
@@ -144,8 +149,8 @@ def _score(
 
 
 @triton.jit
-def _ordered(row, key, seen):
-    """Logits as integers in the same order. Those past the end are below all."""
+def _sortable_logits(row, key, seen):
+    """Load logits as integers that sort in the same order. Keys past the end sort lowest."""
     bits = tl.load(row + key, key < seen, other=0.0).to(tl.int32, bitcast=True)
     return tl.where(key < seen, (bits ^ (bits >> 31 & 0x7FFFFFFF)).to(tl.int64) + 2**31, -1)
 
@@ -153,24 +158,25 @@ def _ordered(row, key, seen):
 @triton.jit(do_not_specialize=["width", "k"])
 def _select(logits, width, sequences, chosen, k, KEYS: tl.constexpr):
     token = tl.program_id(0)
-    _, seen, too_long = _seen(token, sequences, width)
+    _, seen, too_long = _visible_keys(token, sequences, width)
     row, seen = logits + token.to(tl.int64) * width, tl.where(too_long, 0, seen)
-    # Find the k-th largest four bits at a time: the most that at least k logits reach.
+    # Find the k-th largest logit, four bits at a time. It is the highest threshold that at least k
+    # logits reach.
     digit, threshold = tl.arange(0, 16).to(tl.int64), tl.full([], 0, tl.int64)
-    above = seen * 0  # how many logits exceed it
+    above = seen * 0  # how many logits exceed the threshold
     for turn in range(tl.where(seen > k, 8, 0)):
         step = tl.full([], 1, tl.int64) << (28 - 4 * turn)
         reach = tl.full([16], 0, tl.int32)
         for start in range(0, seen, KEYS):
-            x = _ordered(row, start + tl.arange(0, KEYS), seen)
+            x = _sortable_logits(row, start + tl.arange(0, KEYS), seen)
             reach += tl.sum((x[None, :] >= (threshold + digit * step)[:, None]).to(tl.int32), 1)
         threshold += tl.max(tl.where(reach >= k, digit, 0), 0) * step
         above = tl.maximum(above, tl.max(tl.where(reach < k, reach, 0), 0))
-    # Of the logits that equal it, the first ones fill the list.
+    # Take every logit above the threshold, and fill the list with the first ones that equal it.
     written, ties = seen * 0, seen * 0
     for start in range(0, seen, KEYS):
         key = start + tl.arange(0, KEYS)
-        x = _ordered(row, key, seen)
+        x = _sortable_logits(row, key, seen)
         equal = (x == threshold).to(tl.int32)
         taken = (x > threshold) | ((equal == 1) & (ties + tl.cumsum(equal, 0) <= k - above))
         place = written + tl.cumsum(taken.to(tl.int32), 0) - 1

@@ -1,6 +1,7 @@
-"""Sparse MLA over lists of slots, by the Hopper kernel for dense MLA.
+"""Run sparse MLA over lists of slots with the Hopper kernel for dense MLA.
 
-To that kernel each token is a sequence, and its list is a block table with one key to an entry.
+That kernel sees each token as a sequence, and the token's list as a block table whose entries each
+name one key.
 """
 
 import torch
@@ -21,12 +22,12 @@ from kvgate.kernels.sparse.gather import Stored
 from kvgate.kernels.splits import merge_parts, partials_for
 from kvgate.kernels.tiles import Source
 
-_LEAST_BLOCKS = 2  # of keys in each part of a split list: fewer do not pay their merge
-_ITEMS = 128  # that one program writes
+_LEAST_BLOCKS = 2  # a part with fewer tiles of keys would save less than its merge costs
+_ITEMS = 128  # one program writes this many
 
 
 def suits(queries: Rows, output: Rows, cache: Stored) -> bool:
-    """DeepSeek's rows, packed or plain, which start where a 16-byte copy can."""
+    """Return whether the Hopper kernel can run: it needs DeepSeek's rows, aligned to 16 bytes."""
     query, p = queries.data, cache.packing
     if p is None:
         known = cache.pages.data.dtype in (query.dtype, torch.float8_e4m3fn)
@@ -71,21 +72,21 @@ def attend(
 
 
 def schedule_lists(tokens: int, heads: int, topk: int, sms: int, device: torch.device) -> Schedule:
-    """Every list has one length, so all are split alike, until they fill the GPU."""
+    """Return a schedule that splits every list into the same number of parts, to fill the GPU."""
     t = tiling.LATENT
     tiles, blocks = tokens * triton.cdiv(heads, t.rows), triton.cdiv(topk, t.keys)
     parts = max(1, min(sms // tiles, blocks // _LEAST_BLOCKS))
     items, merges = tiles * parts, tiles if parts > 1 else 0
     records = scratch((items + merges + 1, RECORD.value), torch.int32, device)
     sizes = items, merges, parts, heads, topk, t.rows, t.keys, _ITEMS
-    launch(_deal, (triton.cdiv(items, _ITEMS),), records, *sizes)
+    launch(_split_lists, (triton.cdiv(items, _ITEMS),), records, *sizes)
     partials = items if merges else 0
     lists = records[:items], records[items:-1], records[-1]
     return Schedule(t, *lists, planned=None, partials=partials, live_rows=min(heads, t.rows))
 
 
 @triton.jit(do_not_specialize=["items", "merges", "parts", "heads", "topk"])
-def _deal(
+def _split_lists(
     records,
     items,
     merges,

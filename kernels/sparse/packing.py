@@ -1,4 +1,8 @@
-"""Packed rows as the kernels see them: where their bytes are, and what those mean."""
+"""Find and decode the bytes of packed rows.
+
+A packed row holds one head of one token in three pieces: fp8 or 4-bit codes, a scale for each group
+of codes, and an optional tail of channels that have no scale.
+"""
 
 from typing import Any, NamedTuple
 
@@ -15,20 +19,24 @@ E4M3 = tl.constexpr(fp8.Format(True, False, 448.0, 3, 7, 0x7F))
 
 
 class Packing(NamedTuple):
-    """A compile-time constant. Offsets count from a row's start, without scales that lie apart."""
+    """A `kvgate.RowFormat` for one head size and cache, as a compile-time constant.
 
-    nibbles: bool
+    The `*_at` offsets count bytes from a row's start. Scales that lie apart are not in the row.
+    """
+
+    nibbles: bool  # the codes are e2m1, two to a byte
     low_nibble_first: bool
-    group: int
+    group: int  # the channels that share a scale
     groups: int
-    scales: str
+    scales: str  # their dtype
     stripes: int
     tail: int
     tail_dtype: str
     codes_at: int
     scales_at: int
     tail_at: int
-    # Only where the scales lie apart.
+    # With `apart`, a page holds all its rows and then all their scales. The fields below describe
+    # that.
     apart: bool
     row_bytes: int
     scale_bytes: int
@@ -42,7 +50,10 @@ class Packing(NamedTuple):
 def packing_of(
     f: Any, cache: Tensor, layout: str, head_size: int, is_value: bool = False
 ) -> tuple[Packing, Geometry]:
-    """`f` is a `kvgate.RowFormat`. The geometry has the head size, and not the row's bytes."""
+    """Check a cache against the `kvgate.RowFormat` `f`, and return its packing and its sizes.
+
+    The sizes count a head's channels, and not the bytes of its row.
+    """
     geometry, sizes = geometry_of(cache, layout, is_value), f.bytes_of(head_size)
     if problem := f.misfit(head_size) or unsupported(f, head_size):
         raise ValueError(problem)
@@ -85,7 +96,7 @@ def packing_of(
 
 
 def unsupported(f: Any, head_size: int) -> str | None:
-    """Why these kernels cannot take a format. They take every named one."""
+    """Return why these kernels cannot take a format, or None. They take every named format."""
     wide = 4 if f.scales == "float32" else 2 if f.tail and f.tail_dtype == "bfloat16" else 1
     if f.group & (f.group - 1):
         return "a group must be a power of two"
@@ -98,14 +109,14 @@ def unsupported(f: Any, head_size: int) -> str | None:
 
 @triton.jit
 def _first_row(offset, head, TILE: tl.constexpr, P: tl.constexpr):
-    """Within a page, of the tile of tokens that holds `offset`."""
+    """Return the row, within a page, at which the tile of tokens that holds `offset` starts."""
     first = offset - offset % TILE
     return head * P.page_size + first if P.head_major else first * P.heads + head * TILE
 
 
 @triton.jit
 def row_of(cache, page, offset, head, P: tl.constexpr):
-    """Where each row starts, and where its scales do."""
+    """Return pointers to the start of each row, and to the start of its scales."""
     if P.apart:
         start = cache.data + page.to(tl.int64) * cache.page
         row = start + _first_row(offset, head, P.code_tile, P) * P.row_bytes
@@ -146,7 +157,10 @@ def tail_at(row, channel, P: tl.constexpr):
 
 @triton.jit
 def e2m1_value(code):
-    """Placed among fp16's bits, a code means 2^-14 of its value, subnormals included."""
+    """Return the value of each 4-bit code.
+
+    Moved into the bits of an fp16, a code reads as 2^-14 times its value, even if it is subnormal.
+    """
     moved = ((code & 8).to(tl.uint16) << 12) | ((code & 7).to(tl.uint16) << 9)
     return moved.to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
 
@@ -173,7 +187,7 @@ def load_codes(row, channel, present, P: tl.constexpr):
 
 @triton.jit
 def load(rows, present, layer_scale, FIRST: tl.constexpr, CHANNELS: tl.constexpr, P: tl.constexpr):
-    """fp32 [keys, CHANNELS] from channel FIRST on, with zeros for what is absent."""
+    """Return fp32 [keys, CHANNELS] from channel FIRST on. Absent keys and channels are zero."""
     row, scales, present = rows[0][:, None], rows[1][:, None], present[:, None]
     SCALED: tl.constexpr = P.groups * P.group
     channel = FIRST + tl.arange(0, CHANNELS)[None, :]

@@ -1,4 +1,4 @@
-"""The last step of context parallelism: every rank's attention, weighed by its LSE."""
+"""`merge_ranks`, the last step of context parallelism, which combines every rank's attention."""
 
 import torch
 import triton
@@ -8,14 +8,16 @@ from torch import Tensor
 from kvgate.kernels.addressing import row_at, rows_of
 from kvgate.kernels.merge import LOG2E
 
-_ELEMENTS = 2048  # of the output, for one program
+_ELEMENTS = 2048  # one program writes this many elements of the output
 
 
 def merge_ranks(outputs: Tensor, lses: Tensor, base_2: bool = False) -> tuple[Tensor, Tensor]:
-    """outputs: [ranks, tokens, heads, size]. lses: dense fp32 [ranks, tokens, heads].
+    """Return the output and the LSE of attention over the keys of all ranks.
 
-    A rank whose LSE is infinite, of either sign, has no keys, and its output is not read. With
-    `base_2` the LSEs are in that base, and so is the one that is returned.
+    outputs: [ranks, tokens, heads, size].
+    lses: dense fp32 [ranks, tokens, heads]. A rank whose LSE is infinite, of either sign, has no
+        keys, and its output is not read.
+    base_2: the LSEs, including the returned one, are in base 2 and not natural logs.
     """
     if lses.shape != outputs.shape[:-1] or not lses.is_contiguous() or lses.dtype != torch.float32:
         raise ValueError(

@@ -12,18 +12,18 @@ from kvgate.kernels.addressing import pages_of, require_vector, row_at, rows_of
 from kvgate.kernels.sparse import packing
 from kvgate.kernels.sparse.packing import E4M3
 
-_ELEMENTS = 4096  # that one program quantises
+_ELEMENTS = 4096  # one program quantises this many
 
 
 class Rule(NamedTuple):
-    """How a scale is chosen. A compile-time constant."""
+    """How a group's scale is chosen. Kernels take it as a compile-time constant."""
 
     least: float
     power_of_two: bool
-    up: bool
-    flush_below: float  # negative: never
-    four_over_six: bool
-    padding: int
+    up: bool  # round an e4m3 scale up, and not to the nearest
+    flush_below: float  # a smaller scale is replaced by 1; a negative value turns this off
+    four_over_six: bool  # map the largest value to 4 or to 6, whichever gives less error
+    padding: int  # zero bytes after a row's scales
 
 
 def write_packed(
@@ -38,8 +38,9 @@ def write_packed(
 ) -> None:
     """Write row t of `rows` to slot `slot_mapping[t]`; a negative slot writes nothing.
 
-    rows: [tokens, kv_heads, size]. cache: uint8 in `layout`, with rows of a `kvgate.RowFormat`.
-    scale: the layer's fp32 scalar, for a format that has one.
+    rows: [tokens, kv_heads, size].
+    cache: uint8 in `layout`, with rows of a `kvgate.RowFormat`.
+    scale: the layer's fp32 scalar, for a format that has one. Other formats ignore it.
     """
     f, source, (tokens, heads, size) = row_format, rows_of("rows", rows), rows.shape
     p, geometry = packing.packing_of(f, cache, layout, size, is_value)
@@ -62,14 +63,15 @@ def write_packed(
 
 
 def layer_scale_of(row_format: Any, scale: Tensor | None) -> Tensor | None:
+    """Check a layer's scale and return it, or None if the row format has no such scale."""
     if scale is not None and (scale.numel() != 1 or scale.dtype != torch.float32):
         raise ValueError(f"a layer's scale must be an fp32 scalar, not {list(scale.shape)}")
     return scale if row_format is None or row_format.layer_scale else None
 
 
 @triton.jit
-def _located(rows, cache, slot_mapping, row, exists, P: tl.constexpr):
-    """For each head of a token: its source, its place in the cache, and whether it has one."""
+def _locate_rows(rows, cache, slot_mapping, row, exists, P: tl.constexpr):
+    """Return pointers to each row's source, target and scales, and whether it has a slot."""
     token, head = row // P.heads, row % P.heads
     slot = tl.load(slot_mapping + token, exists, other=-1)
     target, scales = packing.row_of(cache, slot // P.page_size, slot % P.page_size, head, P)
@@ -88,7 +90,7 @@ def _write_groups(
     GROUPS: tl.constexpr,
 ):
     index = tl.program_id(0).to(tl.int64) * GROUPS + tl.arange(0, GROUPS)[:, None]
-    source, row, scales, live = _located(
+    source, row, scales, live = _locate_rows(
         rows, cache, slot_mapping, index // P.groups, index < count, P
     )
     group, within = index % P.groups, tl.arange(0, P.group)[None, :]
@@ -96,16 +98,16 @@ def _write_groups(
     if layer_scale is not None:
         x = tl.div_rn(x, tl.load(layer_scale))
     peak = tl.max(tl.abs(x), 1, keep_dims=True)
-    scale = _rounded(tl.div_rn(peak, 6.0 if P.nibbles else 448.0), P, RULE)
+    scale = _round_scale(tl.div_rn(peak, 6.0 if P.nibbles else 448.0), P, RULE)
     if RULE.four_over_six:
-        other = _rounded(peak * 0.25, P, RULE)
-        scale = tl.where(_error(x, other) < _error(x, scale), other, scale)
+        other = _round_scale(peak * 0.25, P, RULE)
+        scale = tl.where(_squared_error(x, other) < _squared_error(x, scale), other, scale)
 
     if P.nibbles:
-        first, second = tl.split(tl.reshape(_e2m1(_over(x, scale)), [GROUPS, P.group // 2, 2]))
+        first, second = tl.split(tl.reshape(_e2m1(_divide(x, scale)), [GROUPS, P.group // 2, 2]))
         codes = first | second << 4 if P.low_nibble_first else second | first << 4
     else:
-        codes = fp8.encode(_over(x, scale), tl.uint8, E4M3)
+        codes = fp8.encode(_divide(x, scale), tl.uint8, E4M3)
     byte = group * codes.shape[1] + tl.arange(0, codes.shape[1])[None, :]
     tl.store(packing.code_at(row, byte, P), codes.to(tl.uint8), live)
 
@@ -119,7 +121,8 @@ def _write_groups(
 
 
 @triton.jit
-def _rounded(needed, P: tl.constexpr, RULE: tl.constexpr):
+def _round_scale(needed, P: tl.constexpr, RULE: tl.constexpr):
+    """Return the `needed` scale, rounded to a value that the format can store."""
     scale = tl.maximum(needed, RULE.least)
     if RULE.power_of_two:  # any bit of the mantissa carries into the exponent
         bits = tl.maximum(scale.to(tl.int32, bitcast=True), 1 << 23)
@@ -135,13 +138,14 @@ def _rounded(needed, P: tl.constexpr, RULE: tl.constexpr):
 
 
 @triton.jit
-def _over(x, scale):
+def _divide(x, scale):
+    """Return x / scale, or 0 where the scale is 0."""
     return tl.where(scale > 0, tl.div_rn(x, tl.where(scale > 0, scale, 1.0)), 0.0)
 
 
 @triton.jit
 def _e2m1(x):
-    """The nearest code. A tie goes to the even one, so the comparisons alternate."""
+    """Return the nearest 4-bit code. Ties go to the even code, so `>` and `>=` alternate."""
     size = tl.abs(x)
     code = (size > 0.25).to(tl.int32) + (size >= 0.75) + (size > 1.25) + (size >= 1.75)
     code = code + (size > 2.5) + (size >= 3.5) + (size > 5.0)
@@ -149,15 +153,15 @@ def _e2m1(x):
 
 
 @triton.jit
-def _error(x, scale):
-    error = packing.e2m1_value(_e2m1(_over(x, scale))) * scale - x
+def _squared_error(x, scale):
+    error = packing.e2m1_value(_e2m1(_divide(x, scale))) * scale - x
     return tl.sum(error * error, 1, keep_dims=True)
 
 
 @triton.jit(do_not_specialize=["count"])
 def _write_tails(rows, cache, slot_mapping, count, P: tl.constexpr, ELEMENTS: tl.constexpr):
     index = tl.program_id(0).to(tl.int64) * ELEMENTS + tl.arange(0, ELEMENTS)
-    source, row, _scales, live = _located(
+    source, row, _scales, live = _locate_rows(
         rows, cache, slot_mapping, index // P.tail, index < count, P
     )
     x = tl.load(source + P.groups * P.group + index % P.tail, live, other=0.0).to(tl.float32)
