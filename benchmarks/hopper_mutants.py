@@ -1,9 +1,11 @@
 """Mutate a PART of the Hopper kernels, and count how many mutants the gate kills on that GPU.
 
-Each RESULT is the result.json of a passing `kvgate check` there, of `triton`, `triton-sparse` or a
-target of hopper_only.py. Its cases that ran the part are used. Each mutant first meets a few layers
-alone. The survivors then meet every layer together, in one kernel, and are tried apart on whatever
-case that fails.
+Each RESULT is the result.json of a passing `kvgate check` on that GPU, of `triton`, `triton-sparse`
+or a target of hopper_only.py. The mutants are tested on its cases that ran the part.
+
+Every mutant needs its own compilation for each layer, so each is first tested on only a few layers.
+The survivors are then combined into one kernel, which is tested on every layer. If that kernel
+fails a case, each survivor is tested on that case separately.
 """
 
 import importlib
@@ -32,7 +34,7 @@ from tests.faults.edited import KERNELS
 
 class Part(NamedTuple):
     files: list[str]
-    kernels: set[str]  # that run their code
+    kernels: set[str]  # the kernels that run the code in those files
 
 
 # Each file imports only those before it.
@@ -45,13 +47,13 @@ PARTS = {
 }
 _FILES = [file for part in PARTS.values() for file in part.files]
 _CLASSES = {"triton": "Triton", "triton-sparse": "TritonSparse"}
-_MOST_EFFORT, _MOST_CASES = 20_000, 30  # of each layer's cases that a mutant meets alone
+_MOST_EFFORT, _MOST_CASES = 20_000, 30  # limits on each layer's cases in the first round
 
 
 class Layer(NamedTuple):
     """Cases that share their compiled kernels."""
 
-    backend: str  # its class's name in hopper_only.py
+    backend: str  # the name of a class in hopper_only.py
     cases: list[Case]
 
 
@@ -65,7 +67,10 @@ def _file_of(mutant: Mutant) -> str:
 
 
 def __getattr__(name: str) -> object:
-    """The targets `benchmarks.hopper_mutants:mutated_Dense_3_17` and so on, a process for each."""
+    """Return a target such as `mutated_Dense_3_17`, which is Dense with mutants 3 and 17.
+
+    It replaces the Hopper modules, so each such target needs a process of its own.
+    """
     if not name.startswith("mutated_"):
         raise AttributeError(name)
     _, backend, *numbers = name.split("_")
@@ -95,12 +100,13 @@ def _layers(result: Path, part: Part) -> list[Layer]:
 
 
 def _varied_first(layers: list[Layer]) -> list[Layer]:
-    """In an order that soon has every setting that the kernels branch on."""
+    """Order the layers so that the first few cover every setting that the kernels branch on."""
 
     def facts(case: Case) -> set[object]:
         by_tma = suits_tma(2 if case.kv_dtype == "auto" else 1, case.page_size)
         mask = case.paged, case.causal, bool(case.window)
-        sizes = ("head", case.head_size.bit_length()), ("ratio", case.gqa_ratio > 1 < case.kv_heads)
+        grouped = case.gqa_ratio > 1 and case.kv_heads > 1
+        sizes = ("head", case.head_size.bit_length()), ("grouped", grouped)
         return {(by_tma, case.window is None), mask, *sizes, *case.features}
 
     left, ordered, seen = list(layers), [], set[object]()
@@ -130,7 +136,7 @@ def _sample(layer: Layer) -> Layer:
 def _first_failure(
     worker: Worker, numbers: list[int], layers: list[Layer]
 ) -> tuple[Layer, str] | None:
-    """The case that failed, as a layer of its own, and how."""
+    """Return the first case that these mutants fail, as a layer, and the failure's code."""
     for backend, cases in layers:
         name = "_".join(["benchmarks.hopper_mutants:mutated", backend, *map(str, numbers)])
         for case in cases:

@@ -26,7 +26,7 @@ def every_mutant() -> list[Mutant]:
 
 
 def __getattr__(name: str) -> type[Edited]:
-    """The targets `benchmarks.mutants:mutant_0` and so on."""
+    """Return a target such as `benchmarks.mutants:mutant_0`."""
     if not name.startswith("mutant_"):
         raise AttributeError(name)
     mutant = every_mutant()[int(name.removeprefix("mutant_"))]
@@ -51,7 +51,8 @@ def main(explained: bool, workers: int | None, numbers: tuple[int, ...]) -> None
             if result.error:
                 raise click.ClickException(result.error)
             name = every_mutant()[number].name
-            survivors += [name] * result.passed
+            if result.passed:
+                survivors.append(name)
             fate = "SURVIVED" if result.passed else result.findings[0].failure.code
             click.echo(f"{number} {fate} after {result.cases} cases: {name}")
     killed = len(chosen) - len(survivors)

@@ -1,4 +1,4 @@
-"""Mechanical changes to the jitted functions of a Triton source file."""
+"""Make mutants of a Triton source file: small mechanical changes to its jitted functions."""
 
 import ast
 import copy
@@ -23,14 +23,14 @@ _MASK_POSITION = {"tl.load": 1, "tl.store": 2, "gl.load": 1, "gl.store": 2}
 
 
 class Mutant(NamedTuple):
-    name: str  # the file, the function and the change: stable while that code is
+    name: str  # names the file, the function and the change, but no line number
     start: int  # the characters of the source that it replaces
     end: int
     text: str
 
 
 def applied(source: str, chosen: Iterable[Mutant]) -> str:
-    """Of changes that overlap, only one is made."""
+    """Return the source with the chosen changes made. Where two overlap, only one is made."""
     untouched = len(source)
     for mutant in sorted(chosen, key=lambda each: -each.start):
         if mutant.end <= untouched:

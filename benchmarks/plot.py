@@ -1,4 +1,4 @@
-"""Draw a bench.json as the picture in the docs. It needs matplotlib."""
+"""Draw the ratios in BENCH, a bench.json, as the picture in docs/kernels.md. Needs matplotlib."""
 
 from pathlib import Path
 

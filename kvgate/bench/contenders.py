@@ -1,4 +1,4 @@
-"""Each kernel's ways to run a workload, with any planning already done. The fastest one counts."""
+"""List the settings with which each kernel can run a workload. Its fastest setting counts."""
 
 import dataclasses
 import itertools
@@ -31,12 +31,15 @@ _FP8_QUERY = Precision(query="float8_e4m3fn", weights="float8_e4m3fn")
 
 
 class Setting(NamedTuple):
+    """One way to run a kernel on a batch, with any planning already done."""
+
     name: str
     run: Callable[[], object]  # fills batch.output, unless there is a `result`
     precision: Precision = Precision()
     plan: Callable[[], object] | None = None
-    eager: Callable[[], object] | None = None  # planning and running, for the host's time
-    result: Callable[[Any], torch.Tensor] | None = None  # the output, from what `run` returns
+    eager: Callable[[], object] | None = None  # plans and runs, to measure the host's time
+    # Extracts the output from what `run` returns.
+    result: Callable[[Any], torch.Tensor] | None = None
 
     def fill(self, output: torch.Tensor) -> None:
         returned = self.run()
@@ -77,7 +80,7 @@ def _ours(b: Batch) -> Iterator[Setting]:
 
 
 def _vllm(backend: VllmTriton, b: Batch) -> Iterator[Setting]:
-    if b.attn_type in UNCACHED:  # the unified kernel, with each sequence as one page
+    if b.attn_type in UNCACHED:  # run the paged kernel, with each sequence as one page
         assert b.key is not None and b.value is not None
         pages = torch.arange(len(b.seq_lens), dtype=torch.int32, device=b.query.device)[:, None]
         caches = [x.unflatten(0, (len(pages), -1)) for x in (b.key, b.value)]
@@ -109,7 +112,7 @@ def _fa3(backend: FlashAttention3, b: Batch) -> Iterator[Setting]:
         }
         arguments |= {name: scale.expand(seqs, kv_heads) for name, scale in scales.items()}
         arguments["q"] = b.query.to(b.key_cache.dtype)
-    if b.latent:  # it takes the rotary channels as Q and K, and multiplies V by `q_v` too
+    if b.latent:  # FA3 takes the rotary channels as Q and K, and the latent query as `q_v`
         rank = b.output.shape[2]
         arguments |= {"q": b.query[..., rank:], "q_v": b.query[..., :rank]}
         arguments["k"] = b.key_cache[..., rank:]
@@ -153,7 +156,7 @@ def _flashmla(backend: FlashMla, b: Batch) -> Iterator[Setting]:
 
 
 def _sparse(backend: Any, b: Batch) -> Setting:
-    """Every kernel is given its lists as slots."""
+    """Return the only setting of a sparse kernel. Each kernel is given its lists as slots."""
     (_, heads, rank), precision = b.output.shape, backend.capabilities.precision
     if isinstance(backend, TritonSparse):
         given = b.query, b.key_cache, None, b.topk_slots
@@ -161,7 +164,7 @@ def _sparse(backend: Any, b: Batch) -> Setting:
             sparse_attention, *given, output=b.output, row_format=b.row_format, scale=b.scale
         )
         return Setting("", run, precision)
-    if isinstance(backend, FlashMlaSparse):  # which takes 64 or 128 heads, so engines pad them
+    if isinstance(backend, FlashMlaSparse):  # it takes 64 or 128 heads, so engines pad the query
         query = torch.nn.functional.pad(b.query, (0, 0, 0, -heads % 64))[:, None]
         decode = partial(backend.ops.sparse_decode_fwd, query, b.key_cache, b.topk_slots)
         rest = None, None, None, rank, b.scale
@@ -172,6 +175,6 @@ def _sparse(backend: Any, b: Batch) -> Setting:
         run = partial(backend.attend, *b.query.split(rank, 2), *listed.as_rows(b), b.scale)
         return Setting("", run, precision, result=itemgetter(0))
     slots = torch.arange(len(b.key_cache) * b.page_size, device=b.query.device)
-    unpacked = caches_of(b)[0].read(slots).to(b.query.dtype)  # vLLM's kernel reads no other
+    unpacked = caches_of(b)[0].read(slots).to(b.query.dtype)  # vLLM reads only 16 bits
     run = partial(backend.attend, b.query, unpacked, b.topk_slots, b.scale)
     return Setting("a 16-bit cache", run, precision, result=itemgetter(0))

@@ -1,4 +1,4 @@
-"""Serving steps of the layers in the table of models, as one GPU has them."""
+"""Build workloads from the layers in the table of models, at the size that one GPU holds."""
 
 import re
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ Seqs = list[tuple[int, int]]  # (queries, keys)
 
 
 def lengths(count: int, shortest: int, longest: int) -> list[int]:
-    """Evenly spaced, in a fixed order that is not sorted. 37 must not divide the count."""
+    """Return evenly spaced lengths in a fixed, shuffled order. 37 must not divide `count`."""
     return [shortest + (longest - shortest) * (37 * i % count) // (count - 1) for i in range(count)]
 
 
@@ -22,7 +22,7 @@ def _steps(layer: Case, context: int) -> Iterator[tuple[str, Seqs]]:
     prompts = lengths(20, 37, min(588, context))
     if layer.attn_type == "encoder_decoder":
         yield "decode", [(1, context)] * 64
-    elif layer.attn_type == "encoder":  # Whisper's, whose inputs all have one length
+    elif layer.attn_type == "encoder":  # this is Whisper, whose inputs all have one length
         yield "prefill", [(context, context)] * 4
     elif layer.latent:
         yield "decode", decodes(64)
@@ -32,15 +32,14 @@ def _steps(layer: Case, context: int) -> Iterator[tuple[str, Seqs]]:
         yield "prompts", [(n, n) for n in prompts]
         if layer.attn_type == "decoder":
             keys = min(8192, context)
-            # MLA's expanded layer has no decodes: those go to its latent one.
+            # MLA's expanded layer runs only prefills. Its decodes go to the latent layer.
             expanded = layer.gqa_ratio == 1 and layer.value_size is not None
             yield "chunked", [*([] if expanded else decodes(32)), (keys // 4, keys)]
             if not expanded:
                 yield "decode", decodes(64)
 
 
-def _comparable(layer: Case) -> bool:
-    """Whether FlashAttention 3 can run it."""
+def _fa3_can_run(layer: Case) -> bool:
     wide = layer.head_size > 256 and not layer.latent
     return not (wide or layer.alibi or layer.prefix_ranges or layer.topk)
 
@@ -59,10 +58,10 @@ def _label(each: table.ModelLayer) -> str:
 
 
 def workloads() -> dict[str, Case]:
-    """Each distinct layer once. The models alternate between `tuned/` and `held-out/`."""
+    """Return the steps of each distinct layer. Models alternate between the two halves."""
     distinct: dict[Case, table.ModelLayer] = {}
     for each in table.layers():
-        if _comparable(each.layer):
+        if _fa3_can_run(each.layer):
             distinct.setdefault(each.layer.but(scale=None, shares_cache=False), each)
     models = list(dict.fromkeys(each.model for each in distinct.values()))
     found = {}

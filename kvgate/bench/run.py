@@ -1,6 +1,5 @@
 """Run the workloads on one GPU, every kernel in the same process."""
 
-import dataclasses
 import multiprocessing
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor, wait
@@ -52,8 +51,8 @@ def run(
         else:
             floor = max(moved / limits.read, operations / limits.matmul)
             check = verify.AttentionCheck(case, batch)
-            timer = partial(_time_attention, check=check, host=name in workloads.EVERY)
-        own = _sparse_twin(target, case) or tested
+            timer = partial(_time_attention, check=check, host=name in workloads.DEFAULT)
+        own = _own_sparse_backend(target, case) or tested
         backends = {target: own} if target not in PEERS and _takes(own, case) else {}
         for peer in _peers_for(name, case):
             if peer in loaded and not why_not(loaded[peer], case.property):
@@ -66,11 +65,8 @@ def run(
                 if who == target:
                     raise
                 missing[f"{who} on {name}"] = located(error)
-        if case.property == "rope_write" and target in times:
-            times["unfused"] = _time_rope(backends[target], batch, fused=False)
-        rows.append(
-            Workload(name, name not in workloads.EXTRA | workloads.WRITES, 1e6 * floor, times)
-        )
+        in_means = name not in workloads.EXTRA | workloads.WRITES
+        rows.append(Workload(name, in_means, 1e6 * floor, times))
     return Benchmark(
         target=target,
         device=torch.cuda.get_device_name(),
@@ -81,7 +77,7 @@ def run(
 
 
 def _peers_for(name: str, case: Case) -> list[str]:
-    """The peers' kernels take more shapes than their adapters declare; the outputs are checked."""
+    """Return the peers to time. Some take shapes that their adapters do not declare."""
     if case.topk:
         return [*_SPARSE_PEERS]
     if name.startswith(("tuned/", "held-out/")):
@@ -96,8 +92,8 @@ def _peers_for(name: str, case: Case) -> list[str]:
     return [peer for peer in takes if takes[peer]]
 
 
-def _sparse_twin(target: str, case: Case) -> Backend | None:
-    """kvgate's kernel for lists of keys is a target of its own."""
+def _own_sparse_backend(target: str, case: Case) -> Backend | None:
+    """Return the `triton-sparse` backend if it must stand in for `triton` on this case."""
     return load("triton-sparse") if target == "triton" and case.topk else None
 
 
@@ -113,7 +109,7 @@ def _takes(backend: Backend, case: Case) -> bool:
 def _time_attention(
     backend: Backend, batch: Batch, check: verify.AttentionCheck, host: bool
 ) -> Time:
-    """The fastest setting whose output is right, or else the slowest."""
+    """Return the time of the fastest setting whose output is right, or else of the slowest."""
     settings = contenders.settings(backend, batch)
     timed = [(timing.measure(setting.run), setting) for setting in settings]
     for (taken, noise), setting in sorted(timed, key=lambda each: each[0]):
@@ -136,26 +132,18 @@ def _time_write(backend: Backend, batch: Batch) -> Time:
     return Time(taken, "", verify.write_problem(batch), noise=noise)
 
 
-def _time_rope(backend: Backend, batch: Batch, fused: bool = True) -> Time:
-    """Unfused, the same kernel only rotates, since every slot is -1, and the write follows."""
-    nowhere = dataclasses.replace(batch, slot_mapping=torch.full_like(batch.slot_mapping, -1))
-
-    def step() -> None:
-        backend.rope_and_update_cache(batch if fused else nowhere)
-        if not fused:
-            backend.update_cache(batch)
-
-    taken, noise = timing.measure(step)
+def _time_rope(backend: Backend, batch: Batch) -> Time:
+    taken, noise = timing.measure(partial(backend.rope_and_update_cache, batch))
     assert batch.key is not None
     before = batch.query.clone(), batch.key.clone()
     for cache in (batch.key_cache, batch.value_cache):
         cache.view(torch.uint8).zero_()
-    step()
+    backend.rope_and_update_cache(batch)
     return Time(taken, "", verify.rope_problem(batch, before), noise=noise)
 
 
 def compile_ahead(cases: dict[str, Case], source: str | None, peers: Iterable[str]) -> None:
-    """Compile Triton kernels in several processes. What fails there will fail again when timed."""
+    """Compile the Triton kernels in parallel. Errors are left for the timed run to report."""
     jobs: dict[tuple[str, object], list[Case]] = {}
     for name, case in cases.items():
         if case.property == "accuracy":
@@ -169,7 +157,7 @@ def compile_ahead(cases: dict[str, Case], source: str | None, peers: Iterable[st
 
 
 def _hash_kernels() -> list[str]:
-    """Triton's cache key for a kernel depends on which others it met first, so fix their order."""
+    """Hash the kernels in a fixed order, because Triton's cache keys depend on that order."""
     from kvgate.kernels.hopper import latent, narrow, prefill
 
     hopper = prefill.attend_hopper, latent.attend_latent, narrow.attend_narrow
@@ -179,7 +167,7 @@ def _hash_kernels() -> list[str]:
 def _run_once(who: str, source: str | None, cases: list[Case]) -> None:
     _hash_kernels()
     for case in cases:
-        backend = _sparse_twin(who, case) or load(who, registry.source_for(who, source))
+        backend = _own_sparse_backend(who, case) or load(who, registry.source_for(who, source))
         for setting in contenders.settings(backend, workloads.build(case, "cuda")):
             setting.run()
         torch.cuda.empty_cache()

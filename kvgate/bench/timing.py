@@ -1,4 +1,4 @@
-"""Times on the device, and the hardware's own limits, measured the same way."""
+"""Measure a function's time on the device and on the host, and the hardware's own limits."""
 
 import statistics
 import time
@@ -9,9 +9,9 @@ import msgspec
 import torch
 
 REPLAYS = 25
-# Seconds. A GPU at its power limit lowers its clock, which would slow whatever is timed next.
+# The longest rest after a measurement, in seconds. A GPU at its power limit lowers its clock.
 _REST = 0.25
-# Bytes a second. For a while after memory is freed, kernels that read much run a tenth slower.
+# After memory is freed, decodes run a tenth slower for about a second for each this many bytes.
 _FREEING_RATE = 2e11
 
 
@@ -22,7 +22,7 @@ class Limits(msgspec.Struct):
 
 
 @cache
-def _ballast() -> torch.Tensor:
+def _larger_than_l2() -> torch.Tensor:
     return torch.zeros(2**26, device="cuda")
 
 
@@ -31,16 +31,16 @@ def microseconds(function: Callable[[], object]) -> float:
 
 
 def measure(function: Callable[[], object]) -> tuple[float, float]:
-    """The median of a CUDA graph's replays, each from a cold L2 cache, and their noise."""
+    """Return the median microseconds of a graph's replays from a cold L2, and their noise."""
     function()
     graph, held = torch.cuda.CUDAGraph(), torch.cuda.memory_reserved()
-    with torch.cuda.graph(graph):  # which first frees what torch has cached
+    with torch.cuda.graph(graph):  # capturing first frees the memory that torch has cached
         function()
     time.sleep(max(held - torch.cuda.memory_reserved(), 0) / _FREEING_RATE)
     spans = [(torch.cuda.Event(True), torch.cuda.Event(True)) for _ in range(REPLAYS)]
     for start, end in spans:
-        # Reading evicts the inputs and, unlike writing, leaves nothing to be written back.
-        _ballast().sum()
+        # Reading a large buffer evicts the inputs, and leaves no dirty lines in L2.
+        _larger_than_l2().sum()
         start.record()
         graph.replay()
         end.record()
@@ -52,9 +52,9 @@ def measure(function: Callable[[], object]) -> tuple[float, float]:
 
 
 def host_microseconds(function: Callable[[], object]) -> float:
-    """The time that the host spends in a call. One that waits for the device raises.
+    """Return the host's time in one call. Raise if the call waits for the device.
 
-    It is the least of several rounds' medians: a core that was idle takes twice as long at first.
+    This is the least of several rounds' medians, because an idle core is slow at first.
     """
     medians, end = [], time.monotonic() + 0.3
     while time.monotonic() < end:

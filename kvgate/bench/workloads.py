@@ -1,4 +1,4 @@
-"""The serving shapes that are timed, and the least work that each needs."""
+"""Define the workloads that are timed, and count the least work that each one needs."""
 
 from collections.abc import Iterable
 from itertools import accumulate
@@ -19,7 +19,7 @@ _SERVED = {"property": "accuracy", "inputs": "randn", "dtype": "bfloat16"}
 
 
 def _shape(seqs: list[tuple[int, int]], heads: tuple[int, int, int], **layer: object) -> Case:
-    """Sequences are (queries, keys); heads are (query, KV, size)."""
+    """Return a workload. Each sequence is (queries, keys), and `heads` is (query, KV, size)."""
     case = Case(**_SERVED, hazards=("shuffled_pages",))
     sizes = {"kv_heads": heads[1], "gqa_ratio": heads[0] // heads[1], "head_size": heads[2]}
     return case.but(seqs=tuple(seqs), **sizes, **layer)
@@ -43,7 +43,7 @@ ATTENTION = {
     "encoder": _shape([(512, 512)] * 32, (16, 16, 64), attn_type="encoder_only", causal=False),
 }
 _LATENT: dict[str, object] = {"value_size": 512, "latent": True, "scale": 192**-0.5}
-# Attention too, but not in the means.
+# These are timed by default, but left out of the means.
 EXTRA = {
     "decode-fp8-q8": ATTENTION["decode-fp8"].but(fp8_query=True),
     "prefill-fp8-q16": ATTENTION["prefill-fp8"].but(fp8_query=False),
@@ -58,7 +58,7 @@ WRITES = {
     "write-fp8": _shape([(16384, 16384)], (8, 8, 128), property="write", kv_dtype=_FP8),
     "rope-write": _shape([(16384, 16384)], (32, 8, 128), property="rope_write"),
 }
-EVERY = ATTENTION | EXTRA | WRITES  # what is timed by default
+DEFAULT = ATTENTION | EXTRA | WRITES  # what is timed by default
 
 
 def _latent(heads: int, seqs: list[tuple[int, int]], **layer: object) -> Case:
@@ -84,8 +84,10 @@ GROUPED = {
 
 
 def named(names: Iterable[str]) -> dict[str, Case]:
-    """The workloads with these names, or in these groups. `default` is those of no group."""
-    known = {name: {name: case} for name, case in (EVERY | GROUPED).items()} | {"default": EVERY}
+    """Return the workloads with these names or in these groups. `default` is a group too."""
+    known = {name: {name: case} for name, case in (DEFAULT | GROUPED).items()} | {
+        "default": DEFAULT
+    }
     for name, case in GROUPED.items():
         known.setdefault(name.partition("/")[0], {})[name] = case
     chosen: dict[str, Case] = {}
@@ -97,11 +99,11 @@ def named(names: Iterable[str]) -> dict[str, Case]:
 
 
 def least_work(case: Case) -> tuple[int, int]:
-    """Bytes that must move, and tensor-core operations."""
+    """Return the bytes that any kernel must move, and the tensor-core operations it must do."""
     row, stored = case.kv_heads * case.head_size, element_bytes(case.cache_dtype)
     if case.property == "write":
         return 2 * case.tokens * row * (element_bytes(case.dtype) + stored), 0
-    if case.property == "rope_write":  # Q and K go in and out, V in, and both into the cache
+    if case.property == "rope_write":  # read Q, K and V; write Q, K and the two caches
         moves = (2 * case.gqa_ratio + 3) * element_bytes(case.dtype) + 2 * stored
         return case.tokens * row * moves, 0
     reach, pairs, keys = case.window or case.topk or case.max_seq_len, 0, 0
@@ -116,7 +118,7 @@ def least_work(case: Case) -> tuple[int, int]:
 
 
 def build(case: Case, device: str) -> Batch:
-    """Random values in shuffled pages, made on the device: too large to guard and watch."""
+    """Return a batch of random values, made on the device. It is too large for memory guards."""
     generator = torch.Generator(device).manual_seed(0)
     dtype, placement = getattr(torch, case.dtype), place(case)
 

@@ -20,7 +20,7 @@ from kvgate.reports.files import Folder
     "--workload",
     "names",
     multiple=True,
-    help="A row, or a group of them: default, tuned, held-out, mla or sparse. May be repeated.",
+    help="A workload or a group: default, tuned, held-out, mla or sparse. May be repeated.",
 )
 @click.option(
     "--peer", "peers", multiple=True, help="Time only this peer, or `none`. May be repeated."
@@ -35,7 +35,7 @@ def bench(
     out: Path,
     timeout: float,
 ) -> None:
-    """Time TARGET on a GPU, beside those kernels of vLLM and SGLang that are found."""
+    """Time TARGET on a GPU, beside the kernels of vLLM and SGLang that it can find."""
     with options.exit_two_on_error(), Folder(out):
         from kvgate.runner.workers.server import choose_device
 
@@ -47,8 +47,8 @@ def bench(
         from kvgate.bench import run, workloads
 
         chosen = workloads.named(names or ["default"])
-        for name in set(peers) - {*run.PEERS, "none"}:
-            raise CannotRun(unknown("peer", name, run.PEERS))
+        if misspelt := set(peers) - {*run.PEERS, "none"}:
+            raise CannotRun(unknown("peer", min(misspelt), run.PEERS))
         wanted = [peer for peer in peers or run.PEERS if peer != "none"]
         if target == "triton":
             run.compile_ahead(chosen, source, wanted)

@@ -1,11 +1,11 @@
-"""A benchmark as a table."""
+"""Print a benchmark as a table, followed by its means and any wrong outputs."""
 
 from collections.abc import Iterator
 from statistics import geometric_mean
 
 from rich.table import Table
 
-from kvgate.core.timings import FASTEST, Benchmark, Time
+from kvgate.core.timings import FASTEST, Benchmark, Time, Workload
 from kvgate.reports.terminal import console
 
 
@@ -17,11 +17,17 @@ def _time(time: Time | None) -> str:
     return f"{time.microseconds:,.1f}{'*' if 'fp8 query' in time.setting else ''}"
 
 
+def _peers(workloads: list[Workload], target: str) -> list[str]:
+    return list(dict.fromkeys(who for w in workloads for who in w.times if who != target))
+
+
 def _means(benchmark: Benchmark) -> Iterator[str]:
     for group in dict.fromkeys(w.group for w in benchmark.workloads):
         rows = [w for w in benchmark.workloads if w.group == group and w.attention]
-        peers = [*dict.fromkeys(who for w in rows for who in w.times if who != benchmark.target)]
-        for peer in [*peers, FASTEST] if group and len(peers) > 1 else peers:
+        peers = _peers(rows, benchmark.target)
+        if group and len(peers) > 1:
+            peers.append(FASTEST)
+        for peer in peers:
             if ratios := benchmark.speedups(peer, group):
                 worst = min(ratios, key=ratios.__getitem__)
                 yield (
@@ -36,9 +42,7 @@ def _means(benchmark: Benchmark) -> Iterator[str]:
 def show(benchmark: Benchmark) -> None:
     target, out = benchmark.target, console()
     out.width = max(out.width, 260)
-    peers = list(
-        dict.fromkeys(who for w in benchmark.workloads for who in w.times if who != target)
-    )
+    peers = _peers(benchmark.workloads, target)
     table = Table("workload", box=None, pad_edge=False)
     headings = [
         f"{target} µs",
@@ -69,7 +73,7 @@ def show(benchmark: Benchmark) -> None:
     out.print(table)
     for line in _means(benchmark):
         out.print(line)
-    out.print("host: the CPU's time to plan and launch eagerly, and after it vLLM's")
+    out.print("host: the CPU's time to plan and launch eagerly, for the target / for vLLM's kernel")
     for workload in benchmark.workloads:
         for who, time in workload.times.items():
             if time.wrong:

@@ -29,7 +29,7 @@ class Dense(Triton):
     )
 
     def forward(self, batch):
-        """The hint picks the tiles: in bf16 three groups of warps where they fit, and else two."""
+        """Pick the hint so that bf16 gets three groups of warps where they fit, and fp16 two."""
         hint = 1024 if str(batch.output.dtype) == "torch.bfloat16" else 100
         return super().forward(replace(batch, max_query_len=hint))
 
