@@ -73,6 +73,18 @@ def test_what_cannot_run_exits_two_and_leaves_no_pass_behind(arguments, message,
     assert result_in(tmp_path)["passed"] is False
 
 
+def test_a_replay_of_several_files_lists_what_became_of_each(pool, tmp_path):
+    cases = {"a.json": {}, "b.json": {"window": 2}, "c.json": {"page_size": 16, "chunk": 4}}
+    for name, fields in cases.items():
+        (tmp_path / name).write_text(json.dumps({"version": 2, "seqs": [[1, 9]], **fields}))
+    target = "tests.faults.in_visibility:WindowInclusive"
+    run = kvgate_here("replay", target, *cases, cwd=tmp_path, pool=pool)
+    rows = [line.split(maxsplit=1) for line in run.output.splitlines()]
+    listed = {row[0]: row[1].strip() for row in rows if row and row[0] in cases}
+    assert listed == {"a.json": "passed", "b.json": "failed: wrong-output", "c.json": "not checked"}
+    assert run.exit_code == 1
+
+
 def test_a_failure_is_saved_and_printed_when_it_is_seen(tmp_path):
     command = [sys.executable, "-m", "kvgate", "check", "tests.runner.targets:FourBugs", "-n1"]
     run = subprocess.Popen(command, cwd=tmp_path, env=environment(), stderr=subprocess.PIPE)

@@ -1,5 +1,6 @@
 """Every format says the same, and a kernel's words stay text in each."""
 
+import re
 import shutil
 from xml.etree import ElementTree
 
@@ -11,11 +12,17 @@ from kvgate import Case
 from kvgate.core.verdict import Failure
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.ops.attention.diagnosis.picture import picture
-from kvgate.reports import files
+from kvgate.reports import files, html, markdown, terminal
+from kvgate.reports.illustrate import illustrate
 from kvgate.runner import result as results
 from kvgate.runner.result import Finding, Result, Section
+from kvgate.runner.run import Run, Settings
+from kvgate.runner.workers.answers import InProcess
+from kvgate.runner.workers.pool import Pool
+from kvgate.runner.workers.protocol import Target
 from tests.faults.in_visibility import WindowInclusive
 from tests.helpers import verdict
+from tests.models.test_reach import ShortWindowsAndSinks
 
 NASTY = "<img src=x onerror=alert(1)> ``` | **b** [a](http://x) @team ]]> &lt; \x1b[2J\x00"
 
@@ -36,6 +43,42 @@ def saved(tmp_path):
         folder.save(result)
     assert encode(results.load(tmp_path / "result.json")) == encode(result)
     return tmp_path
+
+
+@pytest.fixture(scope="module")
+def two_faults():
+    """Real models reach the fault with sinks. No rerun shows that one reaches the other."""
+    backend, target = ShortWindowsAndSinks(), Target("inline")
+    with Pool(workers=InProcess(BackendUnderTest(backend, backend.capabilities))) as pool:
+        run = Run(pool, target, Settings(), None)
+        with run.concluding():
+            run.begin()
+            for case in Case(window=5, kv_heads=2, seqs=[(9, 20)]), Case(sinks=True, seqs=[(3, 9)]):
+                run.scheduler.add([case])
+                run.work()
+        illustrate(pool, target, run.result)
+    return run.result
+
+
+def test_each_report_opens_with_a_line_for_each_finding_the_most_reachable_first(
+    two_faults, capsys
+):
+    terminal.show(two_faults)
+    printed = capsys.readouterr().out
+    assert printed.startswith("Findings")
+    for report in printed, markdown.render(two_faults), html.render(two_faults):
+        opening = report.partition("shrunk from")[0]
+        assert re.search(r"gpt-oss.*sinks.*\n.*not settled.*window", opening), opening
+
+
+def test_a_picture_shows_the_shrunk_case_and_the_row_that_the_text_names(two_faults):
+    for finding in two_faults.findings:
+        shown = finding.picture
+        assert finding.case.tokens < finding.original.tokens
+        assert (len(shown.tokens), len(shown.heads)) == (finding.case.tokens, finding.case.heads)
+        named = re.search(r"sequence (\d+).*position (\d+)\), head (\d+)", finding.failure.message)
+        seq, position, head = map(int, named.groups())
+        assert shown.excess[shown.tokens.index((seq, position))][head] > 1
 
 
 def test_junit(saved):

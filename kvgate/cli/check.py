@@ -8,6 +8,7 @@ from kvgate.cli import options, running
 from kvgate.properties.ops.attention.case import Case
 from kvgate.properties.spec import casefile
 from kvgate.reports.live import LiveProgress
+from kvgate.runner import captures
 from kvgate.runner.result import Result
 from kvgate.runner.search.check import check as run_check
 from kvgate.runner.search.replay import replay as run_replay
@@ -52,18 +53,15 @@ def replay(target: str, cases: tuple[Path, ...], **given: object) -> None:
         loaded, chosen = {path: _case_in(path) for path in cases}, run.target(target)
         with run.pool() as pool:
             result = run_replay(pool, chosen, loaded, progress, run.source_must_be_used)
-            result.caveats += (
-                [_PLACED_ANEW] if any(case.excerpt for case in loaded.values()) else []
-            )
+            if any(captures.is_captured(case) for case in loaded.values()):
+                result.caveats.append(_PLACED_ANEW)
             return run.finished(pool, chosen, result)
 
     running.report(replayed, target, run.out, keep_failures=True)
 
 
 def _case_in(path: Path) -> Case:
-    if path.suffix.lower() != ".safetensors":
+    if not captures.is_capture(path):
         return casefile.load(path)
     options.require_text(path.absolute())
-    from kvgate.properties.ops.attention.inputs import captured  # which loads torch
-
-    return captured.load(path).case
+    return captures.load(path)

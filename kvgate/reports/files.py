@@ -10,6 +10,7 @@ from kvgate.core.atomic import write_atomically
 from kvgate.core.errors import CannotRun
 from kvgate.properties.spec import casefile
 from kvgate.reports import html, junit, markdown
+from kvgate.runner import captures
 from kvgate.runner.result import Finding, Result
 
 
@@ -80,13 +81,13 @@ class Folder:
         text = casefile.dumps(finding.case, f"{finding.failure.code}: {message}")
         write_atomically(path, text.encode())
         finding.file = str(path)
-        if finding.script and finding.case.excerpt and finding.case != finding.original:
-            from kvgate.properties.ops.attention.checks.reference_step import (
-                save_as_capture,  # which loads torch
-            )
-
-            finding.file = str(path.with_suffix(".safetensors"))
-            save_as_capture(finding.case, Path(finding.file))
+        if (
+            finding.script
+            and captures.is_captured(finding.case)
+            and finding.case != finding.original
+        ):
+            finding.file = str(path.with_suffix(captures.SUFFIX))
+            captures.save(finding.case, Path(finding.file))
         if finding.script:
             write_atomically(path.with_suffix(".py"), finding.script.encode())
         return path

@@ -3,72 +3,15 @@
 import json
 import shlex
 
+from kvgate.core.plural import count
 from kvgate.core.verdict import SYMPTOMS, Failure
 from kvgate.models.reach import Reach
-from kvgate.properties.ops.attention.case import Case
-from kvgate.properties.ops.attention.excerpt import Excerpt, Ranges
 from kvgate.properties.spec import casefile
+from kvgate.runner import case_words
 from kvgate.runner.result import Finding, Result
 from kvgate.runner.workers.protocol import DEFAULT_TIMEOUT
 
 _MOST_PLACES = 12
-
-
-def count(number: int, noun: str) -> str:
-    plural = f"{noun[:-1]}ies" if noun.endswith("ry") else f"{noun}s"
-    return f"{number:,} {noun if number == 1 else plural}"
-
-
-def layer(case: Case) -> str:
-    parts = [case.attn_type, case.dtype]
-    if case.layout:
-        parts.append(case.layout)
-    if case.paged:
-        parts.append(f"page {case.page_size}")
-    parts.append(f"heads {case.heads}/{case.kv_heads}/{case.head_size}")
-    parts += [feature.words(case) for feature in case.used_features]
-    if case.property == "rope_write":
-        parts.append(f"{case.rope_style} on {case.rotary_size or 'all'}")
-    if case.property == "merge_ranks":
-        parts.append(f"{case.merged_ranks} ranks{' in base 2' if case.base_2 else ''}")
-    if case.property == "indexer_topk":
-        parts.append(f"top {case.index_topk}")
-    if case.property == "compress":
-        parts.append(
-            f"ratio {case.compress_ratio}{' with overlap' if case.compress_overlap else ''}"
-        )
-    if case.scale:
-        parts.append(f"scale {case.scale:g}")
-    return ", ".join(parts)
-
-
-def step(case: Case) -> str:
-    shown = [f"{count(q, 'query')} on {count(n, 'key')}" for q, n in case.seqs[:4]]
-    if len(case.seqs) > 4:
-        shown.append(f"... ({count(len(case.seqs), 'sequence')})")
-    parts = [", ".join(case.script) or " + ".join(shown), f"{case.inputs} inputs"]
-    if case.copies > 1:
-        parts[0] += f", {case.copies:,} times over"
-    if case.padding:
-        parts.append(count(case.padding, "padding row"))
-    return "; ".join([*parts, *case.hazards])
-
-
-def _origin(excerpt: Excerpt) -> str:
-    """Where a shrunk capture's tokens and heads were in the whole step."""
-
-    def listed(ranges: Ranges) -> str:
-        shown = [f"{a}" if b == a + 1 else f"{a}-{b - 1}" for a, b in ranges[:6] if b > a]
-        return ", ".join([*shown, "..."] if len(ranges) > 6 else shown) or "none"
-
-    parts = [
-        f"sequence {x.seq}: queries {listed(x.queries)}; keys {listed(x.keys)}"
-        for x in excerpt.sequences[:4]
-    ]
-    heads = (
-        f"KV heads {list(excerpt.kv_heads)}, and of each one's query heads {list(excerpt.group)}"
-    )
-    return f"in the capture these are {'; '.join(parts)}; {heads}"
 
 
 def replay_command(result: Result, finding: Finding) -> str:
@@ -97,7 +40,7 @@ def replay_options(result: Result) -> list[str]:
 def first_sight(finding: Finding) -> list[str]:
     """A failure as it was seen, with all that is needed to run it again."""
     case, failure = finding.case, finding.failure
-    seen = f"failed: {case.property}   {layer(case)}"
+    seen = f"failed: {case.property}   {case_words.layer(case)}"
     said = f"  {failure.code}: {_where(failure)}{failure.message.splitlines()[0]}"
     return [seen, printable(said), f"  {as_case_file(finding)}"]
 
@@ -145,12 +88,10 @@ def lines(result: Result, finding: Finding) -> list[str]:
 
 def described(finding: Finding) -> list[str]:
     """The first line is the headline, without its FAIL."""
-    case, failure, original = finding.case, finding.failure, finding.original
-    size = step(case)
-    if original and original != case:
-        before = f"{count(len(original.seqs), 'sequence')} / {count(original.keys, 'key')}"
-        before = count(len(original.script), "line") if original.script else before
-        size += f"  (shrunk from {before})"
+    case, failure, original = finding.case, finding.failure, finding.original or finding.case
+    size = case_words.step(case)
+    if original != case:
+        size += f"  (shrunk from {case_words.size(original)})"
     body = [
         size,
         *f"{failure.code}: {_where(failure)}{failure.message}".splitlines(),
@@ -162,12 +103,15 @@ def described(finding: Finding) -> list[str]:
         body.append("this case passes " + "; ".join(finding.passes))
     if finding.occurrences > 1:
         body.append(f"{count(finding.occurrences, 'case')} failed alike")
-    if case.excerpt and original and original != case:
-        body.append(_origin(case.excerpt))
+    if original != case and (place := case_words.place_in_capture(case)):
+        body.append(place)
     if finding.reach:
         body.append(reached_by(finding.reach))
     body += finding.remarks
-    return [f"{case.property}   {layer(case)}", *(f"  {printable(line)}" for line in body)]
+    return [
+        f"{case.property}   {case_words.layer(case)}",
+        *(f"  {printable(line)}" for line in body),
+    ]
 
 
 def reached_by(reach: Reach) -> str:
@@ -214,8 +158,8 @@ def limits(result: Result) -> list[str]:
             else []
         ),
         *(
-            f"known, {count(each.occurrences, 'case')}: {each.failure.code}; {layer(each.case)}"
-            + "".join(f"; {remark}" for remark in each.remarks)
+            f"known, {count(each.occurrences, 'case')}: "
+            + "; ".join([each.failure.code, case_words.layer(each.case), *each.remarks])
             for each in result.known
         ),
         *(f"a known failure no longer fails: {entry}" for entry in result.stale),

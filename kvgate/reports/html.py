@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from kvgate.core.verdict import Picture
 from kvgate.reports import findings, tables
+from kvgate.runner import case_words
 from kvgate.runner.result import Result
 
 _LEFT, _TOP, _WIDTH = 58, 40, 880  # pixels
@@ -86,9 +87,9 @@ def render(result: Result) -> str:
     failures = [
         {
             "lines": findings.lines(result, finding),
-            "cause": finding.diagnosis.cause or finding.failure.code,
+            "cause": finding.name,
             "drawing": _drawing(finding.picture) if finding.picture else None,
-            "shows": findings.step(finding.original or finding.case),
+            "shows": case_words.step(finding.case),
             "script": finding.script,
         }
         for finding in result.findings
@@ -96,6 +97,7 @@ def render(result: Result) -> str:
     return _template().render(
         result=result,
         verdict=findings.verdict(result),
+        overview=tables.overview(result),
         failures=failures,
         sections=sorted(tables.sections(result), key=lambda section: not section.fails),
         numeric=tables.numeric,

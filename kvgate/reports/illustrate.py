@@ -20,12 +20,11 @@ def illustrate(pool: Pool, target: protocol.Target, result: Result) -> None:
         if finding.failure.code == "out-of-bounds":
             lines.append("On a GPU, run this under compute-sanitizer with no caching allocator.")
         header = "".join(f"# {line}\n" for line in lines)
-        case, original = finding.case, finding.original or finding.case
-        finding.script = header + replay_script(result, case)
-        if result.stopped or case.history:
+        finding.script = header + replay_script(result, finding.case)
+        if result.stopped:
             return
         try:
-            request = protocol.Illustrate(target, case, finding.failure, original)
+            request = protocol.Illustrate(target, finding.case, finding.failure)
             answer = worker.ask(request, protocol.Illustrated)
         except (CannotRun, OutOfTime):
             worker.replace_server()

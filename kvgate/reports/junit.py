@@ -24,9 +24,7 @@ def render(result: Result) -> str:
     for name, reason in result.skipped.items():
         test(name, "skipped", [printable(reason)])
     for number, finding in enumerate(result.findings, 1):
-        name = (
-            f"{finding.case.property} {number}: {finding.diagnosis.cause or finding.failure.code}"
-        )
+        name = f"{finding.case.property} {number}: {finding.name}"
         test(name, "failure", findings.lines(result, finding))
     for section in tables.sections(result):
         if section.fails:

@@ -9,6 +9,7 @@ import msgspec
 from rich import progress
 
 from kvgate.core.errors import CannotRun
+from kvgate.core.plural import count
 from kvgate.core.verdict import SYMPTOMS, Verdict
 from kvgate.reports import findings
 from kvgate.reports.files import Folder
@@ -45,7 +46,7 @@ class LiveProgress(Progress):
         self._bar.remove_task(self._task)
         self._task = self._bar.add_task(name, total=total or None)
         if self._bar.disable and total != 0:
-            self._console.print(f"{name} {findings.count(total, 'case')}" if total else name)
+            self._console.print(f"{name} {count(total, 'case')}" if total else name)
 
     def advance(self, verdict: Verdict) -> None:
         with self._lock:
@@ -57,7 +58,7 @@ class LiveProgress(Progress):
                 self._show(f"checking, {self._failed} failed", f"{done:,} of {total:,}: ")
 
     def search(self, result: Result, combinations: int, seconds_left: float) -> None:
-        self._searching, found = True, findings.count(len(result.findings), "distinct failure")
+        self._searching, found = True, count(len(result.findings), "distinct failure")
         rate = result.cases / (time.monotonic() - self._start)
         self._show(
             f"{result.cases:,} cases ({rate:.0f}/s), {combinations:,} combinations, {found}, "

@@ -29,7 +29,11 @@ def _table(section: Section) -> str:
 def render(result: Result) -> str:
     word, summary = findings.verdict(result)
     blocks = [f"## kvgate: {word}", f"Target {_text(summary)}"]
-    blocks += [_code(findings.lines(result, finding)) for finding in result.findings]
+    if result.findings:
+        blocks.append(_table(tables.overview(result)))
+    for number, finding in enumerate(result.findings, 1):
+        blocks.append(f"### {number}. {_text(findings.printable(finding.name))}")
+        blocks.append(_code(findings.lines(result, finding)))
     own = {section.title for section in result.sections}
     for section in sorted(tables.sections(result), key=lambda s: (not s.fails, s.title not in own)):
         if section.title in own:

@@ -2,8 +2,8 @@
 
 from rich.table import Table
 
-from kvgate.properties.ops.attention.features import DECLARABLE
-from kvgate.reports.findings import count, printable
+from kvgate.core.plural import count
+from kvgate.reports.findings import printable
 from kvgate.reports.terminal import console
 from kvgate.runner.search.survey import Entry
 
@@ -12,10 +12,7 @@ def show(entries: list[Entry], selecting: bool, audited: bool) -> None:
     out, loaded = console(), [entry for entry in entries if not entry.unavailable]
     out.width = max(out.width, 24 + 18 * len(loaded))
     table = Table("", *(entry.target for entry in loaded), box=None, pad_edge=False)
-    rows = dict.fromkeys(
-        name for entry in loaded for name in entry.declares if name not in DECLARABLE
-    )
-    for row in (*rows, *DECLARABLE):
+    for row in dict.fromkeys(name for entry in loaded for name in entry.declares):
         table.add_row(row, *(entry.declares.get(row, "-") for entry in loaded))
     out.print(table, "")
 

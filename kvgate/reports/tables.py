@@ -2,10 +2,36 @@
 
 import re
 
+from kvgate.models.reach import Reach
 from kvgate.reports.findings import printable
+from kvgate.runner import case_words
 from kvgate.runner.result import Result, Section
 
 _MOST_VALUES = 22
+
+
+def overview(result: Result) -> Section:
+    """Return one row for each finding. A result lists the most reachable findings first."""
+    has_reach = any(finding.reach for finding in result.findings)
+    headings = ["#", "failure", "property", *(["reached by"] if has_reach else []), "layer"]
+    rows = []
+    for number, finding in enumerate(result.findings, 1):
+        row = [str(number), finding.name, finding.case.property]
+        if has_reach:
+            row.append(_reached_by(finding.reach))
+        row.append(case_words.layer(finding.case))
+        rows.append([printable(cell) for cell in row])
+    return Section("Findings", headings, rows, fails=True)
+
+
+def _reached_by(reach: Reach | None) -> str:
+    if reach is None or (reach.untried and not reach.models):
+        return "not settled"
+    if not reach.models:
+        return "no listed model"
+    first, *others = reach.models
+    models = f"{first} and {len(others)} more" if others else first
+    return f"{models}, conditionally" if reach.needs else models
 
 
 def sections(result: Result) -> list[Section]:

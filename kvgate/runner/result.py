@@ -47,6 +47,11 @@ class Finding(msgspec.Struct):
     entries: list[Entry] = []  # what a known-failures file needs to excuse it, in each of its forms
     reach: Reach | None = None  # None where nothing is rerun
 
+    @property
+    def name(self) -> str:
+        """The cause if it is known, and otherwise the failure's code."""
+        return self.diagnosis.cause or self.failure.code
+
 
 class Tally(msgspec.Struct):
     passed: int = 0

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from kvgate.properties.ops.attention.case import Case
 from kvgate.properties.ops.attention.hazards import HAZARDS
-from kvgate.runner.result import Result
+from kvgate.runner import captures
+from kvgate.runner.result import Result, Section
 from kvgate.runner.run import Progress, Run, Settings
 from kvgate.runner.triage.triage import Effort
 from kvgate.runner.workers import protocol
@@ -33,16 +34,33 @@ def replay(
         skipped = run.begin().skipped
         run.scheduler.add(case for case in cases.values() if case.property not in skipped)
         run.work()
-        # Each file was asked for by name, so passing without one would mislead.
-        for path, case in cases.items():
-            if reason := skipped.get(case.property) or run.result.outcome_of(case).reason:
-                run.result.leave_unchecked(f"{path} was not checked: {reason}")
-            elif path.suffix.lower() == ".safetensors" and not run.result.outcome_of(case).codes:
-                _look_for_recorded_fault(run, path, case)
+        rows = [[str(path), _outcome(run, path, case)] for path, case in cases.items()]
+        if len(rows) > 1:
+            run.result.sections.append(Section("Replayed files", ["file", "outcome"], rows))
     return run.result
 
 
-def _look_for_recorded_fault(run: Run, path: Path, case: Case) -> None:
+def _outcome(run: Run, path: Path, case: Case) -> str:
+    """Say what became of one file. A file that was not checked keeps the run from passing."""
+    if reason := run.about.skipped.get(case.property) or run.result.outcome_of(case).reason:
+        return _not_checked(run, f"{path} was not checked: {reason}")
+    if codes := run.result.outcome_of(case).codes:
+        return _failed(codes)
+    if captures.is_capture(path):
+        return _look_for_recorded_fault(run, path, case)
+    return "passed"
+
+
+def _not_checked(run: Run, why: str) -> str:
+    run.result.leave_unchecked(why)
+    return "not checked"
+
+
+def _failed(codes: list[str]) -> str:
+    return f"failed: {', '.join(dict.fromkeys(codes))}"
+
+
+def _look_for_recorded_fault(run: Run, path: Path, case: Case) -> str:
     """Follow up a capture that replayed rightly, if the call that it recorded was wrong.
 
     A capture holds numbers and lengths, but not the server's strides or its unused memory. So the
@@ -53,24 +71,26 @@ def _look_for_recorded_fault(run: Run, path: Path, case: Case) -> None:
     )
 
     fault, about = recorded_fault(path), run.about
-    if fault and fault.code == "wrong-lse" and "lse" not in (about.declared["features"] or ()):
-        run.result.leave_unchecked(f"{path} recorded a wrong LSE, and the target declares no lse")
-    elif fault and fault.code == "wrong-write" and "write" in about.skipped:
-        run.result.leave_unchecked(f"{path} recorded a wrong write, and {about.skipped['write']}")
-    elif fault:
-        tried = [
-            case.but(hazards=[*case.hazards, name])
-            for name, hazard in HAZARDS.items()
-            if hazard.kind in ("strides", "nan") and hazard.applies(case)
-            if name not in case.hazards
-        ]
-        for each in tried:
-            run.scheduler.add([each])
-            run.work()
-            if run.result.outcome_of(each).codes:
-                return
-        run.result.caveats.append(
-            f"the call that {path} recorded was wrong ({fault.message}), and that did not come "
-            "back, with any strides or NaN in unused memory that the target takes. Unless the "
-            "kernel has been fixed since, its fault needs something that a capture does not hold"
-        )
+    if not fault:
+        return "passed"
+    if fault.code == "wrong-lse" and "lse" not in (about.declared["features"] or ()):
+        return _not_checked(run, f"{path} recorded a wrong LSE, and the target declares no lse")
+    if fault.code == "wrong-write" and "write" in about.skipped:
+        return _not_checked(run, f"{path} recorded a wrong write, and {about.skipped['write']}")
+    tried = [
+        case.but(hazards=[*case.hazards, name])
+        for name, hazard in HAZARDS.items()
+        if hazard.kind in ("strides", "nan") and hazard.applies(case)
+        if name not in case.hazards
+    ]
+    for each in tried:
+        run.scheduler.add([each])
+        run.work()
+        if codes := run.result.outcome_of(each).codes:
+            return _failed(codes)
+    run.result.caveats.append(
+        f"the call that {path} recorded was wrong ({fault.message}), and that did not come "
+        "back, with any strides or NaN in unused memory that the target takes. Unless the "
+        "kernel has been fixed since, its fault needs something that a capture does not hold"
+    )
+    return "passed, though the recorded call was wrong"

@@ -60,9 +60,11 @@ def answer(
             return protocol.Judged(verdict_on(tested, case, target.known_causes))
         case protocol.Explain(_, case, failure, similar, needs):
             return protocol.Explained(explain(tested, case, failure, similar, needs, locate))
-        case protocol.Illustrate(target, case, failure, original):
+        case protocol.Illustrate(target, case, failure):
+            if case.history:  # the failure needs earlier calls, so one step does not show it
+                return protocol.Illustrated(None, None)
             script = reproducer.script(tested, target, case, failure)
-            return protocol.Illustrated(script, picture(tested, original, failure))
+            return protocol.Illustrated(script, picture(tested, case, failure))
         case protocol.Compile(_, case):
             from kvgate.runner.workers.compiling import compile_case
 

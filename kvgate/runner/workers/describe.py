@@ -106,7 +106,10 @@ def survey(tested: BackendUnderTest, case: Case | None) -> protocol.Surveyed:
             return False
 
     outside = {} if attends else probes(tested.capabilities, refuses)
-    return protocol.Surveyed(_declares(tested), reasons, outside)
+    declares = _declares(tested)
+    settings = {name: words for name, words in declares.items() if name not in DECLARABLE}
+    features = {name: declares.get(name, "-") for name in DECLARABLE}
+    return protocol.Surveyed(settings | features, reasons, outside)
 
 
 def _named(c: Capabilities) -> dict[str, list[str]]:

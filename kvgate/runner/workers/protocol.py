@@ -84,7 +84,6 @@ class Illustrate(_Message, frozen=True):
     target: Target
     case: Case
     failure: Failure
-    original: Case  # before shrinking, which makes a fuller picture
 
 
 class Compile(_Message, frozen=True):
