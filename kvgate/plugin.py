@@ -48,11 +48,8 @@ def pytest_pycollect_makeitem(
     if target is None or not (collector.funcnamefilter(name) or collector.classnamefilter(name)):
         return None
     classes = [node.name for node in collector.listchain() if isinstance(node, pytest.Class)]
-    spec = (
-        target
-        if isinstance(target, str)
-        else f"{_short(collector.path)}:{'.'.join([*classes, name])}"
-    )
+    location = f"{_short(collector.path)}:{'.'.join([*classes, name])}"
+    spec = target if isinstance(target, str) else location
     # A class may set its capabilities when it is made, which happens in the worker.
     known = None if isinstance(target, str | type) else target
     applicable = [each for each in PROPERTIES if known is None or why_not(known, each) is None]
@@ -60,7 +57,7 @@ def pytest_pycollect_makeitem(
         GateItem.from_parent(
             collector, name=f"{name}[{each}]", spec=spec, property=each, function=obj
         )
-        for each in applicable or ["visibility"]  # which then fails, and says why
+        for each in applicable or ["visibility"]  # with none, one test fails and says why
     ]
 
 
@@ -77,7 +74,7 @@ def pytest_terminal_summary(terminalreporter: Any) -> None:
 
 
 class GateItem(pytest.Item):
-    """One property of one target."""
+    """A test that checks one property of one target."""
 
     def __init__(self, *, spec: str, property: str, function: Any, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -108,7 +105,7 @@ class GateItem(pytest.Item):
             raise CannotRun(result.error)
 
     def _options(self) -> Options:
-        """pytest's own, or else those that [tool.kvgate] gives `check`."""
+        """Return the options of pytest's command line, over those of `check` in [tool.kvgate]."""
         from kvgate.adapters import registry
         from kvgate.cli import main, settings
         from kvgate.cli.running import Options

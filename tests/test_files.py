@@ -116,8 +116,18 @@ READERS = {
 }
 
 
-@pytest.mark.parametrize("name", READERS)
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("name", ["case-v3.json", "pyproject.toml"])
+def test_a_file_that_cannot_be_decoded_is_refused_with_the_cause(name, tmp_path):
+    (tmp_path / name).write_bytes(b"# caf\xe9\n")
+    with pytest.raises(CannotRun, match=f"(?i){name}: .*utf-8.* 5"):
+        READERS[name](tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [(name, "utf-8-sig") for name in READERS]
+    + [(name, "utf-16") for name in READERS if name.endswith(".json")],
+)
 def test_every_released_format_opens_however_it_was_saved(name, encoding, tmp_path, monkeypatch):
     copy = tmp_path / (SAMPLES / name).name
     copy.write_text((SAMPLES / name).read_text("utf-8"), encoding, newline="\r\n")

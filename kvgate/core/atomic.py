@@ -1,4 +1,4 @@
-"""A file is either whole or as it was, whenever its writer is killed."""
+"""Write a file so that a writer who is killed leaves either the old file or the whole new one."""
 
 import os
 import threading
@@ -15,6 +15,6 @@ def write_atomically(path: Path, data: bytes) -> None:
         partial.write_bytes(data)
         partial.replace(path)
     except OSError as error:
-        with suppress(OSError):  # on a full disk, what was written would keep it full
+        with suppress(OSError):  # the partial file would keep a full disk full
             partial.unlink()
         raise CannotRun(f"cannot write {path}: {error.strerror}") from None

@@ -1,7 +1,7 @@
 """The random choices that a case is drawn from.
 
-Cases are written against this one small class, so the same code serves the gate, whose choices
-follow from its seed alone, and Hypothesis, which makes and shrinks them itself.
+The code that draws cases uses only this class. The same code therefore serves the gate, whose
+choices follow from its seed, and Hypothesis, which makes and shrinks its own choices.
 """
 
 import random
@@ -14,18 +14,18 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Choices:
-    """The lowest integer always stands for the simplest option."""
+    """A source of choices, in which the lowest integer stands for the simplest option."""
 
     integer: Callable[[int, int], int]  # from the first number to the second, inclusive
 
     @classmethod
     def seeded(cls, seed: str) -> Self:
-        # Of all that the module offers, Python promises only this stream to stay the same.
+        # `random()` is the only method whose stream Python promises never to change.
         uniform = random.Random(seed).random
         return cls(lambda low, high: low + int(uniform() * (high - low + 1)))
 
     def pick(self, options: Iterable[T]) -> T:
-        """One of the options. Repeating an option gives it more weight."""
+        """Return one of the options. Repeating an option gives it more weight."""
         options = list(options)
         return options[self.integer(0, len(options) - 1)]
 

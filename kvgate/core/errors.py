@@ -1,4 +1,4 @@
-"""The ways for a run to stop early, and where in the user's code it did."""
+"""The exceptions that stop a run, and helpers that find the user's line in a traceback."""
 
 import linecache
 import os
@@ -19,11 +19,11 @@ _LIBRARIES = (
     "kvgate.reference.",
 )
 _RUNTIMES = {"kvgate", "msgspec", "pytest", "_pytest", *sys.stdlib_module_names}
-_MOST_CALLS = 12  # of a traceback that is shown
-# Packages that kvgate made up to hold a user's files. A path starts inside such a package.
+_MOST_CALLS = 12  # a longer traceback is shown without its outermost calls
+# The packages that kvgate made up to hold a user's files. Reports leave these out of paths.
 MADE_UP_PACKAGES: set[str] = set()
 
-# What engines call the things that kvgate has another name for.
+# An engine's name for a setting, and kvgate's name for it.
 _SYNONYMS = {
     "block_size": "page_size",
     "num_kv_heads": "kv_heads",
@@ -61,12 +61,12 @@ class Violation(Exception):
 
 
 def is_library(frame: FrameType) -> bool:
-    """Whether a frame belongs to what a kernel runs on, not to the kernel."""
+    """Return whether a frame belongs to a library that kernels run on, such as torch."""
     return f"{frame.f_globals.get('__name__')}.".startswith(_LIBRARIES)
 
 
 def is_users(frame: FrameType) -> bool:
-    """Whether a frame belongs to the code under test, and not to kvgate, Python or a library."""
+    """Return whether a frame is in the code under test, and not in kvgate, Python or a library."""
     package = str(frame.f_globals.get("__name__")).partition(".")[0]
     return package not in _RUNTIMES and not is_library(frame)
 
@@ -76,7 +76,7 @@ def is_library_file(path: str) -> bool:
 
 
 def place(frame: FrameType, line: int) -> str:
-    """A file and line, as in vllm/v1/attention/backend.py:564.
+    """Return a file and a line, such as vllm/v1/attention/backend.py:564.
 
     The path starts at the file's import root, so it is the same on every machine and in every
     copy of a source tree.
@@ -97,7 +97,7 @@ def _import_path(file: str, module_file: str | None, package: str | None) -> str
 
 
 def caller() -> str:
-    """The file and line of the kernel that is running."""
+    """Return the file and line of the kernel that is running."""
     frame = sys._getframe(1)
     while frame.f_back and is_library(frame):
         frame = frame.f_back
@@ -105,13 +105,13 @@ def caller() -> str:
 
 
 def _users_calls(error: BaseException) -> list[tuple[FrameType, int]]:
-    """The frames and lines of a traceback that are in the user's own code, outermost first."""
+    """Return a traceback's frames and lines that are in the user's own code, outermost first."""
     calls = traceback.walk_tb(error.__traceback__)
     return [(frame, line) for frame, line in calls if is_users(frame)]
 
 
 def users_line(error: BaseException) -> str | None:
-    """The file and line at which the user's own code raised, or called something that did."""
+    """Return the last file and line of the user's own code that an error passed through."""
     if isinstance(error, SyntaxError) and error.filename:
         return f"{Path(error.filename).name}:{error.lineno}"
     calls = _users_calls(error)
@@ -119,7 +119,7 @@ def users_line(error: BaseException) -> str | None:
 
 
 def users_traceback(error: BaseException) -> list[str]:
-    """Returns the lines of a traceback through the user's own code, or none if it never ran."""
+    """Return the lines of a traceback through the user's own code, or none if it never ran."""
     calls = _users_calls(error)
     lines = ["traceback, most recent call last:"] if calls else []
     if len(calls) > _MOST_CALLS:
@@ -132,19 +132,19 @@ def users_traceback(error: BaseException) -> list[str]:
 
 
 def described(error: BaseException) -> str:
-    """An exception's type and message. This works even if its own __str__ raises."""
+    """Return an exception's type and message, even if its own __str__ raises."""
     summary = traceback.TracebackException.from_exception(error, lookup_lines=False)
     return f"{type(error).__name__}: {str(summary).strip()}".removesuffix(": ")
 
 
 def located(error: BaseException) -> str:
-    """As `described`, and then the user's file and line."""
+    """Return an exception's type and message, followed by the user's file and line."""
     line = users_line(error)
     return f"{described(error)} ({line})" if line else described(error)
 
 
 def unknown(what: str, name: object, known: Iterable[str]) -> str:
-    """The message for a name that is not one of `known`."""
+    """Return the message for a name that is not in `known`, with the nearest name as a hint."""
     known, word = sorted(known), str(name).lower()
     word = _SYNONYMS.get(word) or _SYNONYMS.get(word.removesuffix("s"), word)
     lowered = {each.lower(): each for each in known}

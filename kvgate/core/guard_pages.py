@@ -1,4 +1,4 @@
-"""Memory that lies against pages which can be closed, so that native code cannot stray unseen.
+"""Memory between pages that can be closed, so that a stray access by native code faults.
 
     | margin | band | data | band | margin |
 
@@ -26,7 +26,7 @@ _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
 class Block(NamedTuple):
-    """Ranges of addresses, in whole pages."""
+    """The addresses around one buffer, as ranges of whole pages."""
 
     before: range
     after: range
@@ -44,16 +44,17 @@ BLOCKS: dict[int, Block] = {}  # by the address that `allocate` returned
 
 
 def allocate(size: int, band: int, end_at_edge: bool) -> Any:
-    """A buffer of band + size + band zero bytes, which costs nothing until it is written."""
-    total, flags = _pages(size) + 2 * _MARGIN, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | NO_RESERVE
+    """Return a buffer of band + size + band zero bytes, which costs nothing until it is written."""
+    total = _whole_pages(size) + 2 * _MARGIN
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | NO_RESERVE
     low = _libc.mmap(None, total, CLOSED, flags, -1, 0)
     if low == ctypes.c_void_p(-1).value:
         raise MemoryError(f"cannot reserve {total:,} bytes")
-    first, last = low + _MARGIN, low + _MARGIN + _pages(size)
+    first, last = low + _MARGIN, low + _MARGIN + _whole_pages(size)
     address = (last - size if end_at_edge else first) - band
     buffer = (ctypes.c_char * (size + 2 * band)).from_address(address)
     weakref.finalize(buffer, _release, address, low, total).atexit = False
-    used = range(first - _pages(band), last + _pages(band))
+    used = range(first - _whole_pages(band), last + _whole_pages(band))
     BLOCKS[address] = Block(range(low, first), range(last, low + total), used)
     BLOCKS[address].open()
     return buffer
@@ -64,7 +65,7 @@ def protect(pages: range, access: int) -> None:
         raise MemoryError(f"cannot protect memory: {os.strerror(ctypes.get_errno())}")
 
 
-def _pages(size: int) -> int:
+def _whole_pages(size: int) -> int:
     return -(-size // PAGE) * PAGE
 
 

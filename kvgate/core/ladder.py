@@ -9,7 +9,7 @@ _LADDER = (1, 2, 3, 4, *(2**power + 1 for power in range(2, 21)))
 
 
 def smaller_values(value: int, least: int = 1) -> list[int]:
-    """Values from `least` up to below `value`. Long cases are slow, so they get few small steps."""
+    """Return values from `least` up to `value` - 1. A large value is slow to try, and gets few."""
     steps = [2**power for power in reversed(range(value.bit_length()))]
     steps = steps if value <= 2100 else steps[:4]
     smaller = [least, *_LADDER, *(value - step for step in steps)]
@@ -17,7 +17,7 @@ def smaller_values(value: int, least: int = 1) -> list[int]:
 
 
 def with_a_part_cut(whole: tuple[T, ...]) -> Iterator[tuple[T, ...]]:
-    """The tuple less one stretch of it: each half, then each quarter, and so on."""
+    """Yield the tuple with one stretch removed: each half, then each quarter, and so on."""
     size = len(whole)
     while size > 1:
         size = (size + 1) // 2

@@ -1,19 +1,19 @@
-"""What the Triton kernels of this process have done since the record was last taken."""
+"""A record of the Triton kernels that this process has launched, and the branches they took."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
 
-_LEAST, _MOST = 4, 2**17  # a smaller constant is a flag, and a larger one no length
+_LEAST, _MOST = 4, 2**17  # a constant outside this range is unlikely to be a tile size
 
 
 class Trace(msgspec.Struct, frozen=True):
-    """The way that one case took through a target's kernels. Branches are known if interpreted."""
+    """The kernels that one case launched. Branches are known only under the interpreter."""
 
     kernels: dict[str, tuple[int, ...]] = {}  # each with its constants, such as its tile sizes
     taken: tuple[str, ...] = ()  # branches, by file and lines
-    passed_by: dict[str, tuple[int, ...]] = {}  # each with the numbers in its condition
+    passed_by: dict[str, tuple[int, ...]] = {}  # branches not taken, and their conditions' numbers
 
 
 _launched: dict[str, set[int]] = {}
@@ -33,6 +33,7 @@ def note_launch(kernel: str, constants: Iterable[Any]) -> None:
 
 
 def take_trace() -> Trace:
+    """Return the record, and start a new one."""
     passed_by = (x for branch in entered for x in branch.inner if x not in entered)
     trace = Trace(
         {name: tuple(sorted(constants)) for name, constants in sorted(_launched.items())},
@@ -46,7 +47,7 @@ def take_trace() -> Trace:
 
 def _sizes(values: Iterable[Any]) -> Iterator[int]:
     for value in values:
-        value = getattr(value, "value", value)  # of a tl.constexpr
+        value = getattr(value, "value", value)  # unwraps a tl.constexpr
         if isinstance(value, tuple):
             yield from _sizes(value)
         elif type(value) is int and _LEAST <= value <= _MOST:

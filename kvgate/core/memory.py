@@ -10,7 +10,7 @@ NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" el
 
 
 def reserve(size: int, sharing: int = mmap.MAP_PRIVATE) -> mmap.mmap:
-    """Zeroed memory that costs nothing until it is written, even if it exceeds the machine's."""
+    """Return zeroed memory that costs nothing until it is written. It may exceed the RAM."""
     try:
         return mmap.mmap(-1, size, flags=sharing | mmap.MAP_ANONYMOUS | NO_RESERVE)
     except OSError as error:  # a system that never overcommits

@@ -1,4 +1,4 @@
-"""Where another project's package is."""
+"""Find another project's package without importing it."""
 
 import importlib.util
 import sys
@@ -8,7 +8,7 @@ from kvgate.core.errors import CannotRun
 
 
 def locate(package: str, source: str | None) -> Path:
-    """The package's own folder: in a checkout, an unpacked wheel or an installation."""
+    """Return the package's own folder, in a checkout, an unpacked wheel or an installation."""
     holder = f"the folder that holds {package}/"
     if source is not None:
         if not (Path(source) / package).is_dir():

@@ -1,4 +1,4 @@
-"""The GPU that a target is told it runs on, where there is none."""
+"""On a machine without a GPU, answer a target's questions as a named GPU would."""
 
 import importlib.util
 import sys
@@ -12,18 +12,8 @@ from unittest import mock
 from kvgate.core.errors import is_users
 from kvgate.core.gpus import GPUS
 
-ASKED: ContextVar[str | None] = ContextVar("arch", default=None)  # as in --arch
+ASKED: ContextVar[str | None] = ContextVar("arch", default=None)  # the value of --arch
 
-_MARKETED_AS = {
-    "sm80": "NVIDIA A100",
-    "sm86": "NVIDIA A10",
-    "sm89": "NVIDIA L40S",
-    "sm90": "NVIDIA H100",
-    "sm100": "NVIDIA B200",
-    "gfx942": "AMD Instinct MI300X",
-    "gfx950": "AMD Instinct MI355X",
-    "gfx1100": "AMD Radeon RX 7900 XTX",
-}
 _MEMORY = 80 << 30
 _HIP_VERSION = "7.0.0"
 
@@ -32,29 +22,29 @@ _answered: set[str] = set()  # the GPUs that a target has been told about
 
 
 def arch(default: str = "sm90") -> str:
-    return _telling(ASKED.get() or default)
+    return _note_told(ASKED.get() or default)
 
 
 def was_told(name: str) -> bool:
-    """Whether code in this process has asked about its GPU, and has got this one as the answer."""
+    """Return whether any code in this process has been told that it has the named GPU."""
     return name in _answered
 
 
 def note(name: str) -> str:
-    """What a result says once its target has asked about the posed GPU."""
+    """Return the caveat for a result whose target has asked about its GPU."""
     return f"the target was told that it has the GPU {name}, and ran on a CPU"
 
 
 def capability(name: str) -> tuple[int, int]:
-    """As torch reports it: (9, 0) for sm90, and (9, 4) for gfx942."""
+    """Return the compute capability as torch reports it: (9, 0) for sm90, (9, 4) for gfx942."""
     version = GPUS[name].arch
     return divmod(version if isinstance(version, int) else int(version[3:-1]), 10)
 
 
 def pose_as(name: str) -> None:
-    """Make torch describe this GPU to the whole process, while it still says that it has none.
+    """Make torch describe this GPU to the whole process, while `is_available` stays false.
 
-    This suits an engine, whose platform is stood in for, and which must not look for a driver.
+    An engine needs this: its platform is a stand-in, and it must not look for a driver.
     """
     import torch
 
@@ -67,7 +57,7 @@ def pose_as(name: str) -> None:
 def pose_for_launchers(name: str) -> None:
     """Tell a user's own code that it has this GPU, whether it asks torch or Triton.
 
-    The tensors stay on the CPU. So torch, Triton and kvgate themselves still learn the truth.
+    The tensors stay on the CPU, so torch, Triton and kvgate themselves still get true answers.
     """
     import torch
 
@@ -90,7 +80,7 @@ def pose_for_launchers(name: str) -> None:
         def hip(self) -> str | None:
             if not is_users(sys._getframe(1)):
                 return vars(self)["hip"]
-            return _HIP_VERSION if GPUS[_telling(name)].backend == "hip" else None
+            return _HIP_VERSION if GPUS[_note_told(name)].backend == "hip" else None
 
     for question, answer in answers.items():
         posed = _for_users(_answering(name, answer), getattr(torch.cuda, question))
@@ -105,7 +95,7 @@ def pose_for_launchers(name: str) -> None:
 
 
 def triton_driver(name: str) -> SimpleNamespace:
-    """Returns a driver for Triton that describes this GPU, and can launch nothing."""
+    """Return a driver for Triton that describes this GPU, and can launch nothing."""
     import torch
     from triton.backends.compiler import GPUTarget
 
@@ -122,10 +112,10 @@ def triton_driver(name: str) -> SimpleNamespace:
 
 
 def _description(name: str) -> dict[str, Any]:
-    """The answers of the functions in torch.cuda that describe a device."""
+    """Return the answers of the functions in torch.cuda that describe a device."""
     gpu, (major, minor) = GPUS[name], capability(name)
     properties = SimpleNamespace(
-        name=_MARKETED_AS[name],
+        name=gpu.product,
         major=major,
         minor=minor,
         gcnArchName=name,
@@ -141,14 +131,14 @@ def _description(name: str) -> dict[str, Any]:
     }
 
 
-def _telling(name: str) -> str:
+def _note_told(name: str) -> str:
     _answered.add(name)
     return name
 
 
 def _answering(name: str, answer: Any) -> Callable[..., Any]:
     def ask(*args: Any, **kwargs: Any) -> Any:
-        _telling(name)
+        _note_told(name)
         return answer
 
     return ask

@@ -1,7 +1,8 @@
 """Random numbers that are the same on every machine and library version.
 
-numpy guarantees the stream of raw bits, but not its distributions, so these are built from the
-bits by exact arithmetic. A longer draw begins with the shorter one, which steadies shrinking.
+numpy guarantees the stream of raw bits, but not its distributions, so the distributions here
+are built from the bits by exact arithmetic. A longer draw begins with the same numbers as a
+shorter one, so a case keeps most of its numbers while it shrinks.
 """
 
 import math
@@ -9,7 +10,7 @@ import zlib
 
 import numpy as np
 
-_AT_ONCE = 2**15  # numbers, whose bits then stay in the processor's cache
+_AT_ONCE = 2**15  # the bits of this many numbers fit in the processor's cache
 
 
 class Stream:
@@ -30,7 +31,7 @@ class Stream:
         return self.integers(2**32, *shape) / 2**32
 
     def normal(self, *shape: int) -> np.ndarray:
-        """The sum of four uniforms: mean 0, variance 1, within +-3.5."""
+        """Return sums of four uniform numbers, with mean 0 and variance 1, within +-3.5."""
         result = np.empty(math.prod(shape), np.float32)
         for start in range(0, len(result), _AT_ONCE):
             total = result[start : start + _AT_ONCE]

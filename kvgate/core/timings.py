@@ -8,7 +8,7 @@ import msgspec
 from kvgate.core import jsonfile
 
 FASTEST = "the fastest peer"
-VERSION = 2  # adds fields to version 1
+VERSION = 2  # each version adds fields
 
 
 class Time(msgspec.Struct):
@@ -18,7 +18,7 @@ class Time(msgspec.Struct):
     error: float | None = None  # the norm of the output's error over the norm of the oracle's
     planning: float | None = None  # microseconds on the device, not counted above
     noise: float | None = None  # half the range of the middle 80% of the replays, over their median
-    host: float | None = None  # microseconds of the host's for planning and one eager launch
+    host: float | None = None  # microseconds on the host, for planning and one eager launch
 
 
 class Workload(msgspec.Struct):
@@ -29,7 +29,7 @@ class Workload(msgspec.Struct):
 
     @property
     def group(self) -> str:
-        """Empty for the default workloads."""
+        """The part of the name before its last slash. A default workload has none."""
         return self.name.rpartition("/")[0]
 
 
@@ -51,7 +51,7 @@ class Benchmark(msgspec.Struct, kw_only=True):
         return theirs.microseconds / ours.microseconds
 
     def speedups(self, peer: str, group: str = "") -> dict[str, float]:
-        """By workload, over a group's attention workloads that both kernels got right."""
+        """Return the speedup of each attention workload in a group that both kernels got right."""
         rows = [w for w in self.workloads if w.attention and w.group == group]
         return {w.name: x for w in rows if (x := self.speedup(peer, w))}
 

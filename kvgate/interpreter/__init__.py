@@ -10,6 +10,8 @@ from functools import cache
 
 from kvgate.core.errors import CannotRun
 
+# These modules are installed in this order, because a later one wraps the hooks of an earlier one.
+_PARTS = ("numerics", "language", "branches", "launch", "autotune", "shortcuts", "sanitizer")
 _enabled = False
 
 
@@ -18,7 +20,7 @@ def is_enabled() -> bool:
 
 
 def enable_if_installed() -> None:
-    """If the interpreter cannot be corrected, that is raised again when a kernel is launched."""
+    """Call `enable` if Triton is installed. An error is put off until a kernel is launched."""
     if importlib.util.find_spec("triton") is not None:
         with suppress(CannotRun):
             enable()
@@ -32,19 +34,10 @@ def enable() -> None:
     import triton
 
     try:
-        from kvgate.interpreter import (
-            autotune,
-            branches,
-            language,
-            launch,
-            numerics,
-            sanitizer,
-            selfcheck,
-            shortcuts,
-        )
+        for name in _PARTS:
+            importlib.import_module(f"kvgate.interpreter.{name}").install()
+        from kvgate.interpreter import selfcheck
 
-        for part in (numerics, language, branches, launch, autotune, shortcuts, sanitizer):
-            part.install()
         wrong = selfcheck.failures()
     except Exception as error:
         wrong = [repr(error)]
@@ -58,6 +51,6 @@ def enable() -> None:
             "Install Triton 3.6 to 3.9, or use a GPU."
         )
 
-    # A caller that carries on, for the sake of targets without Triton, must not get wrong answers.
+    # A caller may catch the error and go on. Its kernels must then refuse to run, and not be wrong.
     triton.runtime.KernelInterface.__getitem__ = refuse
     refuse()

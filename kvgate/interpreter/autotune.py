@@ -13,14 +13,14 @@ used: dict[str, str] = {}  # for each kernel that has run since `take_turn`, its
 
 
 def take_turn(turn: int) -> None:
-    """Make every autotuned kernel run this one of its configurations, counted round and round."""
+    """Make each autotuned kernel run configuration number `turn`, modulo how many it has."""
     global _turn
     _turn = turn
     used.clear()
 
 
 def _run(self: Any, *args: Any, **kwargs: Any) -> Any:
-    """As the autotuner does, pass over a configuration that fails a `tl.static_assert`."""
+    """Run the first configuration in turn that passes its `tl.static_assert`s, as Triton would."""
     self.nargs = dict(zip(self.arg_names, args, strict=False))
     configs = self.prune_configs(kwargs) if len(self.configs) > 1 else self.configs
     first = _turn % len(configs)

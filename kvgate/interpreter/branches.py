@@ -1,4 +1,4 @@
-"""Make each branch of an interpreted kernel say that it ran."""
+"""Rewrite an interpreted kernel so that each of its branches records that it ran."""
 
 import ast
 from pathlib import Path
@@ -21,7 +21,10 @@ def _mark(block: list[ast.stmt], branch: Branch, file: str, names: dict[str, Any
             numbers = _numbers_in(statement.iter, names)
         else:
             continue
-        for side in [statement.body, statement.orelse][: 2 if isinstance(statement, ast.If) else 1]:
+        sides = [statement.body]
+        if isinstance(statement, ast.If):
+            sides.append(statement.orelse)
+        for side in sides:
             place = _lines(file, side) if side else f"{file}:{statement.lineno} (else)"
             branch.inner.append(Branch(place, numbers))
             _mark(side, branch.inner[-1], file, names)
@@ -35,7 +38,7 @@ def _lines(file: str, block: list[ast.stmt]) -> str:
 
 
 def _numbers_in(condition: ast.expr, names: dict[str, Any]) -> list[Any]:
-    """Those that are written there, and the values of the module's names."""
+    """Return the literals in a condition, and the values of the globals that it names."""
     nodes = list(ast.walk(condition))
     written = [node.value for node in nodes if isinstance(node, ast.Constant)]
     return written + [names.get(node.id) for node in nodes if isinstance(node, ast.Name)]

@@ -1,4 +1,4 @@
-"""Python constructs and library calls that mean something else in compiled code."""
+"""Give Python constructs and library calls the meaning that they have in compiled code."""
 
 import ast
 import inspect
@@ -46,14 +46,14 @@ def scalar(value: float, dtype: Any) -> Any:
 
 
 def _loop(make_range: Callable[..., range], *bounds: Any, **options: Any) -> Iterator[Any]:
-    """A loop variable is a machine integer, and overflows like one."""
+    """Yield a loop's indices as machine integers, which overflow as they do on a GPU."""
     wide = any(isinstance(x, tl.tensor) and x.dtype.primitive_bitwidth == 64 for x in bounds)
     for index in make_range(*bounds, **options):
         yield scalar(index, tl.int64 if wide or index >= 2**31 else tl.int32)
 
 
 def _logical(is_and: bool, *operands: Callable[[], Any]) -> Any:
-    """`and` and `or` act on each element of a tensor; only constants short-circuit."""
+    """Apply `and` or `or` to each element of a tensor. Only constants short-circuit."""
     tensors = []
     for operand in operands:
         value = operand()
@@ -66,7 +66,7 @@ def _logical(is_and: bool, *operands: Callable[[], Any]) -> Any:
 
 
 def _field(constant: Any, name: str) -> Any:
-    """A field of a named tuple or a dataclass that a global constexpr holds."""
+    """Return a field of a named tuple or a dataclass that a global constexpr holds."""
     value = vars(constant).get("value")
     if name not in (*getattr(value, "_fields", ()), *getattr(value, "__dataclass_fields__", ())):
         raise AttributeError(f"'constexpr' object has no attribute {name!r}")
@@ -74,7 +74,7 @@ def _field(constant: Any, name: str) -> Any:
 
 
 def _new_constant(cls: type, value: Any = None) -> Any:
-    """A global constexpr wraps whatever its operators give, but with a tensor that is a tensor."""
+    """Make a constexpr, but leave a tensor unwrapped, so that `CONSTANT * tensor` is a tensor."""
     return value if isinstance(value, tl.tensor) else object.__new__(cls)
 
 
@@ -82,15 +82,15 @@ def _negate(x: Any) -> Any:
     return x == 0 if isinstance(x, tl.tensor) else not x
 
 
-def _extreme(function: Any, *values: Any, **options: Any) -> Any:
-    """Python's `min` and `max` act on each element. A module may mean others by those names."""
+def _min_or_max(function: Any, *values: Any, **options: Any) -> Any:
+    """Apply Python's `min` or `max` to each element, unless the module has rebound the name."""
     if function in (min, max) and any(isinstance(x, tl.tensor) for x in values):
         return reduce(partial(tl.minimum if function is min else tl.maximum, **options), values)
     return function(*values, **options)
 
 
 class _AsCompiled(ast.NodeTransformer):
-    """Route those constructs to the helpers above."""
+    """Rewrites `range`, `and`, `or`, `not`, `min` and `max` as calls of the functions above."""
 
     def visit_For(self, node: ast.For) -> ast.AST:
         self.generic_visit(node)
@@ -112,7 +112,7 @@ class _AsCompiled(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
         if isinstance(node.func, ast.Name) and node.func.id in ("min", "max"):
-            return _helper("extreme", node, [node.func, *node.args], node.keywords)
+            return _helper("pick", node, [node.func, *node.args], node.keywords)
         return node
 
 
@@ -142,8 +142,8 @@ def _unsupported(what: str, *args: Any, **kwargs: Any) -> None:
 def install() -> None:
     # Triton 3.6 would give each operation a semantic of its own, whose steps cannot be recorded.
     stock.TritonSemantic = lambda builder: stock.interpreter_semantic
-    # The stock interpreter swaps the language in and out around every call. A process that
-    # never compiles can leave it in.
+    # The stock interpreter patches `tl` before every call, and restores it afterwards. A process
+    # that never compiles can leave it patched.
     stock._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     tl.tensor.__index__ = lambda self: int(self.handle.data.item())
     tl.constexpr.__getattr__, tl.constexpr.__new__ = _field, staticmethod(_new_constant)
@@ -151,7 +151,7 @@ def install() -> None:
     tl.dtype.to_ir = lambda self, builder: self if self.name in EMULATED else to_ir(self, builder)
 
     # The rewriter copies its module's globals into the kernel's.
-    stock._kvgate = SimpleNamespace(loop=_loop, logical=_logical, negate=_negate, extreme=_extreme)
+    stock._kvgate = SimpleNamespace(loop=_loop, logical=_logical, negate=_negate, pick=_min_or_max)
     rewrite = stock.FunctionRewriter.ast_transformer.visit
     stock.FunctionRewriter.ast_transformer = SimpleNamespace(
         visit=lambda tree: rewrite(_AsCompiled().visit(tree))

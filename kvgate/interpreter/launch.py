@@ -19,7 +19,7 @@ from kvgate.core.launches import note_launch
 from kvgate.interpreter import sanitizer
 from kvgate.interpreter.language import scalar
 
-caveats: set[str] = set()  # what interpreting has left unchecked since this was last cleared
+caveats: set[str] = set()  # what the interpreter has not checked; the reader clears this set
 after_program: list[Callable[[], None]] = []
 
 
@@ -38,7 +38,8 @@ def _argument(name: str, value: Any, annotation: str = "") -> Any:
         items = [_argument(f"{name}.{label}", x) for label, x in zip(labels, value, strict=True)]
         return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
     if isinstance(value, bool | int | float):
-        # `stride: tl.int64` is how a kernel asks for 64-bit arithmetic. Stock ignores it.
+        # `stride: tl.int64` is how a kernel asks for 64-bit arithmetic. Triton's own
+        # interpreter ignores the annotation.
         return scalar(value, tl.str_to_ty(annotation or mangle_type(value), None))
     converted = stock._implicit_cvt(value)
     sanitizer.tag(name, value, converted)
@@ -70,7 +71,7 @@ def _run(self: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
     builder.set_grid_dim(*grid)
     caveats.add("Triton kernels were interpreted, not compiled")
     with (
-        _owning_its_gaps(),
+        _reporting_own_errors(),
         np.errstate(all="ignore"),
         warnings.catch_warnings(action="ignore", category=RuntimeWarning),
     ):
@@ -83,8 +84,8 @@ def _run(self: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
 
 
 @contextmanager
-def _owning_its_gaps() -> Iterator[None]:
-    """An error in the interpreter's own code says nothing about the kernel."""
+def _reporting_own_errors() -> Iterator[None]:
+    """Turn an error in the interpreter's own code into CannotRun: the kernel is not at fault."""
     try:
         yield
     except (AssertionError, CannotRun, MemoryError, OSError, Violation):
@@ -114,6 +115,6 @@ def install() -> None:
         *args, **kwargs
     )
     stock.InterpretedFunction.constexprs = property(lambda self: JITFunction(self.fn).constexprs)
-    # These were decorated before the interpreter was enabled, as Triton's own may have been.
+    # A kernel that was decorated before the interpreter was enabled is a JITFunction.
     JITFunction.run = lambda self, *args, **kwargs: _interpreted(self).run(*args, **kwargs)
     JITFunction.__call__ = lambda self, *args, **kwargs: _interpreted(self)(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""bf16 and fp8 as numbers. The stock interpreter computes on their raw bits and misrounds casts."""
+"""Compute with bf16 and fp8 values. The stock interpreter uses their bits and misrounds casts."""
 
 import ctypes
 from collections.abc import Callable
@@ -27,7 +27,7 @@ _FP8_VALUES = {
 
 
 def decode(x: Any) -> np.ndarray:
-    """A handle's values, in a dtype that numpy can compute with."""
+    """Return a handle's values, in a dtype that numpy can compute with."""
     name = x.dtype.scalar.name
     if name == "bf16":
         return (x.data.astype(np.uint32) << 16).view(np.float32)
@@ -76,7 +76,7 @@ def install() -> None:
         return encode(decode(x).astype(np.float64) * decode(y) + decode(z), z.dtype)
 
     def high_product(_: Any, a: Any, b: Any) -> Any:
-        """Of the operands' bits, read as unsigned."""
+        """Return the upper half of the product of two operands, which are read as unsigned."""
         words, bits = f"u{a.data.itemsize}", 8 * a.data.itemsize
         product = a.data.view(words).astype(object) * b.data.view(words).astype(object)
         return Handle((product >> bits).astype(words).view(a.data.dtype), a.dtype.scalar)
@@ -96,7 +96,7 @@ def install() -> None:
 
     def apply_reduction(self: Any, inputs: Any) -> Any:
         x = inputs[0]
-        # A kernel's own function is called on handles, but numpy stands in for Triton's.
+        # Only Triton's built-in reductions go to numpy, and so need decoded values.
         if x.dtype.name not in EMULATED or self.combine_fn.fn.__module__ != tl.standard.__name__:
             return reduce(self, inputs)
         results = reduce(self, (self.to_tensor(decode(x.handle), tl.float32), *inputs[1:]))
@@ -105,7 +105,7 @@ def install() -> None:
         return tl.tensor(encode(result.handle.data, x.dtype), dtype), *indices
 
     def apply_scan(self: Any, inputs: Any) -> Any:
-        """Any but a sum or a product calls the kernel's own function, on handles."""
+        """Decode the input of a sum or a product. No other scan goes to numpy."""
         x, plain = inputs[0], (tl.standard._sum_combine, tl.standard._prod_combine)
         if x.dtype.name not in EMULATED or all(self.combine_fn is not each for each in plain):
             return scan(self, inputs)
@@ -113,7 +113,7 @@ def install() -> None:
         return [tl.tensor(encode(result.handle.data, x.dtype), x.type)]
 
     def atomic(self: Any, op: Any, at: Any, x: Any, mask: Any, *ordering: Any) -> Any:
-        if x.dtype.is_floating() and op != stock._ir.ATOMIC_OP.FADD:  # these act on the bits
+        if x.dtype.is_floating() and op != stock._ir.ATOMIC_OP.FADD:  # so it acts on the bits
             words = Handle(x.data.view(f"u{x.data.itemsize}"), x.dtype)
             old = update(self, op, at, words, mask, *ordering).data
             return Handle(old.view(x.data.dtype), x.dtype)

@@ -1,4 +1,4 @@
-"""Speed, with no change of meaning: check an operation's types once, and then repeat its steps.
+"""Speed up the interpreter: check an operation's types once, and then repeat its steps.
 
 Triton's language turns an operation into calls of a builder, and never looks at the data. So the
 same types and constants always give the same calls, which are recorded on the first use.
@@ -22,11 +22,11 @@ _MOST_RECORDINGS = 20_000  # of one operation
 class _Call(NamedTuple):
     method: Callable[..., Any]
     arguments: list[Any]
-    handles: list[tuple[int, int]]  # each one's place in the arguments, and among the values
+    handles: list[tuple[int, int]]  # each handle's index in `arguments`, and in the values
 
 
 class _Recorder:
-    """Stands in for the builder. The values are the operands' handles, then each call's result."""
+    """A builder that records its calls. `values` has the operands, then each call's result."""
 
     def __init__(self, operands: list[Any]) -> None:
         self.values, self.calls = list(operands), list[_Call]()
@@ -62,32 +62,32 @@ class _Recorder:
 
 
 def like(model: Any, handle: Any) -> Any:
-    """A tensor of the same type as `model`, skipping the checks that `model` has passed."""
+    """Return a tensor with the type of `model`, without checking that type again."""
     tensor = object.__new__(tl.tensor)
     tensor.__dict__ = fields = model.__dict__.copy()
     fields["handle"] = handle
     return tensor
 
 
-def _described(value: Any, operands: list[Any]) -> Any:
-    """What the language sees of an argument. A tensor's handle is added to `operands`."""
+def _key_of(value: Any, operands: list[Any]) -> Any:
+    """Return a key for an argument's type or constant. Add a tensor's handle to `operands`."""
     kind = type(value)
-    if kind is tl.tensor and isinstance(value.handle, Handle):  # a block pointer's is not
+    if kind is tl.tensor and isinstance(value.handle, Handle):  # a block pointer has no Handle
         operands.append(value.handle)
         return value.type.name, getattr(value.dtype, "const", False)
     if kind in _PLAIN:
         return kind, value
     if kind is tl.constexpr:
-        return kind, _described(value.value, operands)
+        return kind, _key_of(value.value, operands)
     if kind in (tuple, list, tl.tuple):
-        return kind, *[_described(each, operands) for each in value]
+        return kind, *[_key_of(each, operands) for each in value]
     if kind in (float, slice, tl.dtype, tl.PropagateNan):
         return repr(value)
     raise LookupError(kind)
 
 
 def _recorded(operation: Callable[..., Any], operands: list[Any]) -> tuple[Any, Any]:
-    """The operation's result, and a function that repeats it on other operands, if one can."""
+    """Return an operation's result, and a function that repeats it on other operands or None."""
     semantic = stock.interpreter_semantic
     outer, recorder = semantic.builder, _Recorder(operands)
     semantic.builder = recorder
@@ -117,6 +117,7 @@ def _recorded(operation: Callable[..., Any], operands: list[Any]) -> tuple[Any, 
 
 
 def remembering(slow: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap an operation, so that it is recorded once for each set of types and constants."""
     known: dict[Any, Any] = {}
 
     def operation(*args: Any, **kwargs: Any) -> Any:
@@ -124,7 +125,7 @@ def remembering(slow: Callable[..., Any]) -> Callable[..., Any]:
         if stock.interpreter_semantic.builder is not stock.interpreter_builder:
             return slow(*args, **kwargs)  # as part of another operation, which is being recorded
         try:
-            key = *kwargs, *[_described(x, operands) for x in (*args, *kwargs.values())]
+            key = *kwargs, *[_key_of(x, operands) for x in (*args, *kwargs.values())]
         except LookupError:
             return slow(*args, **kwargs)
         if repeat := known.get(key):

@@ -42,7 +42,7 @@ class _Launch:
 
 
 _launch = _Launch()
-conflicts: list[errors.Violation] = []  # the first since this was last cleared
+conflicts: list[errors.Violation] = []  # holds only the first conflict; the reader clears it
 _first_store_wins = False
 
 
@@ -99,7 +99,7 @@ def _in_bounds(verb: str, pointers: Any, addresses: np.ndarray) -> tuple[Origin 
     else:
         first, last = int(addresses.min()), int(addresses.max())
     origin = pointers.attr.get("origin")
-    if origin is None:  # made from an integer: all we can ask is that it stays where it starts
+    if origin is None:  # a pointer made from an integer must stay in the tensor where it starts
         origin = next((o for o in _launch.origins if o.low <= first < o.high), None)
     if origin is not None and (first < origin.low or last + width > origin.high):
         stray = first if first < origin.low else last
@@ -122,24 +122,26 @@ def _race(verb: str, origin: Origin, address: int, width: int, what: str) -> err
     )
 
 
-def _foreign(earlier: np.ndarray) -> np.ndarray:
+def _unordered(earlier: np.ndarray) -> np.ndarray:
+    """Return which of these stores were made by other programs, with nothing to order them."""
     return (earlier > 0) & (earlier < _launch.own_stores_from) & (not _launch.synchronised)
 
 
-def check_load(pointers: Any, mask: Any) -> None:
+def _check_load(pointers: Any, mask: Any) -> None:
     addresses = _addresses(pointers, mask)
     origin, width = _in_bounds("reads", pointers, addresses)
     if origin is None or (shadow := _launch.shadows.get((origin.low, width))) is None:
         return
     earlier = shadow[(addresses - origin.low) // width]
-    for lane in np.flatnonzero(_foreign(earlier))[:1]:
+    if (races := _unordered(earlier)).any():
+        lane = int(races.argmax())
         program, line = _launch.stores[earlier[lane]]
         what = f"which program {program} writes at {line} with nothing to order them"
         raise _race("reads", origin, addresses[lane], width, what)
 
 
 def _check_store(pointers: Any, values: Any, mask: Any) -> Any:
-    """The mask to store under."""
+    """Check a store and note any conflict. Return the mask with which to make the store."""
     addresses = _addresses(pointers, mask)
     origin, width = _in_bounds("writes", pointers, addresses)
     if origin is None:
@@ -155,7 +157,7 @@ def _check_store(pointers: Any, values: Any, mask: Any) -> Any:
     memory = memoryview((ctypes.c_char * (elements * width)).from_address(origin.low))
 
     earlier = shadow[index]
-    overwrites = _foreign(earlier) & (np.frombuffer(memory, new.dtype)[index] != new)
+    overwrites = _unordered(earlier) & (np.frombuffer(memory, new.dtype)[index] != new)
     shadow[index[::-1]] = np.arange(len(index))[::-1]  # each element's first lane in this store
     clashes = overwrites | (new[shadow[index]] != new)
     shadow[index] = len(_launch.stores)
@@ -165,14 +167,9 @@ def _check_store(pointers: Any, values: Any, mask: Any) -> Any:
     if not conflicts:
         lane = int(clashes.argmax())
         program, line = _launch.stores[earlier[lane]]
-        other = (
-            f"program {program}, at {line}," if overwrites[lane] else "another lane of this store"
-        )
-        conflicts.append(
-            _race(
-                "writes", origin, addresses[lane], width, f"to which {other} writes another value"
-            )
-        )
+        who = f"program {program}, at {line}," if overwrites[lane] else "another lane of this store"
+        what = f"to which {who} writes another value"
+        conflicts.append(_race("writes", origin, addresses[lane], width, what))
     if not _first_store_wins:
         return mask
     kept = live.copy()
@@ -196,6 +193,7 @@ def _before(name: str, check: Callable[..., None]) -> None:
 
 
 def _carry(owner: type, name: str, origin_of: Callable[..., Origin | None]) -> None:
+    """Make an operation pass the origin of its pointers on to its result."""
     operation = getattr(owner, name)
 
     def carrying(*args: Any) -> Any:
@@ -213,10 +211,8 @@ def _common_origin(_: Any, condition: Any, a: Any, b: Any) -> Origin | None:
 
 
 def install() -> None:
-    _before("create_masked_load", lambda pointers, mask, *_: check_load(pointers, mask))
-    _before(
-        "create_atomic_rmw", lambda op, pointers, values, mask, *_: _check_atomic(pointers, mask)
-    )
+    _before("create_masked_load", lambda pointers, mask, *_: _check_load(pointers, mask))
+    _before("create_atomic_rmw", lambda op, at, values, mask, *_: _check_atomic(at, mask))
     _before("create_atomic_cas", lambda pointers, *_: _check_atomic(pointers, True))
 
     builder = stock.InterpreterBuilder

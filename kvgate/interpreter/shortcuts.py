@@ -1,12 +1,12 @@
-"""Speed, with no change of meaning: arithmetic goes straight to numpy.
+"""Speed up the interpreter: send arithmetic straight to numpy.
 
 An operator's result type depends only on its operands' types. So the first use of each
 combination takes Triton's own route, and later uses go straight to numpy, provided that numpy
 gave the same bits that first time.
 """
 
-import ctypes
 import dataclasses
+import math
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -15,7 +15,7 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter as stock
 
-from kvgate.interpreter import recording, sanitizer
+from kvgate.interpreter import recording
 from kvgate.interpreter.numerics import Handle
 
 _Formula = Callable[[Any, Any], np.ndarray]
@@ -48,7 +48,7 @@ def _result(data: np.ndarray, model: Any, origin: Any) -> Any:
 
 
 def _formula(name: str, x: Any, y: Any, result: Any) -> _Formula | None:
-    """How numpy computes x (name) y from the operands' data, where that is beyond doubt."""
+    """Return a numpy function for the operator `name` on these types, or None if in doubt."""
     kinds = {operand.dtype.name for operand in (x, y) if isinstance(operand, tl.tensor)}
     if isinstance(x, tl.tensor) and x.dtype.is_ptr():
         if name != "add":
@@ -65,7 +65,9 @@ def _formula(name: str, x: Any, y: Any, result: Any) -> _Formula | None:
     dtype, op = _PLAIN.get(result.dtype.name), _ARITHMETIC[name]
     if dtype and kinds == {result.dtype.name} and name != "truediv":
         return op  # numpy gives a Python number the dtype of the array beside it
-    return dtype and (lambda a, b: op(np.asarray(a, dtype), np.asarray(b, dtype)))
+    if dtype is None:
+        return None
+    return lambda a, b: op(np.asarray(a, dtype), np.asarray(b, dtype))
 
 
 def _shorten_operator(name: str, reflected: bool) -> None:
@@ -82,7 +84,7 @@ def _shorten_operator(name: str, reflected: bool) -> None:
             other = other.value
         if type(other) is tl.tensor:
             key, data = (self.type.name, other.type.name), other.handle.data
-        elif type(other) in (int, float) and other == other:
+        elif type(other) in (int, float) and not math.isnan(other):
             key, data = (self.type.name, (type(other), other)), other
         else:
             return slow(self, other)
@@ -93,7 +95,8 @@ def _shorten_operator(name: str, reflected: bool) -> None:
         result = slow(self, other)
         if like is None:
             formula = _formula(name, *((other, self) if reflected else (self, other)), result)
-            known[key] = formula if formula and _same(formula(*operands), result) else None, result
+            agrees = formula is not None and _same(formula(*operands), result)
+            known[key] = (formula if agrees else None), result
         return result
 
     setattr(tl.tensor, method, operator)
@@ -103,56 +106,6 @@ def _same(data: np.ndarray, result: Any) -> bool:
     expected = result.handle.data
     same_kind = (data.dtype, data.shape) == (expected.dtype, expected.shape)
     return same_kind and data.tobytes() == expected.tobytes()
-
-
-def _broadcast(_: Any, x: Any, shape: Any) -> Any:
-    data, shape = x.data, tuple(map(int, shape))
-    if not data.flags.c_contiguous or data.ndim != len(shape):
-        return Handle(np.broadcast_to(data, shape), x.dtype.scalar)
-    strides = [step if size > 1 else 0 for step, size in zip(data.strides, data.shape, strict=True)]
-    return Handle(np.ndarray(shape, data.dtype, data, 0, strides), x.dtype.scalar)
-
-
-def _expand_dims(_: Any, x: Any, axis: int) -> Any:
-    return Handle(x.data[(slice(None),) * axis + (None,)], x.dtype.scalar)
-
-
-def _shorten_scalar_loads() -> None:
-    """Most loads are of one number, such as a length."""
-    slow = stock.InterpreterBuilder.create_load
-
-    def load(self: Any, pointer: Any, *options: Any) -> Any:
-        if pointer.data.size > 1:
-            return slow(self, pointer, *options)
-        sanitizer.check_load(pointer, True)
-        dtype = pointer.get_element_ty()
-        kind = stock._get_np_dtype(dtype)
-        content = ctypes.string_at(pointer.data.item(), kind.itemsize)
-        return Handle(np.ndarray(pointer.data.shape, kind, content), dtype)
-
-    stock.InterpreterBuilder.create_load = load
-
-
-def _memoise_constructors() -> None:
-    make_tensor, make_type = tl.tensor.__init__, tl.block_type.__init__
-    fields: dict[Any, dict[str, Any]] = {}
-
-    def tensor(self: Any, handle: Any, type: Any) -> None:
-        key = type.name, getattr(type.scalar, "const", False)
-        if key not in fields:
-            make_tensor(self, None, type)
-            fields[key] = dict(self.__dict__)
-        self.__dict__.update(fields[key])
-        self.handle = handle
-
-    def block_type(self: Any, element_ty: Any, shape: Any) -> None:
-        key = element_ty.name, getattr(element_ty, "const", False), *map(int, shape)
-        if key not in fields:
-            make_type(self, element_ty, shape)
-            fields[key] = dict(self.__dict__)
-        self.__dict__.update(fields[key])
-
-    tl.tensor.__init__, tl.block_type.__init__ = tensor, block_type
 
 
 def install() -> None:
@@ -168,12 +121,8 @@ def install() -> None:
         return numpy_dtypes[dtype.name]
 
     stock._get_np_dtype = cached_dtype
-    Handle.__post_init__ = lambda self: None  # which checks the interpreter's own bookkeeping
+    Handle.__post_init__ = lambda self: None  # it only checks the interpreter's own bookkeeping
     stock.InterpretedFunction.rewrite = cache(stock.InterpretedFunction.rewrite)
-    stock.InterpreterBuilder.create_broadcast = _broadcast
-    stock.InterpreterBuilder.create_expand_dims = _expand_dims
-    _shorten_scalar_loads()
-    _memoise_constructors()
     recording.install()
     for name in (*_ARITHMETIC, *_COMPARISONS):
         _shorten_operator(name, reflected=False)

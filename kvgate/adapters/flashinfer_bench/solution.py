@@ -145,6 +145,6 @@ def _built(path: Path, definition: Path, solution: files.Solution) -> Callable[.
         what = f"a solution in {solution.spec.language}"
         raise CannotRun(f"to build {what}, install kvgate[flashinfer-bench]: {error}") from None
     return BuilderRegistry.get_instance().build(
-        Definition.model_validate_json(jsonfile.text_of(definition, files.MEBIBYTES)),
-        Solution.model_validate_json(jsonfile.text_of(path, files.MEBIBYTES)),
+        jsonfile.load(definition, Definition.model_validate, files.MEBIBYTES),
+        jsonfile.load(path, Solution.model_validate, files.MEBIBYTES),
     )
