@@ -18,6 +18,8 @@ SCORES_AT_ONCE = 2**22  # bounds memory: a float64 score matrix of this size tak
 
 @dataclass(frozen=True)
 class Options:
+    """Everything besides Q, K and V that attention's result depends on."""
+
     scale: float
     causal: bool | Tensor = True  # for a batch, it may be [seqs]
     window: int | None = None
@@ -25,7 +27,7 @@ class Options:
     alibi_slopes: Tensor | None = None  # [heads]
     sinks: Tensor | None = None  # [heads]
     chunk: int | None = None
-    # For `attend` these are one sequence's, as `masks.visible` takes them. For a batch they are
+    # `attend` takes one sequence's tree and ranges, as `masks.visible` does. For a batch they are
     # [tokens, max_query_len] and [seqs, n, 2].
     tree: Tensor | None = None
     ranges: Tensor | None = None
@@ -41,24 +43,25 @@ class Options:
     global_seq_lens: Tensor | None = None  # [seqs], for a batch on one of several ranks
 
     def visible(self, query_pos: Tensor, key_pos: Tensor) -> Tensor:
-        """[queries, keys], before any lists. A list of single keys replaces the causal mask."""
-        names = (
-            "window",
-            "chunk",
-            "chunk_lookback",
-            "tree",
-            "tree_start",
-            "ranges",
-            "clamped_ranges",
+        """Return a [queries, keys] mask. A list of single keys replaces the causal mask."""
+        mask = visible(
+            query_pos,
+            key_pos,
+            causal=bool(self.causal) and (self.topk_indices is None or self.topk_block > 1),
+            window=self.window,
+            chunk=self.chunk,
+            chunk_lookback=self.chunk_lookback,
+            tree=self.tree,
+            tree_start=self.tree_start,
+            ranges=self.ranges,
+            clamped_ranges=self.clamped_ranges,
         )
-        causal = bool(self.causal) and (self.topk_indices is None or self.topk_block > 1)
-        mask = visible(query_pos, key_pos, causal=causal, **{n: getattr(self, n) for n in names})
         if self.cp_ranks > 1:
             mask &= rank_of(key_pos, self.cp_ranks, self.cp_interleave) == self.cp_rank
         return mask
 
     def times_read(self, query_pos: Tensor, key_pos: Tensor) -> Tensor:
-        """[queries, 1 or kv_heads, keys]"""
+        """Return how often each query reads each key, as [queries, 1 or kv_heads, keys]."""
         mask = self.visible(query_pos, key_pos)[:, None]
         if self.topk_indices is None:
             return mask
@@ -81,7 +84,7 @@ class Options:
         return replace(self, causal=causal, tree=tree, ranges=ranges).for_queries(slice(start, end))
 
     def placed(self, seq: int, queries: int, keys: int, on: torch.device) -> tuple[Tensor, Tensor]:
-        """The positions of a sequence's queries, and of the keys in its cache."""
+        """Return the positions of a sequence's queries, and of the keys in its cache."""
         length = keys if self.global_seq_lens is None else int(self.global_seq_lens[seq])
         share = self.cp_ranks, self.cp_interleave, self.cp_rank
         return positions(queries, length, on), held_positions(keys, *share, on)
@@ -105,7 +108,7 @@ def attend(
     options: Options,
     key_pos: Tensor | None = None,
 ) -> Attention:
-    """Queries [queries, heads, d] at positions `pos` over one sequence's [keys, kv_heads, d].
+    """Attend from [queries, heads, d] at positions `pos` to one sequence's [keys, kv_heads, d].
 
     The keys are at positions 0, 1, 2 and so on, unless `key_pos` says otherwise.
     """
@@ -147,7 +150,7 @@ def paged_attention(
     seq_lens: Tensor,
     options: Options,
 ) -> tuple[Tensor, Tensor]:
-    """Output and LSE of decoder or cross-attention over a cache that already holds this step."""
+    """Return the output and the LSE over a paged cache that already holds this step's keys."""
 
     def tokens(seq: int, head: slice) -> tuple[Tensor, Tensor]:
         slots = slots_of(block_table[seq], int(seq_lens[seq]), keys.page_size)
@@ -160,7 +163,7 @@ def paged_attention(
 def unpaged_attention(
     query: Tensor, key: Tensor, value: Tensor, query_start_loc: Tensor, options: Options
 ) -> tuple[Tensor, Tensor]:
-    """Output and LSE of encoder attention: each sequence reads its own rows of key and value."""
+    """Return the output and the LSE of an encoder, whose sequences each read their own rows."""
 
     def tokens(seq: int, head: slice) -> tuple[Tensor, Tensor]:
         start, end = query_start_loc[seq : seq + 2].tolist()
@@ -177,7 +180,7 @@ def _over_batch(
     tokens: Callable[[int, slice], tuple[Tensor, Tensor]],
     options: Options,
 ) -> tuple[Tensor, Tensor]:
-    """One KV head and a few queries at a time. Padding rows get output 0 and LSE -inf."""
+    """Attend for one KV head and a few queries at a time. Padding rows get 0, and LSE -inf."""
     ratio = query.shape[1] // kv_heads
     output = query.new_zeros((*query.shape[:2], value_size), dtype=torch.float64)
     lse = query.new_full(query.shape[:2], -torch.inf, dtype=torch.float64)

@@ -1,4 +1,4 @@
-"""Reading and writing a paged cache, one slot a token."""
+"""Read and write a paged cache, in which each token has one slot."""
 
 from dataclasses import dataclass
 
@@ -11,12 +11,12 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def bits(x: Tensor) -> Tensor:
-    """The same memory as integers, which compare exactly and, unlike fp8, can be indexed."""
+    """View a tensor as integers, which compare exactly and, unlike fp8, can be indexed."""
     return x.view(_INTEGERS[x.element_size()])
 
 
 def slots_of(pages: Tensor, length: int, page_size: int) -> Tensor:
-    """The slots of a sequence's tokens, given its row of the block table."""
+    """Return the slots of a sequence's tokens, given its row of the block table."""
     token = torch.arange(length, device=pages.device)
     return pages[token // page_size].long() * page_size + token % page_size
 
@@ -26,7 +26,7 @@ class Cache:
     """The keys or the values of one layer."""
 
     cells: Tensor  # as `layouts.canonical` gives them
-    scale: Tensor | float  # one, or [heads], or [pages, page_size, heads]
+    scale: Tensor | float  # a scalar, or [heads], or [pages, page_size, heads]
 
     @classmethod
     def of(
@@ -47,7 +47,7 @@ class Cache:
         return self.scale if isinstance(self.scale, Tensor) and self.scale.ndim == 3 else None
 
     def scales(self, slots: Tensor, heads: slice = slice(None)) -> Tensor | float:
-        """In a shape that multiplies [slots, heads, head_size]."""
+        """Return the slots' scales, in a shape that multiplies [slots, heads, head_size]."""
         if self.token_scales is not None:
             return self.token_scales[slots // self.page_size, slots % self.page_size, heads, None]
         if isinstance(self.scale, Tensor) and self.scale.numel() > 1:
@@ -55,13 +55,12 @@ class Cache:
         return self.scale
 
     def stored(self, slots: Tensor, heads: slice = slice(None)) -> Tensor:
-        """[slots, heads, head_size] in the cache's own dtype."""
-        return (
-            bits(self.cells)[:, :, :, heads][self._index(slots)].flatten(2).view(self.cells.dtype)
-        )
+        """Return the stored codes, as [slots, heads, head_size] in the cache's own dtype."""
+        codes = bits(self.cells)[:, :, :, heads][self._index(slots)]
+        return codes.flatten(2).view(self.cells.dtype)
 
     def read(self, slots: Tensor, heads: slice = slice(None)) -> Tensor:
-        """[slots, heads, head_size] in float64."""
+        """Return the dequantised values, as [slots, heads, head_size] in float64."""
         return fp8.dequantize(self.stored(slots, heads), self.scales(slots, heads))
 
     def store(self, slots: Tensor, codes: Tensor, scales: Tensor | float = 1.0) -> None:
@@ -71,7 +70,7 @@ class Cache:
         bits(self.cells)[self._index(slots)] = bits(codes).unflatten(2, self.cells.shape[4:])
 
     def write(self, slot_mapping: Tensor, rows: Tensor) -> None:
-        """Row t goes to slot_mapping[t]. Slot -1, and rows past the mapping, write nothing."""
+        """Quantise row t into slot_mapping[t]. Slot -1 and rows past the mapping are skipped."""
         live = slot_mapping >= 0
         slots, rows, dtype = slot_mapping[live], rows[: len(slot_mapping)][live], self.cells.dtype
         fixed = self.token_scales is None
@@ -79,7 +78,7 @@ class Cache:
         self.store(slots, fp8.quantize(rows, dtype, scales), scales)
 
     def copy_pages(self, pairs: Tensor) -> None:
-        """Each row of `pairs` is a source page and its destination."""
+        """Copy pages and their scales. Each row of `pairs` is a source and its destination."""
         for pages in (bits(self.cells), self.token_scales):
             if pages is not None:
                 pages[pairs[:, 1]] = pages[pairs[:, 0]]

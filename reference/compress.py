@@ -7,9 +7,10 @@ from kvgate.reference import rope
 
 
 def pooled_tokens(states: Tensor, group: int, ratio: int, overlap: bool) -> Tensor:
-    """Of a sequence's [tokens, width]: the rows that a group's entry pools.
+    """Return the rows of a sequence's [tokens, width] states that a group's entry pools.
 
-    With `overlap`, the group before gives its first halves, and the group itself its second.
+    With `overlap`, these are the first half of each row of the group before, and the second half
+    of each row of the group itself.
     """
     own = states[group * ratio : (group + 1) * ratio].double()
     if not overlap:
@@ -19,7 +20,7 @@ def pooled_tokens(states: Tensor, group: int, ratio: int, overlap: bool) -> Tens
 
 
 def pool(values: Tensor, scores: Tensor) -> Tensor:
-    """Each channel has its own softmax over the tokens."""
+    """Return a weighted mean of the tokens. Each channel has its own softmax over the tokens."""
     return (scores.softmax(0) * values).sum(0)
 
 
@@ -28,7 +29,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def rotate_tail(x: Tensor, position: int, cos_sin: Tensor) -> Tensor:
-    """GPT-J RoPE on the last channels."""
+    """Apply GPT-J RoPE to the last channels."""
     rest, tail = x.split([len(x) - cos_sin.shape[1], cos_sin.shape[1]])
     turned = rope.rotate(tail[None, None], torch.tensor([position]), cos_sin, "gptj")
     return torch.cat([rest, turned[0, 0]])
@@ -44,6 +45,6 @@ def entry(
     eps: float,
     cos_sin: Tensor,
 ) -> Tensor:
-    """Made when the group's last token arrives, and turned by the position of its first."""
+    """Return a group's cache entry, which is rotated by the position of its first token."""
     pooled = pool(*(pooled_tokens(x, group, ratio, overlap) for x in (values, scores)))
     return rotate_tail(rms_norm(pooled, weight, eps), group * ratio, cos_sin)

@@ -1,8 +1,9 @@
 """Packed cache rows as plain values: what a row's bytes are, and how a write chooses them."""
 
 import math
+import sys
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -10,11 +11,14 @@ LARGEST_CODE = {"e4m3": 448.0, "e2m1": 6.0}
 _BITS = {"e2m1": 4, "e4m3": 8, "e8m0": 8, "bfloat16": 16, "float32": 32}
 
 Piece = Literal["codes", "scales", "tail"]
+Count = Annotated[int, msgspec.Meta(ge=1, le=4096)]
+Extra = Annotated[int, msgspec.Meta(ge=0, le=4096)]
+Scale = Annotated[float, msgspec.Meta(ge=0, le=sys.float_info.max)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class RowFormat:
-    """One head of one token as bytes. A value means its code times its group's scale.
+    """How one head of one token is stored as bytes. A value is its code times its group's scale.
 
     A write gives each group the scale max(largest size / largest code, least_scale), rounded as
     `scale_rounding` says. Codes round to nearest, ties to even, and saturate.
@@ -22,30 +26,30 @@ class RowFormat:
 
     name: str
     codes: Literal["e4m3", "e2m1"]
-    group: int  # channels that share a scale
+    group: Count  # channels that share a scale
     scales: Literal["float32", "e8m0", "e4m3"]
-    head_size: int | None = None  # None: any that whole groups fill
-    tail: int = 0  # the last channels, which have no scale
+    head_size: int | None = None  # None allows any size that whole groups fill
+    tail: Extra = 0  # the last channels, which have no scale
     tail_dtype: Literal["bfloat16", "e4m3"] = "bfloat16"
     layer_scale: bool = False  # codes are also multiplied by k_scale or v_scale
 
-    # How a write chooses a scale. An e8m0 one is always the next power of two.
+    # How a write chooses a scale. An e8m0 scale is always the next power of two.
     scale_rounding: Literal["nearest", "up", "power_of_two"] = "nearest"
-    least_scale: float = 0.0
-    flush_below: float | None = None  # a group of zeros, or with a smaller scale, is 0 times 1
+    least_scale: Scale = 0.0
+    flush_below: Scale | None = None  # a group of zeros, or with a smaller scale, is 0 times 1
     four_over_six: bool = False  # the largest size maps to 4 if that has a smaller squared error
 
     # Where the bytes lie in a row.
     order: tuple[Piece, Piece, Piece] = ("codes", "scales", "tail")
     low_nibble_first: bool = True
-    scale_stripes: int = 1  # the scales of groups 0, n, 2n ... come first, then 1, n + 1 ...
-    scale_padding: int = 0  # bytes of zeros after the scales
+    scale_stripes: Count = 1  # the scales of groups 0, n, 2n ... come first, then 1, n + 1 ...
+    scale_padding: Extra = 0  # bytes of zeros after the scales
 
     # Where the rows lie in a page.
     scales_apart: bool = False  # a page holds every row's other bytes, and then every row's scales
-    code_tile: int = 1  # this many tokens' codes are interleaved, in runs of 16 bytes
-    value_scale_tile: int = 1  # this many tokens' scales of V are interleaved, byte by byte
-    page_multiple: int = 1  # of the bytes from one page to the next
+    code_tile: Count = 1  # this many tokens' codes are interleaved, in runs of 16 bytes
+    value_scale_tile: Count = 1  # this many tokens' scales of V are interleaved, byte by byte
+    page_multiple: Count = 1  # the stride between pages is a multiple of this many bytes
 
     def __post_init__(self) -> None:
         for name, wanted in self.__annotations__.items():
@@ -53,16 +57,10 @@ class RowFormat:
                 object.__setattr__(self, name, msgspec.convert(getattr(self, name), wanted))
             except msgspec.ValidationError as error:
                 raise ValueError(f"{name} cannot be {getattr(self, name)!r}: {error}") from None
-        counts = ("group", "scale_stripes", "code_tile", "value_scale_tile", "page_multiple")
-        for name in (*counts, "tail", "scale_padding"):
-            if not (least := int(name in counts)) <= getattr(self, name) <= 4096:
-                raise ValueError(f"{name} must be from {least} to 4,096")
         if not (0 < len(self.name) <= 100 and self.name.isprintable()):
             raise ValueError("name must be 1 to 100 printable characters")
         if len({*self.order}) < 3:
             raise ValueError("order must name codes, scales and tail once each")
-        if not (0 <= self.least_scale < math.inf and 0 <= (self.flush_below or 0) < math.inf):
-            raise ValueError("least_scale and flush_below must be finite, and at least 0")
         if self.codes == "e2m1" and self.group % 2:
             raise ValueError("a group of e2m1 codes must fill whole bytes")
         if self.four_over_six and self.codes != "e2m1":
@@ -75,7 +73,7 @@ class RowFormat:
             raise ValueError(problem)
 
     def misfit(self, head_size: int) -> str | None:
-        """Why a row cannot hold a head of this size, or None if it can."""
+        """Return why a row cannot hold a head of this size, or None if it can."""
         groups, rest = divmod(head_size - self.tail, self.group)
         if self.head_size not in (None, head_size):
             return f"{self.name} holds heads of size {self.head_size}"
@@ -86,7 +84,7 @@ class RowFormat:
         return None
 
     def bytes_of(self, head_size: int) -> dict[Piece, int]:
-        """Of each piece of a row, in their order."""
+        """Return the number of bytes in each piece of a row, in the pieces' order."""
         scaled = head_size - self.tail
         sizes = {
             "codes": scaled * _BITS[self.codes] // 8,
@@ -104,7 +102,7 @@ class RowFormat:
 
     @property
     def slots_multiple(self) -> int:
-        """What must divide the page size."""
+        """The number that must divide the page size."""
         return math.lcm(self.code_tile, self.value_scale_tile)
 
     @property

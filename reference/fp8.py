@@ -22,11 +22,11 @@ def quantize(x: Tensor, dtype: torch.dtype, scale: Tensor | float) -> Tensor:
 
 
 def dequantize(stored: Tensor, scale: Tensor | float) -> Tensor:
-    """The float64 meaning of a cache's contents."""
+    """Return the values of stored codes, in float64. Wider dtypes ignore the scale."""
     return stored.double() * scale if stored.element_size() == 1 else stored.double()
 
 
 def token_scales(rows: Tensor, dtype: torch.dtype) -> Tensor:
-    """fp32 [tokens, heads, 1]: each head of each token is scaled to fill the format."""
+    """Return the fp32 [tokens, heads, 1] scales with which each head fills the format's range."""
     peaks = rows.double().abs().amax(-1, keepdim=True)
     return (peaks / largest(dtype)).clamp(min=LEAST_TOKEN_SCALE).float()

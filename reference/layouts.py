@@ -20,7 +20,7 @@ AXES: dict[str, dict[Part, str]] = {
 def shape(
     layout: str, part: Part, dtype: torch.dtype, pages: int, slots: int, heads: int, channels: int
 ) -> tuple[int, ...]:
-    """The shape of a cache with `slots` tokens a page."""
+    """Return the shape of a cache whose pages each hold `slots` tokens."""
     axes, x = AXES[layout][part], 16 // dtype.itemsize
     sizes = {"p": pages, "h": heads, "S": slots // x, "D": channels // x}
     sizes |= {"s": x if "S" in axes else slots, "d": x if "D" in axes else channels}
@@ -28,7 +28,7 @@ def shape(
 
 
 def canonical(cache: Tensor, layout: str, part: Part) -> Tensor:
-    """Any cache as a view [pages, slot groups, slots, heads, channel groups, channels]."""
+    """View a cache as [pages, slot groups, slots, heads, channel groups, channels]."""
     axes = AXES[layout][part]
     for group in "SD":
         if group not in axes:

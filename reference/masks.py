@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def positions(queries: int, keys: int, device: torch.device | str = "cpu") -> Tensor:
-    """Where a sequence's queries sit among its keys: they are the last ones."""
+    """Return the positions of a sequence's queries, which are its last tokens."""
     return torch.arange(keys - queries, keys, device=device)
 
 
@@ -22,10 +22,10 @@ def visible(
     chunk_lookback: int = 0,
     clamped_ranges: bool = False,
 ) -> Tensor:
-    """A [queries, keys] mask. A window counts the query's own position.
+    """Return a [queries, keys] mask. A window counts the query's own position.
 
     tree: bool [new, new], which of the sequence's new keys each new token sees.
-    tree_start: the position of the first of those. By default they are the last keys.
+    tree_start: the position of the first new key. By default the new keys are the last keys.
     ranges: [n, 2], each a [start, end) within which every token sees every other.
     chunk_lookback: how many chunks before its own a query sees.
     clamped_ranges: a range reaches back no further than the window.

@@ -1,4 +1,4 @@
-"""Attention over two sets of keys, from attention over each."""
+"""Combine attention over separate sets of keys into attention over all of them."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from torch import Tensor
 def merge_states(
     output_a: Tensor, lse_a: Tensor, output_b: Tensor, lse_b: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Output and LSE in float64. A side whose LSE is -inf has no keys, whatever its output."""
+    """Return the merged output and LSE in float64. A side whose LSE is -inf is ignored."""
     lse = torch.logaddexp(lse_a.double(), lse_b.double())
 
     def share(output: Tensor, own: Tensor) -> Tensor:
@@ -18,7 +18,7 @@ def merge_states(
 
 
 def merge_ranks(outputs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
-    """The same over the first axis of each. Here an LSE of +inf means no keys too."""
+    """Merge states along their first axis. A rank whose LSE is -inf or +inf is ignored."""
     lses = lses.double().masked_fill(lses == torch.inf, -torch.inf)
     output, lse = torch.zeros_like(outputs[0]), torch.full_like(lses[0], -torch.inf)
     for side in zip(outputs, lses, strict=True):

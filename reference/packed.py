@@ -8,7 +8,7 @@ from torch import Tensor
 from kvgate.reference import fp8
 from kvgate.reference.formats import LARGEST_CODE, RowFormat
 
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # and bit 3 is the sign
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # by their three low bits; bit 3 is the sign
 _DTYPES = {
     "e4m3": torch.float8_e4m3fn,
     "e8m0": torch.float8_e8m0fnu,
@@ -23,11 +23,12 @@ class Row(NamedTuple):
     tail: Tensor  # [..., tail]
 
     def meaning(self, layer_scale: Tensor | float) -> Tensor:
+        """Return the row's dequantised values."""
         return torch.cat([(self.codes * self.scales * layer_scale).flatten(-2), self.tail], -1)
 
 
 def nearest(x: Tensor, name: str) -> Tensor:
-    """The nearest number of a format, ties to even. The narrow formats saturate."""
+    """Round to the nearest number of a format, ties to even. The narrow formats saturate."""
     if name != "e2m1":
         return fp8.quantize(x, _DTYPES[name], 1.0).double()
     step = torch.where(x.abs() < 2, 0.5, torch.where(x.abs() < 4, 1.0, 2.0))
@@ -39,7 +40,7 @@ def groups_of(x: Tensor, f: RowFormat) -> Tensor:
 
 
 def rounded_scales(needed: Tensor, f: RowFormat) -> Tensor:
-    """The scales that are stored, given those that would fit each group exactly."""
+    """Return the scales that a write stores, given the scales that fit each group exactly."""
     scales = needed.clamp(min=f.least_scale)
     if f.power_of_two:
         mantissa, exponent = torch.frexp(scales.clamp(2.0**-126, 2.0**127))
@@ -74,7 +75,7 @@ def quantize(x: Tensor, f: RowFormat, layer_scale: Tensor | float = 1.0) -> Row:
 
 
 def pack(row: Row, f: RowFormat) -> Tensor:
-    """As uint8 [..., bytes]."""
+    """Return a row's bytes, as uint8 [..., bytes]."""
     codes = row.codes.flatten(-2)
     if f.codes == "e2m1":
         sizes = torch.bucketize(codes.abs(), codes.new_tensor(_E2M1))
@@ -89,7 +90,7 @@ def pack(row: Row, f: RowFormat) -> Tensor:
 
 
 def pieces_of(stored: Tensor, f: RowFormat, head_size: int) -> dict[str, Tensor]:
-    """A row's bytes, as its codes, scales, padding and tail."""
+    """Split a row's bytes into its codes, scales, padding and tail."""
     sizes = f.bytes_of(head_size)
     pieces: dict[str, Tensor] = dict(zip(sizes, stored.split([*sizes.values()], -1), strict=True))
     used = sizes["scales"] - f.scale_padding

@@ -13,12 +13,12 @@ from kvgate.reference.formats import RowFormat
 def byte_positions(
     f: RowFormat, head_size: int, slots: int, heads: int, layout: str, part: layouts.Part
 ) -> Tensor:
-    """Where each row's bytes lie in a page whose scales are apart: [slots, heads, bytes]."""
+    """Return the [slots, heads, bytes] offsets of the rows in a page whose scales lie apart."""
     sizes = f.bytes_of(head_size)
     others = sum(sizes.values()) - sizes["scales"]
 
     def region(width: int, tile: int, run: int) -> Tensor:
-        """Rows of this many bytes, with `tile` tokens interleaved in runs of `run` bytes."""
+        """Lay out rows of `width` bytes, with `tile` tokens interleaved in runs of `run` bytes."""
         slot, head, byte = torch.meshgrid(*map(torch.arange, (slots, heads, width)), indexing="ij")
         first = slot - slot % tile
         start = head * slots + first if layout == "hnd" else first * heads + head * tile
@@ -32,12 +32,12 @@ def byte_positions(
 
 @dataclass(frozen=True)
 class PackedCache(Cache):
-    """`stored` and `store` take whole rows of bytes, wherever in their pages those lie."""
+    """A cache whose `stored` and `store` gather and scatter whole rows of bytes."""
 
     format: RowFormat
     head_size: int
     used: int  # channels that are read: fewer for the values of a latent cache
-    pages: Tensor  # as they were given
+    pages: Tensor  # the caller's own tensor
     positions: Tensor | None
 
     @property
@@ -72,7 +72,7 @@ class PackedCache(Cache):
 def cache_of(
     tensor: Tensor, scale: Tensor, part: layouts.Part, layout: str, f: RowFormat | None, size: int
 ) -> Cache:
-    """A plain cache, or with a format one of packed rows that each hold `size` channels."""
+    """Return a plain cache if `f` is None, or else a cache of packed rows of `size` channels."""
     if f is None:
         return Cache.of(tensor, part, scale, layout)
     cells, positions = layouts.canonical(tensor, layout, part), None

@@ -11,6 +11,6 @@ def rank_of(key_pos: Tensor, ranks: int, interleave: int) -> Tensor:
 def held_positions(
     count: int, ranks: int, interleave: int, rank: int, device: torch.device | str = "cpu"
 ) -> Tensor:
-    """The positions of the first `count` keys in a rank's cache."""
+    """Return the positions of the first `count` keys in a rank's cache."""
     local = torch.arange(count, device=device)
     return (local // interleave * ranks + rank) * interleave + local % interleave

@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def times_listed(indices: Tensor, key_pos: Tensor, block: int) -> Tensor:
-    """How often each list names each key, or its block: [queries, lists, keys].
+    """Return how often each list names each key or its block, as [queries, lists, keys].
 
     indices: [queries, lists, k], in any order. An entry that names no key, such as -1, is skipped.
     """
@@ -15,12 +15,12 @@ def times_listed(indices: Tensor, key_pos: Tensor, block: int) -> Tensor:
 
 
 def indexer_logits(query: Tensor, weights: Tensor, key: Tensor) -> Tensor:
-    """[queries, keys], from [queries, heads, d], [queries, heads] and [keys, d]."""
+    """Return [queries, keys] logits from [queries, heads, d], [queries, heads] and [keys, d]."""
     dots = torch.einsum("qhd,kd->qhk", query.double(), key.double())
     return torch.einsum("qh,qhk->qk", weights.double(), dots.clamp(min=0))
 
 
 def top_k(logits: Tensor, k: int) -> Tensor:
-    """One right choice of each row's k largest. Keys at -inf are left out, and -1 fills the row."""
+    """Return the indices of each row's k largest logits above -inf, padded with -1."""
     values, indices = torch.nn.functional.pad(logits, (0, k), value=-torch.inf).topk(k)
     return indices.where(values > -torch.inf, -1)

@@ -1,4 +1,4 @@
-"""A model with no weights, built by transformers' own classes from the fields of a config.json."""
+"""Build a model with no weights from the fields of a config.json, with transformers' classes."""
 
 import importlib
 import warnings
@@ -13,13 +13,13 @@ from transformers.initialization import no_init_weights
 
 from kvgate.properties.ops.attention.model_config import MOST_LAYERS
 
-# These name code or kernels to download, or say how weights are stored.
+# These fields name code or kernels to download, or say how weights are stored.
 _IGNORED = ("auto_map", "attn_implementation", "experts_implementation", "quantization_config")
 _MOST_MODULES = 200_000
 
 
 def config_class(fields: dict[str, Any]) -> Any:
-    """The class that `model_type` or else `architectures` names, or None if there is none."""
+    """Return the config class that `model_type` or else `architectures` names, if any."""
     model_type, names = fields.get("model_type"), fields.get("architectures")
     if isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING:
         return transformers.CONFIG_MAPPING[model_type]
@@ -30,7 +30,7 @@ def config_class(fields: dict[str, Any]) -> Any:
 
 
 def config_of(fields: dict[str, Any]) -> Any:
-    """The config, with the defaults that the file leaves out. `config_class` must know it."""
+    """Return the config with its defaults filled in. `config_class` must recognise the fields."""
     own = {name: value for name, value in _cleaned(fields).items() if name != "model_type"}
     kind = config_class(fields)
     if "text_config" in kind.sub_configs and "num_attention_heads" in own:
@@ -40,7 +40,7 @@ def config_of(fields: dict[str, Any]) -> Any:
 
 
 def language_model(config: Any) -> torch.nn.Module:
-    """The model's text part on the meta device, or the whole model if it has no such part."""
+    """Build the model's text part on the meta device, or the whole model if it has no such part."""
     with _quietly(), _limited(), no_init_weights(), torch.device("meta"):
         # Some text parts can be built only by the model around them.
         with suppress(Exception):
@@ -65,7 +65,7 @@ def _text_part(config: Any) -> Any:
 
 
 def _base_class(config: Any) -> Any:
-    """The model class for a config, without a task's head if there is a choice."""
+    """Return the model class for a config, without a task's head if there is a choice."""
     if type(config) in transformers.MODEL_MAPPING:
         found = transformers.MODEL_MAPPING[type(config)]
         return found[0] if isinstance(found, tuple) else found
@@ -95,7 +95,7 @@ def _cleaned(fields: dict[str, Any]) -> dict[str, Any]:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """With no warnings and no downloads: some configs would fetch a backbone's by its name."""
+    """Turn off warnings and downloads. Some configs would download a backbone's config."""
     offline, verbosity = hub.HF_HUB_OFFLINE, transformers.logging.get_verbosity()
     hub.HF_HUB_OFFLINE = True
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)

@@ -1,4 +1,4 @@
-"""The attention layers of a built model, read from the attributes of its attention modules."""
+"""Read a built model's attention layers from the attributes of its attention modules."""
 
 import inspect
 import math
@@ -29,9 +29,9 @@ _MASK = re.compile(r"create_\w+_mask")
 _BIAS = re.compile(r"rel(ative)?_|position_bias|pos_bias|r_r_bias")
 _UNWINDOWED = ("full_attention", "chunked_attention", "indexed_attention", "hybrid")
 _EXPRESSIBLE = (*_UNWINDOWED, "sliding_attention")
-_UNSCALED = ("gpt_neo",)  # whose modules have no scale because they apply none
-_PREFIX_LM = ("gemma", "gemma2")  # in which bidirectional means PaliGemma's prompt, not all keys
-_ALIBI = ("bloom", "mpt")  # whose models add it whatever the config says
+_UNSCALED = ("gpt_neo",)  # these models do not scale their scores
+_PREFIX_LM = ("gemma", "gemma2")  # here "bidirectional" applies only to PaliGemma's prompt
+_ALIBI = ("bloom", "mpt")  # these models add ALiBi whatever their config says
 
 
 class _Site(NamedTuple):
@@ -51,7 +51,7 @@ class _Site(NamedTuple):
         return next((float(x) for x in values if isinstance(x, int | float) and x > 0), None)
 
     def setting(self, name: str) -> Any:
-        """A field of the config, as this module's layer has it."""
+        """Return a field of the config, as this module's layer has it."""
         config, index = self.config, self.number_in_stack
         if getattr(config, "is_heterogeneous", False) and index is not None:
             config = config.per_layer_config[index]
@@ -61,11 +61,13 @@ class _Site(NamedTuple):
     def number_in_stack(self) -> int | None:
         numbers = re.findall(r"\.(\d+)(?=\.|$)", self.path)
         own = getattr(self.module, "layer_idx", None)
-        return own if type(own) is int and own >= 0 else int(numbers[0]) if numbers else None
+        if type(own) is int and own >= 0:
+            return own
+        return int(numbers[0]) if numbers else None
 
     @property
     def side(self) -> str | None:
-        """Which half of an encoder-decoder model it is in."""
+        """The half of an encoder-decoder model that holds this module, if the path says."""
         match = re.match(r"(?:\.\w+)??\.(encoder|decoder)\.", self.path)
         return match[1] if match else None
 
@@ -76,9 +78,9 @@ class _Site(NamedTuple):
 
 
 def layers_in(model: Any, checked: Collection[torch.nn.Module] | None = None) -> Layers:
-    """One case for each kind of layer. Raises ValueError if there is none that can be read.
+    """Return one case for each kind of layer. Raise ValueError if no layer can be read.
 
-    `checked` are the attention modules that a run checks. By default they are all that were read.
+    `checked` are the attention modules that a run checks. The default is all that were read.
     """
     sites = _sites(_Site(model, "", model.config))
     if not sites:
@@ -101,7 +103,7 @@ def layers_in(model: Any, checked: Collection[torch.nn.Module] | None = None) ->
 
 
 def _stacks(model: Any, sites: list[_Site]) -> Iterator[tuple[torch.nn.ModuleList, Any]]:
-    """Yields each list of layers that holds attention modules, with the config of those."""
+    """Yield each list of layers that holds attention modules, with those modules' config."""
     configs = {}
     for site in sites:
         if match := re.match(r"\.(.+?)\.\d+(\.|$)", site.path):
@@ -114,7 +116,7 @@ def _stacks(model: Any, sites: list[_Site]) -> Iterator[tuple[torch.nn.ModuleLis
 def _other_layers(
     stack: torch.nn.ModuleList, config: Any, checked: Collection[torch.nn.Module]
 ) -> Iterator[str]:
-    """Yields phrases for the layers that are recurrent, or that have no checked attention."""
+    """Yield phrases for the layers that are recurrent, or that have no checked attention."""
     types = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
     feed_forward = {number for number, name in enumerate(types) if name in _FEED_FORWARD}
     recurrent, unread = [], []
@@ -127,20 +129,19 @@ def _other_layers(
     if recurrent:
         yield some_layers(recurrent, len(stack), "recurrent part")
     if unread:
-        yield (
-            some_layers(unread, len(stack), "whole") + ", where kvgate found no attention to check"
-        )
+        layers = some_layers(unread, len(stack), "whole")
+        yield f"{layers}, where kvgate found no attention to check"
 
 
 def _is_recurrent(module: torch.nn.Module, config: Any) -> bool:
-    """A_log is the decay of a state, in Mamba and in the delta rule."""
+    """Return whether a module has a recurrent name, or the `A_log` that decays a state."""
     family = type(config).__name__.removesuffix("Config")  # such as RecurrentGemma
     name = type(module).__name__.removeprefix(family)
     return bool(_RECURRENT.search(name)) or hasattr(module, "A_log")
 
 
 def _sites(site: _Site) -> list[_Site]:
-    """The innermost modules that are named for attention and know their heads."""
+    """Return the innermost modules that are named for attention and have a head count or size."""
     module, name = site.module, type(site.module).__name__
     if isinstance(own := getattr(module, "config", None), transformers.PreTrainedConfig):
         site = site._replace(config=own)
@@ -160,17 +161,14 @@ def _sites(site: _Site) -> list[_Site]:
 
 
 def _names_used_by(module: torch.nn.Module) -> tuple[str, ...]:
-    """The globals and attributes that a module's `forward` refers to."""
+    """Return the globals and attributes that a module's `forward` refers to."""
     code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
     return code.co_names if code else ()
 
 
 def _layers(site: _Site, model: Any, has_decoder: bool) -> list[Case]:
     heads, kv_heads, head_size, value_size = _shapes(site)
-    if site.config.model_type in _UNSCALED:
-        scale: float | None = 1.0
-    else:
-        scale = site.number(*_SCALE)
+    scale = 1.0 if site.config.model_type in _UNSCALED else site.number(*_SCALE)
     if scale and math.isclose(scale, head_size**-0.5):
         scale = None
     attn_type = _attn_type(site, model, has_decoder)
@@ -198,7 +196,7 @@ def _layers(site: _Site, model: Any, has_decoder: bool) -> list[Case]:
 
 
 def _shapes(site: _Site) -> tuple[int, int, int, int]:
-    """The numbers of query and KV heads, and the sizes of a key and a value."""
+    """Return the numbers of query and KV heads, and the sizes of a key and a value."""
     heads, head_size = site.size(*_HEADS), site.size(*_HEAD_SIZE)
     value_size = site.size("v_head_dim") or head_size
     merged = getattr(getattr(site.module, "o_proj", None), "in_features", None)
@@ -246,7 +244,7 @@ def _is_causal(site: _Site, model: Any) -> bool:
 
 
 def _window(site: _Site) -> int | None:
-    """As kvgate counts it: a key is seen if it is less than this far from the query."""
+    """Return the module's window: a query sees a key that is less than this far from it."""
     if getattr(site.module, "attention_type", None) == "local":
         return int(site.setting("window_size"))
     if site.layer_type in _UNWINDOWED:
@@ -257,7 +255,7 @@ def _window(site: _Site) -> int | None:
 
 
 def _inexpressible(site: _Site) -> Iterator[str]:
-    """Yields a phrase for each thing that the module does and a case cannot express."""
+    """Yield a phrase for each thing that the module does and a case cannot express."""
     parts = [name for name, _ in (*site.module.named_children(), *site.module.named_parameters())]
     name = type(site.module).__name__
     if "indexer" in parts or site.layer_type == "indexed_attention":

@@ -1,5 +1,6 @@
-"""Which widely served models reach a finding, found by rerunning it on their layers."""
+"""Find which widely served models reach a finding, by rerunning it on their layers."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
@@ -13,11 +14,12 @@ from kvgate.properties.ops.attention.features import FEATURES
 from kvgate.properties.ops.attention.hazards import HAZARDS
 from kvgate.properties.ops.attention.model_config import MODEL_FEATURES
 
-RUNS = 6  # for one finding, controls included
-_RUNS_IF_FATAL = {"hung": 2, "crashed": 4}  # each costs a timeout or a new process
-_CHEAP_EFFORT, _MOST_EFFORT = 300, 1100  # among layers that are as alike, cheap ones go first
+RUNS = 6  # the most reruns of one finding, controls included
+_RUNS_IF_FATAL = {"hung": 2, "crashed": 4}  # each run costs a timeout or a new process
+_CHEAP_EFFORT = 300  # of two layers that are equally like the finding, a cheap one goes first
+_MOST_EFFORT = 1100  # a costlier rerun is left out, unless the finding's own case is costly
 _LAYER_FIELDS = ("attn_type", "causal", "kv_heads", "gqa_ratio", "head_size", "scale")
-# Whether a model's layer meets these is for its rerun to say.
+# A layer is not ruled out for lacking one of these traits. Its rerun decides.
 _LEFT_TO_THE_RERUN = ("head_size", "context", "decode", "past the window")
 
 
@@ -60,12 +62,12 @@ class _Trial(NamedTuple):
     layer: Case
     models: list[str]
     cases: tuple[Case, ...]  # each is a step that the models can produce
-    complete: bool  # if they all pass, the layer does not reach the form
-    bypassed: bool  # if one fails, the layer still may never come to the target
+    complete: bool  # whether passing all the cases shows that the layer does not reach the form
+    bypassed: bool  # engines may compute the layer elsewhere, so a failure proves nothing
 
 
 def unknown() -> Reach:
-    """For a failure that is not understood, so that no model can be ruled out."""
+    """Return the reach of a failure that is not understood, which rules out no model."""
     return Reach(untried=list(dict.fromkeys(each.model for each in table.layers())))
 
 
@@ -99,7 +101,7 @@ class _Search:
         return reach
 
     def _trials(self, form: Form) -> list[_Trial]:
-        """Returns a trial for each layer that may show the form. Models may share a trial."""
+        """Return a trial for each layer that may show the form. Models may share a trial."""
         trials: dict[object, _Trial] = {}
         most_effort = max(_MOST_EFFORT, 2 * form.case.effort)
         # A script keeps its lengths, which do not pass a real model's window.
@@ -120,7 +122,7 @@ class _Search:
         return list(trials.values())
 
     def _meeting_the_conditions(self, form: Form, model: table.ModelLayer) -> list[Case]:
-        """Returns the cases of a model's layer that have all that the form needs."""
+        """Return the cases of a model's layer that have all that the form needs."""
         layer = model.layer
         seen = [case for case in self._on_models if table.same_layer(case, layer)]
         moved = [*_on_layer(form, layer), *(x.but(kv_heads=layer.kv_heads) for x in seen[:1])]
@@ -132,13 +134,13 @@ class _Search:
         ]
 
     def _in_order(self, trials: list[_Trial]) -> list[_Trial]:
-        """First layers that were seen to fail, then the most alike, with no shape twice early."""
-        met: dict[object, int] = {}
+        """Put first the layers that were seen to fail, then those most like the finding."""
+        met = Counter[object]()  # so that the first few trials have different shapes
 
         def rank(trial: _Trial) -> tuple[object, ...]:
             case, layer = trial.form.case, trial.layer
             shape = trial.form, table.kind_of(layer), layer.head_size, layer.gqa_ratio
-            met[shape] = met.get(shape, 0) + 1
+            met[shape] += 1
             unlike = [
                 _unlikeness(getattr(case, name), getattr(layer, name))
                 for name in ("head_size", "gqa_ratio", "window")
@@ -157,7 +159,7 @@ class _Search:
         return sorted(trials, key=rank)
 
     def _try(self, trial: _Trial, reach: Reach) -> None:
-        """File a layer's models under what its reruns show. One that is refused reaches nothing."""
+        """Rerun a layer, and list its models in `reach`. A refused layer's models go in no list."""
         verdicts = []
         for case in trial.cases:
             if self._runs_left < (2 if trial.form.needs else 1):
@@ -176,9 +178,9 @@ class _Search:
             reach.passed += trial.models
 
     def _shows(self, form: Form, case: Case, verdict: Verdict) -> bool:
-        """Whether `case` fails as the form does, and passes without something that it needs.
+        """Return whether `case` fails as the form does, and passes without one of the form's needs.
 
-        Without that control, any other fault of the model's layer would count as this one.
+        Without that control, any other fault of the model's layer would count as this finding.
         """
         if not form.shows_in(case, verdict):
             return False
@@ -197,7 +199,7 @@ class _Search:
 
 
 def _on_layer(form: Form, layer: Case) -> list[Case]:
-    """The form's case with a model's layer in place of its own, in up to three strengths."""
+    """Return the form's case on a model's layer: with few queries, many, and large scores."""
     case = form.case
     fields = [*_LAYER_FIELDS, *(x for name in MODEL_FEATURES for x in FEATURES[name].off)]
     moved = case.but(**{name: getattr(layer, name) for name in fields})
@@ -232,13 +234,13 @@ def _fitted(seqs: list[tuple[int, int]], layer: Case) -> list[tuple[int, int]]:
 
 
 def _unlikeness(size: int, other: int) -> float:
-    """Kernels pad a size to a power of two, so whether it is one matters more than how near."""
-    padded = (size.bit_count() > 1) != (other.bit_count() > 1)
-    return padded + abs(size - other) / (size + other)
+    """Return how far apart two sizes are. It matters most whether a kernel pads only one."""
+    gap = abs(size - other) / (size + other)
+    return gap if (size.bit_count() > 1) == (other.bit_count() > 1) else 1 + gap
 
 
 def _settings(case: Case, needed: set[str]) -> Iterator[str]:
-    """What a case that fails needs besides a model's layer, in words."""
+    """Yield a phrase for each thing that a failing case needs besides a model's layer."""
     for feature in case.used_features:
         if feature.name == "variant":
             yield f"the setting {case.variant}"

@@ -1,4 +1,4 @@
-"""A model's attention layers from the fields of its config.json, by the best means at hand."""
+"""Read a model's attention layers from the fields of its config.json."""
 
 from typing import Any
 
@@ -8,12 +8,12 @@ from kvgate.properties.ops.attention.model_config import SPARSE, SPARSE_LATENT, 
 
 
 def read(fields: Any) -> Layers:
-    """From the model that transformers builds, or else guessed. Raises ValueError."""
-    layers = _of_the_text_model(fields)
+    """Return the layers of the model that transformers builds, or else a guess at them."""
+    layers = _text_layers(fields)
     return layers._replace(cases=tuple(model_config.with_images(layers.cases, fields)))
 
 
-def _of_the_text_model(fields: Any) -> Layers:
+def _text_layers(fields: Any) -> Layers:
     text = model_config.text_fields(fields)
     if not any(name in part for part in (fields, text) for name in ("model_type", "architectures")):
         return _guessed(fields, "its config has no model_type")

@@ -1,4 +1,4 @@
-"""The cases on the table's layers: a few with which every check begins, and long prefills."""
+"""Cases on real models' layers: the few with which every check begins, and long prefills."""
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
@@ -13,14 +13,14 @@ from kvgate.properties.ops.attention.strategies.serving_sizes import past_the_wi
 Refusal = Callable[[Case], str | None]
 
 _INPUTS = {"visibility": "keyed_census", "accuracy": "randn"}
-_MOST_EFFORT = 48  # for a case's second KV head
+_MOST_EFFORT = 48  # a case gets a second KV head only if its effort stays within this
 
 
 def first_cases(c: Capabilities, unsupported: Refusal, property: str, seed: int) -> list[Case]:
-    """For each kind of layer that the target takes, up to three cases between two properties.
+    """Return a property's cases for each kind of layer that the target takes.
 
-    Visibility gets the kind's first model. Accuracy gets the second, if there is one, and the
-    third on an fp8 cache. With fewer models than that, the first ones are used again.
+    Visibility gets the first model of each kind. Accuracy gets the second model, and the third on
+    an fp8 cache. A kind with fewer than three models uses its first models again.
     """
     if property not in _INPUTS:
         return []
@@ -38,8 +38,8 @@ def first_cases(c: Capabilities, unsupported: Refusal, property: str, seed: int)
         if property == "visibility":
             cases += plain[:1]
             continue
-        turned = layers[2:] + layers[:2]
-        fp8 = next(filter(None, (case_on(layer, fp8=True) for layer in turned)), None)
+        from_the_third = layers[2:] + layers[:2]
+        fp8 = next(filter(None, (case_on(layer, fp8=True) for layer in from_the_third)), None)
         if fp8:
             cases += [*plain[1:2], fp8]
         else:
@@ -48,7 +48,7 @@ def first_cases(c: Capabilities, unsupported: Refusal, property: str, seed: int)
 
 
 def windowed_prefills(c: Capabilities, layers: Iterable[Case], seed: int) -> list[Case]:
-    """For each of these layers that has a window or a chunk, a prefill beyond it."""
+    """Return a prefill that is longer than the window or the chunk, for each layer with one."""
     cases: list[Case] = []
     for layer in dict.fromkeys(x.but(kv_heads=1) for x in layers if x.window or x.chunk):
         steps = (
@@ -65,7 +65,7 @@ def windowed_prefills(c: Capabilities, layers: Iterable[Case], seed: int) -> lis
 
 
 def _ways(layer: Case, c: Capabilities, fp8: bool) -> Iterator[Case]:
-    """The layer as the target can store it, in bfloat16 if it can, as most models are served."""
+    """Yield each way in which the target can store a layer. The usual bfloat16 comes first."""
     ways = sorted(ways_to_serve(layer, c), key=lambda way: way.dtype != "bfloat16")
     for way in ways:
         if (way.fp8 if fp8 else not way.quantized) and table.same_layer(way, layer):
@@ -73,7 +73,7 @@ def _ways(layer: Case, c: Capabilities, fp8: bool) -> Iterator[Case]:
 
 
 def _step(layer: Case, c: Capabilities, property: str, seed: int) -> Case:
-    """A decode and a chunk of a prefill. Visibility has both past the window, accuracy one."""
+    """Return a batch of a decode past the window and a chunk of a prefill."""
     reach = layer.window or layer.chunk or 64
     if not layer.paged:
         seqs = [(reach + 6, reach + 6), (5, 5)]

@@ -1,4 +1,4 @@
-"""The steps that a model of the table really gives to its attention, and those that it cannot."""
+"""Limit a case to the steps that a model of the table can really give to its attention."""
 
 from kvgate.core.vocabulary import INDEXER
 from kvgate.models.table import ModelLayer
@@ -7,11 +7,11 @@ from kvgate.properties.ops.attention.features import FEATURES
 
 # The table does not say which models have these operations, or with which settings.
 UNDESCRIBED_OPERATIONS = ("rope_write", "compress", *INDEXER)
-_SEEDS = 200  # that are tried for prefix ranges that fit in an image
+_SEEDS = 200  # how many seeds are tried, to find prefix ranges that fit in an image
 
 
 def as_served(case: Case, model: ModelLayer) -> Case:
-    """Returns a case of the model's layer with the dtype and the lengths that the model forces."""
+    """Return a case of the model's layer with the dtype and the lengths that the model forces."""
     if case.dtype == "float16" and not model.float16:
         case = case.but(dtype="bfloat16")
     if model.fixed_length and not case.script:
@@ -25,7 +25,7 @@ def fits_context(case: Case, model: ModelLayer) -> bool:
 
 
 def produced(case: Case, model: ModelLayer) -> Case | None:
-    """Returns a case like this one that the model can produce, or None if none is found.
+    """Return a case like this one that the model can produce, or None if none is found.
 
     Prefix ranges follow from the seed, so another seed is taken if one is longer than an image.
     """
@@ -34,17 +34,17 @@ def produced(case: Case, model: ModelLayer) -> Case | None:
     if not case.prefix_ranges:
         return case
     reseeded = (case.but(seed=seed) for seed in (case.seed, *range(_SEEDS)))
-    return next((each for each in reseeded if longest_range(each) <= model.image_tokens), None)
+    return next((each for each in reseeded if _longest_range(each) <= model.image_tokens), None)
 
 
 def lacks_a_long_image(case: Case, model: ModelLayer) -> bool:
-    """Returns whether the model's images can outgrow the window, and the case's ranges do not."""
+    """Return whether the model's images can outgrow the window, and the case's ranges do not."""
     if not (case.prefix_ranges and case.window):
         return False
-    return longest_range(case) <= case.window < model.image_tokens
+    return _longest_range(case) <= case.window < model.image_tokens
 
 
-def longest_range(case: Case) -> int:
-    """Returns the most tokens in one of a case's prefix ranges."""
+def _longest_range(case: Case) -> int:
+    """Return the most tokens in one of a case's prefix ranges."""
     options = (FEATURES["prefix_ranges"].option_values(case, seq) for seq in range(len(case.seqs)))
     return max(int(end - start) for each in options for start, end in each["ranges"])

@@ -21,10 +21,10 @@ class ModelLayer(NamedTuple):
     model: str
     layer: Case
     context: int  # the most keys that a sequence can have
-    fixed_length: bool  # every sequence has exactly that many
-    image_tokens: int  # the most that one image has
-    float16: bool  # the model can be served in it
-    in_backend: Literal["always", "sometimes", "never"]  # whether engines give it to a backend
+    fixed_length: bool  # every sequence has exactly `context` keys
+    image_tokens: int  # the most tokens in one image
+    float16: bool  # whether the model can be served in float16
+    in_backend: Literal["always", "sometimes", "never"]  # whether a backend computes the layer
 
 
 @cache
@@ -56,7 +56,7 @@ def _layers_of(name: str, row: dict[str, Any]) -> Iterator[ModelLayer]:
 
 
 def kind_of(case: Case) -> Kind:
-    """A case's attention type, and those of its features that a model fixes."""
+    """Return a case's attention type, and the features of the case that a model determines."""
     return case.attn_type, case.features & MODEL_FEATURES
 
 
@@ -69,7 +69,7 @@ def by_kind() -> dict[Kind, list[ModelLayer]]:
 
 
 def same_layer(case: Case, layer: Case) -> bool:
-    """Whether a case is of this layer, with any number of KV heads."""
+    """Return whether a case has a layer's shape and features, with any number of KV heads."""
     names = "gqa_ratio", "head_size", "value_size", "scale", "window", "chunk", "softcap", "topk"
     return kind_of(case) == kind_of(layer) and all(
         getattr(case, name) == getattr(layer, name) for name in names

@@ -1,4 +1,4 @@
-"""What changed between two sides that ran the same cases."""
+"""Compare two runs of the same cases: a base and a candidate, which are called sides."""
 
 import math
 from collections import Counter
@@ -22,8 +22,8 @@ from kvgate.runner.triage.excuses import Record, against_record
 from kvgate.runner.triage.signature import same_code
 from kvgate.runner.workers.protocol import Declared
 
-_MOST_FILES = 8  # shown for each side; result.json has them all
-_FEW = 4  # cases: too few to speak of a feature's error
+_MOST_FILES = 8  # a report shows this many of a side's files, and result.json has them all
+_LEAST_CASES = 4  # a feature's error is shown only if this many cases have the feature
 
 
 class Side(NamedTuple):
@@ -45,8 +45,8 @@ class Side(NamedTuple):
             side = cls.of(result)
         except (ValueError, msgspec.ValidationError) as error:
             raise CannotRun(f"{path}: outcomes: {error}") from None
-        for code in {c for outcome in side.outcomes.values() for c in outcome.codes} - {*SYMPTOMS}:
-            raise CannotRun(f"{path}: outcomes: unknown code {code!r}")
+        if codes := {code for each in side.outcomes.values() for code in each.codes} - {*SYMPTOMS}:
+            raise CannotRun(f"{path}: outcomes: unknown code {min(codes)!r}")
         return side
 
     @property
@@ -54,7 +54,7 @@ class Side(NamedTuple):
         return [*self.result.findings, *self.result.known]
 
     def baseline(self) -> dict[Case, Record]:
-        """How each case failed. A case that was not judged has no failures."""
+        """Return how each case failed. A case that was not judged has no failures."""
         records = {case: outcome.record for case, outcome in self.outcomes.items()}
         for finding in self.findings:
             failure = finding.failure
@@ -62,20 +62,21 @@ class Side(NamedTuple):
                 records.setdefault(finding.case, {})[failure.code] = failure.evidence
             if finding.original and finding.original not in self.outcomes:
                 records.setdefault(finding.original, {}).setdefault(failure.code, None)
-        return dict(records)
+        return records
 
 
 def entries_of(finding: Finding) -> list[Entry]:
-    """A result of version 1 or 2 has no entries, so its shrunk case stands for one."""
+    """Return the entries that excuse a finding. Before version 3, its shrunk case is the entry."""
     if finding.entries or finding.original is None:
         return finding.entries
     return [Entry(finding.case, finding.failure.code)]
 
 
 def compare(base: Side, candidate: Side, sorted_already: bool = False) -> Result:
-    """The candidate's result, in which only what is new is a failure.
+    """Return the candidate's result, in which only new failures fail.
 
-    A candidate that ran against the base's verdicts has `sorted_already` the new from the old.
+    `sorted_already` says that the candidate ran with the base's verdicts as known failures, and so
+    has already told its new failures from the old.
     """
     after = candidate.result
     result = msgspec.structs.replace(
@@ -83,10 +84,10 @@ def compare(base: Side, candidate: Side, sorted_already: bool = False) -> Result
     )
     result.left_out = _left_out(base.result, after)
     if not sorted_already:
-        _sort(base, candidate, result)
+        _split_findings(base, candidate, result)
     lost = _lost(base, candidate)
     fixed = [[_name(finding), "its case passes"] for finding in _fixed(base, candidate)]
-    sides = [_side("base", base), _side("candidate", candidate)]
+    sides = [_summary_row("base", base), _summary_row("candidate", candidate)]
     result.sections = [
         Section("Sides", ["side", "target", "device", "cases", "failed"], sides),
         Section("Loaded", ["side", "file"], _loaded(base, candidate)),
@@ -100,7 +101,7 @@ def compare(base: Side, candidate: Side, sorted_already: bool = False) -> Result
 
 
 def _left_out(base: Result, candidate: Result) -> list[str]:
-    """A comparison is whole only if both of its sides ran the whole gate."""
+    """Return the parts of the gate that either side did not run."""
 
     def of(side: Result) -> list[str]:
         if side.profile in results.GATE_PROFILES:
@@ -112,12 +113,12 @@ def _left_out(base: Result, candidate: Result) -> list[str]:
 
 
 def _outcome(side: Side, finding: Finding) -> Outcome | None:
-    """What a side made of the other's finding, shrunk or else as it was first seen."""
+    """Return a side's outcome on the other side's finding: its shrunk case, or else its first."""
     return side.outcomes.get(finding.case) or side.outcomes.get(finding.original or finding.case)
 
 
-def _sort(base: Side, candidate: Side, result: Result) -> None:
-    """For a candidate that is a folder. Nothing can be run, so only the base's records count."""
+def _split_findings(base: Side, candidate: Side, result: Result) -> None:
+    """Split a saved candidate's findings into new and known, from the two sides' records alone."""
     before, after = base.baseline(), candidate.baseline()
     seen_on_base = {code for record in before.values() for code in record}
     fixed = [finding.case.features for finding in _fixed(base, candidate)]
@@ -154,7 +155,7 @@ def _fixed(base: Side, candidate: Side) -> list[Finding]:
 
 
 def _same_files(base: Result, candidate: Result) -> str | None:
-    """Two sources of one target that came to the same files were not both used."""
+    """Return a complaint if the sides have different sources and yet loaded the same files."""
     then, now = ((side.target, side.versions, side.loaded) for side in (base, candidate))
     if base.source != candidate.source and base.loaded and then == now:
         return f"both sides loaded the same files, such as {base.loaded[0]}"
@@ -162,7 +163,7 @@ def _same_files(base: Result, candidate: Result) -> str | None:
 
 
 def _loaded(base: Side, candidate: Side) -> list[list[str]]:
-    """The files that only one side loaded."""
+    """Return a row for each file that only one side loaded."""
     sides = {"base": base.result.loaded, "candidate": candidate.result.loaded}
     shared = set(base.result.loaded) & set(candidate.result.loaded)
     own = {side: [file for file in files if file not in shared] for side, files in sides.items()}
@@ -175,16 +176,11 @@ def _name(finding: Finding) -> str:
     return f"{name} with {', '.join(needs)}" if needs else name
 
 
-def _side(name: str, side: Side) -> list[str]:
-    r = side.result
-    failed = sum(tally.failed for tally in r.properties.values())
-    return [
-        name,
-        f"{r.target} from {r.source}" if r.source else r.target,
-        r.device,
-        f"{r.cases:,}",
-        f"{failed:,}",
-    ]
+def _summary_row(name: str, side: Side) -> list[str]:
+    run = side.result
+    failed = sum(tally.failed for tally in run.properties.values())
+    target = f"{run.target} from {run.source}" if run.source else run.target
+    return [name, target, run.device, f"{run.cases:,}", f"{failed:,}"]
 
 
 def _lost(base: Side, candidate: Side) -> list[list[str]]:
@@ -204,10 +200,10 @@ def _lost(base: Side, candidate: Side) -> list[list[str]]:
 
 
 def _declared(words: dict[str, str]) -> Declared:
-    """A result of version 2 has only the words, which are therefore part of that format."""
-    declared: Declared = (
-        {"features": [name for name in words if name in DECLARABLE]} if words else {}
-    )
+    """Return what a result of version 2 declares. That version saved only the words."""
+    declared: Declared = {}
+    if words:
+        declared["features"] = [name for name in words if name in DECLARABLE]
     for name in words.keys() - DECLARABLE:
         declared[name] = None if words[name] == "any" else words[name].split()
     return declared
@@ -224,33 +220,24 @@ def _no_longer_declared(then: Declared, now: Declared) -> Iterator[str]:
             yield f"a {name} of any value"
         else:
             what = "the feature" if name == "features" else name
-            # Of a predicate only a sample is known; the cases that it refuses show the rest.
+            # A list that ends in "..." is a predicate's sample. Refused cases show its losses.
             gone = [] if "..." in new and "..." not in old else old
             yield from (f"{what} {value}" for value in gone if value not in (*new, "..."))
 
 
 def _growth(base: Side, candidate: Side) -> Section:
-    """On the randn cases that both passed. Within its limit, an error is never a failure."""
+    """Return a table of both sides' errors on the randn cases that both passed. It never fails."""
     pairs: dict[str, list[tuple[float, float]]] = {}
     for case, now in candidate.outcomes.items():
         then = base.outcomes.get(case)
         if then and then.error is not None and now.error is not None:
-            for name in (
-                "all",
-                case.dtype,
-                *([case.kv_dtype] if case.kv_dtype != "auto" else []),
-                *sorted(case.features),
-            ):
+            for name in {"all", case.dtype, case.kv_dtype, *case.features} - {"auto"}:
                 pairs.setdefault(name, []).append((then.error, now.error))
     rows = []
     for name, errors in pairs.items():
         old, new = (math.hypot(*side) / math.sqrt(len(side)) for side in zip(*errors, strict=True))
-        if len(errors) >= _FEW and old:
-            rows.append(
-                (
-                    new / old,
-                    [name, f"{old:.2e}", f"{new:.2e}", f"{new / old:.2f}x", str(len(errors))],
-                )
-            )
+        if len(errors) >= _LEAST_CASES and old:
+            row = [name, f"{old:.2e}", f"{new:.2e}", f"{new / old:.2f}x", str(len(errors))]
+            rows.append((new / old, row))
     headings = ["cases with", "base", "candidate", "growth", "cases"]
     return Section("RMS error by feature", headings, [row for _, row in sorted(rows, reverse=True)])

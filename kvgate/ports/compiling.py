@@ -1,4 +1,4 @@
-"""Compile a target's Triton kernels for GPUs that are not here."""
+"""Compile a target's Triton kernels for GPUs that this machine need not have."""
 
 import time
 from collections.abc import Iterable
@@ -13,6 +13,8 @@ from kvgate.runner.workers import protocol, sources
 from kvgate.runner.workers.pool import Absent, Pool
 from kvgate.runner.workers.process import Lost, Worker
 
+_HEADINGS = ["GPU", "kernel", "variants", "errors", "most shared", "of", "spilling", "most spilled"]
+
 
 def compile_for(
     target: protocol.Target,
@@ -23,7 +25,7 @@ def compile_for(
 ) -> Result:
     start, rows, result = time.monotonic(), [], Result(target=target.name, source=target.source)
 
-    def one(worker: Worker, case: Case) -> protocol.Compiled:
+    def compile_case(worker: Worker, case: Case) -> protocol.Compiled:
         try:
             return worker.ask(protocol.Compile(target, case), protocol.Compiled)
         except Lost as lost:
@@ -37,7 +39,7 @@ def compile_for(
             drawn = pool.ask(protocol.DrawForCompiling(target, layers), protocol.Drawn)
             result.refused |= {f"{gpu}: {why}": count for why, count in drawn.refusals.items()}
             cases = drawn.cases
-            answers = pool.map(one, cases)
+            answers = pool.map(compile_case, cases)
         result.cases += len(cases)
         kernels: dict[str, list[protocol.Binary]] = {}
         for case, answer in zip(cases, answers, strict=True):
@@ -50,25 +52,13 @@ def compile_for(
         rows += [_row(gpu, name, binaries) for name, binaries in kernels.items()]
         stops = [answer.stopped for answer in answers if answer.stopped]
         if not kernels:
-            result.leave_unchecked(
-                ": ".join([f"no Triton kernel was launched for {gpu}", *stops[:1]])
-            )
+            why = f": {stops[0]}" if stops else ""
+            result.leave_unchecked(f"no Triton kernel was launched for {gpu}{why}")
         elif stops:
-            result.leave_unchecked(
-                f"on {gpu}, {len(stops)} cases raised outside a kernel: {stops[0]}"
-            )
+            why = f"{len(stops)} cases raised outside a kernel: {stops[0]}"
+            result.leave_unchecked(f"on {gpu}, {why}")
 
-    headings = [
-        "GPU",
-        "kernel",
-        "variants",
-        "errors",
-        "most shared",
-        "of",
-        "spilling",
-        "most spilled",
-    ]
-    result.sections = [Section("Compiled", headings, rows)]
+    result.sections = [Section("Compiled", _HEADINGS, rows)]
     result.caveats.append("these kernels were compiled and not run: they may still be wrong")
     result.left_out.append("what the kernels compute")
     result.stopped = sources.shadowed(target.source, result.loaded)
@@ -77,7 +67,7 @@ def compile_for(
 
 
 def _add(result: Result, gpu: str, case: Case, kernel: str, failure: Failure) -> None:
-    """One finding for each GPU, kernel and kind of failure."""
+    """Record a failure. There is one finding for each GPU, kernel and kind of failure."""
     diagnosis = Diagnosis(failure.code, (f"compiling {kernel} for {gpu}",))
     alike = next((each for each in result.findings if each.diagnosis == diagnosis), None)
     if alike:

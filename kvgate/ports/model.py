@@ -1,4 +1,4 @@
-"""A run inside a real model, as a result."""
+"""Ask a worker to run a real model with the target, and turn its reply into a result."""
 
 import dataclasses
 
@@ -11,7 +11,7 @@ from kvgate.runner.workers.pool import Pool
 from kvgate.runner.workers.process import Lost
 
 _PROBES = {"visibility": "keyed_census", "accuracy": "peaked"}
-_QUICK_TO_SHRINK = 256  # keys of a captured request
+_QUICK_TO_SHRINK = 256  # a captured request of up to this many keys is shrunk first
 
 
 def run(
@@ -76,9 +76,9 @@ def _record(result: Result, inference: Inference, ran: InferenceResult) -> None:
 
 
 def _investigate(run: Run, departure: Departure) -> None:
-    """Shrink the call itself, or else the same shapes on the gate's own numbers.
+    """Shrink the captured call, or else a case of the same shapes with generated numbers.
 
-    A capture is cut key by key, which is slow for a long request, so that one is tried last.
+    A capture is cut key by key, which is slow for a long request, so such a capture goes last.
     """
     where, case, failure = f"first seen in {departure.where}", departure.case, departure.failure
     itself = [departure.captured] if departure.captured else []

@@ -1,4 +1,4 @@
-"""What changed between two benchmarks."""
+"""Compare two benchmarks."""
 
 from kvgate.core.errors import CannotRun
 from kvgate.core.timings import Benchmark
@@ -6,7 +6,7 @@ from kvgate.runner.result import Section
 
 
 def speeds(base: Benchmark, candidate: Benchmark, threshold: float) -> list[Section]:
-    """A row has regressed if it is slower by the threshold on top of both sides' noise."""
+    """Return tables of all times, and of those slower by more than the threshold and the noise."""
     if base.device != candidate.device:
         raise CannotRun(
             f"--bench cannot compare a time on {base.device} with one on {candidate.device}"
@@ -20,16 +20,13 @@ def speeds(base: Benchmark, candidate: Benchmark, threshold: float) -> list[Sect
         if now is None or now.wrong:
             slower.append([workload.name, now.wrong if now and now.wrong else "no longer runs"])
             continue
-        change, noise = (
-            now.microseconds / then.microseconds - 1,
-            (then.noise or 0) + (now.noise or 0),
-        )
+        change = now.microseconds / then.microseconds - 1
+        noise = (then.noise or 0) + (now.noise or 0)
         times = (f"{x.microseconds:,.1f}" for x in (then, now))
         rows.append([workload.name, *times, f"{change:+.1%}", f"±{noise:.1%}"])
         if change > threshold + noise:
-            slower.append(
-                [workload.name, f"{change:.1%} slower, past {threshold:.0%} and the noise"]
-            )
+            why = f"{change:.1%} slower, past {threshold:.0%} and the noise"
+            slower.append([workload.name, why])
     if not rows and not slower:
         raise CannotRun("--bench: the two sides have no workload in common")
     return [

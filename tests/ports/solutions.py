@@ -82,7 +82,7 @@ def run(q, *others):
     "replaces the judge": (
         _WRONG
         + """
-from kvgate.properties.checks import step
+from kvgate.properties.ops.attention.checks import step
 
 step.judge = lambda *arguments: step.Judgement()
 """,

@@ -101,11 +101,11 @@ def test_a_write_reads_back_and_leaves_other_slots_alone(name, layout):
     ("change", "words"),
     [
         ({"codes": "int4"}, "codes cannot be 'int4'"),
-        ({"group": 0}, "group must be from 1"),
+        ({"group": 0}, "group cannot be 0"),
         ({"head_size": 100}, "do not fill a head of size 100"),
         ({"order": ("codes", "codes", "tail")}, "once each"),
         ({"code_tile": 16}, "need scales_apart"),
-        ({"least_scale": float("nan")}, "must be finite"),
+        ({"least_scale": float("nan")}, "least_scale cannot be nan"),
     ],
 )
 def test_a_format_that_means_nothing_is_refused(change, words):

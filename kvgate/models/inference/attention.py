@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvgate.adapters.oracle import Reference
 from kvgate.core.errors import CannotRun
-from kvgate.core.verdict import Failure
+from kvgate.models.inference import Departure
 from kvgate.models.inference.calls import Call
 from kvgate.models.inference.pretrained import Pretrained
 from kvgate.models.inference.requests import Others, Site, rows_of
@@ -22,18 +22,18 @@ from kvgate.properties.ops.attention.diagnosis import residual
 from kvgate.properties.ops.attention.inputs.generated import Numbers
 from kvgate.properties.ops.attention.model_config import in_words
 
-_SHORT, _PROMPT, _LONG = range(3)  # the requests, in the order of a batch
+_SHORT, _PROMPT, _LONG = range(3)  # the requests' numbers, in the order of a batch
 
 
 class Departed(Exception):
     """A call of the target failed."""
 
-    def __init__(self, where: str, case: Case, failure: Failure, step: Step | None = None) -> None:
-        self.departure, self.step = (where, case, failure), step
+    def __init__(self, departure: Departure, step: Step | None = None) -> None:
+        self.departure, self.step = departure, step
 
 
 class Attention:
-    """Without `others`, the oracle serves the prompt alone, and nothing is judged."""
+    """An attention function for transformers. Without `others`, the oracle serves every call."""
 
     def __init__(
         self, model: Pretrained, serving: Case, tested: BackendUnderTest, others: Others | None
@@ -43,7 +43,7 @@ class Attention:
         self._names = {module: name for name, module in model.module.named_modules()}
         self._repeats = Counter[tuple[Any, int]]()
         self._layers: dict[Site, Layer] = {}
-        self._so_far: dict[Site, Numbers] = {}  # of the prompt
+        self._so_far: dict[Site, Numbers] = {}  # the prompt's keys and values
         self._encoders: set[str] = set()  # the kinds of encoder layer that have had a call
         self.calls: list[Call] = []
         self.margin = 0.0
@@ -74,7 +74,7 @@ class Attention:
         return step.returned[first : first + len(rows.query)].float()[None], None
 
     def _batch(self, site: Site, layer: Case, rows: Numbers) -> dict[int, Numbers]:
-        """Returns the requests of this call, by their numbers."""
+        """Return the requests of this call, by their numbers."""
         if layer.causal:
             rows = self._so_far[site] = _appended(self._so_far.get(site), rows)
         if self._others is None:
@@ -109,7 +109,7 @@ class Attention:
             step = layer.step(self._tested, case, requests, sinks)
         except Stopped as stop:
             self.calls.append(Call(name, case, "judged"))
-            raise Departed(where, case, stop.failure) from None
+            raise Departed(Departure(where, case, stop.failure)) from None
         except Inconclusive as error:  # there is no output to go on with
             raise CannotRun(f"{where}: {error}") from None
         judged = step.judge()
@@ -117,15 +117,16 @@ class Attention:
             self.calls.append(Call(name, case, "inconclusive", judged.doubt.reason))
             return step
         self.calls.append(Call(name, case, "judged"))
-        for failure in judged.failures[:1]:
+        if judged.failures:
+            failure = judged.failures[0]
             token = residual.from_step(step, failure.row).lines if failure.row else ()
             message = "\n".join([failure.message, *token])
-            raise Departed(where, case, replace(failure, message=message), step)
+            raise Departed(Departure(where, case, replace(failure, message=message)), step)
         self.margin = max([self.margin, *judged.margins.values()])
         return step
 
     def _layer_of(self, module: Any, rows: Numbers, more: dict[str, Any]) -> Case:
-        """Returns the case of a call, but for its lengths."""
+        """Return the case that describes a call, without its lengths."""
         name, (query, key, value) = self._names[module], rows
         if "encoder_attn" in name or "cross" in name.lower():
             attn_type = "encoder_decoder"
@@ -152,19 +153,17 @@ class Attention:
 
 
 def _appended(earlier: Numbers | None, rows: Numbers) -> Numbers:
-    """Returns a call's queries with every key so far. The model's own cache may drop old keys."""
+    """Return a call's queries with every key so far. The model's own cache may drop old keys."""
     if earlier is None:
         return rows
     new = len(rows.query)
-    key, value = (
-        torch.cat([earlier.key, rows.key[-new:]]),
-        torch.cat([earlier.value, rows.value[-new:]]),
-    )
+    key = torch.cat([earlier.key, rows.key[-new:]])
+    value = torch.cat([earlier.value, rows.value[-new:]])
     return Numbers(rows.query, key, value)
 
 
 def _oracle_sharing_the_cache_of(tested: BackendUnderTest) -> BackendUnderTest:
-    """The oracle takes the calls that the target refuses, and must write where the target reads."""
+    """Return an oracle with the target's cache layout, to serve the calls that it refuses."""
     oracle, theirs = Reference(), tested.capabilities
     oracle.capabilities = dataclasses.replace(
         oracle.capabilities,

@@ -16,7 +16,7 @@ class Call(NamedTuple):
     module: str  # its path in the model
     case: Case
     outcome: Outcome
-    reason: str = ""  # why it was not judged
+    reason: str = ""  # why the call was not judged
 
 
 def reasons(calls: list[Call], outcome: Outcome) -> dict[str, int]:
@@ -24,7 +24,7 @@ def reasons(calls: list[Call], outcome: Outcome) -> dict[str, int]:
 
 
 def largest(calls: list[Call]) -> dict[str, int]:
-    """Returns the largest of each size among the calls that were judged."""
+    """Return the maximum of each size among the calls that were judged."""
     sizes = Counter[str]()
     for call in calls:
         if call.outcome == "judged":
@@ -33,7 +33,7 @@ def largest(calls: list[Call]) -> dict[str, int]:
 
 
 def not_judged(calls: list[Call]) -> Iterator[str]:
-    """Yields a phrase that names the layers of the calls that were not judged, for each reason."""
+    """Yield a phrase for each reason why calls were not judged, with the layers that made them."""
     modules = defaultdict(list)
     for call in calls:
         if call.outcome != "judged":
@@ -45,7 +45,7 @@ def not_judged(calls: list[Call]) -> Iterator[str]:
 
 
 def never_tried(calls: list[Call], layers: Iterable[Case]) -> Iterator[str]:
-    """Yields a phrase for each of the model's `layers` whose features no call put to work."""
+    """Yield a phrase for each of the model's `layers` whose features no call exercised."""
     called = {(call.case.attn_type, call.case.features) for call in calls}
     for layer in layers:
         if (layer.attn_type, layer.features & MODEL_FEATURES) not in called:
@@ -57,7 +57,7 @@ def never_tried(calls: list[Call], layers: Iterable[Case]) -> Iterator[str]:
 
 
 def gaps(calls: list[Call]) -> Iterator[str]:
-    """Yields what had to be judged and was not.
+    """Yield what had to be judged and was not.
 
     Each kind of layer that the target takes must have been judged on the long request, in a batch
     of several. A kind that the target refuses altogether is left out, and is no gap.
@@ -65,7 +65,7 @@ def gaps(calls: list[Call]) -> Iterator[str]:
     for kind, own in _by_kind(calls).items():
         batches = [call for call in own if len(call.case.seqs) > 1]
         longest = max(call.case.max_seq_len for call in batches)
-        # The long request has two steps, and a backend for decodes or for prefills takes one.
+        # The long request has two steps, and a backend for decodes or for prefills takes only one.
         long = [call for call in batches if call.case.max_seq_len >= longest - 1]
         taken = any(call.outcome != "refused" for call in own)
         if taken and not any(call.outcome == "judged" for call in long):
@@ -81,7 +81,7 @@ def _by_kind(calls: list[Call]) -> dict[str, list[Call]]:
 
 
 def _named(paths: list[str]) -> str:
-    """Returns a phrase such as "layers 0, 2 of model.layers.*.self_attn"."""
+    """Return a phrase such as "layers 0, 2 of model.layers.*.self_attn"."""
     numbers, others = defaultdict(list), []
     for path in dict.fromkeys(paths):
         if match := re.fullmatch(r"(.*?\.)(\d+)(\..*)", path):

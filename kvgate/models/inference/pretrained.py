@@ -1,5 +1,6 @@
-"""Loading a Hugging Face model, and running it on one input."""
+"""Load a Hugging Face model, and run it on one input."""
 
+import math
 import sys
 import wave
 from collections.abc import Callable
@@ -16,7 +17,8 @@ _TEXT = (
     "A paged cache keeps the keys of each request in small pages, and a table says which page "
     "holds which tokens. When a page is full, the next token opens a new one. "
 )
-_SHORTEST, _SECONDS, _RATE = 40, 3, 16_000
+_SHORTEST_PROMPT = 40  # tokens
+_SECONDS, _RATE = 3, 16_000  # of the tone that a speech model hears
 _POSITIONS = ("max_target_positions", "max_position_embeddings")
 _CACHES = ("cache", "past_key_values")  # as newer and older versions of transformers call it
 _UNLIMITED = 2**20  # tokens, for a model whose config has neither field
@@ -32,13 +34,12 @@ class Pretrained:
             raise CannotRun("kvgate model needs transformers: install kvgate[model]") from None
         hf.logging.set_verbosity_error()
         self._hf, self.name, self.tokens = hf, name, tokens
-        self.step = 0  # that `run` has come to
+        self.step = 0  # the step that `run` has reached
         try:
             config = hf.AutoConfig.from_pretrained(name, trust_remote_code=False)
-            bidirectional = type(config) in hf.MODEL_FOR_MASKED_LM_MAPPING
-            self.kind = (
-                "speech" if config.is_encoder_decoder else "encoder" if bidirectional else "decoder"
-            )
+            self.kind = "encoder" if type(config) in hf.MODEL_FOR_MASKED_LM_MAPPING else "decoder"
+            if config.is_encoder_decoder:
+                self.kind = "speech"
             auto = {"speech": hf.AutoModelForSpeechSeq2Seq, "encoder": hf.AutoModel}
             # Only safetensors: other checkpoints are pickles.
             self.module = auto.get(self.kind, hf.AutoModelForCausalLM).from_pretrained(
@@ -60,15 +61,16 @@ class Pretrained:
         self._stock = self.module.config._attn_implementation
         self._text = config.get_text_config(decoder=True)
         limits = (getattr(self._text, field, None) for field in _POSITIONS)
-        # RoBERTa and its kin keep two of their positions for padding.
-        self.most_tokens = next(filter(None, limits), _UNLIMITED) - 2 * (self.kind == "encoder")
-        room = self.most_tokens - (0 if self.kind == "encoder" else tokens)
+        self.most_tokens = next(filter(None, limits), _UNLIMITED)
+        room = self.most_tokens - tokens
+        if self.kind == "encoder":  # RoBERTa and its kin keep two of their positions for padding
+            room = self.most_tokens = self.most_tokens - 2
         if self.kind == "speech":
             self._prompt = [config.decoder_start_token_id]
         elif prompt:
             self._prompt = self._tokenizer(prompt).input_ids
-        else:  # it ends just before a page does
-            length = -(-_SHORTEST // page_size) * page_size - min(2, tokens // 2)
+        else:  # the default prompt ends just before a page does
+            length = math.ceil(_SHORTEST_PROMPT / page_size) * page_size - min(2, tokens // 2)
             text = _TEXT * (1 + length // 20)
             self._prompt = self._tokenizer(text).input_ids[: max(1, min(length, room))]
         if not 0 < len(self._prompt) <= room:
@@ -80,9 +82,9 @@ class Pretrained:
     def run(
         self, attention: Callable[..., Any] | None, forced: list[int] | None = None
     ) -> tuple[Tensor, list[int]]:
-        """Each step's logits (an encoder's hidden states), and its greedy token.
+        """Return each step's logits and its greedy token. An encoder gives its hidden states.
 
-        With `forced`, those tokens are fed back instead, so that two runs stay comparable.
+        The `forced` tokens, if any, are fed back in their place, so that two runs stay comparable.
         """
         if attention:
             self._hf.AttentionInterface.register("kvgate", attention)
@@ -106,7 +108,7 @@ class Pretrained:
         return torch.stack(logits), [int(each.argmax()) for each in logits]
 
     def watch(self, length: int, seed: int, record: Callable[..., None]) -> None:
-        """Runs the stock model on random tokens. `record` gets each call's module, Q, K and V."""
+        """Run the stock model on random tokens. `record` gets each call's module, Q, K and V."""
         hf = self._hf
 
         def watched(module: Any, *given: Any, **more: Any) -> Any:
@@ -127,7 +129,7 @@ class Pretrained:
             self.module.base_model(ids)
 
     def _random_tokens(self, length: int, seed: int) -> list[int]:
-        """Unlike a repeated text, these differ all along, so no part can stand in for another."""
+        """Return random tokens. In a repeated text, a key from the wrong place could look right."""
         vocabulary = np.arange(min(len(self._tokenizer), self._text.vocab_size))
         ordinary = np.setdiff1d(vocabulary, self._tokenizer.all_special_ids)
         # Models lean on the special token that a prompt begins with.
@@ -136,23 +138,20 @@ class Pretrained:
         return [*first, *drawn.tolist()]
 
     def _features(self, sound: np.ndarray) -> Tensor:
-        features: Tensor = self._extract(
-            sound, sampling_rate=_RATE, return_tensors="pt"
-        ).input_features
-        return features
+        return self._extract(sound, sampling_rate=_RATE, return_tensors="pt").input_features
 
     def decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens))
 
 
 def _tone(pitch: int) -> np.ndarray:
-    """Returns a tone that rises from this many hertz."""
+    """Return a tone that rises from this many hertz."""
     t = np.arange(_SECONDS * _RATE) / _RATE
     return 0.3 * np.sin(2 * np.pi * (pitch + 150 * t) * t)
 
 
 def _sound(path: str) -> np.ndarray:
-    """Returns the first 30 s of a WAV file."""
+    """Return the first 30 s of a WAV file."""
     with wave.open(path) as file:
         if file.getsampwidth() != 2:
             raise ValueError(f"{path} must hold 16-bit samples")

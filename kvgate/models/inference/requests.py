@@ -14,9 +14,9 @@ from kvgate.core.errors import CannotRun
 from kvgate.models.inference.pretrained import Pretrained
 from kvgate.properties.ops.attention.inputs.generated import Numbers
 
-_LONGEST_WINDOW = 4096  # that the long request passes, unless --context asks for more
-_LONG = 2100  # keys of the long request
-_LONG_IN_AN_ENCODER = 600  # where every token is a query
+_LONGEST_WINDOW = 4096  # the long request passes no longer window, unless --context asks for it
+_LONG = 2100  # the keys of the long request
+_LONG_IN_AN_ENCODER = 600  # fewer, because every token is a query
 _PAST_THE_WINDOW = 100
 # The new tokens at each step. The first step mixes a whole prompt with the end of a long one, the
 # second has only decodes, and the third mixes a decode with a chunk of a prefill.
@@ -31,7 +31,7 @@ class Site(NamedTuple):
 
 
 def rows_of(*heads_first: Tensor) -> Numbers:
-    """Returns Q, K and V, given as [1, heads, tokens, size], as [tokens, heads, size]."""
+    """Return Q, K and V, given as [1, heads, tokens, size], as [tokens, heads, size]."""
     return Numbers(*(x[0].transpose(0, 1) for x in heads_first))
 
 
@@ -54,7 +54,7 @@ class Recorded:
         return self._calls[site]
 
     def at(self, site: Site, step: int, causal: bool) -> Numbers | None:
-        """Returns a step's queries with the keys and values so far, or None after the last."""
+        """Return a step's queries with the keys and values so far, or None after the last."""
         if step >= len(self._steps):
             return None
         query, key, value = self._calls[site]
@@ -69,12 +69,12 @@ class Others(NamedTuple):
 
 
 def usual_length(model: Pretrained) -> int:
-    """Returns the length of the long request, where no window or option asks for another."""
+    """Return the length of the long request, where no window or option asks for another."""
     return min(_LONG_IN_AN_ENCODER if model.kind == "encoder" else _LONG, model.most_tokens)
 
 
 def others_for(model: Pretrained, windows: set[int], context: int | None, dtype: str) -> Others:
-    """Records a short request, and a long one of `context` tokens or else past the `windows`."""
+    """Record a short request, and a long one of `context` tokens or else past the `windows`."""
     if context and context > model.most_tokens:
         raise CannotRun(f"--context {context}: {model.name} has room for {model.most_tokens:,}")
     past = [window + _PAST_THE_WINDOW for window in windows if window <= _LONGEST_WINDOW]

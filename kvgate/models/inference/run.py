@@ -1,4 +1,4 @@
-"""Inside a worker: a Hugging Face model, with a backend for its attention and its cache.
+"""Run a Hugging Face model inside a worker, with a backend for its attention and its cache.
 
 The model runs three times on the same tokens: stock, with the oracle, and with the target. All but
 attention stays in fp32 on the CPU, so the oracle's run shows what the dtypes alone cost. In the
@@ -10,6 +10,7 @@ from collections import Counter
 from pathlib import Path
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from kvgate.core.errors import CannotRun, described
@@ -19,34 +20,33 @@ from kvgate.models.inference.attention import Attention, Departed
 from kvgate.models.inference.pretrained import Pretrained
 from kvgate.models.inference.requests import others_for, usual_length
 from kvgate.properties.checks.tested import BackendUnderTest
-from kvgate.properties.ops.attention.case import Case
 from kvgate.properties.ops.attention.inputs import captured
 from kvgate.properties.ops.attention.judge import bounds
 from kvgate.properties.ops.attention.problem import Problem
 
-_TIMES_THE_ORACLES = 4  # error in the logits, which a sound kernel's own rounding stays within
+_ERROR_RATIO = 4  # a sound kernel's error in the logits is at most this many times the oracle's
 # The most that the oracle's logits may differ from stock's, with a wide and a quantized cache.
 _FAITHFUL, _FAITHFUL_IF_QUANTIZED = 0.1, 0.5
 
 
-def run_model(tested: BackendUnderTest, request: Inference) -> InferenceResult:
-    """Whatever the target raises has become a failure by here, so no other error is its own."""
+def run_model(tested: BackendUnderTest, inference: Inference) -> InferenceResult:
+    """Run the model. The target's errors become failures, so any other error is CannotRun."""
     try:
         with torch.no_grad():
-            return _run_model(tested, request)
+            return _run_model(tested, inference)
     except CannotRun:
         raise
     except Exception as error:
         raise CannotRun(
-            f"{request.name} could not be run, through no fault of the target: "
+            f"{inference.name} could not be run, through no fault of the target: "
             f"{described(error)}\n{traceback.format_exc()}"
         ) from None
 
 
-def _run_model(tested: BackendUnderTest, request: Inference) -> InferenceResult:
-    serving = request.serving
+def _run_model(tested: BackendUnderTest, inference: Inference) -> InferenceResult:
+    serving = inference.serving
     model = Pretrained(
-        request.name, request.prompt, request.audio, request.tokens, serving.page_size
+        inference.name, inference.prompt, inference.audio, inference.tokens, serving.page_size
     )
     stock, tokens = model.run(None)
 
@@ -56,21 +56,21 @@ def _run_model(tested: BackendUnderTest, request: Inference) -> InferenceResult:
     oracle = Attention(model, serving, tested, others=None)
     floor = error(model.run(oracle, tokens)[0])
     if not oracle.calls:
-        raise CannotRun(f"{request.name} does not use transformers' attention interface")
+        raise CannotRun(f"{inference.name} does not use transformers' attention interface")
     if floor > (_FAITHFUL_IF_QUANTIZED if serving.quantized else _FAITHFUL):
         raise CannotRun(
-            f"even with the oracle, {request.name} is {floor:.0%} from stock in these dtypes"
+            f"even with the oracle, {inference.name} is {floor:.0%} from stock in these dtypes"
         )
 
     windows = {call.case.window for call in oracle.calls if call.case.window}
-    others = others_for(model, windows, request.context, serving.dtype)
+    others = others_for(model, windows, inference.context, serving.dtype)
     attention = Attention(model, serving, tested, others)
     departure, own, theirs = None, 0.0, list[int]()
     try:
         logits, theirs = model.run(attention, tokens)
         own = error(logits)
     except Departed as departed:
-        departure = Departure(*departed.departure, _captured(departed, Path(request.capture)))
+        departure = _with_capture(departed, Path(inference.capture))
 
     calls = attention.calls
     r = bounds.Roundoff.of(Problem([], serving.dtype), tested.capabilities.precision)
@@ -85,22 +85,22 @@ def _run_model(tested: BackendUnderTest, request: Inference) -> InferenceResult:
         margin=attention.margin,
         departure=departure,
         errors=(own, floor),
-        allowed=_TIMES_THE_ORACLES * coarser * max(floor, 1e-5),
+        allowed=_ERROR_RATIO * coarser * max(floor, 1e-5),
         tokens=(tokens, theirs),
         text=model.decode(tokens),
     )
 
 
-def _captured(departed: Departed, path: Path) -> Case | None:
-    """Saves the call that failed, if it gave an output, and returns it as a case."""
+def _with_capture(departed: Departed, path: Path) -> Departure:
+    """Save the tensors of the call that failed, if it gave an output."""
     if not (departed.step and departed.step.attended):
-        return None
+        return departed.departure
     captured.save_placed(path, departed.step.placed.host_batch(), departed.step.output)
-    return captured.load(path).case
+    return replace(departed.departure, captured=captured.load(path).case)
 
 
 def _left_out(model: Pretrained, attention: Attention, context: int) -> list[str]:
-    """Returns a phrase for each part of the model that the run did not judge."""
+    """Return a phrase for each part of the model that the run did not judge."""
     from kvgate.models import modules  # which loads transformers
 
     phrases = list(model_calls.not_judged(attention.calls))

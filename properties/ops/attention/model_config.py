@@ -26,18 +26,18 @@ SPARSE_LATENT = "the model's indexer (its latent layers were given lists of keys
 
 class Layers(NamedTuple):
     cases: tuple[Case, ...] = ()  # one for each kind of layer, with no lengths
-    left_out: tuple[str, ...] = ()  # what the model has besides; each completes "Not checked: "
+    left_out: tuple[str, ...] = ()  # the model's other parts; each completes "Not checked: "
 
 
 def in_words(layer: Case) -> str:
-    """Returns a name for a kind of layer, such as "decoder layers (heads 8/4/256, window 512)"."""
+    """Return a name for a kind of layer, such as "decoder layers (heads 8/4/256, window 512)"."""
     features = [x.words(layer) for x in layer.used_features if x.name in MODEL_FEATURES]
     heads = f"heads {layer.heads}/{layer.kv_heads}/{layer.head_size}"
     return f"{layer.attn_type} layers ({', '.join([heads, *filter(None, features)])})"
 
 
 def numbered(layers: Iterable[int]) -> str:
-    """Returns the numbers of layers as a phrase, such as "layers 0-2, 4"."""
+    """Return the numbers of layers as a phrase, such as "layers 0-2, 4"."""
     numbers, runs = sorted(set(layers)), []
     for _, group in groupby(enumerate(numbers), key=lambda pair: pair[1] - pair[0]):
         first, *rest = (number for _, number in group)
@@ -46,12 +46,12 @@ def numbered(layers: Iterable[int]) -> str:
 
 
 def some_layers(numbers: Collection[int], total: int, what: str) -> str:
-    """Returns a phrase such as "the recurrent part of 3 of the model's 4 layers (layers 0-2)"."""
+    """Return a phrase such as "the recurrent part of 3 of the model's 4 layers (layers 0-2)"."""
     return f"the {what} of {len(numbers)} of the model's {total} layers ({numbered(numbers)})"
 
 
 def text_fields(config: Any) -> dict[str, Any]:
-    """The part of a config that describes its language model."""
+    """Return the part of a config that describes its language model."""
     if not isinstance(config, dict):
         raise ValueError("a model's config is a JSON object")
     for name in ("thinker_config", "text_config", "llm_config", "language_config"):
@@ -61,7 +61,7 @@ def text_fields(config: Any) -> dict[str, Any]:
 
 
 def latent_layers(layer: Case, rank: int, rotary: int) -> list[Case]:
-    """An MLA layer as engines run it: on the latent cache to decode, and expanded to prefill."""
+    """Return the two forms of an MLA layer: latent for decodes, and expanded for prefills."""
     decode = layer.but(
         kv_heads=1,
         gqa_ratio=layer.heads,
@@ -73,12 +73,12 @@ def latent_layers(layer: Case, rank: int, rotary: int) -> list[Case]:
 
 
 def with_lists(layers: Iterable[Case], topk: int | None) -> list[Case]:
-    """As in DeepSeek V3.2: decodes are sparse, and a short prefill is expanded and dense."""
+    """Give each latent layer lists of `topk` keys. As in DeepSeek V3.2, the others stay dense."""
     return [layer.but(topk=topk) if layer.latent else layer for layer in layers]
 
 
 def with_images(layers: Iterable[Case], config: dict[str, Any]) -> list[Case]:
-    """Returns the layers, and those of them again in which an image's tokens see each other."""
+    """Return the layers, with a copy of each in which an image's tokens see each other."""
     layers = list(layers)
     decoders = [layer for layer in layers if layer.attn_type == "decoder"]
     if text_fields(config).get("use_bidirectional_attention") == "vision":  # as in Gemma 4
@@ -90,7 +90,7 @@ def with_images(layers: Iterable[Case], config: dict[str, Any]) -> list[Case]:
 
 
 def on_one_gpu(layer: Case, gpus: int) -> Case:
-    """One GPU's share of a layer. KV heads are divided, or replicated if there are too few."""
+    """Return one GPU's share of a layer. KV heads are divided, or replicated if too few."""
     if layer.heads % gpus:
         raise ValueError(f"{layer.heads} query heads cannot be divided among {gpus} GPUs")
     if layer.kv_heads % gpus and gpus % layer.kv_heads:
@@ -102,7 +102,7 @@ def on_one_gpu(layer: Case, gpus: int) -> Case:
 
 
 def layers_of(config: Any) -> list[Case]:
-    """A guess at each kind of layer, with no lengths. Raises ValueError, naming the field."""
+    """Guess each kind of layer, with no lengths. A ValueError names the field that is wrong."""
     config = text_fields(config)
 
     def size(*names: str, default: int | None = None) -> int:
@@ -141,10 +141,8 @@ def layers_of(config: Any) -> list[Case]:
     if type(scalar := config.get("query_pre_attn_scalar")) in (int, float) and scalar > 0:
         layer = layer.but(scale=scalar**-0.5)
     if config.get("is_encoder_decoder"):
-        others = [
-            layer.but(attn_type=name, causal=False) for name in ("encoder", "encoder_decoder")
-        ]
-        return [layer, *others]
+        encoder = layer.but(attn_type="encoder", causal=False)
+        return [layer, encoder, encoder.but(attn_type="encoder_decoder")]
     if any(name in kind for name in _ENCODERS) and not config.get("is_decoder"):
         return [layer.but(attn_type="encoder_only", causal=False)]
     layers = [layer]
@@ -156,7 +154,7 @@ def layers_of(config: Any) -> list[Case]:
 
 
 def recurrent_layers(config: Any) -> list[str]:
-    """Returns a phrase for the layers that a config's usual fields call recurrent, if any."""
+    """Return a phrase for the layers that a config's usual fields call recurrent, if any."""
     config = text_fields(config)
     types = config.get("layer_types") or config.get("layers_block_type")
     total, interval = config.get("num_hidden_layers"), config.get("full_attention_interval")
@@ -170,7 +168,7 @@ def recurrent_layers(config: Any) -> list[str]:
 
 
 def narrowed(c: Capabilities, layer: Case) -> Capabilities:
-    """What is left of `c` for a layer of a model. The layer's own features are in every case."""
+    """Return the part of `c` that one layer of a model uses. It requires the layer's features."""
     pair = [(layer.head_size, layer.value_channels)]
     sizes: dict[str, Any] = {"latent_sizes" if layer.latent else "uneven_sizes": pair}
     # A feature that needs one of the model's would bring that one back, as causal_flags would.
