@@ -14,6 +14,7 @@ from kvgate.reference.formats import NAMED
 from kvgate.runner.search.replay import replay
 from kvgate.runner.workers.pool import Pool
 from kvgate.runner.workers.protocol import Target
+from tests.engines.copies import edited_copy
 from tests.helpers import ROOT, needs_triton, python
 
 FOLDERS = [
@@ -113,19 +114,11 @@ def target_of(path):
 
 
 def edited(name, folder, replacement):
-    """The peer with the start of one function's definition replaced. The rest is linked."""
-    (pattern, function, _), package = CALLED[name], registry.names()[name].package
-    original = Path(target(name).source).absolute() / package
-    (path,) = (p for p in original.glob(pattern) if f"def {function}(" in p.read_text())
-    here, there = folder / package, original
-    for part in path.relative_to(original).parts:
-        here.mkdir()
-        for entry in there.iterdir():
-            if entry.name not in (part, "__pycache__"):
-                (here / entry.name).symlink_to(entry)
-        here, there = here / part, there / part
-    here.write_text(path.read_text().replace(f"def {function}(", replacement))
-    return Target(name, str(folder))
+    """Return the target with the start of one function's definition replaced."""
+    (pattern, function, _), source = CALLED[name], Path(target(name).source)
+    files, start = source.glob(f"{registry.names()[name].package}/{pattern}"), f"def {function}("
+    (path,) = (each.relative_to(source) for each in files if start in each.read_text())
+    return Target(name, edited_copy(source, folder, path, start, replacement))
 
 
 @pytest.fixture(scope="module")

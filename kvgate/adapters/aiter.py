@@ -1,15 +1,15 @@
 """The target `aiter`: the Triton unified attention of AMD's AITER."""
 
 import dataclasses
-import inspect
 
 import torch
 from torch import Tensor
 
 from kvgate import Backend, Batch, Capabilities, Case, Precision
-from kvgate.adapters.peer import interpreted
 from kvgate.core.errors import CannotRun
 from kvgate.engines.aiter import AITER, unified_attention
+from kvgate.engines.peer import interpreted
+from kvgate.engines.trial import error_of, trial_batch
 
 
 class Aiter(Backend):
@@ -28,9 +28,15 @@ class Aiter(Backend):
         if not interpreted() and torch.version.hip is None:
             raise CannotRun("AITER's launch options need an AMD GPU: use --device cpu")
         self.attend = unified_attention(source)
-        if "assert q_descale is None" in inspect.getsource(self.attend):  # as in 0.1.7
+        if self._refuses_an_fp8_query():
             features = {*self.capabilities.features} - {"fp8_query"}
             self.capabilities = dataclasses.replace(self.capabilities, features=features)
+
+    def _refuses_an_fp8_query(self) -> bool:
+        """Try a small step. AITER 0.1.7 asserts that the query has no scale."""
+        case = Case(dtype="bfloat16", kv_dtype="float8_e4m3fn", fp8_query=True, seqs=[(1, 1)])
+        batch = trial_batch(case, self.capabilities, "cpu" if interpreted() else "cuda")
+        return isinstance(error_of(self.forward, batch), AssertionError)
 
     def unsupported(self, case: Case) -> str | None:
         if case.alibi and case.sinks:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kvgate import Backend, Batch, Capabilities, Precision
-from kvgate.adapters.peer import Peer
+from kvgate.engines.peer import Peer
 
 CONCH = Peer("conch", "conch 1.3")
 

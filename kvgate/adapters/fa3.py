@@ -6,9 +6,20 @@ import torch
 from torch import Tensor
 
 from kvgate import Backend, Batch, Capabilities, Case
-from kvgate.adapters.vllm_source import VLLM
 from kvgate.core import vocabulary
 from kvgate.core.errors import CannotRun
+from kvgate.engines.vllm.startup import VLLM
+
+
+def hopper_library(project: str, source: str | None, path: str) -> Any:
+    """Load a compiled library from vLLM's wheel without starting vLLM, and return its operators."""
+    if not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] != 9:
+        raise CannotRun(f"{project} needs a Hopper GPU")
+    library = VLLM.locate(source) / f"{path}.abi3.so"
+    if not library.exists():
+        raise CannotRun(f"{library} is missing: use an unpacked wheel, not a bare checkout")
+    torch.ops.load_library(str(library))
+    return getattr(torch.ops, path.rpartition("/")[2])
 
 
 class FlashAttention3(Backend):
@@ -22,13 +33,7 @@ class FlashAttention3(Backend):
     )
 
     def __init__(self, source: str | None = None) -> None:
-        if not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] != 9:
-            raise CannotRun("FlashAttention 3 needs a Hopper GPU")
-        library = VLLM.locate(source) / "vllm_flash_attn" / "_vllm_fa3_C.abi3.so"
-        if not library.exists():
-            raise CannotRun(f"{library} is missing: use an unpacked wheel, not a bare checkout")
-        torch.ops.load_library(str(library))
-        self.ops = torch.ops._vllm_fa3_C
+        self.ops = hopper_library("FlashAttention 3", source, "vllm_flash_attn/_vllm_fa3_C")
 
     def unsupported(self, case: Case) -> str | None:
         if case.sinks and case.heads > 64:
@@ -46,7 +51,7 @@ class FlashAttention3(Backend):
         operator = getattr(self.ops, name).default
         names = [argument.name for argument in operator._schema.arguments]
         if missing := sorted(arguments.keys() - set(names)):
-            raise CannotRun(f"{name} takes no {', '.join(missing)}; {VLLM.known}")
+            raise CannotRun(f"{name} takes no {', '.join(missing)}; {VLLM.written_for}")
         return operator(*(arguments.get(name) for name in names))
 
     def arguments(self, batch: Batch) -> dict[str, Any]:

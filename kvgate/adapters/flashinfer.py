@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from kvgate import Backend, Batch, Capabilities, Case
-from kvgate.adapters.peer import Peer
 from kvgate.core.errors import CannotRun
+from kvgate.engines.peer import Peer
 
 FLASHINFER = Peer("flashinfer", "FlashInfer 0.7")
 _WORKSPACE = 2**29  # bytes, for split partials

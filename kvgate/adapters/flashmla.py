@@ -1,24 +1,11 @@
 """FlashMLA, from the libraries in vLLM's wheel. It needs a Hopper GPU. The oracle writes."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from kvgate import Backend, Batch, Capabilities, Case, Precision
 from kvgate.adapters import listed
-from kvgate.adapters.vllm_source import VLLM
-from kvgate.core.errors import CannotRun
-
-
-def _operators(source: str | None, name: str) -> Any:
-    if not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] != 9:
-        raise CannotRun("FlashMLA needs a Hopper GPU")
-    library = VLLM.locate(source) / f"{name}.abi3.so"
-    if not library.exists():
-        raise CannotRun(f"{library} is missing: use an unpacked wheel, not a bare checkout")
-    torch.ops.load_library(str(library))
-    return getattr(torch.ops, name)
+from kvgate.adapters.fa3 import hopper_library
 
 
 class FlashMla(Backend):
@@ -35,8 +22,8 @@ class FlashMla(Backend):
     )
 
     def __init__(self, source: str | None = None) -> None:
-        self.ops = _operators(source, "_flashmla_C")
-        self.fp8_ops = _operators(source, "_flashmla_extension_C")
+        self.ops = hopper_library("FlashMLA", source, "_flashmla_C")
+        self.fp8_ops = hopper_library("FlashMLA", source, "_flashmla_extension_C")
 
     def unsupported(self, case: Case) -> str | None:
         if case.fp8 and not (case.fp8_query and case.dtype == "bfloat16"):
@@ -74,7 +61,7 @@ class FlashMlaSparse(Backend):
     )
 
     def __init__(self, source: str | None = None) -> None:
-        self.ops = _operators(source, "_flashmla_C")
+        self.ops = hopper_library("FlashMLA", source, "_flashmla_C")
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         self.capabilities.refuse_undeclared(batch)

@@ -105,22 +105,7 @@ def _import(where: str, source: str | None) -> ModuleType:
 
     if where.startswith("kvgate."):
         return plainly()
-    return engines.importing_plugin(plainly, _source_text(where), source)
-
-
-def _source_text(where: str) -> str:
-    """Of a file or a module, found without importing anything. Empty if it cannot be."""
-    relative = Path(*where.split("."))
-    candidates = (
-        [Path(where)]
-        if where.endswith(".py")
-        else [
-            Path(folder) / name
-            for folder in sys.path
-            for name in (relative.with_suffix(".py"), relative / "__init__.py")
-        ]
-    )
-    return next((path.read_text(errors="replace") for path in candidates if path.is_file()), "")
+    return engines.importing_plugin(plainly, where, source)
 
 
 def backend_of(given: object) -> Backend:

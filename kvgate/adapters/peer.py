@@ -1,5 +1,3 @@
-"""What an adapter needs to import another project's kernel files."""
+"""The documented home of `Peer`, with which an adapter imports another project's kernel files."""
 
-from kvgate.engines.peer import Peer, StandIns, capability, interpreted
-
-__all__ = ["Peer", "StandIns", "capability", "interpreted"]
+from kvgate.engines.peer import Peer as Peer

@@ -1,38 +1,22 @@
 """The target `sglang`: SGLang's Triton kernels, decode for one query each and otherwise extend."""
 
 import math
-from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kvgate import Backend, Batch, Capabilities, Case, Precision
-from kvgate.adapters.peer import Peer, StandIns, capability
+from kvgate import Batch, Capabilities, Case, Precision
+from kvgate.adapters.engine_kernels import EngineKernels
+from kvgate.engines.sglang.startup import SGLANG
 from kvgate.reference import fp8
 
 _SPLITS = 8  # the server's default
 
 
-def _stand_ins(root: Path) -> StandIns:
-    gpu = capability()
-    arch = SimpleNamespace(
-        is_sm=lambda *sm: gpu[: len(sm)] == sm, is_sm_at_least=lambda *sm: gpu >= sm
-    )
-    amd = dict.fromkeys(("is_hip", "is_gfx95_supported", "is_gfx1250_supported"), lambda: False)
-    return {
-        "kernels.ops.attention": {},
-        "kernels.arch": {"current_arch": lambda: arch},
-        "srt.environ": {"envs": None},
-        "srt.utils": amd | {"get_device_core_count": None},
-    }
-
-
-SGLANG = Peer("sglang", "SGLang 1.0", _stand_ins)
-
-
-class Sglang(Backend):
+class Sglang(EngineKernels):
+    engine = SGLANG
+    needs_extra = False
     # The server drops expired keys from extend's list, and `sglang/triton` tests that. Here they
     # stay, so that the kernel's own window is tested on every key.
     capabilities = Capabilities(
@@ -44,11 +28,9 @@ class Sglang(Backend):
         assumes={"finite_unused_slots", "no_empty_rows"},
     )
 
-    def __init__(self, source: str | None = None) -> None:
-        self.extend, self.decode = (
-            SGLANG.find(source, f"kernels.ops.attention.{name}", f"{name}_fwd")
-            for name in ("extend_attention", "decode_attention")
-        )
+    def load(self) -> None:
+        self.extend = self.find("kernels.ops.attention.extend_attention", "extend_attention_fwd")
+        self.decode = self.find("kernels.ops.attention.decode_attention", "decode_attention_fwd")
 
     def unsupported(self, case: Case) -> str | None:
         if case.has_empty_rows and any(queries != 1 for queries, _ in case.seqs):

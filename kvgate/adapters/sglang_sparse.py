@@ -1,48 +1,23 @@
 """SGLang's Triton kernels for sparse MLA, for packed rows and for merging ranks."""
 
-import importlib
 import sys
-from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor
 
-from kvgate import Backend, Batch, Capabilities, Case
+from kvgate import Batch, Capabilities, Case
 from kvgate.adapters import listed
-from kvgate.adapters.peer import interpreted
-from kvgate.adapters.sglang import SGLANG
-from kvgate.core import posing
-from kvgate.core.errors import CannotRun, located
+from kvgate.adapters.engine_kernels import EngineKernels
 from kvgate.core.gpus import GPUS
-from kvgate.engines.sglang import boot
+from kvgate.engines.sglang.startup import SGLANG
 from kvgate.reference import packed
 
 
-class _WholeSglang(Backend):
-    """For kernels whose files import much of SGLang."""
-
-    slow_to_load = True
-    stand_ins: list[str]
-
-    def __init__(self, source: str | None = None) -> None:
-        self.stand_ins = [x for x in boot.start(source) if x.startswith(("the platform", "unused"))]
-        self.load()
-
-    def load(self) -> None:
-        """Find what the target calls."""
-
-    def find(self, module: str, name: str) -> Any:
-        try:
-            return getattr(importlib.import_module(f"sglang.{module}"), name)
-        except (ImportError, AttributeError) as error:
-            message = f"cannot load {name} from sglang.{module}: {located(error)}; {SGLANG.known}"
-            raise CannotRun(message) from None
-
-
-class SglangSparseMla(_WholeSglang):
+class SglangSparseMla(EngineKernels):
     """The target `sglang-sparse-mla`: its Triton kernel, and its writes of packed rows."""
 
+    engine = SGLANG
     # A row's width is its stride. Slot 0 is the padding, which the MXFP4 write skips.
     capabilities = Capabilities(
         dtypes={"bfloat16"},
@@ -52,17 +27,17 @@ class SglangSparseMla(_WholeSglang):
         reserves_page_zero=True,
         assumes={"dense_strides"},
     )
+    stand_ins = ("the scatter of 16-bit and fp8 rows, by torch",)
 
     def load(self) -> None:
         ops = "kernels.ops"
         self.attend = self.find(f"{ops}.attention.dsa.triton_sparse_mla", "triton_sparse_mla_fwd")
         self.fp8 = self.find(f"{ops}.quantization.dsa_quant_k_cache", "quantize_k_cache")
         self.fp4 = self.find(f"{ops}.kvcache.dsa_quant_mxfp4", "set_mla_kv_buffer_mxfp4")
-        if interpreted():  # it asks the driver about the current device
-            gpu, module = GPUS[posing.arch()], sys.modules[self.attend.__module__]
+        if SGLANG.posed:  # the launcher asks the driver about the current device
+            gpu, module = GPUS[SGLANG.posed], sys.modules[self.attend.__module__]
             vars(module)["_max_shared_memory"] = lambda device: gpu.shared_memory
             mock.patch("torch.cuda.current_device", lambda: 0).start()
-        self.stand_ins.append("the scatter of 16-bit and fp8 rows, by torch")
 
     def unsupported(self, case: Case) -> str | None:
         fp4 = case.row_format is not None and case.row_format.codes == "e2m1"
@@ -102,12 +77,13 @@ class SglangSparseMla(_WholeSglang):
         return output[0], lse
 
 
-class SglangNvfp4(_WholeSglang):
+class SglangNvfp4(EngineKernels):
     """The target `sglang-nvfp4`: where its write puts the codes and scales of an SM100 cache.
 
     SGLang keeps codes and scales in separate tensors. Here each page is put together from them.
     """
 
+    engine = SGLANG
     capabilities = Capabilities(
         page_sizes=lambda size: size % 4 == 0,
         head_sizes=lambda size: size % 64 == 0,
@@ -116,10 +92,10 @@ class SglangNvfp4(_WholeSglang):
         row_formats=["nvfp4_sm100"],
         assumes={"dense_strides", "small_pool"},
     )
+    stand_ins = ("the compiled quantisation, by the oracle",)
 
     def load(self) -> None:
         self.store = self.find("srt.layers.quantization.nvfp4_kv_cache", "store_nvfp4_kv_cache")
-        self.stand_ins.append("the compiled quantisation, by the oracle")
 
     def update_cache(self, batch: Batch) -> None:
         b, f, live = batch, batch.row_format, (batch.slot_mapping >= 0).nonzero()[:, 0]
@@ -146,9 +122,10 @@ class SglangNvfp4(_WholeSglang):
             view.copy_(given[name])
 
 
-class SglangRanks(_WholeSglang):
+class SglangRanks(EngineKernels):
     """The target `sglang-ranks`: its merge of every rank's attention."""
 
+    engine = SGLANG
     # An empty rank's output is multiplied by a zero weight.
     capabilities = Capabilities(
         head_sizes=[16, 32, 64, 128, 256, 512],

@@ -3,14 +3,17 @@
 import torch
 from torch import Tensor
 
-from kvgate import Backend, Batch, Capabilities
-from kvgate.adapters.vllm_source import VLLM, function
+from kvgate import Batch, Capabilities
+from kvgate.adapters.engine_kernels import EngineKernels
 from kvgate.adapters.vllm_triton import on_this_platform
+from kvgate.engines.vllm.startup import VLLM
 
 _KEYS_PER_SPLIT, _MOST_SPLITS = 512, 264
 
 
-class VllmMla(Backend):
+class VllmMla(EngineKernels):
+    engine = VLLM
+    needs_extra = False
     # The backend writes the cache with a CUDA kernel, so here the oracle does.
     capabilities = Capabilities(
         kv_dtypes={"auto", "float8_e4m3fn"},
@@ -22,8 +25,8 @@ class VllmMla(Backend):
         assumes={"no_empty_rows"},
     )
 
-    def __init__(self, source: str | None = None) -> None:
-        self.decode = function(source, "triton_decode_attention", "decode_attention_fwd")
+    def load(self) -> None:
+        self.decode = self.find("v1.attention.ops.triton_decode_attention", "decode_attention_fwd")
         self.capabilities = on_this_platform(self.capabilities)
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:

@@ -8,17 +8,18 @@ from torch import Tensor
 
 from kvgate import Batch, Capabilities, Case, Precision
 from kvgate.adapters import listed
-from kvgate.adapters.vllm_source import VLLM
-from kvgate.adapters.vllm_whole import WholeVllm
+from kvgate.adapters.engine_kernels import EngineKernels
+from kvgate.engines.vllm.startup import VLLM
 from kvgate.reference import packed
 from kvgate.reference.formats import NAMED
 
 _INDEXER = "v1.attention.ops.rocm_aiter_mla_sparse"
 
 
-class VllmPacked(WholeVllm):
+class VllmPacked(EngineKernels):
     """The target `vllm-packed`: the writes of DeepSeek V4's and V4.1's rows, and of MXFP4 ones."""
 
+    engine = VLLM
     # Two of them take no stride for their source, and the third whole rows between pages.
     capabilities = Capabilities(
         dtypes={"bfloat16"},
@@ -50,9 +51,10 @@ class VllmPacked(WholeVllm):
         )
 
 
-class VllmIndexer(WholeVllm):
+class VllmIndexer(EngineKernels):
     """The target `vllm-indexer`: the indexer's write and its paged logits, as used on AMD GPUs."""
 
+    engine = VLLM
     # Hopper's tensor cores sum fp8 products with about 14 bits.
     capabilities = Capabilities(
         requires={"mla", "packed_rows"},
@@ -64,11 +66,11 @@ class VllmIndexer(WholeVllm):
         precision=Precision(scores="float16"),
         assumes={"dense_strides"},
     )
+    stand_ins = ("vLLM's workspace for the logits, by a new tensor",)
 
     def load(self) -> None:
         self.write = self.find(_INDEXER, "indexer_k_quant_and_cache_triton")
         self.score = self.find(_INDEXER, "rocm_fp8_paged_mqa_logits_triton")
-        self.stand_ins.append("vLLM's workspace for the logits, by a new tensor")
 
     def unsupported(self, case: Case) -> str | None:
         if case.property == "indexer_logits" and case.row_format and case.row_format.code_tile > 1:
@@ -110,9 +112,10 @@ class VllmIndexer(WholeVllm):
             )
 
 
-class VllmCompress(WholeVllm):
+class VllmCompress(EngineKernels):
     """The target `vllm-compress`: DeepSeek V4's compressor. Its entries are read from its cache."""
 
+    engine = VLLM
     capabilities = Capabilities(
         dtypes={"float32"},
         head_sizes=[512, 1024],

@@ -2,11 +2,14 @@
 
 from torch import Tensor
 
-from kvgate import Backend, Batch, Capabilities, Precision
-from kvgate.adapters.vllm_source import VLLM, function
+from kvgate import Batch, Capabilities, Precision
+from kvgate.adapters.engine_kernels import EngineKernels
+from kvgate.engines.vllm.startup import VLLM
 
 
-class VllmEncoder(Backend):
+class VllmEncoder(EngineKernels):
+    engine = VLLM
+    needs_extra = False
     capabilities = Capabilities(
         attn_types={"encoder", "encoder_only"},
         dtypes={"float16", "bfloat16", "float32"},
@@ -15,8 +18,10 @@ class VllmEncoder(Backend):
         precision=Precision(operands="tfloat32"),
     )
 
-    def __init__(self, source: str | None = None) -> None:
-        self.attend = function(source, "triton_prefill_attention", "context_attention_fwd")
+    def load(self) -> None:
+        self.attend = self.find(
+            "v1.attention.ops.triton_prefill_attention", "context_attention_fwd"
+        )
 
     def forward(self, batch: Batch) -> Tensor:
         self.capabilities.refuse_undeclared(batch)

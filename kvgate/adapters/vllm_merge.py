@@ -2,11 +2,14 @@
 
 from torch import Tensor
 
-from kvgate import Backend, Capabilities
-from kvgate.adapters.vllm_source import VLLM, function
+from kvgate import Capabilities
+from kvgate.adapters.engine_kernels import EngineKernels
+from kvgate.engines.vllm.startup import VLLM
 
 
-class VllmMerge(Backend):
+class VllmMerge(EngineKernels):
+    engine = VLLM
+    needs_extra = False
     # It takes one head stride for both sides, and derives the token stride from it.
     capabilities = Capabilities(
         dtypes={"float16", "bfloat16", "float32"},
@@ -14,8 +17,8 @@ class VllmMerge(Backend):
         assumes={"finite_unused_slots", "dense_strides"},
     )
 
-    def __init__(self, source: str | None = None) -> None:
-        self.merge = function(source, "triton_merge_attn_states", "merge_attn_states")
+    def load(self) -> None:
+        self.merge = self.find("v1.attention.ops.triton_merge_attn_states", "merge_attn_states")
 
     def merge_states(
         self, output_a: Tensor, lse_a: Tensor, output_b: Tensor, lse_b: Tensor

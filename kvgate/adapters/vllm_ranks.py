@@ -4,18 +4,19 @@ import torch
 from torch import Tensor
 
 from kvgate import Capabilities, Case
-from kvgate.adapters.vllm_source import VLLM
-from kvgate.adapters.vllm_whole import WholeVllm
+from kvgate.adapters.engine_kernels import EngineKernels
+from kvgate.engines.vllm.startup import VLLM
 
 
-class VllmRanks(WholeVllm):
+class VllmRanks(EngineKernels):
+    engine = VLLM
     capabilities = Capabilities(
         head_sizes=[16, 32, 64, 128, 256, 512], features={"merge_ranks", "lse"}
     )
+    stand_ins = ("the collectives between ranks, by a sum in one process",)
 
     def load(self) -> None:
         self.correct = self.find("v1.attention.ops.dcp", "correct_attn_out")
-        self.stand_ins.append("the collectives between ranks, by a sum in one process")
 
     def unsupported(self, case: Case) -> str | None:
         ranks = case.merged_ranks

@@ -1,13 +1,15 @@
 """The target `vllm-rocm`: the Triton path of vLLM's ROCM_ATTN backend, and its cache write."""
 
+from unittest import mock
+
 from torch import Tensor
 
-from kvgate import Backend, Batch, Capabilities, Case, Precision
-from kvgate.adapters.vllm_source import VLLM, function
-from kvgate.adapters.vllm_triton import CacheWrite, cache_format, on_this_platform
+from kvgate import Batch, Capabilities, Case, Precision
+from kvgate.adapters.vllm_triton import WritingWithTriton, cache_format
+from kvgate.engines.vllm.startup import VLLM
 
 
-class VllmRocm(Backend):
+class VllmRocm(WritingWithTriton):
     # As RocmAttentionBackend, which declines sinks, views every fp8 cache as e4m3, and gives
     # encoders to another kernel. Its caches are views of one buffer, dense within a page.
     capabilities = Capabilities(
@@ -22,10 +24,10 @@ class VllmRocm(Backend):
         reads_new_kv=True,
     )
 
-    def __init__(self, source: str | None = None) -> None:
+    def load(self) -> None:
+        super().load()
         name = "chunked_prefill_paged_decode"
-        self.attend, self.write = function(source, name, name), CacheWrite(source)
-        self.capabilities = on_this_platform(self.capabilities)
+        self.attend = self.find(f"v1.attention.ops.{name}", name)
 
     def unsupported(self, case: Case) -> str | None:
         if case.alibi and not case.causal:
@@ -34,10 +36,8 @@ class VllmRocm(Backend):
             return "vLLM's prefill kernel takes a key from `key` for every query"
         return None
 
-    def update_cache(self, batch: Batch) -> None:
-        self.capabilities.refuse_undeclared(batch)
-        self.write(batch)
-
+    # The compiled decode kernel is never chosen, so that the Triton one is tested.
+    @mock.patch("vllm.platforms.rocm.use_rocm_custom_paged_attention", lambda *_: False)
     def forward(self, batch: Batch) -> Tensor:
         self.capabilities.refuse_undeclared(batch)
         rows = "query", "key", "value", "output"

@@ -3,18 +3,20 @@
 import torch
 from torch import Tensor
 
-from kvgate import Backend, Batch, Capabilities, Case
+from kvgate import Batch, Capabilities, Case
 from kvgate.adapters import listed
-from kvgate.adapters.vllm_source import VLLM, function
-from kvgate.adapters.vllm_whole import WholeVllm
+from kvgate.adapters.engine_kernels import EngineKernels
+from kvgate.engines.vllm.startup import VLLM
 
 _EMPTY = -1e29  # the sparse MLA kernel's LSE is below this in a row without keys
 _OPEN_GATE = 100.0  # whose sigmoid is 1
 
 
-class VllmSparseMla(Backend):
+class VllmSparseMla(EngineKernels):
     """The target `vllm-sparse-mla`: the kernel of XPU_MLA_SPARSE, for DeepSeek V3.2 and V4."""
 
+    engine = VLLM
+    needs_extra = False
     capabilities = Capabilities(
         dtypes={"bfloat16"},
         requires={"mla", "token_sparse"},
@@ -23,8 +25,10 @@ class VllmSparseMla(Backend):
         features={"sinks", "lse", "non_causal"},
     )
 
-    def __init__(self, source: str | None = None) -> None:
-        self.attend = function(source, "xpu_mla_sparse", "triton_bf16_mla_sparse_interface")
+    def load(self) -> None:
+        self.attend = self.find(
+            "v1.attention.ops.xpu_mla_sparse", "triton_bf16_mla_sparse_interface"
+        )
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         self.capabilities.refuse_undeclared(batch)
@@ -41,9 +45,10 @@ class VllmSparseMla(Backend):
         return output, listed.with_sinks(lse, lse < _EMPTY, b)
 
 
-class VllmQsa(WholeVllm):
+class VllmQsa(EngineKernels):
     """The target `vllm-qsa`: Qwen's token-sparse GQA, with its output gate open."""
 
+    engine = VLLM
     capabilities = Capabilities(
         dtypes={"bfloat16"},
         kv_dtypes={"auto", "float8_e4m3fn"},
@@ -85,9 +90,10 @@ class VllmQsa(WholeVllm):
         return b.output
 
 
-class VllmMinimax(WholeVllm):
+class VllmMinimax(EngineKernels):
     """The target `vllm-minimax`: MiniMax M3's block-sparse attention, one block to a page."""
 
+    engine = VLLM
     # It reads as many entries as a query can have, and does not look for -1 among them.
     capabilities = Capabilities(
         kv_dtypes={"auto", "float8_e4m3fn"},

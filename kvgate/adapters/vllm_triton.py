@@ -8,13 +8,14 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from kvgate import Backend, Batch, Capabilities, Case, Precision
-from kvgate.adapters.peer import capability
-from kvgate.adapters.vllm_source import VLLM, fp8_dtype, function
+from kvgate import Batch, Capabilities, Case, Precision
+from kvgate.adapters.engine_kernels import EngineKernels
+from kvgate.engines.vllm.startup import VLLM
 
 _SEGMENTS = 16  # into which the split path cuts the keys
 _MIN_PROGRAMS = 128  # with fewer than this, vLLM takes the split path
 _SPLIT_QUERIES = 8  # but not for longer queries than this
+_WRITE = "triton_reshape_and_cache_flash"
 
 
 def cache_format(batch: Batch) -> str:
@@ -22,30 +23,34 @@ def cache_format(batch: Batch) -> str:
 
 
 def on_this_platform(c: Capabilities) -> Capabilities:
-    """With the platform's own fp8 format. kvgate has no fp8 query in the other."""
-    if fp8_dtype() == torch.float8_e4m3fn:
+    """Return the capabilities with the GPU's own fp8 format. kvgate has no query in e4m3fnuz."""
+    if VLLM.fp8_dtype() == torch.float8_e4m3fn:
         return c
     kv_dtypes = {*c.kv_dtypes, "float8_e4m3fnuz"} - {"float8_e4m3fn"}
     return dataclasses.replace(c, kv_dtypes=kv_dtypes, features={*c.features} - {"fp8_query"})
 
 
-class CacheWrite:
-    """It tells the layouts `nhd` and `rocm` apart by their rank."""
+class WritingWithTriton(EngineKernels):
+    """A target that writes its cache with vLLM's Triton kernel, in the layout `nhd` or `rocm`."""
 
-    def __init__(self, source: str | None) -> None:
-        name = "triton_reshape_and_cache_flash"
-        self.write = function(source, name, name)
+    engine = VLLM
+    needs_extra = False
 
-    def __call__(self, batch: Batch) -> None:
-        if batch.key is None:
-            return
-        same = "key", "value", "key_cache", "value_cache", "slot_mapping", "k_scale", "v_scale"
-        arguments, gpu = {name: getattr(batch, name) for name in same}, capability()
-        with mock.patch("torch.cuda.get_device_capability", lambda device=None: gpu):
-            VLLM.call(self.write, **arguments, kv_cache_dtype=cache_format(batch))
+    def load(self) -> None:
+        self.write = self.find(f"v1.attention.ops.{_WRITE}", _WRITE)
+        self.capabilities = on_this_platform(self.capabilities)
+
+    # vLLM's own function would import all of its configuration, to look for plugins' formats.
+    @mock.patch(f"vllm.v1.attention.ops.{_WRITE}.is_quantized_kv_cache", lambda name: name == "fp8")
+    def update_cache(self, batch: Batch) -> None:
+        self.capabilities.refuse_undeclared(batch)
+        if batch.key is not None:
+            names = "key", "value", "key_cache", "value_cache", "slot_mapping", "k_scale", "v_scale"
+            tensors = {name: getattr(batch, name) for name in names}
+            VLLM.call(self.write, **tensors, kv_cache_dtype=cache_format(batch))
 
 
-class VllmTriton(Backend):
+class VllmTriton(WritingWithTriton):
     # The sizes and dtypes are those of TritonAttentionBackend. It views every fp8 cache as e4m3fn,
     # and gives encoders to another kernel.
     capabilities = Capabilities(
@@ -62,13 +67,12 @@ class VllmTriton(Backend):
         assumes={"padded_block_table", "no_empty_rows", "dense_heads", "matching_kv_strides"},
     )
 
-    def __init__(self, source: str | None = None) -> None:
-        self.attend = function(source, "triton_unified_attention", "unified_attention")
-        self.modes = function(source, "triton_unified_attention", "KVQuantMode")
-        self.write = CacheWrite(source)
-        name = "triton_reshape_and_cache_flash"
-        self.write_with_scales = function(source, name, f"{name}_per_token_head_quant")
-        self.capabilities = on_this_platform(self.capabilities)
+    def load(self) -> None:
+        super().load()
+        self.attend = self.find("v1.attention.ops.triton_unified_attention", "unified_attention")
+        self.modes = self.find("v1.kv_cache_interface", "KVQuantMode")
+        per_token = f"{_WRITE}_per_token_head_quant"
+        self.write_with_scales = self.find(f"v1.attention.ops.{_WRITE}", per_token)
 
     def unsupported(self, case: Case) -> str | None:
         looks_ahead = not case.causal or case.prefix_ranges
@@ -88,9 +92,9 @@ class VllmTriton(Backend):
         return None
 
     def update_cache(self, batch: Batch) -> None:
-        self.capabilities.refuse_undeclared(batch)
         if batch.key is None or batch.k_scale.ndim < 3:
-            return self.write(batch)
+            return super().update_cache(batch)
+        self.capabilities.refuse_undeclared(batch)
         same = "key", "value", "key_cache", "value_cache", "slot_mapping"
         VLLM.call(
             self.write_with_scales,

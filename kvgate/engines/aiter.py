@@ -1,4 +1,4 @@
-"""The Triton unified attention of AMD's AITER, without the rest of AITER."""
+"""Import the Triton unified attention of AMD's AITER, without the rest of AITER."""
 
 import sys
 from pathlib import Path
@@ -11,8 +11,8 @@ from kvgate.engines.peer import Peer, StandIns, interpreted
 
 
 def _stand_ins(root: Path) -> StandIns:
-    """Unless --arch names another AMD GPU, the interpreter takes the code paths of an MI355X."""
-    packages: StandIns = {f"ops.triton.{name}": {} for name in ("attention", "utils._triton")}
+    """In the interpreter, pose as the AMD GPU that --arch names, or else as an MI355X."""
+    packages: StandIns = {"ops.triton.attention": {}, "ops.triton.utils._triton": {}}
     if not interpreted():
         return packages
     name = posing.arch() if posing.arch().startswith("gfx") else "gfx950"
@@ -29,9 +29,10 @@ AITER = Peer("aiter", "AITER 0.1.7 and 0.1.20", _stand_ins)
 
 
 def unified_attention(source: str | None) -> Any:
-    """It is then also found where it used to be, as AITER's own initialiser arranges."""
-    moved = (AITER.locate(source) / "ops/triton/attention/unified_attention.py").exists()
-    module = f"ops.triton{'.attention' * moved}.unified_attention"
+    """Return the function. Like AITER's `__init__.py`, also give its module the older name."""
+    module = "ops.triton.unified_attention"
+    if (AITER.locate(source) / "ops/triton/attention/unified_attention.py").exists():
+        module = "ops.triton.attention.unified_attention"
     function = AITER.find(source, module, "unified_attention")
-    sys.modules["aiter.ops.triton.unified_attention"] = sys.modules[f"aiter.{module}"]
+    sys.modules["aiter.ops.triton.unified_attention"] = AITER.module(module)
     return function

@@ -1,13 +1,14 @@
 """The targets `vllm/NAME` and `sglang/NAME`, and subclasses of those engines' backend classes.
 
-Each engine is a package here, with `start(source, hint)`, `is_backend(candidate)` and
-`backend(class_or_name, source)`. `hint` is text from which to guess the GPU to pose as.
+Each engine has a package here, which has `start(source, hint)` and `backend(class_or_name)`.
 """
 
+import dis
 import importlib
 import importlib.abc
 import re
 import sys
+import traceback
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -17,51 +18,68 @@ from kvgate.properties.ops.attention.backend import Backend
 ENGINES = ("vllm", "sglang")
 
 
-def _engine(name: str) -> ModuleType:
-    return importlib.import_module(f"kvgate.engines.{name}")
+def _started(engine: str, source: str | None, hint: str) -> ModuleType:
+    package = importlib.import_module(f"kvgate.engines.{engine}")
+    package.start(source, hint)
+    return package
 
 
 def by_name(target: str, source: str | None) -> Backend | None:
+    """Return the target for a name such as `vllm/TRITON_ATTN`, or None for any other name."""
     engine, _, name = target.partition("/")
     if engine not in ENGINES or not re.fullmatch(r"[\w-]+", name):
         return None
-    _engine(engine).start(source, name)
-    return _engine(engine).backend(name, source)
+    return _started(engine, source, name).backend(name)
 
 
-def by_class(candidate: object, source: str | None) -> Backend | None:
-    for engine in ENGINES if isinstance(candidate, type) else ():
-        bases = (base.__module__.partition(".")[0] for base in candidate.__mro__)  # type: ignore[attr-defined]
-        if engine in bases and _engine(engine).is_backend(candidate):
-            return _engine(engine).backend(candidate, source)
+def by_class(candidate: Any, source: str | None) -> Backend | None:
+    """Return the target for a subclass of an engine's `AttentionBackend`, or else None."""
+    for base in getattr(candidate, "__mro__", ())[1:]:
+        engine = base.__module__.partition(".")[0]
+        if engine in ENGINES and base.__name__ == "AttentionBackend":
+            return _started(engine, source, candidate.__name__).backend(candidate)
     return None
 
 
-class _EngineImported(BaseException):
-    """Not an Exception, so that a plugin's own `except` lets it through."""
-
-
-class _Watch(importlib.abc.MetaPathFinder):
-    def find_spec(self, name: str, path: Any, target: Any = None) -> None:
-        if name in ENGINES:
-            raise _EngineImported(name)
-
-
 def importing_plugin(
-    do_import: Callable[[], ModuleType], text: str, source: str | None
+    do_import: Callable[[], ModuleType], name: str, source: str | None
 ) -> ModuleType:
-    """Import a module with this source text. If it imports an engine, start that one first.
-
-    A module that imports kvgate has a target of its own, and gets the engine as it is.
-    """
-    if re.search(r"^\s*(import|from) kvgate\b", text, re.MULTILINE):
-        return do_import()
-    sys.meta_path.insert(0, watch := _Watch())
+    """Import a user's module. If it imports an engine, start the engine and import it again."""
+    sys.meta_path.insert(0, watch := _EngineWatch())
     try:
         return do_import()
-    except _EngineImported as imported:
-        engine = str(imported)
+    except _EngineImported as stopped:
+        engine, imported = stopped.args
     finally:
         sys.meta_path.remove(watch)
-    _engine(engine).start(source, text)
+    _started(engine, source, " ".join([name, *imported]))
     return do_import()
+
+
+class _EngineImported(BaseException):
+    """This is not an Exception, so that a plugin's own `except` lets it through."""
+
+
+class _EngineWatch(importlib.abc.MetaPathFinder):
+    """An import hook that stops a plugin at its first import of an engine.
+
+    A module that imports kvgate defines a target of its own, and gets the engine as it is.
+    """
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> None:
+        if name in ENGINES:
+            imported = _imports_of_running_modules()
+            if not any(each.partition(".")[0] == "kvgate" for each in imported):
+                raise _EngineImported(name, imported)
+
+
+def _imports_of_running_modules() -> list[str]:
+    """Return the names that are imported by the modules which `importing_plugin` is running."""
+    names = []
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code is importing_plugin.__code__:
+            break
+        if frame.f_code.co_name == "<module>":
+            steps = dis.get_instructions(frame.f_code)
+            names += [x.argval for x in steps if x.opname in ("IMPORT_NAME", "IMPORT_FROM")]
+    return names

@@ -135,4 +135,4 @@ def test_the_command_fails_a_faulty_subclass_and_lists_the_stand_ins(tmp_path):
         "replay", target, case, "--source", PEERS, "--device", "cpu", cwd=tmp_path
     )
     assert done.returncode == 1, done.stdout + done.stderr
-    assert "the platform, as sm90" in helpers.result_in(tmp_path)["stand_ins"]
+    assert "the GPU of SGLang, posed as sm90" in helpers.result_in(tmp_path)["stand_ins"]

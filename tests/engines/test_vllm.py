@@ -10,6 +10,7 @@ from kvgate import Case
 from kvgate.adapters import loading
 from kvgate.core.errors import CannotRun
 from kvgate.engines.vllm import variants
+from kvgate.engines.vllm.startup import Vllm
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.search.suite import PROFILES, suite
 from kvgate.properties.spec import casefile
@@ -95,6 +96,8 @@ ON_AMD = {
 
 @cache
 def loaded(name):
+    if name.startswith("vllm-"):
+        return loading.load(name, str(PEERS))
     return loading.load(f"vllm/{name}" if name.isupper() else f"{FAULTS}:{name}", str(PEERS))
 
 
@@ -231,11 +234,20 @@ def test_the_gate_draws_a_case_for_it(process, fault):
     assert process.submit(first_case_that_tells_apart, fault, planted).result()
 
 
+def test_a_process_shares_one_vllm_and_refuses_another(process, tmp_path):
+    assert verdict(process, "TRITON_ATTN", DECODE).status == "passed"
+    assert verdict(process, "vllm-triton", DECODE).status == "passed"
+    (tmp_path / "vllm").mkdir()
+    with pytest.raises(CannotRun, match="has already imported another vllm"):
+        process.submit(loading.load, "vllm-triton", str(tmp_path)).result()
+
+
 def test_a_release_that_is_too_old_is_refused_with_the_cause(tmp_path, monkeypatch):
     (package := tmp_path / "vllm").mkdir()
     (package / "__init__.py").touch()
     (package / "_version.py").write_text("__version__ = version = '0.10.1'")
     monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setattr(sys, "meta_path", [*sys.meta_path])
     monkeypatch.delitem(sys.modules, "vllm", raising=False)
     with pytest.raises(CannotRun, match=r"vLLM 0\.10\.1 has no registry of backends"):
-        loading.load("vllm/TRITON_ATTN", str(tmp_path))
+        Vllm("vllm", "0.35").start(str(tmp_path))

@@ -1,27 +1,22 @@
 """SGLang's attention backend classes as targets.
 
-The other modules here import SGLang, so they are imported only once it has been started.
+Every module here but `startup` imports SGLang, so it can be imported only after `start`.
 """
 
-from kvgate.engines.sglang import boot
+from kvgate.core.errors import CannotRun
+from kvgate.engines.sglang.startup import SGLANG
 from kvgate.properties.ops.attention.backend import Backend
 
 
-def start(source: str | None, hint: str = "") -> None:
-    """Make SGLang importable. All its backends get one default GPU, so `hint` is not used."""
-    boot.start(source)
+def start(source: str | None, hint: str) -> None:
+    """Start SGLang and import its attention layers. `hint` is not needed to choose a GPU."""
+    SGLANG.start_with_layers(source)
+    if SGLANG.posed and SGLANG.posed.startswith("gfx"):
+        raise CannotRun(f"SGLang's classes cannot pose as {SGLANG.posed} without a ROCm build")
 
 
-def is_backend(candidate: object) -> bool:
-    from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+def backend(class_or_name: type | str) -> Backend:
+    with SGLANG.importing():
+        from kvgate.engines.sglang.target import SglangTarget
 
-    return isinstance(candidate, type) and issubclass(candidate, AttentionBackend)
-
-
-def backend(class_or_name: type | str, source: str | None) -> Backend:
-    """The gate's backend for a name in SGLang's registry, or for one of its backend classes."""
-    stand_ins = boot.start(source)
-    from kvgate.engines.sglang.selection import select
-    from kvgate.engines.sglang.target import SglangBackend
-
-    return SglangBackend(select(class_or_name), stand_ins)
+    return SglangTarget(class_or_name)

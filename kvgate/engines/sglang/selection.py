@@ -8,6 +8,14 @@ from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 
 from kvgate.core.errors import CannotRun, unknown
 
+# A backend called NAME is in the module NAME_backend, except for these.
+_NAMED_OTHERWISE = {
+    "torch_flex": "flex_attention",
+    "flashattention": "fa3",
+    "flashinfer_mla": "flashinfer",
+    "qwen_sparse_attn": "qsa",
+}
+
 
 @dataclass(frozen=True)
 class Selection:
@@ -25,10 +33,11 @@ def select(class_or_name: type | str) -> Selection:
 
 
 def _registered_name(backend_class: type) -> str | None:
-    """The registry holds functions, each of which imports its class by name when it is called."""
+    """Return the registry's name for the nearest of SGLang's own classes among the ancestors."""
     for ancestor in backend_class.__mro__:
-        for name, function in ATTENTION_BACKENDS.items():
-            code = getattr(function, "__code__", None)
-            if code is not None and ancestor.__name__ in code.co_names:
-                return name
+        stem = ancestor.__module__.removeprefix("sglang.srt.layers.attention.")
+        name = stem.removesuffix("_backend")
+        name = _NAMED_OTHERWISE.get(name, name)
+        if stem != ancestor.__module__ and name in ATTENTION_BACKENDS:
+            return name
     return None

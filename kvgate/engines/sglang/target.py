@@ -1,6 +1,5 @@
 """One of SGLang's backends behind the gate's interface, called as a model calls it."""
 
-from collections.abc import Collection
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -10,49 +9,47 @@ from sglang.srt.model_executor.forward_context import ForwardContext, forward_co
 from torch import Tensor
 
 from kvgate.core.errors import CannotRun, located
-from kvgate.engines.imports import needing_no_missing_library
-from kvgate.engines.peer import interpreted
+from kvgate.engines.blanks import refusing_missing_libraries
 from kvgate.engines.sglang import graphs, scheduler, support
 from kvgate.engines.sglang.layer import LayerConfig
 from kvgate.engines.sglang.pools import Room, holding_pages
 from kvgate.engines.sglang.runner import Runner
 from kvgate.engines.sglang.scheduler import Request
-from kvgate.engines.sglang.selection import Selection
-from kvgate.engines.trial import trial_batch
+from kvgate.engines.sglang.selection import select
+from kvgate.engines.sglang.startup import SGLANG
+from kvgate.engines.trial import error_of, trial_batch
 from kvgate.properties.ops.attention.backend import Backend
 from kvgate.properties.ops.attention.batch import Batch
 from kvgate.properties.ops.attention.case import Case
 
 
-class SglangBackend(Backend):
+class SglangTarget(Backend):
     slow_to_load = True
 
-    def __init__(self, selection: Selection, stand_ins: Collection[str]) -> None:
-        on_gpu = torch.cuda.is_available() and not interpreted()
-        device = "cuda" if on_gpu else "cpu"
-        self.capabilities = support.capabilities_of(selection, device)
-        self.stand_ins = stand_ins
-        self._selection = selection
+    def __init__(self, class_or_name: type | str) -> None:
+        self._selection = select(class_or_name)
         self._runner: Runner | None = None
         self._backend: Any = None
         self._graphs: graphs.DecodeGraphs | None = None
+        self.capabilities = support.capabilities_of(self._selection, SGLANG.device.type)
         declared = sorted(self.capabilities.attn_types)
-        refused = {name for name in declared if self._refuses_a_step(name, device)} - {"decoder"}
+        refused = {name for name in declared if self._refuses_a_step(name)} - {"decoder"}
         self.capabilities = replace(self.capabilities, attn_types={*declared} - refused)
+        self.stand_ins = [
+            *SGLANG.replaced_parts(),
+            "the model runner and the scheduler; chunked prefill and prefills' graphs are off",
+            "the CUDA graph of a decode, by calling the layer with the metadata of its capture",
+        ]
+        if SGLANG.posed:
+            self.stand_ins.append("the compiled store_cache, by SGLang's own fallback in torch")
+            self.stand_ins.append("torch.compile, by running eagerly")
 
-    def _refuses_a_step(self, attn_type: str, device: str) -> bool:
-        """Some backends say only when they are called that they lack a type, or cannot run here."""
+    def _refuses_a_step(self, attn_type: str) -> bool:
+        """Try a step, since some backends refuse an attention type only when they are called."""
         case = Case(attn_type=attn_type, dtype="bfloat16", seqs=[(2, 2)])
-        batch = trial_batch(case, self.capabilities, device)
-        try:
-            self.forward(batch)
-        except CannotRun:
-            raise
-        except Exception as error:  # any other is a failure, which the gate will meet again
-            return isinstance(error, NotImplementedError)
-        finally:
-            self._runner = self._backend = None
-        return False
+        error = error_of(self.forward, trial_batch(case, self.capabilities, SGLANG.device.type))
+        self._runner = self._backend = None
+        return isinstance(error, NotImplementedError)
 
     def unsupported(self, case: Case) -> str | None:
         return support.never_scheduled(case)
@@ -60,7 +57,7 @@ class SglangBackend(Backend):
     def forward(self, batch: Batch) -> Tensor:
         self.capabilities.refuse_undeclared(batch)
         config, requests = LayerConfig.of(batch), scheduler.requests_of(batch)
-        with needing_no_missing_library():
+        with refusing_missing_libraries():
             runner = self._runner_for(config, scheduler.room_for(batch, requests, config.page_size))
             pages = holding_pages(runner.token_to_kv_pool, batch)
             with nullcontext() if batch.attn_type == "encoder_only" else pages:

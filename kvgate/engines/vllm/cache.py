@@ -14,7 +14,7 @@ from torch import Tensor
 from kvgate.core.errors import CannotRun, Violation
 from kvgate.core.memory import reserve
 from kvgate.engines.vllm.layers import Layer, Refused, cache_dtype_name
-from kvgate.engines.vllm.startup import KNOWN, Vllm
+from kvgate.engines.vllm.startup import VLLM
 from kvgate.engines.vllm.variants import LAYOUT, PADDED_PAGES
 from kvgate.properties.ops.attention.batch import Batch
 from kvgate.properties.ops.attention.unchecked import UncheckedCase
@@ -26,25 +26,25 @@ _SCALE_BYTES = 4  # of a token's own scale, which follows each head's codes
 _HUGE = 2**27  # bytes; of a larger cache, only the pages that a step names are copied and watched
 
 
-def layout_names(vllm: Vllm, backend: Any) -> list[str]:
+def layout_names(backend: Any) -> list[str]:
     """Returns the values of VLLM_KV_CACHE_LAYOUT that a backend takes, its default first."""
-    utilities = vllm.module("v1.attention.backends.utils")
+    utilities = VLLM.module("v1.attention.backends.utils")
     if hasattr(utilities, "get_supported_kv_cache_layouts"):
         return [layout.name for layout in utilities.get_supported_kv_cache_layouts([backend])]
     return ["NHD", "HND"]
 
 
-def states_strides(vllm: Vllm) -> bool:
+def states_strides() -> bool:
     """Returns whether this release computes a cache's strides from the layer's spec."""
-    return hasattr(vllm.module("v1.kv_cache_interface"), "create_kv_cache_views")
+    return hasattr(VLLM.module("v1.kv_cache_interface"), "create_kv_cache_views")
 
 
-def layouts_for_padding(vllm: Vllm, backend: Any) -> list[str]:
+def layouts_for_padding(backend: Any) -> list[str]:
     """Returns the backend's layouts that keep each page in one piece, so that it can be padded."""
-    if backend.is_mla() or not states_strides(vllm):
+    if backend.is_mla() or not states_strides():
         return []
-    known = vllm.module("v1.kv_cache_interface").KVCacheLayout
-    return [name for name in layout_names(vllm, backend) if known[name].is_block_compact]
+    known = VLLM.module("v1.kv_cache_interface").KVCacheLayout
+    return [name for name in layout_names(backend) if known[name].is_block_compact]
 
 
 def kernel_block_size(backend: Any, page_size: int) -> int | None:
@@ -58,28 +58,28 @@ def kernel_block_size(backend: Any, page_size: int) -> int | None:
     return max((n for n in known if isinstance(n, int) and page_size % n == 0), default=None)
 
 
-def chosen_layout(vllm: Vllm, backend: Any, layer: UncheckedCase) -> str:
+def chosen_layout(backend: Any, layer: UncheckedCase) -> str:
     """Returns the layer's VLLM_KV_CACHE_LAYOUT. Raises Refused if its pages cannot be split."""
     variant = layer.variant or ""
     if variant == PADDED_PAGES:
-        name = layouts_for_padding(vllm, backend)[0]
+        name = layouts_for_padding(backend)[0]
     elif variant.startswith(LAYOUT):
         name = variant.removeprefix(LAYOUT)
     else:
-        name = layout_names(vllm, backend)[0]
+        name = layout_names(backend)[0]
     is_split = kernel_block_size(backend, layer.page_size) not in (layer.page_size, None)
-    if is_split and states_strides(vllm):
-        layout = vllm.module("v1.kv_cache_interface").KVCacheLayout[name]
+    if is_split and states_strides():
+        layout = VLLM.module("v1.kv_cache_interface").KVCacheLayout[name]
         if not (layout.is_layer_compact and layout.is_block_compact):
             raise Refused(f"vLLM cannot split a page into kernel blocks in the layout {name}")
     return name
 
 
-def spec_of(vllm: Vllm, made: Layer, layer: UncheckedCase) -> Any:
+def spec_of(made: Layer, layer: UncheckedCase) -> Any:
     """Returns what the layer asks the model runner for."""
     owner, config = made.owner, made.config
     if not layer.paged:
-        interface = vllm.module("v1.kv_cache_interface")
+        interface = VLLM.module("v1.kv_cache_interface")
         kind = getattr(interface, "EncoderOnlyAttentionSpec", interface.AttentionSpec)
         sizes = {"num_kv_heads": layer.kv_heads, "head_size": layer.head_size}
         return kind(block_size=layer.page_size, dtype=owner.kv_cache_torch_dtype, **sizes)
@@ -94,15 +94,13 @@ def spec_of(vllm: Vllm, made: Layer, layer: UncheckedCase) -> Any:
 class EngineCache:
     """vLLM's own cache for a layer. The gate's pages are copied into it, and back."""
 
-    def __init__(
-        self, vllm: Vllm, made: Layer, layer: UncheckedCase, spec: Any, pages: int
-    ) -> None:
+    def __init__(self, made: Layer, layer: UncheckedCase, spec: Any, pages: int) -> None:
         backend = made.owner.attn_backend
-        self._vllm, self._layer, self._pages = vllm, layer, pages
+        self._layer, self._pages = layer, pages
         self.block_size = kernel_block_size(backend, layer.page_size) or layer.page_size
         self._blocks = pages * layer.page_size // self.block_size
-        name = chosen_layout(vllm, backend, layer)
-        if states_strides(vllm):
+        name = chosen_layout(backend, layer)
+        if states_strides():
             made.config.cache_config.kv_cache_layout = name
             self._memory, self.tensor = self._allocate_by_spec(spec, name)
             by_block = self.tensor
@@ -115,11 +113,11 @@ class EngineCache:
         self._widths = [x + self._scale_bytes for x in (layer.head_size, layer.value_channels)]
 
     def _allocate_by_spec(self, spec: Any, name: str) -> tuple[Tensor, Tensor]:
-        interface, pages = self._vllm.module("v1.kv_cache_interface"), self._pages
+        interface, pages = VLLM.module("v1.kv_cache_interface"), self._pages
         if self._layer.variant == PADDED_PAGES:
             spec = dataclasses.replace(spec, page_size_padded=spec.page_size_bytes * 3 // 2)
         layout = interface.KVCacheLayout[name]
-        memory = _zeros(_LAYERS * pages * spec.page_size_bytes, self._vllm.device)
+        memory = _zeros(_LAYERS * pages * spec.page_size_bytes, VLLM.device)
         strides = interface.compute_layout_strides(spec, pages, _LAYERS, layout)
         names = [str(index) for index in range(_LAYERS)]
         where = interface.KVCacheTensor(len(memory), names, *strides[:2])
@@ -130,14 +128,14 @@ class EngineCache:
         """In older releases a backend gives a shape, and the order of its axes in memory."""
         layer = self._layer
         os.environ["VLLM_KV_CACHE_LAYOUT"] = name
-        self._vllm.module("v1.attention.backends.utils").get_kv_cache_layout.cache_clear()
+        VLLM.module("v1.attention.backends.utils").get_kv_cache_layout.cache_clear()
         sizes = self._blocks, self.block_size, layer.kv_heads, layer.head_size
         shape = backend.get_kv_cache_shape(*sizes, cache_dtype_str=cache_dtype_name(layer))
         try:
             order = list(backend.get_kv_cache_stride_order())
         except (AttributeError, NotImplementedError):
             order = list(range(len(shape)))
-        memory = _zeros(math.prod(shape) * spec.dtype.itemsize, self._vllm.device)
+        memory = _zeros(math.prod(shape) * spec.dtype.itemsize, VLLM.device)
         in_memory = memory.view(spec.dtype).view([shape[axis] for axis in order])
         return memory, in_memory.permute([order.index(axis) for axis in range(len(shape))])
 
@@ -197,7 +195,7 @@ class EngineCache:
         else:
             raise CannotRun(
                 f"kvgate cannot tell where K and V are in a cache of shape {list(codes.shape)}; "
-                f"{KNOWN}"
+                f"{VLLM.written_for}"
             )
         parts = {}
         for part, half, width in zip(layouts.PARTS, halves, self._widths, strict=True):

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kvgate.engines.vllm.startup import Vllm
+from kvgate.engines.vllm.startup import VLLM
 from kvgate.engines.vllm.variants import NAMED_CACHE_DTYPE, draft_tokens
 from kvgate.properties.ops.attention.unchecked import UncheckedCase
 
@@ -53,10 +53,10 @@ class Selection(NamedTuple):
     member: Any  # of vLLM's list of backends
     path: str  # of the class that is registered under it
 
-    def register(self, vllm: Vllm) -> Any:
+    def register(self) -> Any:
         """Several classes in one process may share a member, so this precedes every use."""
-        vllm.find("register_backend")(self.member, self.path)
-        vllm.find("_cached_get_attn_backend").cache_clear()
+        VLLM.lookup("register_backend")(self.member, self.path)
+        VLLM.lookup("_cached_get_attn_backend").cache_clear()
         return self.member.get_class()
 
 
@@ -93,9 +93,9 @@ def _default_config(config: Any, device: torch.device) -> Any:
     )
 
 
-def _config(vllm: Vllm, member: Any, layer: UncheckedCase, capacity: Capacity) -> Any:
+def _config(member: Any, layer: UncheckedCase, capacity: Capacity) -> Any:
     """A real VllmConfig, but for its model, which is only what attention asks of one."""
-    config = copy.copy(_default_config(vllm.module("config"), vllm.device))
+    config = copy.copy(_default_config(VLLM.module("config"), VLLM.device))
 
     def changed(name: str, **fields: Any) -> None:
         if hasattr(config, name):
@@ -151,8 +151,8 @@ class _OtherwiseOff(SimpleNamespace):
 
 
 @contextmanager
-def configured(vllm: Vllm, config: Any) -> Iterator[None]:
-    with vllm.module("config").set_current_vllm_config(config):
+def configured(config: Any) -> Iterator[None]:
+    with VLLM.module("config").set_current_vllm_config(config):
         yield
 
 
@@ -163,7 +163,6 @@ def set_value_size(backend: Any, layer: UncheckedCase) -> None:
 
 
 def make(
-    vllm: Vllm,
     selection: Selection,
     layer: UncheckedCase,
     weights: Weights,
@@ -174,25 +173,23 @@ def make(
 
     With `forced`, the layer is handed its backend, and so nothing is selected or validated.
     """
-    if cache_dtype_name(layer) not in typing.get_args(vllm.module("config.cache").CacheDType):
-        raise Refused(f"vLLM {vllm.version} has no --kv-cache-dtype {cache_dtype_name(layer)}")
-    member, backend = selection.member, selection.register(vllm)
+    if cache_dtype_name(layer) not in typing.get_args(VLLM.module("config.cache").CacheDType):
+        raise Refused(f"{VLLM.label} has no --kv-cache-dtype {cache_dtype_name(layer)}")
+    member, backend = selection.member, selection.register()
     set_value_size(backend, layer)
     chosen = {"attn_backend": backend} if forced else {}
-    config = _config(vllm, member, layer, capacity)
+    config = _config(member, layer, capacity)
     if not hasattr(config, "attention_config"):  # before there was a flag for it
         os.environ["VLLM_ATTENTION_BACKEND"] = member.name
     dtype = torch.get_default_dtype()
     torch.set_default_dtype(getattr(torch, layer.dtype))
     try:
-        with configured(vllm, config), vllm.device:  # a model is built on its device
+        with configured(config), VLLM.device:  # a model is built on its device
             make_one = _latent if layer.latent else _attention
-            owner = attention = make_one(
-                vllm, config, layer, weights, prefix=_PREFIXES[0], **chosen
-            )
+            owner = attention = make_one(config, layer, weights, prefix=_PREFIXES[0], **chosen)
             if layer.shares_cache:
                 shared = {"prefix": _PREFIXES[1], "kv_sharing_target_layer_name": _PREFIXES[0]}
-                attention = make_one(vllm, config, layer, weights, **shared, **chosen)
+                attention = make_one(config, layer, weights, **shared, **chosen)
     except (ValueError, NotImplementedError, AssertionError) as error:
         listed = str(error).rpartition("Reason: ")[2].strip("[]'")
         reason = listed.replace("', '", "; ") or type(error).__name__
@@ -207,7 +204,7 @@ def make(
         raise Refused(f"vLLM gives this layer to {type(attention.impl).__name__}")
     if not forced:
         _check_unvalidated(attention.attn_backend, layer)
-    return Layer(config, attention.to(vllm.device), owner)
+    return Layer(config, attention.to(VLLM.device), owner)
 
 
 def _check_unvalidated(backend: Any, layer: UncheckedCase) -> None:
@@ -232,11 +229,9 @@ def _check_unvalidated(backend: Any, layer: UncheckedCase) -> None:
         raise Refused("vLLM needs a page size that divides the chunk")
 
 
-def _attention(
-    vllm: Vllm, config: Any, layer: UncheckedCase, weights: Weights, **names: Any
-) -> Any:
+def _attention(config: Any, layer: UncheckedCase, weights: Weights, **names: Any) -> Any:
     # A model's sinks have its dtype, which is the default one here.
-    sinks = None if weights.sinks is None else torch.tensor(weights.sinks, device=vllm.device)
+    sinks = None if weights.sinks is None else torch.tensor(weights.sinks, device=VLLM.device)
     options: dict[str, Any] = {
         "alibi_slopes": weights.alibi_slopes and list(weights.alibi_slopes),
         "use_alibi_sqrt": layer.alibi_sqrt or None,
@@ -249,7 +244,7 @@ def _attention(
         "attn_type": "encoder" if layer.attn_type == "encoder" else None,
     }
     kinds = {"encoder_only": "EncoderOnlyAttention", "encoder_decoder": "CrossAttention"}
-    kind = vllm.find(
+    kind = VLLM.lookup(
         "ChunkedLocalAttention" if layer.chunk else kinds.get(layer.attn_type, "Attention")
     )
     return kind(
@@ -266,10 +261,10 @@ def _attention(
 class _Identity(torch.nn.Module):
     """In place of MLA's up-projection, so that a head's query and output are the latent ones."""
 
-    def __init__(self, vllm: Vllm, heads: int, rank: int) -> None:
+    def __init__(self, heads: int, rank: int) -> None:
         super().__init__()
-        self.quant_method = vllm.module("model_executor.layers.linear").UnquantizedLinearMethod()
-        self._sizes, self._like = (heads, rank), torch.empty(0, device=vllm.device)
+        self.quant_method = VLLM.module("model_executor.layers.linear").UnquantizedLinearMethod()
+        self._sizes, self._like = (heads, rank), torch.empty(0, device=VLLM.device)
 
     @property
     def weight(self) -> Tensor:
@@ -287,8 +282,8 @@ class _NoPrefill:
         return self
 
 
-def _latent(vllm: Vllm, config: Any, layer: UncheckedCase, weights: Weights, **names: Any) -> Any:
-    kind, rank = vllm.find("MLAAttention"), layer.value_channels
+def _latent(config: Any, layer: UncheckedCase, weights: Weights, **names: Any) -> Any:
+    kind, rank = VLLM.lookup("MLAAttention"), layer.value_channels
     options: dict[str, Any] = {"sliding_window": layer.window} if layer.window else {}
     for name in layer.features - {"mla", "window", "kv_sharing"}:
         raise Refused(f"vLLM's MLA layer takes no {name}")
@@ -302,7 +297,7 @@ def _latent(vllm: Vllm, config: Any, layer: UncheckedCase, weights: Weights, **n
         v_head_dim=rank,
         q_lora_rank=None,
         kv_lora_rank=rank,
-        kv_b_proj=_Identity(vllm, layer.heads, rank),
+        kv_b_proj=_Identity(layer.heads, rank),
         cache_config=config.cache_config,
         **options,
         **names,

@@ -12,7 +12,7 @@ from torch import Tensor
 from kvgate.engines.vllm import scheduler
 from kvgate.engines.vllm.layers import Layer
 from kvgate.engines.vllm.scheduler import Request
-from kvgate.engines.vllm.startup import Vllm
+from kvgate.engines.vllm.startup import VLLM
 from kvgate.engines.vllm.variants import draft_tokens
 from kvgate.properties.ops.attention.batch import Batch
 from kvgate.properties.ops.attention.unchecked import UncheckedCase
@@ -31,11 +31,11 @@ def max_model_len(batch: Batch) -> int:
 
 
 class MetadataBuilder:
-    def __init__(
-        self, vllm: Vllm, made: Layer, layer: UncheckedCase, spec: Any, graphs: bool
-    ) -> None:
+    def __init__(self, made: Layer, layer: UncheckedCase, spec: Any, graphs: bool) -> None:
         """`spec` describes the blocks that the kernels see. `graphs` turns CUDA graphs on."""
-        self._vllm, self._drafts = vllm, draft_tokens(layer.variant)
+        self._drafts = draft_tokens(layer.variant)
+        # Until vLLM 0.35, a server could use an older model runner.
+        self._has_older_runner = VLLM.has_module("v1.worker.gpu_model_runner")
         self._max_model_len = made.config.model_config.max_model_len
         self._blocks_per_page = layer.page_size // spec.block_size
         self._columns = self._max_model_len // layer.page_size
@@ -46,7 +46,7 @@ class MetadataBuilder:
         options = {}
         if getattr(kind, "requires_block_table_width", False):
             options["block_table_width"] = self._columns * self._blocks_per_page
-        self._builder = kind(spec, [made.attention.layer_name], made.config, vllm.device, **options)
+        self._builder = kind(spec, [made.attention.layer_name], made.config, VLLM.device, **options)
 
     def _can_capture(self, kind: Any, config: Any, spec: Any) -> bool:
         """Returns whether a server would put this backend inside the graphs of its decodes."""
@@ -55,7 +55,7 @@ class MetadataBuilder:
         return bool(support.value >= type(support)[needed].value)
 
     def _turn_graphs_on(self, config: Any) -> None:
-        modes, compilation = self._vllm.module("config").CUDAGraphMode, config.compilation_config
+        modes, compilation = VLLM.module("config").CUDAGraphMode, config.compilation_config
         compilation.cudagraph_mode = modes.PIECEWISE
         if self._captures_decodes:
             compilation.cudagraph_mode = modes.FULL_AND_PIECEWISE
@@ -64,7 +64,7 @@ class MetadataBuilder:
         compilation.max_cudagraph_capture_size = largest
 
     def in_order(self, requests: list[Request]) -> list[Request]:
-        if self._vllm.has_older_runner:
+        if self._has_older_runner:
             return scheduler.decodes_first(requests, self._builder.reorder_batch_threshold)
         return scheduler.shortest_first(requests, self._drafts)
 
@@ -75,7 +75,7 @@ class MetadataBuilder:
         fits_a_graph = only_decodes and batch.attn_type == "decoder" and not padding % decode_length
         if self._captures_decodes and fits_a_graph:
             return self._replayed(batch, requests + [Request()] * (padding // decode_length), slots)
-        if self._vllm.has_older_runner:
+        if self._has_older_runner:
             slots = slots[: batch.num_actual_tokens]
         fields = self._describe(batch, requests, slots)
         metadata = self._builder.build(0, self._common(fields))
@@ -110,7 +110,7 @@ class MetadataBuilder:
             return torch.tensor(values, dtype=torch.int32)
 
         def on_device(values: list[int]) -> Tensor:
-            return on_host(values).to(self._vllm.device)
+            return on_host(values).to(VLLM.device)
 
         starts = [0, *accumulate(request.queries for request in requests)]
         lengths = [request.length for request in requests]
@@ -165,11 +165,11 @@ class MetadataBuilder:
         return (pages[..., None] * self._blocks_per_page + within_a_page).flatten(1)
 
     def _known_fields(self) -> set[str]:
-        return {x.name for x in dataclasses.fields(self._vllm.find("CommonAttentionMetadata"))}
+        return {x.name for x in dataclasses.fields(VLLM.lookup("CommonAttentionMetadata"))}
 
     def _common(self, fields: dict[str, Any]) -> Any:
         known = {name: fields[name] for name in self._known_fields() & fields.keys()}
-        return self._vllm.find("CommonAttentionMetadata")(**known)
+        return VLLM.lookup("CommonAttentionMetadata")(**known)
 
 
 def _set_ranges(

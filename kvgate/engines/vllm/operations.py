@@ -13,8 +13,8 @@ from kvgate.reference.attention import Options, paged_attention
 from kvgate.reference.cache import Cache
 
 
-def install(custom_ops: Any, fp8: torch.dtype) -> list[str]:
-    """Replace functions of `vllm._custom_ops`, and return their names."""
+def install(custom_ops: Any, fp8: torch.dtype) -> None:
+    """Replace functions of `vllm._custom_ops` with stand-ins."""
     stand_ins = {
         "reshape_and_cache": partial(_write, "rocm", fp8),
         "reshape_and_cache_flash": partial(_write, "nhd", fp8),
@@ -27,7 +27,6 @@ def install(custom_ops: Any, fp8: torch.dtype) -> list[str]:
     for name in dir(custom_ops):
         if name.startswith("cutlass_") and "support" in name:  # asked while MLA is imported
             setattr(custom_ops, name, lambda *_: False)
-    return list(stand_ins)
 
 
 def _typed(cache: Tensor, kv_cache_dtype: str, fp8: torch.dtype) -> Tensor:

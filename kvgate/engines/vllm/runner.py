@@ -1,16 +1,19 @@
 """What vLLM's model runner does for one layer: keep its cache, and call it once for each step."""
 
 import inspect
-from contextlib import nullcontext
+import sys
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 
+from kvgate.core.errors import is_users
 from kvgate.engines.vllm import cache, layers, scheduler
 from kvgate.engines.vllm.layers import Capacity, Selection, Weights
 from kvgate.engines.vllm.metadata import MetadataBuilder
-from kvgate.engines.vllm.startup import Vllm
+from kvgate.engines.vllm.startup import VLLM
 from kvgate.properties.ops.attention.batch import Batch
 from kvgate.properties.ops.attention.inputs.generated import power_of_two
 from kvgate.properties.ops.attention.unchecked import UncheckedCase
@@ -19,32 +22,31 @@ from kvgate.properties.ops.attention.unchecked import UncheckedCase
 class Runner:
     def __init__(
         self,
-        vllm: Vllm,
         selection: Selection,
         layer: UncheckedCase,
         weights: Weights,
         capacity: Capacity,
         forced: bool,
     ) -> None:
-        self._vllm, self._layer = vllm, layer
-        made = layers.make(vllm, selection, layer, weights, capacity, forced)
+        self._layer = layer
+        made = layers.make(selection, layer, weights, capacity, forced)
         self._config, self._attention = made.config, made.attention
         self.cache: cache.EngineCache | None = None
-        with layers.configured(vllm, made.config):
+        with layers.configured(made.config):
             _finish_loading(made.attention, getattr(torch, layer.dtype))
-            spec, impl = cache.spec_of(vllm, made, layer), made.attention.impl
+            spec, impl = cache.spec_of(made, layer), made.attention.impl
             if layer.paged:
-                self.cache = cache.EngineCache(vllm, made, layer, spec, capacity.pages)
+                self.cache = cache.EngineCache(made, layer, spec, capacity.pages)
                 spec = spec.copy_with_new_block_size(self.cache.block_size)
                 _bind(made.attention, self.cache.tensor)
                 # In some releases a server's warm-up sets every token's scale to one.
                 if layer.scaling == "token_head" and hasattr(impl, "_ensure_scale_caches"):
                     impl._ensure_scale_caches(self.cache.tensor)
-            self._builder = MetadataBuilder(vllm, made, layer, spec, capacity.graphs)
+            self._builder = MetadataBuilder(made, layer, spec, capacity.graphs)
 
     def step(self, batch: Batch, page_layout: str | None) -> Tensor:
         """Call the layer, which writes and attends. Returns its output in the gate's order."""
-        requests, device = self._builder.in_order(scheduler.requests_of(batch)), self._vllm.device
+        requests, device = self._builder.in_order(scheduler.requests_of(batch)), VLLM.device
         padding = range(batch.num_actual_tokens, len(batch.query))
         rows = scheduler.row_indices([*(each.query_rows for each in requests), padding], device)
         slots = batch.slot_mapping.new_full((len(rows),), -1)
@@ -59,14 +61,14 @@ class Runner:
         self._load_scales(batch)
         layers.set_value_size(self._attention.attn_backend, self._layer)
         pages = self.cache.holding_pages(batch, page_layout) if self.cache else nullcontext()
-        with pages, layers.configured(self._vllm, self._config), self._vllm.tensors_on_its_gpu():
+        with pages, layers.configured(self._config), _tensors_on_the_posed_gpu():
             metadata = self._builder.build(batch, requests, slots)
             with self._forward_context(metadata, slots):
                 output = self._call(batch.query[rows], key, value)
         return output.view(len(rows), self._layer.heads, -1)[rows.argsort()]
 
     def _forward_context(self, metadata: Any, slots: Tensor) -> Any:
-        context, name = self._vllm.module("forward_context"), self._attention.layer_name
+        context, name = VLLM.module("forward_context"), self._attention.layer_name
         options = {}
         if "slot_mapping" in context.ForwardContext.__dataclass_fields__:
             options["slot_mapping"] = {name: slots}
@@ -79,7 +81,7 @@ class Runner:
             rank = layer.value_channels
             shape = (len(query), layer.heads * rank)
             return self._attention(query, key[:, 0, :rank], key[..., rank:], output_shape=shape)
-        if layer.shares_cache and not self._vllm.shared_layers_have_kv:
+        if layer.shares_cache and not VLLM.is_before(0, 30):  # older models pass an unused K and V
             key = value = None
         if key is None or value is None or layer.attn_type == "encoder_decoder":
             return self._attention(*(x if x is None else x.flatten(1) for x in (query, key, value)))
@@ -98,6 +100,18 @@ class Runner:
             setattr(self._attention, f"_{name}_scale", scale.clone())
             setattr(self._attention, f"_{name}_scale_float", float(scale.max()))
             setattr(self._attention, f"_{name}_scale_cpu", scale.cpu().clone())
+
+
+def _tensors_on_the_posed_gpu() -> AbstractContextManager[object]:
+    """On a posed GPU, make `Tensor.is_cuda` true for vLLM's and a plugin's code.
+
+    A backend may leave its own kernel for a fallback when a tensor is not on a GPU, and that
+    kernel would then pass without having run. torch, Triton and kvgate still learn the truth.
+    """
+    if not VLLM.posed:
+        return nullcontext()
+    is_cuda = property(lambda tensor: is_users(sys._getframe(1)))
+    return mock.patch.object(torch.Tensor, "is_cuda", is_cuda)
 
 
 def _finish_loading(attention: Any, dtype: torch.dtype) -> None:

@@ -13,12 +13,12 @@ from kvgate.core import vocabulary
 from kvgate.core.errors import CannotRun, located, unknown
 from kvgate.core.precision import Precision
 from kvgate.engines import aiter
-from kvgate.engines.imports import needing_no_missing_library
+from kvgate.engines.blanks import refusing_missing_libraries
 from kvgate.engines.trial import trial_batch
 from kvgate.engines.vllm import cache, layers, metadata, page_layout, variants
 from kvgate.engines.vllm.layers import Capacity, Refused, Selection, Weights
 from kvgate.engines.vllm.runner import Runner
-from kvgate.engines.vllm.startup import KNOWN, Vllm
+from kvgate.engines.vllm.startup import VLLM
 from kvgate.properties.ops.attention.backend import Backend
 from kvgate.properties.ops.attention.batch import Batch, batch_features, feature_fields
 from kvgate.properties.ops.attention.capabilities import Capabilities
@@ -44,23 +44,17 @@ _FEATURES: dict[str, dict[str, Any]] = {
 class VllmTarget(Backend):
     slow_to_load = True
 
-    def __init__(self, vllm: Vllm, class_or_name: Any) -> None:
-        self._vllm, self._selection = vllm, _selected(vllm, class_or_name)
-        self._class = self._selection.register(vllm)
-        if vllm.posed and "Unified" in self._class.get_impl_cls().__name__:
-            _load_aiter(vllm)
+    def __init__(self, class_or_name: Any) -> None:
+        self._selection = _selected(class_or_name)
+        self._class = self._selection.register()
+        if VLLM.posed and "Unified" in self._class.get_impl_cls().__name__:
+            _load_aiter()
         self._refusal = lru_cache(maxsize=4096)(self._refusal_of)
         self._serving: tuple[object, Runner] | None = None
         plain = self._plain_layer()
         self.capabilities = self._declared(plain)
         self._page_layout = self._find_page_layout(plain)
-        self.stand_ins = vllm.stand_ins()
-        if not cache.states_strides(vllm):
-            self.stand_ins += ["the padded pages of a hybrid model, by pages without padding"]
-        if self._class.is_mla():
-            self.stand_ins += [
-                "MLA's up-projection, by the identity; its prefill is another backend's"
-            ]
+        self.stand_ins = _stand_ins(self._class)
 
     def unsupported(self, case: Case) -> str | None:
         if case.attn_type == "encoder_decoder" and not case.cached:
@@ -70,7 +64,7 @@ class VllmTarget(Backend):
         return self._refusal(_settings_of(case))
 
     def forward(self, batch: Batch) -> Tensor:
-        with needing_no_missing_library():
+        with refusing_missing_libraries():
             return self._runner_for(batch).step(batch, self._page_layout)
 
     def _find_page_layout(self, plain: UncheckedCase) -> str | None:
@@ -86,7 +80,7 @@ class VllmTarget(Backend):
             page_size=cache.kernel_block_size(self._class, plain.page_size) or plain.page_size,
             seqs=[(3, 3)],
         )
-        batch = trial_batch(case, self.capabilities, self._vllm.device.type)
+        batch = trial_batch(case, self.capabilities, VLLM.device.type)
         is_opaque = False
         with suppress(Exception):  # the gate meets the same error again, and reports it
             runner = self._runner_for(batch)
@@ -98,15 +92,15 @@ class VllmTarget(Backend):
 
     def _refusal_of(self, layer: UncheckedCase) -> str | None:
         try:
-            with needing_no_missing_library():
-                layers.make(self._vllm, self._selection, layer, Weights.any_for(layer), Capacity())
+            with refusing_missing_libraries():
+                layers.make(self._selection, layer, Weights.any_for(layer), Capacity())
             if layer.paged:
-                cache.chosen_layout(self._vllm, self._class, layer)
+                cache.chosen_layout(self._class, layer)
         except Refused as refusal:
             return str(refusal)
         except (AttributeError, ImportError, TypeError) as error:
             raise CannotRun(
-                f"cannot make a layer of vLLM {self._vllm.version}: {located(error)}; {KNOWN}"
+                f"cannot make a layer of {VLLM.label}: {located(error)}; {VLLM.written_for}"
             ) from None
         return None
 
@@ -138,7 +132,7 @@ class VllmTarget(Backend):
             self._serving = None  # which frees its cache first
             # Only an audit sends a batch that vLLM would refuse.
             forced = self._refusal(_settings_of(layer)) is not None
-            runner = Runner(self._vllm, self._selection, layer, weights, capacity, forced)
+            runner = Runner(self._selection, layer, weights, capacity, forced)
             self._serving = (layer, weights, capacity), runner
         return self._serving[1]
 
@@ -158,7 +152,7 @@ class VllmTarget(Backend):
         def takes(**changes: Any) -> bool:
             return not self._refusal(plain.but(**changes))
 
-        formats = [vocabulary.spelled(self._vllm.platform.fp8_dtype()), "float8_e5m2", "int8"]
+        formats = [vocabulary.spelled(VLLM.fp8_dtype()), "float8_e5m2", "int8"]
         scalings = {
             scaling: [name for name in formats if takes(kv_dtype=name, scaling=scaling)]
             for scaling in vocabulary.SCALINGS
@@ -197,37 +191,54 @@ class VllmTarget(Backend):
         )
 
     def _variants(self) -> list[str]:
-        other_layouts = cache.layout_names(self._vllm, self._class)[1:]
+        other_layouts = cache.layout_names(self._class)[1:]
         found = [variants.NAMED_CACHE_DTYPE, variants.SPECULATION]
         found += [variants.LAYOUT + name for name in other_layouts]
-        if cache.layouts_for_padding(self._vllm, self._class):
+        if cache.layouts_for_padding(self._class):
             found.append(variants.PADDED_PAGES)
         return found
 
     def _quantizes_query(self, layer: UncheckedCase) -> bool:
-        made = layers.make(self._vllm, self._selection, layer, Weights.any_for(layer), Capacity())
+        made = layers.make(self._selection, layer, Weights.any_for(layer), Capacity())
         return bool(getattr(made.attention.impl, "supports_quant_query_input", False))
 
     def _is_eager_flex(self) -> bool:
         """Uncompiled, FlexAttention scores every slot of the pool."""
-        return self._selection.member.name == "FLEX_ATTENTION" and self._vllm.posed is not None
+        return self._selection.member.name == "FLEX_ATTENTION" and VLLM.posed is not None
 
 
-def _selected(vllm: Vllm, class_or_name: Any) -> Selection:
+def _stand_ins(backend: Any) -> list[str]:
+    parts = [
+        *VLLM.replaced_parts(),
+        "vLLM's model runner and model configuration; torch.compile is off",
+        "the CUDA graph of a decode, by calling the layer with the metadata of its capture",
+    ]
+    if VLLM.posed:
+        parts.append("the GPU's tensors, by tensors that are `is_cuda` but whose device is cpu")
+    if not VLLM.is_built:
+        parts.append("vLLM's compiled cache writes and paged_attention_rocm, by the oracle")
+    if not cache.states_strides():
+        parts.append("the padded pages of a hybrid model, by pages without padding")
+    if backend.is_mla():
+        parts.append("MLA's up-projection, by the identity; its prefill is another backend's")
+    return parts
+
+
+def _selected(class_or_name: Any) -> Selection:
     """A class takes the place of the backend whose name it has."""
-    members = vllm.find("AttentionBackendEnum").__members__
+    members = VLLM.lookup("AttentionBackendEnum").__members__
     if not isinstance(class_or_name, str):
         member = members.get(class_or_name.get_name(), members["CUSTOM"])
         return Selection(member, f"{class_or_name.__module__}.{class_or_name.__qualname__}")
     name = class_or_name.upper().replace("-", "_")
     if name not in members:
-        raise CannotRun(unknown(f"backend of vLLM {vllm.version}", name, members))
+        raise CannotRun(unknown(f"backend of {VLLM.label}", name, members))
     return Selection(members[name], members[name].value)
 
 
-def _load_aiter(vllm: Vllm) -> None:
+def _load_aiter() -> None:
     """The AITER that is beside vLLM, or else the installed one."""
-    holder = vllm.root.parent
+    holder = VLLM.root.parent
     attend = aiter.unified_attention(str(holder) if (holder / "aiter").is_dir() else None)
     module = sys.modules["aiter.ops.triton.unified_attention"]
     module.unified_attention = partial(aiter.AITER.call, attend)  # type: ignore[attr-defined]

@@ -6,14 +6,16 @@ import tomllib
 import pytest
 
 from kvgate.core.errors import CannotRun
-from kvgate.engines import imports
+from kvgate.engines import engine
+from kvgate.engines.vllm.startup import Vllm
 from tests.helpers import ROOT
 
 
 def cause_with(monkeypatch, **versions):
-    installed = imports.OLDEST_THAT_WORKS | versions
+    installed = engine.OLDEST_THAT_WORKS | versions
     monkeypatch.setattr(importlib.metadata, "version", installed.__getitem__)
-    with pytest.raises(CannotRun) as raised, imports.starting("vLLM", "written for 0.35"):
+    vllm = Vllm("vllm", "0.35")
+    with pytest.raises(CannotRun) as raised, vllm.importing():
         raise ImportError("cannot import name 'ALLOWED_LAYER_TYPES'")
     return str(raised.value)
 
@@ -26,12 +28,12 @@ def test_a_package_that_is_too_old_is_named_as_the_cause(monkeypatch):
 
 
 def test_no_package_is_blamed_if_none_is_too_old(monkeypatch):
-    assert cause_with(monkeypatch, transformers="5.100.0.dev0").endswith("; written for 0.35")
+    assert cause_with(monkeypatch, transformers="5.100.0.dev0").endswith("was written for 0.35")
 
 
 def test_the_extra_installs_no_version_that_is_too_old():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     floors = dict(each.split(">=") for each in project["optional-dependencies"]["engines"])
-    assert floors.keys() == imports.OLDEST_THAT_WORKS.keys()
-    for package, oldest in imports.OLDEST_THAT_WORKS.items():
-        assert imports.release(floors[package]) >= imports.release(oldest), package
+    assert floors.keys() == engine.OLDEST_THAT_WORKS.keys()
+    for package, oldest in engine.OLDEST_THAT_WORKS.items():
+        assert engine.release(floors[package]) >= engine.release(oldest), package
