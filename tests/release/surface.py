@@ -13,7 +13,7 @@ from kvgate.cli import main
 
 
 def parameters(name):
-    """Each parameter's name, kind, and default as text."""
+    """Return each parameter's name, kind, and default as text."""
     found = resolve_name(name)
     if isinstance(found, property):
         return []
@@ -32,7 +32,7 @@ def _default(value):
 
 
 def commands():
-    """For each command, the default of each option under each of its spellings."""
+    """Return each command's defaults, under every spelling of each option."""
     found = {}
     for name, command in main.commands.items():
         found[name] = {}

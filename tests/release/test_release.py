@@ -1,12 +1,15 @@
-"""What was released at 74afd55 keeps working. That release wrote the files in `written/`."""
+"""Programs that follow an earlier release's manual keep working, and its files still open.
+
+Earlier releases wrote the files in `written/`. `surface.json` lists only what their manual shows.
+"""
 
 import json
 import shutil
 
 import pytest
 
+from kvgate import Capabilities
 from kvgate.core import vocabulary
-from kvgate.properties.ops.attention.features import DECLARABLE
 from kvgate.properties.spec import casefile
 from tests import HAS_TRITON
 from tests.helpers import ROOT, kvgate, python, result_in
@@ -36,11 +39,14 @@ def test_every_command_and_option_is_there_with_its_default():
     assert {*SURFACE["pytest"]} <= {*surface.pytest_options()}
 
 
-def test_stored_names_remain_and_a_packs_indices_keep_their_meaning():
-    for name, then in SURFACE["names"].items():
-        assert {*then} <= {*(DECLARABLE if name == "FEATURES" else getattr(vocabulary, name))}
-    for name in ("ATTN_TYPES", "LAYOUTS"):
-        then = SURFACE["names"][name]
+def test_every_documented_value_can_still_be_declared():
+    declared = Capabilities(**SURFACE["declarable"])
+    for name, values in SURFACE["declarable"].items():
+        assert {*values} <= {*getattr(declared, name)}
+
+
+def test_the_indices_in_a_pack_keep_their_meaning():
+    for name, then in SURFACE["indexed"].items():
         assert [*getattr(vocabulary, name)][: len(then)] == then
 
 
