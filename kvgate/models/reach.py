@@ -125,7 +125,9 @@ class _Search:
         """Return the cases of a model's layer that have all that the form needs."""
         layer = model.layer
         seen = [case for case in self._on_models if table.same_layer(case, layer)]
-        moved = [*_on_layer(form, layer), *(x.but(kv_heads=layer.kv_heads) for x in seen[:1])]
+        moved = _on_layer(form, layer)
+        if seen:
+            moved.append(seen[0].but(kv_heads=layer.kv_heads))
         return [
             case
             for case in dict.fromkeys(serving.as_served(each, model) for each in moved)

@@ -62,7 +62,7 @@ class Side(NamedTuple):
                 records.setdefault(finding.case, {})[failure.code] = failure.evidence
             if finding.original and finding.original not in self.outcomes:
                 records.setdefault(finding.original, {}).setdefault(failure.code, None)
-        return records
+        return dict(records)
 
 
 def entries_of(finding: Finding) -> list[Entry]:

@@ -133,7 +133,7 @@ class Pretrained:
         vocabulary = np.arange(min(len(self._tokenizer), self._text.vocab_size))
         ordinary = np.setdiff1d(vocabulary, self._tokenizer.all_special_ids)
         # Models lean on the special token that a prompt begins with.
-        first = [token for token in self._prompt[:1] if token not in ordinary]
+        first = [] if self._prompt[0] in ordinary else [self._prompt[0]]
         drawn = ordinary[Stream(seed, "tokens").integers(len(ordinary), length - len(first))]
         return [*first, *drawn.tolist()]
 
