@@ -16,6 +16,7 @@ ASKED: ContextVar[str | None] = ContextVar("arch", default=None)  # the value of
 
 _MEMORY = 80 << 30
 _HIP_VERSION = "7.0.0"
+_CUDA_VERSION = "13.0"
 
 _for_launchers = ExitStack()  # undoes `pose_for_launchers`
 _answered: set[str] = set()  # the GPUs that a target has been told about
@@ -81,6 +82,12 @@ def pose_for_launchers(name: str) -> None:
             if not is_users(sys._getframe(1)):
                 return vars(self)["hip"]
             return _HIP_VERSION if GPUS[_note_told(name)].backend == "hip" else None
+
+        @property
+        def cuda(self) -> str | None:
+            if not is_users(sys._getframe(1)):
+                return vars(self)["cuda"]
+            return _CUDA_VERSION if GPUS[_note_told(name)].backend == "cuda" else None
 
     for question, answer in answers.items():
         posed = _for_users(_answering(name, answer), getattr(torch.cuda, question))

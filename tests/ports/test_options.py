@@ -30,7 +30,7 @@ class AsksTorch(Model):
 
 class AsksIfThereIsOne(AsksTorch):
     def is_hopper(self, b):
-        return torch.cuda.is_available() and super().is_hopper(b)
+        return torch.cuda.is_available() and bool(torch.version.cuda) and super().is_hopper(b)
 
 
 class AsksTriton(AsksTorch):
