@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: check test sweep lowest lint bench peers
+.PHONY: check test sweep lowest lint bench docs peers
 
 check: .venv/installed
 	$(BIN)/kvgate check $(ARGS)
@@ -35,6 +35,10 @@ lint: .venv/installed
 
 bench: .venv/installed .venv/peers/vllm
 	$(BIN)/kvgate bench --source .venv/peers $(ARGS)
+
+docs: .venv/installed
+	$(BIN)/python docs/generate_api.py > .venv/api.md
+	mv .venv/api.md docs/api.md
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

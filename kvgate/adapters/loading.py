@@ -18,6 +18,7 @@ from kvgate.properties.ops.attention.gate import gated
 
 
 def load(target: str, source: str | None = None) -> Backend:
+    """Return the backend that a target names. `source` is the folder that --source gives."""
     with _loading(target):
         if backend := engines.by_name(target, source):
             return backend

@@ -1,4 +1,4 @@
-"""A pack's manifest.json. docs/ports.md describes the format."""
+"""A pack's manifest.json. docs/files.md describes the format."""
 
 import re
 from pathlib import Path

@@ -11,7 +11,7 @@ from .unchecked import UncheckedCase
 class Batch(BatchFields):
     """Tensors may be strided views with a dense last dimension. Unowned slots hold anything.
 
-    docs/gating.md lists the fields. Those of a feature keep their defaults unless it is declared.
+    docs/backend.md lists the fields. Those of a feature keep their defaults unless it is declared.
     """
 
 
