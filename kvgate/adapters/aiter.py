@@ -6,15 +6,16 @@ import torch
 from torch import Tensor
 
 from kvgate import Backend, Batch, Capabilities, Case, Precision
+from kvgate.adapters.vllm_triton import unified_arguments
 from kvgate.core.errors import CannotRun
 from kvgate.engines.aiter import AITER, unified_attention
 from kvgate.engines.peer import interpreted
-from kvgate.engines.trial import error_of, trial_batch
+from kvgate.engines.steps import error_of, trial_batch
 
 
 class Aiter(Backend):
     # AITER states no sizes, so these are what vLLM's ROCM_AITER_UNIFIED_ATTN backend gives it.
-    # Where a tile is a page, it loads whole pages and multiplies the surplus by zero.
+    # Where a tile is a page, the kernel loads whole pages and multiplies the surplus by zero.
     capabilities = Capabilities(
         kv_dtypes={"auto", "float8_e4m3fn"},
         page_sizes=lambda size: size % 16 == 0,
@@ -45,26 +46,13 @@ class Aiter(Backend):
 
     def forward(self, batch: Batch) -> Tensor:
         self.capabilities.refuse_undeclared(batch)
-        b, fp8 = batch, batch.key_cache.element_size() == 1
+        fp8 = batch.key_cache.element_size() == 1
         AITER.call(
             self.attend,
-            q=b.query[: b.num_actual_tokens],
-            k=b.key_cache,
-            v=b.value_cache,
-            out=b.output[: b.num_actual_tokens],
-            cu_seqlens_q=b.query_start_loc,
-            max_seqlen_q=b.max_query_len,
-            seqused_k=b.seq_lens,
-            max_seqlen_k=b.max_seq_len,
-            softmax_scale=b.scale,
+            **unified_arguments(batch),
             causal=True,
-            window_size=(-1, -1) if b.window is None else (b.window - 1, 0),
-            block_table=b.block_table,
-            softcap=b.softcap or 0,
-            q_descale=b.q_scale,
-            k_descale=b.k_scale if fp8 else None,
-            v_descale=b.v_scale if fp8 else None,
-            alibi_slopes=b.alibi_slopes,
-            sinks=b.sinks,
+            window_size=(-1, -1) if batch.window is None else (batch.window - 1, 0),
+            k_descale=batch.k_scale if fp8 else None,
+            v_descale=batch.v_scale if fp8 else None,
         )
-        return b.output
+        return batch.output

@@ -1,4 +1,4 @@
-"""The target `conch`: its paged attention for one query each, else varlen, and its cache write."""
+"""The target `conch`: conch's cache write, and its paged (decode) and varlen attention."""
 
 from typing import Any
 

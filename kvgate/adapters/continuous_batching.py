@@ -1,7 +1,7 @@
 """The targets `transformers-eager` and `transformers-sdpa`: continuous batching's attention.
 
-Its cache keeps a window in a ring, which the gate's pages cannot stand for. So each call makes a
-cache of its own, writes the contexts through it as an earlier step would, and then takes the step.
+The library keeps a window in a ring, which the gate's pages cannot represent. So each call makes a
+new cache, writes the contexts into it as an earlier step would, and then runs the step.
 """
 
 from collections.abc import Callable
@@ -20,10 +20,10 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from kvgate import Backend, Batch, Capabilities, Case, Precision
 from kvgate.core.errors import CannotRun
+from kvgate.engines.engine import release
 from kvgate.reference.cache import slots_of
 
 _MOST_SCORES = 2**26
-_OLDEST = (5, 27)  # earlier releases cannot make a cache for the stand-in model
 
 
 class _ContinuousBatching(Backend):
@@ -35,9 +35,8 @@ class _ContinuousBatching(Backend):
 
     def __init__(self) -> None:
         version = transformers.__version__
-        if tuple(map(int, version.split(".")[:2])) < _OLDEST:
-            needed = ".".join(map(str, _OLDEST))
-            raise CannotRun(f"this target needs transformers {needed} or later, not {version}")
+        if release(version) < (5, 27):  # earlier releases cannot make a cache for the stand-in
+            raise CannotRun(f"this target needs transformers 5.27 or later, not {version}")
 
     def unsupported(self, case: Case) -> str | None:
         if case.heads * case.tokens * case.keys > _MOST_SCORES:
@@ -112,7 +111,10 @@ def _update(cache: Any, key: Tensor, value: Tensor, reads: list[int], writes: li
         for name, slots in (("read_index", reads), ("write_index", writes))
     }
     (kind,) = cache.cache_allocators
-    kwargs |= {"cu_seq_lens_k": {kind: torch.zeros(0)}, "max_length_k": {kind: 0}}  # for flash
+    kwargs |= {
+        "cu_seq_lens_k": {kind: torch.zeros(0)},
+        "max_length_k": {kind: 0},
+    }  # FlashAttention's
     return cache.update(_as_heads(key), _as_heads(value), 0, kwargs=kwargs)
 
 

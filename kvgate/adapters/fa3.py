@@ -23,8 +23,8 @@ def hopper_library(project: str, source: str | None, path: str) -> Any:
 
 
 class FlashAttention3(Backend):
-    # With an fp8 cache it wants fp8 queries too. It loads whole tiles of V and multiplies the
-    # surplus by zero, so unused slots must be finite.
+    # With an fp8 cache the kernel needs fp8 queries too. It loads whole tiles of V and multiplies
+    # the surplus by zero, so unused slots must be finite.
     capabilities = Capabilities(
         attn_types=vocabulary.ATTN_TYPES,
         head_sizes=lambda size: size % 8 == 0 and size <= 256,
@@ -38,16 +38,16 @@ class FlashAttention3(Backend):
     def unsupported(self, case: Case) -> str | None:
         if case.sinks and case.heads > 64:
             return "FlashAttention 3 takes sinks for at most 64 heads"
-        return (
-            "FlashAttention 3 deals keys to ranks one at a time" if case.cp_interleave > 1 else None
-        )
+        if case.cp_interleave > 1:
+            return "FlashAttention 3 deals keys to ranks one at a time"
+        return None
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         self.capabilities.refuse_undeclared(batch)
         return batch.output, self.call("fwd", self.arguments(batch))[1].T
 
     def call(self, name: str, arguments: dict[str, Any]) -> Any:
-        """Optional tensors have no defaults in the operator's schema, so fill in None."""
+        """Call an operator by name. Its schema has no defaults, so pass None for the rest."""
         operator = getattr(self.ops, name).default
         names = [argument.name for argument in operator._schema.arguments]
         if missing := sorted(arguments.keys() - set(names)):

@@ -1,4 +1,4 @@
-"""The target `flashinfer`: its paged prefill wrapper. It needs an NVIDIA GPU, and nvcc."""
+"""The target `flashinfer`: FlashInfer's paged prefill wrapper. It needs an NVIDIA GPU, and nvcc."""
 
 import math
 
@@ -10,12 +10,12 @@ from kvgate.core.errors import CannotRun
 from kvgate.engines.peer import Peer
 
 FLASHINFER = Peer("flashinfer", "FlashInfer 0.7")
-_WORKSPACE = 2**29  # bytes, for split partials
+_WORKSPACE_BYTES = 2**29
 
 
 class FlashInfer(Backend):
-    # Its ALiBi takes no slopes. It compiles a module for each combination of dtypes, head size,
-    # window and softcap.
+    # FlashInfer's ALiBi takes no slopes. It compiles a module for each combination of dtypes, head
+    # size, window and softcap.
     capabilities = Capabilities(
         attn_types={"decoder", "encoder_decoder"},
         kv_dtypes={"auto", "float8_e4m3fn", "float8_e5m2"},
@@ -23,16 +23,15 @@ class FlashInfer(Backend):
         features={"window", "softcap", "non_causal", "lse"},
         assumes={"no_empty_rows", "finite_unused_slots", "matching_kv_strides"},
     )
-    backend = "fa2"
 
     def __init__(self, source: str | None = None) -> None:
         if not torch.cuda.is_available():
             raise CannotRun("FlashInfer needs an NVIDIA GPU")
         self.wrapper = FLASHINFER.call(
             FLASHINFER.find(source, "prefill", "BatchPrefillWithPagedKVCacheWrapper"),
-            float_workspace_buffer=torch.zeros(_WORKSPACE, dtype=torch.uint8, device="cuda"),
+            float_workspace_buffer=torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device="cuda"),
             kv_layout="NHD",
-            backend=self.backend,
+            backend="fa2",
         )
 
     def unsupported(self, case: Case) -> str | None:

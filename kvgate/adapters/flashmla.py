@@ -1,4 +1,4 @@
-"""FlashMLA, from the libraries in vLLM's wheel. It needs a Hopper GPU. The oracle writes."""
+"""FlashMLA's kernels from vLLM's wheel. They need a Hopper GPU. The oracle writes the cache."""
 
 import torch
 from torch import Tensor
@@ -57,7 +57,7 @@ class FlashMlaSparse(Backend):
         features={"lse", "sinks", "non_causal"},
         precision=Precision(group_scales="bfloat16"),
         assumes={"dense_strides"},
-        variants={"a second cache"},  # as V4 has: here it is given half of each list
+        variants={"a second cache"},  # DeepSeek V4 has one. Here it gets half of each list.
     )
 
     def __init__(self, source: str | None = None) -> None:

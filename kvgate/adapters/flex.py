@@ -38,7 +38,7 @@ class Flex(Backend):
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         self.capabilities.refuse_undeclared(batch)
         b, query = batch, batch.query[: batch.num_actual_tokens]
-        distance, visible = _geometry(b)
+        distance, visible = _distance_and_visibility(b)
 
         def score_mod(score: Tensor, _: Tensor, head: Tensor, row: Tensor, slot: Tensor) -> Tensor:
             if b.softcap is not None:
@@ -65,8 +65,8 @@ class Flex(Backend):
         return output[0].transpose(0, 1), aux.lse[0].T
 
 
-def _geometry(b: Batch) -> tuple[Tensor, Tensor]:
-    """How far each slot of the pool is from each query, and whether it is read: [tokens, slots]."""
+def _distance_and_visibility(b: Batch) -> tuple[Tensor, Tensor]:
+    """Return each slot's distance from each query, and whether it is read, as [tokens, slots]."""
     device, size = b.query.device, b.page_size
     shape = b.num_actual_tokens, len(b.key_cache) * size
     distance = torch.zeros(shape, dtype=torch.int32, device=device)

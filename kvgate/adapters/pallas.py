@@ -14,20 +14,20 @@ from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_
 from kvgate import Backend, Batch, Capabilities, Case
 
 _KEYS_PER_BLOCK, _QUERIES_PER_BLOCK = 128, 32
-_PLACE = 3  # the operand in which a program leaves its sequence and its buffer for the next
+_CURSOR = 3  # In this operand, a program tells the next which sequence and buffer it has reached.
 _pallas_call = pallas.pallas_call
 
 
-def _keeping_its_place(kernel: Any, *, grid_spec: Any, **options: Any) -> Any:
-    """A TPU keeps what a program writes to a scalar operand. The interpreter keeps only scratch."""
+def _call_keeping_the_cursor(kernel: Any, *, grid_spec: Any, **options: Any) -> Any:
+    """Move the cursor to scratch memory, since the interpreter drops writes to a scalar operand."""
     grid_spec.scratch_shapes = (*grid_spec.scratch_shapes, tpu.SMEM((2,), jnp.int32))
 
     def with_scratch(*refs: Any) -> None:
         @pallas.when((pallas.program_id(0) == 0) & (pallas.program_id(1) == 0))  # type: ignore[untyped-decorator]
         def _() -> None:
-            refs[-1][...] = refs[_PLACE][...]
+            refs[-1][...] = refs[_CURSOR][...]
 
-        kernel(*refs[:_PLACE], refs[-1], *refs[_PLACE + 1 : -1])
+        kernel(*refs[:_CURSOR], refs[-1], *refs[_CURSOR + 1 : -1])
 
     return _pallas_call(with_scratch, grid_spec=grid_spec, **options)
 
@@ -62,13 +62,13 @@ class Pallas(Backend):
     def forward(self, batch: Batch) -> Any:
         self.capabilities.refuse_undeclared(batch)
         b, starts = batch, np.asarray(batch.query_start_loc)
-        live = np.flatnonzero(np.diff(starts))  # it takes no sequence without queries
+        live = np.flatnonzero(np.diff(starts))  # the kernel takes no sequence without queries
         pages, size, _, channels = b.key_cache.shape
         both = np.stack([np.asarray(b.key_cache), np.asarray(b.value_cache)], 3)
         quantized = both.itemsize == 1
         with (
             tpu.force_tpu_interpret_mode(True),
-            mock.patch.object(pallas, "pallas_call", _keeping_its_place),
+            mock.patch.object(pallas, "pallas_call", _call_keeping_the_cursor),
         ):
             return ragged_paged_attention(
                 b.query,

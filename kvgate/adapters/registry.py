@@ -13,8 +13,8 @@ from kvgate.core.gpus import GPUS
 
 class Named(NamedTuple):
     spec: str  # MODULE:NAME
-    package: str | None = None  # the peer's, whose folder the class is given
-    extra: str | None = None  # of kvgate's, which installs what it needs
+    package: str | None = None  # the other project's package, whose folder --source names
+    extra: str | None = None  # the extra of kvgate that installs what the target needs
 
 
 _BUILT_IN = {
@@ -51,7 +51,7 @@ _BUILT_IN = {
     "reference": Named("kvgate.adapters.oracle:Reference"),
 }
 # The kinds of GPU whose code paths each peer's kernels can take on a CPU.
-_POSES = {"vllm": ("cuda", "hip"), "sglang": ("cuda",), "aiter": ("hip",)}
+_POSED_KINDS = {"vllm": ("cuda", "hip"), "sglang": ("cuda",), "aiter": ("hip",)}
 
 
 @cache
@@ -65,34 +65,34 @@ def is_solution(target: str) -> bool:
 
 
 def is_file(target: str) -> bool:
-    """Whether it names a shared library or a solution, and no Python object."""
+    """Return whether the target is a shared library or a solution, and not a Python object."""
     return is_solution(target) or re.search(r"\.so(\.\d+)*$", target) is not None
 
 
 def takes_source(target: str) -> bool:
-    """Any other target gets its `--source` at the front of its import path."""
+    """Return whether --source applies. For a user's module, it goes first on the import path."""
     if is_file(target):
         return False
     return target not in _BUILT_IN or _BUILT_IN[target].package is not None
 
 
 def source_for(target: str, source: str | None) -> str | None:
-    """For commands that give one `--source` to several targets."""
+    """Return `source` if the target takes one. Some commands share it among several targets."""
     return source if takes_source(target) else None
 
 
 def is_built_in(target: str) -> bool:
-    """Whether kvgate itself names the target, as it does `triton` and `vllm/TRITON_ATTN`."""
+    """Return whether kvgate itself defines the name, such as `triton` or `vllm/TRITON_ATTN`."""
     return target in _BUILT_IN or re.fullmatch(r"(vllm|sglang)/[\w-]+", target) is not None
 
 
 def why_not_posed(target: str, arch: str) -> str | None:
-    """Why `--arch` with this GPU cannot change what a target does, or None if it can."""
+    """Return why `--arch` with this GPU cannot change what a target does, or None if it can."""
     if is_file(target) and not is_solution(target):
         return "a shared library cannot be told which GPU it has"
     if target not in _BUILT_IN:
         return None
-    kinds = _POSES.get(_BUILT_IN[target].package or "", ())
+    kinds = _POSED_KINDS.get(_BUILT_IN[target].package or "", ())
     if not kinds:
         return "on a CPU it takes the same code paths for every GPU"
     if GPUS[arch].backend not in kinds:
@@ -102,5 +102,5 @@ def why_not_posed(target: str, arch: str) -> str | None:
 
 
 def arch_for(target: str, arch: str | None) -> str | None:
-    """For commands that give one `--arch` to several targets."""
+    """Return `arch` if the target can pose as it. Some commands share it among several targets."""
     return None if arch is None or why_not_posed(target, arch) else arch

@@ -1,4 +1,4 @@
-"""The target `sglang`: SGLang's Triton kernels, decode for one query each and otherwise extend."""
+"""The target `sglang`: SGLang's Triton kernels for a batch of decodes and for any other batch."""
 
 import math
 from typing import Any
@@ -11,14 +11,14 @@ from kvgate.adapters.engine_kernels import EngineKernels
 from kvgate.engines.sglang.startup import SGLANG
 from kvgate.reference import fp8
 
-_SPLITS = 8  # the server's default
+_SPLITS = 8  # The server cuts a decode's keys into at most this many parts by default.
 
 
 class Sglang(EngineKernels):
     engine = SGLANG
     needs_extra = False
-    # The server drops expired keys from extend's list, and `sglang/triton` tests that. Here they
-    # stay, so that the kernel's own window is tested on every key.
+    # The server drops expired keys from extend's list, and `sglang/triton` tests that. Here the
+    # keys stay, so that the kernel's own window is tested on every key.
     capabilities = Capabilities(
         dtypes={"float16", "bfloat16", "float32"},
         kv_dtypes={"auto", "float8_e4m3fn", "float8_e5m2"},
@@ -54,7 +54,7 @@ class Sglang(EngineKernels):
         # Models pass W - 1 for a window of W, and the layer takes 0 to mean that there is none.
         window_size = b.window - 1 if b.window is not None and b.window > 1 else None
         if (queries == 1).all():
-            # The server lists that many keys for a decode, though the query's own is among them.
+            # The server lists W - 1 keys for a decode, although the query's own is among them.
             first = (b.seq_lens - (window_size or b.max_seq_len)).clamp(min=0)
             scratch = *output.shape[:2], _SPLITS
             SGLANG.call(
@@ -85,12 +85,12 @@ class Sglang(EngineKernels):
 
 
 def _as_cached(rows: Tensor, dtype: torch.dtype, scale: float) -> Tensor:
-    """Extend reads this step's tokens as they come and decode from the cache: make those agree."""
+    """Round new rows as the cache does, since extend reads them directly and decode does not."""
     return fp8.dequantize(fp8.quantize(rows, dtype, scale), scale).to(rows.dtype)
 
 
 def _custom_mask(b: Batch) -> dict[str, Tensor | None]:
-    """A tree as each sequence's [queries, keys] mask, flattened one after another."""
+    """Return a tree as each sequence's [queries, keys] mask, flattened one after another."""
     if b.tree_mask is None:
         return {"custom_mask": None, "mask_indptr": None}
     queries = b.query_start_loc.diff()
@@ -104,9 +104,9 @@ def _custom_mask(b: Batch) -> dict[str, Tensor | None]:
 
 
 def _slots(b: Batch, first: Tensor, end: Tensor) -> dict[str, Any]:
-    """The caches as [slots, heads, size], and the slots of keys `first` to `end` of each sequence.
+    """Return the caches as [slots, heads, size], and each sequence's slots from `first` to `end`.
 
-    Pages need not be adjacent, so a slot is the largest step that reaches every token.
+    Pages need not be adjacent, so slots are counted in the largest stride that reaches every token.
     """
     pages, size, *row = b.key_cache.shape
     page_stride, token_stride, *row_strides = b.key_cache.stride()

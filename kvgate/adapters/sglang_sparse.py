@@ -15,10 +15,10 @@ from kvgate.reference import packed
 
 
 class SglangSparseMla(EngineKernels):
-    """The target `sglang-sparse-mla`: its Triton kernel, and its writes of packed rows."""
+    """The target `sglang-sparse-mla`: SGLang's sparse kernel, and its writes of packed rows."""
 
     engine = SGLANG
-    # A row's width is its stride. Slot 0 is the padding, which the MXFP4 write skips.
+    # The kernels take a row's width as its stride. The MXFP4 write skips slot 0, the padding.
     capabilities = Capabilities(
         dtypes={"bfloat16"},
         requires={"mla", "token_sparse"},
@@ -46,23 +46,23 @@ class SglangSparseMla(EngineKernels):
         return None
 
     def update_cache(self, batch: Batch) -> None:
-        b, f, rank = batch, batch.row_format, batch.output.shape[2]
+        b, fmt, rank = batch, batch.row_format, batch.output.shape[2]
         assert b.key is not None
         slots, key = b.slot_mapping, b.key[: len(b.slot_mapping)]
-        if f is not None and f.codes == "e2m1":
+        if fmt is not None and fmt.codes == "e2m1":
             (nope, rope), cache = key.split(rank, 2), b.key_cache.view(-1, *b.key_cache.shape[2:])
             return SGLANG.call(
                 self.fp4, cache=cache, loc=slots.clamp(min=0), k_nope=nope, k_rope=rope
             )
-        if f is not None:
-            rows = SGLANG.call(self.fp8, cache_k=key[:, None], scale_ue8m0=f.power_of_two)
+        if fmt is not None:
+            rows = SGLANG.call(self.fp8, cache_k=key[:, None], scale_ue8m0=fmt.power_of_two)
             key = rows[:, 0].view(torch.uint8)
         live = slots[slots >= 0]
         b.key_cache[live // b.page_size, live % b.page_size] = key[slots >= 0]
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         self.capabilities.refuse_undeclared(batch)
-        b, f, (rows, indices) = batch, batch.row_format, listed.as_rows(batch)
+        b, fmt, (rows, indices) = batch, batch.row_format, listed.as_rows(batch)
         nope, rope = b.query[: b.num_actual_tokens].split(b.output.shape[2], 2)
         output, lse = SGLANG.call(
             self.attend,
@@ -72,13 +72,13 @@ class SglangSparseMla(EngineKernels):
             indices=indices,
             sm_scale=b.scale,
             return_lse=True,
-            kv_format="mxfp4" if f is not None and f.codes == "e2m1" else "auto",
+            kv_format="mxfp4" if fmt is not None and fmt.codes == "e2m1" else "auto",
         )
         return output[0], lse
 
 
 class SglangNvfp4(EngineKernels):
-    """The target `sglang-nvfp4`: where its write puts the codes and scales of an SM100 cache.
+    """The target `sglang-nvfp4`: where SGLang puts the codes and scales of an SM100 cache.
 
     SGLang keeps codes and scales in separate tensors. Here each page is put together from them.
     """
@@ -98,16 +98,16 @@ class SglangNvfp4(EngineKernels):
         self.store = self.find("srt.layers.quantization.nvfp4_kv_cache", "store_nvfp4_kv_cache")
 
     def update_cache(self, batch: Batch) -> None:
-        b, f, live = batch, batch.row_format, (batch.slot_mapping >= 0).nonzero()[:, 0]
-        assert b.key is not None and b.value is not None and f is not None
+        b, fmt, live = batch, batch.row_format, (batch.slot_mapping >= 0).nonzero()[:, 0]
+        assert b.key is not None and b.value is not None and fmt is not None
         (pages, heads, size, _), channels = b.key_cache.shape, b.key.shape[2]
         given, views = dict[str, Tensor](), list[tuple[str, Tensor]]()
         for name, rows, cache, scale in (
             ("k", b.key, b.key_cache, b.k_scale),
             ("v", b.value, b.value_cache, b.v_scale),
         ):
-            stored = packed.pack(packed.quantize(rows[live], f, scale), f)
-            pieces = packed.pieces_of(stored, f, channels)
+            stored = packed.pack(packed.quantize(rows[live], fmt, scale), fmt)
+            pieces = packed.pieces_of(stored, fmt, channels)
             codes, scales = cache.flatten(1).split(heads * size * channels // 2, 1)
             codes = codes.view(pages, heads, size, -1).transpose(1, 2)
             views += [(f"{name}_dst", codes), (f"{name}_scale_native_dst", scales)]
@@ -123,7 +123,7 @@ class SglangNvfp4(EngineKernels):
 
 
 class SglangRanks(EngineKernels):
-    """The target `sglang-ranks`: its merge of every rank's attention."""
+    """The target `sglang-ranks`: SGLang's merge of every rank's attention."""
 
     engine = SGLANG
     # An empty rank's output is multiplied by a zero weight.

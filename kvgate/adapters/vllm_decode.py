@@ -31,8 +31,8 @@ class VllmMla(EngineKernels):
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         self.capabilities.refuse_undeclared(batch)
-        shares = max(1, min(batch.max_seq_len, batch.window or 2**30) // _KEYS_PER_SPLIT)
-        return self.attend(batch, min(1 << (shares - 1).bit_length(), _MOST_SPLITS))
+        wanted = max(1, min(batch.max_seq_len, batch.window or 2**30) // _KEYS_PER_SPLIT)
+        return self.attend(batch, min(1 << (wanted - 1).bit_length(), _MOST_SPLITS))
 
     def attend(self, b: Batch, splits: int) -> tuple[Tensor, Tensor]:
         query, output = b.query[: b.num_actual_tokens], b.output[: b.num_actual_tokens]

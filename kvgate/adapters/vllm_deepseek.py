@@ -17,10 +17,11 @@ _INDEXER = "v1.attention.ops.rocm_aiter_mla_sparse"
 
 
 class VllmPacked(EngineKernels):
-    """The target `vllm-packed`: the writes of DeepSeek V4's and V4.1's rows, and of MXFP4 ones."""
+    """The target `vllm-packed`: the writes of DeepSeek V4's and V4.1's rows, and of MXFP4 rows."""
 
     engine = VLLM
-    # Two of them take no stride for their source, and the third whole rows between pages.
+    # The fp8 writes take no stride for their source. The MXFP4 write needs pages that are a whole
+    # number of rows apart.
     capabilities = Capabilities(
         dtypes={"bfloat16"},
         requires={"mla", "packed_rows"},
@@ -78,20 +79,20 @@ class VllmIndexer(EngineKernels):
         return None
 
     def update_cache(self, batch: Batch) -> None:
-        b, f = batch, batch.row_format
-        assert b.key is not None and f is not None
+        b, fmt = batch, batch.row_format
+        assert b.key is not None and fmt is not None
         VLLM.call(
             self.write,
             k=b.key[:, 0],
             kv_cache=b.key_cache[:, :, 0],
             slot_mapping=b.slot_mapping,
-            quant_block_size=f.group,
-            scale_fmt="ue8m0" if f.power_of_two else None,
-            cache_layout="SHUFFLE" if f.code_tile > 1 else "NORMAL",
+            quant_block_size=fmt.group,
+            scale_fmt="ue8m0" if fmt.power_of_two else None,
+            cache_layout="SHUFFLE" if fmt.code_tile > 1 else "NORMAL",
         )
 
     def indexer_logits(self, batch: Batch) -> Tensor:
-        """Several queries of one length are a speculative step. Otherwise each is a decode."""
+        """Call the kernel as for a speculative step if all lengths agree, or else as decodes."""
         b, tokens, seqs = batch, batch.num_actual_tokens, len(batch.seq_lens)
         assert b.index_query is not None and b.index_weights is not None
         query, table, lengths = b.index_query[:tokens], b.block_table, b.seq_lens
@@ -135,11 +136,11 @@ class VllmCompress(EngineKernels):
         return None
 
     def compress(self, batch: Batch) -> Tensor:
-        b, tokens, f = batch, batch.num_actual_tokens, NAMED["fp8_dsv4"]
+        b, tokens, fmt = batch, batch.num_actual_tokens, NAMED["fp8_dsv4"]
         seq, index = listed.sequence_of_each_token(b), torch.arange(tokens, device=b.query.device)
         pages, size, _, width = b.key_cache.shape
-        # One page for each token's entry.
-        cache = torch.zeros(tokens, 1, f.row_bytes(512), dtype=torch.uint8, device=b.query.device)
+        # Each token's entry gets a page of its own.
+        cache = torch.zeros(tokens, 1, fmt.row_bytes(512), dtype=torch.uint8, device=b.query.device)
         VLLM.call(
             self.store,
             state_cache=b.key_cache[:, :, 0].as_strided(
@@ -157,14 +158,14 @@ class VllmCompress(EngineKernels):
             k_cache_metadata=SimpleNamespace(slot_mapping=index),
             pdl_kwargs={},
             head_dim=512,
-            rope_head_dim=f.tail,
+            rope_head_dim=fmt.tail,
             compress_ratio=b.compress_ratio,
             overlap=b.compress_overlap,
             use_fp4_cache=False,
             rms_norm_weight=b.norm_weight,
             rms_norm_eps=b.norm_eps,
-            quant_block=f.group,
+            quant_block=fmt.group,
             token_stride=576,
             scale_dim=8,
         )
-        return packed.unpack(cache[:, 0], f, 512).meaning(1.0).float()
+        return packed.unpack(cache[:, 0], fmt, 512).meaning(1.0).float()

@@ -10,7 +10,7 @@ from kvgate.engines.vllm.startup import VLLM
 class VllmMerge(EngineKernels):
     engine = VLLM
     needs_extra = False
-    # It takes one head stride for both sides, and derives the token stride from it.
+    # The kernel takes one head stride for both sides, and derives the token stride from it.
     capabilities = Capabilities(
         dtypes={"float16", "bfloat16", "float32"},
         features={"merge_states", "lse"},

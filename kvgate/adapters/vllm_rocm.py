@@ -10,7 +10,7 @@ from kvgate.engines.vllm.startup import VLLM
 
 
 class VllmRocm(WritingWithTriton):
-    # As RocmAttentionBackend, which declines sinks, views every fp8 cache as e4m3, and gives
+    # These follow RocmAttentionBackend. It declines sinks, views every fp8 cache as e4m3, and gives
     # encoders to another kernel. Its caches are views of one buffer, dense within a page.
     capabilities = Capabilities(
         dtypes={"float16", "bfloat16", "float32"},

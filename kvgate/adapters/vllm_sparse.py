@@ -8,8 +8,8 @@ from kvgate.adapters import listed
 from kvgate.adapters.engine_kernels import EngineKernels
 from kvgate.engines.vllm.startup import VLLM
 
-_EMPTY = -1e29  # the sparse MLA kernel's LSE is below this in a row without keys
-_OPEN_GATE = 100.0  # whose sigmoid is 1
+_EMPTY_LSE = -1e29  # In a row without keys, the sparse MLA kernel's LSE is below this.
+_OPEN_GATE = 100.0  # The sigmoid of this is 1, so QSA's output gate changes nothing.
 
 
 class VllmSparseMla(EngineKernels):
@@ -42,7 +42,7 @@ class VllmSparseMla(EngineKernels):
             block_dpe=b.query.shape[2] - b.output.shape[2],
             attn_sink=b.sinks,
         )
-        return output, listed.with_sinks(lse, lse < _EMPTY, b)
+        return output, listed.with_sinks(lse, lse < _EMPTY_LSE, b)
 
 
 class VllmQsa(EngineKernels):
@@ -72,7 +72,7 @@ class VllmQsa(EngineKernels):
         assert b.topk_indices is not None
         indices = b.topk_indices[tokens, 0]
         entry = torch.arange(1, indices.shape[1] + 1, device=indices.device, dtype=torch.int32)
-        count = (entry * (indices >= 0)).amax(1, keepdim=True)  # up to the last key
+        count = (entry * (indices >= 0)).amax(1, keepdim=True)  # the entries up to the last key
         VLLM.call(
             self.attend,
             q=b.query[tokens],
@@ -94,7 +94,7 @@ class VllmMinimax(EngineKernels):
     """The target `vllm-minimax`: MiniMax M3's block-sparse attention, one block to a page."""
 
     engine = VLLM
-    # It reads as many entries as a query can have, and does not look for -1 among them.
+    # The kernel reads as many entries as a query can have, and does not look for -1 among them.
     capabilities = Capabilities(
         kv_dtypes={"auto", "float8_e4m3fn"},
         page_sizes=[128],

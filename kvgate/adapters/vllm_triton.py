@@ -12,9 +12,9 @@ from kvgate import Batch, Capabilities, Case, Precision
 from kvgate.adapters.engine_kernels import EngineKernels
 from kvgate.engines.vllm.startup import VLLM
 
-_SEGMENTS = 16  # into which the split path cuts the keys
-_MIN_PROGRAMS = 128  # with fewer than this, vLLM takes the split path
-_SPLIT_QUERIES = 8  # but not for longer queries than this
+_SEGMENTS = 16  # The split path cuts each sequence's keys into this many segments.
+_MIN_PROGRAMS = 128  # vLLM takes the split path if a launch has fewer programs than this,
+_SPLIT_QUERIES = 8  # and no sequence has more queries than this.
 _WRITE = "triton_reshape_and_cache_flash"
 
 
@@ -28,6 +28,26 @@ def on_this_platform(c: Capabilities) -> Capabilities:
         return c
     kv_dtypes = {*c.kv_dtypes, "float8_e4m3fnuz"} - {"float8_e4m3fn"}
     return dataclasses.replace(c, kv_dtypes=kv_dtypes, features={*c.features} - {"fp8_query"})
+
+
+def unified_arguments(b: Batch) -> dict[str, Any]:
+    """Return the arguments of `unified_attention` that vLLM and AITER have in common."""
+    return {
+        "q": b.query[: b.num_actual_tokens],
+        "k": b.key_cache,
+        "v": b.value_cache,
+        "out": b.output[: b.num_actual_tokens],
+        "cu_seqlens_q": b.query_start_loc,
+        "max_seqlen_q": b.max_query_len,
+        "seqused_k": b.seq_lens,
+        "max_seqlen_k": b.max_seq_len,
+        "softmax_scale": b.scale,
+        "block_table": b.block_table,
+        "softcap": b.softcap or 0,
+        "alibi_slopes": b.alibi_slopes,
+        "sinks": b.sinks,
+        "q_descale": b.q_scale,
+    }
 
 
 class WritingWithTriton(EngineKernels):
@@ -51,8 +71,8 @@ class WritingWithTriton(EngineKernels):
 
 
 class VllmTriton(WritingWithTriton):
-    # The sizes and dtypes are those of TritonAttentionBackend. It views every fp8 cache as e4m3fn,
-    # and gives encoders to another kernel.
+    # The sizes and dtypes are those of TritonAttentionBackend. That backend views every fp8 cache
+    # as e4m3fn, and gives encoders to another kernel.
     capabilities = Capabilities(
         attn_types={"decoder", "encoder_decoder"},
         dtypes={"float16", "bfloat16", "float32"},
@@ -95,10 +115,10 @@ class VllmTriton(WritingWithTriton):
         if batch.key is None or batch.k_scale.ndim < 3:
             return super().update_cache(batch)
         self.capabilities.refuse_undeclared(batch)
-        same = "key", "value", "key_cache", "value_cache", "slot_mapping"
+        names = "key", "value", "key_cache", "value_cache", "slot_mapping"
         VLLM.call(
             self.write_with_scales,
-            **{name: getattr(batch, name) for name in same},
+            **{name: getattr(batch, name) for name in names},
             k_scale_cache=batch.k_scale,
             v_scale_cache=batch.v_scale,
             kv_quant_mode=self._mode(batch),
@@ -125,16 +145,7 @@ class VllmTriton(WritingWithTriton):
 
         scales = "{}_scale_cache" if b.k_scale.ndim == 3 else "{}_descale"
         window, ranges = b.chunk * (b.chunk_lookback + 1) if b.chunk else b.window, b.prefix_ranges
-        return {
-            "q": b.query[: b.num_actual_tokens],
-            "k": b.key_cache,
-            "v": b.value_cache,
-            "out": b.output[: b.num_actual_tokens],
-            "cu_seqlens_q": b.query_start_loc,
-            "max_seqlen_q": b.max_query_len,
-            "seqused_k": b.seq_lens,
-            "max_seqlen_k": b.max_seq_len,
-            "softmax_scale": b.scale,
+        return unified_arguments(b) | {
             "causal": b.causal if b.causal_flags is None else b.causal_flags,
             "window_size": (-1, -1) if window is None else (window - 1, 0),
             "chunk_lookback": b.chunk_lookback if b.chunk else -1,
@@ -142,11 +153,6 @@ class VllmTriton(WritingWithTriton):
             "mm_prefix_range": None if ranges is None else ranges - ranges.new_tensor([0, 1]),
             "qq_bias": _tree_bias(b),
             "use_alibi_sqrt": b.alibi_sqrt,
-            "block_table": b.block_table,
-            "softcap": b.softcap or 0,
-            "alibi_slopes": b.alibi_slopes,
-            "sinks": b.sinks,
-            "q_descale": b.q_scale,
             "k_descale": None,
             "v_descale": None,
             scales.format("k"): b.k_scale,
@@ -161,7 +167,7 @@ class VllmTriton(WritingWithTriton):
 
 
 def _tree_bias(b: Batch) -> Tensor | None:
-    """The longest sequence's tree. Every other sequence has one query, which sees itself."""
+    """Return the longest sequence's tree as a bias. Every other sequence has only one query."""
     if b.tree_mask is None:
         return None
     first = b.query_start_loc[b.query_start_loc.diff().argmax()]

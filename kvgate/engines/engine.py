@@ -5,6 +5,7 @@ import importlib.metadata
 import importlib.util
 import re
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,12 +14,11 @@ from typing import Any
 import torch
 
 from kvgate.core import posing
-from kvgate.core.errors import CannotRun, described, located
+from kvgate.core.errors import CannotRun, located
 from kvgate.engines.blanks import Blanks
 from kvgate.engines.peer import Peer, interpreted
 
-# The modules that the extra `engines` installs, and the oldest release of each that works.
-_EXTRA = ("openai", "PIL", "psutil", "pydantic", "transformers")
+# The oldest release that works, for each package of the extra `engines`.
 OLDEST_THAT_WORKS = {
     "openai": "2",
     "pillow": "10",
@@ -26,10 +26,11 @@ OLDEST_THAT_WORKS = {
     "pydantic": "2.12",
     "transformers": "5.18",
 }
+_EXTRA_MODULES = ("openai", "PIL", "psutil", "pydantic", "transformers")
 _BROUGHT_BY_EXTRA = ("huggingface_hub", "tqdm", "yaml")  # as dependencies of transformers
 
 
-class Engine(Peer):
+class Engine(Peer, ABC):
     """vLLM or SGLang. A process starts each once, and every target of that engine shares it.
 
     `start` imports little, so a kernel file that needs little of the engine loads quickly and
@@ -39,7 +40,8 @@ class Engine(Peer):
     label: str  # names the engine in messages
     unused: str  # the packages that the engine imports, but that its kernels and layers never call
     root: Path
-    posed: str | None  # the GPU that the engine is told it has, or None on a real GPU
+    posed: str | None = None  # the GPU that the engine is told it has, or None on a real GPU
+    is_guess: bool  # whether kvgate chose that GPU, because --arch named none
     device: torch.device
     _is_started = False
 
@@ -52,8 +54,9 @@ class Engine(Peer):
             if posing.ASKED.get() and posing.arch() != self.posed:
                 raise CannotRun(f"this process has already started {self.label} for another GPU")
             return
-        self.root, self.posed, self.device = root, None, torch.device("cpu")
-        if interpreted() or posing.ASKED.get() or not torch.cuda.is_available():
+        self.root, self.device = root, torch.device("cpu")
+        self.is_guess = posing.ASKED.get() is None
+        if interpreted() or not self.is_guess or not torch.cuda.is_available():
             self.posed = posing.arch(default_gpu)
         else:
             self.device = torch.device("cuda", torch.cuda.current_device())
@@ -63,16 +66,16 @@ class Engine(Peer):
             # transformers looks for its optional packages once, and must not find their blanks.
             if importlib.util.find_spec("transformers"):
                 importlib.import_module("transformers")
-            self.blanks = Blanks([*self.unused.split(), *_EXTRA, *_BROUGHT_BY_EXTRA])
+            self.blanks = Blanks([*self.unused.split(), *_EXTRA_MODULES, *_BROUGHT_BY_EXTRA])
             self._set_up()
         self._is_started = True
 
+    @abstractmethod
     def _set_up(self) -> None:
         """Import the engine's package, and tell it which GPU it has."""
-        raise NotImplementedError
 
-    def _import_layers(self) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _import_layers(self) -> None: ...
 
     def find(self, source: str | None, module: str, name: str) -> Any:
         self.start(source)
@@ -98,15 +101,10 @@ class Engine(Peer):
 
     def start_with_layers(self, source: str | None, default_gpu: str = "sm90") -> None:
         """Start the engine and import its attention layers, which need the extra `engines`."""
-        for name in (*_EXTRA, "transformers.configuration_utils"):
-            try:
+        with self.importing():
+            for name in (*_EXTRA_MODULES, "transformers.configuration_utils"):
                 if isinstance(importlib.import_module(name).__loader__, Blanks):
                     raise ModuleNotFoundError(f"No module named {name!r}")
-            except ImportError as error:
-                raise CannotRun(
-                    f"{self.label} needs {name}, which cannot be imported "
-                    f"({described(error)}): install kvgate[engines]"
-                ) from None
         self.start(source, default_gpu)
         with self.importing():
             self._import_layers()

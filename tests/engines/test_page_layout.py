@@ -4,7 +4,7 @@ import pytest
 
 from kvgate import Capabilities, Case
 from kvgate.core.errors import CannotRun
-from kvgate.engines.trial import trial_batch
+from kvgate.engines.steps import trial_batch
 from kvgate.engines.vllm import page_layout
 from kvgate.reference import layouts
 from kvgate.reference.cache import Cache

@@ -162,6 +162,7 @@ def test_an_amd_backend_runs_as_its_gpu_and_its_findings_still_fail(own_process,
         ("FlashAttention", "the compiled operation _vllm_fa3_C::"),
         ("CallsABlankModule", "uses vllm._C.attend, from a module that is not installed"),
         ("CallsAGpuOperation", "needs a GPU"),
+        ("RocmLike", "add --arch gfx942"),
     ],
 )
 def test_a_backend_that_cannot_run_is_refused_with_the_cause(process, name, cause):

@@ -239,3 +239,7 @@ class CallsAGpuOperation(TritonAttentionBackend):
     @around_forward
     def get_impl_cls(attend, write, kv_cache, metadata):
         torch.ops.aten._cslt_compress(kv_cache)
+
+
+class RocmLike(TritonAttentionBackend):
+    """Its name suggests an AMD GPU, and the imports of this module do not."""

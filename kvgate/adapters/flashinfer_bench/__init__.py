@@ -1,1 +1,1 @@
-"""FlashInfer-Bench: its definitions and solutions as targets, and a verdict as its trace."""
+"""FlashInfer-Bench's definitions and solutions as targets."""

@@ -18,7 +18,7 @@ from kvgate.properties.ops.attention.strategies import drawing
 
 # The longest sequence has this many keys, unless its K would then have more elements than this.
 _MOST_KEYS, _MOST_ELEMENTS = 40_000, 20_000_000
-_LONGEST_CONTEXT = 2**24  # a larger number is no count of keys
+_LONGEST_CONTEXT = 2**24  # A larger number cannot be a count of keys.
 
 
 def require_agreement(definition: Definition, reference: Backend) -> None:
@@ -29,7 +29,7 @@ def require_agreement(definition: Definition, reference: Backend) -> None:
     for what, case in cases.items():
         verdict = evaluate(tested, case)
         if verdict.status != "passed":
-            reason = _in_words(verdict.failures[0]) if verdict.failures else verdict.reason
+            reason = _summary(verdict.failures[0]) if verdict.failures else verdict.reason
             raise CannotRun(
                 f"the reference of the definition {definition.name} does not agree with kvgate's "
                 f"oracle {what}, so no solution can be judged: {reason}. "
@@ -38,7 +38,7 @@ def require_agreement(definition: Definition, reference: Backend) -> None:
 
 
 def _cases(reference: Backend) -> dict[str, Case]:
-    """Returns each case under the words that say what is special about it, the plainest first."""
+    """Returns the cases, the plainest first. Each key says what is special about its case."""
     c = reference.capabilities
     layer = drawing.simplest_layers(c)[0].but(hazards=["shuffled_pages"])
     longest = min(_MOST_KEYS, _MOST_ELEMENTS // (layer.kv_heads * layer.head_size))
@@ -66,7 +66,7 @@ def _cases(reference: Backend) -> dict[str, Case]:
 
 
 def _refuse_longer_windows(definition: Definition, longest: int) -> None:
-    """A window shows only if it hides a good share of the longest sequence's keys."""
+    """Refuse a reference that holds a number which could be a window too long for the cases."""
     for number in _integers_in(compile(definition.reference, "main.py", "exec")):
         if 0.9 * longest < abs(number) <= _LONGEST_CONTEXT:
             raise CannotRun(
@@ -84,6 +84,6 @@ def _integers_in(code: CodeType) -> Iterator[int]:
             yield constant
 
 
-def _in_words(failure: Failure) -> str:
+def _summary(failure: Failure) -> str:
     where = f" ({failure.location})" if failure.location else ""
     return f"{failure.code}: {failure.message.splitlines()[0]}{where}"

@@ -1,4 +1,4 @@
-"""Hold the tensors that a solution gets to its definition's shapes, dtypes and constraints.
+"""Check a solution's tensors against its definition's shapes, dtypes and constraints.
 
 A definition that asks for other tensors than the gate's is refused. Otherwise its solutions would
 be judged on inputs that they were not written for.
@@ -46,7 +46,7 @@ def _axis_sizes(definition: Definition, values: Mapping[str, Any]) -> dict[str, 
 def _require_true(
     constraint: str, sizes: Mapping[str, int], inputs: Mapping[str, Any], on_gpu: bool
 ) -> None:
-    """A constraint is a Python expression, and runs with the same rights as the reference."""
+    """Raise ValueError unless a constraint holds. It runs as Python code, like the reference."""
     try:
         code = compile(constraint, "<constraint>", "eval")
         # Reading a tensor waits for the GPU, which would hide a race between streams.

@@ -1,4 +1,4 @@
-"""A solution and its definition, read and checked. Nothing in them is run here."""
+"""Read and validate a solution and its definition, without running anything in them."""
 
 import glob
 from pathlib import Path, PurePosixPath
@@ -31,7 +31,7 @@ class TensorSpec(msgspec.Struct):
 
 class Definition(msgspec.Struct):
     name: str
-    op_type: str
+    op_type: Literal["gqa_paged", "mla_paged"]
     axes: dict[str, Axis]
     inputs: dict[str, TensorSpec]
     outputs: dict[str, TensorSpec]
@@ -39,13 +39,11 @@ class Definition(msgspec.Struct):
     constraints: list[str] = []
 
     def __post_init__(self) -> None:
-        if self.op_type not in _INPUTS:
-            raise ValueError(unknown("op_type", self.op_type, _INPUTS))
         needed = (*_INPUTS[self.op_type], *_SHARED)
-        for name in sorted(self.inputs.keys() - {*needed, *_OPTIONAL}):
-            raise ValueError(unknown("input", name, (*needed, *_OPTIONAL)))
-        for name in sorted({*needed} - self.inputs.keys()):
-            raise ValueError(f"the input {name} is missing")
+        if surplus := self.inputs.keys() - {*needed, *_OPTIONAL}:
+            raise ValueError(unknown("input", min(surplus), (*needed, *_OPTIONAL)))
+        if missing := {*needed} - self.inputs.keys():
+            raise ValueError(f"the input {min(missing)} is missing")
         if [*self.outputs] not in (["output"], ["output", "lse"]):
             given = ", ".join(self.outputs)
             raise ValueError(f"the outputs must be output and lse, in that order, not {given}")
@@ -58,13 +56,13 @@ class Definition(msgspec.Struct):
         self.capabilities()
 
     def _check_axes(self) -> None:
-        """An axis that no tensor has, such as a window's size, would be ignored."""
+        """Refuse an axis that no tensor has, such as a window's size, since it would be ignored."""
         specs = (self.inputs | self.outputs).values()
         used = {axis for spec in specs for axis in spec.shape or ()}
-        for name in sorted(used - self.axes.keys()):
-            raise ValueError(unknown("axis", name, self.axes))
-        for name in sorted(self.axes.keys() - used):
-            raise ValueError(f"no input or output has the axis {name}, so kvgate cannot use it")
+        if undefined := used - self.axes.keys():
+            raise ValueError(unknown("axis", min(undefined), self.axes))
+        if unused := self.axes.keys() - used:
+            raise ValueError(f"no input or output has the axis {min(unused)}, so it has no effect")
 
     def constant_axes(self) -> list[str]:
         return [name for name, axis in self.axes.items() if axis.type == "const"]
@@ -76,18 +74,15 @@ class Definition(msgspec.Struct):
         return value
 
     def capabilities(self) -> Capabilities:
-        """The benchmark's tensors are dense."""
+        """Return the one shape and dtype that the definition describes, with dense tensors."""
         latent, heads = self.op_type == "mla_paged", self.size("num_qo_heads")
         kv_heads = 1 if latent else self.size("num_kv_heads")
         if heads % kv_heads:
             raise ValueError(f"{heads} query heads cannot share {kv_heads} KV heads")
-        sizes: dict[str, Any] = {}
+        sizes: dict[str, Any]
         if latent:
-            rank = self.size("head_dim_ckv")
-            sizes = {
-                "requires": {"mla"},
-                "latent_sizes": [(rank + self.size("head_dim_kpe"), rank)],
-            }
+            rank, rotary = self.size("head_dim_ckv"), self.size("head_dim_kpe")
+            sizes = {"requires": {"mla"}, "latent_sizes": [(rank + rotary, rank)]}
         else:
             sizes = {"head_sizes": [self.size("head_dim")]}
         return Capabilities(
@@ -144,8 +139,8 @@ def reference_of(definition: Definition) -> Solution:
 
 
 def load(path: Path) -> Files:
-    """A definition stands for its own reference."""
-    found = jsonfile.load(path, _either, MEBIBYTES)
+    """Read a solution and its definition. A definition's file gives its reference as a solution."""
+    found = jsonfile.load(path, _solution_or_definition, MEBIBYTES)
     if isinstance(found, Definition):
         return Files(reference_of(found), found, path)
     where = _definition_file(path, found.definition)
@@ -155,7 +150,7 @@ def load(path: Path) -> Files:
     return Files(found, definition, where)
 
 
-def _either(fields: Any) -> Solution | Definition:
+def _solution_or_definition(fields: Any) -> Solution | Definition:
     if not isinstance(fields, dict) or not fields.keys() & {"sources", "op_type"}:
         raise ValueError(
             "as a target, a JSON file must be a solution or a definition of FlashInfer-Bench"
@@ -166,13 +161,13 @@ def _either(fields: Any) -> Solution | Definition:
 
 
 def _definition_file(solution: Path, name: str) -> Path:
-    """Beside the solution, or in the nearest `definitions` folder, as in a trace set."""
+    """Find a definition beside the solution, or in the nearest `definitions` folder above it."""
     pattern, solution = glob.escape(f"{PurePosixPath(name).name}.json"), solution.absolute()
     places = [(solution.parent, pattern)]
     places += [(folder / "definitions", f"**/{pattern}") for folder in solution.parents]
     for folder, wanted in places:
-        for path in sorted(set(folder.glob(wanted)) - {solution}):
-            return path
+        if found := set(folder.glob(wanted)) - {solution}:
+            return min(found)
     raise CannotRun(
         f"the definition {name!r} is not beside {solution.name}, "
         "nor in a `definitions` folder above it"

@@ -27,7 +27,7 @@ _agreed: set[bytes] = set()  # the definitions whose references have passed in t
 
 
 def arguments(definition: files.Definition, b: Batch) -> dict[str, Any]:
-    """The definition's inputs, in its order. MLA's are views that are not dense."""
+    """Return the definition's inputs, in its order. MLA's inputs are views that are not dense."""
     query, rank = b.query[: b.num_actual_tokens], b.output.shape[2]
     known = {
         "q": query,
@@ -47,7 +47,7 @@ def arguments(definition: files.Definition, b: Batch) -> dict[str, Any]:
 
 
 def _last_page_lens(definition: files.Definition, b: Batch) -> Tensor | None:
-    """Some definitions give this the shape of kv_indptr. Its last entry then means nothing."""
+    """Return the last pages' lengths, with a spare entry if the definition's shape has one."""
     spec, lens = definition.inputs.get("kv_last_page_len"), b.kv_last_page_lens
     if spec and lens is not None and spec.shape == definition.inputs["kv_indptr"].shape:
         return torch.cat([lens, lens[-1:]])
@@ -102,10 +102,10 @@ class SolutionBackend(Backend):
         for name, x in given.items():
             if dense[name] is not x:
                 x.copy_(dense[name])  # so that a change to an input shows
-        return _in_the_gates_terms(results, [*self.definition.outputs])
+        return _with_natural_lse(results, [*self.definition.outputs])
 
     def _dense(self, name: str, x: Any) -> Any:
-        """A copy keeps its address while its shape lasts, as the gate's own tensors may."""
+        """Return `x` or a dense copy. A copy keeps its address while its shape lasts."""
         if not isinstance(x, Tensor) or x.is_contiguous() or self.definition.op_type != "mla_paged":
             return x
         if name not in self._copies or self._copies[name].shape != x.shape:
@@ -114,8 +114,8 @@ class SolutionBackend(Backend):
         return self._copies[name].copy_(x)
 
 
-def _in_the_gates_terms(results: Any, names: list[str]) -> Any:
-    """Its LSE is in base 2. Whatever is malformed is left for the gate to name."""
+def _with_natural_lse(results: Any, names: list[str]) -> Any:
+    """Convert a solution's LSE from base 2. Leave a malformed result for the gate to report."""
     if isinstance(results, dict):
         results = [results.get(name) for name in names]
     if isinstance(results, tuple | list) and len(results) == 2 and isinstance(results[1], Tensor):
@@ -124,7 +124,7 @@ def _in_the_gates_terms(results: Any, names: list[str]) -> Any:
 
 
 def _imported(solution: files.Solution) -> Callable[..., Any]:
-    """Triton reads a kernel's source from its file, so the sources are written as a package."""
+    """Write the sources as a package and import the entry point. Triton needs real files."""
     package = "solution_" + hashlib.sha256(msgspec.json.encode(solution.sources)).hexdigest()[:16]
     root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kvgate")
     for source in solution.sources:

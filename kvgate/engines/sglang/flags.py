@@ -1,4 +1,4 @@
-"""The server's arguments: its defaults, and the flags that must not change an answer."""
+"""Make the server's arguments, with one of the flags that must not change an answer."""
 
 from functools import cache
 from typing import Any
@@ -20,7 +20,7 @@ _FIELDS: dict[str | None, dict[str, Any]] = {
 
 
 def variants(backend_name: str | None) -> list[str]:
-    """The flags that SGLang takes together with the backend of this name."""
+    """Return the flags that SGLang accepts together with the backend of this name."""
     flags = [ONE_POOL]
     if backend_name in DETERMINISTIC_ATTENTION_BACKEND_CHOICES:
         flags.append(DETERMINISTIC)
@@ -31,7 +31,7 @@ def variants(backend_name: str | None) -> list[str]:
 
 @cache
 def server_args(backend_name: str | None, variant: str | None, page_size: int) -> Any:
-    """Chunked prefill and graphs are off, or SGLang would make a bidirectional layer causal."""
+    """Return the arguments. With chunked prefill or graphs, SGLang makes every layer causal."""
     eager = PhaseConfig(backend=Backend.DISABLED)
     with get_context().override_server_args(
         attention_backend=backend_name,

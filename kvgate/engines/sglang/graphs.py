@@ -1,14 +1,13 @@
-"""A batch of decodes as SGLang's CUDA graph runs it: padded, and with its capture's metadata."""
+"""Run decodes as SGLang's CUDA graph does: padded, and with the metadata of the capture."""
 
 from copy import copy
 from typing import Any
 
-import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
-from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.model_executor.forward_mode import ForwardMode
 
 from kvgate.engines.sglang.runner import Runner
+from kvgate.engines.sglang.scheduler import make_batch
 
 # A server keeps these for each graph and refills them, so the graph reads their new contents.
 _REFILLED = ("positions", "req_pool_indices", "seq_lens", "seq_lens_cpu", "out_cache_loc")
@@ -21,7 +20,7 @@ def can_be_captured(backend: Any) -> bool:
 class DecodeGraphs:
     def __init__(self, backend: Any, runner: Runner) -> None:
         self._backend, self._runner = backend, runner
-        backend.init_cuda_graph_state(runner.room.requests, runner.room.requests)
+        backend.init_cuda_graph_state(runner.sizes.requests, runner.sizes.requests)
 
     def prepare_replay(self, decodes: Any, size: int) -> Any:
         """Capture a graph of `size` requests, and refill it with `decodes`. Returns its batch.
@@ -31,7 +30,10 @@ class DecodeGraphs:
         """
         backend = self._backend
         filler = backend.get_cuda_graph_seq_len_fill_value()
-        captured = _only_padding(self._runner, size, filler)
+        zeros, runner = [0] * size, self._runner  # padding has the reserved row and slot
+        lengths, slots = [filler] * size, runner.tensor(zeros)
+        captured = make_batch(runner, ForwardMode.DECODE, zeros, lengths, zeros, slots)
+        runner.runner_ids.bind_runner_slots(captured)
         backend.init_forward_metadata_out_graph(captured, in_capture=True)
         metadata = backend.forward_metadata
 
@@ -48,20 +50,3 @@ class DecodeGraphs:
         backend.forward_metadata = metadata
         backend.init_forward_metadata_in_graph(captured)
         return captured
-
-
-def _only_padding(runner: Runner, size: int, length: int) -> Any:
-    """Returns a batch whose requests all have the reserved row and the reserved slot."""
-    padding = ForwardBatch(
-        forward_mode=ForwardMode.DECODE,
-        batch_size=size,
-        input_ids=runner.tensor([0] * size),
-        positions=runner.tensor([0] * size),
-        req_pool_indices=runner.tensor([0] * size),
-        seq_lens=runner.tensor([length] * size),
-        seq_lens_cpu=torch.tensor([length] * size),
-        seq_lens_sum=length * size,
-        out_cache_loc=runner.tensor([0] * size),
-    )
-    runner.runner_ids.bind_runner_slots(padding)
-    return padding

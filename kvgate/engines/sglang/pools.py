@@ -1,4 +1,4 @@
-"""SGLang's own KV pool and allocator, and the gate's pages copied into the pool and back."""
+"""Make SGLang's own KV pool and allocator, and copy the gate's pages into the pool and back."""
 
 import math
 import mmap
@@ -17,51 +17,55 @@ from torch.overrides import TorchFunctionMode
 
 from kvgate.core.memory import reserve
 from kvgate.engines.sglang.flags import ONE_POOL
-from kvgate.engines.sglang.layer import LAYER_ID, LayerConfig
+from kvgate.engines.sglang.layer import LAYER_ID
+from kvgate.engines.sglang.startup import SGLANG
 from kvgate.properties.ops.attention.batch import Batch
+from kvgate.properties.ops.attention.unchecked import UncheckedCase
 from kvgate.reference.cache import bits
 
-_LARGE = 2**25  # elements, beyond which a pool is neither filled nor copied whole
+_LARGE = 2**25  # A pool with more elements than this is neither filled nor copied whole.
 
 
-class Room(NamedTuple):
+class PoolSizes(NamedTuple):
     """The sizes of a server's pools, or those that a step needs."""
 
     pages: int
     requests: int
     columns: int  # pages in a request's row
 
-    def holds(self, needed: "Room") -> bool:
+    def holds(self, needed: "PoolSizes") -> bool:
         return all(have >= need for have, need in zip(self, needed, strict=True))
 
-    def with_spare(self) -> "Room":
-        """Enough more that the steps that follow can usually keep the same server."""
-        return Room(self.pages + min(self.pages, 256), max(8, 2 * self.requests), 2 * self.columns)
+    def with_spare(self) -> "PoolSizes":
+        """Return larger sizes, so that later steps can usually reuse the same pools."""
+        return PoolSizes(
+            self.pages + min(self.pages, 256), max(8, 2 * self.requests), 2 * self.columns
+        )
 
 
-def has_window_pool(config: LayerConfig) -> bool:
-    """By default a model's local layers have a pool of their own, with other slot numbers.
+def has_window_pool(config: UncheckedCase) -> bool:
+    """Return whether the layer is in the pool for local layers, which has its own slot numbers.
 
-    A window of 1 reaches SGLang as none, and it refuses to keep such a layer in that pool.
+    A window of 1 reaches SGLang as no window, and SGLang keeps no such layer in that pool.
     """
     local = config.chunk is not None or (config.window is not None and config.window > 1)
     return local and config.variant != ONE_POOL
 
 
-def make_pool_and_allocator(config: LayerConfig, room: Room) -> tuple[Any, Any]:
-    """The gate chooses the pages, so the allocator is never asked for one and gets no stock."""
+def make_pool_and_allocator(config: UncheckedCase, sizes: PoolSizes) -> tuple[Any, Any]:
+    """Return a pool and its allocator. The gate picks the pages, so the allocator has few."""
     page = config.page_size
-    slots = (room.pages - 1) * page  # SGLang adds the reserved page
-    common = {"dtype": config.cache_dtype, "device": config.device}
+    slots = (sizes.pages - 1) * page  # SGLang adds the reserved page
+    common = {"dtype": getattr(torch, config.cache_dtype), "device": SGLANG.device.type}
     shape = common | {
         "page_size": page,
         "head_num": config.kv_heads,
         "head_dim": config.head_size,
-        "v_head_dim": config.value_size,
+        "v_head_dim": config.value_channels,
         "enable_memory_saver": False,
     }
     if has_window_pool(config):
-        full_slots = room.requests * room.columns * page
+        full_slots = sizes.requests * sizes.columns * page
         with _LazyZeros():
             pool = SWAKVPool(
                 size=full_slots,
@@ -84,9 +88,9 @@ def make_pool_and_allocator(config: LayerConfig, room: Room) -> tuple[Any, Any]:
 
 @contextmanager
 def holding_pages(pool: Any, batch: Batch) -> Iterator[None]:
-    """Put the batch's caches in the pool, and afterwards copy back whatever they have become.
+    """Copy the batch's caches into the pool, and copy them back after the step.
 
-    Page 0 does not come back: it is where SGLang sends the writes of rows that have no slot.
+    Page 0 is not copied back, because SGLang sends the writes of rows without a slot there.
     """
     pages: Tensor | slice = slice(0, len(batch.key_cache))
     if batch.key_cache.numel() > _LARGE:

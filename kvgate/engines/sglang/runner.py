@@ -1,4 +1,4 @@
-"""What a backend reads from SGLang's model runner, for a model of one attention layer."""
+"""Stand in for SGLang's model runner, for a model that has one attention layer."""
 
 from types import SimpleNamespace
 
@@ -12,12 +12,14 @@ from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from transformers import PretrainedConfig
 
 from kvgate.engines.sglang import flags
-from kvgate.engines.sglang.layer import LayerConfig, make_layer
-from kvgate.engines.sglang.pools import Room, has_window_pool, make_pool_and_allocator
+from kvgate.engines.sglang.layer import make_layer, sliding_window_size
+from kvgate.engines.sglang.pools import PoolSizes, has_window_pool, make_pool_and_allocator
+from kvgate.engines.sglang.startup import SGLANG
+from kvgate.properties.ops.attention.unchecked import UncheckedCase
 
 
 class Runner:
-    """One process, one GPU, and no speculative decoding. Making one puts its flags in force."""
+    """A runner for one GPU without speculative decoding. Making it also publishes its flags."""
 
     gpu_id = 0
     is_draft_worker = False
@@ -25,47 +27,48 @@ class Runner:
     init_new_workspace = False
     spec_algorithm = SpeculativeAlgorithm.NONE
 
-    def __init__(self, backend_name: str | None, config: LayerConfig, room: Room) -> None:
-        self.config, self.room = config, room
+    def __init__(self, backend_name: str | None, config: UncheckedCase, sizes: PoolSizes) -> None:
+        self.config, self.sizes = config, sizes
         self.server_args = flags.server_args(backend_name, config.variant, config.page_size)
         self.publish_flags()
         self.prefill_attention_backend_str = self.decode_attention_backend_str = backend_name
-        self.device, self.dtype, self.page_size = config.device, config.dtype, config.page_size
-        self.kv_cache_dtype, self.kv_cache_dtype_str = config.cache_dtype, "auto"
-        if config.cache_dtype != config.dtype:
-            self.kv_cache_dtype_str = TORCH_DTYPE_TO_KV_CACHE_STR[config.cache_dtype]
+        self.device, self.page_size = SGLANG.device.type, config.page_size
+        self.dtype = getattr(torch, config.dtype)
+        self.kv_cache_dtype, self.kv_cache_dtype_str = getattr(torch, config.cache_dtype), "auto"
+        if config.quantized:
+            self.kv_cache_dtype_str = TORCH_DTYPE_TO_KV_CACHE_STR[self.kv_cache_dtype]
 
         self.model = make_layer(config)
-        self.model_config = _model_config(config, room.columns * config.page_size)
+        self.model_config = _model_config(config, sizes.columns * config.page_size)
         self.is_hybrid_swa = has_window_pool(config)
         self.attention_chunk_size = config.chunk
-        # A model without a window has its chunk here.
-        self.sliding_window_size = config.chunk or config.sliding_window_size
+        # SGLang keeps a chunk's size in this attribute if the model has no window.
+        self.sliding_window_size = config.chunk or sliding_window_size(config)
 
-        self.max_running_requests = room.requests
+        self.max_running_requests = sizes.requests
         self.req_to_token_pool = ReqToTokenPool(
-            size=room.requests,
-            row_width=room.columns * config.page_size,
-            device=config.device,
+            size=sizes.requests,
+            row_width=sizes.columns * config.page_size,
+            device=self.device,
             enable_memory_saver=False,
         )
-        pool, allocator = make_pool_and_allocator(config, room)
+        pool, allocator = make_pool_and_allocator(config, sizes)
         self.token_to_kv_pool, self.token_to_kv_pool_allocator = pool, allocator
         self.runner_ids = RunnerIds(
             req_to_token=self.req_to_token_pool.req_to_token,
             token_to_kv_pool_allocator=allocator,
             token_to_kv_pool=pool,
             page_size=config.page_size,
-            device=config.device,
+            device=self.device,
             is_draft_worker=False,
         )
 
     def publish_flags(self) -> None:
-        """SGLang keeps them in a global, which another runner may have set since."""
+        """Put this runner's flags in SGLang's global, which another runner may have set."""
         get_context().set_server_args(self.server_args)
 
-    def chose(self, part: object) -> bool:
-        """Whether this is a part that would be different for another kind of model."""
+    def depends_on_model(self, part: object) -> bool:
+        """Return whether `part` is an object that other kinds of model build differently."""
         parts = self, self.model_config, self.model_config.hf_config, self.token_to_kv_pool
         return any(part is each for each in parts)
 
@@ -76,7 +79,7 @@ class Runner:
         return torch.tensor(values, dtype=dtype, device=self.device)
 
 
-def _model_config(config: LayerConfig, context_len: int) -> SimpleNamespace:
+def _model_config(config: UncheckedCase, context_len: int) -> SimpleNamespace:
     hf_config = PretrainedConfig(
         architectures=["KvgateModel"],
         num_attention_heads=config.heads,
@@ -87,13 +90,13 @@ def _model_config(config: LayerConfig, context_len: int) -> SimpleNamespace:
         hf_config=hf_config,
         hf_text_config=hf_config,
         attention_arch=AttentionArch.MHA,
-        dtype=config.dtype,
+        dtype=getattr(torch, config.dtype),
         context_len=context_len,
         num_attention_heads=config.heads,
         head_dim=config.head_size,
-        v_head_dim=config.value_size,
-        swa_v_head_dim=config.value_size,
-        is_encoder_decoder=config.cross_attention,
+        v_head_dim=config.value_channels,
+        swa_v_head_dim=config.value_channels,
+        is_encoder_decoder=config.attn_type == "encoder_decoder",
         is_multimodal=False,
         is_hybrid_swa=has_window_pool(config),
         is_local_attention_model=config.chunk is not None,

@@ -1,4 +1,4 @@
-"""The gate's batch as SGLang's scheduler would have prepared it."""
+"""Turn the gate's batch into the `ForwardBatch` that SGLang's scheduler would prepare."""
 
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -8,14 +8,14 @@ from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.model_executor.forward_mode import ForwardMode
 from torch import Tensor
 
-from kvgate.engines.sglang.pools import Room
+from kvgate.engines.sglang.pools import PoolSizes
 from kvgate.engines.sglang.runner import Runner
 from kvgate.properties.ops.attention.batch import Batch
 
 
 class Request(NamedTuple):
     queries: int
-    prefix: int  # the decoder's tokens from earlier steps
+    prefix: int  # the number of decoder tokens that earlier steps cached
     encoder_tokens: int
     pages: Tensor  # its row of the block table
 
@@ -25,13 +25,13 @@ class Request(NamedTuple):
 
 
 def requests_of(batch: Batch) -> list[Request]:
-    """A sequence without queries is a request that was not scheduled, so it is left out."""
+    """Return the sequences that have queries, since SGLang schedules no others."""
     requests, free_page = [], 1
     lengths = zip(batch.query_start_loc.diff().tolist(), batch.seq_lens.tolist(), strict=True)
     for seq, (queries, keys) in enumerate(lengths):
         if queries == 0:
             continue
-        if batch.attn_type == "encoder_only":  # SGLang caches these too, in slots of its choice
+        if batch.attn_type == "encoder_only":  # SGLang caches an encoder's keys too
             pages = torch.arange(free_page, free_page + keys, device=batch.query.device)
             requests.append(Request(queries, 0, 0, pages))
             free_page += keys
@@ -43,24 +43,24 @@ def requests_of(batch: Batch) -> list[Request]:
     return requests
 
 
-def room_for(batch: Batch, requests: list[Request], page_size: int) -> Room:
+def pool_sizes_for(batch: Batch, requests: list[Request], page_size: int) -> PoolSizes:
     longest = max(request.encoder_tokens + request.length for request in requests)
     columns = max(-(-longest // page_size), *(len(request.pages) for request in requests))
     if batch.attn_type == "encoder_only":
-        return Room(1 + batch.num_actual_tokens, len(requests), columns)
+        return PoolSizes(1 + batch.num_actual_tokens, len(requests), columns)
     padding = len(batch.query) - batch.num_actual_tokens  # in a CUDA graph, each row is a request
-    return Room(len(batch.key_cache), len(requests) + padding, columns)
+    return PoolSizes(len(batch.key_cache), len(requests) + padding, columns)
 
 
 def is_decode(requests: list[Request]) -> bool:
-    """A prompt of one token is still a prefill, and so is a batch that has any prefill in it."""
+    """Return whether every request decodes. A prompt of one token is still a prefill."""
     return all(request.queries == 1 and request.prefix > 0 for request in requests)
 
 
 def schedule(runner: Runner, batch: Batch, requests: list[Request]) -> Any:
     """Fill the runner's table from requests to slots, and return the `ForwardBatch`."""
     # Row 0 is for padding. The others are handed out in no particular order.
-    rows = [runner.room.requests - index for index in range(len(requests))]
+    rows = [runner.sizes.requests - index for index in range(len(requests))]
     table = runner.req_to_token_pool.req_to_token
     for row, request in zip(rows, requests, strict=True):
         _fill_row(runner, row, request)
@@ -71,17 +71,8 @@ def schedule(runner: Runner, batch: Batch, requests: list[Request]) -> Any:
         table[row, request.encoder_tokens :][request.prefix : request.length].long()
         for row, request in zip(rows, requests, strict=True)
     ]
-    forward_batch = ForwardBatch(
-        forward_mode=ForwardMode.DECODE if is_decode(requests) else ForwardMode.EXTEND,
-        batch_size=len(requests),
-        input_ids=runner.tensor([0] * len(positions)),
-        positions=runner.tensor(positions),
-        req_pool_indices=runner.tensor(rows),
-        seq_lens=runner.tensor(lengths),
-        seq_lens_cpu=torch.tensor(lengths),
-        seq_lens_sum=sum(lengths),
-        out_cache_loc=torch.cat(new_slots),
-    )
+    mode = ForwardMode.DECODE if is_decode(requests) else ForwardMode.EXTEND
+    forward_batch = make_batch(runner, mode, rows, lengths, positions, torch.cat(new_slots))
     if batch.attn_type == "decoder" and not batch.shares_cache:
         # A row that must not be written goes to the reserved slot, as SGLang's padding does.
         forward_batch.out_cache_loc[batch.slot_mapping[: len(positions)] < 0] = 0
@@ -93,19 +84,36 @@ def schedule(runner: Runner, batch: Batch, requests: list[Request]) -> Any:
     return forward_batch
 
 
+def make_batch(
+    runner: Runner, mode: Any, rows: list[int], lengths: list[int], positions: list[int], slots: Any
+) -> Any:
+    """Return a `ForwardBatch`. `rows` are the requests' rows in the runner's table."""
+    return ForwardBatch(
+        forward_mode=mode,
+        batch_size=len(rows),
+        input_ids=runner.tensor([0] * len(positions)),
+        positions=runner.tensor(positions),
+        req_pool_indices=runner.tensor(rows),
+        seq_lens=runner.tensor(lengths),
+        seq_lens_cpu=torch.tensor(lengths),
+        seq_lens_sum=sum(lengths),
+        out_cache_loc=slots,
+    )
+
+
 def _fill_row(runner: Runner, row: int, request: Request) -> None:
-    """Past the request's end, the row names whatever the block table's spare columns do."""
+    """Write a request's slots in its row. The block table's spare columns are written too."""
     table, size = runner.req_to_token_pool.req_to_token, runner.page_size
     offsets = torch.arange(size, device=runner.device)
     slots = (request.pages.long()[:, None] * size + offsets).flatten()
     if runner.is_hybrid_swa:
-        # The row names slots of the full layers' pool, and a second table leads on from those.
+        # The row names slots of the full layers' pool. A second table maps them to the window's.
         first = size + (row - 1) * table.shape[1]
         full_slots = torch.arange(first, first + len(slots), device=runner.device)
         runner.token_to_kv_pool_allocator.full_to_swa_index_mapping[full_slots] = slots
         slots = full_slots
     table[row, : len(slots)] = slots
-    if runner.config.cross_attention:
+    if runner.config.attn_type == "encoder_decoder":
         # The decoder's own tokens follow the encoder's. This layer has nothing in their slots.
         table[row, request.encoder_tokens :][: request.length] = 0
 

@@ -1,8 +1,7 @@
-"""From a name or a class to the way that SGLang makes that backend."""
+"""Find how SGLang makes the backend that has a given name or class."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 
@@ -17,11 +16,10 @@ _NAMED_OTHERWISE = {
 }
 
 
-@dataclass(frozen=True)
-class Selection:
-    label: str  # for messages
-    name: str | None  # in SGLang's registry; for a class, that of its nearest registered ancestor
-    make: Callable[[Any], Any]  # from a model runner to a backend
+class Selection(NamedTuple):
+    label: str  # names the backend in messages
+    name: str | None  # the name in SGLang's registry, of the class or of its nearest ancestor
+    make: Callable[[Any], Any]  # makes the backend from a model runner
 
 
 def select(class_or_name: type | str) -> Selection:

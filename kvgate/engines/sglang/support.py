@@ -1,7 +1,6 @@
-"""What SGLang accepts for a backend, found by asking it, and what it can never be given."""
+"""Ask SGLang what a backend accepts, and name the steps that its scheduler never makes."""
 
 import inspect
-from dataclasses import replace
 from typing import Any
 
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
@@ -9,38 +8,38 @@ from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 from kvgate.core.errors import CannotRun, located
 from kvgate.core.precision import Precision
 from kvgate.engines.sglang import flags
-from kvgate.engines.sglang.layer import LayerConfig
-from kvgate.engines.sglang.pools import Room
+from kvgate.engines.sglang.pools import PoolSizes
 from kvgate.engines.sglang.runner import Runner
 from kvgate.engines.sglang.selection import Selection
+from kvgate.engines.sglang.startup import SGLANG
 from kvgate.properties.ops.attention.capabilities import Capabilities
 from kvgate.properties.ops.attention.case import Case
+from kvgate.properties.ops.attention.unchecked import UncheckedCase
 
-_SMALL = Room(pages=4, requests=2, columns=4)
-_REFUSALS = (AssertionError, ValueError, NotImplementedError)
+_SMALL = PoolSizes(pages=4, requests=2, columns=4)
 
 # `RadixAttention` takes these for every backend, and no backend is asked whether it has them.
-_OF_THE_LAYER = {"window", "softcap", "non_causal", "chunked_local", "uneven_heads", "kv_sharing"}
+_FEATURES = {"window", "softcap", "non_causal", "chunked_local", "uneven_heads", "kv_sharing"}
 # Over an fp8 cache, SGLang's kernels multiply in fp8.
-_KERNELS = Precision(operands="tfloat32", fp8_cache_operands="cache")
+_KERNEL_PRECISION = Precision(operands="tfloat32", fp8_cache_operands="cache")
 
 
-def capabilities_of(selection: Selection, device: str) -> Capabilities:
-    """Raises `CannotRun` for a backend that cannot be made here."""
-    plain = LayerConfig(device=device)
+def capabilities_of(selection: Selection) -> Capabilities:
+    """Return what SGLang accepts. Raise CannotRun if the backend cannot be made here."""
+    plain = UncheckedCase(dtype="bfloat16", gqa_ratio=2, head_size=64, page_size=1)
     try:
         backend = selection.make(Runner(selection.name, plain, _SMALL))
     except Exception as error:
-        where = "without a GPU" if device == "cpu" else "here"
+        where = "without a GPU" if SGLANG.posed else "here"
         raise CannotRun(
             f"{selection.label} cannot be made for a plain decoder layer {where}: {located(error)}"
         ) from None
-    attn_types, features = {"decoder", "encoder_only"}, set(_OF_THE_LAYER)
+    attn_types, features = {"decoder", "encoder_only"}, set(_FEATURES)
     assumes = {"dense_strides"}  # SGLang lays out its own pool and activations
-    if _accepts(selection, replace(plain, attn_type="encoder_decoder", causal=False)):
+    if _accepts(selection, plain.but(attn_type="encoder_decoder", causal=False)):
         attn_types.add("encoder_decoder")
     else:
-        assumes.add("no_empty_rows")  # only a request without encoder tokens has any
+        assumes.add("no_empty_rows")  # only cross-attention can have a row without keys
     if _takes(backend.forward_extend, "sinks") or _takes(backend.forward_decode, "sinks"):
         features.add("sinks")
     return Capabilities(
@@ -48,7 +47,7 @@ def capabilities_of(selection: Selection, device: str) -> Capabilities:
         dtypes={"float16", "bfloat16", "float32"},
         kv_dtypes={"auto", "float8_e4m3fn", "float8_e5m2"},
         features=features,
-        precision=Precision() if selection.name == "torch_native" else _KERNELS,
+        precision=Precision() if selection.name == "torch_native" else _KERNEL_PRECISION,
         assumes=assumes,
         forward_writes_cache=True,
         reads_new_kv=True,
@@ -57,20 +56,20 @@ def capabilities_of(selection: Selection, device: str) -> Capabilities:
     )
 
 
-def _accepts(selection: Selection, config: LayerConfig) -> bool:
-    """Some refusals are in the registry's function, and these hold for a subclass too."""
+def _accepts(selection: Selection, config: UncheckedCase) -> bool:
+    """Return whether the backend can be made. The registry's refusals apply to a subclass too."""
     runner = Runner(selection.name, config, _SMALL)
     try:
         if selection.name is not None:
             ATTENTION_BACKENDS[selection.name](runner)
         selection.make(runner)
-    except _REFUSALS:
+    except (AssertionError, ValueError, NotImplementedError):
         return False
     return True
 
 
 def _takes(method: Any, keyword: str) -> bool:
-    """Whether it names this argument. An override may pass `**kwargs` on to one that does."""
+    """Return whether a method, or one that it may pass `**kwargs` on to, takes a keyword."""
     for owner in type(method.__self__).__mro__:
         if (function := vars(owner).get(method.__name__)) is None:
             continue
@@ -79,11 +78,11 @@ def _takes(method: Any, keyword: str) -> bool:
             return True
         if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
             return False
-    return True  # every one of them accepts anything
+    return True  # every override accepts any keyword
 
 
 def _has_nan_behind_the_window(case: Case) -> bool:
-    """The table's columns for expired pages may name any page, and so any of these regions."""
+    """Return whether a column of the table behind a window may name a page that holds NaN."""
     expires = any(case.expired_pages(seq) for seq in range(len(case.seqs)))
     evicts = any(line.startswith("evict") for line in case.script)
     nan_in_cache = {"nan_expired", "nan_foreign", "nan_spare", "nan_tail"} & {*case.hazards}
@@ -91,7 +90,7 @@ def _has_nan_behind_the_window(case: Case) -> bool:
 
 
 def never_scheduled(case: Case) -> str | None:
-    """Why SGLang's scheduler cannot make this step, or None if it can."""
+    """Return why SGLang's scheduler cannot make this step, or None if it can."""
     if case.attn_type == "decoder" and any(queries and not keys for queries, keys in case.seqs):
         return "SGLang gives every query a key of its own"
     writes_encoder_tokens = case.attn_type == "encoder_decoder" and not case.cached

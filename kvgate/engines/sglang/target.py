@@ -1,4 +1,4 @@
-"""One of SGLang's backends behind the gate's interface, called as a model calls it."""
+"""Wrap one of SGLang's backends as a kvgate backend, and call it as a model does."""
 
 from contextlib import nullcontext
 from dataclasses import replace
@@ -11,16 +11,17 @@ from torch import Tensor
 from kvgate.core.errors import CannotRun, located
 from kvgate.engines.blanks import refusing_missing_libraries
 from kvgate.engines.sglang import graphs, scheduler, support
-from kvgate.engines.sglang.layer import LayerConfig
-from kvgate.engines.sglang.pools import Room, holding_pages
+from kvgate.engines.sglang.layer import layer_config
+from kvgate.engines.sglang.pools import PoolSizes, holding_pages
 from kvgate.engines.sglang.runner import Runner
 from kvgate.engines.sglang.scheduler import Request
 from kvgate.engines.sglang.selection import select
 from kvgate.engines.sglang.startup import SGLANG
-from kvgate.engines.trial import error_of, trial_batch
+from kvgate.engines.steps import error_of, one_projection, trial_batch
 from kvgate.properties.ops.attention.backend import Backend
 from kvgate.properties.ops.attention.batch import Batch
 from kvgate.properties.ops.attention.case import Case
+from kvgate.properties.ops.attention.unchecked import UncheckedCase
 
 
 class SglangTarget(Backend):
@@ -31,7 +32,7 @@ class SglangTarget(Backend):
         self._runner: Runner | None = None
         self._backend: Any = None
         self._graphs: graphs.DecodeGraphs | None = None
-        self.capabilities = support.capabilities_of(self._selection, SGLANG.device.type)
+        self.capabilities = support.capabilities_of(self._selection)
         declared = sorted(self.capabilities.attn_types)
         refused = {name for name in declared if self._refuses_a_step(name)} - {"decoder"}
         self.capabilities = replace(self.capabilities, attn_types={*declared} - refused)
@@ -56,9 +57,10 @@ class SglangTarget(Backend):
 
     def forward(self, batch: Batch) -> Tensor:
         self.capabilities.refuse_undeclared(batch)
-        config, requests = LayerConfig.of(batch), scheduler.requests_of(batch)
+        config, requests = layer_config(batch), scheduler.requests_of(batch)
+        needed = scheduler.pool_sizes_for(batch, requests, config.page_size)
         with refusing_missing_libraries():
-            runner = self._runner_for(config, scheduler.room_for(batch, requests, config.page_size))
+            runner = self._runner_for(config, needed)
             pages = holding_pages(runner.token_to_kv_pool, batch)
             with nullcontext() if batch.attn_type == "encoder_only" else pages:
                 output = self._step(runner, batch, requests)
@@ -66,13 +68,13 @@ class SglangTarget(Backend):
         rows.copy_(output[: len(rows)].view(rows.shape))
         return batch.output
 
-    def _runner_for(self, config: LayerConfig, needed: Room) -> Runner:
-        """The runner, its layer and its backend last until the layer changes or outgrows them."""
+    def _runner_for(self, config: UncheckedCase, needed: PoolSizes) -> Runner:
+        """Return a runner. It is reused until the layer changes or a step outgrows its pools."""
         runner = self._runner
-        if runner is not None and runner.config == config and runner.room.holds(needed):
+        if runner is not None and runner.config == config and runner.sizes.holds(needed):
             runner.publish_flags()
             return runner
-        # The old ones go first, so that two large pools never coexist.
+        # Free the old pool first, so that two large pools never coexist.
         self._runner = self._backend = self._graphs = runner = None
         runner = Runner(self._selection.name, config, needed.with_spare())
         self._backend, self._runner = self._selection.make(runner), runner
@@ -97,7 +99,7 @@ class SglangTarget(Backend):
                     self._backend.init_forward_metadata(forward_batch)
                 return runner.model(*_projected(batch, requests, rows), forward_batch, **options)
             except AttributeError as error:
-                if not runner.chose(error.obj):
+                if not runner.depends_on_model(error.obj):
                     raise
                 lacking = "a model or a KV pool of another kind than plain attention has"
                 raise CannotRun(
@@ -112,21 +114,13 @@ class SglangTarget(Backend):
 
 
 def _projected(batch: Batch, requests: list[Request], rows: int) -> tuple[Tensor | None, ...]:
-    """Returns the first rows of Q, K and V as a model has them: as slices of one projection.
-
-    A model passes None for K and V if the step has none.
-    """
+    """Return the first rows of Q, K and V. A model passes None for K and V if a step has none."""
     query, key_rows = batch.query[:rows], rows
     if batch.attn_type == "encoder_decoder":
         key_rows = sum(request.encoder_tokens for request in requests)
     if batch.key is None or batch.value is None or batch.shares_cache or not key_rows:
-        return *_side_by_side(query), None, None
+        return *one_projection(query), None, None
     key, value = batch.key[:key_rows], batch.value[:key_rows]
     if batch.attn_type == "encoder_decoder":
-        return *_side_by_side(query), *_side_by_side(key, value)
-    return _side_by_side(query, key, value)
-
-
-def _side_by_side(*tensors: Tensor) -> tuple[Tensor, ...]:
-    flat = [x.flatten(1) for x in tensors]
-    return tuple(torch.cat(flat, dim=1).split([x.shape[1] for x in flat], dim=1))
+        return *one_projection(query), *one_projection(key, value)
+    return one_projection(query, key, value)

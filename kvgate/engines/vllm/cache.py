@@ -1,4 +1,4 @@
-"""A layer's cache, with the shape and strides that vLLM gives it, and K and V within it."""
+"""Allocate a layer's cache with the shape and strides that vLLM gives it, and find K and V."""
 
 import dataclasses
 import math
@@ -21,9 +21,9 @@ from kvgate.properties.ops.attention.unchecked import UncheckedCase
 from kvgate.reference import layouts
 from kvgate.reference.cache import bits
 
-_LAYERS = 2  # that share an allocation, since some layouts put other layers between a layer's pages
-_SCALE_BYTES = 4  # of a token's own scale, which follows each head's codes
-_HUGE = 2**27  # bytes; of a larger cache, only the pages that a step names are copied and watched
+_LAYERS = 2  # Layers share one allocation, since some layouts interleave the layers' pages.
+_SCALE_BYTES = 4  # A token's own scale follows each head's codes.
+_HUGE_BYTES = 2**27  # In a larger cache, only the pages that a step names are copied and watched.
 
 
 def layout_names(backend: Any) -> list[str]:
@@ -34,14 +34,14 @@ def layout_names(backend: Any) -> list[str]:
     return ["NHD", "HND"]
 
 
-def states_strides() -> bool:
+def spec_gives_strides() -> bool:
     """Returns whether this release computes a cache's strides from the layer's spec."""
     return hasattr(VLLM.module("v1.kv_cache_interface"), "create_kv_cache_views")
 
 
 def layouts_for_padding(backend: Any) -> list[str]:
     """Returns the backend's layouts that keep each page in one piece, so that it can be padded."""
-    if backend.is_mla() or not states_strides():
+    if backend.is_mla() or not spec_gives_strides():
         return []
     known = VLLM.module("v1.kv_cache_interface").KVCacheLayout
     return [name for name in layout_names(backend) if known[name].is_block_compact]
@@ -68,16 +68,16 @@ def chosen_layout(backend: Any, layer: UncheckedCase) -> str:
     else:
         name = layout_names(backend)[0]
     is_split = kernel_block_size(backend, layer.page_size) not in (layer.page_size, None)
-    if is_split and states_strides():
+    if is_split and spec_gives_strides():
         layout = VLLM.module("v1.kv_cache_interface").KVCacheLayout[name]
         if not (layout.is_layer_compact and layout.is_block_compact):
             raise Refused(f"vLLM cannot split a page into kernel blocks in the layout {name}")
     return name
 
 
-def spec_of(made: Layer, layer: UncheckedCase) -> Any:
-    """Returns what the layer asks the model runner for."""
-    owner, config = made.owner, made.config
+def spec_of(built: Layer, layer: UncheckedCase) -> Any:
+    """Returns the KVCacheSpec with which the layer asks the model runner for a cache."""
+    owner, config = built.owner, built.config
     if not layer.paged:
         interface = VLLM.module("v1.kv_cache_interface")
         kind = getattr(interface, "EncoderOnlyAttentionSpec", interface.AttentionSpec)
@@ -94,14 +94,14 @@ def spec_of(made: Layer, layer: UncheckedCase) -> Any:
 class EngineCache:
     """vLLM's own cache for a layer. The gate's pages are copied into it, and back."""
 
-    def __init__(self, made: Layer, layer: UncheckedCase, spec: Any, pages: int) -> None:
-        backend = made.owner.attn_backend
+    def __init__(self, built: Layer, layer: UncheckedCase, spec: Any, pages: int) -> None:
+        backend = built.owner.attn_backend
         self._layer, self._pages = layer, pages
         self.block_size = kernel_block_size(backend, layer.page_size) or layer.page_size
         self._blocks = pages * layer.page_size // self.block_size
         name = chosen_layout(backend, layer)
-        if states_strides():
-            made.config.cache_config.kv_cache_layout = name
+        if spec_gives_strides():
+            built.config.cache_config.kv_cache_layout = name
             self._memory, self.tensor = self._allocate_by_spec(spec, name)
             by_block = self.tensor
         else:
@@ -125,7 +125,7 @@ class EngineCache:
         return memory, views[-1]
 
     def _allocate_by_shape(self, backend: Any, spec: Any, name: str) -> tuple[Tensor, Tensor]:
-        """In older releases a backend gives a shape, and the order of its axes in memory."""
+        """Allocate as older releases do: from the backend's shape and the order of its axes."""
         layer = self._layer
         os.environ["VLLM_KV_CACHE_LAYOUT"] = name
         VLLM.module("v1.attention.backends.utils").get_kv_cache_layout.cache_clear()
@@ -141,38 +141,38 @@ class EngineCache:
 
     @property
     def has_opaque_halves(self) -> bool:
-        """Whether a block is a half for K and a half for V, each in an order of the backend's.
+        """Whether each block has a half for K and a half for V, in an order that the backend picks.
 
-        Ask this only of a layer that does not have two KV heads, which would look the same.
+        A layer with two KV heads looks the same, so the answer is valid only for other layers.
         """
         return not self._layer.latent and self._codes.shape[1] == 2
 
     @contextmanager
     def holding_pages(self, batch: Batch, page_layout: str | None) -> Iterator[None]:
-        """Put the batch's caches in this one, and afterwards copy back what they have become.
+        """Copy the batch's caches into this cache, and copy them back after the step.
 
-        `page_layout` is the order inside opaque halves, or None if the cache's shape states it.
+        `page_layout` is the order inside opaque halves, or None if the cache's shape gives it.
         """
-        is_huge = len(self._memory) > _HUGE
+        is_huge = len(self._memory) > _HUGE_BYTES
         pages: Tensor | slice = slice(None)
         if is_huge:
             named = torch.cat([batch.block_table.flatten(), batch.block_table.new_zeros(1)])
             written = batch.slot_mapping[batch.slot_mapping >= 0] // batch.page_size
             pages = torch.cat([named.long(), written]).unique()
         parts = self._parts(page_layout).items()
-        pairs = [(bits(own), bits(getattr(batch, name))) for name, own in parts]
-        for own, given in pairs:
-            own[pages] = given[pages].reshape(-1, *own.shape[1:])
+        pairs = [(bits(view), bits(getattr(batch, name))) for name, view in parts]
+        for view, given in pairs:
+            view[pages] = given[pages].reshape(-1, *view.shape[1:])
         try:
             yield
         finally:
-            for own, given in pairs:
-                given[pages] = own[pages].reshape(-1, *given.shape[1:])
+            for view, given in pairs:
+                given[pages] = view[pages].reshape(-1, *given.shape[1:])
         if not is_huge:
             self._check_surroundings()
 
     def _check_surroundings(self) -> None:
-        """The other layer's pages, and the padding of this layer's, must still hold zeros."""
+        """Raise Violation unless the other layer's pages and all padding still hold zeros."""
         if self._memory.count_nonzero() > self.tensor.view(torch.int8).count_nonzero():
             self._memory.zero_()
             message = "the step wrote to another layer's cache, or to the padding of a page"
@@ -212,7 +212,7 @@ class EngineCache:
 
 
 def _zeros(size: int, device: torch.device) -> Tensor:
-    """On a CPU a huge pool is address space only."""
-    if device.type == "cpu" and size > _HUGE:
+    """Return `size` zero bytes. On a CPU, a huge pool takes memory only where it is used."""
+    if device.type == "cpu" and size > _HUGE_BYTES:
         return torch.frombuffer(reserve(size, mmap.MAP_SHARED), dtype=torch.int8)
     return torch.zeros(size, dtype=torch.int8, device=device)

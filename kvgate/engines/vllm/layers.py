@@ -1,11 +1,9 @@
-"""vLLM's attention layer for the settings of a case, made as a model would make it."""
+"""Build vLLM's attention layer for the settings of a case, as a model would build it."""
 
 import copy
 import inspect
 import os
 import typing
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -25,7 +23,7 @@ class Refused(Exception):
 
 
 class Capacity(NamedTuple):
-    """What a server fixes when it starts."""
+    """The sizes that a server fixes when it starts."""
 
     pages: int = 64
     longest: int = 2048  # max_model_len
@@ -35,26 +33,19 @@ class Capacity(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """What a layer takes from its model, beside the settings of a case."""
+    """The numbers that a layer takes from its model, and that a case does not give."""
 
     scale: float
     alibi_slopes: tuple[float, ...] | None
     sinks: tuple[float, ...] | None
 
-    @classmethod
-    def any_for(cls, layer: UncheckedCase) -> "Weights":
-        by_head = (0.5,) * layer.heads
-        return cls(
-            layer.softmax_scale, by_head if layer.alibi else None, by_head if layer.sinks else None
-        )
-
 
 class Selection(NamedTuple):
-    member: Any  # of vLLM's list of backends
-    path: str  # of the class that is registered under it
+    member: Any  # the backend's entry in AttentionBackendEnum
+    path: str  # the import path of the class to register under that entry
 
     def register(self) -> Any:
-        """Several classes in one process may share a member, so this precedes every use."""
+        """Register the class and return it. Classes may share an entry, so each use calls this."""
         VLLM.lookup("register_backend")(self.member, self.path)
         VLLM.lookup("_cached_get_attn_backend").cache_clear()
         return self.member.get_class()
@@ -67,7 +58,7 @@ class Layer(NamedTuple):
 
 
 def cache_dtype_name(layer: UncheckedCase) -> str:
-    """The value of --kv-cache-dtype."""
+    """Return the value of --kv-cache-dtype for a layer, or raise Refused if there is none."""
     if layer.scaling == "token_head":
         if layer.kv_dtype == "float8_e5m2":
             raise Refused("vLLM has no e5m2 cache with a scale for each token")
@@ -94,19 +85,19 @@ def _default_config(config: Any, device: torch.device) -> Any:
 
 
 def _config(member: Any, layer: UncheckedCase, capacity: Capacity) -> Any:
-    """A real VllmConfig, but for its model, which is only what attention asks of one."""
+    """Return a real VllmConfig. Its model's part has only the settings that attention reads."""
     config = copy.copy(_default_config(VLLM.module("config"), VLLM.device))
 
-    def changed(name: str, **fields: Any) -> None:
+    def override(name: str, **fields: Any) -> None:
         if hasattr(config, name):
             setattr(config, name, part := copy.copy(getattr(config, name)))
             vars(part).update(fields)
 
-    changed("compilation_config", static_forward_context={})
-    changed("kernel_config", enable_jit_warmup=False)
-    changed("attention_config", backend=member, use_non_causal="non_causal" in layer.features)
-    changed("scheduler_config", max_num_seqs=capacity.seqs, max_num_batched_tokens=capacity.tokens)
-    changed(
+    override("compilation_config", static_forward_context={})
+    override("kernel_config", enable_jit_warmup=False)
+    override("attention_config", backend=member, use_non_causal="non_causal" in layer.features)
+    override("scheduler_config", max_num_seqs=capacity.seqs, max_num_batched_tokens=capacity.tokens)
+    override(
         "cache_config",
         block_size=layer.page_size,
         user_specified_block_size=layer.paged,
@@ -121,7 +112,7 @@ def _config(member: Any, layer: UncheckedCase, capacity: Capacity) -> Any:
         "v_head_dim": rank,
     }
     text = SimpleNamespace(model_type="kvgate", **latent if layer.latent else {})
-    config.model_config = _OtherwiseOff(
+    config.model_config = _PartialConfig(
         dtype=getattr(torch, layer.dtype),
         max_model_len=capacity.longest,
         is_mm_prefix_lm=layer.prefix_ranges,
@@ -133,15 +124,15 @@ def _config(member: Any, layer: UncheckedCase, capacity: Capacity) -> Any:
         get_head_size=lambda: layer.head_size,
     )
     if drafts := draft_tokens(layer.variant):
-        config.speculative_config = _OtherwiseOff(
+        config.speculative_config = _PartialConfig(
             num_speculative_tokens=drafts,
             max_num_new_slots_for_drafting=0,
-            speculator_config=_OtherwiseOff(),
+            speculator_config=_PartialConfig(),
         )
     return config
 
 
-class _OtherwiseOff(SimpleNamespace):
+class _PartialConfig(SimpleNamespace):
     """A part of vLLM's configuration in which every setting that is not given is None."""
 
     def __getattr__(self, name: str) -> Any:
@@ -150,14 +141,8 @@ class _OtherwiseOff(SimpleNamespace):
         return None
 
 
-@contextmanager
-def configured(config: Any) -> Iterator[None]:
-    with VLLM.module("config").set_current_vllm_config(config):
-        yield
-
-
 def set_value_size(backend: Any, layer: UncheckedCase) -> None:
-    """A backend for two head sizes keeps V's on its class, and a model must put it there."""
+    """Set V's head size as a model does, if the backend keeps that size on its class."""
     if hasattr(backend, "set_head_size_v"):
         backend.set_head_size_v(layer.value_channels)
 
@@ -169,9 +154,9 @@ def make(
     capacity: Capacity,
     forced: bool = False,
 ) -> Layer:
-    """Raises Refused, with vLLM's reason, if its selection or its layer will not have it.
+    """Build the layer. Raise Refused, with vLLM's reason, if vLLM does not accept the settings.
 
-    With `forced`, the layer is handed its backend, and so nothing is selected or validated.
+    With `forced`, the layer is handed its backend, so vLLM selects and validates nothing.
     """
     if cache_dtype_name(layer) not in typing.get_args(VLLM.module("config.cache").CacheDType):
         raise Refused(f"{VLLM.label} has no --kv-cache-dtype {cache_dtype_name(layer)}")
@@ -179,17 +164,17 @@ def make(
     set_value_size(backend, layer)
     chosen = {"attn_backend": backend} if forced else {}
     config = _config(member, layer, capacity)
-    if not hasattr(config, "attention_config"):  # before there was a flag for it
+    if not hasattr(config, "attention_config"):  # older releases read the environment
         os.environ["VLLM_ATTENTION_BACKEND"] = member.name
     dtype = torch.get_default_dtype()
     torch.set_default_dtype(getattr(torch, layer.dtype))
     try:
-        with configured(config), VLLM.device:  # a model is built on its device
-            make_one = _latent if layer.latent else _attention
-            owner = attention = make_one(config, layer, weights, prefix=_PREFIXES[0], **chosen)
+        with VLLM.module("config").set_current_vllm_config(config), VLLM.device:
+            build = _mla_attention if layer.latent else _attention
+            owner = attention = build(config, layer, weights, prefix=_PREFIXES[0], **chosen)
             if layer.shares_cache:
                 shared = {"prefix": _PREFIXES[1], "kv_sharing_target_layer_name": _PREFIXES[0]}
-                attention = make_one(config, layer, weights, **shared, **chosen)
+                attention = build(config, layer, weights, **shared, **chosen)
     except (ValueError, NotImplementedError, AssertionError) as error:
         listed = str(error).rpartition("Reason: ")[2].strip("[]'")
         reason = listed.replace("', '", "; ") or type(error).__name__
@@ -203,12 +188,19 @@ def make(
     if not isinstance(attention.impl, backend.get_impl_cls()):
         raise Refused(f"vLLM gives this layer to {type(attention.impl).__name__}")
     if not forced:
-        _check_unvalidated(attention.attn_backend, layer)
+        _check_as_a_server(attention.attn_backend, layer)
     return Layer(config, attention.to(VLLM.device), owner)
 
 
-def _check_unvalidated(backend: Any, layer: UncheckedCase) -> None:
-    """What vLLM's models and model runner ask of a backend, and its layer does not."""
+def make_any(selection: Selection, layer: UncheckedCase) -> Layer:
+    """Build the layer with arbitrary weights, to learn whether and how vLLM accepts it."""
+    by_head = (0.5,) * layer.heads
+    slopes, sinks = by_head if layer.alibi else None, by_head if layer.sinks else None
+    return make(selection, layer, Weights(layer.softmax_scale, slopes, sinks), Capacity())
+
+
+def _check_as_a_server(backend: Any, layer: UncheckedCase) -> None:
+    """Raise Refused for settings that vLLM's models or runner refuse, but its layer accepts."""
 
     def says(question: str, *arguments: Any) -> bool:
         return hasattr(backend, question) and getattr(backend, question)(*arguments)
@@ -219,11 +211,10 @@ def _check_unvalidated(backend: Any, layer: UncheckedCase) -> None:
         raise Refused("the backend has no prefix ranges")
     if layer.scaling == "head" and not says("supports_per_head_quant_scales"):
         raise Refused("the backend has no scales for each head")
-    if "uneven_heads" in layer.features and not says(
-        "supports_head_size_v", layer.head_size, layer.value_size
-    ):
+    is_uneven = "uneven_heads" in layer.features
+    if is_uneven and not says("supports_head_size_v", layer.head_size, layer.value_size):
         raise Refused("the backend does not take these sizes of K and V")
-    if "uneven_heads" in layer.features and layer.attn_type == "encoder_decoder":
+    if is_uneven and layer.attn_type == "encoder_decoder":
         raise Refused("vLLM's cross-attention has a cache with one size for K and V")
     if layer.chunk and layer.chunk % layer.page_size:
         raise Refused("vLLM needs a page size that divides the chunk")
@@ -233,7 +224,7 @@ def _attention(config: Any, layer: UncheckedCase, weights: Weights, **names: Any
     # A model's sinks have its dtype, which is the default one here.
     sinks = None if weights.sinks is None else torch.tensor(weights.sinks, device=VLLM.device)
     options: dict[str, Any] = {
-        "alibi_slopes": weights.alibi_slopes and list(weights.alibi_slopes),
+        "alibi_slopes": list(weights.alibi_slopes) if weights.alibi_slopes else None,
         "use_alibi_sqrt": layer.alibi_sqrt or None,
         "logits_soft_cap": layer.softcap,
         "per_layer_sliding_window": layer.window,
@@ -259,7 +250,7 @@ def _attention(config: Any, layer: UncheckedCase, weights: Weights, **names: Any
 
 
 class _Identity(torch.nn.Module):
-    """In place of MLA's up-projection, so that a head's query and output are the latent ones."""
+    """Replaces MLA's up-projection, so that a head's query and output are the latent ones."""
 
     def __init__(self, heads: int, rank: int) -> None:
         super().__init__()
@@ -273,7 +264,7 @@ class _Identity(torch.nn.Module):
 
 
 class _NoPrefill:
-    """MLA's prefill is another backend's, which is compiled."""
+    """Replaces MLA's prefill backend, which is compiled and is not tested here."""
 
     def __init__(self, **_: Any) -> None:
         pass
@@ -282,11 +273,11 @@ class _NoPrefill:
         return self
 
 
-def _latent(config: Any, layer: UncheckedCase, weights: Weights, **names: Any) -> Any:
+def _mla_attention(config: Any, layer: UncheckedCase, weights: Weights, **names: Any) -> Any:
     kind, rank = VLLM.lookup("MLAAttention"), layer.value_channels
     options: dict[str, Any] = {"sliding_window": layer.window} if layer.window else {}
-    for name in layer.features - {"mla", "window", "kv_sharing"}:
-        raise Refused(f"vLLM's MLA layer takes no {name}")
+    if lacking := layer.features - {"mla", "window", "kv_sharing"}:
+        raise Refused(f"vLLM's MLA layer takes no {min(lacking)}")
     if "prefill_backend_cls" in inspect.signature(kind).parameters:
         options["prefill_backend_cls"] = _NoPrefill
     attention = kind(
@@ -302,5 +293,5 @@ def _latent(config: Any, layer: UncheckedCase, weights: Weights, **names: Any) -
         **options,
         **names,
     )
-    attention.impl.dcp_world_size = 1  # which older releases would ask of a process group
+    attention.impl.dcp_world_size = 1  # older releases would ask a process group
     return attention

@@ -1,4 +1,4 @@
-"""A step's attention metadata, made by the backend's own builder from what a server tells it."""
+"""Call the backend's own metadata builder with the values that a server would give it."""
 
 import dataclasses
 import math
@@ -17,7 +17,7 @@ from kvgate.engines.vllm.variants import draft_tokens
 from kvgate.properties.ops.attention.batch import Batch
 from kvgate.properties.ops.attention.unchecked import UncheckedCase
 
-_TABLE_ALIGNMENT = 128  # tokens, to a multiple of which vLLM pads each row of its block table
+_TABLE_ALIGNMENT = 128  # vLLM pads a row of its block table to a multiple of this many tokens.
 # A server keeps these on the device and refills them, so a CUDA graph reads their new contents.
 _REFILLED = ("query_start_loc", "seq_lens", "block_table_tensor", "slot_mapping", "positions")
 
@@ -31,26 +31,28 @@ def max_model_len(batch: Batch) -> int:
 
 
 class MetadataBuilder:
-    def __init__(self, made: Layer, layer: UncheckedCase, spec: Any, graphs: bool) -> None:
+    def __init__(self, built: Layer, layer: UncheckedCase, spec: Any, graphs: bool) -> None:
         """`spec` describes the blocks that the kernels see. `graphs` turns CUDA graphs on."""
         self._drafts = draft_tokens(layer.variant)
         # Until vLLM 0.35, a server could use an older model runner.
         self._has_older_runner = VLLM.has_module("v1.worker.gpu_model_runner")
-        self._max_model_len = made.config.model_config.max_model_len
+        self._max_model_len = built.config.model_config.max_model_len
         self._blocks_per_page = layer.page_size // spec.block_size
         self._columns = self._max_model_len // layer.page_size
-        kind = made.attention.attn_backend.get_builder_cls()
-        self._captures_decodes = graphs and self._can_capture(kind, made.config, spec)
+        builder_class = built.attention.attn_backend.get_builder_cls()
+        self._captures_decodes = graphs and self._can_capture(builder_class, built.config, spec)
         if graphs:
-            self._turn_graphs_on(made.config)
+            self._turn_graphs_on(built.config)
         options = {}
-        if getattr(kind, "requires_block_table_width", False):
+        if getattr(builder_class, "requires_block_table_width", False):
             options["block_table_width"] = self._columns * self._blocks_per_page
-        self._builder = kind(spec, [made.attention.layer_name], made.config, VLLM.device, **options)
+        self._builder = builder_class(
+            spec, [built.attention.layer_name], built.config, VLLM.device, **options
+        )
 
-    def _can_capture(self, kind: Any, config: Any, spec: Any) -> bool:
+    def _can_capture(self, builder_class: Any, config: Any, spec: Any) -> bool:
         """Returns whether a server would put this backend inside the graphs of its decodes."""
-        support = kind.get_cudagraph_support(config, spec)
+        support = builder_class.get_cudagraph_support(config, spec)
         needed = "UNIFORM_BATCH" if self._drafts else "UNIFORM_SINGLE_TOKEN_DECODE"
         return bool(support.value >= type(support)[needed].value)
 
@@ -77,8 +79,8 @@ class MetadataBuilder:
             return self._replayed(batch, requests + [Request()] * (padding // decode_length), slots)
         if self._has_older_runner:
             slots = slots[: batch.num_actual_tokens]
-        fields = self._describe(batch, requests, slots)
-        metadata = self._builder.build(0, self._common(fields))
+        fields = self._fields(batch, requests, slots)
+        metadata = self._builder.build(0, self._common_metadata(fields))
         if batch.prefix_ranges is not None and "mm_req_doc_ranges" not in self._known_fields():
             ranges = batch.prefix_ranges[[request.seq for request in requests]]
             _set_ranges(metadata, fields["mm_req_doc_ranges"], ranges)
@@ -91,19 +93,19 @@ class MetadataBuilder:
         runs for each step, but only what it writes to those addresses reaches the kernels.
         """
         dummies = [Request(queries=1 + self._drafts)] * len(requests)
-        at_capture = self._describe(batch, dummies, torch.full_like(slots, -1))
+        at_capture = self._fields(batch, dummies, torch.full_like(slots, -1))
         at_capture["block_table_tensor"].zero_()
         at_capture["max_seq_len"] = self._max_model_len
-        captured = self._builder.build_for_cudagraph_capture(self._common(at_capture))
+        captured = self._builder.build_for_cudagraph_capture(self._common_metadata(at_capture))
 
-        fields = self._describe(batch, requests, slots)
+        fields = self._fields(batch, requests, slots)
         fields["num_actual_tokens"] = len(batch.query)  # in a graph, vLLM counts the padding too
         for name in _REFILLED:
             fields[name] = at_capture[name].copy_(fields[name])
-        self._builder.build(0, self._common(fields))
+        self._builder.build(0, self._common_metadata(fields))
         return captured
 
-    def _describe(self, batch: Batch, requests: list[Request], slots: Tensor) -> dict[str, Any]:
+    def _fields(self, batch: Batch, requests: list[Request], slots: Tensor) -> dict[str, Any]:
         """Returns the fields that `CommonAttentionMetadata` has in any known release."""
 
         def on_host(values: list[int]) -> Tensor:
@@ -167,7 +169,7 @@ class MetadataBuilder:
     def _known_fields(self) -> set[str]:
         return {x.name for x in dataclasses.fields(VLLM.lookup("CommonAttentionMetadata"))}
 
-    def _common(self, fields: dict[str, Any]) -> Any:
+    def _common_metadata(self, fields: dict[str, Any]) -> Any:
         known = {name: fields[name] for name in self._known_fields() & fields.keys()}
         return VLLM.lookup("CommonAttentionMetadata")(**known)
 
@@ -175,7 +177,7 @@ class MetadataBuilder:
 def _set_ranges(
     metadata: Any, by_request: dict[int, list[tuple[int, int]]], ranges: Tensor
 ) -> None:
-    """In older releases the model runner adds these to the metadata, once it is built."""
+    """Add the prefix ranges to the built metadata, as the model runner of older releases does."""
     metadata.mm_prefix_range = by_request
     if "mm_prefix_range_tensor" in vars(metadata):
         metadata.mm_prefix_range_tensor = (ranges - ranges.new_tensor([0, 1])).clamp(min=0)

@@ -1,8 +1,9 @@
-"""vLLM's compiled operations, done by the oracle, for a vLLM that is not built.
+"""Stand-ins for vLLM's compiled operations, which use the oracle if vLLM is not built.
 
-Each takes what the compiled one takes, and so can know no more than it does.
+Each stand-in takes only the compiled operation's arguments, so it cannot hide a wrong argument.
 """
 
+import importlib
 from functools import partial
 from typing import Any
 
@@ -13,31 +14,33 @@ from kvgate.reference.attention import Options, paged_attention
 from kvgate.reference.cache import Cache
 
 
-def install(custom_ops: Any, fp8: torch.dtype) -> None:
+def install(custom_ops: Any) -> None:
     """Replace functions of `vllm._custom_ops` with stand-ins."""
     stand_ins = {
-        "reshape_and_cache": partial(_write, "rocm", fp8),
-        "reshape_and_cache_flash": partial(_write, "nhd", fp8),
-        "concat_and_cache_mla": partial(_write_latent, fp8),
-        "paged_attention_rocm": partial(_decode, fp8),
+        "reshape_and_cache": partial(_write, "rocm"),
+        "reshape_and_cache_flash": partial(_write, "nhd"),
+        "concat_and_cache_mla": _write_latent,
+        "paged_attention_rocm": _decode,
     }
     for name, function in stand_ins.items():
         setattr(custom_ops, name, function)
         setattr(torch.ops._C_cache_ops, name, function)  # some backends call it from there
     for name in dir(custom_ops):
-        if name.startswith("cutlass_") and "support" in name:  # asked while MLA is imported
+        if name.startswith("cutlass_") and "support" in name:  # importing MLA calls these
             setattr(custom_ops, name, lambda *_: False)
 
 
-def _typed(cache: Tensor, kv_cache_dtype: str, fp8: torch.dtype) -> Tensor:
-    """The compiled operations go by the string, and not by the tensor's dtype."""
+def _cache(
+    tensor: Tensor, kv_cache_dtype: str, part: str, scale: Tensor | float, layout: str = "nhd"
+) -> Cache:
+    """Return the cache as the compiled operations see it. They go by `kv_cache_dtype` alone."""
+    fp8 = importlib.import_module("vllm.platforms").current_platform.fp8_dtype()
     formats = {"fp8": fp8, "fp8_e4m3": fp8, "fp8_e5m2": torch.float8_e5m2}
-    return cache.view(formats[kv_cache_dtype]) if kv_cache_dtype in formats else cache
+    return Cache.of(tensor.view(formats.get(kv_cache_dtype, tensor.dtype)), part, scale, layout)
 
 
 def _write(
     layout: str,
-    fp8: torch.dtype,
     key: Tensor,
     value: Tensor,
     key_cache: Tensor,
@@ -50,16 +53,11 @@ def _write(
 ) -> None:
     if interleaved_v:
         raise NotImplementedError("kvgate has no stand-in for a write that interleaves V")
-    Cache.of(_typed(key_cache, kv_cache_dtype, fp8), "key", k_scale, layout).write(
-        slot_mapping, key
-    )
-    Cache.of(_typed(value_cache, kv_cache_dtype, fp8), "value", v_scale, layout).write(
-        slot_mapping, value
-    )
+    _cache(key_cache, kv_cache_dtype, "key", k_scale, layout).write(slot_mapping, key)
+    _cache(value_cache, kv_cache_dtype, "value", v_scale, layout).write(slot_mapping, value)
 
 
 def _write_latent(
-    fp8: torch.dtype,
     kv_c: Tensor,
     k_pe: Tensor,
     kv_cache: Tensor,
@@ -68,14 +66,11 @@ def _write_latent(
     scale: Tensor,
     skip_scale: bool = False,
 ) -> None:
-    cache = Cache.of(
-        _typed(kv_cache, kv_cache_dtype, fp8)[:, :, None], "key", 1.0 if skip_scale else scale
-    )
+    cache = _cache(kv_cache[:, :, None], kv_cache_dtype, "key", 1.0 if skip_scale else scale)
     cache.write(slot_mapping, torch.cat([kv_c, k_pe], -1)[:, None])
 
 
 def _decode(
-    fp8: torch.dtype,
     out: Tensor,
     exp_sum: Tensor,
     max_logits: Tensor,
@@ -95,9 +90,9 @@ def _decode(
     v_scale: Tensor,
     **_: Any,
 ) -> None:
-    """ROCm's kernel computes the sequences that have one query, and leaves the other rows."""
-    keys = Cache.of(_typed(key_cache, kv_cache_dtype, fp8), "key", k_scale, "rocm")
-    values = Cache.of(_typed(value_cache, kv_cache_dtype, fp8), "value", v_scale, "rocm")
+    """Attend for the sequences that have one query. Like ROCm's kernel, leave the other rows."""
+    keys = _cache(key_cache, kv_cache_dtype, "key", k_scale, "rocm")
+    values = _cache(value_cache, kv_cache_dtype, "value", v_scale, "rocm")
     decodes = query_start_loc.diff() == 1
     rows = query_start_loc[:-1][decodes].long()
     lengths = torch.arange(len(rows) + 1), seq_lens[decodes]

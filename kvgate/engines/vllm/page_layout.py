@@ -1,4 +1,4 @@
-"""The order of the elements inside a backend's pages, where vLLM leaves that to the backend.
+"""Find the order of the elements inside a page, where vLLM leaves that order to the backend.
 
 ROCM_ATTN and ROCM_SEGMENTED_ATTN ask for caches of the same shape, and fill them in different
 orders. So the backend writes a few tokens, and kvgate looks at where they went.
@@ -15,7 +15,7 @@ from kvgate.reference.cache import Cache, bits
 def written_by(batch: Batch) -> str:
     """Returns the layout in which the batch's caches hold the most of its keys and values.
 
-    A writer that is wrong still gets the layout that it is nearest to, and the gate then fails it.
+    A faulty write still gets the nearest layout, so that the gate can report the fault.
     """
     found = {name: _share_in_place(batch, name) for name in layouts.AXES}
     best = max(found, key=found.__getitem__)

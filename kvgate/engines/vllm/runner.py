@@ -1,4 +1,4 @@
-"""What vLLM's model runner does for one layer: keep its cache, and call it once for each step."""
+"""Do for one layer what vLLM's model runner does: keep its cache, and call it once a step."""
 
 import inspect
 import sys
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from kvgate.core.errors import is_users
+from kvgate.engines.steps import one_projection
 from kvgate.engines.vllm import cache, layers, scheduler
 from kvgate.engines.vllm.layers import Capacity, Selection, Weights
 from kvgate.engines.vllm.metadata import MetadataBuilder
@@ -29,20 +30,20 @@ class Runner:
         forced: bool,
     ) -> None:
         self._layer = layer
-        made = layers.make(selection, layer, weights, capacity, forced)
-        self._config, self._attention = made.config, made.attention
+        built = layers.make(selection, layer, weights, capacity, forced)
+        self._config, self._attention = built.config, built.attention
         self.cache: cache.EngineCache | None = None
-        with layers.configured(made.config):
-            _finish_loading(made.attention, getattr(torch, layer.dtype))
-            spec, impl = cache.spec_of(made, layer), made.attention.impl
+        with self._configured():
+            _finish_loading(built.attention, getattr(torch, layer.dtype))
+            spec, impl = cache.spec_of(built, layer), built.attention.impl
             if layer.paged:
-                self.cache = cache.EngineCache(made, layer, spec, capacity.pages)
+                self.cache = cache.EngineCache(built, layer, spec, capacity.pages)
                 spec = spec.copy_with_new_block_size(self.cache.block_size)
-                _bind(made.attention, self.cache.tensor)
+                _bind(built.attention, self.cache.tensor)
                 # In some releases a server's warm-up sets every token's scale to one.
                 if layer.scaling == "token_head" and hasattr(impl, "_ensure_scale_caches"):
                     impl._ensure_scale_caches(self.cache.tensor)
-            self._builder = MetadataBuilder(made, layer, spec, capacity.graphs)
+            self._builder = MetadataBuilder(built, layer, spec, capacity.graphs)
 
     def step(self, batch: Batch, page_layout: str | None) -> Tensor:
         """Call the layer, which writes and attends. Returns its output in the gate's order."""
@@ -61,11 +62,14 @@ class Runner:
         self._load_scales(batch)
         layers.set_value_size(self._attention.attn_backend, self._layer)
         pages = self.cache.holding_pages(batch, page_layout) if self.cache else nullcontext()
-        with pages, layers.configured(self._config), _tensors_on_the_posed_gpu():
+        with pages, self._configured(), _tensors_on_the_posed_gpu():
             metadata = self._builder.build(batch, requests, slots)
             with self._forward_context(metadata, slots):
                 output = self._call(batch.query[rows], key, value)
         return output.view(len(rows), self._layer.heads, -1)[rows.argsort()]
+
+    def _configured(self) -> Any:
+        return VLLM.module("config").set_current_vllm_config(self._config)
 
     def _forward_context(self, metadata: Any, slots: Tensor) -> Any:
         context, name = VLLM.module("forward_context"), self._attention.layer_name
@@ -85,12 +89,10 @@ class Runner:
             key = value = None
         if key is None or value is None or layer.attn_type == "encoder_decoder":
             return self._attention(*(x if x is None else x.flatten(1) for x in (query, key, value)))
-        # As in most models, the three are slices of one projection.
-        flat = [x.flatten(1) for x in (query, key, value)]
-        return self._attention(*torch.cat(flat, 1).split([x.shape[1] for x in flat], 1))
+        return self._attention(*one_projection(query, key, value))
 
     def _load_scales(self, b: Batch) -> None:
-        """As a checkpoint gives them. vLLM loads none for any other kind of cache."""
+        """Set the layer's fp8 scales as a checkpoint would. vLLM loads none for other caches."""
         if not self._layer.fp8 or self._layer.scaling == "token_head":
             return
         peak = float(b.query[: b.num_actual_tokens].abs().max())

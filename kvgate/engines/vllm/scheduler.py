@@ -1,4 +1,4 @@
-"""The gate's batch as the requests of one vLLM step, in the order that a backend gets them."""
+"""Turn the gate's batch into the requests of one vLLM step, in the order that vLLM gives them."""
 
 from collections.abc import Iterable
 from itertools import accumulate, chain
@@ -15,7 +15,7 @@ class Request(NamedTuple):
     """The defaults describe a request that only pads a step to the size of a CUDA graph."""
 
     queries: int = 0
-    computed: int = 0  # its own tokens from earlier steps
+    computed: int = 0  # the number of its tokens that earlier steps cached
     encoder_tokens: int = 0
     is_prefilling: bool = False
     prefix_ranges: tuple[tuple[int, int], ...] = ()  # the first and the last position of each
@@ -61,11 +61,11 @@ def shortest_first(requests: list[Request], drafts: int) -> list[Request]:
     Requests that verify drafts lead. Then come the decodes, and then ever longer prefills.
     """
 
-    def place(request: Request) -> tuple[bool, bool, int]:
+    def sort_key(request: Request) -> tuple[bool, bool, int]:
         has_drafts = request.queries > 1 and not request.is_prefilling
         return not has_drafts, request.queries != 1 + drafts, request.queries
 
-    return sorted(requests, key=place)
+    return sorted(requests, key=sort_key)
 
 
 def decodes_first(requests: list[Request], threshold: int | None) -> list[Request]:

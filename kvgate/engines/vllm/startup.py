@@ -105,7 +105,7 @@ class Vllm(Engine):
         if self.posed or "vllm" not in sys.modules:
             self._import_with_platform()
         if not self.is_built:
-            operations.install(self.module("_custom_ops"), self.fp8_dtype())
+            operations.install(self.module("_custom_ops"))
 
     def _import_with_platform(self) -> None:
         """Import vLLM with its own class for the GPU, which decides selection, refusals and fp8."""

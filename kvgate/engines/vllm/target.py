@@ -1,6 +1,5 @@
-"""One of vLLM's backend classes as a kvgate backend. What it supports is asked of vLLM."""
+"""Wrap one of vLLM's backend classes as a kvgate backend, and ask vLLM what it supports."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
@@ -12,20 +11,20 @@ from torch import Tensor
 from kvgate.core import vocabulary
 from kvgate.core.errors import CannotRun, located, unknown
 from kvgate.core.precision import Precision
-from kvgate.engines import aiter
+from kvgate.engines.aiter import AITER, unified_attention
 from kvgate.engines.blanks import refusing_missing_libraries
-from kvgate.engines.trial import trial_batch
+from kvgate.engines.steps import layer_of, trial_batch
 from kvgate.engines.vllm import cache, layers, metadata, page_layout, variants
 from kvgate.engines.vllm.layers import Capacity, Refused, Selection, Weights
 from kvgate.engines.vllm.runner import Runner
 from kvgate.engines.vllm.startup import VLLM
 from kvgate.properties.ops.attention.backend import Backend
-from kvgate.properties.ops.attention.batch import Batch, batch_features, feature_fields
+from kvgate.properties.ops.attention.batch import Batch, batch_features
 from kvgate.properties.ops.attention.capabilities import Capabilities
 from kvgate.properties.ops.attention.case import Case
 from kvgate.properties.ops.attention.unchecked import UncheckedCase
 
-# Each feature that vLLM's layers have, as fields of a case.
+# For each feature that vLLM's layers have, these fields of a case turn it on.
 _FEATURES: dict[str, dict[str, Any]] = {
     "window": {"window": 128},
     "softcap": {"softcap": 30.0},
@@ -86,14 +85,14 @@ class VllmTarget(Backend):
             runner = self._runner_for(batch)
             is_opaque = runner.cache is not None and runner.cache.has_opaque_halves
             if is_opaque:
-                runner.step(batch, "nhd")  # which copies each half back as it lies in memory
+                runner.step(batch, "nhd")  # this layout copies each half back unchanged
         self._serving = None
         return page_layout.written_by(batch) if is_opaque else None
 
     def _refusal_of(self, layer: UncheckedCase) -> str | None:
         try:
             with refusing_missing_libraries():
-                layers.make(self._selection, layer, Weights.any_for(layer), Capacity())
+                layers.make_any(self._selection, layer)
             if layer.paged:
                 cache.chosen_layout(self._class, layer)
         except Refused as refusal:
@@ -105,19 +104,10 @@ class VllmTarget(Backend):
         return None
 
     def _runner_for(self, b: Batch) -> Runner:
-        """The same one for as long as the settings and the pool stay the same."""
+        """Return a runner for the batch. It is reused until the settings or the pool change."""
         if missing := batch_features(b) - {*_FEATURES, *self.capabilities.features}:
             raise NotImplementedError(f"vLLM's layers have no {', '.join(sorted(missing))}")
-        kv_heads = b.key_cache.shape[2] if b.key is None else b.key.shape[1]
-        layer = UncheckedCase(
-            attn_type=b.attn_type,
-            dtype=vocabulary.spelled(b.query.dtype),
-            kv_heads=kv_heads,
-            gqa_ratio=b.query.shape[1] // kv_heads,
-            head_size=b.query.shape[2],
-            page_size=b.page_size,
-            **feature_fields(b),
-        )
+        layer = layer_of(b)
         by_head = (None if x is None else tuple(x.tolist()) for x in (b.alibi_slopes, b.sinks))
         weights, usual = Weights(b.scale, *by_head), Capacity()
         padding = len(b.query) - b.num_actual_tokens
@@ -129,7 +119,7 @@ class VllmTarget(Backend):
             graphs=padding > 0,
         )
         if self._serving is None or self._serving[0] != (layer, weights, capacity):
-            self._serving = None  # which frees its cache first
+            self._serving = None  # free the old cache before making the new one
             # Only an audit sends a batch that vLLM would refuse.
             forced = self._refusal(_settings_of(layer)) is not None
             runner = Runner(self._selection, layer, weights, capacity, forced)
@@ -162,12 +152,14 @@ class VllmTarget(Backend):
         quantizes_query = any(
             self._quantizes_query(plain.but(kv_dtype=name)) for name in scalings["tensor"]
         )
+        attn_types = {"decoder"}
+        if not latent:
+            attn_types |= {x for x in vocabulary.ATTN_TYPES if takes(attn_type=x, causal=False)}
+        assumes = {"dense_strides", "no_empty_rows"}  # vLLM makes the tensors and the requests
+        if self._selection.member.name == "FLEX_ATTENTION" and VLLM.posed:
+            assumes.add("small_pool")  # uncompiled, FlexAttention scores every slot of the pool
         return Capabilities(
-            attn_types=[
-                x
-                for x in vocabulary.ATTN_TYPES
-                if x == "decoder" or (not latent and takes(attn_type=x, causal=False))
-            ],
+            attn_types=attn_types,
             dtypes=[name for name in vocabulary.DTYPES if takes(dtype=name)],
             kv_dtypes={"auto", *(name for names in scalings.values() for name in names)},
             page_sizes=lambda size: _takes_page_size(backend, size),
@@ -178,12 +170,7 @@ class VllmTarget(Backend):
             precision=Precision(
                 operands="tfloat32", fp8_cache_operands="cache" if quantizes_query else None
             ),
-            # Strides are vLLM's own, and the runner leaves it no row without keys.
-            assumes={
-                "dense_strides",
-                "no_empty_rows",
-                *(["small_pool"] if self._is_eager_flex() else []),
-            },
+            assumes=assumes,
             reserves_page_zero=True,
             forward_writes_cache=True,
             reads_new_kv=not latent,
@@ -199,12 +186,8 @@ class VllmTarget(Backend):
         return found
 
     def _quantizes_query(self, layer: UncheckedCase) -> bool:
-        made = layers.make(self._selection, layer, Weights.any_for(layer), Capacity())
-        return bool(getattr(made.attention.impl, "supports_quant_query_input", False))
-
-    def _is_eager_flex(self) -> bool:
-        """Uncompiled, FlexAttention scores every slot of the pool."""
-        return self._selection.member.name == "FLEX_ATTENTION" and VLLM.posed is not None
+        impl = layers.make_any(self._selection, layer).attention.impl
+        return bool(getattr(impl, "supports_quant_query_input", False))
 
 
 def _stand_ins(backend: Any) -> list[str]:
@@ -217,7 +200,7 @@ def _stand_ins(backend: Any) -> list[str]:
         parts.append("the GPU's tensors, by tensors that are `is_cuda` but whose device is cpu")
     if not VLLM.is_built:
         parts.append("vLLM's compiled cache writes and paged_attention_rocm, by the oracle")
-    if not cache.states_strides():
+    if not cache.spec_gives_strides():
         parts.append("the padded pages of a hybrid model, by pages without padding")
     if backend.is_mla():
         parts.append("MLA's up-projection, by the identity; its prefill is another backend's")
@@ -225,7 +208,7 @@ def _stand_ins(backend: Any) -> list[str]:
 
 
 def _selected(class_or_name: Any) -> Selection:
-    """A class takes the place of the backend whose name it has."""
+    """Find the backend in vLLM's registry. A class replaces the backend whose name it has."""
     members = VLLM.lookup("AttentionBackendEnum").__members__
     if not isinstance(class_or_name, str):
         member = members.get(class_or_name.get_name(), members["CUSTOM"])
@@ -237,31 +220,18 @@ def _selected(class_or_name: Any) -> Selection:
 
 
 def _load_aiter() -> None:
-    """The AITER that is beside vLLM, or else the installed one."""
+    """Import AITER from the folder that holds vLLM, or else from where it is installed."""
     holder = VLLM.root.parent
-    attend = aiter.unified_attention(str(holder) if (holder / "aiter").is_dir() else None)
-    module = sys.modules["aiter.ops.triton.unified_attention"]
-    module.unified_attention = partial(aiter.AITER.call, attend)  # type: ignore[attr-defined]
+    attend = unified_attention(str(holder) if (holder / "aiter").is_dir() else None)
+    AITER.module("ops.triton.unified_attention").unified_attention = partial(AITER.call, attend)
 
 
 def _settings_of(case: UncheckedCase) -> UncheckedCase:
-    """The fields that vLLM's validation sees."""
-    fields = (
-        "attn_type",
-        "dtype",
-        "kv_dtype",
-        "head_size",
-        "value_size",
-        "page_size",
-        "causal",
-        "variant",
-    )
-    own = (name for feature in case.used_features if feature.declarable for name in feature.off)
-    return UncheckedCase(
-        kv_heads=case.kv_heads,
-        gqa_ratio=case.gqa_ratio,
-        **{n: getattr(case, n) for n in (*fields, *own)},
-    )
+    """Return the case with only the fields that vLLM's validation sees."""
+    names = ["attn_type", "causal", "dtype", "kv_dtype", "variant"]
+    names += ["kv_heads", "gqa_ratio", "head_size", "value_size", "page_size"]
+    names += [name for feature in case.used_features if feature.declarable for name in feature.off]
+    return UncheckedCase(**{name: getattr(case, name) for name in names})
 
 
 def _plain_layers(latent: bool) -> Iterator[UncheckedCase]:

@@ -1,7 +1,7 @@
 """The settings of a vLLM server that must not change an answer. Each is a variant of the target."""
 
-LAYOUT = "VLLM_KV_CACHE_LAYOUT="  # and then a layout's name
-NAMED_CACHE_DTYPE = "--kv-cache-dtype spelled out"  # as bfloat16 for auto, or fp8_e4m3 for fp8
+LAYOUT = "VLLM_KV_CACHE_LAYOUT="  # a layout's name follows
+NAMED_CACHE_DTYPE = "--kv-cache-dtype spelled out"  # such as bfloat16 for auto, or fp8_e4m3 for fp8
 PADDED_PAGES = "pages padded to another layer's size"
 SPECULATION = "--speculative-config"
 
