@@ -115,6 +115,8 @@ def test_a_gate_runs_under_pytest_and_xdist(tmp_path):
     ("target", "case"),
     [
         (Target("triton"), FP8),
+        (Target("vllm-triton", PEERS), FP8),  # these two need no extra
+        (Target("sglang", PEERS), MIXED),
         (Target("pallas"), DECODE),
         (Target("openvino"), MIXED.but(dtype="float32", page_size=32)),
         (Target(f"{__name__}:InNumpy"), FP8),

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from kvgate.reference.attention import Options, paged_attention
 from kvgate.reference.cache import Cache
+from kvgate.reference.layouts import Part
 
 
 def install(custom_ops: Any) -> None:
@@ -31,7 +32,7 @@ def install(custom_ops: Any) -> None:
 
 
 def _cache(
-    tensor: Tensor, kv_cache_dtype: str, part: str, scale: Tensor | float, layout: str = "nhd"
+    tensor: Tensor, kv_cache_dtype: str, part: Part, scale: Tensor | float, layout: str = "nhd"
 ) -> Cache:
     """Return the cache as the compiled operations see it. They go by `kv_cache_dtype` alone."""
     fp8 = importlib.import_module("vllm.platforms").current_platform.fp8_dtype()
