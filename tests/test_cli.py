@@ -85,6 +85,11 @@ def test_a_replay_of_several_files_lists_what_became_of_each(pool, tmp_path):
     assert run.exit_code == 1
 
 
+def test_compare_refuses_an_option_for_timing_when_it_times_nothing(tmp_path):
+    run = kvgate_here("compare", "reference", "reference", "--threshold=1", cwd=tmp_path)
+    assert (run.exit_code, "need --bench" in run.output) == (2, True)
+
+
 def test_a_failure_is_saved_and_printed_when_it_is_seen(tmp_path):
     command = [sys.executable, "-m", "kvgate", "check", "tests.runner.targets:FourBugs", "-n1"]
     run = subprocess.Popen(command, cwd=tmp_path, env=environment(), stderr=subprocess.PIPE)

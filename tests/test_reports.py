@@ -106,9 +106,10 @@ def test_the_page_in_a_browser(saved):
         assert (page.locator("img").count(), "<img src=x" in page.inner_text("body")) == (0, True)
         assert page.evaluate("document.documentElement.scrollWidth") <= 400
         # Rows from position 20 on read one key too many, in both heads.
-        assert page.locator("svg rect").count() == 2 * 34
-        assert page.locator("svg rect[class^=wrong]").count() == 2 * 14
-        edge = page.locator("line.page").nth(1).bounding_box()
-        cell = page.locator("svg rect", has_text="sequence 0, position 16, head 0").bounding_box()
-        assert abs(edge["x"] - cell["x"]) < 3
+        assert page.locator(".picture td").count() == 2 * 34
+        assert page.locator(".picture td[class^=wrong]").count() == 2 * 14
+        edge = page.locator("td.edge").nth(1)
+        assert edge.get_attribute("title").startswith("sequence 0, position 16, head 0")
+        label = page.locator("th", has_text="page 1").first
+        assert abs(edge.bounding_box()["x"] - label.bounding_box()["x"]) < 3
         browser.close()

@@ -1,7 +1,8 @@
-"""The command line. Exit 0: passed. Exit 1: the kernel failed. Exit 2: the gate could not run."""
+"""The `kvgate` command."""
 
 import io
 import sys
+from importlib import resources
 
 import click
 
@@ -13,37 +14,33 @@ from kvgate.cli.check import check, replay
 from kvgate.cli.compare import compare
 from kvgate.cli.compile import compile
 from kvgate.cli.fuzz import fuzz
-from kvgate.cli.header import header
 from kvgate.cli.model import model
 from kvgate.cli.packs import export, verify
 
 
-@click.group(
-    commands=[
-        check,
-        replay,
-        fuzz,
-        compare,
-        export,
-        verify,
-        compile,
-        model,
-        backends,
-        bench,
-        header,
-    ],
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
 @click.version_option(__version__, prog_name="kvgate")
 @click.pass_context
 def main(context: click.Context) -> None:
     """Check paged-attention and KV-cache kernels against a float64 oracle.
 
-    A TARGET is a name that `kvgate backends` lists, FILE.py:NAME or MODULE:NAME,
-    naming a Backend class, an instance, or a function decorated with @kvgate.gate.
-    It may also be a shared library, or a solution of FlashInfer-Bench.
+    A TARGET is the kernel to check. Give a name that `kvgate backends` lists, a shared library,
+    a solution of FlashInfer-Bench, or FILE.py:NAME or MODULE:NAME. There, NAME is a Backend
+    class, an instance of one, or a function that is decorated with @kvgate.gate.
+
+    The exit code is 0 for a pass, 1 if the kernel failed, and 2 if the check could not be done.
     """
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a locale without "±" must not cost the verdict
+    if isinstance(sys.stdout, io.TextIOWrapper):  # printing "±" must not raise in an ASCII locale
         sys.stdout.reconfigure(errors="backslashreplace")
     with options.exit_two_on_error():
         context.default_map = settings.defaults(main.commands)
+
+
+for command in (check, replay, fuzz, compare, export, verify, compile, model, backends, bench):
+    main.add_command(command)
+
+
+@main.command()
+def header() -> None:
+    """Print kvgate.h, the interface for a port in C, C++ or CUDA."""
+    click.echo(resources.files("kvgate").joinpath("kvgate.h").read_text(), nl=False)

@@ -5,7 +5,6 @@ from pathlib import Path
 import click
 
 from kvgate.cli import options, running
-from kvgate.properties.ops.attention.case import Case
 from kvgate.properties.spec import casefile
 from kvgate.reports.live import LiveProgress
 from kvgate.runner import captures
@@ -22,7 +21,6 @@ _PLACED_ANEW = (
 @click.argument("target", default="triton")
 @running.profile
 @options.model
-@options.tensor_parallel
 @running.search_options
 @running.sanitize
 @options.common
@@ -46,11 +44,16 @@ def check(target: str, **given: object) -> None:
 @running.sanitize
 @options.common
 def replay(target: str, cases: tuple[Path, ...], **given: object) -> None:
-    """Rerun case files on TARGET. A captured step, a .safetensors file, is shrunk too."""
+    """Rerun saved CASES on TARGET. A failing capture (.safetensors) is also shrunk."""
     run = running.Options.of(given | {"workers": 1})
 
     def replayed(progress: LiveProgress) -> Result:
-        loaded, chosen = {path: _case_in(path) for path in cases}, run.target(target)
+        options.require_text(*cases, *(x.absolute() for x in cases if captures.is_capture(x)))
+        loaded = {
+            path: captures.load(path) if captures.is_capture(path) else casefile.load(path)
+            for path in cases
+        }
+        chosen = run.target(target)
         with run.pool() as pool:
             result = run_replay(pool, chosen, loaded, progress, run.source_must_be_used)
             if any(captures.is_captured(case) for case in loaded.values()):
@@ -58,10 +61,3 @@ def replay(target: str, cases: tuple[Path, ...], **given: object) -> None:
             return run.finished(pool, chosen, result)
 
     running.report(replayed, target, run.out, keep_failures=True)
-
-
-def _case_in(path: Path) -> Case:
-    if not captures.is_capture(path):
-        return casefile.load(path)
-    options.require_text(path.absolute())
-    return captures.load(path)

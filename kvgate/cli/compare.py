@@ -11,6 +11,7 @@ import click
 
 from kvgate.adapters import registry
 from kvgate.cli import options, running
+from kvgate.cli.unused import was_typed
 from kvgate.core import timings
 from kvgate.core.atomic import write_atomically
 from kvgate.core.errors import CannotRun
@@ -31,20 +32,18 @@ _FOLDER = click.Path(exists=True, file_okay=False)
 @click.command()
 @click.argument("base")
 @click.argument("candidate")
-@click.option("--base-source", type=_FOLDER, help="--source, for BASE alone.")
-@click.option("--candidate-source", type=_FOLDER, help="--source, for CANDIDATE alone.")
-@click.option("--bench", is_flag=True, help="Time both too. A folder must hold a bench.json.")
-@click.option("--workload", "workloads", multiple=True, help="Time only this one. May be repeated.")
+@click.option("--base-source", type=_FOLDER, help="Like --source, but only for BASE.")
+@click.option("--candidate-source", type=_FOLDER, help="Like --source, but only for CANDIDATE.")
+@click.option("--bench", is_flag=True, help="Also time both. A folder needs its bench.json.")
+@click.option("--workload", "workloads", multiple=True, help="Time only this. May be repeated.")
 @click.option(
     "--threshold",
     type=click.FloatRange(0, 1000),
     default=5.0,
-    show_default=True,
-    help="The slowdown in percent, beyond the noise, that is a regression.",
+    help="With --bench, fail if CANDIDATE is slower by this many percent, beyond the noise.",
 )
 @running.profile
 @options.model
-@options.tensor_parallel
 @running.seed
 @running.workers
 @running.properties
@@ -61,32 +60,33 @@ def compare(
     threshold: float,
     **given: object,
 ) -> None:
-    """Fail only for what CANDIDATE does worse than BASE. Each is a target or an --out folder."""
+    """Fail only for what CANDIDATE does worse than BASE.
+
+    Each is either a target or the --out folder of an earlier run.
+    """
     run, start, names = running.Options.of(given), time.monotonic(), (base, candidate)
-    # Before anything is written, since --out may be one of them.
     with options.exit_two_on_error():
-        saved = [Side.read(Path(name)) if _is_folder(name) else None for name in names]
+        if not bench and (was_typed("threshold") or was_typed("workloads")):
+            raise CannotRun("--threshold and --workload need --bench")
+        # The folders are read before anything is written, since they may lie inside --out.
+        saved_base, saved_candidate = _saved(base), _saved(candidate)
         if any(_is_folder(name) and Path(name).resolve() == run.out.resolve() for name in names):
             raise CannotRun(f"the comparison would overwrite {run.out}: give it another --out")
 
     def compared(progress: LiveProgress) -> Result:
-        old, new = (
-            _options_of(run, base, base_source),
-            _options_of(run, candidate, candidate_source),
-        )
-        if any(registry.arch_for(name, run.arch) for name in names):  # otherwise it is refused
+        old = _options_of(run, base, base_source)
+        new = _options_of(run, candidate, candidate_source)
+        if any(registry.arch_for(name, run.arch) for name in names):  # or else --arch is refused
             old = dataclasses.replace(old, arch=registry.arch_for(base, run.arch))
             new = dataclasses.replace(new, arch=registry.arch_for(candidate, run.arch))
         speed = []
         if bench:
-            times = (
-                _time(base, old, workloads, "base"),
-                _time(candidate, new, workloads, "candidate"),
-            )
-            speed = speeds(*times, threshold / 100)
-        before = saved[0] or _check_base(base, old, saved[1] or _cases_of(candidate, new))
-        after = saved[1] or _check_candidate(candidate, new, before, progress)
-        result = sides.compare(before, after, sorted_already=saved[1] is None)
+            old_times = _time(base, old, workloads, "base")
+            new_times = _time(candidate, new, workloads, "candidate")
+            speed = speeds(old_times, new_times, threshold / 100)
+        before = saved_base or _check_base(base, old, saved_candidate or _cases_of(candidate, new))
+        after = saved_candidate or _check_candidate(candidate, new, before, progress)
+        result = sides.compare(before, after, sorted_already=saved_candidate is None)
         result.sections += speed
         result.seconds = round(time.monotonic() - start, 1)
         if run.source_must_be_used:
@@ -98,18 +98,25 @@ def compare(
 
 
 def _options_of(run: running.Options, name: str, own_source: str | None) -> running.Options:
-    """A source that is given to both sides need be used by only one."""
+    """Return one side's options. It is enough that either side uses a shared --source."""
     source = own_source or registry.source_for(name, run.source)
     return dataclasses.replace(run, source=source, source_must_be_used=own_source is not None)
 
 
+def _saved(name: str) -> Side | None:
+    return Side.read(Path(name)) if _is_folder(name) else None
+
+
 def _is_folder(name: str) -> bool:
-    """A target's name wins over a folder that merely has it, such as a checkout of triton."""
+    """A named target wins over a folder of the same name, such as a checkout of triton."""
     return Path(name).is_dir() and name not in registry.names()
 
 
 def _check_base(name: str, run: running.Options, candidate: Side | list[Case]) -> Side:
-    """Each side takes the other's cases too, in new processes: both may have the same modules."""
+    """Check the base on its own cases and on the candidate's.
+
+    Each side gets a new pool of processes, since the two may have modules of the same name.
+    """
     cases = [*candidate.baseline()] if isinstance(candidate, Side) else candidate
     settings = dataclasses.replace(run.settings(), effort=running.TO_EXCUSE)
     with Folder(run.out / "base") as folder, run.pool() as pool, LiveProgress(None) as progress:
@@ -139,7 +146,7 @@ def _cases_of(name: str, options: running.Options) -> list[Case]:
 def _time(
     name: str, run: running.Options, workloads: tuple[str, ...], side: str
 ) -> timings.Benchmark:
-    """In a process of its own, with a folder of its own, since this run holds the lock."""
+    """Run `kvgate bench` on one side. It needs a scratch folder, as this run has locked --out."""
     if _is_folder(name):
         return timings.load(Path(name) / "bench.json")
     with tempfile.TemporaryDirectory() as scratch:

@@ -20,13 +20,12 @@ from kvgate.runner.workers import sources
     "--arch",
     "archs",
     multiple=True,
-    help=f"One or several of {', '.join(GPUS)}. Default: {','.join(USUAL)}.",
+    help=f"The GPUs to compile for, out of {', '.join(GPUS)}. Default: {','.join(USUAL)}.",
 )
 @click.option(
     "--layers",
     type=click.IntRange(1, 400),
     default=8,
-    show_default=True,
     help="How many configurations to compile for each GPU.",
 )
 @running.workers
@@ -37,10 +36,11 @@ def compile(target: str, archs: tuple[str, ...], layers: int, **given: object) -
 
     def compiled(progress: LiveProgress) -> Result:
         refuse_gpu(run.device, "compile")
+        # A GPU may be written as nvcc writes it, so sm_90a means sm90.
         words = " ".join(archs).lower().replace("_", "").replace(",", " ").split()
         gpus = [re.sub(r"^(sm\d+)a$", r"\1", word) for word in words] or USUAL
-        for name in set(gpus) - set(GPUS):
-            raise CannotRun(unknown("arch", name, GPUS))
+        if misspelt := set(gpus) - set(GPUS):
+            raise CannotRun(unknown("arch", min(misspelt), GPUS))
         result = compile_for(run.target(target), dict.fromkeys(gpus), layers, run.workers, progress)
         if run.source_must_be_used and result.cases:
             result.stopped = result.stopped or sources.unused(run.source, result.loaded)

@@ -14,34 +14,31 @@ from kvgate.runner.search.fuzz import GRACE
 from kvgate.runner.search.fuzz import fuzz as run_fuzz
 
 _UNITS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
-_LONGEST = 30 * 24 * 3600
+_AMOUNT = r"(\d+\.?\d*) *(min|s|m|h|) *"
+_LONGEST = 720 * 3600
 
 
 def _seconds(context: click.Context, option: click.Parameter, text: str) -> float:
-    part = r"(\d+\.?\d*) *(min|s|m|h|) *"
-    text = text.strip().lower()
-    parts = (
-        re.findall(part, text) if len(text) < 40 and re.fullmatch(f"({part}){{1,3}}", text) else []
-    )
-    if not 0 < (seconds := sum(float(number) * _UNITS[unit] for number, unit in parts)) <= _LONGEST:
+    text, seconds = text.strip().lower(), 0.0
+    if len(text) < 40 and re.fullmatch(f"({_AMOUNT}){{1,3}}", text):
+        seconds = sum(float(number) * _UNITS[unit] for number, unit in re.findall(_AMOUNT, text))
+    if not 0 < seconds <= _LONGEST:
         raise click.BadParameter(f"{text!r} is not a time such as 90s, 10m or 1h30m, up to 720h")
     return seconds
 
 
 @click.command()
 @click.argument("target", default="triton")
-@click.option(
-    "--time", "seconds", default="60s", show_default=True, callback=_seconds, help="The budget."
-)
+@click.option("--time", "seconds", default="60s", callback=_seconds, help="How long to search.")
 @click.option(
     "--corpus",
     type=click.Path(file_okay=False, path_type=Path),
-    help="The folder of cases to replay first, and to add failures to. Default: corpus in --out.",
+    help="Replay the cases in this folder first, and add failures to it. Default: OUT/corpus.",
 )
 @running.search_options
 @options.common
 def fuzz(target: str, seconds: float, corpus: Path | None, **given: object) -> None:
-    """Search for failures of TARGET, going on from where the last run into --out stopped."""
+    """Search for failures of TARGET. A search resumes the last one that used the same --out."""
     run, start = running.Options.of(given), time.monotonic()
 
     def search(progress: LiveProgress) -> Result:

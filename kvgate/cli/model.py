@@ -13,19 +13,17 @@ from kvgate.runner.result import Result
 @click.command()
 @click.argument("target")
 @click.argument("name")
-@click.option("--dtype", default="float16", show_default=True, help="Of attention's inputs.")
-@click.option("--kv-dtype", default="auto", show_default=True, help="Of the cache, at scale 1.")
-@click.option("--page-size", type=click.IntRange(1, 2**16), default=16, show_default=True)
-@click.option(
-    "--tokens", type=click.IntRange(1, 400), default=8, show_default=True, help="To generate."
-)
+@click.option("--dtype", default="float16", help="The dtype of attention's inputs.")
+@click.option("--kv-dtype", default="auto", help="The cache's dtype. Its scales are 1.")
+@click.option("--page-size", type=click.IntRange(1, 2**16), default=16, help="Tokens in a page.")
+@click.option("--tokens", type=click.IntRange(1, 400), default=8, help="Tokens to generate.")
 @click.option(
     "--context",
     type=click.IntRange(16, 2**15),
-    help="The tokens of the long request that shares the prompt's batch. "
+    help="The length of a long request that is batched with the prompt. "
     "Default: 2,100 (600 in an encoder), or enough to pass a window of up to 4,096.",
 )
-@click.option("--prompt", help="Default: a text that ends just before a page does.")
+@click.option("--prompt", help="The text to continue. Default: one that nearly fills a page.")
 @click.option(
     "--audio",
     type=click.Path(exists=True, dir_okay=False),

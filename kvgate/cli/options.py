@@ -21,55 +21,57 @@ from kvgate.runner.conclusion import NOT_CHECKED
 from kvgate.runner.run import INTERRUPTED
 from kvgate.runner.workers.protocol import DEFAULT_TIMEOUT
 
+
+def stacked(*options: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Combine several options into one decorator."""
+    return lambda command: reduce(lambda inner, option: option(inner), reversed(options), command)
+
+
 out = click.option(
     "--out",
     type=click.Path(file_okay=False, path_type=Path),
     default=".kvgate",
-    show_default=True,
     help="The folder for results.",
 )
-_OPTIONS = (
-    click.option(
-        "--device", default="auto", help="cpu, cuda or cuda:N. Default: a GPU if there is one."
-    ),
+common = stacked(
+    click.option("--device", default="auto", help="cpu, cuda or cuda:N. auto prefers a GPU."),
     click.option(
         "--source",
         type=click.Path(exists=True, file_okay=False),
-        help="The folder that holds the project's package, such as vllm/.",
+        help="The folder that holds the target's package, such as the parent of vllm/.",
     ),
     out,
     click.option(
         "--timeout",
         type=click.FloatRange(0, 10**6, min_open=True),
         default=DEFAULT_TIMEOUT,
-        show_default=True,
-        help="Seconds for a case, compiling excluded. Large cases on a CPU get more.",
+        help="Seconds for one call, not counting compilation. Large cases on a CPU get more.",
     ),
 )
 arch = click.option(
     "--arch",
     type=click.Choice(list(GPUS), case_sensitive=False),
-    help="On a CPU, the GPU that the target is told it has. "
-    "Default: one that suits an engine, or none.",
+    help="On a CPU, tell the target that it has this GPU. Engines' backends get one by default.",
 )
-strict = click.option("--strict", is_flag=True, help="Ignore the target's `assumes`.")
-
-model = click.option(
-    "--model",
-    metavar="NAME_OR_CONFIG",
-    help="Search only this model's shapes: a config.json, its folder, or a Hugging Face name.",
-)
-tensor_parallel = click.option(
-    "--tensor-parallel",
-    type=click.IntRange(1, 1024),
-    default=1,
-    metavar="N",
-    help="With --model, search the heads that one of N GPUs has.",
+strict = click.option("--strict", is_flag=True, help="Also test what the target `assumes` away.")
+model = stacked(
+    click.option(
+        "--model",
+        metavar="NAME_OR_CONFIG",
+        help="Check only this model's shapes: a config.json, its folder, or a Hugging Face name.",
+    ),
+    click.option(
+        "--tensor-parallel",
+        type=click.IntRange(1, 1024),
+        default=1,
+        metavar="N",
+        help="With --model, check the share of the heads that one of N GPUs has.",
+    ),
 )
 
 
 def layers_of(model: str | None, gpus: int = 1) -> Layers:
-    """The layers that one of `gpus` GPUs has of a model."""
+    """Return a model's layers as one GPU has them, when `gpus` GPUs share the heads."""
     if gpus < 1:
         raise CannotRun(f"--tensor-parallel must be at least 1, not {gpus}")
     if model is None:
@@ -92,25 +94,20 @@ def _config_file(model: str) -> Path:
 
             path = Path(hf_hub_download(model, "config.json"))
         except ImportError:
-            raise CannotRun(f"{model} is no file; to download it, install kvgate[model]") from None
+            raise CannotRun(
+                f"{model} is not a file; to download it, install kvgate[model]"
+            ) from None
         except Exception as error:
             reason = str(error).strip().splitlines()[0]
-            raise CannotRun(f"{model} is no file, and cannot be downloaded: {reason}") from None
+            raise CannotRun(f"{model} is not a file, and cannot be downloaded: {reason}") from None
     return path
-
-
-def stacked(*options: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    return lambda command: reduce(lambda inner, option: option(inner), reversed(options), command)
-
-
-common = stacked(*_OPTIONS)
 
 
 @contextmanager
 def exit_two_on_error() -> Iterator[None]:
-    """Exit code 1 is kept for a kernel's failure, so nothing else may end that way."""
+    """Turn any error into exit code 2, since 1 must always mean that a kernel failed."""
     if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # for MODULE:NAME
+        sys.path.append(os.getcwd())  # so that a target MODULE:NAME may be in this folder
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield
@@ -120,7 +117,7 @@ def exit_two_on_error() -> Iterator[None]:
 
 
 def reason_for(error: BaseException) -> str:
-    """Why a command stopped. An error that is kvgate's own fault also prints its traceback."""
+    """Return why a command stopped. If the error is a bug in kvgate, print its traceback too."""
     if isinstance(error, KeyboardInterrupt):
         return INTERRUPTED
     if not isinstance(error, CannotRun | OSError):
@@ -129,7 +126,7 @@ def reason_for(error: BaseException) -> str:
 
 
 def require_text(*names: object) -> None:
-    """Results are JSON, which has no way to hold a file name that is not text."""
+    """Refuse a file name that is not valid UTF-8, since result.json could not hold it."""
     for name in map(str, names):
         try:
             name.encode()

@@ -1,4 +1,4 @@
-"""What the commands that search for failures share: their options, and how they end."""
+"""The options of the commands that judge a kernel, and how each saves, prints and exits."""
 
 import re
 import sys
@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, NoReturn, Self
 
 import click
-from click.core import ParameterSource
 
 from kvgate.adapters import registry
 from kvgate.cli import options
+from kvgate.cli.unused import was_typed
 from kvgate.core.atomic import write_atomically
 from kvgate.core.errors import CannotRun
 from kvgate.core.vocabulary import PROPERTIES
@@ -42,12 +42,12 @@ def _shard(context: click.Context, option: click.Parameter, text: str | None) ->
     return int(match[1]), int(match[2])
 
 
-seed = click.option("--seed", type=click.IntRange(0, 2**32), default=0, show_default=True)
+seed = click.option("--seed", type=click.IntRange(0, 2**32), default=0, help="Picks the cases.")
 workers = click.option(
     "-n",
     "--workers",
     type=click.IntRange(1, 256),
-    help="Default: one for each core, up to 16. They take the GPUs in turn.",
+    help="Worker processes, which share out the GPUs. Default: one for each core, up to 16.",
 )
 properties = click.option(
     "--property",
@@ -55,13 +55,13 @@ properties = click.option(
     type=click.Choice(list(PROPERTIES), case_sensitive=False),
     metavar="NAME",
     multiple=True,
-    help="Check only this one. May be repeated.",
+    help="Check only this property. May be repeated.",
 )
 profile = click.option(
     "--profile",
     type=click.Choice(["quick", "full"], case_sensitive=False),
     default="quick",
-    show_default=True,
+    help="full runs five times as many cases, and larger ones.",
 )
 sanitize = click.option(
     "--sanitize",
@@ -77,13 +77,13 @@ search_options = options.stacked(
         metavar="SPEC",
         help="Run the workers behind this pytest-xdist gateway, as in 8*ssh=host. May be repeated.",
     ),
-    click.option("--shard", callback=_shard, metavar="I/N", help="Run only this part of N."),
+    click.option("--shard", callback=_shard, metavar="I/N", help="Run only part I of N parts."),
     properties,
     click.option("-x", "--fail-fast", is_flag=True, help="Stop at the first failure."),
     click.option(
         "--known",
         type=click.Path(dir_okay=False, path_type=Path),
-        help="A known-failures file. Only other failures fail the run.",
+        help="A file of known failures, which then do not fail the run.",
     ),
     click.option("--add-known", is_flag=True, help="Add this run's failures to the --known file."),
     options.strict,
@@ -91,13 +91,13 @@ search_options = options.stacked(
 )
 
 
-# Findings that will excuse later failures must be complete, so they get more time.
+# A run whose findings will excuse later failures must miss none, so it gets more time.
 TO_EXCUSE = Effort(findings=60, seconds=600, to_excuse=True)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """What the command line, the settings or pytest's options say about a run."""
+    """A run's options, from the command line, from pyproject.toml or from pytest."""
 
     device: str = "auto"
     source: str | None = None
@@ -121,8 +121,7 @@ class Options:
 
     @classmethod
     def of(cls, given: dict[str, Any]) -> Self:
-        origin = click.get_current_context().get_parameter_source("source")
-        return cls(**given, source_must_be_used=origin == ParameterSource.COMMANDLINE)
+        return cls(**given, source_must_be_used=was_typed("source"))
 
     def target(self, name: str) -> Target:
         options.require_text(name, self.source)
@@ -156,16 +155,18 @@ class Options:
         return Pool(self.device, self.workers, self.tx, self.sanitize)
 
     def finished(self, pool: Pool, target: Target, result: Result) -> Result:
+        """Add scripts, pictures and notes to a result, and record its failures if asked to."""
         illustrate(pool, target, result)
         result.left_out += self._layers.left_out
-        result.caveats += pool.hosts.notes() if pool.hosts else []
+        if pool.hosts:
+            result.caveats += pool.hosts.notes()
         if self.known and self.add_known and (result.findings or result.known or result.stale):
             write_atomically(self.known, known.dumps(self._updated(result)).encode())
             result.caveats.append(f"the failures that were shrunk were recorded in {self.known}")
         return result
 
     def _updated(self, result: Result) -> KnownFailures:
-        """The file's entries, with new witnesses and without the fixed ones, and the new ones."""
+        """Return the known failures, with witnesses renewed, fixed ones gone and new ones added."""
         renewed = {(x.case, x.code): x for finding in result.known for x in finding.entries}
         old = [renewed.get((entry.case, entry.code), entry) for entry in self._known.entries]
         if result.stale:
@@ -191,12 +192,12 @@ def report(
 ) -> NoReturn:
     """Lock the folder, run, save, print and exit. However the run ends, its findings are kept.
 
-    Only a command that `searches` gives a verdict that a benchmark may record.
+    If the command `searches` and the target is a solution of FlashInfer-Bench, write traces too.
     """
     with options.exit_two_on_error():
         options.require_text(out)
         with Folder(out, keep_failures=keep_failures) as folder:
-            # Proves the folder writable now, and leaves no earlier pass if this run is killed.
+            # Saving now shows that the folder is writable, and replaces any earlier pass.
             result = conclude(Result(target=printable(target), stopped=UNFINISHED))
             folder.save(result)
             (out / traces.FILE).unlink(missing_ok=True)

@@ -1,10 +1,11 @@
 """Defaults for the options, from [tool.kvgate] in the nearest pyproject.toml.
 
-A key at the top serves every command that has such an option; [tool.kvgate.fuzz] serves one.
+A key in [tool.kvgate] applies to every command that has that option. A key in a table such as
+[tool.kvgate.fuzz] applies only to that command.
 """
 
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ _TARGETS = ("target", "declarer")  # the names of the commands' TARGET argument
 
 
 def defaults(commands: Commands, folder: Path | None = None) -> dict[str, dict[str, Any]]:
+    """Return click's `default_map`: for each command, the values that the settings give."""
     folder = (folder or Path.cwd()).absolute()
     files = (each / "pyproject.toml" for each in (folder, *folder.parents))
     path = next((file for file in files if file.is_file()), None)
@@ -28,6 +30,7 @@ def defaults(commands: Commands, folder: Path | None = None) -> dict[str, dict[s
 def load(path: Path, commands: Commands) -> dict[str, dict[str, Any]]:
     text = jsonfile.text_of(path, mebibytes=4)
     try:
+        # A file that never mentions kvgate is not parsed, so its mistakes cannot stop a run.
         tool = tomllib.loads(text).get("tool") if "kvgate" in text else None
         table = tool.get("kvgate", {}) if isinstance(tool, dict) else {}
         if not isinstance(table, dict):
@@ -38,7 +41,7 @@ def load(path: Path, commands: Commands) -> dict[str, dict[str, Any]]:
 
 
 def _keys(command: click.Command) -> dict[str, click.Parameter]:
-    """A setting is called what its option is, less the dashes."""
+    """Map each setting's key to its parameter, as `fail_fast` to the option --fail-fast."""
     keys = {
         name.lstrip("-").replace("-", "_"): parameter
         for parameter in command.params
@@ -54,42 +57,38 @@ def _keys(command: click.Command) -> dict[str, click.Parameter]:
 def _by_command(table: dict[str, Any], commands: Commands, root: Path) -> dict[str, dict[str, Any]]:
     own = {name: x for name, x in table.items() if isinstance(x, dict)}
     shared = {name: x for name, x in table.items() if name not in own}
-    for name in own.keys() - commands.keys():
-        raise ValueError(f"tool.kvgate: {unknown('command', name, commands)}")
-    every = {key for command in commands.values() for key in _keys(command)}
+    if misspelt := own.keys() - commands.keys():
+        raise ValueError(f"tool.kvgate: {unknown('command', min(misspelt), commands)}")
+    every_key = {key for command in commands.values() for key in _keys(command)}
+    shared = _by_key("tool.kvgate", shared, every_key)
     result: dict[str, dict[str, Any]] = {name: {} for name in commands}
     for name, command in commands.items():
         keys = _keys(command)
-        scopes = [
-            ("tool.kvgate", shared, every),
-            (f"tool.kvgate.{name}", own.get(name, {}), {*keys}),
-        ]
-        for where, given, known in scopes:
-            for key, written in _spellings(where, given, known).items():
-                if key in keys:
-                    try:
-                        value = _value(command, keys[key], given[written], root)
-                    except click.BadParameter as error:
-                        raise ValueError(f"{where}.{written}: {error.message}") from None
-                    result[name][str(keys[key].name)] = value
+        specific = _by_key(f"tool.kvgate.{name}", own.get(name, {}), keys)
+        for key, (place, value) in [*shared.items(), *specific.items()]:
+            if key in keys:
+                try:
+                    result[name][str(keys[key].name)] = _value(command, keys[key], value, root)
+                except click.BadParameter as error:
+                    raise ValueError(f"{place}: {error.message}") from None
     return result
 
 
-def _spellings(where: str, given: dict[str, Any], known: set[str]) -> dict[str, str]:
-    """Returns how each setting of a table is written there, as `fail-fast` for `fail_fast`."""
-    spellings: dict[str, str] = {}
-    for written in given:
+def _by_key(where: str, table: dict[str, Any], known: Collection[str]) -> dict[str, Any]:
+    """Return each setting's place and value, by its key. `fail-fast` has the key `fail_fast`."""
+    found: dict[str, tuple[str, Any]] = {}
+    for written, value in table.items():
         key = written.lower().replace("-", "_")
         if key not in known:
             raise ValueError(f"{where}: {unknown('setting', written, known)}")
-        if key in spellings:
-            raise ValueError(f"{where}: {spellings[key]} and {written} are one setting: keep one")
-        spellings[key] = written
-    return spellings
+        if key in found:
+            raise ValueError(f"{found[key][0]} and {where}.{written} are one setting: keep one")
+        found[key] = f"{where}.{written}", value
+    return found
 
 
 def _is_path(parameter: click.Parameter, text: str, root: Path) -> bool:
-    """Whether a value starts with the name of a file or a folder."""
+    """Whether a value is a path, or starts with one, as the target mine.py:Mine does."""
     if parameter.name in _TARGETS:
         return registry.is_file(text) or text.rpartition(":")[0].endswith(".py")
     if parameter.name == "model":  # anything else is a name on Hugging Face
@@ -98,7 +97,7 @@ def _is_path(parameter: click.Parameter, text: str, root: Path) -> bool:
 
 
 def _value(command: click.Command, parameter: click.Parameter, value: Any, root: Path) -> Any:
-    """Checked now, so that an error can name its field. Paths start from the file's folder."""
+    """Convert a value now, so that an error can name its key. A path starts from `root`."""
     many = parameter.multiple and isinstance(value, list)
     context, values = click.Context(command), []
     for each in value if many else [value]:
@@ -107,7 +106,7 @@ def _value(command: click.Command, parameter: click.Parameter, value: Any, root:
         text = str(each)
         if root != Path.cwd() and _is_path(parameter, text, root):
             text = str(root / text)
-        if not isinstance(parameter.type, click.Path):  # a folder may be another command's concern
+        if not isinstance(parameter.type, click.Path):  # only a command that uses a path checks it
             converted = parameter.type.convert(text, parameter, context)
             if parameter.callback:
                 parameter.callback(context, parameter, converted)

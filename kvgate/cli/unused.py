@@ -1,4 +1,4 @@
-"""Refuse an option that a command shares with the others, and has no use for.
+"""Refuse a shared option in a command that has no use for it.
 
 A value from the settings may be meant for another command, so only the command line is refused.
 """

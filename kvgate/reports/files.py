@@ -13,15 +13,17 @@ from kvgate.reports import html, junit, markdown
 from kvgate.runner import captures
 from kvgate.runner.result import Finding, Result
 
+_REPORTS = {"junit.xml": junit, "summary.md": markdown, "report.html": html}
+
 
 class Folder:
-    """Holds the folder's lock from when it is made. Nothing is written before that."""
+    """An output folder, which is locked from the moment that this object is made.
+
+    Several `shared` holders, such as pytest's tests, may use it at once, and each adds only case
+    files. Any other holder moves the last run's case files to `earlier/`, unless `keep_failures`.
+    """
 
     def __init__(self, path: Path, shared: bool = False, keep_failures: bool = False) -> None:
-        """Several `shared` holders may each add case files and nothing else, as pytest's do.
-
-        Otherwise an earlier run's case files move to `earlier`, unless `keep_failures` is set.
-        """
         self.path, self._shared, self._set_aside = path, shared, not (shared or keep_failures)
         self._written: set[Path] = set()
         try:
@@ -45,29 +47,25 @@ class Folder:
         self._save_cases(result)
         if self._shared:
             return
-        # The outcomes are many, so each gets one line.
+        for name, report in _REPORTS.items():
+            text = report.render(result)
+            write_atomically(self.path / name, text.encode(errors="backslashreplace"))
+        # result.json is indented, but its last field, the many outcomes, has one line for each.
         bare = msgspec.structs.replace(result, outcomes=[])
         head = msgspec.json.format(msgspec.json.encode(bare)).removesuffix(b"]\n}")
         lines = b",".join(b"\n    " + msgspec.json.encode(outcome) for outcome in result.outcomes)
-        for name, form in (("junit.xml", junit), ("summary.md", markdown), ("report.html", html)):
-            write_atomically(
-                self.path / name, form.render(result).encode(errors="backslashreplace")
-            )
         write_atomically(self.path / "result.json", head + lines + b"]\n}\n")
 
     def _save_cases(self, result: Result) -> None:
-        """Write each finding's files. Those of a case that has since been shrunk are removed."""
+        """Write each finding's files, and remove the files of cases that have since been shrunk."""
         if self._set_aside and (result.cases or result.findings):
-            for path in [
-                x
-                for kind in ("json", "py", "safetensors")
-                for x in self.path.glob(f"failures/*.{kind}")
-            ]:
-                (self.path / "earlier").mkdir(exist_ok=True)
-                path.replace(self.path / "earlier" / path.name)
+            for path in list(self.path.glob("failures/*")):
+                if path.suffix in (".json", ".py", captures.SUFFIX):
+                    (self.path / "earlier").mkdir(exist_ok=True)
+                    path.replace(self.path / "earlier" / path.name)
             self._set_aside = False
         for finding in result.findings:
-            finding.file = ""
+            finding.file = ""  # if a write fails, no report may name a file that is not there
         current = {self._save_case(finding) for finding in result.findings}
         for path in self._written - current:
             path.unlink(missing_ok=True)
@@ -81,13 +79,9 @@ class Folder:
         text = casefile.dumps(finding.case, f"{finding.failure.code}: {message}")
         write_atomically(path, text.encode())
         finding.file = str(path)
-        if (
-            finding.script
-            and captures.is_captured(finding.case)
-            and finding.case != finding.original
-        ):
-            finding.file = str(path.with_suffix(captures.SUFFIX))
-            captures.save(finding.case, Path(finding.file))
-        if finding.script:
+        if finding.script:  # which a finding has only once it is fully shrunk
+            if captures.is_captured(finding.case) and finding.case != finding.original:
+                finding.file = str(path.with_suffix(captures.SUFFIX))
+                captures.save(finding.case, Path(finding.file))
             write_atomically(path.with_suffix(".py"), finding.script.encode())
         return path

@@ -11,12 +11,10 @@ from kvgate.runner.workers.process import OutOfTime, Worker
 
 def illustrate(pool: Pool, target: protocol.Target, result: Result) -> None:
     versions = ", ".join(f"{name} {version}" for name, version in result.versions.items())
+    origin = findings.printable(f"Found in {result.target} on {result.device}: {versions}.")
 
-    def one(worker: Worker, finding: Finding) -> None:
-        lines = findings.described(finding)
-        lines.append(
-            findings.printable(f"Found in {result.target} on {result.device}: {versions}.")
-        )
+    def add_to(worker: Worker, finding: Finding) -> None:
+        lines = [*findings.described(finding), origin]
         if finding.failure.code == "out-of-bounds":
             lines.append("On a GPU, run this under compute-sanitizer with no caching allocator.")
         header = "".join(f"# {line}\n" for line in lines)
@@ -30,6 +28,7 @@ def illustrate(pool: Pool, target: protocol.Target, result: Result) -> None:
             worker.replace_server()
         else:
             finding.picture = answer.picture
-            finding.script = header + answer.script if answer.script else finding.script
+            if answer.script:
+                finding.script = header + answer.script
 
-    pool.map(one, [finding for finding in result.findings if not finding.script])
+    pool.map(add_to, [finding for finding in result.findings if not finding.script])

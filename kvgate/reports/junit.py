@@ -11,7 +11,7 @@ def render(result: Result) -> str:
     root, target = ElementTree.Element("testsuites"), printable(result.target)
     suite = ElementTree.SubElement(root, "testsuite", name="kvgate", time=str(result.seconds))
 
-    def test(name: str, outcome: str | None = None, lines: list[str] | None = None) -> None:
+    def add_test(name: str, outcome: str | None = None, lines: list[str] | None = None) -> None:
         case = ElementTree.SubElement(suite, "testcase", classname=target, name=printable(name))
         if outcome and lines:
             ElementTree.SubElement(case, outcome, message=lines[0]).text = "\n".join(lines)
@@ -20,19 +20,19 @@ def render(result: Result) -> str:
     for name, tally in result.properties.items():
         if name not in failed and name not in result.skipped:
             lines = [f"{tally.failed} cases failed; the findings are under other properties"]
-            test(name, "failure" if tally.failed and result.findings else None, lines)
+            add_test(name, "failure" if tally.failed and result.findings else None, lines)
     for name, reason in result.skipped.items():
-        test(name, "skipped", [printable(reason)])
+        add_test(name, "skipped", [printable(reason)])
     for number, finding in enumerate(result.findings, 1):
         name = f"{finding.case.property} {number}: {finding.name}"
-        test(name, "failure", findings.lines(result, finding))
+        add_test(name, "failure", findings.lines(result, finding))
     for section in tables.sections(result):
         if section.fails:
-            test(section.title, "failure", [": ".join(row) for row in section.rows])
+            add_test(section.title, "failure", [": ".join(row) for row in section.rows])
     if result.left_out:
-        test("the whole gate", "skipped", [findings.left_out(result)])
+        add_test("the whole gate", "skipped", [findings.left_out(result)])
     if result.error or not len(suite):
-        test("the run", "error" if result.error else None, [printable(result.error or "")])
+        add_test("the run", "error" if result.error else None, [printable(result.error or "")])
 
     suite.set("tests", str(len(suite)))
     for total, outcome in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):

@@ -18,7 +18,7 @@ from kvgate.runner.result import Result
 from kvgate.runner.run import Progress
 
 _LOG_EVERY = 15.0  # seconds between lines, where there is no terminal to redraw
-_SAVE_EVERY = 1.0  # seconds, while a finding shrinks
+_SAVE_EVERY = 1.0  # seconds between saves, while a finding shrinks
 UNFINISHED = "the run did not finish"
 
 
@@ -36,10 +36,10 @@ class LiveProgress(Progress):
             disable=not self._console.is_terminal,
         )
         self._task = self._bar.add_task("starting", total=None)
-        self._failed, self._logged = 0, time.monotonic()
-        self._start = self._saved = self._logged
-        self._printed: set[str] = set()  # symptoms
-        self._searching, self._findings = False, 0
+        self._failed, self._logged_at = 0, time.monotonic()
+        self._start = self._saved_at = self._logged_at
+        self._printed_symptoms: set[str] = set()
+        self._searching, self._saved_findings = False, 0
         self.latest: Result | None = None
 
     def stage(self, name: str, total: int | None = None) -> None:
@@ -58,7 +58,8 @@ class LiveProgress(Progress):
                 self._show(f"checking, {self._failed} failed", f"{done:,} of {total:,}: ")
 
     def search(self, result: Result, combinations: int, seconds_left: float) -> None:
-        self._searching, found = True, count(len(result.findings), "distinct failure")
+        self._searching = True
+        found = count(len(result.findings), "distinct failure")
         rate = result.cases / (time.monotonic() - self._start)
         self._show(
             f"{result.cases:,} cases ({rate:.0f}/s), {combinations:,} combinations, {found}, "
@@ -67,21 +68,21 @@ class LiveProgress(Progress):
 
     def _show(self, line: str, counts: str = "") -> None:
         self._bar.update(self._task, description=line)
-        if self._bar.disable and time.monotonic() > self._logged + _LOG_EVERY:
-            self._logged = time.monotonic()
+        if self._bar.disable and time.monotonic() > self._logged_at + _LOG_EVERY:
+            self._logged_at = time.monotonic()
             self._console.print(f"  {counts}{line}", soft_wrap=True)
 
     def found(self, result: Result) -> None:
         if self._folder is None:
             return
         self.latest, now = result, time.monotonic()
-        if len(result.findings) != self._findings or now > self._saved + _SAVE_EVERY:
-            self._findings, self._saved = len(result.findings), now
-            with suppress(CannotRun, OSError):  # the last save says why; the run goes on
+        if len(result.findings) != self._saved_findings or now > self._saved_at + _SAVE_EVERY:
+            self._saved_findings, self._saved_at = len(result.findings), now
+            with suppress(CannotRun, OSError):  # the final save will report the error
                 self._folder.save(msgspec.structs.replace(result, stopped=UNFINISHED))
         for finding in result.findings:
-            if (symptom := SYMPTOMS[finding.failure.code]) not in self._printed:
-                self._printed.add(symptom)
+            if (symptom := SYMPTOMS[finding.failure.code]) not in self._printed_symptoms:
+                self._printed_symptoms.add(symptom)
                 lines = findings.first_sight(finding)
                 self._console.print("\n".join(lines), style="red", soft_wrap=True)
 

@@ -9,7 +9,7 @@ MAX_CHARACTERS = 60_000  # a comment on a pull request holds 65,536
 
 
 def _text(text: str) -> str:
-    """Nothing in it may format, link, or mention anyone."""
+    """Escape text so that it cannot format anything, make a link or mention a user."""
     plain = re.sub(r"([\\`*\[\]<>|~&$!]|(?<!\w)_|_(?!\w))", r"\\\1", text)
     return re.sub(r"([@#]|:(?=/)|(?<=www)\.)", "\\1&#8203;", plain)
 
@@ -21,7 +21,8 @@ def _code(lines: list[str]) -> str:
 
 
 def _table(section: Section) -> str:
-    rule = ["--:" if tables.numeric(section, i) else "---" for i in range(len(section.headings))]
+    columns = range(len(section.headings))
+    rule = ["--:" if tables.is_numeric(section, column) else "---" for column in columns]
     head, *rows = ([*map(_text, row)] for row in (section.headings, *section.rows))
     return "\n".join(f"| {' | '.join(row)} |" for row in (head, rule, *rows))
 
@@ -34,18 +35,20 @@ def render(result: Result) -> str:
     for number, finding in enumerate(result.findings, 1):
         blocks.append(f"### {number}. {_text(findings.printable(finding.name))}")
         blocks.append(_code(findings.lines(result, finding)))
-    own = {section.title for section in result.sections}
-    for section in sorted(tables.sections(result), key=lambda s: (not s.fails, s.title not in own)):
-        if section.title in own:
-            blocks.append(f"### {section.title}\n\n{_table(section)}")
+    # A table that the command added is shown open, and a table of coverage is folded.
+    added = {section.title for section in result.sections}
+    sections = tables.sections(result)
+    for section in sorted(sections, key=lambda each: (not each.fails, each.title not in added)):
+        title, table = section.title, _table(section)
+        if title in added:
+            blocks.append(f"### {title}\n\n{table}")
         else:
-            blocks.append(
-                f"<details><summary>{section.title}</summary>\n\n{_table(section)}\n\n</details>"
-            )
+            blocks.append(f"<details><summary>{title}</summary>\n\n{table}\n\n</details>")
     if notes := findings.limits(result):
         blocks.append("### Notes\n\n" + "\n".join(f"- Note: {_text(note)}" for note in notes))
     kept = len(blocks)
     while sum(map(len, blocks[:kept])) > MAX_CHARACTERS and kept > 1:
         kept -= 1
-    cut = ["The rest is in report.html."] if kept < len(blocks) else []
-    return "\n\n".join(blocks[:kept] + cut) + "\n"
+    if kept < len(blocks):
+        blocks[kept:] = ["The rest is in report.html."]
+    return "\n\n".join(blocks) + "\n"

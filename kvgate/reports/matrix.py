@@ -27,7 +27,9 @@ def show(entries: list[Entry], selecting: bool, audited: bool) -> None:
             say(f"{entry.target}: {'; '.join(entry.reasons) or 'supported'}")
         chosen = next((entry.target for entry in loaded if not entry.reasons), None)
         say(f"selected: {chosen}" if chosen else "no target supports this configuration", "bold")
-    for entry in loaded if audited else ():
+    if not audited:
+        return
+    for entry in loaded:
         for fault in entry.faults:
             say(f"FAIL  {entry.target}: {fault}", "red")
         for note in entry.notes:

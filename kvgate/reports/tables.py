@@ -1,13 +1,13 @@
-"""A result's tables, which every format shows alike."""
+"""A result's tables as plain text cells, so that every format shows the same ones."""
 
 import re
+from collections import Counter
 
-from kvgate.models.reach import Reach
 from kvgate.reports.findings import printable
 from kvgate.runner import case_words
-from kvgate.runner.result import Result, Section
+from kvgate.runner.result import Finding, Result, Section
 
-_MOST_VALUES = 22
+_MOST_VALUES = 22  # that are listed for one numeric setting
 
 
 def overview(result: Result) -> Section:
@@ -18,54 +18,61 @@ def overview(result: Result) -> Section:
     for number, finding in enumerate(result.findings, 1):
         row = [str(number), finding.name, finding.case.property]
         if has_reach:
-            row.append(_reached_by(finding.reach))
+            row.append(_reached_by(finding))
         row.append(case_words.layer(finding.case))
         rows.append([printable(cell) for cell in row])
     return Section("Findings", headings, rows, fails=True)
 
 
-def _reached_by(reach: Reach | None) -> str:
+def _reached_by(finding: Finding) -> str:
+    reach = finding.reach
     if reach is None or (reach.untried and not reach.models):
         return "not settled"
     if not reach.models:
-        return "no listed model"
+        return "no model"
     first, *others = reach.models
     models = f"{first} and {len(others)} more" if others else first
     return f"{models}, conditionally" if reach.needs else models
 
 
 def sections(result: Result) -> list[Section]:
-    tables = (_properties, _coverage, _largest, _errors) if result.profile else ()
-    searched = [table(result) for table in tables]
+    """Return the tables of what a search covered, and then the tables that the command added."""
+    found = result.sections
+    if result.profile:  # a replay has none
+        found = [_properties(result), _coverage(result), _largest(result), _errors(result), *found]
     return [
         Section(s.title, s.headings, [[*map(printable, row)] for row in s.rows], s.fails)
-        for s in (*searched, *result.sections)
+        for s in found
         if s.rows
     ]
 
 
-def numeric(section: Section, column: int) -> bool:
+def is_numeric(section: Section, column: int) -> bool:
     return all(re.fullmatch(r"[-+±\d,.e%x]*", row[column]) for row in section.rows)
 
 
 def _properties(result: Result) -> Section:
-    edges = any(tally.edges for tally in result.properties.values())
+    headings = ["property", "passed", "failed"]
+    if any(tally.edges for tally in result.properties.values()):
+        headings.append("named edges")
     rows = [
-        [name, f"{tally.passed:,}", f"{tally.failed:,}", *[str(tally.edges)] * edges]
+        [name, f"{tally.passed:,}", f"{tally.failed:,}", str(tally.edges)][: len(headings)]
         for name, tally in result.properties.items()
     ]
-    return Section("Properties", ["property", "passed", "failed", *["named edges"] * edges], rows)
+    return Section("Properties", headings, rows)
 
 
 def _coverage(result: Result) -> Section:
     rows = []
-    for dimension, counts in result.coverage.items():
+    for setting, counts in result.coverage.items():
         values = list(counts)
         if all(value.isdigit() for value in values):
-            values = sorted(sorted(values, key=counts.__getitem__)[-_MOST_VALUES:], key=int)
-        more = [f"and {len(counts) - len(values)} more"] if len(counts) > len(values) else []
+            commonest = Counter(counts).most_common(_MOST_VALUES)
+            values = sorted((value for value, _ in commonest), key=int)
         shown = [f"{value}({counts[value]})" for value in values]
-        rows.append([dimension, " ".join(shown + more) or "none"])
+        if len(counts) > len(values):
+            shown.append(f"and {len(counts) - len(values)} more")
+        rows.append([setting, " ".join(shown) or "none"])
     return Section("Covered", ["setting", "values (cases)"], rows)
 
 

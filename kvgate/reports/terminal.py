@@ -41,12 +41,11 @@ def _table(section: Section, one_line_rows: bool = False) -> Table:
     table.show_header = any(section.headings)
     table.title_style = "bold red" if section.fails else "bold"
     for index, heading in enumerate(section.headings):
-        is_numeric = tables.numeric(section, index)
+        is_numeric = tables.is_numeric(section, index)
         table.add_column(heading, justify="right" if is_numeric else "left", overflow="fold")
     for column in table.columns[:-1]:
         column.no_wrap = one_line_rows
     for *cells, last in section.rows:
-        table.add_row(
-            *cells, Text(last, no_wrap=True, overflow="ellipsis") if one_line_rows else last
-        )
+        cut_short = Text(last, no_wrap=True, overflow="ellipsis")
+        table.add_row(*cells, cut_short if one_line_rows else last)
     return table
