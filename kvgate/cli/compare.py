@@ -35,7 +35,7 @@ _FOLDER = click.Path(exists=True, file_okay=False)
 @click.option("--base-source", type=_FOLDER, help="Like --source, but only for BASE.")
 @click.option("--candidate-source", type=_FOLDER, help="Like --source, but only for CANDIDATE.")
 @click.option("--bench", is_flag=True, help="Also time both. A folder needs its bench.json.")
-@click.option("--workload", "workloads", multiple=True, help="Time only this. May be repeated.")
+@click.option("--workload", "workloads", multiple=True, help="Time only the named workloads.")
 @click.option(
     "--threshold",
     type=click.FloatRange(0, 1000),

@@ -53,7 +53,7 @@ arch = click.option(
     type=click.Choice(list(GPUS), case_sensitive=False),
     help="On a CPU, tell the target that it has this GPU. Engines' backends get one by default.",
 )
-strict = click.option("--strict", is_flag=True, help="Also test what the target `assumes` away.")
+strict = click.option("--strict", is_flag=True, help="Test as if the target had no `assumes`.")
 model = stacked(
     click.option(
         "--model",

@@ -26,7 +26,7 @@ def render(result: Result) -> str:
     for number, finding in enumerate(result.findings, 1):
         name = f"{finding.case.property} {number}: {finding.name}"
         add_test(name, "failure", findings.lines(result, finding))
-    for section in tables.sections(result):
+    for section in tables.added(result):
         if section.fails:
             add_test(section.title, "failure", [": ".join(row) for row in section.rows])
     if result.left_out:

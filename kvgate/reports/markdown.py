@@ -32,18 +32,14 @@ def render(result: Result) -> str:
     blocks = [f"## kvgate: {word}", f"Target {_text(summary)}"]
     if result.findings:
         blocks.append(_table(tables.overview(result)))
+    blocks += [f"### {section.title}\n\n{_table(section)}" for section in tables.added(result)]
     for number, finding in enumerate(result.findings, 1):
         blocks.append(f"### {number}. {_text(findings.printable(finding.name))}")
         blocks.append(_code(findings.lines(result, finding)))
-    # A table that the command added is shown open, and a table of coverage is folded.
-    added = {section.title for section in result.sections}
-    sections = tables.sections(result)
-    for section in sorted(sections, key=lambda each: (not each.fails, each.title not in added)):
-        title, table = section.title, _table(section)
-        if title in added:
-            blocks.append(f"### {title}\n\n{table}")
-        else:
-            blocks.append(f"<details><summary>{title}</summary>\n\n{table}\n\n</details>")
+    for section in tables.covered(result):
+        blocks.append(
+            f"<details><summary>{section.title}</summary>\n\n{_table(section)}\n\n</details>"
+        )
     if notes := findings.limits(result):
         blocks.append("### Notes\n\n" + "\n".join(f"- Note: {_text(note)}" for note in notes))
     kept = len(blocks)

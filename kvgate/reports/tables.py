@@ -35,14 +35,22 @@ def _reached_by(finding: Finding) -> str:
     return f"{models}, conditionally" if reach.needs else models
 
 
-def sections(result: Result) -> list[Section]:
-    """Return the tables of what a search covered, and then the tables that the command added."""
-    found = result.sections
-    if result.profile:  # a replay has none
-        found = [_properties(result), _coverage(result), _largest(result), _errors(result), *found]
+def added(result: Result) -> list[Section]:
+    """Return the tables that the command added, such as a replay's files. Failures come first."""
+    return _shown(sorted(result.sections, key=lambda section: not section.fails))
+
+
+def covered(result: Result) -> list[Section]:
+    """Return the tables of what a search covered. A replay has none."""
+    if not result.profile:
+        return []
+    return _shown([_properties(result), _coverage(result), _largest(result), _errors(result)])
+
+
+def _shown(sections: list[Section]) -> list[Section]:
     return [
         Section(s.title, s.headings, [[*map(printable, row)] for row in s.rows], s.fails)
-        for s in found
+        for s in sections
         if s.rows
     ]
 

@@ -21,7 +21,7 @@ def show(result: Result) -> None:
         out.width = max(out.width, _LOG_WIDTH)
     if result.findings:
         out.print(_table(tables.overview(result), one_line_rows=True), "")
-    for section in tables.sections(result):
+    for section in tables.covered(result) + tables.added(result):
         out.print(_table(section), "")
     for note in findings.limits(result):
         out.print(f"note: {note}", style="yellow", soft_wrap=True)
