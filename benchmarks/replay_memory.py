@@ -42,7 +42,7 @@ def main(kv_dtype: str, inputs: str) -> None:
     evaluate(tested, case)  # so that the libraries are loaded
     before, case = _peak(), case.but(seqs=[(1, 100_000)])
     status = evaluate(tested, case).status
-    cache = 2 * case.pool_elements * (1 if case.quantized else 2)
+    cache = 2 * case.elements * (1 if case.quantized else 2)
     click.echo(f"{status}: {(_peak() - before) / cache:.1f} times a cache of {cache >> 20} MiB")
 
 

@@ -10,7 +10,8 @@ from kvgate.properties.ops.attention.batch import Batch
 from kvgate.properties.ops.attention.capabilities import Capabilities
 from kvgate.properties.ops.attention.case import Case
 from kvgate.properties.ops.attention.gate import gate
-from kvgate.properties.spec.selection import select
+from kvgate.properties.registry import FOLDERS
+from kvgate.properties.spec.backend import select
 from kvgate.reference.formats import RowFormat
 
 if TYPE_CHECKING:
@@ -46,6 +47,8 @@ _LAZY = {
 def __getattr__(name: str) -> Any:
     if name == "strategies":
         return importlib.import_module("kvgate.strategies")
+    if name in FOLDERS:  # An operation's folder exports its case, batch and capabilities.
+        return importlib.import_module(f"kvgate.properties.ops.{name}")
     if name in _LAZY:
         return getattr(importlib.import_module(_LAZY[name]), name)
     raise AttributeError(f"module 'kvgate' has no attribute {name!r}")

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from kvgate.core.errors import CannotRun
-from kvgate.core.vocabulary import PROPERTIES
-from kvgate.properties.ops.attention.backend import why_not
+from kvgate.properties import registry
+from kvgate.properties.operations import applicable
 from kvgate.properties.ops.attention.gate import gated
+from kvgate.properties.spec.case import BaseCase
 
 if TYPE_CHECKING:
     from kvgate.cli.running import Options
@@ -50,15 +51,21 @@ def pytest_pycollect_makeitem(
     classes = [node.name for node in collector.listchain() if isinstance(node, pytest.Class)]
     location = f"{_short(collector.path)}:{'.'.join([*classes, name])}"
     spec = target if isinstance(target, str) else location
-    # A class may set its capabilities when it is made, which happens in the worker.
-    known = None if isinstance(target, str | type) else target
-    applicable = [each for each in PROPERTIES if known is None or why_not(known, each) is None]
     return [
         GateItem.from_parent(
             collector, name=f"{name}[{each}]", spec=spec, property=each, function=obj
         )
-        for each in applicable or ["visibility"]  # with none, one test fails and says why
+        for each in _properties_of(target)
     ]
+
+
+def _properties_of(target: Any) -> list[str]:
+    """Return a property for each test. If none applies, one test fails and says why."""
+    if not isinstance(target, str | type):
+        return applicable(target) or [registry.default_property()]
+    # A name is loaded in the worker, and a class may still change its capabilities there.
+    declared = vars(target).get("capabilities") if isinstance(target, type) else None
+    return registry.properties_of(getattr(declared, "CASE", BaseCase))
 
 
 def pytest_unconfigure(config: pytest.Config) -> None:
@@ -106,7 +113,7 @@ class GateItem(pytest.Item):
 
     def _options(self) -> Options:
         """Return the options of pytest's command line, over those of `check` in [tool.kvgate]."""
-        from kvgate.adapters import registry
+        from kvgate.adapters.registry import source_for
         from kvgate.cli import main, settings
         from kvgate.cli.running import Options
 
@@ -116,7 +123,7 @@ class GateItem(pytest.Item):
             if (value := getattr(self.config.option, f"kvgate_{name}")) is not None:
                 given[name] = value
         given |= {name: Path(given[name]) for name in ("known", "out") if name in given}
-        given["source"] = registry.source_for(self.spec, given.get("source"))
+        given["source"] = source_for(self.spec, given.get("source"))
         if "PYTEST_XDIST_WORKER" in os.environ:
             given.setdefault("workers", 1)
         return Options(**given, properties=(self.property,))

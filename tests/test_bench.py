@@ -30,14 +30,20 @@ def test_a_wrong_output_is_never_timed_as_right(name, spoil):
     assert check.problem(Precision())
 
 
-def test_a_wrong_write_is_never_timed_as_right():
-    _, batch = small("write")
-    batch.key_cache.zero_(), batch.value_cache.zero_()
-    assert "does not hold" in verify.write_problem(batch)
-    Reference().update_cache(batch)
-    assert verify.write_problem(batch) is None
-    batch.value_cache[batch.block_table[0, -1]] = 1
-    assert "outside the slots" in verify.write_problem(batch)
+@pytest.mark.parametrize("operation", ["write", "rope_write"])
+def test_a_wrong_write_is_never_timed_as_right(operation):
+    class Idle(Reference):
+        update_cache = rope_and_update_cache = staticmethod(lambda batch: None)
+
+    class Stray(Reference):
+        def update_cache(self, batch):
+            super().update_cache(batch)
+            batch.value_cache[batch.block_table[0, -1]] = 1
+
+    name = next(name for name, x in workloads.WRITES.items() if x.property == operation)
+    assert verify.write_problem(operation, Reference(), small(name)[1]) is None
+    for wrong in (Idle(), Stray()):
+        assert verify.write_problem(operation, wrong, small(name)[1])
 
 
 def test_the_floor_counts_only_visible_keys():

@@ -13,7 +13,6 @@ from kvgate.cli import main, settings
 from kvgate.core import timings
 from kvgate.core.errors import CannotRun
 from kvgate.ports import manifest
-from kvgate.properties.ops.attention.case import DEFAULTS
 from kvgate.properties.spec import casefile
 from kvgate.runner import known
 from kvgate.runner import result as results
@@ -176,7 +175,7 @@ def test_any_damage_is_read_or_refused_in_a_line(name, data, junk, keep, tmp_pat
     opens_or_says_why_not(name, path)
 
 
-@given(fields=st.dictionaries(st.sampled_from(list(DEFAULTS)), anything, max_size=2))
+@given(fields=st.dictionaries(st.sampled_from(list(Case.DEFAULTS)), anything, max_size=2))
 def test_any_json_is_a_sound_case_or_a_clear_error(fields, tmp_path_factory):
     path = tmp_path_factory.mktemp("file") / "fuzzed.json"
     path.write_text(json.dumps({"version": 1, "seqs": [[1, 1]], **fields}))

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import kvgate
 from kvgate import Capabilities, Case
 from kvgate.adapters.oracle import Reference
-from kvgate.properties.ops.attention.batch import batch_features
+from kvgate.engines.steps import layer_of
 from kvgate.properties.ops.attention.inputs.build import build
 from kvgate.properties.ops.attention.memory.placed import PlacedBatch
 from kvgate.properties.ops.attention.model_config import layers_of
@@ -63,7 +63,7 @@ def test_the_first_backend_without_a_reason_is_selected_and_is_right(case, backe
 @given(cases)
 def test_a_batch_shows_every_feature_of_its_case(case):
     batch = PlacedBatch(case, build(case), EVERYTHING.layout_of(case), "cpu").batch
-    assert batch_features(batch) == case.features
+    assert layer_of(batch).features == case.features
 
 
 def test_with_no_backend_every_reason_is_given():

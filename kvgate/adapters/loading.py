@@ -8,16 +8,19 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from kvgate.adapters import registry
 from kvgate.core.errors import CannotRun, located, unknown
 from kvgate.engines import targets as engines
-from kvgate.properties.ops.attention.backend import Backend, mismatch
-from kvgate.properties.ops.attention.capabilities import Capabilities
+from kvgate.properties.operations import mismatch
+from kvgate.properties.ops.attention.backend import Backend
 from kvgate.properties.ops.attention.gate import gated
+from kvgate.properties.spec.backend import BaseBackend
+from kvgate.properties.spec.capabilities import BaseCapabilities
 
 
-def load(target: str, source: str | None = None) -> Backend:
+def load(target: str, source: str | None = None) -> Any:
     """Return the backend that a target names. `source` is the folder that --source gives."""
     with _loading(target):
         if backend := engines.by_name(target, source):
@@ -42,15 +45,15 @@ def load(target: str, source: str | None = None) -> Backend:
         found = gated(found) or found
         if isinstance(found, str) and (found in registry.names() or registry.is_file(found)):
             return load(found, source)
-        if isinstance(found, type) and issubclass(found, Backend):
+        if isinstance(found, type) and issubclass(found, BaseBackend):
             found = found(source) if package else found()  # type: ignore[call-arg]
         found = engines.by_class(found, source) or found
-    if not isinstance(found, Backend):
+    if not isinstance(found, BaseBackend):
         raise CannotRun(
             f"{target} is not a kvgate.Backend or an engine's backend class, "
             "and not decorated with @kvgate.gate"
         )
-    if not isinstance(found.capabilities, Capabilities):
+    if not isinstance(getattr(found, "capabilities", None), BaseCapabilities):
         raise CannotRun(f"the capabilities of {target} are not a kvgate.Capabilities")
     return _taking_tensors(found)
 
@@ -72,7 +75,7 @@ def _from_file(target: str, source: str | None) -> Backend | None:
     return SharedLibrary(Path(target))
 
 
-def _taking_tensors(backend: Backend) -> Backend:
+def _taking_tensors(backend: Any) -> Any:
     if getattr(backend.capabilities, "arrays", "torch") == "torch":
         return backend
     from kvgate.adapters.other_arrays import TakingTensors  # which loads torch
@@ -109,14 +112,14 @@ def _import(where: str, source: str | None) -> ModuleType:
     return engines.importing_plugin(plainly, where, source)
 
 
-def backend_of(given: object) -> Backend:
+def backend_of(given: object) -> Any:
     """From a backend, its class, a gated function or a target's name."""
     found = gated(given) or given
     if isinstance(found, str | Path):
         return _loaded_once(str(found))
-    if isinstance(found, type) and issubclass(found, Backend):
+    if isinstance(found, type) and issubclass(found, BaseBackend):
         found = found()
-    if not isinstance(found, Backend):
+    if not isinstance(found, BaseBackend):
         raise TypeError(
             f"expected a kvgate.Backend, a gated function or a target's name, not {given!r}"
         )
@@ -128,8 +131,10 @@ _loaded_once = cache(load)
 
 def _targets_in(owner: object) -> list[str]:
     def is_target(x: object) -> bool:
-        is_class = isinstance(x, type) and issubclass(x, Backend) and x is not Backend
-        return is_class or isinstance(x, Backend) or gated(x) is not None
+        is_class = (
+            isinstance(x, type) and issubclass(x, BaseBackend) and x not in (Backend, BaseBackend)
+        )
+        return is_class or isinstance(x, BaseBackend) or gated(x) is not None
 
     return [name for name, value in getattr(owner, "__dict__", {}).items() if is_target(value)]
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -12,10 +11,12 @@ from kvgate.core import vocabulary
 from kvgate.properties.ops.attention.backend import reference_write
 from kvgate.properties.ops.attention.batch import oracle_options
 from kvgate.properties.ops.attention.features import DECLARABLE
-from kvgate.properties.ops.attention.inputs.given import caches_of, table_of
+from kvgate.properties.ops.attention.inputs.given import caches_of, slots_of_each_sequence, table_of
+from kvgate.properties.ops.cache_write.operation import RopeBatch
+from kvgate.properties.ops.compress.operation import CompressBatch
+from kvgate.properties.ops.indexer.operation import IndexerBatch
 from kvgate.reference import compress, fp8, merge, rope, selection
 from kvgate.reference.attention import Options, paged_attention, unpaged_attention
-from kvgate.reference.cache import slots_of
 
 
 class Reference(Backend):
@@ -40,11 +41,11 @@ class Reference(Backend):
         self.update_cache(batch)
         return self.forward(batch)
 
-    def rope_and_update_cache(self, batch: Batch) -> None:
+    def rope_and_update_cache(self, batch: RopeBatch) -> None:
         b, rows = batch, slice(batch.num_actual_tokens)
-        assert b.key is not None and b.positions is not None and b.cos_sin is not None
+        assert b.key is not None
         for x in (b.query[rows], b.key[rows]):
-            x.copy_(rope.rotate(x, b.positions[rows], b.cos_sin, b.rope_style or "neox"))
+            x.copy_(rope.rotate(x, b.positions[rows], b.cos_sin, b.rope_style))
         self.update_cache(b)
 
     def copy_pages(self, batch: Batch, pairs: Tensor) -> None:
@@ -62,9 +63,8 @@ class Reference(Backend):
         output, lse = merge.merge_ranks(outputs, lses.double() * unit)
         return output.to(outputs.dtype), (lse / unit).float()
 
-    def indexer_logits(self, batch: Batch) -> Tensor:
+    def indexer_logits(self, batch: IndexerBatch) -> Tensor:
         b = batch
-        assert b.index_query is not None and b.index_weights is not None
         logits = b.index_weights.new_full((b.num_actual_tokens, b.max_seq_len), -torch.inf)
         for rows, key, _ in _sequences(b):
             own = selection.indexer_logits(b.index_query[rows], b.index_weights[rows], key)
@@ -72,14 +72,11 @@ class Reference(Backend):
             logits[rows, : len(key)] = own.where(seen, -torch.inf)
         return logits
 
-    def indexer_topk(self, batch: Batch) -> Tensor:
-        return selection.top_k(self.indexer_logits(batch), batch.index_topk or 0)
+    def indexer_topk(self, batch: IndexerBatch) -> Tensor:
+        return selection.top_k(self.indexer_logits(batch), batch.index_topk)
 
-    def compress(self, batch: Batch) -> Tensor:
+    def compress(self, batch: CompressBatch) -> Tensor:
         b = batch
-        assert (
-            b.compress_ratio and b.norm_eps and b.norm_weight is not None and b.cos_sin is not None
-        )
         ratio, norm = b.compress_ratio, (b.norm_weight, b.norm_eps, b.cos_sin)
         entries = b.norm_weight.new_zeros(b.num_actual_tokens, len(b.norm_weight))
         for rows, values, scores in _sequences(b):
@@ -91,11 +88,10 @@ class Reference(Backend):
 
 
 def _sequences(b: Batch) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Each one's rows of the query, and the keys and values of its one KV head."""
+    """Yield each sequence's rows of the query, and the keys and values of its one KV head."""
     keys, values = caches_of(b)
-    for seq, (start, end) in enumerate(pairwise(b.query_start_loc.tolist())):
-        slots = slots_of(table_of(b)[seq], int(b.seq_lens[seq]), b.page_size)
-        yield slice(start, end), keys.read(slots)[:, 0], values.read(slots)[:, 0]
+    for rows, slots in slots_of_each_sequence(b):
+        yield rows, keys.read(slots)[:, 0], values.read(slots)[:, 0]
 
 
 def attend(batch: Batch, layout: str = "nhd") -> tuple[Tensor, Tensor]:

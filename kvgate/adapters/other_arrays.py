@@ -8,10 +8,11 @@ from typing import Any
 from torch import Tensor
 
 from kvgate.core import errors
-from kvgate.core.vocabulary import OPERATIONS
+from kvgate.properties import operations
 from kvgate.properties.arrays import as_tensor, converter
-from kvgate.properties.ops.attention.backend import Backend, overrides
+from kvgate.properties.ops.attention.backend import Backend
 from kvgate.properties.ops.attention.batch import Batch
+from kvgate.properties.spec.backend import defines
 from kvgate.reference.cache import bits
 
 _WRITES = ("update_cache", "copy_pages", "rope_and_update_cache")
@@ -23,14 +24,14 @@ class TakingTensors(Backend):
         self.cpu_only = backend.cpu_only or backend.capabilities.arrays == "numpy"
         self._backend, self._convert = backend, converter(backend.capabilities.arrays)
         setattr(self, "unsupported", backend.unsupported)  # noqa: B010
-        for method in ("update_cache", "forward", *OPERATIONS.values()):
-            if overrides(backend, method):
+        for method in (each.method for each in operations.every().values()):
+            if defines(backend, method):
                 setattr(self, method, partial(self._call, method))
 
     def _call(self, method: str, first: Any, *others: Any) -> Any:
         function: Callable[..., Any] = getattr(self._backend, method)
         others = tuple(map(self._as_array, others))
-        if not isinstance(first, Batch):
+        if isinstance(first, Tensor):
             return _as_tensors(function(self._as_array(first), *others))
         batch, tensors = copy.copy(first), _tensors_of(first)
         given = {name: self._convert(x) for name, x in tensors.items()}

@@ -11,6 +11,8 @@ from kvgate.kernels.sparse.attention import Share, sparse_attention
 from kvgate.kernels.sparse.compress import compress
 from kvgate.kernels.sparse.ranks import merge_ranks
 from kvgate.kernels.sparse.write import write_packed
+from kvgate.properties.ops.compress.operation import CompressBatch
+from kvgate.properties.ops.indexer.operation import IndexerBatch
 
 
 class _Writes(Backend):
@@ -88,9 +90,8 @@ class TritonIndexer(_Writes):
         row_formats=["fp8_indexer", "fp8_indexer_ue8m0", "fp8_indexer_shuffled"],
     )
 
-    def indexer_logits(self, batch: Batch) -> Tensor:
+    def indexer_logits(self, batch: IndexerBatch) -> Tensor:
         b = batch
-        assert b.index_query is not None and b.index_weights is not None
         return indexer.indexer_logits(
             *(b.index_query, b.index_weights, b.key_cache, b.block_table),
             query_start_loc=b.query_start_loc,
@@ -100,16 +101,12 @@ class TritonIndexer(_Writes):
             k_scale=b.k_scale,
         )
 
-    def indexer_topk(self, batch: Batch) -> Tensor:
+    def indexer_topk(self, batch: IndexerBatch) -> Tensor:
         b = batch
-        return indexer.top_k(
-            self.indexer_logits(b), b.query_start_loc, b.seq_lens, b.index_topk or 0
-        )
+        return indexer.top_k(self.indexer_logits(b), b.query_start_loc, b.seq_lens, b.index_topk)
 
-    def compress(self, batch: Batch) -> Tensor:
+    def compress(self, batch: CompressBatch) -> Tensor:
         b = batch
-        assert b.norm_weight is not None and b.cos_sin is not None
-        assert b.compress_ratio is not None and b.norm_eps is not None
         return compress(
             *(b.key_cache, b.value_cache, b.block_table, b.query_start_loc, b.seq_lens),
             *(len(b.query), b.norm_weight, b.cos_sin),

@@ -17,6 +17,7 @@ from kvgate.kernels.merge_states import merge_states
 from kvgate.kernels.page_copy import copy_pages
 from kvgate.kernels.plan import Plan, plan_attention
 from kvgate.kernels.rope_write import rope_and_write_cache
+from kvgate.properties.ops.cache_write.operation import RopeBatch
 
 _LENGTHS = ("query_start_loc", "seq_lens", "kv_indptr", "kv_last_page_lens")
 
@@ -87,7 +88,7 @@ class Triton(Backend):
         self.update_cache(batch)
         return self.forward(batch)
 
-    def rope_and_update_cache(self, batch: Batch) -> None:
+    def rope_and_update_cache(self, batch: RopeBatch) -> None:
         b = batch
         assert b.key is not None and b.value is not None and b.rope_style is not None
         assert b.positions is not None and b.cos_sin is not None

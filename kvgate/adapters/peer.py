@@ -1,3 +1,1 @@
 """The documented home of `Peer`, with which an adapter imports another project's kernel files."""
-
-from kvgate.engines.peer import Peer as Peer

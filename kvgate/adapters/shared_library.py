@@ -14,19 +14,16 @@ import torch
 from torch import Tensor
 
 from kvgate.adapters import strays
-from kvgate.core import guard_pages, vocabulary
+from kvgate.core import guard_pages
 from kvgate.core.errors import CannotRun, Violation, unknown
+from kvgate.properties import operations
 from kvgate.properties.ops.attention.backend import Backend
-from kvgate.properties.ops.attention.batch import Batch
-from kvgate.properties.ops.attention.case import Case
+from kvgate.properties.spec.case import BaseCase
 from kvgate.properties.spec.declaration import from_assignments
 from kvgate.reference.formats import RowFormat
 
 VERSION = 1
-_PLAN_BYTES = 2**20
 _OF_A_CASE = ("heads", "tokens", "max_query_len", "max_seq_len")
-_METHODS = ("update_cache", "forward", *vocabulary.OPERATIONS.values(), "unsupported")
-_FUNCTIONS = [f"kvgate_{name}" for name in ("version", "capabilities", *_METHODS)]
 # A name with kvgate's prefix, as C spells it or as C++ mangles it.
 _PREFIXED = re.compile(rb"(?:_Z\d+)?(?i:kvgate)\w*")
 
@@ -62,9 +59,11 @@ class SharedLibrary(Backend):
             raise CannotRun(f"cannot load {error}") from None
         self._declare(path)
         self._refuse_unused_functions(path)
-        for method in _METHODS:
-            if self._defines(method):
-                setattr(self, method, partial(getattr(self, f"_{method}", self._change), method))
+        if self._defines("unsupported"):
+            setattr(self, "unsupported", self._unsupported)  # noqa: B010
+        for operation in operations.every().values():
+            if self._defines(operation.method):
+                setattr(self, operation.method, partial(self._operate, operation))
 
     def _declare(self, path: Path) -> None:
         if not self._defines("version") or not self._defines("capabilities"):
@@ -85,17 +84,24 @@ class SharedLibrary(Backend):
 
     def _refuse_unused_functions(self, path: Path) -> None:
         """A function that is meant for kvgate and is never called would seem to have passed."""
+        methods = (each.method for each in operations.every().values())
+        known = [f"kvgate_{name}" for name in ("version", "capabilities", "unsupported", *methods)]
         for name in _prefixed_names(self._path):
-            if name in _FUNCTIONS or not hasattr(self._library, name):
+            if name in known or not hasattr(self._library, name):
                 continue
             if name.startswith("_Z"):
                 raise CannotRun(
                     f"{path} exports the C++ name {name}, which kvgate cannot call: "
                     "put KVGATE_API before the function, or make it static"
                 )
-            raise CannotRun(f"{path} exports an {unknown('function', name, _FUNCTIONS)}")
-        for feature, method in vocabulary.OPERATIONS.items():
-            if self._defines(method) and feature not in self.capabilities.features:
+            raise CannotRun(f"{path} exports an {unknown('function', name, known)}")
+        for each in operations.every().values():
+            feature, method = each.name, each.method
+            if (
+                each.is_a_feature
+                and self._defines(method)
+                and feature not in self.capabilities.features
+            ):
                 raise CannotRun(
                     f"{path} exports kvgate_{method}, but does not declare features={feature}"
                 )
@@ -132,53 +138,21 @@ class SharedLibrary(Backend):
         if message is not None:
             raise Violation("raised", f"kvgate_{method} failed: {message[:1000]}", self._path.name)
 
-    def _unsupported(self, method: str, case: Case) -> str | None:
-        return self._call(method, vars(case) | {name: getattr(case, name) for name in _OF_A_CASE})
+    def _unsupported(self, case: BaseCase) -> str | None:
+        derived = {name: getattr(case, name, None) for name in _OF_A_CASE}
+        return self._call("unsupported", case.DEFAULTS | case.changed_fields() | derived)
 
-    def _change(self, method: str, batch: Batch) -> None:
-        self._run(method, vars(batch))
-
-    def _copy_pages(self, method: str, batch: Batch, pairs: Tensor) -> None:
-        self._run(method, vars(batch) | {"pairs": pairs})
-
-    def _forward(self, method: str, batch: Batch) -> Any:
-        return self._attend(method, vars(batch), batch.output)
-
-    _fused_step = _forward
-
-    def _merge_states(self, method: str, *states: Tensor) -> Any:
-        fields = dict(zip(("output_a", "lse_a", "output_b", "lse_b"), states, strict=True))
-        return self._attend(method, fields, _blank(states[0], states[0].shape, states[0].dtype))
-
-    def _merge_ranks(self, method: str, outputs: Tensor, lses: Tensor, base_2: bool) -> Any:
-        fields = {"outputs": outputs, "lses": lses, "base_2": base_2}
-        return self._attend(method, fields, _blank(outputs, outputs.shape[1:], outputs.dtype))
-
-    def _attend(self, method: str, fields: Mapping[str, Any], output: Tensor) -> Any:
-        lse = _blank(output, output.shape[:2]) if "lse" in self.capabilities.features else None
-        self._run(method, {**fields, "output": output, "lse": lse})
-        return output if lse is None else (output, lse)
-
-    def _plan(self, method: str, batch: Batch) -> Tensor:
-        return self._filled(method, batch, "plan", _blank(batch.query, (_PLAN_BYTES,), torch.uint8))
-
-    def _indexer_logits(self, method: str, batch: Batch) -> Tensor:
-        return self._rows(method, batch, batch.max_seq_len, torch.float32)
-
-    def _indexer_topk(self, method: str, batch: Batch) -> Tensor:
-        return self._rows(method, batch, batch.index_topk or 0, torch.int32)
-
-    def _compress(self, method: str, batch: Batch) -> Tensor:
-        assert batch.norm_weight is not None
-        return self._rows(method, batch, len(batch.norm_weight), torch.float32)
-
-    def _rows(self, method: str, batch: Batch, width: int, dtype: torch.dtype) -> Tensor:
-        result = _blank(batch.query, (len(batch.query), width), dtype)
-        return self._filled(method, batch, "result", result)
-
-    def _filled(self, method: str, batch: Batch, name: str, result: Tensor) -> Tensor:
-        self._run(method, vars(batch) | {name: result})
-        return result
+    def _operate(self, operation: Any, *arguments: Any) -> Any:
+        """Call an operation's function. It gets the batch's fields, and its results to fill."""
+        batch = operation.batch_in(arguments)
+        beside = next(x for x in vars(batch).values() if isinstance(x, Tensor))
+        results = {}
+        for name, form in operation.results(batch, self.capabilities).items():
+            own = getattr(batch, name, None)
+            results[name] = _blank(beside, form.shape, form.dtypes[0]) if own is None else own
+        self._run(operation.method, vars(batch) | results)
+        filled = tuple(results.values())
+        return filled[0] if len(filled) == 1 else filled or None
 
 
 def _prefixed_names(library: Path) -> list[str]:
@@ -187,7 +161,7 @@ def _prefixed_names(library: Path) -> list[str]:
         return sorted({word.decode() for word in _PREFIXED.findall(data)})
 
 
-def _blank(beside: Tensor, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
+def _blank(beside: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """A tensor for the library to fill. It arrives poisoned, and on a CPU with guard pages."""
     poison, count = math.nan if dtype.is_floating_point else 0x7F, math.prod(shape)
     if beside.is_cuda or not count:

@@ -10,6 +10,9 @@ from kvgate import Batch, Capabilities, Case, Precision
 from kvgate.adapters import listed
 from kvgate.adapters.engine_kernels import EngineKernels
 from kvgate.engines.vllm.startup import VLLM
+from kvgate.properties.ops.compress.case import CompressCase
+from kvgate.properties.ops.compress.operation import CompressBatch
+from kvgate.properties.ops.indexer.operation import IndexerBatch
 from kvgate.reference import packed
 from kvgate.reference.formats import NAMED
 
@@ -91,10 +94,9 @@ class VllmIndexer(EngineKernels):
             cache_layout="SHUFFLE" if fmt.code_tile > 1 else "NORMAL",
         )
 
-    def indexer_logits(self, batch: Batch) -> Tensor:
+    def indexer_logits(self, batch: IndexerBatch) -> Tensor:
         """Call the kernel as for a speculative step if all lengths agree, or else as decodes."""
         b, tokens, seqs = batch, batch.num_actual_tokens, len(batch.seq_lens)
-        assert b.index_query is not None and b.index_weights is not None
         query, table, lengths = b.index_query[:tokens], b.block_table, b.seq_lens
         if tokens != seqs * b.max_query_len:
             seq = listed.sequence_of_each_token(b).long()
@@ -130,12 +132,14 @@ class VllmCompress(EngineKernels):
         self.store = self.find(module, "compress_norm_rope_store_triton")
 
     def unsupported(self, case: Case) -> str | None:
+        if not isinstance(case, CompressCase):
+            return None
         shape = case.head_size, case.compress_ratio, case.compress_overlap
-        if case.property == "compress" and shape not in ((1024, 4, True), (512, 128, False)):
+        if shape not in ((1024, 4, True), (512, 128, False)):
             return "DeepSeek V4 has entries of 512: ratio 4 with overlap, or 128 without"
         return None
 
-    def compress(self, batch: Batch) -> Tensor:
+    def compress(self, batch: CompressBatch) -> Tensor:
         b, tokens, fmt = batch, batch.num_actual_tokens, NAMED["fp8_dsv4"]
         seq, index = listed.sequence_of_each_token(b), torch.arange(tokens, device=b.query.device)
         pages, size, _, width = b.key_cache.shape

@@ -6,6 +6,7 @@ from torch import Tensor
 from kvgate import Capabilities, Case
 from kvgate.adapters.engine_kernels import EngineKernels
 from kvgate.engines.vllm.startup import VLLM
+from kvgate.properties.ops.merge.case import MergeCase
 
 
 class VllmRanks(EngineKernels):
@@ -19,7 +20,7 @@ class VllmRanks(EngineKernels):
         self.correct = self.find("v1.attention.ops.dcp", "correct_attn_out")
 
     def unsupported(self, case: Case) -> str | None:
-        ranks = case.merged_ranks
+        ranks = case.merged_ranks if isinstance(case, MergeCase) else 1
         return "the number of ranks must be a power of two" if ranks & (ranks - 1) else None
 
     def merge_ranks(self, outputs: Tensor, lses: Tensor, base_2: bool) -> tuple[Tensor, Tensor]:

@@ -13,7 +13,8 @@ from kvgate.bench import contenders, timing, verify, workloads
 from kvgate.core.errors import CannotRun, located
 from kvgate.core.timings import Benchmark, Time, Workload
 from kvgate.kernels import flash, merge
-from kvgate.properties.ops.attention.backend import Backend, why_not
+from kvgate.properties.operations import named, why_not
+from kvgate.properties.ops.attention.backend import Backend
 from kvgate.properties.ops.attention.batch import Batch
 from kvgate.properties.ops.attention.case import Case
 from kvgate.runner.workers.pool import default_workers
@@ -47,7 +48,7 @@ def run(
         moved, operations = workloads.least_work(case)
         if name in workloads.WRITES:
             floor = moved / limits.copy
-            timer = _time_write if case.property == "write" else _time_rope
+            timer = partial(_time_write, case.property)
         else:
             floor = max(moved / limits.read, operations / limits.matmul)
             check = verify.AttentionCheck(case, batch)
@@ -125,21 +126,9 @@ def _time_attention(
     return time
 
 
-def _time_write(backend: Backend, batch: Batch) -> Time:
-    for cache in (batch.key_cache, batch.value_cache):
-        cache.view(torch.uint8).zero_()
-    taken, noise = timing.measure(partial(backend.update_cache, batch))
-    return Time(taken, "", verify.write_problem(batch), noise=noise)
-
-
-def _time_rope(backend: Backend, batch: Batch) -> Time:
-    taken, noise = timing.measure(partial(backend.rope_and_update_cache, batch))
-    assert batch.key is not None
-    before = batch.query.clone(), batch.key.clone()
-    for cache in (batch.key_cache, batch.value_cache):
-        cache.view(torch.uint8).zero_()
-    backend.rope_and_update_cache(batch)
-    return Time(taken, "", verify.rope_problem(batch, before), noise=noise)
+def _time_write(name: str, backend: Backend, batch: Batch) -> Time:
+    taken, noise = timing.measure(partial(getattr(backend, named(name).method), batch))
+    return Time(taken, "", verify.write_problem(name, backend, batch), noise=noise)
 
 
 def compile_ahead(cases: dict[str, Case], source: str | None, peers: Iterable[str]) -> None:

@@ -1,16 +1,18 @@
 """Is the output that was timed right?"""
 
+import copy
+
 import torch
 
 from kvgate.adapters.oracle import attend
 from kvgate.core.precision import Precision
-from kvgate.properties.formats.scaled import exact_codes
+from kvgate.properties import operations
+from kvgate.properties.captures import GivenCall
+from kvgate.properties.ops.attention.backend import Backend
 from kvgate.properties.ops.attention.batch import Batch
 from kvgate.properties.ops.attention.case import Case
 from kvgate.properties.ops.attention.inputs.given import problem_of
 from kvgate.properties.ops.attention.judge.judge import judge
-from kvgate.reference import rope
-from kvgate.reference.cache import Cache
 
 
 class AttentionCheck:
@@ -32,26 +34,13 @@ class AttentionCheck:
         return float((self._output.double() - self._truth).norm() / self._truth.norm())
 
 
-def write_problem(batch: Batch) -> str | None:
-    """For caches that were all zeros before the write."""
-    assert batch.key is not None and batch.value is not None
-    for name, cache, rows, scale in (
-        ("key", batch.key_cache, batch.key, batch.k_scale),
-        ("value", batch.value_cache, batch.value, batch.v_scale),
-    ):
-        stored = Cache.of(cache, "key").stored(batch.slot_mapping)
-        if not exact_codes(stored, rows, float(scale)).all():
-            return f"the {name} cache does not hold the rows"
-        if cache.view(torch.uint8).count_nonzero() != stored.view(torch.uint8).count_nonzero():
-            return f"the {name} cache was written outside the slots"
-    return None
-
-
-def rope_problem(b: Batch, before: tuple[torch.Tensor, torch.Tensor]) -> str | None:
-    """After one rotation of the query and the key that were `before`."""
-    assert b.key is not None and b.positions is not None and b.cos_sin is not None
-    for name, got, x in zip(("query", "key"), (b.query, b.key), before, strict=True):
-        error = got - rope.rotate(x, b.positions, b.cos_sin, "neox")
-        if not (error.norm(dim=-1) <= torch.finfo(x.dtype).eps * x.double().norm(dim=-1)).all():
-            return f"the {name} is not rotated rightly"
-    return write_problem(b)
+def write_problem(name: str, backend: Backend, batch: Batch) -> str | None:
+    """Call one of the two writes on zeroed caches, and return what the gate finds wrong."""
+    operation = operations.named(name)
+    for cache in (batch.key_cache, batch.value_cache):
+        cache.view(torch.uint8).zero_()
+    before = copy.deepcopy(batch)
+    getattr(backend, operation.method)(batch)
+    after = {field: getattr(batch, field) for field in operation.changed_in(batch)}
+    failures = GivenCall.of(name, vars(before), after, Precision()).judge().failures
+    return failures[0].message if failures else None

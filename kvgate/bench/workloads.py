@@ -13,6 +13,7 @@ from kvgate.properties.ops.attention.case import Case
 from kvgate.properties.ops.attention.inputs.build import options_of
 from kvgate.properties.ops.attention.memory.placed import batch_of, fields_of_features
 from kvgate.properties.ops.attention.memory.placement import metadata, place
+from kvgate.properties.ops.cache_write.operation import RopeBatch
 from kvgate.reference import packed
 
 _SERVED = {"property": "accuracy", "inputs": "randn", "dtype": "bfloat16"}
@@ -154,13 +155,13 @@ def build(case: Case, device: str) -> Batch:
         tensors["value_cache"] = cache(case.value_channels)
     if case.fp8_query:
         tensors["q_scale"] = torch.tensor(1.0)
-    if case.property == "rope_write":
-        tensors["positions"] = torch.arange(case.tokens)
-        angles = tensors["positions"][:, None] * torch.logspace(0, -4, case.head_size // 2)
-        tensors["cos_sin"] = torch.cat([angles.cos(), angles.sin()], 1).to(dtype)
     options = [options_of(case, seq) for seq in range(len(case.seqs))]
     fields = fields_of_features(case, options, placement.slots) | tensors
     moved = {n: x.to(device) if isinstance(x, torch.Tensor) else x for n, x in fields.items()}
     batch = batch_of(case, "nhd", moved)
-    batch.rope_style = "neox" if case.property == "rope_write" else None
-    return batch
+    if case.property != "rope_write":
+        return batch
+    positions = torch.arange(case.tokens)
+    angles = positions[:, None] * torch.logspace(0, -4, case.head_size // 2)
+    cos_sin = torch.cat([angles.cos(), angles.sin()], 1).to(device, dtype)
+    return RopeBatch(**vars(batch), positions=positions.to(device), cos_sin=cos_sin)

@@ -18,7 +18,7 @@ from kvgate.core.errors import CannotRun
 from kvgate.ports import compare as sides
 from kvgate.ports.compare import Side
 from kvgate.ports.speeds import speeds
-from kvgate.properties.ops.attention.case import Case
+from kvgate.properties.spec.case import BaseCase
 from kvgate.reports.files import Folder
 from kvgate.reports.live import LiveProgress
 from kvgate.runner.result import Result
@@ -112,7 +112,7 @@ def _is_folder(name: str) -> bool:
     return Path(name).is_dir() and name not in registry.names()
 
 
-def _check_base(name: str, run: running.Options, candidate: Side | list[Case]) -> Side:
+def _check_base(name: str, run: running.Options, candidate: Side | list[BaseCase]) -> Side:
     """Check the base on its own cases and on the candidate's.
 
     Each side gets a new pool of processes, since the two may have modules of the same name.
@@ -136,7 +136,7 @@ def _check_candidate(name: str, run: running.Options, base: Side, progress: Live
         return Side.of(run.finished(pool, target, check(pool, target, settings, progress, cases)))
 
 
-def _cases_of(name: str, options: running.Options) -> list[Case]:
+def _cases_of(name: str, options: running.Options) -> list[BaseCase]:
     with options.pool() as pool:
         run = Run(pool, options.target(name), options.settings(), None)
         run.begin()

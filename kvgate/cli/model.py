@@ -1,10 +1,13 @@
 """`kvgate model`."""
 
+from typing import cast
+
 import click
 
 from kvgate.cli import options, running
 from kvgate.models.inference import Inference
 from kvgate.ports import model as models
+from kvgate.properties.ops.attention.case import Case
 from kvgate.properties.spec import casefile
 from kvgate.reports.live import LiveProgress
 from kvgate.runner.result import Result
@@ -48,7 +51,7 @@ def model(
 
     def ran(progress: LiveProgress) -> Result:
         fields = f"dtype={dtype}", f"kv_dtype={kv_dtype}", f"page_size={page_size}"
-        chosen, serving = run.target(target), casefile.from_assignments(fields)
+        chosen, serving = run.target(target), cast(Case, casefile.from_assignments(fields))
         with run.pool() as pool:
             capture = str(run.out.absolute() / "model-step.safetensors")
             inference = Inference(name, serving, prompt, audio, tokens, capture, context)

@@ -8,7 +8,9 @@ from kvgate.cli import options, running
 from kvgate.cli.unused import refuse_given, refuse_gpu, was_typed
 from kvgate.core.errors import CannotRun
 from kvgate.ports.manifest import not_carried
-from kvgate.properties.ops.attention.backend import Backend, why_not, why_not_declared
+from kvgate.properties import registry
+from kvgate.properties.operations import property_named, why_not, why_not_declared
+from kvgate.properties.ops.attention.backend import Backend
 from kvgate.properties.spec import coverage, declaration
 from kvgate.reports.files import Folder
 from kvgate.reports.live import LiveProgress
@@ -54,22 +56,30 @@ def export(
         c = backend.capabilities
         if writes and (reason := why_not_declared(c, "write")):
             raise CannotRun(f"--writes does not apply: {reason}")
-        writes = writes or why_not(backend, "write") is None
-        attends = not declarer or why_not(backend, "visibility") is None
-        if not (writes or attends):
-            raise CannotRun(f"a pack holds attention and cache writes, and {declarer} has neither")
-        from kvgate.ports.export import export as write  # these load torch
-        from kvgate.properties.checks.tested import BackendUnderTest
+        carried = _carried(backend, declared_only=not declarer, writes=writes)
+        if not carried:
+            raise CannotRun(f"{declarer} has no operation whose cases a pack can hold")
+        from kvgate.ports.export import export as write  # which loads torch
 
-        refusal = BackendUnderTest(backend, c).refusal
-        manifest = write(c, refusal, writes, run.out, run.profile, run.seed, max_size, attends)
-    for phrase in not_carried(c, writes):
+        manifest = write(backend, carried, run.out, run.profile, run.seed, max_size)
+    for phrase in not_carried(c, carried):
         click.echo(f"note: `verify` will not check {phrase}")
     for note in manifest.left_out:
         click.echo(f"note: {note}")
     for gap in coverage.in_words({each: why for each, why in manifest.requirements if why}):
         click.echo(f"warning: this pack cannot pass: {gap}", err=True)
     click.echo(f"{len(manifest.cases):,} cases are listed in {run.out / 'manifest.json'}")
+
+
+def _carried(backend: Backend, declared_only: bool, writes: bool) -> list[str]:
+    """Return the properties that go into a pack. A mere declaration says nothing of the write."""
+    c = backend.capabilities
+    names = [name for name in registry.case_types() if not why_not_declared(c, name)]
+    if declared_only:
+        names = [name for name in names if name != "write" or writes]
+    else:
+        names = [x for x in names if not why_not(backend, x) or (x == "write" and writes)]
+    return [name for name in names if property_named(name).in_packs]
 
 
 def _declared(assignments: tuple[str, ...]) -> Backend:

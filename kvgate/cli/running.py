@@ -15,9 +15,10 @@ from kvgate.cli import options
 from kvgate.cli.unused import was_typed
 from kvgate.core.atomic import write_atomically
 from kvgate.core.errors import CannotRun
-from kvgate.core.vocabulary import PROPERTIES
+from kvgate.ports import traces
 from kvgate.properties.ops.attention.model_config import Layers
-from kvgate.reports import terminal, traces
+from kvgate.properties.registry import case_types
+from kvgate.reports import terminal
 from kvgate.reports.files import Folder
 from kvgate.reports.findings import printable
 from kvgate.reports.illustrate import illustrate
@@ -52,7 +53,7 @@ workers = click.option(
 properties = click.option(
     "--property",
     "properties",
-    type=click.Choice(list(PROPERTIES), case_sensitive=False),
+    type=click.Choice(list(case_types()), case_sensitive=False),
     metavar="NAME",
     multiple=True,
     help="Check only this property. May be repeated.",
@@ -143,7 +144,7 @@ class Options:
         return Settings(
             profile=self.profile,
             seed=self.seed,
-            properties=self.properties or tuple(PROPERTIES),
+            properties=self.properties or tuple(case_types()),
             fail_fast=self.fail_fast,
             effort=TO_EXCUSE if self.add_known else Effort(),
             known=self._known.entries,

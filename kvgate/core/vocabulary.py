@@ -1,5 +1,7 @@
 """The names that capabilities and case files may use. Defaults come first."""
 
+from collections.abc import Collection, Iterable
+
 ATTN_TYPES = ("decoder", "encoder", "encoder_only", "encoder_decoder")
 CACHED = ("decoder", "encoder_decoder")
 UNCACHED = ("encoder", "encoder_only")
@@ -8,19 +10,6 @@ KV_DTYPES = ("auto", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "int8")
 LAYOUTS = ("nhd", "hnd", "vectorized", "rocm")
 SCALINGS = ("tensor", "head", "token_head")
 ROPE_STYLES = ("neox", "gptj")
-
-# Features that are a method of the backend. Each has the property of the same name.
-OPERATIONS = {
-    "rope_write": "rope_and_update_cache",
-    "page_copy": "copy_pages",
-    "merge_states": "merge_states",
-    "fused_step": "fused_step",
-    "plan": "plan",
-    **{name: name for name in ("merge_ranks", "indexer_logits", "indexer_topk", "compress")},
-}
-MERGES = ("merge_states", "merge_ranks")
-INDEXER = ("indexer_logits", "indexer_topk")
-WITHOUT_ATTENTION = ("rope_write", "page_copy", *MERGES, *INDEXER, "compress")  # nor a `forward`
 
 ASSUMPTIONS = {
     "finite_unused_slots": "no NaN or infinity where no query may read",
@@ -38,43 +27,6 @@ ASSUMPTIONS = {
     "negative_empty_lse": "a rank without keys has LSE -inf, and never +inf",
 }
 
-# Each property, and what it claims.
-PROPERTIES = {
-    "visibility": "each query reads exactly its own keys, once",
-    "needles": "a query that matches one key returns that key's value",
-    "accuracy": "errors on dense inputs are no more than rounding explains",
-    "extremes": "very large and very small numbers are handled",
-    "poison": "NaN in memory that no query owns never reaches the output",
-    "addressing": "page ids past 2^16 and offsets past 2^31 are reached",
-    "write": "writes are exact and touch nothing else",
-    "immutability": "inputs are not modified, whatever their strides",
-    "encoder": "encoder attention never touches the cache",
-    "serving_sizes": "the layers and the batches that servers run are right, however large",
-    "reuse": "new lengths in the same buffers, or in a captured graph, are obeyed",
-    "new_values": "new numbers in the same buffers are read, in the order of the stream",
-    "repeat": "a second run gives the same answer",
-    "placement": "the answer does not depend on which pages are used",
-    "page_size": "the answer does not depend on the page size",
-    "neighbours": "the answer does not depend on the rest of the batch",
-    "chunking": "a prefill in two chunks equals one in a single step",
-    "split_merge": "two ranges of keys, merged by their LSE, equal the whole",
-    "life_cycle": "one cache stays right while requests come, grow, fork and go",
-    "rope_write": "fused RoPE and write equals the two steps apart",
-    "page_copy": "pages are copied exactly, and nothing else changes",
-    "merge_states": "two attention states are weighed by their LSE",
-    "fused_step": "one call that writes and attends equals the two calls apart",
-    "plan": "one plan serves every layer and every replay, on dirty scratch memory",
-    "merge_ranks": "the states of all ranks, weighed by their LSE, equal the whole",
-    "indexer_logits": "the indexer scores each key that a query sees, up to rounding",
-    "indexer_topk": "the indexer chooses keys that no other key beats beyond rounding",
-    "compress": "each group of tokens is pooled, normalised and rotated into one entry",
-}
-# Those that run one step and judge its output. They differ only in what they draw.
-AGAINST_THE_ORACLE = (
-    *("visibility", "needles", "accuracy", "extremes", "poison", "addressing"),
-    *("immutability", "encoder", "serving_sizes"),
-)
-WRITES = ("write", "rope_write")
 BITWISE = ("repeat", "placement", "page_size", "neighbours", "chunking", "fused_step")
 
 CENSUS_INPUTS = ("census", "keyed_census")
@@ -113,3 +65,8 @@ def spelled(name: object) -> str:
 
 def element_bytes(dtype: str) -> int:
     return 4 if dtype == "float32" else 2 if dtype in DTYPES else 1
+
+
+def in_order(known: Iterable[str], chosen: Collection[str]) -> list[str]:
+    """Return the chosen names in the order in which they are known."""
+    return [name for name in known if name in chosen]

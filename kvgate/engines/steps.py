@@ -12,7 +12,6 @@ from kvgate.properties.ops.attention.capabilities import Capabilities
 from kvgate.properties.ops.attention.case import Case
 from kvgate.properties.ops.attention.inputs.build import build
 from kvgate.properties.ops.attention.memory.placed import PlacedBatch
-from kvgate.properties.ops.attention.unchecked import UncheckedCase
 
 
 def trial_batch(case: Case, capabilities: Capabilities, device: str) -> Batch:
@@ -33,18 +32,18 @@ def error_of(forward: Callable[[Batch], object], batch: Batch) -> Exception | No
     return None
 
 
-def layer_of(batch: Batch) -> UncheckedCase:
+def layer_of(batch: Batch) -> Case:
     """Return the settings of the layer that a batch is for, as a case without sequences."""
     kv_heads = batch.key_cache.shape[2] if batch.key is None else batch.key.shape[1]
-    return UncheckedCase(
-        attn_type=batch.attn_type,
-        dtype=vocabulary.spelled(batch.query.dtype),
-        kv_heads=kv_heads,
-        gqa_ratio=batch.query.shape[1] // kv_heads,
-        head_size=batch.query.shape[2],
-        page_size=batch.page_size,
-        **feature_fields(batch),
-    )
+    fields = {
+        "attn_type": batch.attn_type,
+        "dtype": vocabulary.spelled(batch.query.dtype),
+        "kv_heads": kv_heads,
+        "gqa_ratio": batch.query.shape[1] // kv_heads,
+        "head_size": batch.query.shape[2],
+        "page_size": batch.page_size,
+    }
+    return Case.of_checked(fields | feature_fields(batch))
 
 
 def one_projection(*tensors: Tensor) -> tuple[Tensor, ...]:

@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
 from kvgate.core.verdict import Failure, Verdict
-from kvgate.core.vocabulary import AGAINST_THE_ORACLE, EXTREME_INPUTS
+from kvgate.core.vocabulary import EXTREME_INPUTS
 from kvgate.models import serving, table
 from kvgate.properties.ops.attention.case import Case
 from kvgate.properties.ops.attention.features import FEATURES
@@ -36,7 +36,7 @@ class Form(Protocol):
     """One way in which a finding fails. The runner, which compares failures, implements this."""
 
     @property
-    def case(self) -> Case: ...
+    def case(self) -> Any: ...
 
     @property
     def failure(self) -> Failure: ...
@@ -51,7 +51,7 @@ class Form(Protocol):
     def shows_in(self, case: Case, verdict: Verdict) -> bool:
         """Return whether the verdict on another case has a failure like this form's."""
 
-    def controls(self, case: Case) -> dict[str, Case]:
+    def controls(self, case: Case) -> dict[str, Any]:
         """Return, for each need that can be taken away from a case, the case without it."""
 
 
@@ -72,7 +72,7 @@ def unknown() -> Reach:
 
 
 def search(
-    run: Callable[[Case], Verdict], forms: Sequence[Form], on_models: Sequence[Case]
+    run: Callable[[Case], Verdict], forms: Sequence[Form], on_models: Sequence[Any]
 ) -> Reach:
     """Rerun a finding's forms on the table's layers, and return which models reach it.
 
@@ -90,7 +90,7 @@ class _Search:
         self._runs_left = _RUNS_IF_FATAL.get(forms[0].failure.code, RUNS)
 
     def reach(self) -> Reach:
-        forms = [x for x in self._forms if x.case.property not in serving.UNDESCRIBED_OPERATIONS]
+        forms = [form for form in self._forms if serving.is_described(form.case)]
         reach = Reach() if len(forms) == len(self._forms) else unknown()
         for trial in self._in_order([x for form in forms for x in self._trials(form)]):
             self._try(trial, reach)
@@ -206,7 +206,7 @@ def _on_layer(form: Form, layer: Case) -> list[Case]:
     fields = [*_LAYER_FIELDS, *(x for name in MODEL_FEATURES for x in FEATURES[name].off)]
     moved = case.but(**{name: getattr(layer, name) for name in fields})
     if layer.attn_type != case.attn_type:
-        if case.property not in AGAINST_THE_ORACLE or case.property == "addressing":
+        if not case.against_the_oracle or case.property == "addressing":
             return []  # the property suits only some types of attention
         lost = [x.name for x in moved.used_features if layer.attn_type not in x.attn_types]
         moved = moved.without(lost).but(cached=False, layout=case.layout if layer.paged else None)
@@ -222,7 +222,7 @@ def _on_layer(form: Form, layer: Case) -> list[Case]:
     few = [(queries, grown(keys)) for queries, keys in case.seqs]
     many = [(grown(queries) if queries > 1 else queries, grown(n)) for queries, n in case.seqs]
     cases = [moved.but(seqs=_fitted(seqs, layer)) for seqs in (few, many)]
-    if "softcap" in form.needs and case.property in AGAINST_THE_ORACLE:
+    if "softcap" in form.needs and case.against_the_oracle:
         cases.append(cases[0].but(inputs="near_cap"))  # a model's cap leaves small scores alone
     return list(dict.fromkeys(cases))
 

@@ -6,9 +6,9 @@ from itertools import islice
 from kvgate.models import table
 from kvgate.properties.ops.attention.capabilities import Capabilities
 from kvgate.properties.ops.attention.case import Case
-from kvgate.properties.ops.attention.strategies.drawing import adapted, declared
 from kvgate.properties.ops.attention.strategies.models import ways_to_serve
 from kvgate.properties.ops.attention.strategies.serving_sizes import past_the_window
+from kvgate.properties.search.steps import adapted, declared
 
 Refusal = Callable[[Case], str | None]
 

@@ -1,13 +1,16 @@
 """Limit a case to the steps that a model of the table can really give to its attention."""
 
-from kvgate.core.vocabulary import INDEXER
 from kvgate.models.table import ModelLayer
 from kvgate.properties.ops.attention.case import Case
 from kvgate.properties.ops.attention.features import FEATURES
 
-# The table does not say which models have these operations, or with which settings.
-UNDESCRIBED_OPERATIONS = ("rope_write", "compress", *INDEXER)
+_UNDESCRIBED = ("rope_write", "compress", "indexer_logits", "indexer_topk")
 _SEEDS = 200  # how many seeds are tried, to find prefix ranges that fit in an image
+
+
+def is_described(case: object) -> bool:
+    """Return whether the table of models says which of them have the operation of this case."""
+    return isinstance(case, Case) and case.property not in _UNDESCRIBED
 
 
 def as_served(case: Case, model: ModelLayer) -> Case:

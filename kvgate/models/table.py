@@ -55,8 +55,15 @@ def _layers_of(name: str, row: dict[str, Any]) -> Iterator[ModelLayer]:
             )
 
 
-def kind_of(case: Case) -> Kind:
+def describes(case: object) -> bool:
+    """Return whether the table has anything to say of a case. It holds only attention layers."""
+    return isinstance(case, Case)
+
+
+def kind_of(case: Any) -> Kind:
     """Return a case's attention type, and the features of the case that a model determines."""
+    if not describes(case):
+        return "", frozenset()
     return case.attn_type, case.features & MODEL_FEATURES
 
 
@@ -76,5 +83,5 @@ def same_layer(case: Case, layer: Case) -> bool:
     )
 
 
-def has_layer(case: Case) -> bool:
+def has_layer(case: Any) -> bool:
     return any(same_layer(case, each.layer) for each in by_kind().get(kind_of(case), ()))

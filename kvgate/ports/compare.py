@@ -10,9 +10,10 @@ import msgspec
 
 from kvgate.core.errors import CannotRun
 from kvgate.core.verdict import SYMPTOMS, Failure
-from kvgate.properties.ops.attention.case import Case
 from kvgate.properties.ops.attention.features import DECLARABLE
 from kvgate.properties.spec import casefile
+from kvgate.properties.spec.capabilities import Declared
+from kvgate.properties.spec.case import BaseCase
 from kvgate.properties.spec.waiver import WAIVED
 from kvgate.runner import result as results
 from kvgate.runner.conclusion import conclude
@@ -20,7 +21,6 @@ from kvgate.runner.known import Entry
 from kvgate.runner.result import Finding, Outcome, Result, Section
 from kvgate.runner.triage.excuses import Record, against_record
 from kvgate.runner.triage.signature import same_code
-from kvgate.runner.workers.protocol import Declared
 
 _MOST_FILES = 8  # a report shows this many of a side's files, and result.json has them all
 _LEAST_CASES = 4  # a feature's error is shown only if this many cases have the feature
@@ -28,7 +28,7 @@ _LEAST_CASES = 4  # a feature's error is shown only if this many cases have the 
 
 class Side(NamedTuple):
     result: Result
-    outcomes: dict[Case, Outcome]
+    outcomes: dict[BaseCase, Outcome]
 
     @classmethod
     def of(cls, result: Result) -> "Side":
@@ -53,7 +53,7 @@ class Side(NamedTuple):
     def findings(self) -> list[Finding]:
         return [*self.result.findings, *self.result.known]
 
-    def baseline(self) -> dict[Case, Record]:
+    def baseline(self) -> dict[BaseCase, Record]:
         """Return how each case failed. A case that was not judged has no failures."""
         records = {case: outcome.record for case, outcome in self.outcomes.items()}
         for finding in self.findings:
@@ -122,8 +122,8 @@ def _split_findings(base: Side, candidate: Side, result: Result) -> None:
     before, after = base.baseline(), candidate.baseline()
     seen_on_base = {code for record in before.values() for code in record}
     fixed = [finding.case.features for finding in _fixed(base, candidate)]
-    worse: list[tuple[Case, str]] = []
-    unsettled: set[Case] = set()
+    worse: list[tuple[BaseCase, str]] = []
+    unsettled: set[BaseCase] = set()
     for case, record in after.items():
         for code, evidence in record.items():
             since = against_record(before.get(case), code, evidence)
@@ -231,7 +231,7 @@ def _growth(base: Side, candidate: Side) -> Section:
     for case, now in candidate.outcomes.items():
         then = base.outcomes.get(case)
         if then and then.error is not None and now.error is not None:
-            for name in {"all", case.dtype, case.kv_dtype, *case.features} - {"auto"}:
+            for name in {"all", case.dtype, case.storage, *case.features}:
                 pairs.setdefault(name, []).append((then.error, now.error))
     rows = []
     for name, errors in pairs.items():

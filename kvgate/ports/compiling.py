@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from kvgate.core.gpus import GPUS
 from kvgate.core.verdict import Diagnosis, Failure
-from kvgate.properties.ops.attention.case import Case
+from kvgate.properties.spec.case import BaseCase
 from kvgate.runner.conclusion import conclude
 from kvgate.runner.result import Finding, Result, Section
 from kvgate.runner.run import Progress
@@ -25,7 +25,7 @@ def compile_for(
 ) -> Result:
     start, rows, result = time.monotonic(), [], Result(target=target.name, source=target.source)
 
-    def compile_case(worker: Worker, case: Case) -> protocol.Compiled:
+    def compile_case(worker: Worker, case: BaseCase) -> protocol.Compiled:
         try:
             return worker.ask(protocol.Compile(target, case), protocol.Compiled)
         except Lost as lost:
@@ -66,7 +66,7 @@ def compile_for(
     return conclude(result)
 
 
-def _add(result: Result, gpu: str, case: Case, kernel: str, failure: Failure) -> None:
+def _add(result: Result, gpu: str, case: BaseCase, kernel: str, failure: Failure) -> None:
     """Record a failure. There is one finding for each GPU, kernel and kind of failure."""
     diagnosis = Diagnosis(failure.code, (f"compiling {kernel} for {gpu}",))
     alike = next((each for each in result.findings if each.diagnosis == diagnosis), None)

@@ -2,8 +2,8 @@
 
 import dataclasses
 import secrets
-from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import torch
@@ -13,48 +13,45 @@ from torch import Tensor
 from kvgate.core import vocabulary
 from kvgate.core.atomic import write_atomically
 from kvgate.core.errors import CannotRun
-from kvgate.ports.manifest import CARRIED, Entry, Manifest
+from kvgate.ports.manifest import Entry, Manifest, includes_the_write
+from kvgate.properties import operations
 from kvgate.properties.checks.evaluate import confirmations
-from kvgate.properties.ops.attention.backend import reference_write
-from kvgate.properties.ops.attention.capabilities import Capabilities
+from kvgate.properties.checks.tested import BackendUnderTest
+from kvgate.properties.ops.attention.backend import Backend
 from kvgate.properties.ops.attention.case import Case
-from kvgate.properties.ops.attention.hazards import HAZARDS
-from kvgate.properties.ops.attention.inputs.build import build
-from kvgate.properties.ops.attention.inputs.capture_file import as_tensors
-from kvgate.properties.ops.attention.memory.placed import PlacedBatch
 from kvgate.properties.search.suite import PROFILES, suite
 from kvgate.properties.spec import casefile, coverage, declaration
+from kvgate.properties.tensor_files import as_tensors
 
 _EDGE_WORTH = 16  # drawn cases, when there is not room for all
 
 
 def export(
-    capabilities: Capabilities,
-    unsupported: Callable[[Case], str | None],
-    writes: bool,
+    backend: Any,
+    properties: list[str],
     folder: Path,
     profile: str,
     seed: int,
     mebibytes: int,
-    attends: bool = True,
 ) -> Manifest:
-    """`writes` and `attends` say which halves of a step the port does."""
+    """Write a pack with the cases of these properties. The backend's kernels are not called."""
     torch.set_num_threads(1)
-    c = dataclasses.replace(capabilities, assumes={*capabilities.assumes, "dense_strides"})
-    names = [name for name in CARRIED if (writes if name == "write" else attends)]
-    # Each declared value is required of attention, or else of the write.
-    main = "visibility" if attends else "write"
+    unsupported = BackendUnderTest(backend, backend.capabilities).refusal
+    c, writes = backend.capabilities, "write" in properties
+    c = dataclasses.replace(c, assumes={*c.assumes, "dense_strides"})
+    main = operations.must_cover_each_value(properties)
     suites = [
-        suite(c, unsupported, name, PROFILES[profile, False], seed, name == main) for name in names
+        suite(c, unsupported, x, PROFILES[profile, False], seed, x in main) for x in properties
     ]
     required = {case for each in suites for case in each.required}
     edges = {case for each in suites for case in each.edges}
-    cases = [x for x in dict.fromkeys(x for each in suites for x in each.cases) if _fileable(x)]
+    every = dict.fromkeys(case for each in suites for case in each.cases)
+    cases = [case for case in every if not case.has_hazard_of_kind("addresses")]
     cases.sort(key=lambda x: (x not in required, _bytes(x) / (_EDGE_WORTH if x in edges else 1)))
-    kept, room = list[Case](), mebibytes << 20
+    kept, room = list[Any](), mebibytes << 20
     for case in cases:
         # A statistical failure counts only if it repeats on other numbers, so those go in too.
-        dense = case.inputs in vocabulary.DENSE_INPUTS and case.property != "write"
+        dense = case.inputs in vocabulary.DENSE_INPUTS and operations.of(case).name == "attention"
         group = [case, *confirmations(case)] if dense else [case]
         if (size := _bytes(case) * len(group)) <= room:
             kept, room = kept + group, room - size
@@ -101,18 +98,22 @@ def _set_aside_pack(folder: Path) -> None:
             path.replace(earlier / path.name)
 
 
-def _fileable(case: Case) -> bool:
-    return all(HAZARDS[name].kind != "addresses" for name in case.hazards)
-
-
-def _bytes(case: Case) -> int:
+def _bytes(case: Any) -> int:
+    """Return about how large a case's file is."""
+    if not isinstance(case, Case):
+        return 3 * case.elements * vocabulary.element_bytes(case.dtype)
     rows = (case.tokens + case.padding) * (case.heads + case.kv_heads) * case.head_size
-    cache = case.pool_elements * vocabulary.element_bytes(case.cache_dtype)
+    cache = case.elements * vocabulary.element_bytes(case.cache_dtype)
     return 2 * (cache + rows * vocabulary.element_bytes(case.dtype))
 
 
-def _tensors(case: Case, c: Capabilities, writes: bool) -> dict[str, Tensor]:
-    batch = PlacedBatch(c.as_placed(case), build(case), c.layout_of(case), "cpu").batch
-    if not writes:
-        reference_write(batch, c.layout_of(case))
-    return as_tensors(batch)
+def _tensors(case: Any, c: Any, writes: bool) -> dict[str, Tensor]:
+    """Return the arguments of a case's first call. The oracle does any write that comes before."""
+    oracle = Backend()
+    oracle.capabilities = c
+    if isinstance(case, Case):
+        oracle.capabilities = dataclasses.replace(c, forward_writes_cache=False)
+    operation = (
+        operations.named("write") if writes and includes_the_write(case) else operations.of(case)
+    )
+    return as_tensors(operation.call_for(BackendUnderTest(oracle, oracle.capabilities), case).batch)

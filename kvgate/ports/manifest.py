@@ -1,30 +1,26 @@
 """A pack's manifest.json. docs/files.md describes the format."""
 
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
-from kvgate.core import jsonfile, vocabulary
-from kvgate.properties.ops.attention.backend import why_not_declared
-from kvgate.properties.ops.attention.capabilities import Capabilities
-from kvgate.properties.ops.attention.case import Case
-from kvgate.properties.ops.attention.traits import PLAIN
+from kvgate.core import jsonfile
+from kvgate.properties import operations, registry
 from kvgate.properties.spec import casefile, declaration
+from kvgate.properties.spec.capabilities import BaseCapabilities
+from kvgate.properties.spec.case import BaseCase, CapturedCall
 from kvgate.properties.spec.coverage import Requirement
 
-VERSION = 2  # adds `requirements`, and names each file after its export
+VERSION = (
+    3  # Version 2 added `requirements`. Version 3 has every operation, and cases of version 4.
+)
 _VERSION_1 = (
     "a pack of version 1 does not tie outputs to their export, or say what a pass requires: "
     "export it again"
 )
-# The properties whose cases are one step on dense tensors, which is all that a file can hold.
-CARRIED = [
-    name
-    for name in vocabulary.PROPERTIES
-    if name in PLAIN - {"addressing", "immutability", "serving_sizes"}
-]
 
 
 class Entry(msgspec.Struct):
@@ -44,23 +40,35 @@ class Manifest(msgspec.Struct, kw_only=True):
 
 
 class Pack(NamedTuple):
-    capabilities: Capabilities
+    capabilities: BaseCapabilities
     writes: bool
     left_out: list[str]
-    entries: dict[Case, Entry]
+    entries: dict[BaseCase, Entry]
     requirements: dict[Requirement, str]
 
+    @property
+    def properties(self) -> set[str]:
+        """The properties that the pack was exported for."""
+        return {case.property for case in self.entries} | {x.property for x in self.requirements}
 
-def not_carried(c: Capabilities, writes: bool) -> list[str]:
-    """Returns what `check` would judge of a port with these capabilities, and a pack cannot."""
-    applicable = [name for name in vocabulary.PROPERTIES if not why_not_declared(c, name)]
-    absent = [name for name in applicable if name not in CARRIED]
-    operations = [name for name in absent if name in vocabulary.OPERATIONS]
-    others = [name for name in absent if name not in operations]
-    phrases = [f"the declared operations {', '.join(operations)}"] if operations else []
-    if "write" in applicable and not writes:
+
+def includes_the_write(case: BaseCase) -> bool:
+    """Return whether a port that writes the cache must do so in this case, before anything else."""
+    return operations.of(case).name in ("attention", "write")
+
+
+def not_carried(c: BaseCapabilities, carried: Collection[str]) -> list[str]:
+    """Return what `check` would judge of a port with these capabilities, and a pack does not."""
+    declared = [x for x in registry.case_types() if not operations.why_not_declared(c, x)]
+    absent = [name for name in declared if name not in carried]
+    never = [name for name in absent if not operations.property_named(name).in_packs]
+    phrases = []
+    if others := [name for name in absent if name not in (*never, "write")]:
+        phrases.append(f"the declared operations {', '.join(others)}")
+    if "write" in absent:
         phrases.append("the cache write, as the pack was exported without --writes")
-    return [*phrases, f"strides and the properties {', '.join(others)}, which no pack can hold"]
+    properties = f" and the properties {', '.join(never)}" if never else ""
+    return [*phrases, f"strides{properties}, which no pack can hold"]
 
 
 def load(folder: Path) -> Pack:
@@ -72,15 +80,18 @@ def _parse(content: Any) -> Pack:
     capabilities, entries = declaration.from_fields(manifest.capabilities), {}
     for index, entry in enumerate(manifest.cases):
         try:
-            case = casefile.from_fields(entry.case)
+            case = casefile.from_fields(entry.case, old=manifest.version < 3)
             for name in ("inputs", "outputs"):
                 if not re.fullmatch(r"\w[\w.-]{0,99}", getattr(entry, name)):
                     raise ValueError(f"{name} must be the name of a file in the pack")
-            if case.property not in PLAIN or case.history or case.excerpt:
+            is_captured = case.place_in_capture or isinstance(case, CapturedCall)
+            if is_captured or case.history or not operations.property_named(case.property).in_packs:
                 raise ValueError(f"property: a pack cannot hold {case.property}")
         except (ValueError, msgspec.ValidationError) as error:
             raise ValueError(f"cases[{index}]: {error}") from None
         entries[case] = entry
+    for requirement, _ in manifest.requirements:
+        BaseCase.checked({"property": requirement.property})
     if not entries:
         raise ValueError("cases is empty")
     left_out = [*manifest.left_out, *([_VERSION_1] if manifest.version == 1 else [])]

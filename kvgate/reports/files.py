@@ -51,9 +51,10 @@ class Folder:
             text = report.render(result)
             write_atomically(self.path / name, text.encode(errors="backslashreplace"))
         # result.json is indented, but its last field, the many outcomes, has one line for each.
+        encode = msgspec.json.Encoder(enc_hook=casefile.in_full).encode
         bare = msgspec.structs.replace(result, outcomes=[])
-        head = msgspec.json.format(msgspec.json.encode(bare)).removesuffix(b"]\n}")
-        lines = b",".join(b"\n    " + msgspec.json.encode(outcome) for outcome in result.outcomes)
+        head = msgspec.json.format(encode(bare)).removesuffix(b"]\n}")
+        lines = b",".join(b"\n    " + encode(outcome) for outcome in result.outcomes)
         write_atomically(self.path / "result.json", head + lines + b"]\n}\n")
 
     def _save_cases(self, result: Result) -> None:

@@ -6,7 +6,6 @@ import shlex
 from kvgate.core.plural import count
 from kvgate.core.verdict import SYMPTOMS, Failure
 from kvgate.properties.spec import casefile
-from kvgate.runner import case_words
 from kvgate.runner.result import Finding, Result
 from kvgate.runner.workers.protocol import DEFAULT_TIMEOUT
 
@@ -53,9 +52,9 @@ def lines(result: Result, finding: Finding) -> list[str]:
 def described(finding: Finding) -> list[str]:
     """Return a finding's headline, and then its details as indented lines."""
     case, failure, original = finding.case, finding.failure, finding.original or finding.case
-    size = case_words.step(case)
+    size = case.step_text()
     if original != case:
-        size += f"  (shrunk from {case_words.size(original)})"
+        size += f"  (shrunk from {original.size_text()})"
     body = [size, *_message(failure), *finding.diagnosis.lines]
     if finding.diagnosis.cause != failure.code:
         body.append(f"cause: {finding.diagnosis.cause or 'not known'}")
@@ -63,7 +62,7 @@ def described(finding: Finding) -> list[str]:
         body.append("this case passes " + "; ".join(finding.passes))
     if finding.occurrences > 1:
         body.append(f"{count(finding.occurrences, 'case')} failed alike")
-    if original != case and (place := case_words.place_in_capture(case)):
+    if original != case and (place := case.place_in_capture):
         body.append(place)
     if reached := _reached_by(finding):
         body.append(reached)
@@ -77,7 +76,7 @@ def first_sight(finding: Finding) -> list[str]:
 
 
 def _headline(finding: Finding) -> str:
-    return f"{finding.case.property}   {case_words.layer(finding.case)}"
+    return f"{finding.case.property}   {finding.case.layer_text()}"
 
 
 def _message(failure: Failure) -> list[str]:
@@ -144,7 +143,7 @@ def limits(result: Result) -> list[str]:
     if result.assumed:
         notes.append(f"assumed, so not tested (see --strict): {', '.join(result.assumed)}")
     for known in result.known:
-        details = [known.failure.code, case_words.layer(known.case), *known.remarks]
+        details = [known.failure.code, known.case.layer_text(), *known.remarks]
         notes.append(f"known, {count(known.occurrences, 'case')}: {'; '.join(details)}")
     notes += [f"a known failure no longer fails: {entry}" for entry in result.stale]
     if places := result.unreached[:_MOST_UNREACHED_LINES]:

@@ -1,12 +1,12 @@
 """A program that has kvgate replay one case. It serves where `reproducer` has nothing plainer."""
 
-from kvgate.properties.ops.attention.case import Case
 from kvgate.properties.spec import casefile
+from kvgate.properties.spec.case import BaseCase
 from kvgate.reports.findings import replay_options
 from kvgate.runner.result import Result
 
 
-def replay_script(result: Result, case: Case) -> str:
+def replay_script(result: Result, case: BaseCase) -> str:
     return f'''\
 import pathlib
 import tempfile

@@ -4,7 +4,6 @@ import re
 from collections import Counter
 
 from kvgate.reports.findings import printable
-from kvgate.runner import case_words
 from kvgate.runner.result import Finding, Result, Section
 
 _MOST_VALUES = 22  # that are listed for one numeric setting
@@ -19,7 +18,7 @@ def overview(result: Result) -> Section:
         row = [str(number), finding.name, finding.case.property]
         if has_reach:
             row.append(_reached_by(finding))
-        row.append(case_words.layer(finding.case))
+        row.append(finding.case.layer_text())
         rows.append([printable(cell) for cell in row])
     return Section("Findings", headings, rows, fails=True)
 

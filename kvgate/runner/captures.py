@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from kvgate.properties.ops.attention.case import Case
+from kvgate.properties import operations
+from kvgate.properties.spec.case import BaseCase
 
 SUFFIX = ".safetensors"
 
@@ -11,18 +12,16 @@ def is_capture(path: Path) -> bool:
     return path.suffix.lower() == SUFFIX
 
 
-def is_captured(case: Case) -> bool:
-    """Whether the case's numbers come from a capture, and not from its seed."""
-    return case.excerpt is not None
+def is_captured(case: BaseCase) -> bool:
+    """Return whether the case's numbers are a part of a capture, and do not come from its seed."""
+    return case.place_in_capture is not None
 
 
-def load(path: Path) -> Case:
-    from kvgate.properties.ops.attention.inputs import captured
+def load(path: Path) -> BaseCase:
+    from kvgate.properties.captures import operation_in
 
-    return captured.load(path).case
+    return operation_in(path).load_capture(path)
 
 
-def save(case: Case, path: Path) -> None:
-    from kvgate.properties.ops.attention.checks.reference_step import save_as_capture
-
-    save_as_capture(case, path)
+def save(case: BaseCase, path: Path) -> None:
+    operations.of(case).save_excerpt(case, path)

@@ -9,8 +9,8 @@ import msgspec
 from kvgate.core import jsonfile
 from kvgate.core.errors import CannotRun, unknown
 from kvgate.core.verdict import SYMPTOMS, Evidence
-from kvgate.properties.ops.attention.case import Case
 from kvgate.properties.spec import casefile
+from kvgate.properties.spec.case import BaseCase
 from kvgate.properties.spec.waiver import Waiver
 
 VERSION = 3  # 2 adds `cause` and `needs`; 3 adds `witnesses` and `waived`
@@ -24,7 +24,7 @@ class Witness(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defa
     failures: dict[str, Evidence] = {}  # by code; there are none if it passed
 
     @property
-    def case(self) -> Case:
+    def case(self) -> BaseCase:
         return casefile.from_fields(self.fields)
 
     def check(self) -> None:
@@ -35,7 +35,7 @@ class Witness(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defa
 
 
 class Entry(msgspec.Struct, frozen=True):
-    case: Case
+    case: BaseCase
     code: str
     note: str = ""
     cause: str | None = None  # the case must still be diagnosed with this
@@ -74,7 +74,7 @@ def _parse(content: Any) -> KnownFailures:
     entries, waived = [], []
     for index, entry in enumerate(file.failures):
         try:
-            entries.append(_checked(entry))
+            entries.append(_checked(entry, file.version))
         except (ValueError, msgspec.ValidationError) as error:
             raise ValueError(f"failures[{index}]: {error}") from None
     for index, waiver in enumerate(file.waived):
@@ -85,13 +85,13 @@ def _parse(content: Any) -> KnownFailures:
     return KnownFailures(tuple(entries), tuple(waived))
 
 
-def _checked(entry: _Entry) -> Entry:
+def _checked(entry: _Entry, version: int) -> Entry:
     code = entry.code.strip().lower()
     if code not in SYMPTOMS:
         raise ValueError(unknown("code", entry.code, SYMPTOMS))
     for witness in entry.witnesses:
         witness.check()
-    case = casefile.parse({"version": casefile.VERSION} | entry.case)
+    case = casefile.parse({"version": casefile.VERSION if version >= 3 else 3} | entry.case)
     note = entry.note.encode(errors="replace").decode()  # JSON may hold half an emoji
     return Entry(case, code, note, entry.cause, entry.needs, entry.witnesses)
 

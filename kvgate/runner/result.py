@@ -20,12 +20,12 @@ from kvgate.core.verdict import (
     Verdict,
 )
 from kvgate.models.reach import Reach
-from kvgate.properties.ops.attention.case import Case
+from kvgate.properties import registry
 from kvgate.properties.spec import casefile
-from kvgate.properties.spec.coverage import settings_of, sizes_of
+from kvgate.properties.spec.capabilities import Declared
+from kvgate.properties.spec.case import BaseCase
 from kvgate.runner import scope
 from kvgate.runner.known import Entry
-from kvgate.runner.workers.protocol import Declared
 
 VERSION = 4  # each version adds fields
 GATE_PROFILES = ("quick", "full", "fuzz")  # of the runs that draw the gate's own cases
@@ -34,11 +34,11 @@ GATE_PROFILES = ("quick", "full", "fuzz")  # of the runs that draw the gate's ow
 class Finding(msgspec.Struct):
     """One distinct failure."""
 
-    case: Case
+    case: BaseCase
     failure: Failure
     diagnosis: Diagnosis = Diagnosis()
     passes: list[str] = msgspec.field(default=[], name="cures")  # with each of these single changes
-    original: Case | None = None  # before shrinking
+    original: BaseCase | None = None  # before shrinking
     occurrences: int = 1
     remarks: list[str] = []
     file: str = ""
@@ -144,13 +144,13 @@ class Result(msgspec.Struct, kw_only=True, dict=True):
     outcomes: list[tuple[dict[str, Any], Outcome]] = []  # of every case of a check, by its fields
 
     @cached_property
-    def _noted(self) -> dict[Case, Outcome]:
+    def _noted(self) -> dict[BaseCase, Outcome]:
         return {}
 
-    def outcome_of(self, case: Case) -> Outcome:
+    def outcome_of(self, case: BaseCase) -> Outcome:
         return self._noted[case]
 
-    def note_outcome(self, case: Case, verdict: Verdict) -> None:
+    def note_outcome(self, case: BaseCase, verdict: Verdict) -> None:
         """Keep a case's first verdict, for `compare`."""
         if case not in self._noted:
             codes = [failure.code for failure in verdict.failures]
@@ -164,7 +164,7 @@ class Result(msgspec.Struct, kw_only=True, dict=True):
         if what not in self.unchecked:
             self.unchecked.append(what)
 
-    def record(self, case: Case, verdict: Verdict) -> None:
+    def record(self, case: BaseCase, verdict: Verdict) -> None:
         if self.profile != "fuzz":  # which has too many cases to list
             self.note_outcome(case, verdict)
         self.caveats += [caveat for caveat in verdict.caveats if caveat not in self.caveats]
@@ -176,32 +176,32 @@ class Result(msgspec.Struct, kw_only=True, dict=True):
         tally = self.properties.setdefault(case.property, Tally())
         tally.passed += verdict.status == "passed"
         tally.failed += verdict.status == "failed"
-        covered = settings_of(case) | {"hazards": list(verdict.hazards)}
+        covered = case.settings() | {"hazards": list(verdict.hazards)}
         covered |= {"kernels": list(verdict.trace.kernels)} if verdict.trace.kernels else {}
         for dimension, values in covered.items():
             counts = self.coverage.setdefault(dimension, {})
             counts.update({value: counts.get(value, 0) + 1 for value in values})
-        self.largest = dict(Counter(self.largest) | Counter(sizes_of(case)))
+        self.largest = dict(Counter(self.largest) | Counter(case.sizes()))
         if verdict.status == "passed":
             self.margins = dict(Counter(self.margins) | Counter(verdict.margins))
         if verdict.error:
-            self.errors.setdefault(storage(case), Errors()).add(verdict.error)
+            self.errors.setdefault(case.storage, Errors()).add(verdict.error)
 
 
 def load(path: Path) -> Result:
     def parse(content: Any) -> Result:
-        result = msgspec.convert(jsonfile.versioned(content, "a result", VERSION), Result)
-        for index, finding in enumerate([*result.findings, *result.known]):
+        fields = jsonfile.versioned(content, "a result", VERSION)
+        result: Result = casefile.convert(fields, Result, old=fields["version"] < 4)
+        for finding in [*result.findings, *result.known]:
             for code in {finding.failure.code, *(x.code for x in finding.entries)} - {*SYMPTOMS}:
                 raise ValueError(unknown("code", code, SYMPTOMS))
             for witness in (x for entry in finding.entries for x in entry.witnesses):
                 witness.check()
-            entries = (entry.case for entry in finding.entries)
-            for case in filter(None, (finding.case, finding.original, *entries)):
-                if problem := case.contradiction():
-                    raise ValueError(f"findings[{index}]: {problem}")
         if result.version < 4:
             _mark_if_partial(result)
+            cases = (casefile.from_fields(old, old=True) for old, _ in result.outcomes)
+            pairs = zip(cases, result.outcomes, strict=True)
+            result.outcomes = [(casefile.fields_of(case), outcome) for case, (_, outcome) in pairs]
         return result
 
     return jsonfile.load(path, parse, mebibytes=64)
@@ -210,20 +210,12 @@ def load(path: Path) -> Result:
 def _mark_if_partial(result: Result) -> None:
     """Before version 4, "passed" was true of a part too. The other fields show most such runs."""
     if result.profile in GATE_PROFILES:
+        every = registry.properties_of(registry.case_types()[registry.default_property()])
         result.left_out = scope.left_out(
             properties=result.properties,
-            inapplicable=result.skipped,
+            applicable=[name for name in every if name not in result.skipped],
             shard=result.shard,
             sanitize=result.sanitize,
         )
     result.passed = result.passed_whole
     result.passed_whole = result.passed and not result.left_out
-
-
-def storage(case: Case) -> str:
-    scaling = {"tensor": "", "head": ", per head", "token_head": ", per token and head"}
-    if case.fp8_output or case.fp8_query:
-        return "fp8 output" if case.fp8_output else "fp8 query and cache"
-    if case.row_format:
-        return f"{case.row_format.name} cache"
-    return f"{case.kv_dtype} cache{scaling[case.scaling]}" if case.quantized else case.dtype

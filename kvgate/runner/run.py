@@ -16,10 +16,9 @@ from kvgate.core import posing
 from kvgate.core.errors import CannotRun
 from kvgate.core.launches import Trace
 from kvgate.core.verdict import NO_ROOM, Verdict
-from kvgate.core.vocabulary import PROPERTIES
-from kvgate.properties.ops.attention.case import Case
-from kvgate.properties.ops.attention.hazards import HAZARDS
+from kvgate.properties import registry
 from kvgate.properties.spec import coverage
+from kvgate.properties.spec.case import BaseCase
 from kvgate.properties.spec.coverage import Requirement
 from kvgate.properties.spec.waiver import WAIVED
 from kvgate.runner import scope
@@ -57,7 +56,7 @@ class Progress:
 class Settings:
     profile: str = "quick"
     seed: int = 0
-    properties: Collection[str] = tuple(PROPERTIES)
+    properties: Collection[str] = tuple(registry.case_types())
     fail_fast: bool = False
     effort: Effort = field(default_factory=Effort)
     known: tuple[Entry, ...] = ()
@@ -79,11 +78,11 @@ class Run:
         self.lock = threading.RLock()
         self._start, self._begun = time.monotonic(), False
         self._unmet: dict[Requirement, str] = {}  # each with the reason
-        self._required: set[Case] = set()
-        self._out_of_memory: list[Case] = []
+        self._required: set[BaseCase] = set()
+        self._out_of_memory: list[BaseCase] = []
         self._losses = self._avoided = 0
-        self._verdicts: dict[Case, Verdict] = {}  # kept only if the failures are to be recorded
-        self.traces: dict[Case, Trace] = {}  # of the passing cases that ran a Triton kernel
+        self._verdicts: dict[BaseCase, Verdict] = {}  # kept only if the failures are to be recorded
+        self.traces: dict[BaseCase, Trace] = {}  # of the passing cases that ran a Triton kernel
         self._taken: set[str] = set()  # branches of interpreted kernels
         self._passed_by: set[str] = set()
 
@@ -123,7 +122,7 @@ class Run:
         result.stand_ins = about.stand_ins
         result.left_out += scope.left_out(
             properties=settings.properties,
-            inapplicable=about.skipped,
+            applicable=[name for name in registry.case_types() if name not in about.skipped],
             shard=settings.shard,
             sanitize=pool.sanitize if result.profile else None,  # a replay runs all its cases
             one_model=bool(self.target.model),
@@ -171,14 +170,14 @@ class Run:
             if problem := sources.shadowed(self.target.source, files):
                 raise CannotRun(problem)
 
-    def require(self, requirements: Mapping[Requirement, str], cases: Iterable[Case]) -> None:
+    def require(self, requirements: Mapping[Requirement, str], cases: Iterable[BaseCase]) -> None:
         """The run may pass only if these are met. Each maps to a reason if it cannot be."""
         for requirement, reason in requirements.items():
             if WAIVED not in reason:
                 self._unmet[requirement] = reason or "no such case ran"
         self._required.update(cases)
 
-    def work(self, search: Callable[[Worker], Case | None] = lambda worker: None) -> None:
+    def work(self, search: Callable[[Worker], BaseCase | None] = lambda worker: None) -> None:
         """Run the queue and sort what fails, until nothing is left of either."""
         most = 1 if self.settings.fail_fast else math.inf
         while not (self.settings.fail_fast and self.triage.findings):
@@ -206,7 +205,7 @@ class Run:
             self.scheduler.add(self.triage.controls)
             self.triage.controls.clear()
 
-    def _attempt(self, worker: Worker, case: Case) -> None:
+    def _attempt(self, worker: Worker, case: BaseCase) -> None:
         with self.lock:
             # A pass depends on the required cases, so a known crash does not spare them.
             needed = case in self._required and not self.result.findings
@@ -220,7 +219,7 @@ class Run:
             else:
                 self.record(case, ran)
 
-    def judge(self, worker: Worker, case: Case) -> Ran:
+    def judge(self, worker: Worker, case: BaseCase) -> Ran:
         return worker.run(self.target.knowing(self._excuses.causes_for(case)), case)
 
     def _retry_alone(self) -> None:
@@ -232,7 +231,7 @@ class Run:
             self.record(case, self.pool.map(self.judge, [case])[0])
             del self._out_of_memory[0]
 
-    def record(self, case: Case, ran: Ran) -> bool:
+    def record(self, case: BaseCase, ran: Ran) -> bool:
         """Take in one verdict. Returns whether it holds a new failure."""
         verdict = ran.verdict
         self.result.record(case, verdict)
@@ -247,7 +246,7 @@ class Run:
                 self._unmet[met] = verdict.reason
             else:
                 del self._unmet[met]
-        if verdict.reason == NO_ROOM and all(HAZARDS[x].kind != "addresses" for x in case.hazards):
+        if verdict.reason == NO_ROOM and not case.has_hazard_of_kind("addresses"):
             self.result.leave_unchecked(f"{NO_ROOM}, even with one case at a time")
         before = len(self.result.findings)
         new = [x for x in verdict.failures if self.triage.add(Seen(case, x, ran.history))]
@@ -301,8 +300,8 @@ class Run:
             result.unchecked += coverage.in_words(self._unmet)
         self._note_source()
         self._note_arch()
-        attended = result.properties.get("visibility") if not result.shard else None
-        tallies = [attended] if attended else result.properties.values()
+        main = [tally for name, tally in result.properties.items() if name in self.about.main]
+        tallies = main if main and not result.shard else result.properties.values()
         excused = triage.known or triage.failed_before
         if excused and not result.findings and not any(each.passed for each in tallies):
             result.leave_unchecked("every case that was judged is a known failure")

@@ -6,14 +6,14 @@ module returns go into `Result.left_out`, from which `conclude` decides that.
 
 from collections.abc import Collection
 
-from kvgate.core.vocabulary import PROPERTIES
+from kvgate.properties import registry
 from kvgate.properties.spec.waiver import Waiver
 
 
 def left_out(
     *,
-    properties: Collection[str] = tuple(PROPERTIES),
-    inapplicable: Collection[str] = (),
+    properties: Collection[str] = (),
+    applicable: Collection[str] = (),
     shard: tuple[int, int] | None = None,
     sanitize: str | None = None,
     one_model: bool = False,
@@ -21,8 +21,8 @@ def left_out(
 ) -> list[str]:
     """Returns a phrase for each option that narrows a run, and none for the whole gate."""
     phrases = []
-    if any(name not in properties and name not in inapplicable for name in PROPERTIES):
-        asked = [name for name in PROPERTIES if name in properties]
+    if any(name not in properties for name in applicable):
+        asked = [name for name in registry.case_types() if name in properties]
         phrases.append(f"every property but {', '.join(asked)}")
     if shard and shard[1] > 1:
         phrases.append("every shard but {} of {}".format(*shard))

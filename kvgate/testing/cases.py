@@ -13,27 +13,26 @@ import hypothesis
 from kvgate import interpreter
 from kvgate.adapters.loading import backend_of
 from kvgate.core.errors import Mismatch
+from kvgate.properties import operations
 from kvgate.properties.checks.tested import BackendUnderTest
-from kvgate.properties.ops.attention.backend import mismatch, why_not
-from kvgate.properties.ops.attention.capabilities import Capabilities
-from kvgate.properties.ops.attention.case import Case
+from kvgate.properties.operations import mismatch, why_not
 from kvgate.properties.search.required import required
 from kvgate.properties.spec import coverage
+from kvgate.properties.spec.case import BaseCase
 from kvgate.reports import findings
 from kvgate.runner.result import Finding
 from kvgate.runner.triage.investigation import Investigator
 from kvgate.runner.workers import protocol
 from kvgate.runner.workers.answers import InProcess, verdict_on
-from kvgate.runner.workers.describe import simplest
 from kvgate.runner.workers.pool import Pool
 from kvgate.runner.workers.server import choose_device
 from kvgate.testing.defaults import poisoned_scratch, torch_defaults
 
 _DEFAULT_DEADLINE = timedelta(milliseconds=200)
-_WITHOUT_GAPS: set[tuple[type, Capabilities, str]] = set()  # backend, declaration and property
+_WITHOUT_GAPS: set[tuple[type, object, str]] = set()  # backend, declaration and property
 
 
-def check_case(backend: Any, case: Case, *, device: str = "auto") -> None:
+def check_case(backend: Any, case: BaseCase, *, device: str = "auto") -> None:
     """Run a case in this process, and raise `kvgate.Mismatch` if the backend gets it wrong.
 
     `backend` is a `Backend`, its class, a gated function or a target's name. A case that the
@@ -41,7 +40,7 @@ def check_case(backend: Any, case: Case, *, device: str = "auto") -> None:
     a ValueError. On a CPU, this makes the process interpret its Triton kernels.
     """
     __tracebackhide__ = True
-    if not isinstance(case, Case):
+    if not isinstance(case, BaseCase):
         raise TypeError(f"check_case takes a backend and then a kvgate.Case, not {case!r}")
     with _outside_the_default_deadline(), torch_defaults():
         tested = _tested(backend, str(device))
@@ -75,12 +74,13 @@ def _tested(given: Any, wanted: str) -> BackendUnderTest:
     return BackendUnderTest(backend, backend.capabilities, device)
 
 
-def _refuse_a_gap(tested: BackendUnderTest, case: Case) -> None:
+def _refuse_a_gap(tested: BackendUnderTest, case: BaseCase) -> None:
     """Raise a ValueError if `unsupported` refuses, in every form, something that is declared.
 
     Hypothesis would otherwise reject each such case, and pass on the others.
     """
-    property = case.property if why_not(tested.backend, "visibility") else "visibility"
+    main = operations.must_cover_each_value(operations.applicable(tested.backend))
+    property = case.property if case.property in main else main[0]
     key = type(tested.backend), tested.capabilities, property
     if key in _WITHOUT_GAPS or not tested.refusal(case):
         return
@@ -102,7 +102,7 @@ def _report(tested: BackendUnderTest, finding: Finding) -> str:
     """Diagnosis runs the backend again, so it waits until Hypothesis has finished shrinking."""
     if not _is_searching():
         with poisoned_scratch(tested.device), Pool(workers=InProcess(tested)) as pool:
-            investigator = Investigator(pool, protocol.Target(), simplest(tested.capabilities))
+            investigator = Investigator(pool, protocol.Target(), tested.capabilities.simplest())
             investigator.examine(finding, [])
     return "FAIL  " + "\n".join(
         [*findings.described(finding), f"  {findings.as_case_file(finding)}"]

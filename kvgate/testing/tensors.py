@@ -2,13 +2,15 @@
 
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from kvgate.core.errors import CannotRun, Mismatch
 from kvgate.core.precision import Precision
 from kvgate.core.verdict import Diagnosis, Failure
+from kvgate.properties.captures import GivenCall
+from kvgate.properties.judge.suspects import verdict_of
 from kvgate.properties.ops.attention.batch import Batch
 from kvgate.properties.ops.attention.case import Case
 from kvgate.properties.ops.attention.checks.given_call import judge_call
@@ -26,12 +28,14 @@ def assert_close(
     output: Any,
     /,
     *,
+    operation: str = "attention",
+    after: Mapping[str, Any] | None = None,
     lse: Any = None,
     precision: Precision | None = None,
     sample: int | None = None,
     **batch: Any,
 ) -> None:
-    """Raise `kvgate.Mismatch` unless `output` is the attention of these tensors, up to rounding.
+    """Raise `kvgate.Mismatch` unless `output` is right for these tensors, up to rounding.
 
     The keywords are fields of `kvgate.Batch`, with caches that already hold the step. Given `key`,
     `value` and `slot_mapping`, the write is judged too. Arrays of NumPy, JAX or any library with
@@ -39,14 +43,24 @@ def assert_close(
 
     Every query is judged, unless `sample` asks for at most that many of each sequence. A ValueError
     means that the tensors do not fit together, or cannot show whether the output is right.
+
+    To judge another operation than attention, name it in `operation`, and give the fields of its
+    batch as they were before the call. `after` then has each tensor that the call changed in
+    place, as the call left it. `output` is None if the operation returns nothing.
     """
     __tracebackhide__ = True
-    _check_settings(precision, sample)
-    call = _call_from(output, lse, precision, batch)
-    case = given.case_of(call.batch)
-    result, observed = judge_call(call, case, sample)
-    if result.failures:
-        raise Mismatch(_report(call.batch, case, result.failures[0], observed))
+    _check_settings(precision, sample, operation, after)
+    if operation != "attention":
+        other = _other_call(operation, output, lse, after, precision, batch)
+        if (result := other.judge()).failures:
+            finding = Finding(other.case, result.failures[0], verdict_of(result.reproducing()))
+            raise Mismatch("FAIL  " + "\n".join(findings.described(finding)))
+    else:
+        call = _call_from(output, lse, precision, batch)
+        case = given.case_of(call.batch)
+        result, observed = judge_call(call, case, sample)
+        if result.failures:
+            raise Mismatch(_report(call.batch, case, result.failures[0], observed))
     if result.doubt:
         raise ValueError(f"these tensors cannot show whether the output is right: {result.doubt}")
 
@@ -59,6 +73,8 @@ def capture(
     *,
     only_if_wrong: bool = False,
     sequences: Iterable[int] | None = None,
+    operation: str = "attention",
+    after: Mapping[str, Any] | None = None,
     lse: Any = None,
     precision: Precision | None = None,
     sample: int | None = None,
@@ -70,11 +86,22 @@ def capture(
     `only_if_wrong`, a call is saved unless it is shown to be right. If the batch is then too large
     to replay, the sequence that failed is saved alone. Tensors that cannot be judged, or that do
     not fit together, are saved with a warning and raise nothing.
+
+    The call of another operation than attention is saved whole, and must fit together.
     """
-    _check_settings(precision, sample)
+    _check_settings(precision, sample, operation, after)
+    if sequences is not None and operation != "attention":
+        raise TypeError(f"sequences applies only to attention, and not to {operation}")
     if sample is not None and not only_if_wrong:
         raise ValueError("sample needs only_if_wrong, since nothing is judged without it")
     try:
+        if operation != "attention":
+            other = _other_call(operation, output, lse, after, precision, batch)
+            result = other.judge()
+            if only_if_wrong and not result.failures and result.conclusive:
+                return False
+            other.save(Path(path))
+            return True
         try:
             call = _call_from(output, lse, precision, batch)
             case = given.case_of(call.batch)
@@ -100,7 +127,11 @@ def capture(
     return True
 
 
-def _check_settings(precision: object, sample: object) -> None:
+def _check_settings(precision: object, sample: object, operation: str, after: object) -> None:
+    if operation == "attention" and after is not None:
+        raise TypeError("attention takes no `after`: give the caches as the step left them")
+    if operation != "attention" and sample is not None:
+        raise TypeError(f"sample applies only to attention, and not to {operation}")
     if not isinstance(precision, Precision | None):
         raise ValueError(f"precision must be a kvgate.Precision, not {precision!r}")
     if sample is not None and (type(sample) is not int or sample < 1):
@@ -110,6 +141,18 @@ def _check_settings(precision: object, sample: object) -> None:
 def _call_from(output: Any, lse: Any, precision: Precision | None, fields: dict[str, Any]) -> Call:
     batch = batch_from(output, fields)
     return Call(batch, checked_lse(lse, batch), precision or Precision())
+
+
+def _other_call(
+    operation: str,
+    output: Any,
+    lse: Any,
+    after: Mapping[str, Any] | None,
+    precision: Precision | None,
+    fields: dict[str, Any],
+) -> GivenCall:
+    results = {"": output, "lse": lse, **(after or {})}
+    return GivenCall.of(operation, fields, results, precision or Precision())
 
 
 def _fault_or_doubt(

@@ -1,1 +1,1 @@
-"""What each property does with a case: call the backend, and assert."""
+"""Call a backend on a case, judge what it did, and explain a failure."""

@@ -3,30 +3,32 @@
 import fcntl
 import math
 import os
+import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from msgspec.structs import replace
 
-from kvgate.core.verdict import NO_ROOM, Verdict
-from kvgate.properties.checks.registry import PROPERTIES
+from kvgate.core.verdict import NO_ROOM, Evidence, Failure, Verdict
+from kvgate.properties import operations
 from kvgate.properties.checks.tested import BackendUnderTest, Inconclusive, Stopped
 from kvgate.properties.judge.judgement import Judgement
-from kvgate.properties.ops.attention.case import Case
-from kvgate.properties.ops.attention.checks.effects import effective_hazards
-from kvgate.properties.ops.attention.hazards import HAZARDS
+from kvgate.properties.spec.case import BaseCase, CapturedCall
 
+_MOST_NUMBERS = 8  # that are taken from a message, as its evidence
+C = TypeVar("C", bound=BaseCase)
 _CONFIRMATIONS = 2
 
 
-def confirmations(case: Case) -> list[Case]:
+def confirmations(case: C) -> list[C]:
     return [case.but(seed=case.seed + 1 + n) for n in range(_CONFIRMATIONS)]
 
 
-def evaluate(tested: BackendUnderTest, case: Case) -> Verdict:
+def evaluate(tested: BackendUnderTest, case: BaseCase) -> Verdict:
     if reason := case.contradiction() or tested.refusal(case):
         return Verdict("refused", reason=reason)
     try:
@@ -39,7 +41,9 @@ def evaluate(tested: BackendUnderTest, case: Case) -> Verdict:
     except Inconclusive as reason:
         return Verdict("inconclusive", reason=str(reason))
     margins = {name: min(x, 1e9) for name, x in result.margins.items() if not math.isnan(x)}
-    hazards = effective_hazards(case, tested.capabilities)
+    hazards = (
+        operations.of(case).effective_hazards(case, tested.capabilities) if case.hazards else ()
+    )
     if result.failures:
         return Verdict("failed", tuple(result.failures), margins=margins, hazards=hazards)
     if doubt := result.doubt:
@@ -47,13 +51,15 @@ def evaluate(tested: BackendUnderTest, case: Case) -> Verdict:
     return Verdict("passed", margins=margins, error=result.error, hazards=hazards)
 
 
-def _confirmed(tested: BackendUnderTest, case: Case) -> Judgement:
+def _confirmed(tested: BackendUnderTest, case: BaseCase) -> Judgement:
     """Return the case's judgement. A statistical failure stands unless fresh values pass.
 
     Over enough cases a statistical limit trips by chance, but not again on fresh values. Any other
     failure is certain, in whichever of these runs it comes.
     """
-    check = PROPERTIES[case.property].check
+    operation = operations.of(case)
+    own_check = operations.property_named(case.property).check
+    check = own_check if own_check and not isinstance(case, CapturedCall) else operation.check
     result = check(tested, case)
     if certain := [failure for failure in result.failures if not failure.statistical]:
         result.failures = certain
@@ -71,10 +77,33 @@ def _confirmed(tested: BackendUnderTest, case: Case) -> Judgement:
     return result
 
 
+def with_evidence(verdict: Verdict, evidence: Callable[[Failure], Evidence]) -> Verdict:
+    failures = (replace(failure, evidence=evidence(failure)) for failure in verdict.failures)
+    return replace(verdict, failures=tuple(failures))
+
+
+def plain_evidence(failure: Failure) -> Evidence:
+    """Return a failure's own evidence, or else what its message tells.
+
+    A message gives the place and the value of a wrong element. An index must come back as it is,
+    and a value within 1%. A limit is no part of the error.
+    """
+    first_line = failure.message.partition("\n")[0]
+    if failure.evidence:
+        return failure.evidence
+    if failure.code == "raised":
+        return Evidence(exception=first_line.partition(":")[0])
+    if failure.location or failure.code in ("crashed", "hung"):
+        return Evidence()
+    texts = re.findall(r"-?\d+(?:\.\d+)?(?:e[-+]\d+)?", re.sub(r"± \S+", "", first_line))
+    numbers = ((float(text), 0.01 * abs(float(text)) if "." in text else 0.0) for text in texts)
+    return Evidence(tuple(numbers)[:_MOST_NUMBERS])
+
+
 @contextmanager
-def room_for(case: Case, device: str) -> Iterator[None]:
+def room_for(case: BaseCase, device: str) -> Iterator[None]:
     """On a GPU a huge pool is real memory, so workers take turns and give it back."""
-    if device == "cpu" or all(HAZARDS[name].kind != "addresses" for name in case.hazards):
+    if device == "cpu" or not case.has_hazard_of_kind("addresses"):
         yield
         return
     with (Path(tempfile.gettempdir()) / f"kvgate-{os.getuid()}.lock").open("a") as lock:

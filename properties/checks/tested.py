@@ -13,10 +13,8 @@ import torch
 
 from kvgate.core import errors, posing
 from kvgate.core.verdict import NO_ROOM, Failure
-from kvgate.properties.ops.attention.backend import Backend
-from kvgate.properties.ops.attention.capabilities import Capabilities
-from kvgate.properties.ops.attention.case import Case
-from kvgate.properties.spec.selection import reasons_against
+from kvgate.properties.spec.backend import reasons_against
+from kvgate.properties.spec.case import BaseCase
 from kvgate.properties.spec.waiver import WAIVED, Waiver
 
 _HUGE_POOL_ALLOWANCE = 2**30  # bytes that a backend may allocate beside a huge pool
@@ -37,24 +35,27 @@ class Inconclusive(Exception):
 
 @dataclass(frozen=True)
 class BackendUnderTest:
-    backend: Backend
-    capabilities: Capabilities  # the backend's, less its assumptions in a strict run
+    backend: Any  # a `BaseBackend`, with the methods of its operations
+    capabilities: Any  # the backend's, less its assumptions in a strict run
     device: str = "cpu"
-    clock: Callable[[Case], AbstractContextManager[None]] = lambda case: nullcontext()
+    clock: Callable[[BaseCase], AbstractContextManager[None]] = lambda case: nullcontext()
     forced: bool = False  # the backend's own `unsupported` is not asked
     after_call: Callable[[Any], None] = lambda step: None  # is shown the Step after each call
     waived: tuple[Waiver, ...] = ()  # regions whose cases are refused
+    known_causes: tuple[str, ...] = ()  # the mistakes that may explain a wrong result
+    is_recorded: bool = False  # It plays back a port's results, and cannot be given other inputs.
 
     def __post_init__(self) -> None:
         if self.backend.cpu_only:
             object.__setattr__(self, "device", "cpu")
 
-    def refusal(self, case: Case) -> str | None:
+    def refusal(self, case: BaseCase) -> str | None:
         if any(waiver.covers(case) for waiver in self.waived):
             return WAIVED
-        if case.copies > 1:  # a backend is asked about both batches that it would get
+        if (copies := case.sequence_count // len(case.seqs)) > 1:
+            # The backend is asked about both of the batches that it would get.
             alone = case.but(copies=1)
-            return self.refusal(alone) or self.refusal(alone.but(seqs=case.seqs * case.copies))
+            return self.refusal(alone) or self.refusal(alone.but(seqs=case.seqs * copies))
         if self.forced:
             return next(iter(self.capabilities.reasons_against(case)), None)
         try:
@@ -64,7 +65,7 @@ class BackendUnderTest:
                 f"the target's `unsupported` raised {errors.located(error)}"
             ) from None
 
-    def call(self, case: Case, function: Callable[[], Any]) -> Any:
+    def call(self, case: BaseCase, function: Callable[[], Any]) -> Any:
         huge = "huge_pool" in case.hazards or "high_pages" in case.hazards
         try:
             with self.clock(case), _allowance(huge and self.device == "cpu"):

@@ -1,1 +1,1 @@
-"""Whether an output is within what rounding explains."""
+"""The comparison of a result with the oracle's, and the rule for when that proves it right."""

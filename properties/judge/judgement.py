@@ -5,15 +5,18 @@ answer would not have passed: zeros, an untouched cache, or the first k keys.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 from torch import Tensor
 
 from kvgate.core.verdict import Error, Failure
+from kvgate.properties.judge.suspects import Suspect
 
 ZEROS = "an output of all zeros"
+UNTOUCHED = "leaving the cache untouched"
 
 
 class Doubt(NamedTuple):
@@ -36,6 +39,8 @@ class Judgement:
     ruled_out: dict[str, bool] = field(default_factory=dict)  # each plainly wrong answer tried
     error: Error | None = None
     difference: Tensor | None = None  # between a relation's runs, over its limit: [tokens, heads]
+    # This returns the known mistakes that reproduce a wrong result. It runs the oracle again.
+    reproducing: Callable[[], list[Suspect[Any]]] = list
 
     @property
     def doubt(self) -> Doubt | None:
@@ -55,6 +60,8 @@ class Judgement:
         return self.doubt is None
 
     def include(self, other: "Judgement") -> None:
+        if not self.failures:
+            self.reproducing = other.reproducing
         self.failures += other.failures
         self.doubts += other.doubts
         for wrong_answer, ruled_out in other.ruled_out.items():

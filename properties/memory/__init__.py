@@ -1,1 +1,1 @@
-"""How a step lies in memory: pages, layouts, strides and poison."""
+"""Tensors between guard bands, watched for any change that a kernel must not make."""

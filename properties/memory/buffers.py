@@ -84,13 +84,14 @@ class Buffer:
         allocate = torch.empty if spans is None else torch.zeros
         on_host = device == "cpu"
         self._twin = self.memory if on_host else allocate(total, dtype=word.dtype, device=device)
-        self.tensors, self.given = (
-            {
-                name: memory.view(fill.dtype).as_strided(shape, strides, GUARD + offset)
-                for name, (shape, strides, offset) in views.items()
-            }
-            for memory in (self.memory, self._twin)
-        )
+        self.tensors = {
+            name: self.memory.view(fill.dtype).as_strided(shape, strides, GUARD + offset)
+            for name, (shape, strides, offset) in views.items()
+        }
+
+    def on_device(self, x: Tensor) -> Tensor:
+        """Return a new view of the device's memory, at the place that `x` has in the host's."""
+        return self._twin.view(x.dtype).as_strided(x.shape, x.stride(), x.storage_offset())
 
     def push(self) -> None:
         for start, stop in self._spans if self._twin is not self.memory else ():
@@ -132,7 +133,7 @@ class Buffer:
         return Change(next(iter(self.views)), None, element)
 
 
-class Memory:
+class LastingBuffers:
     """Buffers that outlive a step: the same views are given the same addresses again."""
 
     def __init__(self) -> None:

@@ -6,124 +6,112 @@ They follow from the seed, the declaration, the profile and the kind of device, 
 import itertools
 from collections import Counter
 from collections.abc import Callable
-from functools import lru_cache
-from typing import NamedTuple
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 from kvgate.core.choices import Choices
-from kvgate.properties.checks.registry import PROPERTIES
-from kvgate.properties.ops.attention.capabilities import Capabilities
-from kvgate.properties.ops.attention.case import Case
-from kvgate.properties.ops.attention.strategies import drawing, serving, serving_sizes
-from kvgate.properties.ops.attention.strategies.edges import edge_cases
+from kvgate.properties import operations
+from kvgate.properties.search import steps
+from kvgate.properties.search.drawing import Profile
 from kvgate.properties.search.required import required
+from kvgate.properties.spec.capabilities import BaseCapabilities
 from kvgate.properties.spec.coverage import Requirement
 
-
-class Profile(NamedTuple):
-    layers: int  # each costs a compilation on a GPU
-    repeats: int  # times each property's number of cases
-    effort: int  # the most that a drawn case may cost
-    gpu: bool = False
-
-
+# The profiles, by their name and by whether the device is a GPU.
 PROFILES = {
     ("quick", False): Profile(layers=240, repeats=1, effort=40),
     ("full", False): Profile(layers=900, repeats=5, effort=160),
     ("quick", True): Profile(layers=64, repeats=2, effort=400, gpu=True),
     ("full", True): Profile(layers=220, repeats=10, effort=1200, gpu=True),
     **{("edges", gpu): Profile(layers=0, repeats=0, effort=0, gpu=gpu) for gpu in (False, True)},
-}  # by name, and whether the device is a GPU
-_ROUNDS = 4  # of drawing again, to make up for what the backend refuses
+}
+
+_ROUNDS = 4  # Cases are drawn this many times at most, to make up for those that are refused.
 _USUAL_LAYERS = 16
-_LAYERS_PER_KEPT, _SCRIPTS_PER_KEPT = 3, 6
-
-
-def _pairs(layer: Case) -> set[tuple[object, object]]:
-    settings = *layer.layer[:7], layer.causal, layer.layout
-    facts = [*enumerate(settings), *((name, True) for name in sorted(layer.features))]
-    return set(itertools.combinations(facts, 2))
-
-
-@lru_cache(maxsize=16)
-def _layers(c: Capabilities, count: int, seed: str, usual: bool = False) -> list[Case]:
-    """From each few layers, the one that crosses the most pairs of settings not yet crossed."""
-    choices, covered, kept = Choices.seeded(seed), set[tuple[object, object]](), []
-    for _ in range(count if drawing.simplest_layers(c) else 0):
-        drawn = [drawing.layer(choices, c, usual) for _ in range(_LAYERS_PER_KEPT)]
-        kept.append(max(drawn, key=lambda layer: len(_pairs(layer) - covered)))
-        covered |= _pairs(kept[-1])
-    return kept
-
-
-def usual_layers(c: Capabilities, profile: Profile, seed: object) -> list[Case]:
-    """Layers with the sizes of served models."""
-    return _layers(c, _USUAL_LAYERS * min(profile.repeats, 4), f"{seed} usual", usual=True)
-
-
-def _drawn(c: Capabilities, property: str, profile: Profile, seed: str) -> list[Case]:
-    recipe, choices = PROPERTIES[property], Choices.seeded(f"{seed} {property}")
-    if property == "serving_sizes":
-        usual = itertools.cycle(usual_layers(c, profile, seed))
-        usual_ones = itertools.islice(usual, recipe.cases * profile.repeats)
-        return [serving_sizes.small_step(choices, layer, c) for layer in usual_ones]
-    suited = choices.shuffled(filter(recipe.suits, _layers(c, profile.layers, seed)))
-    layers = itertools.islice(itertools.cycle(suited), recipe.cases * profile.repeats)
-    if property == "life_cycle":
-        return [script(choices, suited, c, profile.effort) for _ in layers]
-    cases = [drawing.step(choices, layer, c, property, profile.effort) for layer in layers]
-    if property == "plan":  # kernels plan most for the layers that servers have
-        for layer in usual_layers(c, profile, seed)[: len(cases) // 2]:
-            small = serving_sizes.small_step(choices, layer, c)
-            cases.insert(0, small.but(property=property, inputs=recipe.inputs[0]))
-    return cases
-
-
-def script(choices: Choices, layers: list[Case], c: Capabilities, effort: int) -> Case:
-    """Of a few life cycles, an affordable one that does the most different things."""
-    drawn = (serving.life_cycle(choices, choices.pick(layers), c) for _ in range(_SCRIPTS_PER_KEPT))
-    return min(drawn, key=lambda x: (max(x.effort, 3 * effort), -len({s[:2] for s in x.script})))
+_LAYERS_PER_KEPT = 3
 
 
 class Suite(NamedTuple):
-    required: list[Case]  # between them, they meet every requirement that can be met
-    edges: list[Case]
-    drawn: list[Case]
+    required: list[Any]  # Between them, these meet every requirement that can be met.
+    edges: list[Any]
+    drawn: list[Any]
     requirements: dict[Requirement, str]  # each with the backend's reason, if it refuses them all
     refusals: Counter[str]
 
     @property
-    def cases(self) -> list[Case]:
+    def cases(self) -> list[Any]:
         return [*self.edges, *self.required, *self.drawn]
 
 
 def suite(
-    capabilities: Capabilities,
-    unsupported: Callable[[Case], str | None],
+    c: BaseCapabilities,
+    unsupported: Callable[[Any], str | None],
     property: str,
     profile: Profile,
     seed: int,
     every_value: bool = False,
 ) -> Suite:
-    """With `every_value`, this is the property under which each declared value is required."""
-    c, refusals = capabilities, Counter[str]()
+    """Return one property's cases. With `every_value`, each declared value is required of it."""
+    refusals, drawing = Counter[str](), operations.drawing_for(c)
 
-    def refusal(case: Case) -> str | None:
+    def refusal(case: Any) -> str | None:
         return next(filter(None, map(unsupported, case.steps() or [case])), None)
 
-    def accepts(case: Case) -> bool:
-        if not drawing.declared(case, c):
+    def accepts(case: Any) -> bool:
+        if not steps.declared(case, c):
             return False
         if reason := refusal(case):
             refusals[str(reason)] += 1
         return not reason
 
     edges = edge_cases(c, property, accepts, seed * 1000, profile.gpu)
-    wanted, drawn = PROPERTIES[property].cases * profile.repeats, list[Case]()
+    wanted, drawn = operations.property_named(property).cases * profile.repeats, list[Any]()
     for round in range(_ROUNDS if wanted else 0):
-        more = _drawn(c, property, profile, f"{seed} {round}")
+        choices = Choices.seeded(f"{seed} {round} {property}")
+        own_layers = partial(layers, c, profile, f"{seed} {round}")
+        more = drawing.drawn(choices, c, property, profile, own_layers)
         drawn += itertools.islice(filter(accepts, more), wanted - len(drawn))
         if 2 * len(drawn) >= wanted:
             break
-    compiled = _layers(c, profile.layers, f"{seed} 0") if profile.gpu else []
+    compiled = layers(c, profile, f"{seed} 0") if profile.gpu else []
     cases, requirements = required(c, refusal, property, every_value, compiled)
     return Suite(cases, edges, drawn, requirements, refusals)
+
+
+def edge_cases(
+    c: BaseCapabilities, property: str, accepts: Callable[[Any], bool], seed: int, gpu: bool = False
+) -> list[Any]:
+    """Return a property's named edge cases, each as near to its template as the backend allows."""
+    drawing = operations.drawing_for(c)
+    cases: list[Any] = []
+    own = (
+        {"property": each.name} | x for each in operations.declarable_in(c) for x in each.edges(c)
+    )
+    templates = [x for x in (*own, *drawing.edges(c, property, gpu)) if x["property"] == property]
+    for number, template in enumerate(templates, seed):
+        fitted = (case.with_turn(number) for case in drawing.fits(template, c, number))
+        cases += itertools.islice(filter(accepts, fitted), 1)
+    return cases
+
+
+def layers(c: BaseCapabilities, profile: Profile, seed: str, usual: bool = False) -> list[Any]:
+    """Return the layers of a run. The `usual` ones have the sizes of served models."""
+    if usual:
+        return _layers(c, _USUAL_LAYERS * min(profile.repeats, 4), f"{seed} usual", usual)
+    return _layers(c, profile.layers, seed, usual)
+
+
+@lru_cache(maxsize=16)
+def _layers(c: BaseCapabilities, count: int, seed: str, usual: bool) -> list[Any]:
+    """From each few drawn layers, keep the one that crosses the most new pairs of settings."""
+    choices, drawing = Choices.seeded(seed), operations.drawing_for(c)
+    covered, kept = set[tuple[object, object]](), []
+
+    def pairs(layer: Any) -> set[tuple[object, object]]:
+        return set(itertools.combinations(drawing.facts(layer), 2))
+
+    for _ in range(count if steps.simplest_layers(c) else 0):
+        drawn = [drawing.layer(choices, c, usual) for _ in range(_LAYERS_PER_KEPT)]
+        kept.append(max(drawn, key=lambda layer: len(pairs(layer) - covered)))
+        covered |= pairs(kept[-1])
+    return kept

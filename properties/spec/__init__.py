@@ -1,1 +1,1 @@
-"""What is tested, as plain values: cases, capabilities and batches. Nothing here imports torch."""
+"""What is tested, as plain values that every operation shares. Nothing here imports torch."""

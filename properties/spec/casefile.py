@@ -2,66 +2,54 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from kvgate.core import jsonfile
-from kvgate.core.errors import CannotRun, unknown
-from kvgate.properties.ops.attention.case import DEFAULTS, Case
-from kvgate.properties.ops.attention.features.packed_rows import as_plain
+from kvgate.core.errors import CannotRun
+from kvgate.properties.spec.case import BaseCase
 
-VERSION = 3  # each version adds fields, and older files mean what they did
-# Those of version 2, in the order in which they are written. A file's name is a digest of its text.
-# fmt: off
-_ALWAYS_WRITTEN = (
-    "property", "inputs", "attn_type", "dtype", "kv_dtype", "kv_heads", "gqa_ratio", "head_size",
-    "page_size", "causal", "window", "softcap", "alibi", "sinks", "scale", "k_scale", "v_scale",
-    "seqs", "padding", "cached", "hazards", "seed",
+VERSION = 4  # Version 4 has fields for the settings that earlier versions took from the seed.
+
+# Older results gave these fields, with these values, even to cases that have no use for them.
+_IDLE = (
+    *(("merged_ranks", 2), ("base_2", False), ("index_topk", 16)),
+    *(("compress_ratio", 4), ("compress_overlap", False)),
 )
-_WRITTEN_IF_SET = (
-    "layout", "csr", "scaling", "fp8_query", "fp8_output", "value_size", "latent", "tree", "chunk",
-    "prefix_ranges", "shares_cache", "rope_style", "rotary_size", "script",
-)
-# fmt: on
-_VERSION_2 = (*_ALWAYS_WRITTEN, *_WRITTEN_IF_SET)
-_ORDER = tuple(dict.fromkeys([*_VERSION_2, *DEFAULTS]))
 
 
-def fields_of(case: Case, always: Collection[str] = ("causal", "seqs")) -> dict[str, Any]:
-    """The case as plain values: the fields in `always`, and those that differ from the default."""
-    values = ((name, getattr(case, name)) for name in _ORDER)
-    fields = {name: x for name, x in values if name in always or x != DEFAULTS[name]}
-    if case.excerpt:
-        fields["excerpt"] = msgspec.to_builtins(case.excerpt)
-    if case.row_format:
-        fields["row_format"] = as_plain(case.row_format)
-    if case.history:
-        fields["history"] = [fields_of(earlier) for earlier in case.history]
-    return fields
+def fields_of(case: BaseCase) -> dict[str, Any]:
+    """Return a case's lengths, and its fields that differ from the defaults, as plain values."""
+    return msgspec.to_builtins(case.plain_fields() | {"seqs": case.seqs})
 
 
-def dumps(case: Case, note: str | None = None) -> str:
-    """The text of a case file, in the oldest version that can hold it."""
-    fields = fields_of(case, _ALWAYS_WRITTEN)
-    head = {"version": VERSION if fields.keys() - _VERSION_2 else 2}
-    fields = head | ({"note": note} if note else {}) | fields
+def dumps(case: BaseCase, note: str | None = None) -> str:
+    fields = {"version": VERSION} | ({"note": note} if note else {}) | fields_of(case)
     lines = (f"  {json.dumps(name)}: {json.dumps(value)}" for name, value in fields.items())
     return "{\n" + ",\n".join(lines) + "\n}\n"
 
 
-def filename(case: Case) -> str:
+def filename(case: BaseCase) -> str:
     return f"{case.property}-{hashlib.sha256(dumps(case).encode()).hexdigest()[:8]}.json"
 
 
-def load(path: Path) -> Case:
+def load(path: Path) -> BaseCase:
     return jsonfile.load(path, parse)
 
 
-def from_assignments(assignments: Iterable[str]) -> Case:
-    """From words like page_size=544 and dtype=bf16."""
+def parse(content: Any) -> BaseCase:
+    file = jsonfile.versioned(content, "a case file", VERSION)
+    fields = {name: value for name, value in file.items() if name not in ("version", "note")}
+    if "seqs" not in fields and not _unvalidated(fields).steps():
+        raise ValueError('not a case file: it needs the field "seqs", as in [[queries, keys], ...]')
+    return from_fields(fields, old=file["version"] < 4)
+
+
+def from_assignments(assignments: Iterable[str]) -> BaseCase:
+    """Return the case that words like page_size=544 and dtype=bf16 describe."""
     fields = {}
     for assignment in assignments:
         name, _, value = assignment.partition("=")
@@ -75,21 +63,40 @@ def from_assignments(assignments: Iterable[str]) -> Case:
         raise CannotRun(str(error)) from None
 
 
-def from_fields(given: Any) -> Case:
-    if not isinstance(given, dict):
-        raise ValueError(f"a case is a JSON object, not {repr(given)[:40]}")
-    if isinstance(given.get("history"), list):
-        given = given | {"history": [from_fields(earlier) for earlier in given["history"]]}
-    case = Case(**given)
-    if problem := case.contradiction():
-        raise ValueError(problem)
+def from_fields(given: Any, old: bool = False) -> BaseCase:
+    """Return a case that can be run. An `old` one was saved while its seed still held settings."""
+    case = _unvalidated(given, old)
+    for each in (*case.history, case):
+        if problem := each.contradiction():
+            raise ValueError(problem)
     return case
 
 
-def parse(content: Any) -> Case:
-    fields = jsonfile.versioned(content, "a case file", VERSION)
-    if "seqs" not in fields and "script" not in fields:
-        for name in fields.keys() - {"version", "note", *DEFAULTS}:
-            raise ValueError(unknown("field", name, DEFAULTS))
-        raise ValueError('not a case file: it needs the field "seqs", as in [[queries, keys], ...]')
-    return from_fields({name: x for name, x in fields.items() if name not in ("version", "note")})
+def _unvalidated(given: Any, old: bool = False) -> BaseCase:
+    if not isinstance(given, dict):
+        raise ValueError(f"a case is a JSON object, not {repr(given)[:40]}")
+    fields = {name: value for name, value in given.items() if (name, value) not in _IDLE}
+    if isinstance(fields.get("history"), list):
+        fields["history"] = [_unvalidated(earlier, old) for earlier in fields["history"]]
+    case = BaseCase.unvalidated(fields)
+    return case.with_turn(case.seed) if old else case
+
+
+def encode(value: Any) -> bytes:
+    """Return JSON for a value that may hold cases, such as a message to a worker."""
+    return msgspec.json.encode(value, enc_hook=fields_of)
+
+
+def in_full(case: BaseCase) -> dict[str, Any]:
+    """Return every field of a case, for programs that read a result and know no defaults."""
+    return case.DEFAULTS | case.plain_fields()
+
+
+def decode(text: bytes, kind: Any) -> Any:
+    """Read back what `encode` wrote."""
+    return msgspec.json.decode(text, type=kind, dec_hook=lambda _, fields: _unvalidated(fields))
+
+
+def convert(content: Any, kind: Any, old: bool = False) -> Any:
+    """Convert a file's content, which may hold cases, to a type. `old` is as for `from_fields`."""
+    return msgspec.convert(content, kind, dec_hook=lambda _, fields: from_fields(fields, old))

@@ -8,70 +8,85 @@ import msgspec
 
 from kvgate.core.errors import unknown
 from kvgate.core.precision import Precision
-from kvgate.properties.ops.attention.capabilities import SIZED, Capabilities
-from kvgate.properties.ops.attention.features.packed_rows import as_plain, format_from
-
-_FIELDS = [field.name for field in dataclasses.fields(Capabilities) if field.name != "arrays"]
-_FLAGS = ("forward_writes_cache", "reads_new_kv", "packed_kv", "reserves_page_zero")
-_SINGLE = ("layout", "max_query_len", *_FLAGS)  # these take one value, and the others a list
-# The sizes that only some features read.
-_SERVES = {
-    "uneven_sizes": ("uneven_heads",),
-    "latent_sizes": ("mla",),
-    "topk_sizes": ("token_sparse", "block_sparse", "indexer_topk"),
-    "topk_blocks": ("block_sparse",),
-}
+from kvgate.properties import registry
+from kvgate.properties.formats.row_formats import as_plain
+from kvgate.properties.spec.capabilities import BaseCapabilities
 
 
-def to_fields(c: Capabilities) -> dict[str, Any]:
-    """Without the sizes, which may be predicates."""
-    kept = {name: getattr(c, name) for name in _FIELDS if getattr(c, name) is not None}
-    kept = {n: x for n, x in kept.items() if n not in SIZED}
-    kept["row_formats"] = [as_plain(format_from(each)) for each in c.row_formats]
-    return msgspec.to_builtins(kept, order="deterministic")
+def capabilities_type(operation: Any) -> type[BaseCapabilities]:
+    """Return the class in which a backend declares the operation of this folder."""
+    if operation not in registry.FOLDERS:
+        raise ValueError(unknown("operation", operation, registry.FOLDERS))
+    (case_type,) = registry.classes_in(operation, "case", "PROPERTIES")
+    return capabilities_for(case_type)
 
 
-def from_fields(fields: dict[str, Any]) -> Capabilities:
-    for name in fields.keys() - set(_FIELDS):
-        raise ValueError(unknown("capability", name, _FIELDS))
-    for name in fields.keys() & _FLAGS:
-        if not isinstance(fields[name], bool):
-            raise ValueError(f"{name} must be true or false, not {fields[name]!r}")
+def capabilities_for(case_type: type) -> type[BaseCapabilities]:
+    return next(x for x in BaseCapabilities.__subclasses__() if issubclass(case_type, x.CASE))
+
+
+def to_fields(c: BaseCapabilities) -> dict[str, Any]:
+    """Return capabilities as plain values. The sizes are left out, as they may be predicates."""
+    left_out = ("arrays", *c.sized_fields())
+    fields = {name: x for name, x in vars(c).items() if x is not None and name not in left_out}
+    if "row_formats" in fields:
+        fields["row_formats"] = [as_plain(each) for each in fields["row_formats"]]
+    fields["operation"] = next(x for x in registry.FOLDERS if isinstance(c, capabilities_type(x)))
+    return msgspec.to_builtins(fields, order="deterministic")
+
+
+def from_fields(given: dict[str, Any]) -> Any:
+    fields = dict(given)
+    own_type = capabilities_type(fields.pop("operation", registry.FOLDERS[0]))
+    defaults = _defaults(own_type)
+    for name, value in fields.items():
+        if name not in defaults:
+            raise ValueError(unknown("capability", name, defaults))
+        if isinstance(defaults[name], bool) and not isinstance(value, bool):
+            raise ValueError(f"{name} must be true or false, not {value!r}")
     try:
-        fields = fields | {"precision": Precision(**fields.get("precision", {}))}
-        return Capabilities(**fields)
+        return own_type(precision=Precision(**fields.pop("precision", {})), **fields)
     except TypeError as error:
         raise ValueError(f"precision: {error}") from None
 
 
-def from_assignments(assignments: Iterable[str]) -> Capabilities:
-    """From words like page_sizes=16,544, latent_sizes=576/512 and precision.scores=bf16.
+def from_assignments(assignments: Iterable[str]) -> Any:
+    """Return the capabilities that words like page_sizes=16,544 and precision.scores=bf16 declare.
 
     The values of a name that is given twice add up, so no word cancels an earlier one.
     """
     given: dict[str, list[Any]] = {}
+    bare_names = set()
     for assignment in assignments:
         name, equals, text = assignment.lower().partition("=")
         name = name.strip().replace("-", "_")
-        values = [_value(word) for word in text.replace(",", " ").split()]
-        if name in _FLAGS and not equals:
-            values = [True]
         known = given.setdefault(name, [])
-        known += [value for value in values if value not in known]
-
-    fields: dict[str, Any] = {"precision": {}}
+        known += [x for x in map(_value, text.replace(",", " ").split()) if x not in known]
+        if not equals:
+            bare_names.add(name)
+    operation = _the_only("operation", given.pop("operation", [registry.FOLDERS[0]]))
+    defaults = _defaults(capabilities_type(operation))
+    fields: dict[str, Any] = {"operation": operation, "precision": {}}
     for name, values in given.items():
         if name == "precision":
             raise ValueError("precision has parts: name one, as in precision.scores=bf16")
         if name.startswith("precision."):
             fields["precision"][name.removeprefix("precision.")] = _the_only(name, values)
+        elif isinstance(defaults.get(name), bool) and name in bare_names:
+            fields[name] = _the_only(name, list(dict.fromkeys([*values, True])))
+        elif isinstance(defaults.get(name), bool | str) or name == "max_query_len":
+            fields[name] = _the_only(name, values)
         else:
-            fields[name] = _the_only(name, values) if name in _SINGLE else values
+            fields[name] = values
     capabilities = from_fields(fields)
-    for name, features in _SERVES.items():
+    for name, features in capabilities.SIZES_OF_FEATURES.items():
         if name in given and not set(features) & set(capabilities.features):
             raise ValueError(f"{name} has no effect without the feature {' or '.join(features)}")
     return capabilities
+
+
+def _defaults(own_type: type[BaseCapabilities]) -> dict[str, Any]:
+    return {x.name: x.default for x in dataclasses.fields(own_type) if x.name != "arrays"}
 
 
 def _value(word: str) -> Any:

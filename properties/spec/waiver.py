@@ -5,9 +5,9 @@ from typing import Any
 import msgspec
 
 from kvgate.core.errors import unknown
-from kvgate.properties.ops.attention.case import DEFAULTS, Case
-from kvgate.properties.ops.attention.features import FEATURES
-from kvgate.properties.spec import fields
+from kvgate.properties import registry
+from kvgate.properties.spec.case import BaseCase
+from kvgate.properties.spec.record import one_of
 
 WAIVED = "waived in the known-failures file"  # the reason for which a waived case is refused
 _LISTS = ("features", "hazards")  # a case must have every name that is listed
@@ -27,11 +27,11 @@ class Waiver(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         where = {name: _values(name, given) for name, given in self.where.items()}
         return Waiver(where, self.note.encode(errors="replace").decode())
 
-    def covers(self, case: Case) -> bool:
+    def covers(self, case: BaseCase) -> bool:
         return all(
             set(values) <= set(getattr(case, name))
             if name in _LISTS
-            else getattr(case, name) in values
+            else getattr(case, name, ...) in values
             for name, values in self.where.items()
         )
 
@@ -44,18 +44,23 @@ class Waiver(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def _values(name: str, given: Any) -> list[Any]:
+    """Return the values of one field, as the first operation that has them all spells them."""
     values = given if isinstance(given, list) else [given]
     if not values:
         raise ValueError(f"{name} lists no value")
-    if name == "features":
-        for value in values:
-            if not isinstance(value, str) or value not in FEATURES:
-                raise ValueError(unknown("feature", value, FEATURES))
-        return values
-    if name == "hazards":
-        return list(fields.checked(Case, {name: values})[name])
     if name in _NO_REGION:
         raise ValueError(f"a region cannot be given by {name}")
-    if name not in DEFAULTS:
-        raise ValueError(unknown("field", name, ["features", *DEFAULTS]))
-    return [fields.checked(Case, {name: value})[name] for value in values]
+    case_types = list(dict.fromkeys(registry.case_types().values()))
+    if name == "features":
+        known = [feature for each in case_types for feature in each.feature_names()]
+        return [one_of("feature", known)(value) for value in values]
+    errors = []
+    for case_type in (each for each in case_types if name in each.TYPES):
+        try:
+            if name == "hazards":
+                return list(case_type.checked({name: values})[name])
+            return [case_type.checked({name: value})[name] for value in values]
+        except ValueError as error:
+            errors.append(error)
+    fields = ["features", *(field for each in case_types for field in each.TYPES)]
+    raise errors[0] if errors else ValueError(unknown("field", name, dict.fromkeys(fields)))

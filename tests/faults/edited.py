@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import kvgate
-from kvgate.core.vocabulary import OPERATIONS
+from kvgate.properties import operations
 
 PACKAGE = Path(kvgate.__file__).parent
 KERNELS = PACKAGE / "kernels"
@@ -50,5 +50,5 @@ class Edited(kvgate.Backend):
         sys.meta_path.insert(0, copy)
         self.backend = importlib.import_module(f"{copy.name}.adapter").Triton()
         self.capabilities = self.backend.capabilities
-        for method in ("update_cache", "forward", *OPERATIONS.values()):
+        for method in (each.method for each in operations.declarable_in(self.capabilities)):
             setattr(self, method, getattr(self.backend, method))

@@ -20,7 +20,6 @@ from kvgate.runner.triage.form import Form
 from kvgate.runner.triage.signature import Condition
 from kvgate.runner.triage.triage import Effort
 from kvgate.runner.workers.answers import InProcess
-from kvgate.runner.workers.describe import simplest
 from kvgate.runner.workers.pool import Pool
 from kvgate.runner.workers.protocol import Target
 from tests.faults.model import Model, is_fp8
@@ -100,7 +99,7 @@ def reach_of(backend, case, *needs):
     """The reruns of a failing case that needs these things, without the shrinking."""
     tested = BackendUnderTest(backend, backend.capabilities)
     failure = evaluate(tested, case).failures[0]
-    form = Form(case, failure, frozenset(map(Condition, needs)), simplest(tested.capabilities))
+    form = Form(case, failure, frozenset(map(Condition, needs)), tested.capabilities.simplest())
     return reach.search(partial(evaluate, tested), [form], [])
 
 

@@ -7,10 +7,10 @@ import torch
 
 from kvgate import Capabilities, Case
 from kvgate.core.verdict import Diagnosis, Failure, Row
+from kvgate.properties import operations
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.ops.attention.checks.step import Step
 from kvgate.properties.ops.attention.diagnosis import residual
-from kvgate.properties.ops.attention.diagnosis.explain import explain
 from kvgate.properties.ops.attention.diagnosis.output import diagnose
 from kvgate.properties.ops.attention.diagnosis.picture import picture
 from kvgate.properties.ops.attention.diagnosis.tokens import name_token
@@ -184,13 +184,18 @@ def test_sinks_that_hold_nan_are_not_said_to_be_ignored():
 def test_a_row_of_a_later_copy_can_be_explained():
     case = Case(property="serving_sizes", inputs="randn", seqs=[(1, 9)], copies=3)
     failure = Failure("wrong-output", "", row=Row(2, 0, 0))
-    assert explain(under_test(Model), case, failure, [], ["copies"]).cause == "many-rows"
+    assert (
+        operations.of(case).explain(under_test(Model), case, failure, [], ["copies"]).cause
+        == "many-rows"
+    )
 
 
 def test_pages_that_a_fork_shares_are_no_stale_state():
     case = Case(property="life_cycle", script=["admit 0 16", "fork 0 1 16", "step 0:1 1:1"])
     failure = helpers.verdict(SharedPagesReadOnce(), case).failures[0]
-    found = explain(under_test(SharedPagesReadOnce), case, failure, [], ["life_cycle"])
+    found = operations.of(case).explain(
+        under_test(SharedPagesReadOnce), case, failure, [], ["life_cycle"]
+    )
     assert found.cause == "shared_prefix"
 
 

@@ -2,7 +2,9 @@
 
 import pytest
 
-from kvgate.core.vocabulary import OPERATIONS
+from kvgate.properties import registry
+from kvgate.properties.ops.attention.case import Case
+from kvgate.properties.ops.attention.features import METHOD_FEATURES
 from kvgate.runner.run import Settings
 from kvgate.runner.search.check import check
 from kvgate.runner.triage.triage import Effort
@@ -68,7 +70,8 @@ def test_a_sound_kernel_passes_where_rounding_matters_most(kernel, pool):
 def test_the_most_exact_and_the_least_exact_pass_everything(target, pool):
     result = check(pool, Target(target), Settings())
     assert (result.findings, result.passed) == ([], True)
-    assert set(result.skipped) == ({"plan"} if target == "reference" else {*OPERATIONS})
+    skipped = result.skipped.keys() & registry.properties_of(Case)
+    assert skipped == ({"plan"} if target == "reference" else {*METHOD_FEATURES})
 
 
 @pytest.mark.sweep

@@ -12,13 +12,12 @@ from hypothesis import strategies as st
 from kvgate import Capabilities, Case
 from kvgate.core import vocabulary
 from kvgate.core.choices import Choices
-from kvgate.properties.checks.registry import PROPERTIES
+from kvgate.properties import operations, registry
 from kvgate.properties.ops.attention.checks.effects import effective_hazards
 from kvgate.properties.ops.attention.features import DECLARABLE
 from kvgate.properties.ops.attention.hazards import HAZARDS
 from kvgate.properties.ops.attention.inputs.build import build
 from kvgate.properties.ops.attention.memory.placed import PlacedBatch
-from kvgate.properties.ops.attention.strategies import drawing
 from kvgate.properties.search import suite
 from kvgate.reference.cache import bits
 from tests.faults.model import EVERYTHING
@@ -34,7 +33,7 @@ QUICK = suite.PROFILES["quick", False]
 def quick(capabilities):
     suites = (
         suite.suite(capabilities, lambda case: None, name, QUICK, 0)
-        for name in vocabulary.PROPERTIES
+        for name in registry.properties_of(ALL.CASE)
     )
     return [case for each in suites for case in each.cases]
 
@@ -77,7 +76,7 @@ def test_refusals_are_counted_and_made_up_for():
     drawn = suite.suite(ALL, lambda case: None if case.sinks else "no sink", "needles", QUICK, 0)
     assert drawn.refusals["no sink"] > 0
     assert all(case.sinks for case in drawn.cases)
-    assert len(drawn.cases) >= PROPERTIES["needles"].cases / 2
+    assert len(drawn.cases) >= operations.property_named("needles").cases / 2
 
 
 def test_a_seed_fixes_the_cases():
@@ -92,12 +91,12 @@ def test_the_cases_depend_on_neither_hypothesis_nor_the_order_of_sets(tmp_path, 
     script = (
         "import hashlib, sys\n"
         "from kvgate.adapters.oracle import Reference\n"
-        "from kvgate.core.vocabulary import PROPERTIES\n"
+        "from kvgate.properties.registry import properties_of\n"
         "from kvgate.properties.search.suite import PROFILES, suite\n"
         "c, quick = Reference.capabilities, PROFILES['quick', False]\n"
         "cases = [\n"  # as in the gate, each declared value is required under visibility
         "    suite(c, lambda _: None, name, quick, 0, name == 'visibility').cases\n"
-        "    for name in PROPERTIES\n"
+        "    for name in properties_of(c.CASE)\n"
         "]\n"
         "print(hashlib.sha256(repr(cases).encode()).hexdigest(), 'hypothesis' in sys.modules)"
     )
@@ -117,7 +116,7 @@ def test_a_hazard_counts_as_covered_only_if_it_changes_the_batch(property):
         return memory, views
 
     cases = [case for case in quick(ALL) if case.property == property]
-    cases = [x for x in cases if x.pool_elements < 2**16 and not {*x.hazards} & FAR][::4]
+    cases = [x for x in cases if x.elements < 2**16 and not {*x.hazards} & FAR][::4]
     assert len(cases) >= 8
     for case in cases:
         counted = effective_hazards(case, ALL)
@@ -142,6 +141,7 @@ def test_a_hazard_with_nothing_to_act_on_is_not_counted(fields):
 @given(st.data(), st.sampled_from(["visibility", "extremes", "poison"]))
 def test_drawn_cases_keep_to_the_domain(data, property):
     choices = Choices(lambda low, high: data.draw(st.integers(low, high)))
+    drawing = operations.drawing_for(ALL)
     case = drawing.step(choices, drawing.layer(choices, ALL), ALL, property, 40)
     if case.tokens:
         assert case.contradiction() is None
@@ -170,9 +170,9 @@ def digest(name):
         seqs=((2, 40), (3, 19)),
         hazards=("shuffled_pages", "stale_ids"),
         seed=7,
-    )
+    ).with_turn(7)
     batch = PlacedBatch(case, build(case), "nhd", "cpu").batch
-    fields = (getattr(batch, name) for name in RELEASED_FIELDS.split())
+    fields = (getattr(batch, name, None) for name in RELEASED_FIELDS.split())
     tensors = (bits(x).numpy().tobytes() for x in fields if isinstance(x, torch.Tensor))
     return hashlib.sha256(b"".join(tensors)).hexdigest()[:12]
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import kvgate
 from kvgate import Case
 from kvgate.adapters.oracle import Reference
-from kvgate.properties.checks.registry import PROPERTIES
+from kvgate.properties import operations
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.judge.judgement import Judgement
 from kvgate.properties.ops.attention import script
@@ -146,8 +146,8 @@ def test_a_write_proves_nothing_if_no_slot_had_to_change():
 
 
 def test_a_check_that_shows_nothing_does_not_pass(monkeypatch):
-    empty = PROPERTIES["visibility"]._replace(check=lambda tested, case: Judgement())
-    monkeypatch.setitem(PROPERTIES, "visibility", empty)
+    empty = operations.property_named("visibility")._replace(check=lambda *given: Judgement())
+    monkeypatch.setattr(operations, "property_named", lambda name: empty)
     assert verdict(Model(), Case()).reason == "nothing was compared with the oracle"
 
 

@@ -11,12 +11,11 @@ import torch
 import kvgate
 from kvgate import Capabilities, Case, RowFormat
 from kvgate.adapters.oracle import Reference
-from kvgate.core import vocabulary
 from kvgate.properties.ops.attention.features import sparse
 from kvgate.properties.ops.attention.inputs import captured
 from kvgate.properties.ops.attention.inputs.build import build
 from kvgate.properties.ops.attention.memory.placed import PlacedBatch
-from kvgate.properties.ops.indexer.operation import Scores, selection_fault
+from kvgate.properties.ops.indexer.operation import selection_fault
 from kvgate.properties.search import suite
 from kvgate.properties.spec import casefile, declaration
 from tests.faults import in_sparse
@@ -149,12 +148,11 @@ def test_each_assumption_about_lists_holds_in_what_is_drawn():
 
 
 def test_exactly_the_selections_that_the_limits_allow_pass():
-    logits, limit = torch.tensor([5.0, 3.0, 2.9, 2.0, 9.0]), torch.tensor([0, 0.06, 0.06, 0.5, 0])
-    row = Scores(logits, limit, torch.tensor([True] * 4 + [False]))
+    logits, limit = torch.tensor([5.0, 3.0, 2.9, 2.0]), torch.tensor([0, 0.06, 0.06, 0.5])
     pairs = itertools.product(range(-2, 6), repeat=2)
-    passing = {pair for pair in pairs if not selection_fault(torch.tensor(pair), row, str)}
+    passing = {pair for pair in pairs if not selection_fault(torch.tensor(pair), logits, limit)}
     assert passing == {(0, 1), (1, 0), (0, 2), (2, 0)}
-    assert not selection_fault(torch.tensor([3, -1, 0, 2, 1, -1]), row, str)
+    assert not selection_fault(torch.tensor([3, -1, 0, 2, 1, -1]), logits, limit)
 
 
 @pytest.mark.parametrize(
@@ -198,7 +196,7 @@ def test_a_backend_that_attends_on_ranks_is_played_on_each():
     ],
 )
 def test_each_check_fails_its_planted_fault(backend, fields, code):
-    if fields.get("property") in vocabulary.INDEXER:
+    if fields.get("property") in ("indexer_logits", "indexer_topk"):
         fields = fields | {"latent": True, "head_size": 128, "row_format": "fp8_indexer"}
     case = Case(**DENSE | {"gqa_ratio": 8} | fields)
     assert (codes(backend(), case), codes(Reference(), case)) == ([code], [])

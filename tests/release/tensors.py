@@ -41,7 +41,7 @@ def _bytes(value):
     if dataclasses.is_dataclass(value):
         parts = []
         for name in RELEASED_FIELDS.split():
-            field = getattr(value, name)
+            field = getattr(value, name, None)  # Only RoPE's batch has the last three.
             if isinstance(field, torch.Tensor) and field.ndim > 2 and len(field) > 2**14:
                 parts.append(repr(field.stride()).encode())
                 field = _words(field)[value.kv_indices.long()]  # the used pages of a huge pool

@@ -105,5 +105,6 @@ def test_a_result_can_be_the_base_of_a_comparison(tmp_path):
 def test_saved_cases_rebuild_the_same_tensors():
     saved = [json.loads(line) for line in (WRITTEN / "digests.jsonl").read_text().splitlines()]
     assert len(saved) > 200
-    changed = [x for digest, x in saved if tensors.digest(casefile.from_fields(x)) != digest]
+    cases = ((digest, casefile.from_fields(fields, old=True)) for digest, fields in saved)
+    changed = [case for digest, case in cases if tensors.digest(case) != digest]
     assert changed == []

@@ -7,9 +7,10 @@ import msgspec
 import pytest
 
 import kvgate
+from kvgate.ports import traces
 from kvgate.ports.compare import Side, compare
 from kvgate.properties.checks.tested import BackendUnderTest
-from kvgate.reports import files, terminal, traces
+from kvgate.reports import files, terminal
 from kvgate.runner import result as results
 from kvgate.runner import scope
 from kvgate.runner.conclusion import conclude, exit_code

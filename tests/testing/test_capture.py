@@ -12,11 +12,12 @@ from safetensors.torch import load_file, save_file
 import kvgate
 from kvgate.adapters.oracle import Reference
 from kvgate.core.errors import CannotRun
+from kvgate.properties import captures, tensor_files
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.ops.attention.checks.given_call import recorded_fault
 from kvgate.properties.ops.attention.checks.reference_step import save_as_capture
 from kvgate.properties.ops.attention.checks.step import Step
-from kvgate.properties.ops.attention.inputs import capture_file, captured
+from kvgate.properties.ops.attention.inputs import captured
 from kvgate.properties.ops.attention.inputs.build import build
 from kvgate.properties.ops.attention.memory.placed import PlacedBatch
 from kvgate.runner.search.replay import replay
@@ -231,7 +232,7 @@ def test_any_capture_replays_as_the_call_that_it_saved(tmp_path_factory, case):
 def test_every_plain_number_of_a_batch_is_saved():
     batch = PlacedBatch(kvgate.Case(), build(kvgate.Case()), "nhd", "cpu").batch
     numbers = {name for name, x in vars(batch).items() if isinstance(x, int | float)}
-    assert {"alibi_sqrt", "chunk_lookback"} <= numbers <= capture_file.as_tensors(batch).keys()
+    assert {"alibi_sqrt", "chunk_lookback"} <= numbers <= tensor_files.as_tensors(batch).keys()
 
 
 def test_nan_in_the_rest_of_a_last_page_comes_along(tmp_path, pool):
@@ -288,7 +289,7 @@ def test_a_damaged_newer_or_oversized_capture_gets_one_line(bad_step, tmp_path):
         captured.load(path)
 
 
-@pytest.mark.parametrize("version", range(1, capture_file.VERSION + 1))
+@pytest.mark.parametrize("version", range(1, captures.VERSION + 1))
 def test_every_version_opens(version):
     case = captured.load(helpers.ROOT / f"tests/samples/capture-v{version}.safetensors").case
     assert (case.seqs, case.window, case.kv_dtype, case.k_scale) == (

@@ -14,7 +14,7 @@ from kvgate.properties.checks.evaluate import evaluate
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.ops.attention.backend import Backend
 from kvgate.properties.ops.attention.case import Case
-from kvgate.properties.ops.attention.strategies import drawing
+from kvgate.properties.search import steps
 
 # The longest sequence has this many keys, unless its K would then have more elements than this.
 _MOST_KEYS, _MOST_ELEMENTS = 40_000, 20_000_000
@@ -40,11 +40,11 @@ def require_agreement(definition: Definition, reference: Backend) -> None:
 def _cases(reference: Backend) -> dict[str, Case]:
     """Returns the cases, the plainest first. Each key says what is special about its case."""
     c = reference.capabilities
-    layer = drawing.simplest_layers(c)[0].but(hazards=["shuffled_pages"])
+    layer = steps.simplest_layers(c)[0].but(hazards=["shuffled_pages"])
     longest = min(_MOST_KEYS, _MOST_ELEMENTS // (layer.kv_heads * layer.head_size))
 
     def step(property: str, inputs: str, *seqs: tuple[int, int]) -> Case:
-        return layer.but(property=property, inputs=inputs, seqs=drawing.adapted(seqs, layer, c))
+        return layer.but(property=property, inputs=inputs, seqs=steps.adapted(seqs, layer, c))
 
     short = (1, 1), (5, 5), (3, 14)
     plain = step("accuracy", "peaked", *short)

@@ -21,7 +21,7 @@ def save_workload(definition: Definition, case: Case, folder: Path) -> dict[str,
     name = Path(casefile.filename(case)).stem
     workload: dict[str, Any] = {"uuid": f"kvgate-{name}", "axes": {}, "inputs": {}}
     has_huge_pool = any(HAZARDS[hazard].kind == "addresses" for hazard in case.hazards)
-    if has_huge_pool or case.script or case.excerpt or case.pool_elements > _MOST_ELEMENTS:
+    if has_huge_pool or case.script or case.excerpt or case.elements > _MOST_ELEMENTS:
         return workload
     tensors, file = arguments(definition, written_batch(case)), f"workloads/{name}.safetensors"
     workload["inputs"]["sm_scale"] = {"type": "scalar", "value": tensors.pop("sm_scale")}

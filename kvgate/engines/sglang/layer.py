@@ -8,24 +8,24 @@ from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from kvgate.engines.sglang.startup import SGLANG
 from kvgate.engines.steps import layer_of
 from kvgate.properties.ops.attention.batch import Batch
-from kvgate.properties.ops.attention.unchecked import UncheckedCase
+from kvgate.properties.ops.attention.case import Case
 
 LAYER_ID = 0
 
 
-def layer_config(batch: Batch) -> UncheckedCase:
+def layer_config(batch: Batch) -> Case:
     """Return the settings that a server would have fixed when it started, for this batch."""
     scales = {"k_scale": float(batch.k_scale), "v_scale": float(batch.v_scale)}
     page_size = 1 if batch.attn_type == "encoder_only" else batch.page_size
     return layer_of(batch).but(page_size=page_size, scale=batch.scale, **scales)
 
 
-def sliding_window_size(config: UncheckedCase) -> int | None:
+def sliding_window_size(config: Case) -> int | None:
     """Return the window without the query's own key, as Gemma, gpt-oss and most models pass it."""
     return None if config.window is None else config.window - 1
 
 
-def make_layer(config: UncheckedCase) -> Any:
+def make_layer(config: Case) -> Any:
     attn_type = AttentionType.DECODER
     if config.attn_type == "encoder_only":
         attn_type = AttentionType.ENCODER_ONLY

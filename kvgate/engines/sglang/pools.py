@@ -20,7 +20,7 @@ from kvgate.engines.sglang.flags import ONE_POOL
 from kvgate.engines.sglang.layer import LAYER_ID
 from kvgate.engines.sglang.startup import SGLANG
 from kvgate.properties.ops.attention.batch import Batch
-from kvgate.properties.ops.attention.unchecked import UncheckedCase
+from kvgate.properties.ops.attention.case import Case
 from kvgate.reference.cache import bits
 
 _LARGE = 2**25  # A pool with more elements than this is neither filled nor copied whole.
@@ -43,7 +43,7 @@ class PoolSizes(NamedTuple):
         )
 
 
-def has_window_pool(config: UncheckedCase) -> bool:
+def has_window_pool(config: Case) -> bool:
     """Return whether the layer is in the pool for local layers, which has its own slot numbers.
 
     A window of 1 reaches SGLang as no window, and SGLang keeps no such layer in that pool.
@@ -52,7 +52,7 @@ def has_window_pool(config: UncheckedCase) -> bool:
     return local and config.variant != ONE_POOL
 
 
-def make_pool_and_allocator(config: UncheckedCase, sizes: PoolSizes) -> tuple[Any, Any]:
+def make_pool_and_allocator(config: Case, sizes: PoolSizes) -> tuple[Any, Any]:
     """Return a pool and its allocator. The gate picks the pages, so the allocator has few."""
     page = config.page_size
     slots = (sizes.pages - 1) * page  # SGLang adds the reserved page

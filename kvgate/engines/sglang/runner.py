@@ -15,7 +15,7 @@ from kvgate.engines.sglang import flags
 from kvgate.engines.sglang.layer import make_layer, sliding_window_size
 from kvgate.engines.sglang.pools import PoolSizes, has_window_pool, make_pool_and_allocator
 from kvgate.engines.sglang.startup import SGLANG
-from kvgate.properties.ops.attention.unchecked import UncheckedCase
+from kvgate.properties.ops.attention.case import Case
 
 
 class Runner:
@@ -27,7 +27,7 @@ class Runner:
     init_new_workspace = False
     spec_algorithm = SpeculativeAlgorithm.NONE
 
-    def __init__(self, backend_name: str | None, config: UncheckedCase, sizes: PoolSizes) -> None:
+    def __init__(self, backend_name: str | None, config: Case, sizes: PoolSizes) -> None:
         self.config, self.sizes = config, sizes
         self.server_args = flags.server_args(backend_name, config.variant, config.page_size)
         self.publish_flags()
@@ -79,7 +79,7 @@ class Runner:
         return torch.tensor(values, dtype=dtype, device=self.device)
 
 
-def _model_config(config: UncheckedCase, context_len: int) -> SimpleNamespace:
+def _model_config(config: Case, context_len: int) -> SimpleNamespace:
     hf_config = PretrainedConfig(
         architectures=["KvgateModel"],
         num_attention_heads=config.heads,

@@ -14,7 +14,6 @@ from kvgate.engines.sglang.selection import Selection
 from kvgate.engines.sglang.startup import SGLANG
 from kvgate.properties.ops.attention.capabilities import Capabilities
 from kvgate.properties.ops.attention.case import Case
-from kvgate.properties.ops.attention.unchecked import UncheckedCase
 
 _SMALL = PoolSizes(pages=4, requests=2, columns=4)
 
@@ -26,7 +25,7 @@ _KERNEL_PRECISION = Precision(operands="tfloat32", fp8_cache_operands="cache")
 
 def capabilities_of(selection: Selection) -> Capabilities:
     """Return what SGLang accepts. Raise CannotRun if the backend cannot be made here."""
-    plain = UncheckedCase(dtype="bfloat16", gqa_ratio=2, head_size=64, page_size=1)
+    plain = Case(dtype="bfloat16", gqa_ratio=2, head_size=64, page_size=1)
     try:
         backend = selection.make(Runner(selection.name, plain, _SMALL))
     except Exception as error:
@@ -56,7 +55,7 @@ def capabilities_of(selection: Selection) -> Capabilities:
     )
 
 
-def _accepts(selection: Selection, config: UncheckedCase) -> bool:
+def _accepts(selection: Selection, config: Case) -> bool:
     """Return whether the backend can be made. The registry's refusals apply to a subclass too."""
     runner = Runner(selection.name, config, _SMALL)
     try:

@@ -21,7 +21,6 @@ from kvgate.engines.steps import error_of, one_projection, trial_batch
 from kvgate.properties.ops.attention.backend import Backend
 from kvgate.properties.ops.attention.batch import Batch
 from kvgate.properties.ops.attention.case import Case
-from kvgate.properties.ops.attention.unchecked import UncheckedCase
 
 
 class SglangTarget(Backend):
@@ -68,7 +67,7 @@ class SglangTarget(Backend):
         rows.copy_(output[: len(rows)].view(rows.shape))
         return batch.output
 
-    def _runner_for(self, config: UncheckedCase, needed: PoolSizes) -> Runner:
+    def _runner_for(self, config: Case, needed: PoolSizes) -> Runner:
         """Return a runner. It is reused until the layer changes or a step outgrows its pools."""
         runner = self._runner
         if runner is not None and runner.config == config and runner.sizes.holds(needed):

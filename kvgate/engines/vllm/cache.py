@@ -17,7 +17,7 @@ from kvgate.engines.vllm.layers import Layer, Refused, cache_dtype_name
 from kvgate.engines.vllm.startup import VLLM
 from kvgate.engines.vllm.variants import LAYOUT, PADDED_PAGES
 from kvgate.properties.ops.attention.batch import Batch
-from kvgate.properties.ops.attention.unchecked import UncheckedCase
+from kvgate.properties.ops.attention.case import Case
 from kvgate.reference import layouts
 from kvgate.reference.cache import bits
 
@@ -58,7 +58,7 @@ def kernel_block_size(backend: Any, page_size: int) -> int | None:
     return max((n for n in known if isinstance(n, int) and page_size % n == 0), default=None)
 
 
-def chosen_layout(backend: Any, layer: UncheckedCase) -> str:
+def chosen_layout(backend: Any, layer: Case) -> str:
     """Returns the layer's VLLM_KV_CACHE_LAYOUT. Raises Refused if its pages cannot be split."""
     variant = layer.variant or ""
     if variant == PADDED_PAGES:
@@ -75,7 +75,7 @@ def chosen_layout(backend: Any, layer: UncheckedCase) -> str:
     return name
 
 
-def spec_of(built: Layer, layer: UncheckedCase) -> Any:
+def spec_of(built: Layer, layer: Case) -> Any:
     """Returns the KVCacheSpec with which the layer asks the model runner for a cache."""
     owner, config = built.owner, built.config
     if not layer.paged:
@@ -94,7 +94,7 @@ def spec_of(built: Layer, layer: UncheckedCase) -> Any:
 class EngineCache:
     """vLLM's own cache for a layer. The gate's pages are copied into it, and back."""
 
-    def __init__(self, built: Layer, layer: UncheckedCase, spec: Any, pages: int) -> None:
+    def __init__(self, built: Layer, layer: Case, spec: Any, pages: int) -> None:
         backend = built.owner.attn_backend
         self._layer, self._pages = layer, pages
         self.block_size = kernel_block_size(backend, layer.page_size) or layer.page_size

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from kvgate.engines.vllm.startup import VLLM
 from kvgate.engines.vllm.variants import NAMED_CACHE_DTYPE, draft_tokens
-from kvgate.properties.ops.attention.unchecked import UncheckedCase
+from kvgate.properties.ops.attention.case import Case
 
 _PREFIXES = "model.layers.0.attn", "model.layers.1.attn"
 
@@ -57,7 +57,7 @@ class Layer(NamedTuple):
     owner: Any  # the layer whose cache it uses: itself, unless it shares one
 
 
-def cache_dtype_name(layer: UncheckedCase) -> str:
+def cache_dtype_name(layer: Case) -> str:
     """Return the value of --kv-cache-dtype for a layer, or raise Refused if there is none."""
     if layer.scaling == "token_head":
         if layer.kv_dtype == "float8_e5m2":
@@ -84,7 +84,7 @@ def _default_config(config: Any, device: torch.device) -> Any:
     )
 
 
-def _config(member: Any, layer: UncheckedCase, capacity: Capacity) -> Any:
+def _config(member: Any, layer: Case, capacity: Capacity) -> Any:
     """Return a real VllmConfig. Its model's part has only the settings that attention reads."""
     config = copy.copy(_default_config(VLLM.module("config"), VLLM.device))
 
@@ -141,7 +141,7 @@ class _PartialConfig(SimpleNamespace):
         return None
 
 
-def set_value_size(backend: Any, layer: UncheckedCase) -> None:
+def set_value_size(backend: Any, layer: Case) -> None:
     """Set V's head size as a model does, if the backend keeps that size on its class."""
     if hasattr(backend, "set_head_size_v"):
         backend.set_head_size_v(layer.value_channels)
@@ -149,7 +149,7 @@ def set_value_size(backend: Any, layer: UncheckedCase) -> None:
 
 def make(
     selection: Selection,
-    layer: UncheckedCase,
+    layer: Case,
     weights: Weights,
     capacity: Capacity,
     forced: bool = False,
@@ -192,14 +192,14 @@ def make(
     return Layer(config, attention.to(VLLM.device), owner)
 
 
-def make_any(selection: Selection, layer: UncheckedCase) -> Layer:
+def make_any(selection: Selection, layer: Case) -> Layer:
     """Build the layer with arbitrary weights, to learn whether and how vLLM accepts it."""
     by_head = (0.5,) * layer.heads
     slopes, sinks = by_head if layer.alibi else None, by_head if layer.sinks else None
     return make(selection, layer, Weights(layer.softmax_scale, slopes, sinks), Capacity())
 
 
-def _check_as_a_server(backend: Any, layer: UncheckedCase) -> None:
+def _check_as_a_server(backend: Any, layer: Case) -> None:
     """Raise Refused for settings that vLLM's models or runner refuse, but its layer accepts."""
 
     def says(question: str, *arguments: Any) -> bool:
@@ -220,7 +220,7 @@ def _check_as_a_server(backend: Any, layer: UncheckedCase) -> None:
         raise Refused("vLLM needs a page size that divides the chunk")
 
 
-def _attention(config: Any, layer: UncheckedCase, weights: Weights, **names: Any) -> Any:
+def _attention(config: Any, layer: Case, weights: Weights, **names: Any) -> Any:
     # A model's sinks have its dtype, which is the default one here.
     sinks = None if weights.sinks is None else torch.tensor(weights.sinks, device=VLLM.device)
     options: dict[str, Any] = {
@@ -273,7 +273,7 @@ class _NoPrefill:
         return self
 
 
-def _mla_attention(config: Any, layer: UncheckedCase, weights: Weights, **names: Any) -> Any:
+def _mla_attention(config: Any, layer: Case, weights: Weights, **names: Any) -> Any:
     kind, rank = VLLM.lookup("MLAAttention"), layer.value_channels
     options: dict[str, Any] = {"sliding_window": layer.window} if layer.window else {}
     if lacking := layer.features - {"mla", "window", "kv_sharing"}:

@@ -15,7 +15,7 @@ from kvgate.engines.vllm.scheduler import Request
 from kvgate.engines.vllm.startup import VLLM
 from kvgate.engines.vllm.variants import draft_tokens
 from kvgate.properties.ops.attention.batch import Batch
-from kvgate.properties.ops.attention.unchecked import UncheckedCase
+from kvgate.properties.ops.attention.case import Case
 
 _TABLE_ALIGNMENT = 128  # vLLM pads a row of its block table to a multiple of this many tokens.
 # A server keeps these on the device and refills them, so a CUDA graph reads their new contents.
@@ -31,7 +31,7 @@ def max_model_len(batch: Batch) -> int:
 
 
 class MetadataBuilder:
-    def __init__(self, built: Layer, layer: UncheckedCase, spec: Any, graphs: bool) -> None:
+    def __init__(self, built: Layer, layer: Case, spec: Any, graphs: bool) -> None:
         """`spec` describes the blocks that the kernels see. `graphs` turns CUDA graphs on."""
         self._drafts = draft_tokens(layer.variant)
         # Until vLLM 0.35, a server could use an older model runner.

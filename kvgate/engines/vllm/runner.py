@@ -15,16 +15,16 @@ from kvgate.engines.vllm import cache, layers, scheduler
 from kvgate.engines.vllm.layers import Capacity, Selection, Weights
 from kvgate.engines.vllm.metadata import MetadataBuilder
 from kvgate.engines.vllm.startup import VLLM
+from kvgate.properties.formats.codec import power_of_two
 from kvgate.properties.ops.attention.batch import Batch
-from kvgate.properties.ops.attention.inputs.generated import power_of_two
-from kvgate.properties.ops.attention.unchecked import UncheckedCase
+from kvgate.properties.ops.attention.case import Case
 
 
 class Runner:
     def __init__(
         self,
         selection: Selection,
-        layer: UncheckedCase,
+        layer: Case,
         weights: Weights,
         capacity: Capacity,
         forced: bool,

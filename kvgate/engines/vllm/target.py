@@ -19,10 +19,9 @@ from kvgate.engines.vllm.layers import Capacity, Refused, Selection, Weights
 from kvgate.engines.vllm.runner import Runner
 from kvgate.engines.vllm.startup import VLLM
 from kvgate.properties.ops.attention.backend import Backend
-from kvgate.properties.ops.attention.batch import Batch, batch_features
+from kvgate.properties.ops.attention.batch import Batch
 from kvgate.properties.ops.attention.capabilities import Capabilities
 from kvgate.properties.ops.attention.case import Case
-from kvgate.properties.ops.attention.unchecked import UncheckedCase
 
 # For each feature that vLLM's layers have, these fields of a case turn it on.
 _FEATURES: dict[str, dict[str, Any]] = {
@@ -66,7 +65,7 @@ class VllmTarget(Backend):
         with refusing_missing_libraries():
             return self._runner_for(batch).step(batch, self._page_layout)
 
-    def _find_page_layout(self, plain: UncheckedCase) -> str | None:
+    def _find_page_layout(self, plain: Case) -> str | None:
         """Returns the order inside the backend's pages, or None if its cache's shape states it."""
         if plain.latent:
             return None
@@ -89,7 +88,7 @@ class VllmTarget(Backend):
         self._serving = None
         return page_layout.written_by(batch) if is_opaque else None
 
-    def _refusal_of(self, layer: UncheckedCase) -> str | None:
+    def _refusal_of(self, layer: Case) -> str | None:
         try:
             with refusing_missing_libraries():
                 layers.make_any(self._selection, layer)
@@ -105,9 +104,9 @@ class VllmTarget(Backend):
 
     def _runner_for(self, b: Batch) -> Runner:
         """Return a runner for the batch. It is reused until the settings or the pool change."""
-        if missing := batch_features(b) - {*_FEATURES, *self.capabilities.features}:
-            raise NotImplementedError(f"vLLM's layers have no {', '.join(sorted(missing))}")
         layer = layer_of(b)
+        if missing := layer.features - {*_FEATURES, *self.capabilities.features}:
+            raise NotImplementedError(f"vLLM's layers have no {', '.join(sorted(missing))}")
         by_head = (None if x is None else tuple(x.tolist()) for x in (b.alibi_slopes, b.sinks))
         weights, usual = Weights(b.scale, *by_head), Capacity()
         padding = len(b.query) - b.num_actual_tokens
@@ -126,7 +125,7 @@ class VllmTarget(Backend):
             self._serving = (layer, weights, capacity), runner
         return self._serving[1]
 
-    def _plain_layer(self) -> UncheckedCase:
+    def _plain_layer(self) -> Case:
         """Returns a layer without features that vLLM gives to this backend."""
         reasons = []
         for layer in _plain_layers(self._class.is_mla()):
@@ -136,7 +135,7 @@ class VllmTarget(Backend):
         name, reason = self._selection.member.name, min(reasons, key=len)
         raise CannotRun(f"{name} takes no plain layer on this GPU: {reason}")
 
-    def _declared(self, plain: UncheckedCase) -> Capabilities:
+    def _declared(self, plain: Case) -> Capabilities:
         backend, latent = self._class, plain.latent
 
         def takes(**changes: Any) -> bool:
@@ -185,7 +184,7 @@ class VllmTarget(Backend):
             found.append(variants.PADDED_PAGES)
         return found
 
-    def _quantizes_query(self, layer: UncheckedCase) -> bool:
+    def _quantizes_query(self, layer: Case) -> bool:
         impl = layers.make_any(self._selection, layer).attention.impl
         return bool(getattr(impl, "supports_quant_query_input", False))
 
@@ -226,20 +225,20 @@ def _load_aiter() -> None:
     AITER.module("ops.triton.unified_attention").unified_attention = partial(AITER.call, attend)
 
 
-def _settings_of(case: UncheckedCase) -> UncheckedCase:
+def _settings_of(case: Case) -> Case:
     """Return the case with only the fields that vLLM's validation sees."""
     names = ["attn_type", "causal", "dtype", "kv_dtype", "variant"]
     names += ["kv_heads", "gqa_ratio", "head_size", "value_size", "page_size"]
     names += [name for feature in case.used_features if feature.declarable for name in feature.off]
-    return UncheckedCase(**{name: getattr(case, name) for name in names})
+    return Case.of_checked({name: getattr(case, name) for name in names})
 
 
-def _plain_layers(latent: bool) -> Iterator[UncheckedCase]:
+def _plain_layers(latent: bool) -> Iterator[Case]:
     sizes: dict[str, Any] = (
         {"head_size": 576, "value_size": 512, "latent": True} if latent else {"head_size": 128}
     )
     for page_size, dtype in product((16, 64, 128, 32, 1), ("bfloat16", "float16")):
-        yield UncheckedCase(page_size=page_size, dtype=dtype, gqa_ratio=8, **sizes)
+        yield Case(page_size=page_size, dtype=dtype, gqa_ratio=8, **sizes)
 
 
 def _takes_page_size(backend: Any, size: int) -> bool:

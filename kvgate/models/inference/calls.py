@@ -7,7 +7,6 @@ from typing import Literal, NamedTuple
 
 from kvgate.properties.ops.attention.case import Case
 from kvgate.properties.ops.attention.model_config import MODEL_FEATURES, in_words, numbered
-from kvgate.properties.spec import coverage
 
 Outcome = Literal["judged", "refused", "inconclusive"]
 
@@ -28,7 +27,7 @@ def largest(calls: list[Call]) -> dict[str, int]:
     sizes = Counter[str]()
     for call in calls:
         if call.outcome == "judged":
-            sizes |= Counter(coverage.sizes_of(call.case))
+            sizes |= Counter(call.case.sizes())
     return dict(sizes)
 
 

@@ -95,7 +95,7 @@ def _with_capture(departed: Departed, path: Path) -> Departure:
     """Save the tensors of the call that failed, if it gave an output."""
     if not (departed.step and departed.step.attended):
         return departed.departure
-    captured.save_placed(path, departed.step.placed.host_batch(), departed.step.output)
+    captured.save_placed(path, departed.step.placed.host, departed.step.output)
     return replace(departed.departure, captured=captured.load(path).case)
 
 

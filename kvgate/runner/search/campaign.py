@@ -13,11 +13,11 @@ import msgspec
 
 from kvgate.core import jsonfile
 from kvgate.core.atomic import write_atomically
-from kvgate.properties.ops.attention.case import Case
 from kvgate.properties.spec import casefile
+from kvgate.properties.spec.case import BaseCase
 from kvgate.runner.search.steering import Steering
 
-VERSION = 1
+VERSION = 2  # Its cases are those of version 4.
 
 
 class State(msgspec.Struct, kw_only=True):
@@ -31,7 +31,8 @@ class State(msgspec.Struct, kw_only=True):
 
 def load(path: Path) -> State:
     def parse(content: Any) -> State:
-        return msgspec.convert(jsonfile.versioned(content, "a campaign", VERSION), State)
+        fields = jsonfile.versioned(content, "a campaign", VERSION)
+        return casefile.convert(fields | {"version": VERSION}, State, old=fields["version"] < 2)
 
     return jsonfile.load(path, parse, mebibytes=64)
 
@@ -40,6 +41,7 @@ class Campaign:
     def __init__(self, out: Path, corpus: Path | None, search: str) -> None:
         self._file, self._running = out / "campaign.json", out / "running"
         self.corpus = corpus or out / "corpus"
+        self._files: dict[BaseCase, Path] = {}
         self._running.mkdir(parents=True, exist_ok=True)
         saved = load(self._file) if self._file.exists() else None
         self.state = saved if saved and saved.search == search else State(search=search)
@@ -47,26 +49,30 @@ class Campaign:
         for path in self._running.glob("*.json"):
             self.keep(casefile.load(path), "running when a run was cut short", trial=True)
         shutil.rmtree(self._running)
-        self.replays = [casefile.load(path) for path in sorted(self.corpus.glob("*.json"))]
+        self._files = {casefile.load(path): path for path in sorted(self.corpus.glob("*.json"))}
+        self.replays = list(self._files)
 
-    def starting(self, worker: int, case: Case) -> None:
+    def starting(self, worker: int, case: BaseCase) -> None:
         write_atomically(self._running / f"{worker}.json", casefile.dumps(case).encode())
 
     def finished(self, worker: int) -> None:
         (self._running / f"{worker}.json").unlink(missing_ok=True)
 
-    def keep(self, case: Case, note: str, trial: bool = False) -> None:
+    def keep(self, case: BaseCase, note: str, trial: bool = False) -> None:
         """A case on trial stays only until it has passed, or has been shrunk."""
         write_atomically(self._path(case, trial), casefile.dumps(case, note).encode())
 
-    def dismiss(self, case: Case) -> None:
+    def dismiss(self, case: BaseCase) -> None:
         self._path(case, trial=True).unlink(missing_ok=True)
 
-    def _path(self, case: Case, trial: bool) -> Path:
+    def _path(self, case: BaseCase, trial: bool) -> Path:
+        """An older release may have saved the case under another name, which it then keeps."""
+        if (saved := self._files.get(case)) and saved.name.startswith("unsorted-") == trial:
+            return saved
         name = casefile.filename(case)
         return self.corpus / (f"unsorted-{name}" if trial else name)
 
     def save(self, unfinished_edges: int) -> None:
         """Jobs that may be under way are left to be done again."""
         state = msgspec.structs.replace(self.state, edges=self.state.edges - unfinished_edges)
-        write_atomically(self._file, msgspec.json.encode(state))
+        write_atomically(self._file, casefile.encode(state))

@@ -7,22 +7,21 @@ from functools import partial
 from typing import NamedTuple
 
 from kvgate.core.verdict import Verdict
-from kvgate.core.vocabulary import AGAINST_THE_ORACLE, PROPERTIES
 from kvgate.models import table
-from kvgate.properties.ops.attention.case import Case
+from kvgate.properties import registry
 from kvgate.properties.spec import coverage
+from kvgate.properties.spec.capabilities import OTHER_OPERATION
+from kvgate.properties.spec.case import BaseCase
 from kvgate.runner.result import Result, Tally
 from kvgate.runner.run import Progress, Run, Settings
 from kvgate.runner.workers import protocol
 from kvgate.runner.workers.pool import Pool
 from kvgate.runner.workers.process import Worker
 
-_STEERED = ("visibility", "needles", "accuracy", "poison")
-
 
 class Plan(NamedTuple):
-    required: list[Case]
-    cases: list[Case]  # all of them
+    required: list[BaseCase]
+    cases: list[BaseCase]  # all of them
 
 
 def check(
@@ -30,7 +29,7 @@ def check(
     target: protocol.Target,
     settings: Settings,
     progress: Progress | None = None,
-    more_cases: Iterable[Case] = (),
+    more_cases: Iterable[BaseCase] = (),
 ) -> Result:
     """`more_cases` are run beside the target's own, wherever it takes them."""
     run = Run(pool, target, settings, progress)
@@ -39,10 +38,10 @@ def check(
         about = run.begin()
         required, cases = plan(run, settings.profile)
         if pool.sanitize:
-            cases = [*required, *(x for x in cases if x.property == "serving_sizes")]
+            cases = [*required, *(x for x in cases if x.at_serving_size)]
         elif about.gpu:  # the usual layers have kernels of their own, and the slowest cases
             cases += _large(run)
-            usual = {case.layer for case in cases if case.property == "serving_sizes"}
+            usual = {case.layer for case in cases if case.at_serving_size}
             run.scheduler.add(case for case in cases if case.layer in usual)
         run.scheduler.add(filter(table.has_layer, cases))  # real models' layers go early
         run.scheduler.add(cases)
@@ -64,7 +63,7 @@ def check(
 def plan(run: Run, profile: str) -> Plan:
     """Draw this shard's cases, and tell the run what it must have judged to pass."""
     settings, result, inapplicable = run.settings, run.result, run.about.skipped
-    chosen = [name for name in PROPERTIES if name in settings.properties]
+    chosen = [name for name in registry.case_types() if name in settings.properties]
     names = [name for name in chosen if name not in inapplicable]
 
     def draw(worker: Worker, name: str) -> protocol.Suite:
@@ -72,6 +71,8 @@ def plan(run: Run, profile: str) -> Plan:
 
     run.progress.stage("drawing cases")
     result.skipped = {name: inapplicable[name] for name in chosen if name in inapplicable}
+    if len(chosen) == len(registry.case_types()):  # Nobody asked for another operation by name.
+        result.skipped = {x: why for x, why in result.skipped.items() if why != OTHER_OPERATION}
     suites = dict(zip(names, run.pool.map(draw, names), strict=True))
     for name, suite in suites.items():
         if suite.requirements:
@@ -92,24 +93,23 @@ def plan(run: Run, profile: str) -> Plan:
     return Plan(required, cases)
 
 
-def _large(run: Run) -> list[Case]:
+def _large(run: Run) -> list[BaseCase]:
     """As large as the device can afford. On a CPU, that depends on whether kernels have run."""
     settings, interpreted = run.settings, bool(run.result.coverage.get("kernels"))
     request = partial(protocol.DrawLarge, run.target, settings.profile, settings.seed, interpreted)
-    return _drawn(run, request, ("serving_sizes", "write", "plan"))
+    return _drawn(run, request, run.about.large)
 
 
-def _steered(run: Run, planned: list[Case]) -> list[Case]:
+def _steered(run: Run, planned: list[BaseCase]) -> list[BaseCase]:
     """On the edges of the tiles that the kernels turned out to have."""
-    settings, plain = run.settings, (x for x in planned if x.property in AGAINST_THE_ORACLE)
-    traced = [(case, run.traces[case]) for case in plain if case in run.traces]
+    settings, traced = run.settings, [(x, run.traces[x]) for x in planned if x in run.traces]
     request = partial(protocol.DrawSteered, run.target, settings.profile, settings.seed, traced)
-    return _drawn(run, request, _STEERED if traced else ())
+    return _drawn(run, request, run.about.steered if traced else ())
 
 
 def _drawn(
     run: Run, request: Callable[[str], protocol.Request], names: Iterable[str]
-) -> list[Case]:
+) -> list[BaseCase]:
     """This shard's cases of those properties that the run has."""
     settings, result = run.settings, run.result
     names = [name for name in names if name in settings.properties and name not in result.skipped]
@@ -119,7 +119,7 @@ def _drawn(
     return _sharded([case for each in drawn for case in each.cases], settings.shard)
 
 
-def _sharded(cases: list[Case], shard: tuple[int, int] | None) -> list[Case]:
+def _sharded(cases: list[BaseCase], shard: tuple[int, int] | None) -> list[BaseCase]:
     """Whole layers are dealt out, so that each is compiled in one shard only."""
     which, count = shard or (1, 1)
     order = {layer: n for n, layer in enumerate(dict.fromkeys(case.layer for case in cases))}

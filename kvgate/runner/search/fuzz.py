@@ -8,7 +8,7 @@ import time
 from collections import Counter
 
 from kvgate.core.choices import Choices
-from kvgate.properties.ops.attention.case import Case
+from kvgate.properties.spec.case import BaseCase
 from kvgate.runner.result import Result
 from kvgate.runner.run import Progress, Run, Settings
 from kvgate.runner.search.campaign import Campaign
@@ -58,10 +58,10 @@ class _Search(Run):
         self._jobs: dict[int, Job] = {}  # by number: those that are under way
         self._job_of: dict[int, Job] = {}  # by worker
         self._next_job, self._jobs_done = self._state.jobs, Counter[int]()
-        self._layers: list[Case] = []
-        self._compiled: dict[int, list[Case]] = {}  # the layers that each worker has run
+        self._layers: list[BaseCase] = []
+        self._compiled: dict[int, list[BaseCase]] = {}  # the layers that each worker has run
         self._choosing, self._edges = threading.Lock(), list[Job]()
-        self._unsorted: set[Case] = set()
+        self._unsorted: set[BaseCase] = set()
         self._saved = self._fruitless = 0.0
         self._open_ended = False
         if self._state.cases:
@@ -93,7 +93,7 @@ class _Search(Run):
         in_time = time.monotonic() < self._end
         return self._open_ended and in_time and self._fruitless < _MOST_FRUITLESS
 
-    def _next_case(self, worker: Worker) -> Case | None:
+    def _next_case(self, worker: Worker) -> BaseCase | None:
         while self.searching():
             self._fruitless += 1  # until a verdict shows otherwise
             if job := self._job_of.get(worker.index):
@@ -102,7 +102,7 @@ class _Search(Run):
                 continue
             with self.lock:
                 number, self._next_job = self._next_job, self._next_job + 1
-                job = self._jobs[number] = [Case()]  # under way while it is being drawn
+                job = self._jobs[number] = [BaseCase()]  # under way while it is being drawn
             job[:] = self._job(worker, number)
             self._job_of[worker.index] = job
         return None
@@ -130,7 +130,7 @@ class _Search(Run):
             return []
         if layer not in own:
             own.append(layer)
-        properties = [name for name in self.settings.properties if name not in self.result.skipped]
+        properties = [name for name in self.settings.properties if name in self.result.properties]
         request = protocol.DrawSteps(self.target, layer, properties, count * 6 // 5, seed)
         drawn = worker.ask(request, protocol.Drawn).cases
         if not drawn:
@@ -145,7 +145,7 @@ class _Search(Run):
     def _seed(self, number: int) -> str:
         return f"{self.settings.seed} {self.settings.shard} {number}"
 
-    def _new_layer(self, worker: Worker) -> Case | None:
+    def _new_layer(self, worker: Worker) -> BaseCase | None:
         """A seed fixes their order, so a second run finds them in the compiler's cache."""
         with self._choosing:
             if len(self._layers) < _LAYERS_PER_KEPT:
@@ -156,13 +156,13 @@ class _Search(Run):
             with self.lock:
                 return self._state.steering.choose(some) if some else None
 
-    def judge(self, worker: Worker, case: Case) -> Ran:
+    def judge(self, worker: Worker, case: BaseCase) -> Ran:
         self._campaign.starting(worker.index, case)
         ran = super().judge(worker, case)
         self._campaign.finished(worker.index)
         return ran
 
-    def record(self, case: Case, ran: Ran) -> bool:
+    def record(self, case: BaseCase, ran: Ran) -> bool:
         verdict, new = ran.verdict, super().record(case, ran)
         self._state.steering.record(case, verdict)
         if not verdict.reason:

@@ -3,8 +3,8 @@
 import math
 from pathlib import Path
 
-from kvgate.properties.ops.attention.case import Case
-from kvgate.properties.ops.attention.hazards import HAZARDS
+from kvgate.properties import operations
+from kvgate.properties.spec.case import BaseCase
 from kvgate.runner import captures
 from kvgate.runner.result import Result, Section
 from kvgate.runner.run import Progress, Run, Settings
@@ -15,7 +15,7 @@ from kvgate.runner.workers.process import Ran, Worker
 
 
 class _Replay(Run):
-    def judge(self, worker: Worker, case: Case) -> Ran:
+    def judge(self, worker: Worker, case: BaseCase) -> Ran:
         """Each case gets a new process, as it did when its finding was confirmed."""
         return worker.run(self.target, case, fresh=bool(worker.history))
 
@@ -23,7 +23,7 @@ class _Replay(Run):
 def replay(
     pool: Pool,
     target: protocol.Target,
-    cases: dict[Path, Case],
+    cases: dict[Path, BaseCase],
     progress: Progress | None = None,
     source_must_be_used: bool = True,
 ) -> Result:
@@ -40,7 +40,7 @@ def replay(
     return run.result
 
 
-def _outcome(run: Run, path: Path, case: Case) -> str:
+def _outcome(run: Run, path: Path, case: BaseCase) -> str:
     """Say what became of one file. A file that was not checked keeps the run from passing."""
     if reason := run.about.skipped.get(case.property) or run.result.outcome_of(case).reason:
         return _not_checked(run, f"{path} was not checked: {reason}")
@@ -60,26 +60,20 @@ def _failed(codes: list[str]) -> str:
     return f"failed: {', '.join(dict.fromkeys(codes))}"
 
 
-def _look_for_recorded_fault(run: Run, path: Path, case: Case) -> str:
+def _look_for_recorded_fault(run: Run, path: Path, case: BaseCase) -> str:
     """Follow up a capture that replayed rightly, if the call that it recorded was wrong.
 
     A capture holds numbers and lengths, but not the server's strides or its unused memory. So the
     step is tried with each hazard of those kinds, and the result says so if all of them pass.
     """
-    from kvgate.properties.ops.attention.checks.given_call import (
-        recorded_fault,  # which loads torch
-    )
-
-    fault, about = recorded_fault(path), run.about
-    if not fault:
+    operation, about = operations.of(case), run.about
+    if not (fault := operation.recorded_fault(path)):
         return "passed"
-    if fault.code == "wrong-lse" and "lse" not in (about.declared["features"] or ()):
-        return _not_checked(run, f"{path} recorded a wrong LSE, and the target declares no lse")
-    if fault.code == "wrong-write" and "write" in about.skipped:
-        return _not_checked(run, f"{path} recorded a wrong write, and {about.skipped['write']}")
+    if why := operation.cannot_show(fault, about.declared["features"] or (), about.skipped):
+        return _not_checked(run, f"{path} {why}")
     tried = [
         case.but(hazards=[*case.hazards, name])
-        for name, hazard in HAZARDS.items()
+        for name, hazard in case.HAZARDS.items()
         if hazard.kind in ("strides", "nan") and hazard.applies(case)
         if name not in case.hazards
     ]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import msgspec
 
 from kvgate.core.errors import CannotRun
-from kvgate.properties.ops.attention.case import Case
+from kvgate.properties.spec.case import BaseCase
 from kvgate.runner.workers import protocol
 from kvgate.runner.workers.pool import Pool
 
@@ -20,7 +20,7 @@ class Entry(NamedTuple):
     notes: list[str] = []  # noqa: RUF012
 
 
-def survey(pool: Pool, target: protocol.Target, case: Case | None, audit: bool) -> Entry:
+def survey(pool: Pool, target: protocol.Target, case: BaseCase | None, audit: bool) -> Entry:
     try:
         answer = pool.ask(protocol.Survey(target, case), protocol.Surveyed)
     except CannotRun as error:
@@ -29,9 +29,9 @@ def survey(pool: Pool, target: protocol.Target, case: Case | None, audit: bool) 
     cases = [case for case, _ in probes.values()]
     verdicts = pool.map(lambda worker, probe: worker.run(wide, probe).verdict, cases)
     faults, notes = [], []
-    for (name, (_, refused)), verdict in zip(probes.items(), verdicts, strict=True):
+    for (name, (case, refused)), verdict in zip(probes.items(), verdicts, strict=True):
         wrong = verdict.failures and all(failure.code != "raised" for failure in verdict.failures)
-        if name.startswith("page_size"):
+        if name not in case.feature_names():  # It is a size.
             if verdict.status == "passed":
                 faults.append(f"{name} is refused, though the kernel handles it")
         elif verdict.status == "passed":

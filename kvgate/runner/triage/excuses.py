@@ -11,19 +11,19 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from kvgate.core.verdict import GROSS, SYMPTOMS, Evidence, Failure, Verdict
-from kvgate.core.vocabulary import DTYPES, EXTREME_INPUTS
-from kvgate.properties.ops.attention.case import Case
-from kvgate.properties.ops.attention.features.base import Simplest
+from kvgate.core.vocabulary import DTYPES
+from kvgate.properties.spec.case import BaseCase
+from kvgate.properties.spec.shrinking import Simplest
 from kvgate.runner.known import Entry
 from kvgate.runner.result import Finding
 from kvgate.runner.triage import signature
-from kvgate.runner.triage.investigation import Investigator, specific
+from kvgate.runner.triage.investigation import Investigator, has_specific_cause
 from kvgate.runner.triage.signature import Signature
 
 # What each case did in an earlier run: its failures' evidence, by code. A result from before
 # version 4 has the codes alone.
 Record = Mapping[str, Evidence | None]
-Baseline = Mapping[Case, Record]
+Baseline = Mapping[BaseCase, Record]
 
 _SLACK = 8  # times the largest recorded error, since other cases have other numbers
 _ONE_ROUNDING = 2.0**-10  # of a sequence's largest value, in 16 bits
@@ -53,10 +53,12 @@ class Excuse:
     signature: Signature
     region: Signature  # the signature, or a wider one where the evidence allows that
     largest_size: float = 0.0  # of an error that it excuses
-    cases: set[Case] = field(default_factory=set)  # that it has excused
-    changed: set[Case] = field(default_factory=set)  # its witnesses that no longer do as they did
+    cases: set[BaseCase] = field(default_factory=set)  # that it has excused
+    changed: set[BaseCase] = field(
+        default_factory=set
+    )  # its witnesses that no longer do as they did
 
-    def admits(self, case: Case, failure: Failure) -> bool:
+    def admits(self, case: BaseCase, failure: Failure) -> bool:
         """Whether the failure could be this one, if its case has no record."""
         evidence, own = failure.evidence or Evidence(), self.finding.failure.evidence or Evidence()
         if not self.region.accounts_for(case, failure) or evidence.exception != own.exception:
@@ -80,7 +82,7 @@ class Excuses:
 
     def take(
         self, entries: Iterable[Entry], investigator: Investigator
-    ) -> tuple[dict[Case, Verdict], list[tuple[Entry, Verdict]]]:
+    ) -> tuple[dict[BaseCase, Verdict], list[tuple[Entry, Verdict]]]:
         """Try known failures. Returns the verdicts so far, and the entries that excuse nothing."""
         entries, idle = list(entries), []
         verdicts = investigator.run([entry.case for entry in entries])
@@ -115,25 +117,23 @@ class Excuses:
             region = own.for_any_lengths().for_any_inputs()
         elif size < _SMALL and _comes_from_rounding(entry, finding):
             # It comes and goes with the numbers, and more rows only give it more chances to show.
-            region = own.for_any_lengths().for_any_inputs().for_any_head_counts()
+            region = own.for_any_lengths().for_any_inputs().without(entry.case.ROW_COUNTS)
             size = max(size, _ONE_ROUNDING)
-        elif finding.diagnosis.cause in EXTREME_INPUTS:
+        elif finding.diagnosis.cause in entry.case.EXTREME_INPUTS:
             region = own.for_any_lengths()
         self.active.append(Excuse(entry, finding, own, region, size))
 
     def _forget_failures_like(self, fixed: Entry) -> None:
         """A case that had this failure and another one now has other numbers, and rightly so."""
-        met = signature.conditions(fixed.case, self._simplest)
-        needed = frozenset(
-            x for x in met if not signature.incidental(fixed.case, x, self._simplest)
-        )
-        region = Signature(Failure(fixed.code, ""), needed, self._simplest)
+        met = frozenset(signature.conditions(fixed.case, self._simplest))
+        region = Signature(Failure(fixed.code, ""), met, self._simplest, fixed.case)
+        region = region.without(signature.incidental(fixed.case, self._simplest))
         for case, record in [*self.baseline.items()]:
             if any(signature.same_code(code, fixed.code) for code in record) and region.holds(case):
                 del self.baseline[case]
 
     @property
-    def witnesses(self) -> list[Case]:
+    def witnesses(self) -> list[BaseCase]:
         return [witness.case for excuse in self.active for witness in excuse.entry.witnesses]
 
     def without_evidence(self) -> list[Entry]:
@@ -142,18 +142,18 @@ class Excuses:
             excuse.entry
             for excuse in self.active
             if has_wrong_numbers(excuse.finding.failure) and not excuse.entry.witnesses
-            if not excuse.largest_size and not specific(excuse.finding.diagnosis.cause)
+            if not excuse.largest_size and not has_specific_cause(excuse.finding)
         ]
 
-    def causes_for(self, case: Case) -> tuple[str, ...]:
+    def causes_for(self, case: BaseCase) -> tuple[str, ...]:
         """The known mistakes that this case may show. A mistake excuses only in its own region."""
         causes = (x.finding.diagnosis.cause for x in self.active if x.region.holds(case))
         return tuple(dict.fromkeys(filter(None, causes)))
 
-    def admitting(self, case: Case, failure: Failure) -> Excuse | None:
+    def admitting(self, case: BaseCase, failure: Failure) -> Excuse | None:
         return next((excuse for excuse in self.active if excuse.admits(case, failure)), None)
 
-    def against_record(self, case: Case, failure: Failure) -> str:
+    def against_record(self, case: BaseCase, failure: Failure) -> str:
         return against_record(self.baseline.get(case), failure.code, failure.evidence)
 
 
@@ -177,4 +177,7 @@ def _allowed_size(entry: Entry, records: Iterable[Record]) -> float:
 
 def _comes_from_rounding(entry: Entry, finding: Finding) -> bool:
     passes_in_another_dtype = any(name in DTYPES for name in entry.needs)
-    return passes_in_another_dtype or finding.diagnosis.cause in ("precision", *EXTREME_INPUTS)
+    return passes_in_another_dtype or finding.diagnosis.cause in (
+        "precision",
+        *entry.case.EXTREME_INPUTS,
+    )

@@ -3,15 +3,15 @@
 from typing import NamedTuple
 
 from kvgate.core.verdict import Failure, Verdict
-from kvgate.properties.ops.attention.case import Case
-from kvgate.properties.ops.attention.features.base import Simplest
+from kvgate.properties.spec.case import BaseCase
+from kvgate.properties.spec.shrinking import Simplest
 from kvgate.runner.triage import signature
 
 
 class Form(NamedTuple):
     """Implements `kvgate.models.reach.Form`, which describes each method."""
 
-    case: Case
+    case: BaseCase
     failure: Failure
     conditions: frozenset[signature.Condition]  # the conditions whose controls passed
     simplest: Simplest
@@ -20,13 +20,13 @@ class Form(NamedTuple):
     def needs(self) -> set[str]:
         return {condition.name for condition in self.conditions}
 
-    def traits_missing_from(self, case: Case) -> set[str]:
+    def traits_missing_from(self, case: BaseCase) -> set[str]:
         needed = {condition.name for condition in self.conditions if not condition.least}
         return needed - signature.trait_names(case, self.simplest)
 
-    def shows_in(self, case: Case, verdict: Verdict) -> bool:
+    def shows_in(self, case: BaseCase, verdict: Verdict) -> bool:
         return any(signature.shows_as(self.failure, case, each) for each in verdict.failures)
 
-    def controls(self, case: Case) -> dict[str, Case]:
+    def controls(self, case: BaseCase) -> dict[str, BaseCase]:
         controls = signature.controls(case, self.conditions, self.simplest)
         return {condition.name: trait.without for condition, trait in controls.items()}

@@ -8,14 +8,12 @@ import msgspec
 
 from kvgate.core.errors import CannotRun
 from kvgate.core.verdict import SYMPTOMS, Diagnosis, Failure, Verdict
-from kvgate.properties.ops.attention.case import Case
-from kvgate.properties.ops.attention.features import RARE_FEATURES
-from kvgate.properties.ops.attention.features.base import Simplest
-from kvgate.properties.ops.attention.hazards import HAZARDS
+from kvgate.properties.spec.case import BaseCase
+from kvgate.properties.spec.shrinking import Simplest
 from kvgate.runner.result import Finding
 from kvgate.runner.triage import signature
 from kvgate.runner.triage.shrink import Shrinker
-from kvgate.runner.triage.signature import Condition, Signature
+from kvgate.runner.triage.signature import Signature
 from kvgate.runner.workers import protocol
 from kvgate.runner.workers.pool import Pool
 from kvgate.runner.workers.process import Lost, Worker
@@ -23,24 +21,21 @@ from kvgate.runner.workers.process import Lost, Worker
 _HANG_TIMEOUT = 1.5  # while shrinking a hang; the result is confirmed at the full timeout
 _TRIES = 3  # in new processes, of which each must fail
 _RERUNS, _CHEAP = 24, 8  # to see whether a failure is intermittent, on a case of little effort
-_GENERAL = {None, "dropped-key", "masked-key", "foreign-slot", "wrong-slot", "precision"}
-_GENERAL |= {"empty-row", *SYMPTOMS, *RARE_FEATURES}
 # Many shapes bring out a bad stride or a stray read, so these say nothing about such a fault.
-_SHAPES = ("sequences", "queries", "context", "decode", "kv_heads", "gqa_ratio", "head_size")
-_SHAPES_AND_VALUES = (*_SHAPES, "page_size", "inputs", "many keys", "many queries")
+_SHAPES = ("inputs", "many keys", "many queries", *BaseCase.LENGTH_TRAITS)
 
-CausesOf = Callable[[Case], tuple[str, ...]]  # the known mistakes that a case may show
+CausesOf = Callable[[BaseCase], tuple[str, ...]]  # the known mistakes that a case may show
 
 
-def specific(cause: str | None) -> bool:
-    """Whether two failures with this cause are likely to be one mistake."""
-    return cause not in _GENERAL
+def has_specific_cause(finding: Finding) -> bool:
+    """Return whether another failure with this finding's cause is likely to be the same mistake."""
+    return finding.diagnosis.cause not in (None, *SYMPTOMS, *finding.case.VAGUE_CAUSES)
 
 
 class Examined(NamedTuple):
     signature: Signature
     needs: tuple[str, ...]  # the conditions whose controls passed
-    controls: dict[Case, Verdict]
+    controls: dict[BaseCase, Verdict]
 
 
 class Investigator:
@@ -56,7 +51,7 @@ class Investigator:
 
     def run(
         self,
-        cases: list[Case],
+        cases: list[BaseCase],
         fresh: bool = False,
         like: Failure | None = None,
         known_causes: CausesOf | None = None,
@@ -66,7 +61,7 @@ class Investigator:
         if like is not None and like.code == "hung":
             target = msgspec.structs.replace(target, timeout=min(_HANG_TIMEOUT, target.timeout))
 
-        def verdict(worker: Worker, case: Case) -> Verdict:
+        def verdict(worker: Worker, case: BaseCase) -> Verdict:
             causes = (known_causes or self._known_causes)(case)
             return worker.run(target.knowing(causes), case, fresh).verdict
 
@@ -75,9 +70,9 @@ class Investigator:
     def shrink(
         self,
         finding: Finding,
-        history: tuple[Case, ...],
+        history: tuple[BaseCase, ...],
         deadline: float,
-        is_new: Callable[[Case, Failure], bool],
+        is_new: Callable[[BaseCase, Failure], bool],
         improved: Callable[[], None],
     ) -> bool:
         """Shrink a finding in place, and return whether it fails whenever it is replayed.
@@ -87,7 +82,7 @@ class Investigator:
         """
         original, first = finding.case, finding.failure
 
-        def search(start: Case, fresh: bool) -> None:
+        def search(start: BaseCase, fresh: bool) -> None:
             finding.case, finding.failure = start, first
             shrinker = Shrinker(
                 lambda cases: self.run(cases, fresh, first),
@@ -118,7 +113,7 @@ class Investigator:
         ]
         return False
 
-    def _comes_back(self, case: Case, failure: Failure) -> bool:
+    def _comes_back(self, case: BaseCase, failure: Failure) -> bool:
         tries = 1 if failure.code == "hung" else _TRIES
         return all(signature.again(x, failure) for x in self.run([case] * tries, fresh=True))
 
@@ -136,7 +131,7 @@ class Investigator:
         return passed > 0
 
     def examine(
-        self, finding: Finding, similar: list[Case], recorded: Collection[str] = ()
+        self, finding: Finding, similar: list[BaseCase], recorded: Collection[str] = ()
     ) -> Examined:
         """Run a finding's controls, diagnose it, and return its signature.
 
@@ -145,12 +140,12 @@ class Investigator:
         """
         case, failure, simplest = finding.case, finding.failure, self._simplest
         if self._note_if_intermittent(finding):  # then a control that passes says nothing
-            return Examined(Signature(failure, frozenset(), simplest, case), (), {})
+            return Examined(Signature(failure, frozenset(), simplest, case, alone=True), (), {})
         met = signature.conditions(case, simplest)
         removals = signature.controls(case, frozenset(met), simplest)
         cases = [trait.without for trait in removals.values()]
         verdicts = dict(zip(cases, self.run(cases, like=failure), strict=True))
-        hazards = [trait.without for trait in removals.values() if trait.name in HAZARDS]
+        hazards = [trait.without for trait in removals.values() if trait.name in case.HAZARDS]
         for _ in range(_TRIES - 1):  # before a hazard is blamed
             again = [x for x in hazards if verdicts[x].status == "passed"]
             verdicts |= dict(zip(again, self.run(again, like=failure), strict=True))
@@ -159,20 +154,17 @@ class Investigator:
         needs = tuple(condition.name for condition in passing)
         self.diagnose(finding, similar, needs)
 
-        def kept(condition: Condition) -> bool:
-            in_memory = finding.diagnosis.cause in HAZARDS.keys() - {"shuffled_pages"}
-            if in_memory and condition.name in _SHAPES_AND_VALUES:
-                return False
-            if condition.name in (*needs, *recorded):
-                return True
-            return not signature.incidental(case, condition, simplest)
-
+        cause, dropped = finding.diagnosis.cause, signature.incidental(case, simplest)
+        dropped -= {*needs, *recorded}
+        if cause and cause in case.HAZARDS and not cause.startswith("shuffled"):
+            sizes = (name for name, values in case.VALUES.items() if isinstance(values[0], int))
+            dropped |= {*_SHAPES, *sizes, *case.ROW_COUNTS}
         # With no control that passes, nothing tells this failure from any other of its kind.
-        only = case if case.history or not passing else None
-        found = Signature(failure, frozenset(filter(kept, met)), simplest, only)
+        alone = bool(case.history) or not passing
+        found = Signature(failure, frozenset(met), simplest, case, alone).without(dropped)
         return Examined(found, needs, verdicts)
 
-    def diagnose(self, finding: Finding, similar: list[Case], needs: Collection[str]) -> None:
+    def diagnose(self, finding: Finding, similar: list[BaseCase], needs: Collection[str]) -> None:
         case, failure = finding.case, finding.failure
         if case.history:
             line = f"it happens only after earlier calls in the same process: {len(case.history):,}"

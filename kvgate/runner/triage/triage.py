@@ -7,24 +7,21 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvgate.core.verdict import SYMPTOMS, Failure, Verdict
-from kvgate.core.vocabulary import EXTREME_INPUTS
 from kvgate.models import reach, table
-from kvgate.properties.ops.attention.case import Case
-from kvgate.properties.ops.attention.features.base import Simplest
-from kvgate.properties.ops.attention.hazards import HAZARDS
+from kvgate.properties.spec.case import BaseCase
+from kvgate.properties.spec.shrinking import Simplest
 from kvgate.runner.known import Entry
 from kvgate.runner.result import Finding
 from kvgate.runner.triage import signature
 from kvgate.runner.triage.excuses import Excuse, Excuses, has_wrong_numbers
 from kvgate.runner.triage.form import Form
-from kvgate.runner.triage.investigation import Examined, Investigator, specific
+from kvgate.runner.triage.investigation import Examined, Investigator, has_specific_cause
 from kvgate.runner.triage.signature import Signature
 from kvgate.runner.triage.witnesses import Claim, with_witnesses
 
 _SECONDS, _CAPTURE_SECONDS = 30.0, 300.0  # for shrinking one failure
 _RESERVE = 15.0  # seconds kept before a deadline, to confirm and explain
 _SAMPLE = 24  # cases of a finding whose controls are run, if it is not excused
-_ECHOED = {"lse-without-sink": "sinks-ignored"}  # in the LSE, and the same mistake in the output
 _CHEAP = 30  # effort; trying every known mistake on a larger case is slow
 
 
@@ -40,19 +37,21 @@ class Effort(NamedTuple):
 
 
 class Seen(NamedTuple):
-    case: Case
+    case: BaseCase
     failure: Failure
-    history: tuple[Case, ...] = ()  # what its worker had run before
+    history: tuple[BaseCase, ...] = ()  # what its worker had run before
 
 
 @dataclass
 class _Group:
     finding: Finding
     signatures: list[Signature]
-    cases: set[Case]  # that failed alike; each may fail several times
-    controlled: set[Case] = field(default_factory=set)  # its cases whose controls were asked for
+    cases: set[BaseCase]  # that failed alike; each may fail several times
+    controlled: set[BaseCase] = field(
+        default_factory=set
+    )  # its cases whose controls were asked for
     forms: list[Form] = field(default_factory=list)  # the finding's own comes first
-    on_models: list[Case] = field(default_factory=list)  # its cases on the table's layers
+    on_models: list[BaseCase] = field(default_factory=list)  # its cases on the table's layers
 
 
 class Triage:
@@ -68,10 +67,12 @@ class Triage:
         self._in_hand: list[Finding] = []  # the one that is being shrunk
         self._investigated, self._seconds = 0, 0.0
         self.pending: list[Seen] = []  # failures that no signature covers
-        self.controls: list[Case] = []  # for the scheduler to take
-        self.verdicts: dict[Case, Verdict] = {}  # of findings' own cases and controls
-        self.failed_before: set[Case] = set()  # excused by their own records alone
-        self.unproven: set[Case] = set()  # excused, though their large errors might hide a new bug
+        self.controls: list[BaseCase] = []  # for the scheduler to take
+        self.verdicts: dict[BaseCase, Verdict] = {}  # of findings' own cases and controls
+        self.failed_before: set[BaseCase] = set()  # excused by their own records alone
+        self.unproven: set[BaseCase] = (
+            set()
+        )  # excused, though their large errors might hide a new bug
 
     @property
     def findings(self) -> list[Finding]:
@@ -83,7 +84,7 @@ class Triage:
         found += [*self._changed.values(), *self._in_hand]
         for case, failure, _ in sorted(self.pending, key=lambda seen: seen.case.effort):
             if all(SYMPTOMS[x.failure.code] != SYMPTOMS[failure.code] for x in found):
-                unknown = reach.unknown() if self._effort.shrink else None
+                unknown = reach.unknown() if self._effort.shrink and table.describes(case) else None
                 found.append(Finding(case, failure, remarks=["not shrunk"], reach=unknown))
         return sorted(found, key=_remoteness)
 
@@ -120,7 +121,7 @@ class Triage:
         return True
 
     def _count_excused(
-        self, excuse: Excuse, case: Case, failure: Failure, has_record: bool
+        self, excuse: Excuse, case: BaseCase, failure: Failure, has_record: bool
     ) -> None:
         """Unless the wrong numbers are all accounted for, controls look for a fault behind them."""
         excuse.cases.add(case)
@@ -131,7 +132,7 @@ class Triage:
             if has_numbers and case != excuse.entry.case:
                 self.unproven.add(case)
 
-    def _note_change(self, excuse: Excuse, case: Case, failure: Failure) -> None:
+    def _note_change(self, excuse: Excuse, case: BaseCase, failure: Failure) -> None:
         """Such a case is not shrunk, since a smaller one might show the known failure alone."""
         index = self._excuses.active.index(excuse)
         record = self._excuses.baseline[case]
@@ -147,17 +148,17 @@ class Triage:
 
     def keep(self, finding: Finding) -> None:
         """File a finding that no case of this run can show again."""
-        alone = Signature(finding.failure, frozenset(), self._simplest, finding.case)
+        alone = Signature(finding.failure, frozenset(), self._simplest, finding.case, alone=True)
         self._groups.append(_Group(finding, [alone], {finding.case}))
 
     def _ask_for_controls(
-        self, group: _Group, covering: Signature, case: Case, failure: Failure
+        self, group: _Group, covering: Signature, case: BaseCase, failure: Failure
     ) -> None:
         if self._effort.to_excuse or (len(group.controlled) < _SAMPLE and case.effort <= _CHEAP):
             group.controlled.add(case)
             self.controls += covering.controls(case, failure)
 
-    def would_kill(self, case: Case) -> bool:
+    def would_kill(self, case: BaseCase) -> bool:
         """Whether a case meets the conditions of a crash or a hang. Its controls run instead."""
         if not self._effort.shrink:
             return False
@@ -183,7 +184,7 @@ class Triage:
         self._add_failures(self.verdicts)
         return idle
 
-    def record_witnesses(self, verdicts: dict[Case, Verdict]) -> None:
+    def record_witnesses(self, verdicts: dict[BaseCase, Verdict]) -> None:
         """Give each entry, old or new, its witnesses. `verdicts` are those of the run's cases."""
         claims = [Claim(x.entry, x.region, x.finding.diagnosis.cause) for x in self._excuses.active]
         for group in self._groups:
@@ -193,7 +194,7 @@ class Triage:
         for finding in [*self.known, *(group.finding for group in self._groups)]:
             finding.entries = [next(entries) for _ in finding.entries]
 
-    def _add_failures(self, verdicts: dict[Case, Verdict]) -> None:
+    def _add_failures(self, verdicts: dict[BaseCase, Verdict]) -> None:
         for case, verdict in verdicts.items():
             for failure in verdict.failures:
                 self.add(Seen(case, failure))
@@ -226,13 +227,13 @@ class Triage:
             self._seconds += time.monotonic() - start
             improved()
         for group in self._groups if effort.shrink else ():
-            if group.finding.reach is None:
+            if group.finding.reach is None and table.describes(group.finding.case):
                 stage("rerunning on models' layers")
                 group.finding.reach = self._reach(group)
                 improved()
 
     def _reach(self, group: _Group) -> reach.Reach:
-        def run(case: Case) -> Verdict:
+        def run(case: BaseCase) -> Verdict:
             if time.monotonic() > self._effort.deadline - _RESERVE:
                 return Verdict("inconclusive", reason="time ran out")
             return self._investigator.run([case])[0]
@@ -241,9 +242,9 @@ class Triage:
             return reach.unknown()
         return reach.search(run, group.forms, group.on_models)
 
-    def _shrinks(self, case: Case) -> bool:
+    def _shrinks(self, case: BaseCase) -> bool:
         """A capture is always shrunk: nobody chose its size."""
-        return self._effort.shrink or case.excerpt is not None
+        return self._effort.shrink or case.place_in_capture is not None
 
     def _order(self, seen: Seen) -> tuple[object, ...]:
         """First what has a real model's features, then what is least like the findings so far,
@@ -258,7 +259,7 @@ class Triage:
             for each in group.signatures
             if SYMPTOMS[each.failure.code] == SYMPTOMS[failure.code]
         ]
-        hard = failure.code == "wrong-lse", failure.statistical, case.inputs in EXTREME_INPUTS
+        hard = failure.code == "wrong-lse", failure.statistical, case.inputs in case.EXTREME_INPUTS
         size = case.effort // _CHEAP, len(case.features) + len(case.hazards), case.effort, case.keys
         unreal = table.kind_of(case) not in table.by_kind()
         return unreal, bool(shares), max(shares, default=0), hard, size, repr(case)
@@ -266,7 +267,7 @@ class Triage:
     def _investigate(self, finding: Finding, seen: Seen, improved: Callable[[], None]) -> Examined:
         effort, investigator = self._effort, self._investigator
         deadline = min(
-            time.monotonic() + (_CAPTURE_SECONDS if seen.case.excerpt else _SECONDS),
+            time.monotonic() + (_CAPTURE_SECONDS if seen.case.place_in_capture else _SECONDS),
             effort.deadline - _RESERVE,
         )
         if not self._shrinks(seen.case):
@@ -279,26 +280,28 @@ class Triage:
         finding.entries = [Entry(finding.case, finding.failure.code)]
         traits = [signature.Condition(name) for name in finding.case.features]
         return Examined(
-            Signature(seen.failure, frozenset(traits), self._simplest, seen.case), (), {}
+            Signature(seen.failure, frozenset(traits), self._simplest, seen.case, alone=True),
+            (),
+            {},
         )
 
     def _entry(self, finding: Finding, needs: tuple[str, ...]) -> Entry:
         """A cause is recorded only if the entry's own case shows it, as it must in later runs."""
         cause, alone = finding.diagnosis.cause, Finding(finding.case, finding.failure)
-        if self._effort.to_excuse and specific(cause):
+        if self._effort.to_excuse and has_specific_cause(finding):
             self._investigator.diagnose(alone, [], needs)
         shown = cause if alone.diagnosis.cause == cause else None
         return Entry(finding.case, finding.failure.code, cause or "", shown, needs)
 
-    def _is_new(self, case: Case, failure: Failure) -> bool:
+    def _is_new(self, case: BaseCase, failure: Failure) -> bool:
         found = any(x.covers(case, failure) for group in self._groups for x in group.signatures)
         return not found and not self._excuses.admitting(case, failure)
 
-    def _alike(self, finding: Finding) -> list[Case]:
+    def _alike(self, finding: Finding) -> list[BaseCase]:
         failure = finding.failure
         return [x.case for x in self.pending if signature.shows_as(failure, x.case, x.failure)]
 
-    def _similar(self, finding: Finding) -> list[Case]:
+    def _similar(self, finding: Finding) -> list[BaseCase]:
         """A few cases that are rich enough to tell mistakes apart, and cheap enough to retry.
 
         They have no further feature, which might bring out another fault.
@@ -309,11 +312,11 @@ class Triage:
         cheap = [
             case
             for case in dict.fromkeys([finding.original or finding.case, *self._alike(finding)])
-            if case != finding.case and not case.script and not case.history
+            if case != finding.case and not case.steps() and not case.history
             if case.features == finding.case.features
             if needed <= signature.trait_names(case, self._simplest)
-            if case.tokens <= 48 and case.keys <= 2000 and case.inputs not in EXTREME_INPUTS
-            if all(HAZARDS[name].kind != "addresses" for name in case.hazards)
+            if case.tokens <= 48 and case.keys <= 2000 and case.inputs not in case.EXTREME_INPUTS
+            if not case.has_hazard_of_kind("addresses")
         ]
         return cheap[:: 1 + len(cheap) // 6]
 
@@ -323,7 +326,7 @@ class Triage:
         if len(cases) < 8:
             return []
         common = set.intersection(*({*case.features, *case.hazards} for case in cases))
-        if all(case.inputs in EXTREME_INPUTS for case in cases):
+        if all(case.inputs in case.EXTREME_INPUTS for case in cases):
             common.add("inputs")
         if common:
             finding.remarks.append(f"every such failing case has {', '.join(sorted(common))}")
@@ -353,7 +356,7 @@ class Triage:
 def _group_of(finding: Finding, examined: Examined) -> _Group:
     """It has no form if no control was run, or if it is a capture, which fits no other layer."""
     group = _Group(finding, [examined.signature], {finding.original or finding.case})
-    if examined.controls and not finding.case.excerpt:
+    if examined.controls and not finding.case.place_in_capture:
         needs = frozenset(x for x in examined.signature.conditions if x.name in examined.needs)
         group.forms.append(Form(finding.case, finding.failure, needs, examined.signature.simplest))
     if finding.original and table.has_layer(finding.original):
@@ -382,8 +385,8 @@ def _shown_with(minor: _Group, major: _Group) -> bool:
         return False
     if one.failure.location or other.failure.location:
         return one.failure.location == other.failure.location
-    if specific(cause):
-        return theirs in (cause, _ECHOED.get(str(cause), cause))
-    if one.only is not None:  # nothing is known of it that would set it apart
+    if has_specific_cause(minor.finding):
+        return theirs in (cause, one.case.ECHOED_CAUSES.get(str(cause), cause))
+    if one.alone:  # nothing is known of it that would set it apart
         return cause in (None, theirs)
-    return other.only is None and other.conditions <= one.conditions
+    return not other.alone and other.conditions <= one.conditions

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import msgspec
 
 from kvgate.core.verdict import GROSS, Evidence, Verdict
-from kvgate.properties.ops.attention.case import Case
 from kvgate.properties.spec import casefile
+from kvgate.properties.spec.case import BaseCase
 from kvgate.runner.known import Entry, Witness
 from kvgate.runner.triage.excuses import against_record, has_wrong_numbers
 from kvgate.runner.triage.investigation import Investigator
@@ -29,7 +29,7 @@ class Claim(NamedTuple):
 
 
 def with_witnesses(
-    claims: list[Claim], verdicts: Mapping[Case, Verdict], investigator: Investigator
+    claims: list[Claim], verdicts: Mapping[BaseCase, Verdict], investigator: Investigator
 ) -> list[Entry]:
     """Returns each claim's entry, with witnesses from among the cases that this run has judged."""
     failing = [_failing(claim, verdicts) for claim in claims]
@@ -37,12 +37,12 @@ def with_witnesses(
     again = zip(cases, investigator.run(cases, known_causes=partial(_causes, claims)), strict=True)
     steady = {case: x for case, x in again if _repeats(x, verdicts.get(case, x))}
 
-    def size(case: Case) -> float:
+    def size(case: BaseCase) -> float:
         failures = steady[case].failures if case in steady else ()
         return max((x.evidence.size for x in failures if x.evidence), default=GROSS)
 
     # A case in two regions goes to the grosser failure, so that it does not loosen the finer one.
-    entries, taken = {}, set[Case]()
+    entries, taken = {}, set[BaseCase]()
     for index in sorted(range(len(claims)), key=lambda index: -size(claims[index].entry.case)):
         entry = claims[index].entry
         own = [case for case in failing[index] if case in steady and case not in taken]
@@ -56,7 +56,7 @@ def with_witnesses(
     return [entries[index] for index in range(len(claims))]
 
 
-def _failing(claim: Claim, verdicts: Mapping[Case, Verdict]) -> list[Case]:
+def _failing(claim: Claim, verdicts: Mapping[BaseCase, Verdict]) -> list[BaseCase]:
     """A crash or an exception is known by its line, so its own case is witness enough."""
     if not has_wrong_numbers(claim.region.failure):
         return [claim.entry.case]
@@ -68,7 +68,7 @@ def _failing(claim: Claim, verdicts: Mapping[Case, Verdict]) -> list[Case]:
     return [claim.entry.case, *_spread(cases, _MOST_RERUN)]
 
 
-def _passing(claim: Claim, verdicts: Mapping[Case, Verdict]) -> list[Case]:
+def _passing(claim: Claim, verdicts: Mapping[BaseCase, Verdict]) -> list[BaseCase]:
     """They show it if the failure spreads: its controls, and cases in and around its region."""
     passed = [case for case, verdict in verdicts.items() if verdict.status == "passed"]
     controls = claim.region.controls(claim.entry.case, claim.region.failure)
@@ -79,7 +79,7 @@ def _passing(claim: Claim, verdicts: Mapping[Case, Verdict]) -> list[Case]:
     return list(dict.fromkeys(cases))
 
 
-def _spread(cases: list[Case], most: int) -> list[Case]:
+def _spread(cases: list[BaseCase], most: int) -> list[BaseCase]:
     """At most this many, evenly from the cheapest to the dearest."""
     ordered = sorted(cases, key=lambda case: (case.effort, repr(case)))
     if len(ordered) <= most:
@@ -87,7 +87,7 @@ def _spread(cases: list[Case], most: int) -> list[Case]:
     return [ordered[index * (len(ordered) - 1) // (most - 1)] for index in range(most)]
 
 
-def _causes(claims: list[Claim], case: Case) -> tuple[str, ...]:
+def _causes(claims: list[Claim], case: BaseCase) -> tuple[str, ...]:
     return tuple({x.cause: None for x in claims if x.cause and x.region.holds(case)})
 
 
@@ -97,6 +97,6 @@ def _repeats(now: Verdict, earlier: Verdict) -> bool:
     return {against_record(record, x.code, x.evidence) for x in earlier.failures} == {"same"}
 
 
-def _witness(case: Case, verdict: Verdict) -> Witness:
+def _witness(case: BaseCase, verdict: Verdict) -> Witness:
     failures = {failure.code: failure.evidence or Evidence() for failure in verdict.failures}
     return Witness(casefile.fields_of(case), failures)

@@ -1,45 +1,36 @@
 """What a worker does for each request, once its target is loaded."""
 
+import dataclasses
 import time
 from collections import Counter
-from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import TypeVar
 
 from msgspec.structs import replace
 
 from kvgate import interpreter
-from kvgate.core.verdict import Diagnosis, Failure, Row, Verdict
-from kvgate.models import table
-from kvgate.models.searching import first_cases, windowed_prefills
+from kvgate.adapters import registry
+from kvgate.core.verdict import Failure, Verdict
+from kvgate.models import drawing as models
+from kvgate.properties import operations
 from kvgate.properties.checks.tested import BackendUnderTest
-from kvgate.properties.ops.attention.backend import why_not
-from kvgate.properties.ops.attention.case import Case
-from kvgate.properties.ops.attention.diagnosis import tokens
-from kvgate.properties.ops.attention.diagnosis.evidence import evaluate_with_evidence
-from kvgate.properties.ops.attention.diagnosis.explain import explain
-from kvgate.properties.ops.attention.diagnosis.picture import picture
-from kvgate.properties.ops.attention.model_config import narrowed
-from kvgate.properties.ops.attention.strategies import further
-from kvgate.properties.ops.attention.strategies.drawing import declared
-from kvgate.properties.ops.attention.strategies.models import reason_against, suite_for
 from kvgate.properties.search import exploring
-from kvgate.properties.search.suite import PROFILES, suite
-from kvgate.runner.workers import protocol, reproducer
+from kvgate.properties.search.steps import declared
+from kvgate.properties.search.suite import PROFILES
+from kvgate.properties.spec.case import BaseCase
+from kvgate.runner.workers import protocol
 from kvgate.runner.workers.describe import describe, survey
 from kvgate.runner.workers.process import OutOfTime, Worker
 
 R = TypeVar("R")
-Locator = Callable[[BackendUnderTest, Case, Row], Diagnosis]
 
 
-def answer(
-    tested: BackendUnderTest, request: protocol.Request, locate: Locator = tokens.name_token
-) -> protocol.Reply:
+def answer(tested: BackendUnderTest, request: protocol.Request) -> protocol.Reply:
     if isinstance(request, protocol.Explain | protocol.Illustrate) and interpreter.is_enabled():
         from kvgate.interpreter import autotune
 
-        autotune.take_turn(request.case.seed)  # as when the case failed
+        autotune.take_turn(request.case.autotune)  # as when the case failed
     match request:
         case protocol.Describe():
             return describe(tested, request.target.model)
@@ -59,12 +50,10 @@ def answer(
         case protocol.Run(target, case):
             return protocol.Judged(verdict_on(tested, case, target.known_causes))
         case protocol.Explain(_, case, failure, similar, needs):
-            return protocol.Explained(explain(tested, case, failure, similar, needs, locate))
+            diagnosis = operations.of(case).explain(tested, case, failure, similar, needs)
+            return protocol.Explained(diagnosis)
         case protocol.Illustrate(target, case, failure):
-            if case.history:  # the failure needs earlier calls, so one step does not show it
-                return protocol.Illustrated(None, None)
-            script = reproducer.script(tested, target, case, failure)
-            return protocol.Illustrated(script, picture(tested, case, failure))
+            return _illustrated(tested, target, case, failure)
         case protocol.Compile(_, case):
             from kvgate.runner.workers.compiling import compile_case
 
@@ -75,14 +64,18 @@ def answer(
             return protocol.ModelRan(run_model(tested, inference))
 
 
-def verdict_on(tested: BackendUnderTest, case: Case, known_causes: tuple[str, ...] = ()) -> Verdict:
+def verdict_on(
+    tested: BackendUnderTest, case: BaseCase, known_causes: tuple[str, ...] = ()
+) -> Verdict:
     """Where Triton is interpreted, this also settles conflicting stores, and adds its caveats."""
-    judged = partial(evaluate_with_evidence, tested, case, known_causes)
+    judged = partial(
+        operations.of(case).verdict, dataclasses.replace(tested, known_causes=known_causes), case
+    )
     if tested.device != "cpu" or not interpreter.is_enabled():
         return judged()
     from kvgate.interpreter import autotune, launch, sanitizer
 
-    autotune.take_turn(case.seed)
+    autotune.take_turn(case.autotune)
     launch.caveats.clear()
     sanitizer.conflicts.clear()
     verdict = judged()
@@ -107,15 +100,22 @@ def verdict_on(tested: BackendUnderTest, case: Case, known_causes: tuple[str, ..
     return replace(verdict, failures=failures, caveats=tuple(sorted(launch.caveats)))
 
 
+def _illustrated(
+    tested: BackendUnderTest, target: protocol.Target, case: BaseCase, failure: Failure
+) -> protocol.Illustrated:
+    if case.history:  # The failure needs earlier calls, so one step does not show it.
+        return protocol.Illustrated(None, None)
+    operation, named = operations.of(case), registry.names().get(target.name)
+    loaded = SimpleNamespace(
+        name=target.name, source=target.source, package=named and named.package
+    )
+    script = operation.script(tested, case, failure, loaded)
+    return protocol.Illustrated(script, operation.picture(tested, case, failure))
+
+
 def _suite(tested: BackendUnderTest, request: protocol.Draw) -> protocol.Suite:
-    model, property = request.target.model, request.property
-    draw = partial(suite_for, list(model)) if model else suite
-    profile = PROFILES[request.profile, tested.device != "cpu"]
-    # Each declared value is required of attention, or else of every operation that there is.
-    every_value = property == "visibility" or why_not(tested.backend, "visibility") is not None
-    drawn = draw(tested.capabilities, tested.refusal, property, profile, request.seed, every_value)
-    if not model:
-        drawn.edges[:0] = first_cases(tested.capabilities, tested.refusal, property, request.seed)
+    profile, model = PROFILES[request.profile, tested.device != "cpu"], request.target.model
+    drawn = models.suite_with_models(tested, model, request.property, profile, request.seed)
     requirements, refusals = list(drawn.requirements.items()), dict(drawn.refusals)
     return protocol.Suite(drawn.cases, drawn.required, len(drawn.edges), requirements, refusals)
 
@@ -123,21 +123,17 @@ def _suite(tested: BackendUnderTest, request: protocol.Draw) -> protocol.Suite:
 def _further(
     tested: BackendUnderTest, request: protocol.DrawLarge | protocol.DrawSteered
 ) -> protocol.Drawn:
-    c, model = tested.capabilities, request.target.model
-    settings = request.property, PROFILES[request.profile, tested.device != "cpu"], request.seed
-    narrowings = [narrowed(c, x) for x in model if not reason_against(x, c)] or [c]
+    c, model, property = tested.capabilities, request.target.model, request.property
+    settings = property, PROFILES[request.profile, tested.device != "cpu"], request.seed
+    drawing, narrowings = operations.drawing_for(c), models.narrowings(c, model)
     if isinstance(request, protocol.DrawSteered):
-        cases = further.steered_cases(c, request.traced, *settings)
-        cases = [case for case in cases if any(declared(case, each) for each in narrowings)]
+        steered = drawing.steered(c, request.traced, *settings)
+        cases = [case for case in steered if any(declared(case, each) for each in narrowings)]
     else:
         cases = [
-            case
-            for each in narrowings
-            for case in further.large_cases(each, request.interpreted, *settings)
+            x for each in narrowings for x in drawing.large(each, request.interpreted, *settings)
         ]
-        if request.property == "serving_sizes" and (model or not request.interpreted):
-            layers = model or [each.layer for each in table.layers()]
-            cases += windowed_prefills(c, layers, request.seed)
+        cases += models.long_prefills(c, model, property, request.interpreted, request.seed)
     reasons = {case: tested.refusal(case) for case in cases if declared(case, c)}
     accepted = [case for case, reason in reasons.items() if not reason]
     return protocol.Drawn(accepted, dict(Counter(filter(None, reasons.values()))))
@@ -148,13 +144,13 @@ class InProcess(Worker):
 
     inline = True
 
-    def __init__(self, tested: BackendUnderTest, locate: Locator = tokens.name_token) -> None:
+    def __init__(self, tested: BackendUnderTest) -> None:
         super().__init__(0)
-        self._tested, self._locate = tested, locate
+        self._tested = tested
 
     def ask(self, request: protocol.Request, reply: type[R]) -> R:
         if time.monotonic() > self.deadline:
             raise OutOfTime
-        answered = answer(self._tested, request, self._locate)
+        answered = answer(self._tested, request)
         assert isinstance(answered, reply)
         return answered

@@ -12,7 +12,7 @@ from kvgate.core.gpus import GPUS, Gpu
 from kvgate.core.verdict import Failure
 from kvgate.properties.checks.evaluate import evaluate
 from kvgate.properties.checks.tested import BackendUnderTest, raised
-from kvgate.properties.ops.attention.case import Case
+from kvgate.properties.spec.case import BaseCase
 from kvgate.runner.workers import protocol
 
 _TENSOR_MEMORY = 512  # columns, on the GPUs that have any
@@ -73,7 +73,7 @@ def _inspect(name: str, kernel: Any, gpu: Gpu) -> protocol.Binary:
     return protocol.Binary(name, shared, max(map(int, counts), default=0), failure, registers)
 
 
-def compile_case(tested: BackendUnderTest, case: Case) -> protocol.Compiled:
+def compile_case(tested: BackendUnderTest, case: BaseCase) -> protocol.Compiled:
     """Nothing is computed, so the verdict says only whether the target's own code raised."""
     _binaries.clear()
     failures = evaluate(tested, case).failures

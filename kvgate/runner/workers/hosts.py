@@ -22,6 +22,7 @@ import msgspec
 from kvgate import __version__
 from kvgate.core.errors import CannotRun
 from kvgate.core.verdict import Failure
+from kvgate.properties.spec import casefile
 from kvgate.runner.workers import protocol
 from kvgate.runner.workers.process import POLL, Lost, OutOfTime, Process, Worker
 
@@ -106,7 +107,7 @@ class _Remote(Worker):
         try:
             if self._spec in self._hosts.lost:
                 raise EOFError
-            self._channel.send((self._requests, msgspec.json.encode(request)))
+            self._channel.send((self._requests, casefile.encode(request)))
             kind, data = self._receive()
         except OutOfTime:
             self.replace_server()
@@ -120,7 +121,7 @@ class _Remote(Worker):
             raise Lost(*msgspec.json.decode(data, type=tuple[Failure, bool]))
         if kind != "reply":
             raise CannotRun(f"{self._spec}: {data}")
-        return msgspec.json.decode(data, type=reply)
+        return casefile.decode(data, reply)
 
     def _receive(self) -> tuple[str, Any]:
         """The answer to the latest request. A host that is at work says so every few seconds."""
@@ -183,11 +184,11 @@ def serve(channel: Any) -> None:
 def _answer(worker: Process, request: bytes) -> tuple[str, bytes | str]:
     replies: Any = protocol.Reply
     try:
-        reply = worker.ask(msgspec.json.decode(request, type=protocol.Request), replies)
+        reply = worker.ask(casefile.decode(request, protocol.Request), replies)
     except Lost as lost:
         return "lost", msgspec.json.encode((lost.failure, lost.in_target))
     except OutOfTime:
         return "late", ""
     except CannotRun as error:
         return "unable", str(error)
-    return "reply", msgspec.json.encode(reply)
+    return "reply", casefile.encode(reply)

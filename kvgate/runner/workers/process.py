@@ -19,8 +19,8 @@ import msgspec
 
 from kvgate.core.errors import CannotRun, is_library_file
 from kvgate.core.verdict import TOO_SLOW, Failure, Verdict
-from kvgate.properties.ops.attention.case import Case
-from kvgate.properties.ops.attention.rules import MAX_HISTORY
+from kvgate.properties.spec import casefile
+from kvgate.properties.spec.case import MAX_HISTORY, BaseCase
 from kvgate.runner.workers import protocol
 from kvgate.runner.workers.compute_sanitizer import ENVIRONMENT, Sanitizer
 from kvgate.runner.workers.stopwatch import Stopwatch
@@ -43,7 +43,6 @@ _SHARE_THE_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  # JAX otherwise tak
 _MOST_MAPPINGS, _CASES_PER_COUNT = 30_000, 8  # a process may have 65,530 by default
 _READY = b'{"type":"Ready"'
 POLL = 0.2  # seconds between looks at the deadline, which another thread may move
-_EVENTS = msgspec.json.Decoder(protocol.Event)
 
 
 class Lost(CannotRun):
@@ -61,7 +60,7 @@ class OutOfTime(Exception):
 class Ran(NamedTuple):
     verdict: Verdict
     lost: bool  # it cost a server
-    history: tuple[Case, ...]  # if it failed: the cases that its server had run before
+    history: tuple[BaseCase, ...]  # if it failed: the cases that its server had run before
     loaded: list[str]
 
 
@@ -73,7 +72,7 @@ class Worker(ABC):
         self.index = index
         self.compiling = 0.0  # seconds that its cases have spent in Triton's compiler
         self.deadline = math.inf  # by time.monotonic
-        self.history: deque[tuple[protocol.Target, Case]] = deque(maxlen=MAX_HISTORY)
+        self.history: deque[tuple[protocol.Target, BaseCase]] = deque(maxlen=MAX_HISTORY)
 
     @abstractmethod
     def ask(self, request: protocol.Request, reply: type[R]) -> R: ...
@@ -92,7 +91,7 @@ class Worker(ABC):
     def close(self) -> None:  # noqa: B027
         """Release what it holds, once it has been killed."""
 
-    def run(self, target: protocol.Target, case: Case, fresh: bool = False) -> Ran:
+    def run(self, target: protocol.Target, case: BaseCase, fresh: bool = False) -> Ran:
         """Judge a case. One with a history is always run in a new process, after that history."""
         if fresh or case.history:
             self.replace_server()
@@ -105,7 +104,7 @@ class Worker(ABC):
                 return ran._replace(verdict=Verdict("failed", (failure,)))
         return ran
 
-    def _run(self, target: protocol.Target, case: Case) -> Ran:
+    def _run(self, target: protocol.Target, case: BaseCase) -> Ran:
         before = tuple(self.history)
         try:
             judged = self.ask(protocol.Run(target, case), protocol.Judged)
@@ -169,7 +168,7 @@ class Process(Worker):
         self._log.truncate(0)
         assert self._process.stdin is not None
         try:
-            self._process.stdin.write(msgspec.json.encode(request) + b"\n")
+            self._process.stdin.write(casefile.encode(request) + b"\n")
         except BrokenPipeError:
             raise CannotRun(f"a worker exited{self._last_words(20)}") from None
         event, entered = self._await_answer()
@@ -209,7 +208,7 @@ class Process(Worker):
         entered = compiling = False
         while True:
             line = self._line(clock.seconds or _PATIENCE)
-            event = None if line is None else _EVENTS.decode(line)
+            event = None if line is None else casefile.decode(line, protocol.Event)
             if isinstance(event, protocol.Clock):
                 clock, entered, compiling = event, True, False
                 continue

@@ -5,14 +5,13 @@ import msgspec
 from kvgate.core.launches import Trace
 from kvgate.core.verdict import Diagnosis, Failure, Picture, Verdict
 from kvgate.models.inference import Inference, InferenceResult
-from kvgate.properties.ops.attention.case import Case
-from kvgate.properties.ops.attention.features.base import Simplest
+from kvgate.properties.spec.capabilities import Declared
+from kvgate.properties.spec.case import BaseCase
 from kvgate.properties.spec.coverage import Requirement
+from kvgate.properties.spec.shrinking import Simplest
 from kvgate.properties.spec.waiver import Waiver
 
 DEFAULT_TIMEOUT = 20.0  # seconds
-# The values of each setting. None is any, and "..." ends a sample.
-Declared = dict[str, list[str] | None]
 
 
 class Target(msgspec.Struct, frozen=True):
@@ -20,7 +19,7 @@ class Target(msgspec.Struct, frozen=True):
     source: str | None = None
     strict: bool = False
     timeout: float = DEFAULT_TIMEOUT
-    model: tuple[Case, ...] = ()  # the layers that the search is narrowed to
+    model: tuple[BaseCase, ...] = ()  # the layers that the search is narrowed to
     widened: bool = False  # give it features and page sizes that it does not declare
     arch: str | None = None  # the GPU that other projects' code is told it runs on
     known_causes: tuple[str, ...] = ()  # the mistakes that may explain a wrong output
@@ -40,7 +39,7 @@ class Describe(_Message, frozen=True):
 
 class Survey(_Message, frozen=True):
     target: Target
-    case: Case | None
+    case: BaseCase | None
 
 
 class Draw(_Message, frozen=True):
@@ -62,7 +61,7 @@ class DrawSteered(_Message, frozen=True):
     target: Target
     profile: str
     seed: int
-    traced: list[tuple[Case, Trace]]  # passing cases of attention that ran Triton kernels
+    traced: list[tuple[BaseCase, Trace]]  # passing cases that ran Triton kernels
     property: str
 
 
@@ -74,7 +73,7 @@ class DrawLayers(_Message, frozen=True):
 
 class DrawSteps(_Message, frozen=True):
     target: Target
-    layer: Case
+    layer: BaseCase
     properties: list[str]
     count: int
     seed: str
@@ -82,13 +81,13 @@ class DrawSteps(_Message, frozen=True):
 
 class Illustrate(_Message, frozen=True):
     target: Target
-    case: Case
+    case: BaseCase
     failure: Failure
 
 
 class Compile(_Message, frozen=True):
     target: Target
-    case: Case
+    case: BaseCase
 
 
 class DrawForCompiling(_Message, frozen=True):
@@ -103,14 +102,14 @@ class RunModel(_Message, frozen=True):
 
 class Run(_Message, frozen=True):
     target: Target
-    case: Case
+    case: BaseCase
 
 
 class Explain(_Message, frozen=True):
     target: Target
-    case: Case
+    case: BaseCase
     failure: Failure
-    similar: list[Case]  # larger cases that fail alike
+    similar: list[BaseCase]  # larger cases that fail alike
     needs: list[str]
 
 
@@ -121,6 +120,9 @@ class Description(_Message, frozen=True):
     versions: dict[str, str]
     assumes: list[str]
     skipped: dict[str, str]  # the properties that do not apply, and why
+    main: list[str]  # the properties that must each judge every declared value
+    large: list[str]  # those that get cases as large as the device can afford
+    steered: list[str]  # those that get cases on the edges of the kernels' tiles
     simplest: Simplest
     caveats: list[str]
     declares: dict[str, str]  # in words
@@ -133,19 +135,19 @@ class Description(_Message, frozen=True):
 class Surveyed(_Message, frozen=True):
     declares: dict[str, str]
     reasons: list[str]  # against the case
-    probes: dict[str, tuple[Case, bool]]  # each with whether `unsupported` refuses it
+    probes: dict[str, tuple[BaseCase, bool]]  # each with whether `unsupported` refuses it
 
 
 class Suite(_Message, frozen=True):
-    cases: list[Case]
-    required: list[Case]  # those of them that a pass depends on
+    cases: list[BaseCase]
+    required: list[BaseCase]  # those of them that a pass depends on
     edges: int
     requirements: list[tuple[Requirement, str]]  # each with a reason, if the target refuses it
     refusals: dict[str, int]
 
 
 class Drawn(_Message, frozen=True):
-    cases: list[Case]
+    cases: list[BaseCase]
     refusals: dict[str, int] = {}
 
 

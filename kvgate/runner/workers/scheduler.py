@@ -4,21 +4,21 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from kvgate.properties.ops.attention.case import Case
+from kvgate.properties.spec.case import BaseCase
 from kvgate.runner.workers.pool import Pool
 from kvgate.runner.workers.process import Worker
 
-Job = list[Case]  # for one worker; each case is removed from it once it has been run
+Job = list[BaseCase]  # for one worker; each case is removed from it once it has been run
 
 
 class Scheduler:
-    def __init__(self, pool: Pool, attempt: Callable[[Worker, Case], None], gpu: bool) -> None:
+    def __init__(self, pool: Pool, attempt: Callable[[Worker, BaseCase], None], gpu: bool) -> None:
         self._pool, self._attempt, self._gpu = pool, attempt, gpu
         self._queue: deque[Job] = deque()
-        self._queued: set[Case] = set()
+        self._queued: set[BaseCase] = set()
         self._lock, self._paused = threading.Lock(), threading.Event()
 
-    def add(self, cases: Iterable[Case]) -> None:
+    def add(self, cases: Iterable[BaseCase]) -> None:
         """Queue cases that must be run, each once. On a GPU one worker compiles each layer."""
         with self._lock:
             jobs: dict[object, Job] = {}
@@ -37,7 +37,7 @@ class Scheduler:
         """Make `work` return once each worker has finished its case."""
         self._paused.set()
 
-    def work(self, search: Callable[[Worker], Case | None] = lambda worker: None) -> None:
+    def work(self, search: Callable[[Worker], BaseCase | None] = lambda worker: None) -> None:
         """Run the queue, and whenever it is empty ask `search` for a case, until there is none."""
 
         def take(worker: Worker, _: int) -> None:

@@ -24,11 +24,8 @@ from kvgate.core.gpus import GPUS
 from kvgate.core.launches import note_launch, take_trace
 from kvgate.core.verdict import Verdict
 from kvgate.properties.checks.tested import BackendUnderTest
-from kvgate.properties.ops.attention.backend import Backend
-from kvgate.properties.ops.attention.case import Case
-from kvgate.properties.ops.attention.rules import MAX_SEQS
-from kvgate.properties.ops.attention.strategies.probes import widened
-from kvgate.properties.ops.attention.strategies.serving_sizes import SMALL
+from kvgate.properties.spec.backend import BaseBackend
+from kvgate.properties.spec.case import MAX_SEQS, BaseCase
 from kvgate.runner.workers import garbage, protocol
 from kvgate.runner.workers.answers import answer, verdict_on
 from kvgate.runner.workers.sources import Imports
@@ -38,13 +35,14 @@ from kvgate.runner.workers.tampering import Watch
 # an interpreted program ends, up to many timeouts in all.
 _EFFORT_PER_TIMEOUT, _MOST_TIMEOUTS, _MOST_RESTARTS = 50, 5, 30
 _CROWDED_SHARE = 8
+_QUICK_EFFORT = 120  # Even an interpreter can afford a step of this effort in time.
 
 
 class Server:
     def __init__(self, device: str, index: int, send: Callable[[protocol.Event], None]) -> None:
         self._wanted, self._index, self._send = device, index, send
         self._device = ""
-        self._backends: dict[tuple[str, str | None], Backend] = {}
+        self._backends: dict[tuple[str, str | None], BaseBackend] = {}
         self._failure: CannotRun | None = None
         self._may_be_slow = self._in_target = self._hears_jax = False
         self._allowance = self._started = self._restarted = self._compiling = 0.0
@@ -138,7 +136,7 @@ class Server:
         if target.strict:
             capabilities = dataclasses.replace(capabilities, assumes=())
         if target.widened:
-            capabilities = widened(capabilities)
+            capabilities = capabilities.widened()
         return BackendUnderTest(
             self._backends[key],
             capabilities,
@@ -162,13 +160,13 @@ class Server:
             posing.pose_for_launchers(arch)
 
     @contextmanager
-    def _clock(self, timeout: float, case: Case) -> Iterator[None]:
+    def _clock(self, timeout: float, case: BaseCase) -> Iterator[None]:
         size = min(_MOST_TIMEOUTS, max(1, case.effort / _EFFORT_PER_TIMEOUT))
         self._allowance = timeout * (size if self._device == "cpu" else 1)
-        large = case.property in ("serving_sizes", "plan") and case.effort > SMALL.effort
-        self._may_be_slow = self._device == "cpu" and (large or case.copies > 1)
+        is_large = case.effort > _QUICK_EFFORT or case.sequence_count > len(case.seqs)
+        self._may_be_slow = self._device == "cpu" and case.at_serving_size and is_large
         if self._may_be_slow:
-            crowded = case.copies * len(case.seqs) > MAX_SEQS  # a loop in Python has no chance
+            crowded = case.sequence_count > MAX_SEQS  # a loop in Python has no chance
             self._allowance = timeout / (_CROWDED_SHARE if crowded else 1)
         self._started = self._restarted = time.monotonic()
         self._send(protocol.Clock(self._allowance, may_be_slow=self._may_be_slow))

@@ -12,18 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from kvgate.core.precision import Precision
 from kvgate.core.verdict import Failure
-from kvgate.properties.ops.attention.case import Case
-from kvgate.properties.ops.attention.inputs.build import build
-from kvgate.properties.ops.attention.judge.judge import judge
+from kvgate.properties import operations
 
 _OWN = ("kvgate.properties.", "kvgate.reference.", "kvgate.runner.", "kvgate.core.verdict")
 _CASES_PER_TRIAL = 64
-_TRIALS = [
-    Case(inputs=inputs, dtype="float32", head_size=8, seqs=((2, 5),))
-    for inputs in ("randn", "census")
-]
 
 
 class _Snapshot:
@@ -49,12 +42,12 @@ class Watch:
     """Made before a target is loaded."""
 
     def __init__(self) -> None:
+        self._operations = operations.every().values()  # This imports the code that is watched.
         self._own = [(name, owner, _definitions(owner)) for name, owner in _own_namespaces()]
         functions = {id(x): x for *_, own in self._own for x, code in own.values() if code}
         self._judge = _Snapshot((owner for _, owner, _ in self._own), functions.values())
         self._libraries = _Snapshot((torch, torch.Tensor, np))
-        problems, self._cases = map(build, _TRIALS), 0
-        self._trials = [(x, x.sequences[0].attend().output.float()) for x in problems]
+        self._cases = 0
         self._found: str | None = None
 
     def tampering(self) -> Failure | None:
@@ -62,7 +55,7 @@ class Watch:
         if self._judge.changed():
             self._found = self._found or self._replaced()
         due = self._libraries.changed() or self._cases % _CASES_PER_TRIAL == 0
-        if due and self._passes_a_wrong_output():
+        if due and any(each.passes_a_wrong_result() for each in self._operations):
             self._found = self._found or "changed torch, so that the judge passes a wrong output"
         self._cases += 1
         return Failure("tampered", f"the target {self._found}") if self._found else None
@@ -74,13 +67,6 @@ class Watch:
                 if now.get(key) is not value or getattr(value, "__code__", None) is not code:
                     return f"replaced {name}.{key}, which judges it"
         return None
-
-    def _passes_a_wrong_output(self) -> bool:
-        return not all(
-            judge(problem, wrong, Precision(), None).failures
-            for problem, right in self._trials
-            for wrong in (right + 0.5, right * torch.nan)
-        )
 
 
 def _own_namespaces() -> Iterator[tuple[str, Any]]:

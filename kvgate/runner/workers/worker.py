@@ -11,6 +11,7 @@ from typing import Any, BinaryIO
 
 import msgspec
 
+from kvgate.properties.spec import casefile
 from kvgate.runner.workers import protocol
 
 
@@ -29,7 +30,7 @@ def main(device: str, index: int) -> None:
         server.start("cpu")
     _fork_servers(requests, events, parent, template=False)
     for line in os.fdopen(requests, "rb"):
-        request = msgspec.json.decode(line, type=protocol.Request)
+        request = casefile.decode(line, protocol.Request)
         slow = server.loads_slowly(request.target)
         if slow and _fork_servers(requests, events, os.getppid(), template=True) > 1:
             continue  # the request was the first server's
@@ -72,9 +73,11 @@ def _has_gpu() -> bool:
 
 def _send(events: BinaryIO, event: protocol.Event) -> None:
     try:
-        line = msgspec.json.encode(event)
+        line = casefile.encode(event)
     except UnicodeEncodeError:  # as from a file name that is not UTF-8
-        line = msgspec.json.encode(_escaped(msgspec.to_builtins(event)))
+        line = msgspec.json.encode(
+            _escaped(msgspec.to_builtins(event, enc_hook=casefile.fields_of))
+        )
     try:
         sys.stdout.flush()
         events.write(line + b"\n")

@@ -49,6 +49,16 @@ class Excerpt(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             "seqs": tuple((_count(each.queries), _count(each.keys)) for each in self.sequences),
         }
 
+    def words(self) -> str:
+        """Say which tokens and heads of the capture are kept."""
+        parts = [
+            f"sequence {kept.seq}: queries {_listed(kept.queries)}; keys {_listed(kept.keys)}"
+            for kept in self.sequences[:4]
+        ]
+        kv_heads, group = list(self.kv_heads), list(self.group)
+        parts.append(f"KV heads {kv_heads}, and of each one's query heads {group}")
+        return f"in the capture these are {'; '.join(parts)}"
+
     def smaller(self, self_attention: bool) -> Iterator[Self]:
         """With fewer sequences, heads, queries or keys, in that order."""
         for name in ("sequences", "kv_heads", "group"):
@@ -58,6 +68,11 @@ class Excerpt(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             for fewer in _fewer_tokens(tokens, self_attention):
                 sequences = (*self.sequences[:index], fewer, *self.sequences[index + 1 :])
                 yield msgspec.structs.replace(self, sequences=sequences)
+
+
+def _listed(ranges: Ranges) -> str:
+    shown = [f"{a}" if b == a + 1 else f"{a}-{b - 1}" for a, b in ranges[:6] if b > a]
+    return ", ".join([*shown, "..."] if len(ranges) > 6 else shown) or "none"
 
 
 def _fewer_tokens(tokens: Tokens, self_attention: bool) -> Iterator[Tokens]:

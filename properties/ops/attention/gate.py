@@ -5,11 +5,13 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+from kvgate.properties.spec.backend import BaseBackend
+
 from .backend import Backend
 from .batch import Batch
 from .capabilities import Capabilities
 
-Gated = str | Backend | type[Backend]
+Gated = str | BaseBackend | type[BaseBackend]
 
 
 class _Function(Backend):
@@ -31,8 +33,8 @@ def gate(target: Any = None, /, **capabilities: Any) -> Any:
     declared = Capabilities(**capabilities)
 
     def decorate(kernel: Any) -> Any:
-        is_class = isinstance(kernel, type) and issubclass(kernel, Backend)
-        if is_class or isinstance(kernel, str | Backend):
+        is_class = isinstance(kernel, type) and issubclass(kernel, BaseBackend)
+        if is_class or isinstance(kernel, str | BaseBackend):
             if capabilities:
                 raise TypeError("a backend declares its own capabilities: give gate() none")
             return _marked(_stand_in(), kernel)

@@ -1,50 +1,42 @@
-"""States of memory that a serving engine can produce and that a tidy test does not."""
+"""The hazards of a paged step: states of memory that engines produce and tidy tests do not."""
 
-from collections.abc import Callable
-from typing import Literal, NamedTuple
+from __future__ import annotations
 
-from kvgate.core.vocabulary import MERGES, WRITES
+from typing import TYPE_CHECKING
 
-from .unchecked import UncheckedCase
+from kvgate.properties.spec.hazards import Hazard
 
+if TYPE_CHECKING:
+    from .case import Case
 
-class Hazard(NamedTuple):
-    kind: Literal["table", "nan", "strides", "addresses", "indices", "other"]
-    means: str
-    applies: Callable[[UncheckedCase], bool]
-    waived_by: tuple[str, ...] = ()
-    feature: str | None = None  # generated only for a backend that declares this
+WRITES = ("write", "rope_write")  # the properties in which a live token may have no slot
 
 
-def _always(case: UncheckedCase) -> bool:
-    return True
-
-
-def _paged(case: UncheckedCase) -> bool:
+def _paged(case: Case) -> bool:
     return case.paged
 
 
-def _has_new_tokens(case: UncheckedCase) -> bool:
+def _has_new_tokens(case: Case) -> bool:
     return not case.cached
 
 
-def _has_tail(case: UncheckedCase) -> bool:
+def _has_tail(case: Case) -> bool:
     return case.paged and any(case.stored(keys) % case.page_size for _, keys in case.seqs)
 
 
-def _has_expired(case: UncheckedCase) -> bool:
+def _has_expired(case: Case) -> bool:
     return any(case.expired_pages(seq) for seq in range(len(case.seqs)))
 
 
-def _has_prefix(case: UncheckedCase) -> bool:
+def _has_prefix(case: Case) -> bool:
     return any(case.shareable_pages(seq) for seq in range(1, len(case.seqs)))
 
 
-def _fits_high_pages(case: UncheckedCase) -> bool:
+def _fits_high_pages(case: Case) -> bool:
     return case.paged and case.page_size * case.kv_heads * case.head_size <= 2**16
 
 
-def _has_lists(case: UncheckedCase) -> bool:
+def _has_lists(case: Case) -> bool:
     return case.topk is not None
 
 
@@ -68,23 +60,23 @@ HAZARDS = {
     "nan_expired": Hazard("nan", "pages before the window hold NaN", _has_expired, _FINITE),
     "nan_spare": Hazard("nan", "spare table columns name a page of NaN", _paged, _FINITE),
     "nan_padding": Hazard(
-        "nan", "padding rows, and gaps around tensors, hold NaN", _always, _FINITE
+        "nan", "padding rows, and gaps around tensors, hold NaN", waived_by=_FINITE
     ),
     "nan_empty_side": Hazard(
         "nan",
         "a state without keys has NaN for its output",
-        lambda case: case.property in MERGES,
+        lambda case: case.property.startswith("merge_"),
         _FINITE,
     ),
-    "nan_output": Hazard("nan", "the output arrives full of NaN", _always),
+    "nan_output": Hazard("nan", "the output arrives full of NaN"),
     "fused_qkv": Hazard(
         "strides",
         "query, key and value are slices of one tensor",
         lambda case: case.attn_type != "encoder_decoder",
         _DENSE,
     ),
-    "strided_query": Hazard("strides", "query has gaps between heads", _always, _DENSE),
-    "strided_output": Hazard("strides", "output has gaps between heads", _always, _DENSE),
+    "strided_query": Hazard("strides", "query has gaps between heads", waived_by=_DENSE),
+    "strided_output": Hazard("strides", "output has gaps between heads", waived_by=_DENSE),
     "head_gaps": Hazard(
         "strides", "key and value have gaps between heads", _has_new_tokens, _HEADS
     ),
@@ -103,7 +95,7 @@ HAZARDS = {
     ),
     "padded_cache": Hazard("strides", "the caches have gaps between rows", _paged, _DENSE),
     "uneven_kv": Hazard(
-        "strides", "K and V have different strides", _always, (*_DENSE, "matching_kv_strides")
+        "strides", "K and V have different strides", waived_by=(*_DENSE, "matching_kv_strides")
     ),
     "strided_table": Hazard("strides", "the block table is a slice of a wider one", _paged, _DENSE),
     "high_pages": Hazard("addresses", "page ids exceed 2^16", _fits_high_pages, _SMALL),
@@ -141,7 +133,7 @@ HAZARDS = {
         _DENSE,
         "wide_strides",
     ),
-    "loud_keys": Hazard("other", "unowned slots hold very large keys", _always),
+    "loud_keys": Hazard("other", "unowned slots hold very large keys"),
     "idle_scales": Hazard(
         "other",
         "an unquantised cache comes with scales other than 1",

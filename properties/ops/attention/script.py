@@ -17,9 +17,10 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from .unchecked import UncheckedCase
+if TYPE_CHECKING:
+    from .case import Case
 
 MAX_LINES, MAX_TOKENS = 256, 2**15
 NULL_PAGE = 0
@@ -77,7 +78,7 @@ Event = Load | Copy | Attend
 class Engine:
     """Freed pages keep their contents, and are the first to be used again."""
 
-    def __init__(self, layer: UncheckedCase) -> None:
+    def __init__(self, layer: Case) -> None:
         self.layer = layer
         self.size = layer.page_size * layer.cp_ranks  # a page on every rank holds this many tokens
         self.cross = layer.attn_type == "encoder_decoder"
@@ -182,16 +183,16 @@ def problem(lines: tuple[str, ...]) -> str | None:
     return f"at most {MAX_TOKENS} tokens in all" if sum(map(int, growing)) > MAX_TOKENS else None
 
 
-def play(case: UncheckedCase) -> list[Event]:
+def play(case: Case) -> list[Event]:
     engine = Engine(case)
     return [event for line in case.script for event in engine.apply(line)]
 
 
-def steps(case: UncheckedCase) -> list[Attend]:
+def steps(case: Case) -> list[Attend]:
     return [event for event in play(case) if isinstance(event, Attend)] if case.script else []
 
 
-def pool_size(case: UncheckedCase) -> int:
+def pool_size(case: Case) -> int:
     engine = Engine(case)
     for line in case.script:
         engine.apply(line)

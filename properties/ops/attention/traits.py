@@ -1,102 +1,128 @@
-"""The ways in which a case can be more than the simplest one, and how to take each away.
+"""The ways to make a case of attention simpler, beyond those that every operation has."""
 
-Shrinking removes traits. Those that are left are what the failure needs, and they tell one
-failure from another.
-"""
+from __future__ import annotations
 
+import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
-from kvgate.core.vocabulary import AGAINST_THE_ORACLE, EXTREME_INPUTS, INPUTS, WITHOUT_ATTENTION
+from kvgate.core.ladder import smaller_values, with_a_part_cut
+from kvgate.core.vocabulary import CENSUS_INPUTS, DENSE_INPUTS, EXTREME_INPUTS, INPUTS
+from kvgate.properties.spec import shrinking
+from kvgate.properties.spec.shrinking import Move, Simplest, Trait
 
-from .case import Case
-from .features.base import Simplest
+if TYPE_CHECKING:
+    from .case import Case
 
-# The property under which each kind of input is judged on its own.
-PLAIN_PROPERTY = {
-    **dict.fromkeys(("census", "keyed_census"), "visibility"),
+# The property under which each kind of input is judged in a single step.
+_PLAIN_PROPERTY = {
+    **dict.fromkeys(CENSUS_INPUTS, "visibility"),
     "needles": "needles",
-    **dict.fromkeys(("randn", "peaked", "mean_v"), "accuracy"),
+    **dict.fromkeys(DENSE_INPUTS, "accuracy"),
     **dict.fromkeys(EXTREME_INPUTS, "extremes"),
 }
-PLAIN = {*AGAINST_THE_ORACLE, "write"}
-_LARGE = 2**21  # scores; a larger step stays in serving_sizes, which allows any number of them
+_ORDINARY_INPUTS = (*CENSUS_INPUTS, "needles", *DENSE_INPUTS)
+_MANY_SCORES = 2**21  # A step with more stays in serving_sizes, which allows any number of them.
+TURNS = ("saturating_output", "first_is_causal", "first_sink_level", "stale_input")
 
 
-class Trait(NamedTuple):
-    name: str
-    change: str  # completes "it passes ..."
-    without: Case
+def property_for(case: Case, inputs: str) -> str:
+    """Return the property that the case belongs to, once it is given these inputs."""
+    is_large = case.property == "serving_sizes" and case.scores > _MANY_SCORES
+    if is_large or not case.against_the_oracle:
+        return case.property
+    return "poison" if case.has_hazard_of_kind("nan") else _PLAIN_PROPERTY[inputs]
 
 
-def traits(case: Case, simplest: Simplest) -> list[Trait]:
-    """Those that `case` has, in the order in which to try removing them."""
-    return [trait for trait in _removals(case, simplest) if trait.without != case]
-
-
-def with_inputs(case: Case, inputs: str) -> Case:
-    case = case.but(excerpt=None)
-    large = case.property == "serving_sizes" and case.scores > _LARGE
-    if case.property in AGAINST_THE_ORACLE and not large:
-        nan = any(name.startswith("nan_") for name in case.hazards)
-        return case.but(inputs=inputs, property="poison" if nan else PLAIN_PROPERTY[inputs])
-    return case.but(inputs=inputs)
-
-
-def _removals(case: Case, simplest: Simplest) -> Iterator[Trait]:
+def removals(case: Case, simplest: Simplest) -> Iterator[Trait]:
     def change(name: str, words: str, **fields: object) -> Trait:
         return Trait(name, words, case.but(**fields))
 
     if case.script:
-        yield Trait(
-            case.property,
-            "in a single step on a fresh cache",
-            case.steps()[-1].but(history=case.history),
-        )
-    elif case.property in WITHOUT_ATTENTION:
-        yield change("base_2", "with natural LSEs", base_2=False)
-        yield change("merged_ranks", "with two ranks", merged_ranks=2)
-        yield change("compress_overlap", "without overlap", compress_overlap=False)
-        yield change("compress_ratio", "with compress_ratio=4", compress_ratio=4)
-        yield change("rope_style", "in the neox style", rope_style="neox")
-        yield change("rotary_size", "when every channel rotates", rotary_size=None)
-    elif case.property not in PLAIN:
-        yield change(case.property, "in a single step", property=PLAIN_PROPERTY[case.inputs])
+        last_step = case.steps()[-1].but(history=case.history)
+        yield Trait(case.property, "in a single step on a fresh cache", last_step)
+    elif "visibility" in case.PROPERTIES and not case.against_the_oracle:
+        yield change(case.property, "in a single step", property=_PLAIN_PROPERTY[case.inputs])
     yield change("copies", "without copies of its sequences", copies=1)
-    for hazard in case.hazards:
-        yield change(
-            hazard, f"without {hazard}", hazards=tuple(h for h in case.hazards if h != hazard)
-        )
+    yield from shrinking.without_each_hazard(case)
     yield change("layout", "in the first layout", layout=None)
     for feature in case.used_features:
         for name, words, fields in feature.simplifications(case, simplest):
             yield Trait(name, words, case.but(**fields).without_orphans())
-    if "decoder" in simplest.attn_type and case.attn_type != "decoder":
+    if "decoder" in simplest["attn_type"] and case.attn_type != "decoder":
         seqs = tuple((min(q, n) if n else q, n) for q, n in case.seqs)
         decoder = {"attn_type": "decoder", "cached": False, "seqs": seqs}
         yield change("cross-attention" if case.paged else "encoder", "as a decoder", **decoder)
         yield change("non-causal", "when causal", **decoder, causal=True)
     yield change("cached", "on the first cross-attention step", cached=False)
     yield change("scale", "with the default scale", scale=None)
-    yield change("padding", "without padding rows", padding=0)
-    yield change("empty rows", "without empty rows", seqs=tuple((q, n) for q, n in case.seqs if n))
-    yield change(
-        "idle sequences",
-        "when every sequence has a query",
-        seqs=tuple(s for s in case.seqs if s[0]),
-    )
-    longest = max(case.seqs, key=lambda seq: (seq[0] > 0, seq[1]))
-    yield change("sequences", "with one sequence", seqs=(longest,))
-    if case.paged:
-        yield change("queries", "with one query", seqs=tuple((min(q, 1), n) for q, n in case.seqs))
-    if case.attn_type == "decoder":
-        yield change(
-            "context", "with no cached context", seqs=tuple((q, min(q, n)) for q, n in case.seqs)
-        )
+    yield from shrinking.with_plainer_lengths(case)
     yield change("kv_heads", "with one KV head", kv_heads=1)
-    for field in ("gqa_ratio", "head_size", "page_size", "dtype"):
-        if field != "head_size" or not (case.value_size or case.latent):
-            value = getattr(simplest, field)[0]
-            yield change(field, f"with {field}={value}", **{field: value})
+    head_size = () if case.value_size or case.latent else ("head_size",)
+    sizes = ("gqa_ratio", *head_size, "page_size", "dtype")
+    yield from shrinking.with_simplest_values(case, simplest, sizes)
     if case.inputs != INPUTS[0]:
-        yield Trait("inputs", "on plainer inputs", with_inputs(case, INPUTS[0]))
+        yield Trait("inputs", "on plainer inputs", case.with_inputs(INPUTS[0]))
+    yield from shrinking.with_defaults(case, TURNS, incidental=True)
+    yield from shrinking.with_first_turn(case)
+
+
+def contrasts(case: Case, simplest: Simplest) -> Iterator[Trait]:
+    yield from shrinking.contrasts(case, simplest)
+    if case.window and not case.script:
+        within = shrinking.cut_to(case, case.window)
+        yield Trait("past the window", "when the window holds every key", within, incidental=True)
+
+
+def _shorter_script(case: Case, simplest: Simplest) -> Iterator[Case]:
+    """Yield shorter scripts. Best of all, one step fails on a fresh cache and needs no script."""
+    yield from (step.but(history=case.history) for step in case.steps())
+    lines = case.script
+    yield from (case.but(script=fewer) for fewer in with_a_part_cut(lines))
+    for index, line in enumerate(lines):
+        simpler = [line.replace(part, "", 1) for part in re.findall(r" \d:\d+", line)]
+        for number in re.finditer(r"(?<=:)\d+|(?<=\d )\d+$", line):
+            head, tail = line[: number.start()], line[number.end() :]
+            simpler += [f"{head}{n}{tail}" for n in smaller_values(int(number[0]), 0)]
+        yield from (case.but(script=(*lines[:index], x, *lines[index + 1 :])) for x in simpler)
+
+
+def _smaller_excerpt(case: Case, simplest: Simplest) -> Iterator[Case]:
+    if case.excerpt:
+        for excerpt in case.excerpt.smaller(case.attn_type != "encoder_decoder"):
+            yield case.but(excerpt=excerpt, **excerpt.shapes())
+
+
+def _shorter(case: Case, simplest: Simplest) -> Iterator[Case]:
+    if len(case.seqs) <= shrinking.FEW_SEQUENCES:
+        for feature in case.used_features:
+            yield from feature.smaller(case)
+    yield from shrinking.shorter_sequences(case, simplest)
+
+
+def _plainer_values(case: Case, simplest: Simplest) -> Iterator[Case]:
+    if not case.excerpt:
+        yield from map(case.with_inputs, _ORDINARY_INPUTS[: INPUTS.index(case.inputs)])
+        if (renamed := case.with_inputs(case.inputs)) != case:
+            yield renamed
+    fields = ("attn_type", "kv_dtype", "dtype", "gqa_ratio", "head_size")
+    yield from shrinking.smaller_settings(case, simplest, fields)
+    yield from (case.but(kv_heads=heads) for heads in smaller_values(case.kv_heads))
+    yield from (case.but(copies=count) for count in smaller_values(case.copies, 2))
+    pages, old = simplest["page_size"], case.page_size
+    if old != pages[0]:
+        for page in (size for size in (pages[0], *sorted(pages)) if size < old):
+            # Each length keeps its place among the pages.
+            lengths = ((q, n, n // old * page + min(n % old, page - 1)) for q, n in case.seqs)
+            seqs = [(q, max(min(q, n), scaled)) for q, n, scaled in lengths]
+            yield case.but(page_size=page, seqs=seqs)
+
+
+MOVES: tuple[Move, ...] = (
+    _shorter_script,
+    _smaller_excerpt,
+    shrinking.fewer_sequences,
+    shrinking.fewer_traits,
+    _shorter,
+    _plainer_values,
+)

@@ -1,160 +1,84 @@
-"""The operations on a cache that attend to nothing: a write, with RoPE or not, and a page copy.
+"""The cache write, alone or fused with RoPE.
 
-Every step is held to exact writes. These cases add what attention has no meaning for: saturation,
-and slot -1 on a live token.
+Every step of attention is held to exact writes. These cases add what attention has no meaning for:
+values that saturate, and slot -1 on a live token.
 """
 
-import numpy as np
+import itertools
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from kvgate.core.choices import Choices
+from kvgate.core.precision import Precision
 from kvgate.core.rng import Stream
-from kvgate.core.verdict import Failure, contrasted
+from kvgate.core.verdict import Failure
 from kvgate.core.vocabulary import ROPE_STYLES
-from kvgate.properties.checks.property import Property, has_cache
+from kvgate.properties.checks.explain import Claim
 from kvgate.properties.checks.tested import BackendUnderTest
-from kvgate.properties.judge.judgement import Judgement, evidence
-from kvgate.properties.ops.attention.case import Case
+from kvgate.properties.judge.expected import Expected
+from kvgate.properties.judge.judgement import Judgement
+from kvgate.properties.operation import Mistake, Region
+from kvgate.properties.ops.attention.batch import Batch
 from kvgate.properties.ops.attention.checks.step import Step
-from kvgate.properties.ops.attention.checks.written import UNTOUCHED
-from kvgate.properties.ops.attention.judge.bounds import excess, index_of_largest
-from kvgate.properties.ops.attention.memory.placement import slots_in
+from kvgate.properties.ops.attention.checks.written import Writes
+from kvgate.properties.ops.attention.inputs.generated import cos_sin_table
+from kvgate.properties.ops.attention.paged import CacheOperation, has_a_cache, is_paged
+from kvgate.properties.ops.attention.strategies.templates import FP8_SCALES, Template, template
+from kvgate.properties.property import Property
+from kvgate.properties.spec.backend import defines
 from kvgate.reference import rope
-from kvgate.reference.cache import bits
+
+from .case import WriteCase, can_rotate
 
 _POSITIONS = 389  # rows of cos_sin
 
 
-def writes_exactly(tested: BackendUnderTest, case: Case) -> Judgement:
+def _writes_exactly(tested: BackendUnderTest, case: WriteCase) -> Judgement:
+    """Judge a step's write, which a backend may do in `forward`."""
     step = Step(tested, case).run(attend=False)
-    result = Judgement(step.failures)
-    result.include(step.writes.evidence())
-    return result
+    step.written.failures = step.failures
+    return step.written
 
 
-def cos_sin_table(stream: Stream, positions: int, size: int) -> Tensor:
-    """In fp32. A rational point of the unit circle is the same on every machine, unlike a sine."""
-    t = 4 * stream.uniform(positions, size // 2) - 2
-    return torch.from_numpy(np.concatenate([1 - t * t, 2 * t], 1) / np.tile(1 + t * t, 2)).float()
+class CacheWrite(CacheOperation[WriteCase, Batch]):
+    name, method, is_a_feature, follows_the_write = "write", "update_cache", False, False
+    changes = ("key_cache", "value_cache", "k_scale", "v_scale")
+    needed = ("key", "value", "key_cache", "value_cache", "slot_mapping")
+    properties = (
+        Property(
+            name,
+            130,
+            ("randn", "rounding_edges"),
+            check=_writes_exactly,
+            why_not=has_a_cache,
+            suits=is_paged,
+            vary=lambda choices, case, c: case.but(cached=False),
+            cheap_tokens=True,
+            large=True,
+        ),
+    )
+
+    def regions(self, batch: Batch) -> list[Region]:
+        return [Writes(batch)]
+
+    def why_not(self, backend: Any) -> str | None:
+        if defines(backend, self.method) or backend.capabilities.forward_writes_cache:
+            return None
+        return "the target has no cache write of its own"
 
 
-def rotates_and_writes(tested: BackendUnderTest, case: Case) -> Judgement:
-    """The rotation is judged on its own, and the write against the key that the kernel rotated."""
-    step, result = Step(tested, case), Judgement()
-    placed, batch, dtype = step.placed, step.placed.batch, getattr(torch, case.dtype)
-    stream, rows = Stream(case.seed, "rope"), slice(case.tokens)
-    cos_sin = cos_sin_table(stream, _POSITIONS, case.rotary_size or case.head_size).to(dtype)
-    positions = torch.from_numpy(stream.integers(_POSITIONS, case.tokens + case.padding))
-    batch.cos_sin = placed.add("cos_sin", cos_sin, 7.0)
-    batch.positions, batch.rope_style = placed.add("positions", positions, 0), case.rope_style
-    before = {name: placed.tensors[name].clone() for name in ("query", "key")}
-    # A key may be quantised straight from fp32, without the rounding to its own dtype.
-    step.writes.slack = torch.finfo(dtype).eps / 2 if case.quantized else 0.0
-
-    def collect(_: object) -> None:
-        for name, original in before.items():
-            got = placed.tensors[name].clone()
-            placed.tensors[name].copy_(original)
-            result.include(
-                _judge_rotation(case, name, got[rows], original[rows], positions[rows], cos_sin)
-            )
-        placed.new["key"] = got
-
-    method = tested.backend.rope_and_update_cache
-    step.watch("rope_and_update_cache", lambda: method(batch), writes=True, collect=collect)
-    result.failures = result.failures[:1] + step.failures
-    result.include(step.writes.evidence())
-    return result
+@dataclass(kw_only=True, eq=False)
+class RopeBatch(Batch):
+    positions: Tensor  # int64 [tokens]: the row of cos_sin by which each token turns
+    cos_sin: Tensor  # [positions, rotary size]: the cosines, and then the sines
+    rope_style: str = "neox"  # "neox" pairs channels that are half apart, and "gptj" adjacent ones.
 
 
-def _judge_rotation(
-    case: Case, name: str, got: Tensor, x: Tensor, at: Tensor, cos_sin: Tensor
-) -> Judgement:
-    """Each of the two products, and their sum, may be rounded to the dtype."""
-    style, size, info = case.rope_style, cos_sin.shape[1], torch.finfo(x.dtype)
-    wanted = rope.rotate(x, at, cos_sin, style)
-    cos, sin = cos_sin[at, None].double().abs().chunk(2, -1)
-    (first, second), terms = rope.pairs(size, style), torch.zeros_like(wanted)
-    a, b = x[..., first].double().abs(), x[..., second].double().abs()
-    terms[..., first], terms[..., second] = a * cos + b * sin, b * cos + a * sin
-    limit = 0.505 * info.eps * (terms + wanted.abs()) + 2 * info.tiny * info.eps
-    limit[..., size:] = 0
-    ratio = excess(got.double(), wanted, limit)
-    unrotated = excess(x.double(), wanted, limit).flatten(1).amax(1)
-    queries = [count for count, _ in case.seqs]
-    result = evidence(f"an unrotated {name}", unrotated > 1, unrotated == 0, queries)
-    result.measure("rope", float(ratio.max()))
-    if ratio.max() > 1:
-        index = index_of_largest(ratio)
-        values = contrasted(got[index], wanted[index])
-        other = "gptj" if style == "neox" else "neox"
-        mistakes = {
-            "it was not rotated": x.double(),
-            f"its channels were paired as for {other}": rope.rotate(x, at, cos_sin, other),
-            "it was rotated the other way": rope.rotate(
-                x, at, torch.cat([cos_sin[:, : size // 2], -cos_sin[:, size // 2 :]], 1), style
-            ),
-        }
-        hints = [f": {how}" for how, y in mistakes.items() if (got - y).norm() < 0.02 * y.norm()]
-        message = f"{name}{list(index)}, at position {int(at[index[0]])}, is {values}"
-        result.failures.append(Failure("wrong-rotation", message + "".join(hints[:1])))
-    return result
-
-
-def copies_pages(tested: BackendUnderTest, case: Case) -> Judgement:
-    """Among any pages that are present: full, partly filled, or poisoned."""
-    step = Step(tested, case)
-    pages = step.placed.placement.present
-    order = pages[Stream(case.seed, "copies").permutation(len(pages))]
-    count = max(1, len(pages) // 2 - 1)
-    sources = order[count:][Stream(case.seed, "sources").integers(len(pages) - count, count)]
-    # Otherwise pages of poison would all look alike.
-    stream, slots = Stream(case.seed, "contents"), slots_in(order[:count], case.page_size)
-    for part, channels in step.placed.channels.items():
-        rows = torch.from_numpy(stream.normal(len(slots), case.kv_heads, channels))
-        step.placed.store(part, slots, rows)
-    return copy(step, np.stack([sources, order[:count]], 1))
-
-
-def copy(step: Step, pairs: np.ndarray) -> Judgement:
-    """Have the backend copy pages, and judge that bit for bit. The right copy is left in place."""
-    placed, size = step.placed, step.case.page_size
-    given = placed.add("pairs", torch.from_numpy(pairs), placed.placement.spare_page)
-    source, target = (torch.from_numpy(slots_in(x, size)) for x in pairs.T)
-    old = {part: (c.stored(target), c.scales(target)) for part, c in placed.caches.items()}
-    new = {part: (c.stored(source), c.scales(source)) for part, c in placed.caches.items()}
-
-    def collect(_: object) -> None:
-        for part, cache in placed.caches.items():
-            wrong = {f"{part}_cache": bits(cache.stored(target)) != bits(new[part][0])}
-            if cache.token_scales is not None:
-                got, wanted = (torch.as_tensor(x) for x in (cache.scales(target), new[part][1]))
-                wrong[f"the {part}s' scales"] = bits(got) != bits(wanted)
-            for name, differs in wrong.items():
-                for slot, head, _channel in differs.nonzero()[:1].tolist():
-                    (first, second), offset = pairs[slot // size], slot % size
-                    where = f"offset {offset}, head {head} of {name}"
-                    message = f"page {second:,} differs from its source, page {first:,}, at {where}"
-                    step.failures.append(Failure("wrong-copy", message))
-            cache.store(target, *old[part])
-
-    method = step.tested.backend.copy_pages
-    step.watch("copy_pages", lambda: method(placed.batch, given), collect=collect)
-    for part, cache in placed.caches.items():
-        cache.store(target, *new[part])
-    changed = torch.stack([(bits(old[x][0]) != bits(new[x][0])).flatten(1).any(1) for x in old])
-    result = evidence(UNTOUCHED, changed.any(0), ~changed.any(0), [size] * len(pairs))
-    result.failures = list(step.failures)
-    return result
-
-
-def _can_rotate(layer: Case) -> bool:
-    unsuited = {"mla", "fp8_query", "kv_sharing", "packed_rows"}
-    return layer.attn_type == "decoder" and not layer.features & unsuited
-
-
-def _with_rotation(choices: Choices, case: Case) -> Case:
+def _with_rotation(choices: Choices, case: WriteCase, c: Any) -> WriteCase:
     partial = [n for n in (case.head_size // 4 * 2, case.head_size // 8 * 2, 2) if n]
     return case.but(
         rope_style=choices.pick(ROPE_STYLES),
@@ -163,16 +87,86 @@ def _with_rotation(choices: Choices, case: Case) -> Case:
     )
 
 
-def _writing(choices: Choices, case: Case) -> Case:
-    return case.but(cached=False)
+def _with_whole_pairs(choices: Choices, case: WriteCase, c: Any) -> WriteCase:
+    is_odd = (case.rotary_size or case.head_size) % 2
+    return case.but(rotary_size=max(2, case.head_size - 1)) if is_odd else case
 
 
-PROPERTIES = (
-    Property(
-        "write", writes_exactly, 130, ("randn", "rounding_edges"), suits=has_cache, adjust=_writing
-    ),
-    Property(
-        "rope_write", rotates_and_writes, 24, ("randn",), suits=_can_rotate, adjust=_with_rotation
-    ),
-    Property("page_copy", copies_pages, 20, ("randn",), suits=has_cache, adjust=_writing),
-)
+class RopeWrite(CacheOperation[WriteCase, RopeBatch]):
+    """The rotation is judged on its own, and the write against the key that the kernel rotated."""
+
+    name, method, follows_the_write = "rope_write", "rope_and_update_cache", False
+    batch_type, changes = RopeBatch, ("query", "key", *CacheWrite.changes)
+    needed = ("query", "positions", "cos_sin", *CacheWrite.needed)
+    properties = (
+        Property(
+            name,
+            24,
+            ("randn",),
+            why_not=has_a_cache,
+            suits=can_rotate,
+            vary=_with_rotation,
+            fit=_with_whole_pairs,
+            cheap_tokens=True,
+        ),
+    )
+
+    def own_fields(self, step: Step, case: WriteCase) -> dict[str, Any]:
+        stream = Stream(case.seed, "rope")
+        cos_sin = cos_sin_table(stream, _POSITIONS, case.rotary_size or case.head_size)
+        return {
+            "cos_sin": cos_sin.to(getattr(torch, case.dtype)),
+            "positions": torch.from_numpy(stream.integers(_POSITIONS, case.tokens + case.padding)),
+            "rope_style": case.rope_style,
+        }
+
+    def regions(self, batch: RopeBatch) -> list[Region]:
+        return [Writes(batch, rotates=True)]
+
+    def expected(self, batch: RopeBatch, precision: Precision) -> Iterator[Expected]:
+        return _rotated(batch, batch.cos_sin, batch.rope_style)
+
+    def mistakes(self, batch: RopeBatch, precision: Precision) -> Iterator[Mistake]:
+        (cos, sin), style = batch.cos_sin.chunk(2, 1), batch.rope_style
+        other = "gptj" if style == "neox" else "neox"
+        still, backward = torch.cat([cos * 0 + 1, sin * 0], 1), torch.cat([cos, -sin], 1)
+        yield Mistake("not-rotated", "nothing is rotated", _rotated(batch, still, style))
+        says = f"the channels are paired as for {other}"
+        yield Mistake("rope-style", says, _rotated(batch, batch.cos_sin, other))
+        says = "the rotation goes the other way"
+        yield Mistake("rope-direction", says, _rotated(batch, backward, style))
+
+    def claims(self, case: WriteCase, failure: Failure, needs: Collection[str]) -> Iterator[Claim]:
+        if failure.code == "wrong-write":
+            yield Claim("rope_write", "the cache must hold the key as it is after the rotation")
+
+    def edges(self, capabilities: Any) -> Iterator[Template]:
+        quantised = [name for name in capabilities.values("kv_dtype") if name != "auto"]
+        formats: list[Template] = [{}, *({"kv_dtype": x, **FP8_SCALES} for x in quantised[:1])]
+        for style, rotary, format in itertools.product(ROPE_STYLES, (None, 24), formats):
+            layer: Template = {
+                "rope_style": style,
+                "rotary_size": rotary,
+                "head_size": 64,
+                **format,
+            }
+            layer |= {"kv_heads": 2, "gqa_ratio": 3, "padding": 1}
+            yield template(self.name, "randn", [(3, 17), (2, 2)], "skipped_slots", **layer)
+        yield template(self.name, "randn", [(2, 5)], kv_heads=9, gqa_ratio=8, head_size=256)
+        for hazard in ("huge_pool", "far_strides"):
+            yield template(self.name, "randn", [(2, 20)], hazard)
+
+
+def _rotated(b: RopeBatch, cos_sin: Tensor, style: str) -> Iterator[Expected]:
+    """Yield the rotated query and key. Both products and their sum may be rounded."""
+    size, tokens = cos_sin.shape[1], b.num_actual_tokens or len(b.query)
+    for name in ("query", "key"):
+        x, info = getattr(b, name), torch.finfo(b.query.dtype)
+        wanted = rope.rotate(x, b.positions[: len(x)], cos_sin, style)
+        cos, sin = cos_sin[b.positions[: len(x)], None].double().abs().chunk(2, -1)
+        (first, second), terms = rope.pairs(size, style), torch.zeros_like(wanted)
+        u, v = x[..., first].double().abs(), x[..., second].double().abs()
+        terms[..., first], terms[..., second] = u * cos + v * sin, v * cos + u * sin
+        limit = 0.505 * info.eps * (terms + wanted.abs()) + 2 * info.tiny * info.eps
+        limit[..., size:], limit[tokens:] = 0, torch.inf  # A padding row may turn or stay.
+        yield Expected(name, wanted, limit, code="wrong-rotation")

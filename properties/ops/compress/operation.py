@@ -1,90 +1,50 @@
 """The compressor makes one entry from each group of tokens, whose states are in a paged cache."""
 
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from kvgate.core.choices import Choices
+from kvgate.core.precision import Precision
 from kvgate.core.rng import Stream
-from kvgate.core.verdict import Failure, Row, contrasted
-from kvgate.properties.checks.property import Property
-from kvgate.properties.checks.tested import BackendUnderTest
-from kvgate.properties.judge.judgement import ZEROS, Judgement
-from kvgate.properties.ops.attention.case import Case
+from kvgate.core.vocabulary import spelled
+from kvgate.properties.checks.call import Result
+from kvgate.properties.judge.compare import FP32, ROUNDOFF
+from kvgate.properties.judge.expected import Expected
+from kvgate.properties.operation import Mistake
+from kvgate.properties.ops.attention.batch import Batch
 from kvgate.properties.ops.attention.checks.step import Step
-from kvgate.properties.ops.attention.judge.bounds import FP32, ROUNDOFF, excess
-from kvgate.properties.ops.attention.rules import can_compress
-from kvgate.properties.ops.cache_write.operation import cos_sin_table
+from kvgate.properties.ops.attention.inputs.generated import cos_sin_table
+from kvgate.properties.ops.attention.inputs.given import cache_in, slots_of_each_sequence
+from kvgate.properties.ops.attention.paged import CacheOperation
+from kvgate.properties.ops.attention.strategies.templates import Template, template
+from kvgate.properties.property import Property
 from kvgate.reference import compress
 
-_EPS = (1e-6, 0.25)  # the second is large enough to show if it is left out
-_ROTARY = 64  # channels, or half of a smaller entry
+from .case import CompressCase, can_compress
+
+_ROTARY = 64  # This many channels rotate, or half of a smaller entry.
 
 
-def compresses(tested: BackendUnderTest, case: Case) -> Judgement:
-    step, ratio = Step(tested, case).run(attend=False), case.compress_ratio
-    batch, size = step.placed.batch, case.head_size // (2 if case.compress_overlap else 1)
-    stream, rotary = Stream(case.seed, "compress"), min(_ROTARY, size // 4 * 2)
-    weight = 1 + torch.from_numpy(stream.normal(size)) / 4
-    cos_sin = cos_sin_table(stream, case.max_seq_len, rotary)
-    batch.norm_weight = step.placed.add("norm_weight", weight, 7.0)
-    batch.cos_sin, batch.rope_style = step.placed.add("cos_sin", cos_sin, 7.0), "gptj"
-    batch.compress_ratio, batch.compress_overlap = ratio, case.compress_overlap
-    batch.norm_eps = eps = _EPS[case.seed % 2]
-    got = step.result_of("compress", (torch.float32, getattr(torch, case.dtype)), size)
+@dataclass(kw_only=True, eq=False)
+class CompressBatch(Batch):
+    """The key cache holds each token's state, and the value cache holds that state's scores."""
 
-    worst, zeros_fail = 0.0, torch.zeros(case.tokens, dtype=torch.bool)
-    ends_a_group = torch.zeros_like(zeros_fail)
-    for seq, sequence in enumerate(step.stored.sequences):
-        all_values, all_scores = sequence.key[:, 0], sequence.value[:, 0]
-        for group in range(case.context(seq) // ratio, len(sequence.key) // ratio):
-            row = Row(seq, (group + 1) * ratio - 1 - sequence.first_query, 0)
-            where = group, ratio, case.compress_overlap
-            wanted = compress.entry(all_values, all_scores, *where, weight, eps, cos_sin)
-            values, scores = (compress.pooled_tokens(x, *where) for x in (all_values, all_scores))
-            limit = _limit(step, wanted, values, scores, weight, eps, rotary)
-            token = step.problem.token(row)
-            own, ends_a_group[token] = got[token], True
-            zeros_fail[token] = (wanted.abs() > limit).any()
-            ratios = excess(own.double(), wanted, limit)
-            worst = max(worst, float(ratios.max()))
-            if worst > 1:
-                at = int(ratios.argmax())
-                numbers = f"{contrasted(own[at], wanted[at], 6)} ± {float(limit[at]):.2g}"
-                right = (ratios[: size - rotary] <= 1).all()
-                hint = ": only the rotated channels are wrong" if right else ""
-                message = f"sequence {seq}, entry {group}, channel {at} is {numbers}{hint}"
-                return Judgement([*step.failures, Failure("wrong-entry", message)])
-    result = step.evidence(ZEROS, zeros_fail, ~ends_a_group)
-    result.measure("compress", worst)
-    return result
+    compress_ratio: int  # tokens in each group
+    compress_overlap: bool = False
+    norm_weight: Tensor  # [entry size]
+    norm_eps: float
+    cos_sin: Tensor  # [positions, rotary size]: the cosines, and then the sines
+    rope_style: str = "gptj"
 
 
-def _limit(
-    step: Step,
-    wanted: Tensor,
-    values: Tensor,
-    scores: Tensor,
-    weight: Tensor,
-    eps: float,
-    rotary: int,
-) -> Tensor:
-    """The arithmetic is fp32. An entry may be rounded to the dtype, and then as is declared."""
-    pooled = compress.pool(values, scores)
-    relative = (len(values) / 32 + 8 + 2 * scores.abs().amax(0)) * FP32
-    error = 2 * relative * compress.pool(values.abs(), scores)
-    rms = (pooled.square().mean() + eps).sqrt()
-    drift = error.square().mean().sqrt() / rms + (len(pooled) / 32 + 8) * FP32
-    u = ROUNDOFF[step.case.dtype]
-    limit = (error + (drift + u) * pooled.abs()) * weight.abs() / rms
-    limit[-rotary:] = limit[-rotary:].view(-1, 2).sum(1).repeat_interleave(2)
-    if stored := step.capabilities.precision.entries:
-        u += ROUNDOFF[stored] + ROUNDOFF["bfloat16"]
-        limit += ROUNDOFF[stored] * 2**-13 * wanted.abs().max()  # subnormal codes under one scale
-    return limit + u * wanted.abs() + 2**-24
-
-
-def _with_groups(choices: Choices, case: Case) -> Case:
-    """Each sequence with keys grows until one of its new tokens ends a group."""
+def _with_groups(choices: Choices, case: CompressCase, c: Any) -> CompressCase:
+    """Grow each sequence that has keys until one of its new tokens ends a group."""
     ratio, overlap = choices.pick(((4, True), (128, False), (4, False), (4, True), (3, True)))
 
     def grown(queries: int, keys: int) -> int:
@@ -94,8 +54,91 @@ def _with_groups(choices: Choices, case: Case) -> Case:
     return case.but(compress_ratio=ratio, compress_overlap=overlap, seqs=seqs)
 
 
-PROPERTIES = (
-    Property(
-        "compress", compresses, 40, ("randn", "mean_v"), "nan", can_compress, adjust=_with_groups
-    ),
-)
+class Compress(CacheOperation[CompressCase, CompressBatch]):
+    name, batch_type = "compress", CompressBatch
+    needed = (
+        *("key_cache", "value_cache", "block_table", "query_start_loc", "seq_lens"),
+        *("compress_ratio", "norm_weight", "norm_eps", "cos_sin"),
+    )
+    properties = (
+        Property(name, 40, ("randn", "mean_v"), "nan", suits=can_compress, fit=_with_groups),
+    )
+
+    def own_fields(self, step: Step, case: CompressCase) -> dict[str, Any]:
+        size = case.head_size // 2 if case.compress_overlap else case.head_size
+        stream = Stream(case.seed, "compress")
+        return {
+            "norm_weight": 1 + torch.from_numpy(stream.normal(size)) / 4,
+            "cos_sin": cos_sin_table(stream, case.max_seq_len, min(_ROTARY, size // 4 * 2)),
+            "compress_ratio": case.compress_ratio,
+            "compress_overlap": case.compress_overlap,
+            "norm_eps": case.norm_eps,
+        }
+
+    def results(self, batch: CompressBatch, capabilities: Any) -> dict[str, Result]:
+        tokens, dtypes = batch.num_actual_tokens, (torch.float32, batch.key_cache.dtype)
+        rows = tokens if batch.query is None else len(batch.query)
+        return {"result": Result((rows, len(batch.norm_weight)), dtypes, tokens)}
+
+    def expected(self, batch: CompressBatch, precision: Precision) -> Iterator[Expected]:
+        b, ratio, width = batch, batch.compress_ratio, batch.key_cache.shape[-1]
+        if b.rope_style != "gptj":
+            raise ValueError("the compressor's rope_style must be gptj")
+        entries = torch.zeros(b.num_actual_tokens, len(b.norm_weight), dtype=torch.float64)
+        limit = torch.full_like(entries, torch.inf)  # Only a token that ends a group has an entry.
+        caches = cache_in(b, "key", width), cache_in(b, "value", width)
+        for rows, slots in slots_of_each_sequence(b):
+            states, scores = (cache.read(slots)[:, 0] for cache in caches)
+            context = max(0, len(slots) - (rows.stop - rows.start))
+            for group in range(context // ratio, len(slots) // ratio):
+                token, where = rows.start + (group + 1) * ratio - 1 - context, (group, ratio)
+                settings = b.compress_overlap, b.norm_weight, b.norm_eps, b.cos_sin
+                entries[token] = compress.entry(states, scores, group, ratio, *settings)
+                pooled = (
+                    compress.pooled_tokens(x, *where, b.compress_overlap) for x in (states, scores)
+                )
+                limit[token] = _limit(b, precision, entries[token], *pooled)
+        seqs = b.query_start_loc.diff().tolist()
+        yield Expected("result", entries, limit, seqs=seqs, code="wrong-entry")
+
+    def mistakes(self, batch: CompressBatch, precision: Precision) -> Iterator[Mistake]:
+        def given(**changes: Any) -> Iterator[Expected]:
+            return self.expected(dataclasses.replace(batch, **changes), precision)
+
+        cos, sin = batch.cos_sin.chunk(2, 1)
+        still = torch.cat([torch.ones_like(cos), torch.zeros_like(sin)], 1)
+        late = batch.cos_sin.roll(1 - batch.compress_ratio, 0)
+        yield Mistake("not-rotated", "the entry is not rotated", given(cos_sin=still))
+        says = "the entry turns by the position of its last token, not its first"
+        yield Mistake("rope-position", says, given(cos_sin=late))
+        yield Mistake("eps-ignored", "the norm's epsilon is left out", given(norm_eps=1e-30))
+
+    def edges(self, capabilities: Any) -> Iterator[Template]:
+        """The first group has no group before it to overlap with."""
+        for (ratio, overlap), size in itertools.product(((4, True), (128, False)), (512, 1024)):
+            layer: Template = {
+                "compress_ratio": ratio,
+                "compress_overlap": overlap,
+                "head_size": size,
+            }
+            seqs = [(1, ratio), (9, 2 * ratio + 5), (1, ratio + 1), (1, 9 * ratio)]
+            yield template(self.name, "randn", seqs, "nan_tail", "nan_foreign", **layer)
+            yield template(self.name, "randn", [(1, 2 * ratio)], "huge_pool", **layer)
+
+
+def _limit(
+    b: CompressBatch, precision: Precision, entry: Tensor, states: Tensor, scores: Tensor
+) -> Tensor:
+    """The arithmetic is fp32. An entry may be rounded to the dtype, and then as is declared."""
+    pooled, rotary = compress.pool(states, scores), b.cos_sin.shape[1]
+    relative = (len(states) / 32 + 8 + 2 * scores.abs().amax(0)) * FP32
+    error = 2 * relative * compress.pool(states.abs(), scores)
+    rms = (pooled.square().mean() + b.norm_eps).sqrt()
+    drift = error.square().mean().sqrt() / rms + (len(pooled) / 32 + 8) * FP32
+    u = ROUNDOFF[spelled(b.key_cache.dtype)]
+    limit = (error + (drift + u) * pooled.abs()) * b.norm_weight.abs() / rms
+    limit[-rotary:] = limit[-rotary:].view(-1, 2).sum(1).repeat_interleave(2)
+    if stored := precision.entries:
+        u += ROUNDOFF[stored] + ROUNDOFF["bfloat16"]
+        limit += ROUNDOFF[stored] * 2**-13 * entry.abs().max()  # subnormal codes under one scale
+    return limit + u * entry.abs() + 2**-24

@@ -1,162 +1,219 @@
 """Attention states are weighed by their LSE: two of them, or those of all ranks.
 
-Of each sequence, one of two states is over its context and the other over its new tokens, so a
-prefill has one empty side, and a row without keys has two. A rank is empty until a key reaches it.
+Of a sequence's two states, one is over its context and the other over its new tokens. So a prefill
+has one empty side, and a row without keys has two. A rank is empty until a key reaches it.
 """
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from kvgate.core.choices import Choices
+from kvgate.core.precision import Precision
 from kvgate.core.rng import Stream
-from kvgate.core.verdict import Failure, contrasted
-from kvgate.properties.checks.property import Property
+from kvgate.core.verdict import Failure
+from kvgate.properties import operations
+from kvgate.properties.checks.call import Result
+from kvgate.properties.checks.explain import Claim
 from kvgate.properties.checks.tested import BackendUnderTest
-from kvgate.properties.judge.judgement import ZEROS, Judgement
-from kvgate.properties.ops.attention.backend import why_not
-from kvgate.properties.ops.attention.case import Case
-from kvgate.properties.ops.attention.checks.step import Step
-from kvgate.properties.ops.attention.judge.bounds import Roundoff, excess, index_of_largest
-from kvgate.properties.ops.attention.judge.judge import judge_lse
+from kvgate.properties.judge.expected import Expected
+from kvgate.properties.judge.judgement import Judgement
+from kvgate.properties.ops.attention.checks.step import Step, results_like
+from kvgate.properties.ops.attention.judge.bounds import Roundoff
+from kvgate.properties.ops.attention.paged import PagedOperation
+from kvgate.properties.ops.attention.strategies.templates import Template, template
+from kvgate.properties.property import Property
 from kvgate.reference.merge import merge_ranks
 
-# By inputs: the LSEs' centre and spread.
-_LSES = {"peaked": (5, 30), "high_scores": (300, 3), "low_scores": (-300, 3)}
+from .case import MergeCase
+
+# The centre and the spread of the LSEs, for each kind of inputs.
+_LSES = {"randn": (5, 2), "peaked": (5, 30), "high_scores": (300, 3), "low_scores": (-300, 3)}
 _FP32 = 2.0**-21
 
 State = tuple[Tensor, Tensor]  # an output and its LSE, with the padding rows
 
 
-def empty_rows(case: Case, side: int) -> Tensor:
-    """Which rows of one state have no keys."""
-    empty: list[bool] = []
-    for seq, (queries, keys) in enumerate(case.seqs):
-        if case.property == "merge_ranks":
-            first = side * case.cp_interleave
-            empty += [position < first for position in range(keys - queries, keys)]
-        else:
-            own = case.context(seq) if (side + seq + case.seed) % 2 else keys
-            empty += [own == 0] * queries
-    return torch.tensor(empty + [False] * case.padding)
+@dataclass(eq=False)
+class TwoStates:
+    output_a: Tensor
+    lse_a: Tensor
+    output_b: Tensor
+    lse_b: Tensor
 
 
-def _drawn_state(case: Case, side: int) -> State:
-    shape = case.tokens + case.padding, case.heads, case.value_channels
-    centre, spread = _LSES.get(case.inputs, (5, 2))
-    output = torch.from_numpy(Stream(case.seed, "state", side).normal(*shape))
-    lse = centre + spread * torch.from_numpy(Stream(case.seed, "lse", side).normal(*shape[:2]))
-    lse[empty_rows(case, side)] = -torch.inf
-    return output, lse
+@dataclass(eq=False)
+class RankStates:
+    outputs: Tensor
+    lses: Tensor
+    base_2: bool = False
 
 
-def _as_given(case: Case, state: State) -> State:
-    """With poison for the output of each empty row, and the LSE in the case's convention."""
-    output, lse = state
-    empty = lse == -torch.inf
-    output = output.masked_fill(
-        empty[..., None], torch.nan if "nan_empty_side" in case.hazards else 1024
-    )
-    lse = lse.masked_fill(empty & ("infinite_empty_lse" in case.hazards), torch.inf)
-    return output.to(getattr(torch, case.dtype)), (lse / _unit(case)).float()
+def _with_empty_sides(choices: Choices, case: MergeCase, c: Any) -> MergeCase:
+    has_nan = choices.sometimes(2) and not c.waives("nan_empty_side")
+    return case.but(hazards=["nan_empty_side"]) if has_nan else case
 
 
-def _unit(case: Case) -> float:
-    """What an LSE of 1 is, as a natural logarithm."""
-    return math.log(2) if case.base_2 else 1.0
+def _with_short_sequences(choices: Choices, case: MergeCase, c: Any) -> MergeCase:
+    """A short sequence leaves some ranks without keys."""
+    seqs = [(q, min(n, q + 1) if case.paged and choices.sometimes(2) else n) for q, n in case.seqs]
+    return _with_empty_sides(choices, case.but(seqs=seqs), c)
 
 
-def merges_states(tested: BackendUnderTest, case: Case) -> Judgement:
-    step = Step(tested, case.but(fp8_output=False))
-    states = [_as_given(case, _drawn_state(case, side)) for side in (0, 1)]
-    gaps = (16, 0, 32, 0) if "strided_output" in case.hazards else (0, 0, 0, 0)
-    tensors = zip(
-        ("output_a", "lse_a", "output_b", "lse_b"), [*states[0], *states[1]], gaps, strict=True
-    )
-    given = [step.placed.add(name, x, 7.0, gap) for name, x, gap in tensors]
-    return _judged(step, states, lambda: tested.backend.merge_states(*given))
+def _with_ranks(choices: Choices, case: MergeCase, c: Any) -> MergeCase:
+    ranks = case.cp_ranks if case.cp_ranks > 1 else choices.pick((2, 4, 8, 3))
+    return case.but(merged_ranks=ranks, base_2=choices.sometimes(2))
 
 
-def merges_ranks(tested: BackendUnderTest, case: Case) -> Judgement:
-    """A backend that attends on one rank plays each in turn, and then merges its own results."""
-    case, result, states = case.but(fp8_output=False), Judgement(), []
-    ranks = [case.but(cp_rank=rank) for rank in range(case.cp_ranks)]
-    attends = "lse" in tested.capabilities.features and not why_not(tested.backend, "accuracy")
-    if case.cp_ranks > 1 and attends and not any(map(tested.refusal, ranks)):
+class _Merge(PagedOperation[MergeCase, Any]):
+    def claims(self, case: MergeCase, failure: Failure, needs: Collection[str]) -> Iterator[Claim]:
+        if "empty rows" in needs or not case.keys:
+            with_keys = case.but(seqs=[(queries, keys or queries) for queries, keys in case.seqs])
+            yield Claim(
+                "empty-row", "a row with no keys must give output 0 and LSE -inf", with_keys
+            )
+        if "base_2" in needs:
+            words = "it happens only when the LSEs are in base 2"
+            yield Claim("lse-base-2", words, case.but(base_2=False))
+
+
+class MergeStates(_Merge):
+    name, batch_type = "merge_states", TwoStates
+    parameters = ("output_a", "lse_a", "output_b", "lse_b")
+    axes = {
+        **dict.fromkeys(("output_a", "output_b"), ("tokens", "heads", "size")),
+        **dict.fromkeys(("lse_a", "lse_b"), ("tokens", "heads")),
+    }
+    properties = (Property(name, 24, tuple(_LSES), vary=_with_empty_sides),)
+
+    def build(self, case: MergeCase) -> TwoStates:
+        (a, lse_a), (b, lse_b) = (_as_given(case, _drawn_state(case, side)) for side in (0, 1))
+        return TwoStates(_with_gaps(case, a, 16), lse_a, _with_gaps(case, b, 32), lse_b)
+
+    def results(self, batch: TwoStates, capabilities: Any) -> dict[str, Result]:
+        return results_like(batch.output_a, len(batch.output_a), capabilities)
+
+    def expected(self, batch: TwoStates, precision: Precision) -> Iterator[Expected]:
+        outputs = torch.stack([batch.output_a, batch.output_b])
+        return _merged(outputs, torch.stack([batch.lse_a, batch.lse_b]), precision)
+
+    def edges(self, capabilities: Any) -> Iterator[Template]:
+        for inputs in ("randn", "high_scores", "low_scores"):
+            yield template(self.name, inputs, [(2, 9), (2, 2), (2, 2), (1, 0)], gqa_ratio=3)
+        yield template(self.name, "randn", [(1, 1), (1, 1), (1, 0)], "nan_empty_side")
+
+
+class MergeRanks(_Merge):
+    name, batch_type, parameters = "merge_ranks", RankStates, ("outputs", "lses", "base_2")
+    axes = {"outputs": ("ranks", "tokens", "heads", "size"), "lses": ("ranks", "tokens", "heads")}
+    properties = (Property(name, 32, tuple(_LSES), vary=_with_short_sequences, fit=_with_ranks),)
+
+    def build(self, case: MergeCase) -> RankStates:
+        return _stacked(case, [_drawn_state(case, rank) for rank in range(case.merged_ranks)])
+
+    def check(self, tested: BackendUnderTest, case: MergeCase) -> Judgement:
+        """A backend that attends on one rank plays each in turn, and merges its own results."""
+        attends = "lse" in tested.capabilities.features and isinstance(case, MergeCase)
+        if not attends or case.cp_ranks == 1 or operations.why_not(tested.backend, "accuracy"):
+            return super().check(tested, case)
+        ranks = [case.but(cp_rank=rank, fp8_output=False) for rank in range(case.cp_ranks)]
+        if any(map(tested.refusal, ranks)) or tested.is_recorded:
+            return super().check(tested, case)
+        result, states = Judgement(), []
         for rank in ranks:
             step = Step(tested, rank).run()
             result.include(step.judge().saying(f"on rank {rank.cp_rank}"))
             if result.failures:
                 return result
             assert step.lse is not None
-            padded = (
-                torch.cat([x, x.new_zeros(case.padding, *x.shape[1:])])
-                for x in (step.output, step.lse)
-            )
-            states.append((next(padded), next(padded)))
-    else:
-        states = [_drawn_state(case, rank) for rank in range(case.merged_ranks)]
-    step, states = Step(tested, case), [_as_given(case, state) for state in states]
-    outputs, lses = map(torch.stack, zip(*states, strict=True))
-    outputs = step.placed.add(
-        "outputs", outputs, 7.0, 16 if "strided_output" in case.hazards else 0
-    )
-    lses = step.placed.add("lses", lses, 7.0)
-    result.include(
-        _judged(step, states, lambda: tested.backend.merge_ranks(outputs, lses, case.base_2))
-    )
-    return result
+            states.append((_padded(step.output, case.padding), _padded(step.lse, case.padding)))
+        result.include(self.judge(self.placed(tested, case, _stacked(case, states))))
+        return result
+
+    def results(self, batch: RankStates, capabilities: Any) -> dict[str, Result]:
+        return results_like(batch.outputs[0], batch.outputs.shape[1], capabilities)
+
+    def expected(self, batch: RankStates, precision: Precision) -> Iterator[Expected]:
+        return _merged(batch.outputs, batch.lses, precision, batch.base_2, may_be_real=True)
+
+    def edges(self, capabilities: Any) -> Iterator[Template]:
+        """The last rank gets its first key in the middle of a prefill, or not at all."""
+        short = [(1, 1), (3, 3), (1, 40)]
+        for count, base_2 in itertools.product((2, 4, 8, 3), (False, True)):
+            merged: Template = {"merged_ranks": count, "base_2": base_2, "gqa_ratio": 3}
+            for inputs in ("randn", "high_scores"):
+                yield template(self.name, inputs, [*short, (1, 0)], **merged)
+            for hazard in ("nan_empty_side", "infinite_empty_lse"):
+                yield template(self.name, "low_scores", short, hazard, **merged)
+            yield template(self.name, "peaked", short, cp_ranks=count, **merged)
 
 
-def _judged(step: Step, states: list[State], merge: Callable[[], Any]) -> Judgement:
-    case, method = step.case, step.case.property
-    results: list[tuple[Tensor, Tensor | None]] = []
+def _empty_rows(case: MergeCase, side: int) -> Tensor:
+    """Return which rows of one state have no keys."""
+    empty: list[bool] = []
+    for seq, (queries, keys) in enumerate(case.seqs):
+        if case.property == "merge_ranks":
+            first = side * case.cp_interleave
+            empty += [position < first for position in range(keys - queries, keys)]
+        else:
+            own = case.context(seq) if (side + seq + case.context_first) % 2 else keys
+            empty += [own == 0] * queries
+    return torch.tensor(empty + [False] * case.padding)
 
-    def keep(returned: Any) -> None:
-        results.append(step.results(returned, step.placed.tensors["output"], case.tokens, method))
 
-    step.watch(method, merge, collect=keep)
-    ((got, got_lse),) = results
-    outputs, lses = (torch.stack(x)[:, : case.tokens] for x in zip(*states, strict=True))
-    natural = lses.double() * _unit(case)
-    wanted, lse = merge_ranks(outputs, natural)
-    mass = merge_ranks(outputs.abs(), natural)[0]
-    # Each weight, product and partial sum may be rounded to the dtype, and an LSE to fp32.
-    r, count = Roundoff.of(step.problem, step.capabilities.precision), len(states)
-    u, drift = r.output, _FP32 * (2 + count + lse.abs().nan_to_num(0, 0, 0)[..., None])
-    limit = (count * u + drift) * mass + u * wanted.abs() + 2 * count * r.underflow * (mass > 0)
-    if method == "merge_ranks":  # a real output can be so large that its weight's underflow shows
+def _drawn_state(case: MergeCase, side: int) -> State:
+    shape = case.tokens + case.padding, case.heads, case.value_channels
+    centre, spread = _LSES.get(case.inputs, _LSES["randn"])
+    output = torch.from_numpy(Stream(case.seed, "state", side).normal(*shape))
+    lse = centre + spread * torch.from_numpy(Stream(case.seed, "lse", side).normal(*shape[:2]))
+    lse[_empty_rows(case, side)] = -torch.inf
+    return output, lse
+
+
+def _as_given(case: MergeCase, state: State) -> State:
+    """Return a state with poison in each empty row's output, and the case's convention of LSEs."""
+    output, lse = state
+    empty, poison = lse == -torch.inf, torch.nan if "nan_empty_side" in case.hazards else 1024
+    output = output.masked_fill(empty[..., None], poison).to(getattr(torch, case.dtype))
+    lse = lse.masked_fill(empty & ("infinite_empty_lse" in case.hazards), torch.inf)
+    return output, (lse / math.log(2) if case.base_2 else lse).float()
+
+
+def _stacked(case: MergeCase, states: list[State]) -> RankStates:
+    outputs, lses = map(torch.stack, zip(*(_as_given(case, x) for x in states), strict=True))
+    return RankStates(_with_gaps(case, outputs, 16), lses, case.base_2)
+
+
+def _padded(x: Tensor, rows: int) -> Tensor:
+    return torch.cat([x, x.new_zeros(rows, *x.shape[1:])])
+
+
+def _with_gaps(case: MergeCase, x: Tensor, gap: int) -> Tensor:
+    if "strided_output" not in case.hazards:
+        return x
+    return torch.nn.functional.pad(x, (0, gap))[..., :-gap]
+
+
+def _merged(
+    outputs: Tensor,
+    lses: Tensor,
+    precision: Precision,
+    base_2: bool = False,
+    may_be_real: bool = False,
+) -> Iterator[Expected]:
+    """Each weight, product and partial sum may be rounded to the dtype, and an LSE to fp32."""
+    unit, count = math.log(2) if base_2 else 1.0, len(outputs)
+    natural, r = lses.double() * unit, Roundoff.in_dtype(outputs.dtype, precision)
+    (wanted, lse), mass = merge_ranks(outputs, natural), merge_ranks(outputs.abs(), natural)[0]
+    drift = _FP32 * (2 + count + lse.abs().nan_to_num(0, 0, 0))
+    limit = (count * r.output + drift[..., None]) * mass + r.output * wanted.abs()
+    limit += 2 * count * r.underflow * (mass > 0)
+    if may_be_real:  # A real output can be so large that the underflow of its weight shows.
         limit += r.underflow * outputs.double().abs().where(natural.isfinite()[..., None], 0).sum(0)
-    ratio = excess(got.double(), wanted, limit)
-    zeros_fail, empty = (wanted.abs() > limit).flatten(1).any(1), (wanted == 0).flatten(1).all(1)
-    result = step.evidence(ZEROS, zeros_fail | empty.all(), empty)
-    result.measure("merge", float(ratio.max()))
-    if ratio.max() > 1:
-        at = index_of_largest(ratio)
-        row = step.problem.row(*at[:2])
-        values = contrasted(got[at], wanted[at])
-        sides = "from LSEs " + " and ".join(f"{x:.5g}" for x in lses[:, at[0], at[1]].tolist())
-        message = f"{step.problem.name(row)}, channel {at[2]} is {values}, {sides}"
-        result.failures.append(Failure("wrong-merge", message, row=row))
-    elif got_lse is not None:
-        for failure in judge_lse(
-            step.problem, got_lse * _unit(case), lse[..., None], drift
-        ).failures:
-            result.failures.append(Failure("wrong-merge", failure.message, row=failure.row))
-    return result
-
-
-def _with_ranks(choices: Choices, case: Case) -> Case:
-    """Short sequences leave some ranks without keys."""
-    ranks = case.cp_ranks if case.cp_ranks > 1 else choices.pick((2, 4, 8, 3))
-    seqs = [(q, min(n, q + 1) if case.paged and choices.sometimes(2) else n) for q, n in case.seqs]
-    return case.but(merged_ranks=ranks, base_2=choices.sometimes(2), seqs=seqs)
-
-
-PROPERTIES = (
-    Property("merge_states", merges_states, 24, ("randn", *_LSES)),
-    Property("merge_ranks", merges_ranks, 32, ("randn", *_LSES), adjust=_with_ranks),
-)
+    yield Expected("output", wanted, limit, code="wrong-merge")
+    yield Expected("lse", lse / unit, drift / unit, code="wrong-merge")

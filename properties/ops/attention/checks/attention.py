@@ -3,8 +3,6 @@
 import torch
 
 from kvgate.core.verdict import Error
-from kvgate.core.vocabulary import CENSUS_INPUTS, DENSE_INPUTS, EXTREME_INPUTS
-from kvgate.properties.checks.property import Property, has_cache
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.judge.judgement import Judgement
 from kvgate.reference import fp8
@@ -46,16 +44,3 @@ def _error(step: Step) -> Error | None:
     if (scale := step.problem.output_scale) is not None:
         truth = fp8.dequantize(fp8.quantize(truth, torch.float8_e4m3fn, scale), scale)
     return Error(kernel, float((truth - exact).norm() / exact.norm()))
-
-
-PROPERTIES = (
-    Property("visibility", agrees_with_oracle, 260, CENSUS_INPUTS),
-    Property("needles", agrees_with_oracle, 70, ("needles",)),
-    Property("accuracy", agrees_with_oracle, 130, DENSE_INPUTS),
-    Property("extremes", agrees_with_oracle, 90, tuple(EXTREME_INPUTS)),
-    Property("poison", agrees_with_oracle, 120, ("census", "randn"), hazards="nan"),
-    Property("addressing", agrees_with_oracle, 10, ("census",), "addresses", suits=has_cache),
-    Property("immutability", agrees_with_oracle, 40, ("randn",), hazards="strides"),
-    Property("encoder", agrees_with_oracle, 30, suits=lambda layer: not layer.paged),
-    Property("serving_sizes", agrees_with_oracle, 24, ("keyed_census", "needles", "randn")),
-)

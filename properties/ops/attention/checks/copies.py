@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvgate.properties.judge.compare import excess
 from kvgate.properties.judge.judgement import Judgement
 from kvgate.reference.cache import bits
 
 from ..batch import Batch
 from ..features import AXES
-from ..judge.bounds import excess
 from ..judge.judge import OUTPUT_POISON
 from .step import Step
 
@@ -29,8 +29,8 @@ def judge_copies(step: Step) -> Judgement:
         return backend.forward(batch)
 
     def collect(returned: object) -> None:
-        output, lse = step.results(returned, batch.output, batch.num_actual_tokens)
-        output = output.unflatten(0, (copies, -1))
+        step.take(step.or_output(returned, batch), batch)
+        lse, output = step.lse, step.output.unflatten(0, (copies, -1))
         errors = excess(output.double(), expected.output, expected.limit).flatten(1).amax(1)
         if lse is not None:
             lse = lse.unflatten(0, (copies, -1))
@@ -40,7 +40,8 @@ def judge_copies(step: Step) -> Judgement:
         step.output, step.lse = output[worst[0]], None if lse is None else lse[worst[0]]
 
     worst: list[int] = []
-    step.watch("forward", attend, collect=collect)
+    step.watch("forward", attend, collect)
+    step.tested.after_call(step)
     return step.judge().saying(f"in copy {worst[0]:,} of {copies:,}")
 
 

@@ -8,8 +8,6 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from kvgate.core.vocabulary import MERGES, WITHOUT_ATTENTION
-from kvgate.properties.ops.merge import operation as merges
 from kvgate.reference.layouts import PARTS, Part
 
 from .. import script
@@ -27,7 +25,7 @@ _INDEPENDENT = ("idle_scales", "short_slot_mapping")
 def effective_hazards(case: Case, c: Capabilities) -> tuple[str, ...]:
     if not case.hazards:
         return ()
-    describe = _of_merge if case.property in MERGES else _of_script if case.script else _of_step
+    describe = _of_script if case.script else _of_step
     layout = c.layout_of(case)
     whole = describe(c.as_placed(case), layout)
 
@@ -65,7 +63,7 @@ def _of_step(case: Case, layout: str) -> list[object]:
 
 
 def _attends(case: Case) -> bool:
-    return case.property not in ("write", *WITHOUT_ATTENTION)
+    return "visibility" in case.PROPERTIES
 
 
 def _of_script(case: Case, layout: str) -> list[object]:
@@ -78,12 +76,6 @@ def _of_script(case: Case, layout: str) -> list[object]:
         _poison(case, "foreign"),
         evicts and "stale_ids" in case.hazards,
     ]
-
-
-def _of_merge(case: Case, layout: str) -> list[object]:
-    empty = any(merges.empty_rows(case, side).any() for side in range(case.merged_ranks))
-    of_empty_rows = (name in case.hazards for name in ("nan_empty_side", "infinite_empty_lse"))
-    return ["strided_output" in case.hazards, *(empty and used for used in of_empty_rows)]
 
 
 def _of_activations(case: Case, new_rows: int) -> list[object]:

@@ -8,16 +8,13 @@ import torch
 
 from kvgate.core.verdict import Failure
 from kvgate.properties.judge.judgement import Judgement
-from kvgate.reference.layouts import PARTS
 
-from ..batch import Batch
 from ..case import Case
 from ..inputs import capture_file, given
 from ..inputs.arguments import Call
 from ..judge.judge import OUTPUT_POISON, Observed, judge
 from ..judge.sampling import turns
-from ..memory.placed import codec_of
-from .stored_rows import StoredRows, read_slots
+from .written import Writes
 
 _ELEMENTS_AT_ONCE = 2**23  # of the keys that are copied out of the cache
 
@@ -33,7 +30,7 @@ def judge_call(call: Call, case: Case, sample: int | None = None) -> Judged:
     A ValueError means that the tensors have no right answer, as when a key is NaN.
     """
     b, result = call.batch, Judgement()
-    if failure := wrong_write(b, case):
+    if case.paged and b.key is not None and (failure := Writes(b).first_fault()):
         return Judged(Judgement([failure]))
     starts = b.query_start_loc.tolist()
     for group in _groups(case):
@@ -52,23 +49,6 @@ def recorded_fault(path: Path) -> Failure | None:
     call, recorded = capture_file.read(path)
     failures = judge_call(call, given.case_of(call.batch)).result.failures if recorded else []
     return failures[0] if failures else None
-
-
-def wrong_write(b: Batch, case: Case) -> Failure | None:
-    """Return the first of this step's keys and values that the caches do not hold, if given."""
-    if not case.paged or b.key is None or case.shares_cache:
-        return None
-    indices = (b.slot_mapping >= 0).nonzero()[:, 0].to(b.key.device)
-    slots, scales = b.slot_mapping.to(b.key.device)[indices], given.cache_scales(b, case)
-    for part, cache in zip(PARTS[:1] if case.latent else PARTS, given.caches_of(b), strict=False):
-        rows, codec = getattr(b, part)[indices], codec_of(case, scales, part)
-        if not rows.isfinite().all():
-            raise ValueError(f"{part} holds NaN or infinity, so the step has no right answer")
-        stored = read_slots(cache, codec, slots)
-        failure, _ = StoredRows(part, codec, b.page_size, indices, slots, rows, stored).judge()
-        if failure:
-            return failure
-    return None
 
 
 def _groups(case: Case) -> Iterator[range]:

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from ..backend import overrides
+from kvgate.properties.spec.backend import defines
+
 from .step import Step
 
 
@@ -15,7 +16,7 @@ def captured(step: Step) -> Callable[[], Any]:
     The oracle's write waits for the device, so where it stands in, it stays outside the graph.
     """
     backend, batch, graph = step.tested.backend, step.placed.batch, torch.cuda.CUDAGraph()
-    own_write = overrides(backend, "update_cache")
+    own_write = defines(backend, "update_cache")
 
     def capture() -> Any:
         with torch.cuda.graph(graph):

@@ -12,11 +12,10 @@ import msgspec
 import numpy as np
 import torch
 
-from kvgate.properties.checks.property import Property, masks_by_position
+from kvgate.properties import operations
 from kvgate.properties.checks.tested import BackendUnderTest, Stopped
 from kvgate.properties.judge.judgement import Judgement
-from kvgate.properties.memory.buffers import Memory
-from kvgate.properties.ops.cache_write import operation as write
+from kvgate.properties.memory.buffers import LastingBuffers
 
 from .. import script
 from ..case import Case
@@ -52,7 +51,7 @@ def serves(tested: BackendUnderTest, case: Case) -> Judgement:
 
 class _Server:
     def __init__(self, tested: BackendUnderTest, case: Case) -> None:
-        self.tested, self.case, self.memory = tested, case, Memory()
+        self.tested, self.case, self.memory = tested, case, LastingBuffers()
         self.pool = script.pool_size(case) + 1
         self.longest = max(step.max_seq_len for step in case.steps())
         self.given: dict[Origin, Numbers] = {}  # from position 0, though a run starts later
@@ -74,15 +73,21 @@ class _Server:
                     placed.store(part, self._slots(request), getattr(given, part))
                     meaning = placed.codecs[part].through_the_cache(getattr(given, part))
                     self.cached[origin][part] = meaning
-            case script.Copy(pairs) if "page_copy" in self.tested.capabilities.features:
-                # A fork may copy a page onto an equal one. The steps after it are the evidence.
-                return Judgement(write.copy(self.idle, np.array(pairs)).failures)
             case script.Copy(pairs):
-                for cache in self.idle.placed.caches.values():
-                    cache.copy_pages(torch.tensor(pairs))
+                return self._copy(torch.tensor(pairs))
             case script.Attend():
                 return self._attend(event)
         return Judgement()
+
+    def _copy(self, pairs: torch.Tensor) -> Judgement:
+        """A fork may copy a page onto an equal one, so only the steps after it are evidence."""
+        failures = []
+        if "page_copy" in self.tested.capabilities.features:
+            page_copy: Any = operations.named("page_copy")
+            failures = page_copy.judge(page_copy.call_on(self.idle, {"pairs": pairs})).failures
+        for cache in self.idle.placed.caches.values():
+            cache.copy_pages(pairs)
+        return Judgement(failures)
 
     def _attend(self, event: script.Attend) -> Judgement:
         case, sequences, history = self.case.step(event), [], []
@@ -118,12 +123,10 @@ class _Server:
             return step.run()
         if len(case.seqs) not in self.graphs:
             step.placed.batch.max_seq_len = self.longest
-            for buffer in step.placed.buffers:
-                buffer.remember()
+            step.placed.remember()
             step.call(step.update_and_forward)
             self.graphs[len(case.seqs)] = captured(step)
-            for buffer in step.placed.buffers:
-                buffer.undo_change()
+            step.placed.undo_changes()
         return step.run_fused(self.graphs[len(case.seqs)])
 
     def _make(self, origin: Origin, queries: int, keys: int) -> Numbers:
@@ -155,8 +158,5 @@ class _Server:
         return Placement(self.pool, np.arange(self.pool), table, slots, {}, script.NULL_PAGE)
 
 
-def _can_be_served(layer: Case) -> bool:
-    return layer.paged and masks_by_position(layer) and not layer.shares_cache
-
-
-PROPERTIES = (Property("life_cycle", serves, 8, suits=_can_be_served),)
+def can_be_served(layer: Case) -> bool:
+    return layer.paged and layer.masks_by_position and not layer.shares_cache

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kvgate.core.rng import Stream
 from kvgate.properties.checks.tested import BackendUnderTest
-from kvgate.properties.memory.buffers import Memory
+from kvgate.properties.memory.buffers import LastingBuffers
 
 from ..case import Case
 from ..inputs.build import assemble
@@ -26,7 +26,7 @@ class Layer:
 
     def __init__(self, longest: Sequence[int], page_size: int, seed: int) -> None:
         counts = [math.ceil(keys / page_size) for keys in longest]
-        self._pool, self._memory, self._size = sum(counts) + 1, Memory(), page_size
+        self._pool, self._memory, self._size = sum(counts) + 1, LastingBuffers(), page_size
         columns = math.ceil((max(longest) + TABLE_PADDING) / page_size)
         self._table = np.zeros((len(longest), columns), np.int64)
         pages = 1 + Stream(seed, "pages").permutation(sum(counts))

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from kvgate.properties.checks.property import Property
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.judge.judgement import Judgement
 from kvgate.reference.cache import bits
@@ -17,29 +16,26 @@ from kvgate.reference.cache import bits
 from ..case import Case
 from .step import Step
 
-_CHANGED = ("query",), ("key", "key_cache"), ("value", "value_cache")
 _CYCLES_PER_SECOND = 2e9
 _SHORTEST_DELAY, _LONGEST_DELAY = 0.005, 0.1  # seconds
 
 
 def reads_new_values(tested: BackendUnderTest, case: Case) -> Judgement:
     # The earlier call differs in one input alone, which holds zeros.
-    step, names = Step(tested, case), _CHANGED[case.seed % (2 if case.latent else 3)]
-    for buffer in step.placed.buffers:
-        buffer.remember()
-    for name in step.placed.tensors.keys() & names:
-        bits(step.placed.tensors[name]).zero_()
+    step, name = Step(tested, case), case.stale_input
+    step.placed.remember()
+    for tensor in step.placed.tensors.keys() & {name, f"{name}_cache"}:
+        bits(step.placed.tensors[tensor]).zero_()
     start = time.monotonic()
     step.call(step.update_and_forward)
     seconds = time.monotonic() - start
-    for buffer in step.placed.buffers:
-        buffer.undo_change()
+    step.placed.undo_changes()
 
     if tested.device == "cpu":
         step.run()
     else:
         step.run_fused(lambda: _behind_other_work(step, 2 * seconds))
-    return step.judge().saying(f"after a call with other numbers in {names[0]}")
+    return step.judge().saying(f"after a call with other numbers in {name}")
 
 
 def _behind_other_work(step: Step, seconds: float) -> Any:
@@ -51,6 +47,3 @@ def _behind_other_work(step: Step, seconds: float) -> Any:
     torch.cuda._sleep(int(delay * _CYCLES_PER_SECOND))
     query.copy_(saved)
     return step.update_and_forward()
-
-
-PROPERTIES = (Property("new_values", reads_new_values, 18, ("needles", "randn")),)

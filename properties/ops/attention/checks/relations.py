@@ -15,14 +15,12 @@ from torch import Tensor
 
 from kvgate.core.choices import Choices
 from kvgate.core.verdict import Failure
-from kvgate.properties.checks.property import Property, has_cache, masks_by_position
 from kvgate.properties.checks.tested import BackendUnderTest, Inconclusive, Stopped
+from kvgate.properties.judge.compare import excess, index_of_largest
 from kvgate.properties.judge.judgement import Doubt, Judgement
 
 from ..case import Case
-from ..judge.bounds import excess, index_of_largest
 from ..problem import Sequence
-from ..sizes import page_sizes
 from .step import Step
 
 # The features under which a sequence's keys can be cut in two.
@@ -129,9 +127,9 @@ def fuses(tested: BackendUnderTest, case: Case) -> Judgement:
         second.run_fused(lambda: tested.backend.fused_step(second.placed.batch))
     result = _compare([first, second], _answer(second), "in one fused call")
     if not result.failures and "fused_step" in first.capabilities.bitwise:
-        for part, rows in first.writes.written.items():
+        for part, write in first.writes.made.items():
             meaning = first.placed.codecs[part].meaning
-            if not torch.equal(meaning(rows), meaning(second.writes.written[part])):
+            if not torch.equal(meaning(write.stored), meaning(second.writes.made[part].stored)):
                 message = f"the fused call and update_cache leave different {part}s in the cache"
                 result.failures.append(Failure("bits-changed", message))
     return result
@@ -144,7 +142,7 @@ def ignores_placement(tested: BackendUnderTest, case: Case) -> Judgement:
 
 
 def ignores_page_size(tested: BackendUnderTest, case: Case) -> Judgement:
-    others = (size for size in page_sizes(tested.capabilities) if size != case.page_size)
+    others = (size for size in tested.capabilities.values("page_size") if size != case.page_size)
     cases = (case.but(page_size=size) for size in others)
     size = next((x.page_size for x in cases if not (x.contradiction() or tested.refusal(x))), None)
     if size is None:
@@ -163,7 +161,7 @@ def ignores_neighbours(tested: BackendUnderTest, case: Case) -> Judgement:
 
 
 def ignores_chunking(tested: BackendUnderTest, case: Case) -> Judgement:
-    if not _can_be_chunked(case):
+    if not can_be_chunked(case):
         raise Inconclusive("only a causal mask that is the same for every chunk can be cut")
     if not any(queries > 1 and keys for queries, keys in case.seqs):
         raise Inconclusive("there is no causal prefill to cut")
@@ -189,7 +187,7 @@ def ignores_chunking(tested: BackendUnderTest, case: Case) -> Judgement:
 
 def merges(tested: BackendUnderTest, case: Case) -> Judgement:
     """As cascade attention does: attend to two ranges of keys, and weigh them by their LSE."""
-    if not _can_be_split(case) or any(q != 1 or n < 2 for q, n in case.seqs):
+    if not can_be_split(case) or any(q != 1 or n < 2 for q, n in case.seqs):
         raise Inconclusive("only plain decodes of two keys or more can be split")
     first = Step(tested, case).run()
     steps = [first]
@@ -214,24 +212,13 @@ def merges(tested: BackendUnderTest, case: Case) -> Judgement:
     return _compare(steps, merged, "when two ranges of its keys are merged by their LSE")
 
 
-def _can_be_chunked(layer: Case) -> bool:
-    return layer.causal and masks_by_position(layer)
+def can_be_chunked(layer: Case) -> bool:
+    return layer.causal and layer.masks_by_position
 
 
-def _can_be_split(layer: Case) -> bool:
+def can_be_split(layer: Case) -> bool:
     return layer.paged and layer.features <= _SPLITTABLE
 
 
-def _as_decodes(choices: Choices, case: Case) -> Case:
+def as_decodes(choices: Choices, case: Case, c: object) -> Case:
     return case.but(seqs=[(1, max(keys, 2)) for queries, keys in case.seqs if queries and keys])
-
-
-PROPERTIES = (
-    Property("repeat", repeats, 10, ("randn",)),
-    Property("placement", ignores_placement, 10, suits=has_cache),
-    Property("page_size", ignores_page_size, 12, suits=has_cache),
-    Property("neighbours", ignores_neighbours, 12, min_seqs=2),
-    Property("chunking", ignores_chunking, 14, suits=_can_be_chunked, min_queries=2),
-    Property("split_merge", merges, 10, suits=_can_be_split, adjust=_as_decodes),
-    Property("fused_step", fuses, 10, suits=has_cache),
-)

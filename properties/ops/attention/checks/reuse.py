@@ -2,7 +2,6 @@
 
 import torch
 
-from kvgate.properties.checks.property import Property
 from kvgate.properties.checks.tested import BackendUnderTest, Inconclusive
 from kvgate.properties.judge.judgement import Judgement
 
@@ -22,8 +21,7 @@ def obeys_new_lengths(tested: BackendUnderTest, case: Case) -> Judgement:
         raise Inconclusive("there are no other lengths to start from")
     step = Step(tested, case)
     placed = step.placed
-    for buffer in placed.buffers:
-        buffer.remember()
+    placed.remember()
     for name, content in metadata(earlier, placed.placement.table[::-1]).items():
         placed.tensors[name][: len(content)] = content
     options = [options_of(earlier, seq) for seq in range(len(seqs))]
@@ -44,9 +42,5 @@ def obeys_new_lengths(tested: BackendUnderTest, case: Case) -> Judgement:
     step.call(step.update_and_forward)
     batch.kv_indices = pages
     replay = captured(step) if tested.device != "cpu" and takes_graphs else None
-    for buffer in placed.buffers:
-        buffer.undo_change()
+    placed.undo_changes()
     return (step.run_fused(replay) if replay else step.run()).judge()
-
-
-PROPERTIES = (Property("reuse", obeys_new_lengths, 20, ("census",), min_seqs=2),)

@@ -2,7 +2,6 @@
 
 import dataclasses
 
-from kvgate.properties.checks.property import Property
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.judge.judgement import Judgement
 
@@ -45,7 +44,7 @@ def _planned(step: Step) -> Step:
     def keep(plan: object) -> None:
         batch.plan = plan
 
-    step.watch("plan", lambda: step.tested.backend.plan(batch), collect=keep)
+    step.watch("plan", lambda: step.tested.backend.plan(batch), keep)
     return step
 
 
@@ -57,6 +56,3 @@ def _next_layer(first: Step, layer: int) -> Step:
     step = Step(first.tested, first.case, dataclasses.replace(other, sequences=sequences))
     step.placed.batch.plan = first.placed.batch.plan
     return step
-
-
-PROPERTIES = (Property("plan", serves_every_layer, 12, min_seqs=2),)

@@ -8,14 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvgate.core.memory import GUARDED
-from kvgate.core.verdict import Failure
-from kvgate.properties.checks.tested import BackendUnderTest, Inconclusive, Stopped
-from kvgate.properties.judge.judgement import Judgement, evidence
-from kvgate.properties.memory.buffers import Change
-from kvgate.reference import fp8, layouts
+from kvgate.properties.checks.call import Caller, Result
+from kvgate.properties.checks.tested import BackendUnderTest, Stopped
+from kvgate.properties.judge.judgement import Judgement
+from kvgate.reference import fp8
 from kvgate.reference.layouts import Part
 
+from ..batch import Batch
 from ..case import Case
 from ..inputs.build import build
 from ..judge.bounds import in_blocks, nearest_meaning
@@ -30,9 +29,20 @@ Rows = dict[Part, Tensor]
 _SCORES_FOR_A_GPU = 2**20  # in a sequence, on average
 
 
-class Step:
+def results_like(output: Tensor, tokens: int, capabilities: Any) -> dict[str, Result]:
+    """Return the form of an output like this one, and of its LSE if the backend declares that."""
+    results = {"output": Result(tuple(output.shape), (output.dtype,), tokens)}
+    if "lse" in capabilities.features:
+        results["lse"] = Result(tuple(output.shape[:2]), (torch.float32,), tokens)
+    return results
+
+
+class Step(Caller):
+    case: Case
     output: Tensor  # on the CPU, without the padding rows
     lse: Tensor | None = None
+    writes: Writes  # of the latest call that wrote the cache
+    written: Judgement  # of those writes
 
     def __init__(
         self,
@@ -41,22 +51,22 @@ class Step:
         problem: Problem | None = None,
         lasting: LastingCache | None = None,
     ) -> None:
-        self.tested, self.case, self.capabilities = tested, case, tested.capabilities
-        self.problem, layout = problem or build(case), self.capabilities.layout_of(case)
-        placed, guard_pages = self.capabilities.as_placed(case), tested.backend.guard_pages
+        self.capabilities, self.problem = tested.capabilities, problem or build(case)
+        placed, layout = self.capabilities.as_placed(case), self.capabilities.layout_of(case)
+        guard_pages = tested.backend.guard_pages
         self.placed = PlacedBatch(placed, self.problem, layout, tested.device, lasting, guard_pages)
-        self.writes = Writes(self.placed)
-        self.failures: list[Failure] = []
-        self.beside: Callable[[], None] = lambda: None  # started just before each call
-        self.history: list[Rows] | None = None  # the contexts' meaning, if earlier steps wrote them
+        self.history: list[Rows] | None = (
+            None  # what the contexts mean, if earlier steps wrote them
+        )
+        super().__init__(tested, case, self.placed)
 
     def run(self, attend: bool = True) -> "Step":
         backend, batch = self.tested.backend, self.placed.batch
         if self.capabilities.forward_writes_cache:
             return self.run_fused(self.update_and_forward, attend)
-        self.watch("update_cache", lambda: backend.update_cache(batch), writes=True, attends=False)
+        self._watch("update_cache", lambda: backend.update_cache(batch), writes=True, attends=False)
         if attend:
-            self.watch("forward", lambda: backend.forward(batch), writes=False, attends=True)
+            self._watch("forward", lambda: backend.forward(batch), writes=False, attends=True)
         return self
 
     def update_and_forward(self) -> Any:
@@ -64,133 +74,48 @@ class Step:
         return self.tested.backend.forward(self.placed.batch)
 
     def run_fused(self, function: Callable[[], Any], attend: bool = True) -> "Step":
-        """For a call that both writes and attends."""
-        self.watch("the step", function, writes=True, attends=attend)
+        """Run a function that both writes and attends."""
+        self._watch("the step", function, writes=True, attends=attend)
         return self
 
-    def call(self, function: Callable[[], Any]) -> Any:
-        GUARDED.clear()
-        GUARDED.update({b.memory.data_ptr(): b.between_guards for b in self.placed.buffers})
-        for buffer in self.placed.buffers:
-            buffer.push()
-        self.beside()
-        try:
-            returned = self.tested.call(self.case, function)
-        except Stopped as stop:
-            stop.earlier = self.failures
-            raise
-        except Inconclusive:
-            if self.failures:  # what the write got wrong stands, though attention did not run
-                raise Stopped(self.failures[-1], self.failures[:-1]) from None
-            raise
-        finally:
-            GUARDED.clear()
-        for buffer in self.placed.buffers:
-            buffer.pull()
-        if self.tested.device != "cpu":
-            torch.cuda.synchronize()
-        return returned
-
-    def watch(
-        self,
-        phase: str,
-        function: Callable[[], Any],
-        writes: bool = False,
-        attends: bool = False,
-        collect: Callable[[Any], None] = lambda returned: None,
-    ) -> None:
-        """What may change is put back afterwards, so that any difference left is a fault.
-
-        `collect` takes, and puts back, whatever else the call was meant to change.
-        """
-        placed = self.placed
+    def _watch(self, method: str, function: Callable[[], Any], writes: bool, attends: bool) -> None:
+        output = self.placed.tensors["output"]
+        blank = output.clone()
         if writes:
-            self.writes.before()
-        blank = placed.tensors["output"].clone()
-        for buffer in placed.buffers:
-            buffer.remember()
+            self.writes = Writes(self.placed.host)
 
-        on_stream = attends and self.tested.device != "cpu"
-        returned = self.call((lambda: self._at_once(function())) if on_stream else function)
+        def collect(returned: list[Any]) -> None:
+            if attends:
+                self.take(returned)
+            if method != "update_cache":
+                output.copy_(blank)
+            if writes:
+                self.writes.lift()
 
-        collect(returned)
-        if attends:
-            self.take(returned)
-        if attends or phase == "the step":
-            placed.tensors["output"].copy_(blank)
+        self.watch(method, lambda: self.at_once(self.or_output(function())), collect)
         if writes:
-            self.writes.lift()
-        changes = [change for buffer in placed.buffers if (change := buffer.undo_change())]
-        self.failures += [self._blame(phase, change) for change in changes]
-        if writes:
-            self.failures += self.writes.judge()
+            self.written = self.writes.judge()
+            self.failures += self.written.failures
         self.tested.after_call(self)
-        if attends and writes and any(f.code.endswith("-write") for f in self.failures):
-            # The output was fed by a bad cache.
-            raise Stopped(self.failures[-1], self.failures[:-1])
+        if attends and writes and any(x.code.endswith("-write") for x in self.failures):
+            raise Stopped(self.failures[-1], self.failures[:-1])  # A bad cache fed the output.
 
-    def _at_once(self, returned: Any) -> Any:
-        """The results as the stream's next kernel sees them, with no wait for other streams."""
+    def or_output(self, returned: Any, batch: Batch | None = None) -> list[Any]:
+        """Return the results as a list. A first result of None stands for `batch.output`."""
         parts = list(returned) if isinstance(returned, tuple | list) else [returned]
         if parts and parts[0] is None:
-            parts[0] = self.placed.batch.output
-        return [x.clone() if isinstance(x, Tensor) else x for x in parts]
+            parts[0] = (batch or self.placed.batch).output
+        return parts
 
-    def take(self, returned: Any) -> None:
-        """Keep what attention returned, as this step's output and LSE."""
-        like, tokens = self.placed.tensors["output"], self.case.tokens
-        self.output, self.lse = self.results(returned, like, tokens)
-
-    def results(
-        self, returned: Any, like: Tensor, tokens: int, method: str = "forward"
-    ) -> tuple[Tensor, Tensor | None]:
-        """The output and the LSE in what a backend returned, on the CPU and without padding."""
-        parts = list(returned) if isinstance(returned, tuple | list) else [returned]
-        wanted = [("output", like.shape, like.dtype)]
-        if "lse" in self.capabilities.features:
-            wanted.append(("lse", like.shape[:2], torch.float32))
-        if not len(wanted) <= len(parts) <= 2:
-            what = 'return (output, lse) if it declares "lse", and otherwise the output'
-            raise Stopped(Failure("bad-return", f"{method} must {what}"), self.failures)
-        del parts[len(wanted) :]  # an LSE that is not declared is not judged
-        if parts[0] is None:
-            parts[0] = like
-        for x, (name, shape, dtype) in zip(parts, wanted, strict=True):
-            shapes = shape, (tokens, *shape[1:])
-            if not isinstance(x, Tensor) or x.dtype != dtype or x.shape not in shapes:
-                got = f"{x.dtype} {list(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
-                message = f"{method} returned {got} as its {name}, not {dtype} {list(shape)}"
-                raise Stopped(Failure("bad-return", message), self.failures)
-        output, *rest = (x.detach()[:tokens].to("cpu", copy=True) for x in parts)
-        return output, rest[0].double() if rest else None
-
-    def result_of(
-        self, method: str, dtypes: tuple[torch.dtype, ...], width: int, or_wider: bool = False
-    ) -> Tensor:
-        """Call an operation that changes nothing, and returns a row for each token."""
-        returned: list[Any] = []
-
-        def keep(x: Any) -> None:
-            returned.append(x.detach().to("cpu", copy=True) if isinstance(x, Tensor) else x)
-
-        operation, tokens = getattr(self.tested.backend, method), self.case.tokens
-        self.watch(method, lambda: operation(self.placed.batch), collect=keep)
-        (x,) = returned
-        rows = isinstance(x, Tensor) and x.dtype in dtypes and x.ndim == 2 and len(x) >= tokens
-        if rows and (x.shape[1] == width or (or_wider and x.shape[1] > width)):
-            return x[:tokens]
-        got = f"{x.dtype} {list(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
-        message = f"{method} returned {got}, not {dtypes[0]} {[tokens, width]}"
-        raise Stopped(Failure("bad-return", message), self.failures)
-
-    def evidence(self, wrong_answer: str, fails: Tensor, is_right: Tensor) -> Judgement:
-        """Return the step's failures so far, and whether a plainly wrong answer was ruled out.
-
-        The tensors have one entry for each token, as `judgement.evidence` describes.
-        """
-        result = evidence(wrong_answer, fails, is_right, [q for q, _ in self.case.seqs])
-        result.failures = list(self.failures)
-        return result
+    def take(self, returned: list[Any], batch: Batch | None = None) -> None:
+        """Keep attention's results as this step's output and LSE, without the padding rows."""
+        batch = batch or self.placed.host
+        tokens = batch.num_actual_tokens
+        got = self.results(
+            "forward", returned, results_like(batch.output, tokens, self.capabilities)
+        )
+        self.output = got["output"][:tokens]
+        self.lse = got["lse"][:tokens].double() if "lse" in got else None
 
     @property
     def attended(self) -> bool:
@@ -218,29 +143,6 @@ class Step:
         """The output in float64, with fp8 codes taken at their face value."""
         return fp8.dequantize(self.output, self.problem.output_scale or 1.0)
 
-    def _blame(self, phase: str, change: Change) -> Failure:
-        name, index, offset = change
-        scales = name in ("k_scale", "v_scale") and self.case.scaling == "token_head"
-        code = "stray-write" if phase != "forward" and ("cache" in name or scales) else None
-        if index is None:
-            message = f"{phase} wrote outside `{name}`, {offset:,} elements from its start"
-            return Failure(code or "out-of-bounds", message)
-        if "cache" not in name:
-            return Failure(code or "modified-input", f"{phase} changed {name}{list(index)}")
-        part: Part = "key" if name == "key_cache" else "value"
-        at = dict(zip(layouts.AXES[self.placed.layout][part], index, strict=True))
-        slot = at.get("S", 0) * self.placed.caches[part].cells.shape[2] + at["s"]
-        where = f"page {at['p']:,}, offset {slot}, head {at['h']} of {name}"
-        if self.case.row_format and self.case.row_format.scales_apart:
-            byte = offset - at["p"] * self.placed.tensors[name].stride(0)
-            where = f"page {at['p']:,}, byte {byte:,} of {name}"
-        if code is None:
-            message = f"forward changed {where} without forward_writes_cache"
-            return Failure("modified-input", message)
-        why = "pairs" if phase == "copy_pages" else "slot_mapping"
-        why = "another layer owns" if self.case.shares_cache else f"{why} does not name"
-        return Failure(code, f"{phase} changed {where}, which {why}")
-
     @cached_property
     def cached(self) -> list[Rows]:
         """What the cache means for each sequence after the write.
@@ -253,7 +155,7 @@ class Step:
         result: list[Rows] = [{} for _ in case.seqs]
         for part in placed.channels:
             # At a tie, whichever neighbour the backend chose.
-            chosen = case.quantized and not case.shares_cache
+            chosen = case.quantized and not (case.shares_cache or case.cached)
             if chosen:
                 held = torch.zeros_like(placed.new[part], dtype=torch.float64)
                 held[self.writes.rows] = placed.codecs[part].meaning(self.writes.held[part])

@@ -6,19 +6,16 @@ can be compared between cases.
 """
 
 import itertools
-import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
-import msgspec
 import torch
 from torch import Tensor
 
-from kvgate.core.rng import Stream
 from kvgate.core.verdict import GROSS, SYMPTOMS, Evidence, Failure, Verdict
-from kvgate.properties.checks.evaluate import confirmations, evaluate
+from kvgate.properties.checks.evaluate import confirmations, evaluate, plain_evidence, with_evidence
 from kvgate.properties.checks.tested import BackendUnderTest
+from kvgate.properties.judge.compare import BROKEN, Errors
 
 from ..case import Case
 from ..checks.step import Step
@@ -28,52 +25,32 @@ from ..judge.statistics import statistical_limit
 from ..mistake import Mistake
 from ..problem import Problem, Sequence
 from . import mistakes
-from .packed_mistakes import PACKED_MISTAKES
-from .write_mistakes import WRITE_MISTAKES
 
-# Stored fingerprints depend on these three, so a change to one needs a new version of the files.
-_BANDS = 8  # of consecutive rows, each of which gives one number
-_MOST_SCORES = 2**23  # of a step; every n-th query of a larger one is measured
-_BROKEN = 1000.0  # stands for the error of an element that is not finite, or was never written
-
-_TOLERANCES = 3  # by which two runs of one wrong kernel may differ, as they may round differently
+_MOST_SCORES = (
+    2**23
+)  # Only every n-th query of a larger step is measured. Stored files depend on it.
 _LEAST_SIZE = 1e-6  # of an error that only the statistical tests see
 _MOST_COMBINATIONS = 64  # of known mistakes, which are tried on one sequence
-_MOST_NUMBERS = 8  # that are taken from a message
 
 
-class _Errors(NamedTuple):
-    """Of each element, as [rows, channels]."""
-
-    excess: Tensor  # the signed part of the error that is past its limit; 0 where it is right
-    noise: Tensor  # how far rounding may move a wrong element; 0 where it is right
-
-
-def evaluate_with_evidence(
-    tested: BackendUnderTest, case: Case, known_causes: Collection[str]
-) -> Verdict:
+def evaluate_with_evidence(tested: BackendUnderTest, case: Case) -> Verdict:
     """Returns the case's verdict, with the evidence of each failure.
 
     A known mistake may leave an error that only the statistical tests see. As in any other case,
     that may be chance, so it stands only if the mistake leaves one on fresh values too.
     """
-    verdict = _evaluated(tested, case, known_causes)
-    if known_causes and _sizes(verdict) == {_LEAST_SIZE}:
-        fresh = (_evaluated(tested, other, known_causes) for other in confirmations(case))
+    verdict = _evaluated(tested, case)
+    if tested.known_causes and _sizes(verdict) == {_LEAST_SIZE}:
+        fresh = (_evaluated(tested, other) for other in confirmations(case))
         if any(_sizes(each) == {0} for each in fresh):
-            return _with_evidence(verdict, lambda x: Evidence(_of(x).fingerprint, 0.0))
+            return with_evidence(verdict, lambda x: Evidence(_of(x).fingerprint, 0.0))
     return verdict
 
 
-def _evaluated(tested: BackendUnderTest, case: Case, known_causes: Collection[str]) -> Verdict:
-    collector = _Collector(known_causes)
+def _evaluated(tested: BackendUnderTest, case: Case) -> Verdict:
+    collector = _Collector(tested.known_causes)
     verdict = evaluate(replace(tested, after_call=collector.after_call), case)
-    return _with_evidence(verdict, collector.evidence)
-
-
-def _with_evidence(verdict: Verdict, evidence: Callable[[Failure], Evidence]) -> Verdict:
-    failures = (msgspec.structs.replace(x, evidence=evidence(x)) for x in verdict.failures)
-    return msgspec.structs.replace(verdict, failures=tuple(failures))
+    return with_evidence(verdict, collector.evidence)
 
 
 def _of(failure: Failure) -> Evidence:
@@ -99,16 +76,11 @@ class _Collector:
             self._of_write = _of_write(step, self._causes)
 
     def evidence(self, failure: Failure) -> Evidence:
-        first_line = failure.message.partition("\n")[0]
-        if failure.code == "raised":
-            return Evidence(exception=first_line.partition(":")[0])
         if failure.code == "wrong-write" and self._of_write:
             return self._of_write
         if SYMPTOMS[failure.code] in ("output", "lse", "bits") and self._outputs:
             return _of_outputs(self._outputs, failure, self._causes)
-        if failure.location or failure.code in ("crashed", "hung"):
-            return Evidence()
-        return Evidence(_numbers_in(first_line))
+        return plain_evidence(failure)
 
 
 def _of_outputs(
@@ -122,7 +94,7 @@ def _of_outputs(
     if not sizes:  # no sequence is wrong by itself, or the wrong rows were not measured
         slight = failure.statistical or failure.code in ("bits-changed", "answer-changed")
         sizes = [_LEAST_SIZE if slight else GROSS]
-    return Evidence(_fingerprint(first) if first else (), max(sizes))
+    return Evidence(first.fingerprint() if first else (), max(sizes))
 
 
 def _every_nth_query(observed: Observed) -> Observed:
@@ -130,7 +102,7 @@ def _every_nth_query(observed: Observed) -> Observed:
     return observed.with_tokens(torch.arange(len(observed.output) - 1, -1, -step).flip(0))
 
 
-def _errors_of(observed: Observed) -> _Errors:
+def _errors_of(observed: Observed) -> Errors:
     """The LSE, if there is one, counts as one more channel."""
     problem, expected, got = observed.problem, observed.expected, observed.values()
     wanted, limit = expected.output, expected.limit
@@ -146,28 +118,10 @@ def _errors_of(observed: Observed) -> _Errors:
     return _past_limit(got, wanted, limit, noise)
 
 
-def _past_limit(got: Tensor, wanted: Tensor, limit: Tensor | float, noise: Tensor) -> _Errors:
+def _past_limit(got: Tensor, wanted: Tensor, limit: Tensor | float, noise: Tensor) -> Errors:
     error = torch.where(got == wanted, 0, got - wanted)
     broken = ~error.isfinite() | ((got == OUTPUT_POISON) & (error != 0))
-    excess = (error.sign() * (error.abs() - limit).clamp(min=0)).nan_to_num(0)
-    noise = noise.nan_to_num(0, 0, 0).masked_fill(broken | (excess == 0), 0)
-    return _Errors(excess.masked_fill(broken, _BROKEN).flatten(0, -2), noise.flatten(0, -2))
-
-
-def _fingerprint(errors: _Errors) -> tuple[tuple[float, float], ...]:
-    """For each band of rows, the sum of its errors under fixed random signs, and its tolerance.
-
-    Any change to the wrong elements moves the sum, and so does an element that becomes wrong.
-    Elements that are right add nothing, neither to the sum nor to the tolerance.
-    """
-    signs = torch.from_numpy(Stream(0, "fingerprint").signs(*errors.excess.shape))
-    bands = min(_BANDS, len(signs))
-    sums = (band.sum() for band in (signs * errors.excess).tensor_split(bands))
-    noises = (_TOLERANCES * band.norm() for band in errors.noise.tensor_split(bands))
-    return tuple(
-        (float(f"{total:.9g}"), float(f"{noise + 1e-8 * total.abs():.2g}"))
-        for total, noise in zip(sums, noises, strict=True)
-    )
+    return Errors.past(limit, error, noise, broken)
 
 
 def _unexplained(case: Case, observed: Observed, causes: Collection[str]) -> float | None:
@@ -227,30 +181,16 @@ def _size_under(mistake: Mistake | None, alone: Observed, expired_keys: int) -> 
         alone = alone._replace(problem=replace(alone.problem, sequences=[changed]))
     worst = float(_errors_of(alone).excess.abs().max())
     largest_value = float(sequence.value.abs().max()) if sequence.value.numel() else 0.0
-    if worst >= min(largest_value, _BROKEN):
+    if worst >= min(largest_value, BROKEN):
         return GROSS
     return max(_LEAST_SIZE, float(f"{worst / largest_value:.2g}"))
 
 
 def _of_write(step: Step, causes: Collection[str]) -> Evidence:
-    codecs, writes = step.placed.codecs, step.writes
-    got, wanted = (
-        torch.cat([codecs[part].meaning(coded) for part, coded in rows.items()], -1).double()
-        for rows in (writes.written, writes.held)
-    )
-    fingerprint = _fingerprint(_past_limit(got, wanted, 0.0, 2.0**-20 * got.abs()))
-    suspects = PACKED_MISTAKES if step.case.row_format else WRITE_MISTAKES
-    explained = any(each.reproduces(step) for each in suspects if each.cause in causes)
+    codecs, writes = step.writes.codecs, step.writes.made
+    got = torch.cat([codecs[part].meaning(x.stored) for part, x in writes.items()], -1).double()
+    wanted = torch.cat([codecs[part].meaning(x) for part, x in step.writes.held.items()], -1)
+    fingerprint = _past_limit(got, wanted.double(), 0.0, 2.0**-20 * got.abs()).fingerprint()
+    known = (mistake for mistake in codecs["key"].mistakes() if mistake.cause in causes)
+    explained = any(mistake.reproduces(list(writes.values())) for mistake in known)
     return Evidence(fingerprint, 0.0 if explained else GROSS)
-
-
-def _numbers_in(message: str) -> tuple[tuple[float, float], ...]:
-    """For the other operations, whose messages give the place and the value of a wrong element.
-
-    An index must come back as it is, and a value within 1%. A limit is no part of the error.
-    """
-    texts = re.findall(r"-?\d+(?:\.\d+)?(?:e[-+]\d+)?", re.sub(r"± \S+", "", message))
-    return tuple(
-        (float(text), 0.01 * abs(float(text)) if "." in text else 0.0)
-        for text in texts[:_MOST_NUMBERS]
-    )

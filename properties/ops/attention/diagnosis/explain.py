@@ -1,26 +1,23 @@
 """Put the evidence together. Where it fits nothing, no cause is given."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from typing import Generic, NamedTuple, TypeVar
 
-from kvgate.core.verdict import SYMPTOMS, Diagnosis, Failure, Row
+from kvgate.core.verdict import SYMPTOMS, Diagnosis, Failure
 from kvgate.core.vocabulary import EXTREME_INPUTS
 from kvgate.properties.checks.evaluate import room_for
 from kvgate.properties.checks.tested import BackendUnderTest, Inconclusive, Stopped
+from kvgate.properties.formats.codec import Write
+from kvgate.properties.judge.suspects import Suspect, verdict_of
 
 from ..case import Case
 from ..checks.step import Step
 from ..features import FEATURES, RARE_FEATURES
 from ..hazards import HAZARDS
 from ..judge.judge import Observed
-from . import mistakes
-from .circumstances import circumstance_of
-from .mistakes import Suspect
+from . import mistakes, residual, tokens
 from .output import IMPRECISE, is_close, sample_of
-from .packed_mistakes import PACKED_MISTAKES
-from .tokens import name_token
-from .write_mistakes import WRITE_MISTAKES
 
 T = TypeVar("T")
 
@@ -33,11 +30,12 @@ def explain(
     case: Case,
     failure: Failure,
     similar: list[Case],
-    needs: list[str],
-    locate: Callable[[BackendUnderTest, Case, Row], Diagnosis] = name_token,
+    needs: Collection[str],
+    circumstance: Diagnosis,
 ) -> Diagnosis:
-    """`similar` are larger cases that fail alike; the case passes without any of `needs`."""
-    circumstance, symptom = circumstance_of(tested, case, failure, needs), SYMPTOMS[failure.code]
+    """`similar` are larger cases that fail alike. The case passes without any one of `needs`."""
+    symptom = SYMPTOMS[failure.code]
+    locate = residual.name_token if tested.is_recorded else tokens.name_token
     decisive = circumstance.cause in _DECISIVE
     parts: list[Diagnosis] = []
     others = [] if decisive else [*_grown(tested, case), *similar]
@@ -45,16 +43,13 @@ def explain(
         if case.property in ("life_cycle", "rope_write", "plan") or case.copies > 1:
             pass  # one plain step does not show these
         elif failure.code == "wrong-write":
-            known = PACKED_MISTAKES if case.row_format else WRITE_MISTAKES
-            # These lists go from the narrowest mistake to those that include it.
-            best = _best(known, _writes(tested, [case, *others]))
-            parts.append(mistakes.verdict_of(best[:1]))
+            parts.append(_mistake_in_writes(tested, [case, *others]))
         elif symptom in ("output", "lse") and (runs := _outputs(tested, [case, *others])).failing:
             if not decisive:
                 suspects = mistakes.suspects(case, failure, runs.failing)
                 if failure.statistical:  # larger cases may fail for another, grosser reason
                     suspects = [each for each in suspects if each.reproduces(runs.failing[0])]
-                parts.append(mistakes.verdict_of(_best(suspects, runs)))
+                parts.append(verdict_of(_best(suspects, runs)))
             if symptom == "output":
                 if failure.row and not failure.statistical and case.inputs not in EXTREME_INPUTS:
                     parts.append(locate(tested, case, failure.row))
@@ -64,7 +59,7 @@ def explain(
     found = next((part.cause for part in parts if part.cause), None)
     lines = tuple(line for part in reversed(parts) for line in part.lines)
     # A small error that needs a mask or a score term may as well be a mistake in that.
-    formula = any(FEATURES[name].options for name in FEATURES.keys() & needs)
+    formula = any(FEATURES[name].options for name in FEATURES.keys() & set(needs))
     if circumstance is IMPRECISE and (found or formula):
         circumstance = Diagnosis()
     cause = circumstance.cause if decisive else found or circumstance.cause
@@ -106,17 +101,20 @@ class _Runs(NamedTuple, Generic[T]):
     path: Callable[[T], object] = lambda run: None  # equal for runs that a kernel treats alike
 
 
-def _writes(tested: BackendUnderTest, cases: list[Case]) -> _Runs[Step]:
-    runs = _Runs[Step]([], [], set())
+def _mistake_in_writes(tested: BackendUnderTest, cases: list[Case]) -> Diagnosis:
+    """Name the narrowest of a cache format's mistakes that reproduces the writes of these cases."""
+    runs = _Runs[list[Write]]([], [], set())
+    known: tuple[Suspect[list[Write]], ...] = ()
     for case in cases:
         step = Step(tested, case)
         with suppress(Stopped):
             step.run(attend=False)
         if any(failure.code == "wrong-write" for failure in step.failures):
-            runs.failing.append(step)
+            runs.failing.append(list(step.writes.made.values()))
+            known = known or tuple(step.placed.codecs["key"].mistakes())
         if not runs.failing:
             break
-    return runs
+    return verdict_of(_best(known, runs)[:1])
 
 
 def _outputs(tested: BackendUnderTest, cases: list[Case]) -> _Runs[Observed]:

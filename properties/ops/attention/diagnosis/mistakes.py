@@ -7,45 +7,19 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from kvgate.core.verdict import Diagnosis, Failure
+from kvgate.core.verdict import Failure
+from kvgate.properties.judge.compare import excess, index_of_largest
+from kvgate.properties.judge.suspects import Suspect
 
 from ..case import Case
-from ..judge.bounds import Roundoff, excess, expect, index_of_largest
+from ..judge.bounds import Roundoff, expect
 from ..judge.judge import Observed, judge, judge_lse
 from ..mistake import Mistake
 from ..problem import Problem, Sequence
-
-T = TypeVar("T")
-
-
-class Suspect(NamedTuple, Generic[T]):
-    """A mistake, and how to tell whether a run shows it."""
-
-    cause: str
-    says: str
-    reproduces: Callable[[T], bool]
-    fitted: bool = False  # its factor was measured, so it can imitate a more exact mistake
-
-
-def verdict_of(reproducing: list[Suspect[T]]) -> Diagnosis:
-    """Returns what follows from mistakes that each reproduce the same runs.
-
-    If they have different causes, nothing tells those apart. Each is then shown, and none is named.
-    """
-    rivals: dict[str, str] = {}
-    for suspect in [each for each in reproducing if not each.fitted] or reproducing:
-        rivals.setdefault(suspect.cause, suspect.says)
-    if not rivals:
-        return Diagnosis()
-    (cause, first), *others = rivals.items()
-    lines = [f"reproduced by this mistake: {first}"]
-    lines += [f"and just as well by this one: {says}" for _, says in others]
-    return Diagnosis(None if others else cause, tuple(lines))
 
 
 def fixed_mistakes(case: Case) -> list[Mistake]:

@@ -1,6 +1,7 @@
 """Diagnose an output from the data alone, with no further call of the kernel."""
 
 from kvgate.core.verdict import SYMPTOMS, Diagnosis, Failure
+from kvgate.properties.judge.suspects import verdict_of
 
 from ..case import Case
 from ..judge.judge import Observed, judge
@@ -39,7 +40,7 @@ def diagnose(
         token = residual.from_output(observed, failure.row, slot_of, case.page_size)
     if judge(*sample).failures:  # otherwise a mistake that changes nothing would reproduce it
         suspects = mistakes.suspects(case, failure, [sample])
-        found = mistakes.verdict_of([each for each in suspects if each.reproduces(sample)])
+        found = verdict_of([each for each in suspects if each.reproduces(sample)])
         if found.lines:
             return Diagnosis(found.cause or token.cause, token.lines + found.lines)
     return IMPRECISE if failure.code == "imprecise-output" and not token.cause else token

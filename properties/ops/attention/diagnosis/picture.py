@@ -1,18 +1,20 @@
 """Where in a step the error is, by token and head."""
 
 from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from kvgate.core.verdict import SYMPTOMS, Failure, Picture
+from kvgate.properties import operations
 from kvgate.properties.checks.evaluate import room_for
-from kvgate.properties.checks.registry import PROPERTIES
 from kvgate.properties.checks.tested import BackendUnderTest, Inconclusive, Stopped
+from kvgate.properties.judge.compare import excess, index_of_largest
+from kvgate.properties.spec.case import CapturedCall
 
 from ..case import Case
 from ..checks.step import Step
-from ..judge.bounds import excess, index_of_largest
 from ..judge.statistics import statistical_limit
 
 _TOKENS, _HEADS = 96, 32
@@ -23,7 +25,7 @@ _MOST = 1e6  # stands for NaN too
 def picture(tested: BackendUnderTest, case: Case, failure: Failure) -> Picture | None:
     """None if the failure has no wrong numbers to show in a single step."""
     writes = failure.code == "wrong-write"
-    if case.script or case.property == "rope_write":
+    if isinstance(case, CapturedCall) or case.script or case.property == "rope_write":
         return None
     if (
         case.copies > 1
@@ -42,7 +44,8 @@ def picture(tested: BackendUnderTest, case: Case, failure: Failure) -> Picture |
             for index in range(count)
         ]
         if failure.code in ("answer-changed", "bits-changed"):
-            ratio = PROPERTIES[case.property].check(tested, case).difference
+            check: Any = operations.property_named(case.property).check
+            ratio = check(tested, case).difference
         else:
             ratio = _of_writes(step) if writes else _of_attention(step, failure)
         if ratio is None or (ratio.max() <= 1 and not failure.statistical):
@@ -78,9 +81,9 @@ def _of_writes(step: Step) -> Tensor:
     """A write is exact or it is not. Rows of sequences without keys are left out."""
     placed, writes = step.placed, step.writes
     wrong = torch.zeros(len(placed.slot_mapping), step.case.kv_heads)
-    for part, coded in writes.written.items():
-        coded = coded._replace(scales=writes.held[part].scales)
-        right = placed.codecs[part].right_rows(coded, placed.new[part][writes.rows])
+    for part, write in writes.made.items():
+        coded = write.stored._replace(scales=writes.held[part].scales)
+        right = placed.codecs[part].right_rows(coded, write.rows)
         wrong[writes.rows] += _MOST * ~right
     spans = [
         wrong[first : first + keys - step.case.context(seq)]

@@ -1,12 +1,4 @@
-"""Every mask, score term and cache format, and the case and the batch that their fields add up to.
-
-A new feature is a module here, named in the three lists below.
-"""
-
-from dataclasses import dataclass
-from typing import Any
-
-from kvgate.core.vocabulary import OPERATIONS
+"""Every mask, score term and kind of cache. A new one is a module here, named in `_EVERY`."""
 
 from . import (
     alibi,
@@ -37,7 +29,7 @@ from . import (
 )
 from .base import Feature
 
-_EVERY: tuple[Feature[Any], ...] = (
+_EVERY: tuple[Feature, ...] = (
     window.Window(),
     softcap.Softcap(),
     alibi.Alibi(),
@@ -67,63 +59,15 @@ _EVERY: tuple[Feature[Any], ...] = (
 )
 
 
-@dataclass(frozen=True, kw_only=True)
-class CaseFields(
-    packed_rows.Parameters,
-    context_parallel.Parameters,
-    chunk_lookback.Parameters,
-    causal_flags.Parameters,
-    clamped_ranges.Parameters,
-    variant.Parameters,
-    alibi_sqrt.Parameters,
-    kv_sharing.Parameters,
-    prefix_ranges.Parameters,
-    chunked_local.Parameters,
-    tree_mask.Parameters,
-    mla.Parameters,
-    fp8_output.Parameters,
-    fp8_query.Parameters,
-    csr_table.Parameters,
-    sinks.Parameters,
-    alibi.Parameters,
-    softcap.Parameters,
-    window.Parameters,
-    non_causal.Parameters,
-):
-    pass
-
-
-@dataclass(kw_only=True, eq=False)
-class BatchFields(
-    packed_rows.BatchFields,
-    context_parallel.BatchFields,
-    sparse.BatchFields,
-    chunk_lookback.BatchFields,
-    causal_flags.BatchFields,
-    clamped_ranges.BatchFields,
-    variant.BatchFields,
-    alibi_sqrt.BatchFields,
-    kv_sharing.BatchFields,
-    prefix_ranges.BatchFields,
-    chunked_local.BatchFields,
-    tree_mask.BatchFields,
-    mla.BatchFields,
-    fp8_output.BatchFields,
-    fp8_query.BatchFields,
-    quantized_cache.BatchFields,
-    sinks.BatchFields,
-    alibi.BatchFields,
-    softcap.BatchFields,
-    window.BatchFields,
-    non_causal.BatchFields,
-):
-    pass
-
-
 FEATURES = {feature.name: feature for feature in _EVERY}
 # The names that `Capabilities.features` takes: those that a case has or lacks, and the rest.
 CASE_FEATURES = tuple(name for name, feature in FEATURES.items() if feature.declarable)
 RARE_FEATURES = tuple(name for name in CASE_FEATURES if FEATURES[name].rare)
 # The features' tensors in a batch, and what each of their axes counts.
 AXES = {field: axes for feature in _EVERY for field, axes in feature.axes.items()}
-DECLARABLE = (*CASE_FEATURES, "lse", "cuda_graph", "wide_strides", *OPERATIONS)
+# Each of these features says that the backend has the method of another operation.
+METHOD_FEATURES = (
+    *("rope_write", "page_copy", "merge_states", "fused_step", "plan"),
+    *("merge_ranks", "indexer_logits", "indexer_topk", "compress"),
+)
+DECLARABLE = (*CASE_FEATURES, "lse", "cuda_graph", "wide_strides", *METHOD_FEATURES)

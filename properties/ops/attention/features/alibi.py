@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,23 +10,14 @@ import numpy as np
 from kvgate.core.rng import Stream
 
 from ..mistake import Mistake, head_mistakes
-from .base import BaseBatch, BaseCase, Feature
+from .base import Feature
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from ..batch import Batch
+    from ..case import Case
 
 
-@dataclass(frozen=True, kw_only=True)
-class Parameters(BaseCase):
-    alibi: bool = False
-
-
-@dataclass(kw_only=True, eq=False)
-class BatchFields(BaseBatch):
-    alibi_slopes: Tensor | None  # fp32 [heads]
-
-
-class Alibi(Feature[Parameters]):
+class Alibi(Feature):
     name, without = "alibi", "with ALiBi off"
     off, options = {"alibi": False}, {"alibi_slopes": "alibi_slopes"}
     attn_types = ("decoder", "encoder", "encoder_only")
@@ -41,13 +31,13 @@ class Alibi(Feature[Parameters]):
         *head_mistakes("alibi_slopes", "ALiBi slopes"),
     )
 
-    def words(self, case: Parameters) -> str:
+    def words(self, case: Case) -> str:
         return "ALiBi"
 
-    def option_values(self, case: Parameters, seq: int) -> Mapping[str, Any]:
+    def option_values(self, case: Case, seq: int) -> Mapping[str, Any]:
         octave = 2.0 ** -(2 + 3 * np.arange(case.heads) % 8)
         slopes = (1 + Stream(case.seed, "slopes").uniform(case.heads)) * octave
         return {"alibi_slopes": slopes.astype(np.float32)}
 
-    def case_fields(self, batch: BatchFields) -> Mapping[str, Any]:
+    def case_fields(self, batch: Batch) -> Mapping[str, Any]:
         return {"alibi": batch.alibi_slopes is not None}

@@ -3,27 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from kvgate.core.choices import Choices
 from kvgate.core.ladder import smaller_values
 
 from ..mistake import Mistake
-from .base import BaseBatch, BaseCase, Declared, Feature, Reach
+from .base import Feature
 
 if TYPE_CHECKING:
+    from ..capabilities import Capabilities
+    from ..case import Case
     from ..problem import Problem, Sequence
-
-
-@dataclass(frozen=True, kw_only=True)
-class Parameters(BaseCase):
-    chunk: Reach | None = None
-
-
-@dataclass(kw_only=True, eq=False)
-class BatchFields(BaseBatch):
-    chunk: int | None = None  # chunked_local: a query at p sees the keys from p - p % chunk on
 
 
 def _as_window(_: Problem, sequence: Sequence) -> Sequence:
@@ -31,7 +22,7 @@ def _as_window(_: Problem, sequence: Sequence) -> Sequence:
     return sequence.with_options(chunk=None, window=(o.chunk or 1) * (o.chunk_lookback + 1))
 
 
-class ChunkedLocal(Feature[Parameters]):
+class ChunkedLocal(Feature):
     name, without = "chunked_local", "without the chunk"
     off, options = {"chunk": None}, {"chunk": "chunk"}
     attn_types, excludes = ("decoder",), ("non_causal", "window", "prefix_ranges")
@@ -41,15 +32,15 @@ class ChunkedLocal(Feature[Parameters]):
         Mistake("chunk-as-window", "the chunk slides, as a window does", _as_window),
     )
 
-    def drawn(self, case: Parameters, declared: Declared, choices: Choices) -> Mapping[str, Any]:
+    def drawn(self, case: Case, declared: Capabilities, choices: Choices) -> Mapping[str, Any]:
         return {"chunk": choices.pick((16, 5, 64, 48, 1, 100, 128))}
 
-    def smaller(self, case: Parameters) -> Iterator[Parameters]:
+    def smaller(self, case: Case) -> Iterator[Case]:
         return (case.but(chunk=chunk) for chunk in smaller_values(case.chunk or 0))
 
-    def words(self, case: Parameters) -> str:
+    def words(self, case: Case) -> str:
         return f"chunk {case.chunk}"
 
-    def first_visible(self, case: Parameters, position: int) -> int:
+    def first_visible(self, case: Case, position: int) -> int:
         assert case.chunk is not None
         return position - position % case.chunk

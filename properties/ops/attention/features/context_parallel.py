@@ -2,68 +2,29 @@
 
 from __future__ import annotations
 
-import builtins
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Annotated, Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from msgspec import Meta
 
 from kvgate.core.choices import Choices
 from kvgate.core.ladder import smaller_values
+from kvgate.properties.spec.shrinking import Simplest
 
 from ..mistake import Mistake
-from . import sparse
-from .base import BaseBatch, Change, Declared, Feature, Ranks, Simplest
+from .base import Change, Feature
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from kvgate.reference.attention import Options
 
+    from ..capabilities import Capabilities
+    from ..case import Case
     from ..problem import Problem, Sequence
 
+
 _FIELDS = ("cp_ranks", "cp_rank", "cp_interleave")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Parameters(sparse.Parameters):
-    cp_ranks: Ranks = 1
-    cp_rank: Annotated[int, Meta(ge=0, le=63)] = 0
-    cp_interleave: Annotated[int, Meta(ge=1, le=2**16)] = 1
-
-    def held(self, keys: int) -> np.ndarray:
-        every = np.arange(keys)
-        if self.cp_ranks == 1:
-            return every
-        return every[every // self.cp_interleave % self.cp_ranks == self.cp_rank]
-
-    def stored(self, keys: int) -> int:
-        rounds, rest = divmod(keys, self.cp_ranks * self.cp_interleave)
-        last = min(max(rest - self.cp_rank * self.cp_interleave, 0), self.cp_interleave)
-        return rounds * self.cp_interleave + last
-
-    def shareable_pages(self, seq: int) -> int:
-        return super().shareable_pages(seq) // self.cp_ranks
-
-    @builtins.property
-    def has_empty_rows(self) -> bool:
-        if self.cp_ranks == 1:
-            return super().has_empty_rows
-        seen = (n - max(q - 1, 0) if self.causal and n else n for q, n in self.seqs)
-        return self.topk is not None or not all(map(self.stored, seen))
-
-
-@dataclass(kw_only=True, eq=False)
-class BatchFields(BaseBatch):
-    # context_parallel: key j is in the cache of rank j // cp_interleave % cp_ranks. `seq_lens` and
-    # the table count this rank's keys, and the queries are the last of `global_seq_lens`.
-    cp_ranks: int = 1
-    cp_rank: int = 0
-    cp_interleave: int = 1
-    global_seq_lens: Tensor | None = None  # int32 [seqs]
 
 
 def _own_keys(sequence: Sequence) -> Sequence:
@@ -83,7 +44,7 @@ def _one_at_a_time(_: Problem, sequence: Sequence) -> Sequence:
     return replace(own, key_pos=own.key_pos.argsort() * o.cp_ranks + o.cp_rank)
 
 
-class ContextParallel(Feature[Parameters]):
+class ContextParallel(Feature):
     name, without = "context_parallel", "on one rank"
     off = {"cp_ranks": 1, "cp_rank": 0, "cp_interleave": 1}
     options = {name: name for name in (*_FIELDS, "global_seq_lens")}
@@ -95,16 +56,16 @@ class ContextParallel(Feature[Parameters]):
         Mistake("interleave-ignored", "keys are taken to be dealt one at a time", _one_at_a_time),
     )
 
-    def used(self, case: Parameters) -> bool:
+    def used(self, case: Case) -> bool:
         return case.cp_ranks > 1
 
-    def problems(self, case: Parameters) -> Iterator[str]:
+    def problems(self, case: Case) -> Iterator[str]:
         if case.cp_rank >= case.cp_ranks:
             yield "cp_rank must be below cp_ranks"
         if case.cp_interleave > 1 and (case.cp_ranks == 1 or case.page_size % case.cp_interleave):
             yield "cp_interleave needs cp_ranks, and must divide page_size"
 
-    def drawn(self, case: Parameters, declared: Declared, choices: Choices) -> Mapping[str, Any]:
+    def drawn(self, case: Case, declared: Capabilities, choices: Choices) -> Mapping[str, Any]:
         ranks = choices.pick((2, 4, 3, 8))
         return {
             "cp_ranks": ranks,
@@ -112,22 +73,22 @@ class ContextParallel(Feature[Parameters]):
             "cp_interleave": choices.pick((1, 1, math.gcd(case.page_size, 4), case.page_size)),
         }
 
-    def simplifications(self, case: Parameters, simplest: Simplest) -> Iterator[Change]:
+    def simplifications(self, case: Case, simplest: Simplest) -> Iterator[Change]:
         yield from super().simplifications(case, simplest)
         yield Change("cp_interleave", "with cp_interleave=1", {"cp_interleave": 1})
 
-    def smaller(self, case: Parameters) -> Iterator[Parameters]:
+    def smaller(self, case: Case) -> Iterator[Case]:
         for ranks in smaller_values(case.cp_ranks, 2):
             yield case.but(cp_ranks=ranks, cp_rank=min(case.cp_rank, ranks - 1))
         yield from (case.but(cp_rank=rank) for rank in smaller_values(case.cp_rank, 0))
         yield from (case.but(cp_interleave=size) for size in smaller_values(case.cp_interleave, 2))
 
-    def words(self, case: Parameters) -> str:
+    def words(self, case: Case) -> str:
         return f"rank {case.cp_rank} of {case.cp_ranks}, interleave {case.cp_interleave}"
 
-    def option_values(self, case: Parameters, seq: int) -> Mapping[str, Any]:
+    def option_values(self, case: Case, seq: int) -> Mapping[str, Any]:
         return {name: getattr(case, name) for name in _FIELDS}
 
-    def batch_fields(self, case: Parameters, options: list[Options]) -> Mapping[str, Any]:
+    def batch_fields(self, case: Case, options: list[Options]) -> Mapping[str, Any]:
         lengths = np.array([keys for _, keys in case.seqs], np.int32)
         return {**self.option_values(case, 0), "global_seq_lens": lengths}

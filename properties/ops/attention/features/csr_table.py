@@ -3,29 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from kvgate.core import vocabulary
 
-from .base import BaseBatch, BaseCase, Feature
+from .base import Feature
 
 if TYPE_CHECKING:
     from kvgate.reference.attention import Options
 
-
-@dataclass(frozen=True, kw_only=True)
-class Parameters(BaseCase):
-    csr: bool = False
+    from ..batch import Batch
+    from ..case import Case
 
 
-class CsrTable(Feature[Parameters]):
+class CsrTable(Feature):
     name, without = "csr_table", "with a 2-D block table"
     off = {"csr": False}
     attn_types = vocabulary.CACHED
 
-    def batch_fields(self, case: Parameters, options: list[Options]) -> Mapping[str, Any]:
+    def batch_fields(self, case: Case, options: list[Options]) -> Mapping[str, Any]:
         return {"block_table": None}
 
-    def case_fields(self, batch: BaseBatch) -> Mapping[str, Any]:
+    def case_fields(self, batch: Batch) -> Mapping[str, Any]:
         return {"csr": batch.block_table is None}

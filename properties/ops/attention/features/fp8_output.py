@@ -3,28 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from .base import BaseBatch, BaseCase, Feature
+from .base import Feature
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from ..batch import Batch
 
 
-@dataclass(frozen=True, kw_only=True)
-class Parameters(BaseCase):
-    fp8_output: bool = False
-
-
-@dataclass(kw_only=True, eq=False)
-class BatchFields(BaseBatch):
-    output_scale: Tensor | None = None  # fp8_output: output is e4m3fn, and holds o / output_scale
-
-
-class Fp8Output(Feature[Parameters]):
+class Fp8Output(Feature):
     name, without = "fp8_output", "with an unquantised output"
     off = {"fp8_output": False}
 
-    def case_fields(self, batch: BatchFields) -> Mapping[str, Any]:
+    def case_fields(self, batch: Batch) -> Mapping[str, Any]:
         return {"fp8_output": batch.output_scale is not None}

@@ -3,54 +3,43 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from kvgate.core import vocabulary
 from kvgate.core.choices import Choices
 
 from ..mistake import Mistake
-from . import quantized_cache
-from .base import BaseBatch, Declared, Feature
+from .base import Feature
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
+    from ..batch import Batch
+    from ..capabilities import Capabilities
+    from ..case import Case
     from ..problem import Problem, Sequence
 
 
 _NARROW = ("bfloat16", "float16")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Parameters(quantized_cache.Parameters):
-    fp8_query: bool = False
-
-
-@dataclass(kw_only=True, eq=False)
-class BatchFields(BaseBatch):
-    q_scale: Tensor | None = None  # fp8_query: query is e4m3fn, and means query * q_scale
-
-
 def _unscaled(problem: Problem, sequence: Sequence) -> Sequence:
     return sequence.with_options(scale=sequence.options.scale / (problem.q_scale or 1))
 
 
-class Fp8Query(Feature[Parameters]):
+class Fp8Query(Feature):
     name, without = "fp8_query", "with a 16-bit query"
     off = {"fp8_query": False}
     attn_types, needs = vocabulary.CACHED, ("fp8",)
     mistakes = (Mistake("q-scale-ignored", "q_scale is not applied", _unscaled),)
 
-    def problems(self, case: Parameters) -> Iterator[str]:
+    def problems(self, case: Case) -> Iterator[str]:
         if case.fp8_query and (case.kv_dtype != "float8_e4m3fn" or case.dtype not in _NARROW):
             yield "fp8_query needs kv_dtype float8_e4m3fn and a 16-bit dtype"
 
-    def drawn(self, case: Parameters, declared: Declared, choices: Choices) -> Mapping[str, Any]:
+    def drawn(self, case: Case, declared: Capabilities, choices: Choices) -> Mapping[str, Any]:
         dtypes = (
             name for name in (case.dtype, *_NARROW) if name in {*_NARROW} & {*declared.dtypes}
         )
         return {"fp8_query": True, "kv_dtype": "float8_e4m3fn", "dtype": next(dtypes, case.dtype)}
 
-    def case_fields(self, batch: BatchFields) -> Mapping[str, Any]:
+    def case_fields(self, batch: Batch) -> Mapping[str, Any]:
         return {"fp8_query": batch.q_scale is not None}

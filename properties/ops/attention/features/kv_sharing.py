@@ -3,29 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from .base import BaseBatch, BaseCase, Feature
+from .base import Feature
 
 if TYPE_CHECKING:
     from kvgate.reference.attention import Options
 
-
-@dataclass(frozen=True, kw_only=True)
-class Parameters(BaseCase):
-    shares_cache: bool = False
+    from ..case import Case
 
 
-@dataclass(kw_only=True, eq=False)
-class BatchFields(BaseBatch):
-    shares_cache: bool = False  # kv_sharing: the cache holds this step already, so write nothing
-
-
-class KvSharing(Feature[Parameters]):
+class KvSharing(Feature):
     name, without = "kv_sharing", "with a cache of its own"
     off = {"shares_cache": False}
     attn_types = ("decoder",)
 
-    def batch_fields(self, case: Parameters, options: list[Options]) -> Mapping[str, Any]:
+    def batch_fields(self, case: Case, options: list[Options]) -> Mapping[str, Any]:
         return {"shares_cache": True}

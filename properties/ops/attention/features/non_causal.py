@@ -3,45 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from kvgate.core.choices import Choices
+from kvgate.properties.spec.shrinking import Simplest
 
-from .base import BaseBatch, BaseCase, Change, Declared, Feature, Simplest
+from .base import Change, Feature
 
 if TYPE_CHECKING:
-    pass
+    from ..capabilities import Capabilities
+    from ..case import Case
 
 
-@dataclass(frozen=True, kw_only=True)
-class Parameters(BaseCase):
-    causal: bool = True
-
-
-@dataclass(kw_only=True, eq=False)
-class BatchFields(BaseBatch):
-    causal: bool
-
-
-class NonCausal(Feature[Parameters]):
+class NonCausal(Feature):
     name, without = "non_causal", "when causal"
     off = {"causal": True}
     attn_types = ("decoder",)
     rare, architectural = False, True
 
-    def used(self, case: Parameters) -> bool:
+    def used(self, case: Case) -> bool:
         return case.attn_type == "decoder" and not case.causal
 
-    def problems(self, case: Parameters) -> Iterator[str]:
+    def problems(self, case: Case) -> Iterator[str]:
         if case.causal and case.attn_type != "decoder":
             yield f"causal must be false for {case.attn_type}"
 
-    def drawn(self, case: Parameters, declared: Declared, choices: Choices) -> Mapping[str, Any]:
+    def drawn(self, case: Case, declared: Capabilities, choices: Choices) -> Mapping[str, Any]:
         return {"causal": False}
 
-    def simplifications(self, case: Parameters, simplest: Simplest) -> Iterator[Change]:
+    def simplifications(self, case: Case, simplest: Simplest) -> Iterator[Change]:
         yield Change("non-causal", self.without, self.off)
 
-    def words(self, case: Parameters) -> str:
+    def words(self, case: Case) -> str:
         return "non-causal"

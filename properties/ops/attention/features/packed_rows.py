@@ -2,81 +2,29 @@
 
 from __future__ import annotations
 
-import builtins
-import dataclasses
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from kvgate.core import vocabulary
 from kvgate.core.choices import Choices
-from kvgate.core.errors import unknown
 from kvgate.core.sizes import allows
-from kvgate.reference.formats import NAMED, RowFormat
+from kvgate.properties.formats.row_formats import format_from
+from kvgate.properties.spec.shrinking import Simplest
 
 from ..mistake import Mistake
 from . import mla, quantized_cache
-from .base import BaseBatch, Change, Declared, Feature, Simplest
+from .base import Change, Feature
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from kvgate.reference.attention import Options
 
+    from ..batch import Batch
+    from ..capabilities import Capabilities
+    from ..case import Case
     from ..problem import Problem, Sequence
-
-_DEFAULTS = {field.name: field.default for field in dataclasses.fields(RowFormat)}
-
-
-def format_from(given: Any) -> RowFormat:
-    """From a format, its name or its fields."""
-    if isinstance(given, RowFormat):
-        return given
-    if isinstance(given, dict):
-        for name in given.keys() - _DEFAULTS.keys():
-            raise ValueError(unknown("field of a row format", name, _DEFAULTS))
-        for name in (n for n, x in _DEFAULTS.items() if x is dataclasses.MISSING):
-            if name not in given:
-                raise ValueError(f"a row format needs the field {name}")
-        return RowFormat(**given)
-    if vocabulary.spelled(given) not in NAMED:
-        raise ValueError(unknown("row format", given, NAMED))
-    return NAMED[vocabulary.spelled(given)]
-
-
-def as_plain(format: RowFormat) -> str | dict[str, Any]:
-    """What `format_from` takes, for a file."""
-    if NAMED.get(format.name) == format:
-        return format.name
-    return {name: x for name, x in vars(format).items() if x != _DEFAULTS[name]}
-
-
-@dataclass(frozen=True, kw_only=True)
-class Parameters(mla.Parameters):
-    row_format: RowFormat | None = None
-
-    @builtins.property
-    def quantized(self) -> bool:
-        return self.row_format is not None or super().quantized
-
-    @builtins.property
-    def cache_dtype(self) -> str:
-        return "uint8" if self.row_format else super().cache_dtype
-
-    @builtins.property
-    def usual_scales(self) -> tuple[float, ...]:
-        if self.row_format is None:
-            return super().usual_scales
-        return quantized_cache.FP8_SCALES if self.row_format.layer_scale else (1.0,)
-
-    def row_width(self, channels: int) -> int:
-        """The last dimension of a cache that holds this many channels."""
-        return self.row_format.row_bytes(channels) if self.row_format else channels
-
-
-@dataclass(kw_only=True, eq=False)
-class BatchFields(BaseBatch):
-    row_format: RowFormat | None = None  # packed_rows: the caches are uint8, with rows of bytes
 
 
 def _swapped_nibbles(problem: Problem, sequence: Sequence) -> Sequence:
@@ -90,7 +38,7 @@ def _swapped_nibbles(problem: Problem, sequence: Sequence) -> Sequence:
     return replace(sequence, key=swapped(sequence.key), value=swapped(sequence.value))
 
 
-class PackedRows(Feature[Parameters]):
+class PackedRows(Feature):
     name, without = "packed_rows", "with an unquantised cache"
     off = {"row_format": None, "k_scale": 1.0, "v_scale": 1.0}
     attn_types, excludes = vocabulary.CACHED, ("fp8",)
@@ -100,10 +48,10 @@ class PackedRows(Feature[Parameters]):
         *(x for x in quantized_cache.QuantizedCache.mistakes if x.cause.startswith("kv-scale")),
     )
 
-    def used(self, case: Parameters) -> bool:
+    def used(self, case: Case) -> bool:
         return case.row_format is not None
 
-    def problems(self, case: Parameters) -> Iterator[str]:
+    def problems(self, case: Case) -> Iterator[str]:
         if (f := case.row_format) is None:
             return
         sizes = [case.head_size] if case.latent else [case.head_size, case.value_channels]
@@ -113,11 +61,11 @@ class PackedRows(Feature[Parameters]):
         if case.scaling != "tensor" or not (f.layer_scale or case.k_scale == case.v_scale == 1):
             yield f"row_format: {f.name} does not take such a k_scale, v_scale or scaling"
 
-    def undeclared(self, case: Parameters, declared: Declared) -> Iterator[str]:
+    def undeclared(self, case: Case, declared: Capabilities) -> Iterator[str]:
         if case.row_format and case.row_format not in declared.row_formats:
             yield f"the row format {case.row_format.name}"
 
-    def drawn(self, case: Parameters, declared: Declared, choices: Choices) -> Mapping[str, Any]:
+    def drawn(self, case: Case, declared: Capabilities, choices: Choices) -> Mapping[str, Any]:
         """With the head sizes that the format is for."""
         pairs = [(case.head_size, case.value_channels), *declared.latent_sizes]
         options = []
@@ -135,17 +83,17 @@ class PackedRows(Feature[Parameters]):
             return {}
         return {**self.off, **choices.pick(options)}
 
-    def simplifications(self, case: Parameters, simplest: Simplest) -> Iterator[Change]:
+    def simplifications(self, case: Case, simplest: Simplest) -> Iterator[Change]:
         yield from super().simplifications(case, simplest)
         yield from quantized_cache.UNIT_SCALES
 
-    def words(self, case: Parameters) -> str:
+    def words(self, case: Case) -> str:
         assert case.row_format is not None
         scales = f" (scales {case.k_scale:g}, {case.v_scale:g})"
         return f"{case.row_format.name} cache{scales if case.row_format.layer_scale else ''}"
 
-    def batch_fields(self, case: Parameters, options: list[Options]) -> Mapping[str, Any]:
+    def batch_fields(self, case: Case, options: list[Options]) -> Mapping[str, Any]:
         return {"row_format": case.row_format}
 
-    def case_fields(self, batch: BatchFields) -> Mapping[str, Any]:
+    def case_fields(self, batch: Batch) -> Mapping[str, Any]:
         return {"row_format": batch.row_format}

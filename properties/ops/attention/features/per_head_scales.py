@@ -9,14 +9,15 @@ from kvgate.core import vocabulary
 from kvgate.core.choices import Choices
 
 from ..mistake import Mistake
-from . import quantized_cache
-from .base import Declared, Feature
+from .base import Feature
 
 if TYPE_CHECKING:
-    pass
+    from ..batch import Batch
+    from ..capabilities import Capabilities
+    from ..case import Case
 
 
-class PerHeadScales(Feature[quantized_cache.Parameters]):
+class PerHeadScales(Feature):
     name, without = "per_head_scales", "with one scale for a cache"
     off = {"scaling": "tensor"}
     attn_types, needs = vocabulary.CACHED, ("fp8",)
@@ -26,13 +27,11 @@ class PerHeadScales(Feature[quantized_cache.Parameters]):
         ),
     )
 
-    def used(self, case: quantized_cache.Parameters) -> bool:
+    def used(self, case: Case) -> bool:
         return case.scaling == "head"
 
-    def drawn(
-        self, case: quantized_cache.Parameters, declared: Declared, choices: Choices
-    ) -> Mapping[str, Any]:
+    def drawn(self, case: Case, declared: Capabilities, choices: Choices) -> Mapping[str, Any]:
         return {"scaling": "head", "kv_heads": max(2, case.kv_heads)}
 
-    def case_fields(self, batch: quantized_cache.BatchFields) -> Mapping[str, Any]:
+    def case_fields(self, batch: Batch) -> Mapping[str, Any]:
         return {"scaling": "head"} if batch.k_scale.ndim == 1 else {}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,28 +10,19 @@ import numpy as np
 from kvgate.core.rng import Stream
 
 from ..mistake import Mistake
-from .base import BaseBatch, BaseCase, Feature
+from .base import Feature
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from kvgate.reference.attention import Options
+
+    from ..batch import Batch
+    from ..case import Case
 
 
 _RANGES = 3  # for each sequence; an unused one is empty
 
 
-@dataclass(frozen=True, kw_only=True)
-class Parameters(BaseCase):
-    prefix_ranges: bool = False
-
-
-@dataclass(kw_only=True, eq=False)
-class BatchFields(BaseBatch):
-    prefix_ranges: Tensor | None = None  # int32 [seqs, ranges, 2]: [start, end), seen both ways
-
-
-class PrefixRanges(Feature[Parameters]):
+class PrefixRanges(Feature):
     name, without = "prefix_ranges", "without prefix ranges"
     off, options = {"prefix_ranges": False}, {"ranges": "prefix_ranges"}
     axes, irregular = {"prefix_ranges": ("seqs", None, 2)}, True
@@ -47,10 +37,10 @@ class PrefixRanges(Feature[Parameters]):
         ),
     )
 
-    def first_visible(self, case: Parameters, position: int) -> int:
+    def first_visible(self, case: Case, position: int) -> int:
         return 0
 
-    def option_values(self, case: Parameters, seq: int) -> Mapping[str, Any]:
+    def option_values(self, case: Case, seq: int) -> Mapping[str, Any]:
         """Disjoint and in order. The first starts anywhere, the others among this step's tokens."""
         keys, context = case.seqs[seq][1], case.context(seq)
         stream = Stream(case.seed, "ranges", seq)
@@ -61,9 +51,9 @@ class PrefixRanges(Feature[Parameters]):
         spans = edges.reshape(_RANGES, 2)
         return {"ranges": np.where(spans[:, :1] < spans[:, 1:], spans, 0).astype(np.int32)}
 
-    def batch_fields(self, case: Parameters, options: list[Options]) -> Mapping[str, Any]:
+    def batch_fields(self, case: Case, options: list[Options]) -> Mapping[str, Any]:
         ranges = [each.ranges for each in options if each.ranges is not None]
         return {"prefix_ranges": ranges[0].new_tensor([each.tolist() for each in ranges])}
 
-    def case_fields(self, batch: BatchFields) -> Mapping[str, Any]:
+    def case_fields(self, batch: Batch) -> Mapping[str, Any]:
         return {"prefix_ranges": batch.prefix_ranges is not None}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,21 +12,11 @@ from kvgate.core import vocabulary
 from kvgate.core.rng import Stream
 
 from ..mistake import Mistake, head_mistakes
-from . import window
-from .base import BaseBatch, Feature
+from .base import Feature
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
-
-@dataclass(frozen=True, kw_only=True)
-class Parameters(window.Parameters):
-    sinks: bool = False
-
-
-@dataclass(kw_only=True, eq=False)
-class BatchFields(BaseBatch):
-    sinks: Tensor | None  # fp32 [heads]
+    from ..batch import Batch
+    from ..case import Case
 
 
 def _repeated(times: int) -> Mistake:
@@ -35,7 +24,7 @@ def _repeated(times: int) -> Mistake:
     return Mistake.of_tensor("sink-repeated", says, "sinks", lambda _, x: x + math.log(times))
 
 
-class Sinks(Feature[Parameters]):
+class Sinks(Feature):
     name, without = "sinks", "with sinks off"
     off, options = {"sinks": False}, {"sinks": "sinks"}
     axes = {"sinks": ("heads",)}
@@ -52,19 +41,19 @@ class Sinks(Feature[Parameters]):
         *map(_repeated, (2, 3, 4, 8, 16)),
     )
 
-    def option_values(self, case: Parameters, seq: int) -> Mapping[str, Any]:
+    def option_values(self, case: Case, seq: int) -> Mapping[str, Any]:
         """Sinks with a good share of the mass. They are exact in bf16, as FA3 takes them."""
         noise = Stream(case.seed, "sinks").normal(case.heads).astype(np.float64)
         if case.inputs in vocabulary.CENSUS_INPUTS:  # no heavier than one key, the judge's unit
             sinks = -np.abs(noise)
         elif case.inputs == "loud_sinks":
             levels = np.array([4, 120, -120, 12, 1e4])
-            sinks = noise + levels[(np.arange(case.heads) + case.seed) % len(levels)]
+            sinks = noise + levels[(np.arange(case.heads) + case.first_sink_level) % len(levels)]
         else:
             seen = min(case.max_seq_len, case.window or case.max_seq_len)
             sinks = noise + 0.7 * seen.bit_length() * (2 if case.inputs == "peaked" else 1)
         mantissa, exponent = np.frexp(sinks.astype(np.float32))
         return {"sinks": np.ldexp(np.round(mantissa * 2**8), exponent - 8)}
 
-    def case_fields(self, batch: BatchFields) -> Mapping[str, Any]:
+    def case_fields(self, batch: Batch) -> Mapping[str, Any]:
         return {"sinks": batch.sinks is not None}

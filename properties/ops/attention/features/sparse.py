@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from msgspec import Meta
 
 from kvgate.core.choices import Choices
 from kvgate.core.ladder import smaller_values
@@ -15,34 +13,22 @@ from kvgate.core.rng import Stream
 from kvgate.core.sizes import allows, within
 
 from ..mistake import Mistake
-from . import non_causal
-from .base import BaseBatch, Declared, Feature
+from .base import Feature
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from kvgate.reference.attention import Options
+
+    from ..batch import Batch
+    from ..capabilities import Capabilities
+    from ..case import Case
+
 
 _MASKS = ("window", "alibi", "chunked_local", "tree_mask", "prefix_ranges", "causal_flags")
 _KEYS, _BLOCKS = (64, 16, 7, 48, 1, 128, 200, 2048), (2, 4, 1, 3, 16)  # in a list
 _BLOCK_SIZES = (16, 128, 4, 64, 24)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Parameters(non_causal.Parameters):
-    topk: Annotated[int, Meta(ge=1, le=2**14)] | None = None  # entries in each list
-    topk_block: Annotated[int, Meta(ge=1, le=2**12)] = 1  # keys that an entry names
-
-
-@dataclass(kw_only=True, eq=False)
-class BatchFields(BaseBatch):
-    # int32 [tokens, 1 or kv_heads, k]: positions in the sequence, or blocks. -1 is skipped.
-    topk_indices: Tensor | None = None
-    topk_slots: Tensor | None = None  # token_sparse: the same keys, as slots of the cache
-    topk_block: int = 1
-
-
-def lists(case: Parameters, seq: int) -> np.ndarray:
+def lists(case: Case, seq: int) -> np.ndarray:
     """[queries, lists, k]. Without hazards, each ascends and is as full as it can be."""
     assert case.topk is not None
     (queries, keys), k = case.seqs[seq], case.topk
@@ -96,7 +82,7 @@ def _whole_tiles(tile: int) -> Mistake:
     return _misread("list-cut-short", says, lambda x: x[..., : x.shape[-1] // tile * tile])
 
 
-class _Sparse(Feature[Parameters]):
+class _Sparse(Feature):
     off = {"topk": None, "topk_block": 1}
     options = {"topk_indices": "topk_indices", "topk_block": "topk_block"}
     axes = {"topk_indices": ("tokens", None, None), "topk_slots": ("tokens", None, None)}
@@ -113,34 +99,34 @@ class _Sparse(Feature[Parameters]):
         *map(_whole_tiles, (16, 32, 64)),
     )
 
-    def undeclared(self, case: Parameters, declared: Declared) -> Iterator[str]:
+    def undeclared(self, case: Case, declared: Capabilities) -> Iterator[str]:
         if case.topk and not allows(declared.topk_sizes, case.topk):
             yield f"topk {case.topk}"
         if case.topk_block > 1 and not allows(declared.topk_blocks, case.topk_block):
             yield f"topk_block {case.topk_block}"
 
-    def smaller(self, case: Parameters) -> Iterator[Parameters]:
+    def smaller(self, case: Case) -> Iterator[Case]:
         yield from (case.but(topk=k) for k in smaller_values(case.topk or 0))
         yield from (case.but(topk_block=size) for size in smaller_values(case.topk_block, 2))
 
-    def words(self, case: Parameters) -> str:
+    def words(self, case: Case) -> str:
         blocks = f" blocks of {case.topk_block}" if case.topk_block > 1 else ""
         return f"top {case.topk}{blocks}"
 
-    def option_values(self, case: Parameters, seq: int) -> Mapping[str, Any]:
+    def option_values(self, case: Case, seq: int) -> Mapping[str, Any]:
         return {"topk_indices": lists(case, seq), "topk_block": case.topk_block}
 
-    def batch_fields(self, case: Parameters, options: list[Options]) -> Mapping[str, Any]:
+    def batch_fields(self, case: Case, options: list[Options]) -> Mapping[str, Any]:
         indices = _joined(case, [np.asarray(each.topk_indices) for each in options])
         return {"topk_indices": indices, "topk_block": case.topk_block}
 
-    def case_fields(self, batch: BatchFields) -> Mapping[str, Any]:
+    def case_fields(self, batch: Batch) -> Mapping[str, Any]:
         if batch.topk_indices is None:
             return {}
         return {"topk": batch.topk_indices.shape[-1], "topk_block": batch.topk_block}
 
 
-def _joined(case: Parameters, rows: list[np.ndarray]) -> np.ndarray:
+def _joined(case: Case, rows: list[np.ndarray]) -> np.ndarray:
     padding = np.full((case.padding, *rows[0].shape[1:]), -1)
     return np.concatenate([*rows, padding]).astype(np.int32)
 
@@ -148,14 +134,14 @@ def _joined(case: Parameters, rows: list[np.ndarray]) -> np.ndarray:
 class TokenSparse(_Sparse):
     name, excludes = "token_sparse", (*_MASKS, "block_sparse")
 
-    def used(self, case: Parameters) -> bool:
+    def used(self, case: Case) -> bool:
         return case.topk is not None and case.topk_block == 1
 
-    def drawn(self, case: Parameters, declared: Declared, choices: Choices) -> Mapping[str, Any]:
+    def drawn(self, case: Case, declared: Capabilities, choices: Choices) -> Mapping[str, Any]:
         return {"topk": choices.pick(within(declared.topk_sizes, _KEYS, range(1, 2**14)))}
 
     def slot_fields(
-        self, case: Parameters, options: list[Options], slots: list[np.ndarray]
+        self, case: Case, options: list[Options], slots: list[np.ndarray]
     ) -> Mapping[str, np.ndarray]:
         pairs = zip(options, slots, strict=True)
         rows = [np.append(own, -1)[np.asarray(each.topk_indices)] for each, own in pairs]
@@ -165,14 +151,14 @@ class TokenSparse(_Sparse):
 class BlockSparse(_Sparse):
     name, excludes = "block_sparse", (*_MASKS, "context_parallel")
 
-    def used(self, case: Parameters) -> bool:
+    def used(self, case: Case) -> bool:
         return case.topk is not None and case.topk_block > 1
 
-    def problems(self, case: Parameters) -> Iterator[str]:
+    def problems(self, case: Case) -> Iterator[str]:
         if case.topk is None and case.topk_block > 1:
             yield "topk_block needs topk"
 
-    def drawn(self, case: Parameters, declared: Declared, choices: Choices) -> Mapping[str, Any]:
+    def drawn(self, case: Case, declared: Capabilities, choices: Choices) -> Mapping[str, Any]:
         return {
             "topk": choices.pick(within(declared.topk_sizes, _BLOCKS, range(1, 2**14))),
             "topk_block": choices.pick(within(declared.topk_blocks, _BLOCK_SIZES, range(2, 2**12))),

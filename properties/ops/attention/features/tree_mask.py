@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,25 +10,16 @@ import numpy as np
 from kvgate.core.rng import Stream
 
 from ..mistake import Mistake
-from .base import BaseBatch, BaseCase, Feature
+from .base import Feature
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from kvgate.reference.attention import Options
 
-
-@dataclass(frozen=True, kw_only=True)
-class Parameters(BaseCase):
-    tree: bool = False
+    from ..batch import Batch
+    from ..case import Case
 
 
-@dataclass(kw_only=True, eq=False)
-class BatchFields(BaseBatch):
-    tree_mask: Tensor | None = None  # bool [tokens, max_query_len]: over its sequence's new keys
-
-
-class TreeMask(Feature[Parameters]):
+class TreeMask(Feature):
     name, without = "tree_mask", "without the tree mask"
     off, options = {"tree": False}, {"tree": "tree_mask"}
     axes, irregular = {"tree_mask": ("tokens", None)}, True
@@ -37,7 +27,7 @@ class TreeMask(Feature[Parameters]):
     excludes = ("non_causal", "window", "alibi", "chunked_local", "prefix_ranges")
     mistakes = (Mistake.of_options("mask-ignored", "the tree mask is ignored", tree=None),)
 
-    def option_values(self, case: Parameters, seq: int) -> Mapping[str, Any]:
+    def option_values(self, case: Case, seq: int) -> Mapping[str, Any]:
         """A token's parent is any earlier token, or none."""
         queries = case.seqs[seq][0]
         mask, draws = np.eye(queries, dtype=bool), Stream(case.seed, "tree", seq)
@@ -46,7 +36,7 @@ class TreeMask(Feature[Parameters]):
                 mask[token] |= mask[parent]
         return {"tree": mask}
 
-    def batch_fields(self, case: Parameters, options: list[Options]) -> Mapping[str, Any]:
+    def batch_fields(self, case: Case, options: list[Options]) -> Mapping[str, Any]:
         """What lies outside a sequence's own tree says "visible"."""
         trees = [each.tree for each in options if each.tree is not None]
         mask, row = trees[0].new_ones(case.tokens + case.padding, case.max_query_len), 0
@@ -55,5 +45,5 @@ class TreeMask(Feature[Parameters]):
             row += len(tree)
         return {"tree_mask": mask}
 
-    def case_fields(self, batch: BatchFields) -> Mapping[str, Any]:
+    def case_fields(self, batch: Batch) -> Mapping[str, Any]:
         return {"tree": batch.tree_mask is not None}

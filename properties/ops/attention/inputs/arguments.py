@@ -11,13 +11,13 @@ from kvgate.core import vocabulary
 from kvgate.core.errors import unknown
 from kvgate.core.precision import Precision
 from kvgate.properties.arrays import as_tensor, checked_tensor
+from kvgate.properties.formats.row_formats import format_from
 from kvgate.reference import layouts
 from kvgate.reference.cache import bits
 from kvgate.reference.formats import RowFormat
 
 from ..batch import Batch
 from ..features import AXES
-from ..features.packed_rows import format_from
 from .agreement import check_agreement, slots_of_new_tokens
 from .given import COARSEST_FIRST
 from .given_lengths import check_lengths
@@ -35,10 +35,6 @@ _INDICES = (
     "global_seq_lens",
     "slot_mapping",
 )
-_OF_OTHER_OPERATIONS = (
-    *("positions", "cos_sin", "rope_style", "index_query", "index_weights", "index_topk"),
-    *("compress_ratio", "compress_overlap", "norm_weight", "norm_eps"),
-)
 
 
 class Call(NamedTuple):
@@ -55,14 +51,10 @@ def batch_from(output: Tensor, given: dict[str, Any]) -> Batch:
     A name that is no field of attention raises a TypeError, and a value that does not fit raises a
     ValueError.
     """
-    for name in given.keys() - _FIELDS.keys():
-        raise TypeError(unknown("argument", name, _FIELDS))
-    for name in _OF_OTHER_OPERATIONS:
-        if given.get(name) is not None and given[name] is not False:
-            raise TypeError(
-                f"{name} belongs to another operation, and only attention and its write are judged "
-                "from given tensors. Give the query and the key as attention got them."
-            )
+    for name in given:
+        if name not in _FIELDS:
+            hint = ". To judge another operation than attention, give `operation`"
+            raise TypeError(unknown("argument", name, _FIELDS) + hint)
     blank = {n: None if f.default is dataclasses.MISSING else f.default for n, f in _FIELDS.items()}
     tensors = {n: as_tensor(x) for n, x in given.items() if x is not None}
     b = Batch(**blank | tensors | {"output": as_tensor(output)})  # type: ignore[arg-type]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kvgate.core import vocabulary
+from kvgate.properties.formats.codec import power_of_two
 from kvgate.reference.attention import Options
 from kvgate.reference.layouts import Part
 
@@ -15,7 +16,7 @@ from ..case import Case
 from ..features import AXES
 from ..problem import Data, Problem, Sequence
 from . import captured, generated
-from .generated import Numbers, power_of_two, storable
+from .generated import Numbers, storable
 
 # Of the case's scale, by head. Powers of two keep probes exact; one below 1 would saturate them.
 _HEAD_FACTORS = {"key": (2, 1, 8, 4), "value": (1, 4, 2, 8)}
@@ -43,8 +44,8 @@ def assemble(case: Case, numbers: list[Numbers]) -> Problem:
     if case.fp8_query:  # a winner's scores must stay powers of two
         odd = 1.0 if case.inputs.endswith("_scores") else 0.75
         q_scale = odd * _filling([each.query for each in numbers])
-    if case.fp8_output:  # some outputs saturate
-        odd = 0.75 if case.seed % 4 else 0.09375
+    if case.fp8_output:
+        odd = 0.09375 if case.saturating_output else 0.75
         output_scale = odd * _filling([each.value for each in numbers])
     return Problem(
         sequences,

@@ -1,4 +1,4 @@
-"""The format of a capture: one call of a kernel as a safetensors file."""
+"""A capture of attention: one call of a kernel as a safetensors file."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -7,71 +7,23 @@ from typing import Any
 
 import msgspec
 import torch
-from safetensors import safe_open
-from safetensors.torch import save as serialised
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from kvgate.core import vocabulary
-from kvgate.core.atomic import write_atomically
-from kvgate.core.precision import Precision
+from kvgate.properties import captures
 from kvgate.properties.arrays import as_tensor
+from kvgate.properties.tensor_files import as_tensors, dense_copy, from_tensor
 from kvgate.reference.cache import bits
-from kvgate.reference.formats import RowFormat
 
 from .. import rules
 from ..batch import Batch
 from ..case import Case
 from ..features import AXES
-from ..features.packed_rows import as_plain
 from . import given
 from .arguments import Call, batch_from, checked_lse
 
-VERSION = 2  # adds the LSE, the step's write, and all metadata but the version
-_TYPES = {x.name: getattr(x.type, "__name__", str(x.type)) for x in dataclasses.fields(Batch)}
-_NUMBERED = {"attn_type": vocabulary.ATTN_TYPES, "layout": vocabulary.LAYOUTS}
-
-
-def as_tensors(batch: Batch, floats: torch.dtype = torch.float32) -> dict[str, Tensor]:
-    """Every field of a batch. Its plain numbers are tensors of no dimensions, and 0 is off.
-
-    A row format is the bytes of its JSON.
-    """
-    tensors = {}
-    for name, kind in _TYPES.items():
-        value = getattr(batch, name)
-        if isinstance(value, Tensor):
-            tensors[name] = value.to("cpu", copy=True, memory_format=torch.contiguous_format)
-        elif isinstance(value, RowFormat):
-            text = msgspec.json.encode(as_plain(value))
-            tensors[name] = torch.frombuffer(bytearray(text), dtype=torch.uint8)
-        elif name in _NUMBERED:
-            tensors[name] = torch.tensor(_NUMBERED[name].index(value), dtype=torch.int32)
-        elif kind.startswith(("bool", "int", "float")):
-            tensors[name] = torch.tensor(
-                value or 0, dtype=floats if "float" in kind else torch.int32
-            )
-    return tensors
-
-
-def _from_tensor(name: str, tensor: Tensor) -> Any:
-    kind = _TYPES.get(name, "Tensor")
-    if "Tensor" in kind:
-        return tensor
-    if name == "row_format":
-        return msgspec.json.decode(tensor.view(torch.uint8).numpy().tobytes())
-    if tensor.numel() != 1:
-        raise ValueError(f"{name} must be one number, not of shape {list(tensor.shape)}")
-    number = tensor.item()
-    if name in _NUMBERED:
-        if number not in range(len(_NUMBERED[name])):
-            raise ValueError(
-                f"{name} is {number}, which is no index into {', '.join(_NUMBERED[name])}"
-            )
-        return _NUMBERED[name][int(number)]
-    if kind == "bool":
-        return bool(number)
-    return number or None
+# Version 1 gave every capture these settings of other operations, each as a 0.
+_IDLE = ("index_topk", "compress_ratio", "compress_overlap", "norm_eps")
 
 
 def save(path: Path, call: Call, seqs: Iterable[int] | None = None, recorded: bool = True) -> Case:
@@ -106,7 +58,7 @@ def save(path: Path, call: Call, seqs: Iterable[int] | None = None, recorded: bo
     if call.lse is not None:
         tensors["lse"] = call.lse.cpu()[rows]
     metadata = {"kvgate_precision": msgspec.json.encode(call.precision).decode()}
-    _write(path, tensors, metadata if recorded else {"kvgate_output": "none"})
+    captures.write(path, tensors, metadata if recorded else {"kvgate_output": "none"})
     return kept
 
 
@@ -152,10 +104,8 @@ def save_as_given(path: Path, arguments: dict[str, Any], reason: Exception) -> N
         named = _integers_in([values.get("block_table"), values.get("kv_indices")])
         pages = tensors["page_ids"] = named[(named >= 0) & (named < pool)].unique()
         tensors |= {name: _taken(torch.atleast_1d(tensors[name]), pages) for name in caches}  # type: ignore[misc]
-    dense = {
-        n: x.to("cpu", copy=True, memory_format=torch.contiguous_format) for n, x in tensors.items()
-    }
-    _write(path, dense, metadata | {"kvgate_unreadable": str(reason)})
+    dense = {name: dense_copy(x) for name, x in tensors.items()}
+    captures.write(path, dense, metadata | {"kvgate_unreadable": str(reason)})
 
 
 def _integers_in(value: Any) -> Tensor:
@@ -166,24 +116,24 @@ def _integers_in(value: Any) -> Tensor:
     return torch.as_tensor(value if is_numbers else []).flatten().to("cpu", torch.int64)
 
 
-def _write(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
-    write_atomically(path, serialised(tensors, metadata | {"kvgate_capture": str(VERSION)}))
-
-
 def read(path: Path) -> tuple[Call, bool]:
     """Return the call in a file, and whether a kernel made its output."""
-    with safe_open(path, "pt") as file:
+    with captures.opened(path) as file:
         metadata = file.metadata() or {}
-        version = metadata.get("kvgate_capture", str(VERSION))
-        if version not in ("1", "2"):
-            raise ValueError(f"its version is {version!r}, and this kvgate reads versions 1 and 2")
         if reason := metadata.get("kvgate_unreadable"):
             raise ValueError(f"it holds a call whose tensors did not fit together: {reason}")
-        fields = {name: _from_tensor(name, file.get_tensor(name).clone()) for name in file.keys()}  # noqa: SIM118
-    precision = msgspec.json.decode(metadata.get("kvgate_precision", "{}"), type=Precision)
-    output, lse = fields.pop("output", None), fields.pop("lse", None)
-    batch = batch_from(output, fields)
-    return Call(batch, checked_lse(lse, batch), precision), metadata.get("kvgate_output") != "none"
+        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        used = {name: x for name, x in tensors.items() if name not in _IDLE or x.any()}
+        fields = {name: from_tensor(Batch, name, x) for name, x in used.items()}
+        output, lse = fields.pop("output", None), fields.pop("lse", None)
+        batch = batch_from(output, {name: x for name, x in fields.items() if not _is_off(x)})
+        call = Call(batch, checked_lse(lse, batch), captures.precision_in(file))
+    return call, metadata.get("kvgate_output") != "none"
+
+
+def _is_off(value: object) -> bool:
+    """Return whether a setting is a number 0, with which a file leaves it at its default."""
+    return type(value) in (int, float) and not value
 
 
 def too_large(case: Case) -> str | None:

@@ -5,13 +5,11 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 
 from kvgate.core.errors import CannotRun
-from kvgate.core.jsonfile import one_line
+from kvgate.properties import captures
 from kvgate.reference.cache import slots_of
 
 from ..batch import Batch
@@ -20,8 +18,6 @@ from ..excerpt import Excerpt, Tokens, indices
 from ..problem import Problem, Sequence
 from . import capture_file, given
 from .arguments import Call, batch_from
-
-MAX_BYTES = 2**30
 
 
 def save_placed(path: Path, batch: Batch, output: Tensor | None) -> None:
@@ -37,18 +33,9 @@ class Capture(NamedTuple):
 
 
 def load(path: Path) -> Capture:
-    """Any fault of the file becomes one line."""
-    try:
+    with captures.opened(path):
         status = path.stat()
-        if status.st_size > MAX_BYTES:
-            raise ValueError("a capture may hold at most 1 GiB: capture fewer `sequences`")
         return _load(path.absolute(), status.st_mtime_ns, status.st_size)
-    except OSError as error:
-        raise CannotRun(f"{path}: {error.strerror or error}") from None
-    except SafetensorError as error:
-        raise CannotRun(f"{path}: not a whole safetensors file: {one_line(error)}") from None
-    except (ValueError, TypeError, msgspec.DecodeError) as error:
-        raise CannotRun(f"{path}: {one_line(error)}") from None
 
 
 @lru_cache(maxsize=1)

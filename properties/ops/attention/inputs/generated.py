@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from kvgate.core.rng import Stream
+from kvgate.properties.formats.codec import power_of_two
+from kvgate.properties.formats.lookup import codec_for
 from kvgate.reference import fp8
 
 from ..case import Case
 from ..features import sparse
-from .packed_edges import packed_edges
 
 LARGEST = 2.0**14  # no query, key or value of an attention case is larger
 
@@ -53,9 +54,10 @@ class _Draw:
         return Stream(self.case.seed, name, self.seq)
 
 
-def power_of_two(x: float) -> float:
-    """The largest one that does not exceed x."""
-    return math.ldexp(0.5, math.frexp(x)[1])
+def cos_sin_table(stream: Stream, positions: int, size: int) -> Tensor:
+    """Return a table for RoPE in fp32. Unlike sines, rational points are the same everywhere."""
+    t = 4 * stream.uniform(positions, size // 2) - 2
+    return torch.from_numpy(np.concatenate([1 - t * t, 2 * t], 1) / np.tile(1 + t * t, 2)).float()
 
 
 def storable(x: float, scale: float) -> float:
@@ -211,29 +213,12 @@ def _small_values(draw: _Draw) -> _Arrays:
 
 
 def _rounding_edges(draw: _Draw) -> _Arrays:
-    """For writes: every code, the ties between codes and their neighbours, and both far ends."""
     case = draw.case
-    if case.row_format:
-        shapes = ("key", case.k_scale, draw.key_shape), ("value", case.v_scale, draw.value_shape)
-        key, value = (
-            packed_edges(draw.stream(name), case.row_format, scale, shape, case.dtype)
-            for name, scale, shape in shapes
-        )
-        return np.zeros(draw.query_shape), key, value
-    format = getattr(torch, case.kv_dtype if case.quantized else "float8_e5m2")
-    codes = torch.arange(128, dtype=torch.uint8).view(format).double().numpy()
-    codes = codes[np.isfinite(codes)]
-    ties, ulp = (codes[1:] + codes[:-1]) / 2, torch.finfo(getattr(torch, case.dtype)).eps
-    low = codes[1] * np.array([0, 2.0**-8, 0.25, 0.49, 0.5, 0.51, 0.75, 1.5])
-    high = codes[-1] * np.array([1, 1.02, 1.05, 1.08, 1.14, 2, 100, 1e20])
-    groups = [codes, ties, ties * (1 + ulp), ties * (1 - ulp), low, high]
-    limit = min(torch.finfo(getattr(torch, case.dtype)).max, 1e30)
 
-    def rows(name: str, scale: float, shape: tuple[int, ...]) -> np.ndarray:
-        stream = draw.stream(name)
-        options = [group[stream.integers(len(group), *shape)] for group in groups]
-        chosen = np.choose(stream.integers(len(groups), *shape), options)
-        return np.asarray(chosen * scale).clip(max=limit) * stream.signs(*shape)
+    def rows(name: str, scale: float, shape: tuple[int, int, int]) -> np.ndarray:
+        exact = torch.tensor(scale, dtype=torch.float64)
+        codec = codec_for(getattr(torch, case.cache_dtype), case.row_format, exact, shape[2])
+        return codec.edge_rows(draw.stream(name), shape, case.dtype)
 
     key = rows("key", case.k_scale, draw.key_shape)
     return np.zeros(draw.query_shape), key, rows("value", case.v_scale, draw.value_shape)

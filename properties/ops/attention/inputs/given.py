@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -30,12 +31,24 @@ def table_from_csr(b: Batch) -> Tensor:
     return pad_sequence(list(rows), batch_first=True, padding_value=-1)
 
 
+def cache_in(b: Batch, part: Part, channels: int, layout: str = "nhd") -> Cache:
+    """Return one of a batch's caches, whose heads have this many channels."""
+    tensor, scale = (b.key_cache, b.k_scale) if part == "key" else (b.value_cache, b.v_scale)
+    return cache_of(tensor, scale, part, b.layout or layout, b.row_format, channels)
+
+
 def caches_of(b: Batch, layout: str = "nhd") -> tuple[Cache, Cache]:
-    layout, value_size = b.layout or layout, b.output.shape[-1]
-    keys = cache_of(b.key_cache, b.k_scale, "key", layout, b.row_format, b.query.shape[-1])
+    keys, value_size = cache_in(b, "key", b.query.shape[-1], layout), b.output.shape[-1]
     if b.latent and isinstance(keys, PackedCache):
         return keys, dataclasses.replace(keys, used=value_size)
-    return keys, cache_of(b.value_cache, b.v_scale, "value", layout, b.row_format, value_size)
+    return keys, cache_in(b, "value", value_size, layout)
+
+
+def slots_of_each_sequence(b: Batch) -> list[tuple[slice, Tensor]]:
+    """Return each sequence's rows of the query, and the slots of its keys."""
+    rows = (slice(*ends) for ends in pairwise(b.query_start_loc.tolist()))
+    sequences = zip(rows, table_of(b), b.seq_lens.tolist(), strict=False)
+    return [(own, slots_of(pages, keys, b.page_size)) for own, pages, keys in sequences]
 
 
 def case_of(b: Batch) -> Case:

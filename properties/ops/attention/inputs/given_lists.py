@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from kvgate.properties.spec.case import MAX_SEQS
 from kvgate.reference import layouts
 
 from ..batch import Batch
-from ..rules import MAX_SEQS
 
 
 def check_lists(b: Batch) -> None:

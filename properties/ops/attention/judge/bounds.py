@@ -9,27 +9,17 @@ from functools import partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from kvgate.core.precision import Precision
+from kvgate.core.vocabulary import spelled
+from kvgate.properties.judge.compare import FP32, ROUNDOFF
 from kvgate.reference.attention import SCORES_AT_ONCE
+from kvgate.reference.formats import RowFormat
 
 from ..problem import Problem, Sequence
 
-# Unit roundoff. fp32 gets 16 times its own, for long dot products and approximate exponentials;
-# tensor cores truncate to TF32, so its errors are twice as large as rounding's and of one sign.
-ROUNDOFF = {
-    "float16": 2.0**-11,
-    "bfloat16": 2.0**-8,
-    "float32": 2.0**-20,
-    "tfloat32": 2.0**-9,
-    "float8_e4m3fn": 2.0**-4,
-    "float8_e4m3fnuz": 2.0**-4,
-    "float8_e5m2": 2.0**-3,
-}
-FP32 = 2.0**-22  # a few fp32 operations in a row
 PER_KEY_IN_TILES = FP32 / 32  # tensor cores add 32 keys to a sum in one step
 _ADDED_SINGLY = 2 * 2.0**-24  # one fp32 addition above the softmax's fraction bar, and one below
 _FP16_UNDERFLOW = 2.0**-25  # half of the smallest subnormal
@@ -58,6 +48,23 @@ class Roundoff:
     @property
     def coarsest(self) -> float:
         return max(self.output, self.query, self.cache, self.weights, self.scores)
+
+    @classmethod
+    def in_dtype(
+        cls,
+        dtype: torch.dtype,
+        precision: Precision,
+        cache_dtype: torch.dtype | None = None,
+        row_format: RowFormat | None = None,
+    ) -> "Roundoff":
+        """Return the roundoffs of a kernel that is no attention. An fp8 input counts as bf16."""
+        name = spelled(dtype) if dtype.itemsize > 1 else "bfloat16"
+        is_quantised = cache_dtype is not None and cache_dtype.itemsize == 1
+        kv_dtype = spelled(cache_dtype) if is_quantised and not row_format else "auto"
+        problem = Problem([], name, kv_dtype=kv_dtype, row_format=row_format)
+        if is_quantised:
+            problem = replace(problem, cache_scales={"key": torch.ones(1)})
+        return cls.of(problem, precision)
 
     @classmethod
     def of(cls, problem: Problem, precision: Precision) -> "Roundoff":
@@ -304,12 +311,6 @@ def score_noise(
     return Noise(worst + own, squared + own**2, fp32, own, scores)
 
 
-def excess(got: Tensor, wanted: Tensor, limit: Tensor) -> Tensor:
-    """Error over limit: 0 where they are equal, infinite where `got` is not a number."""
-    ratio = ((got - wanted).abs() / limit).nan_to_num(torch.inf, torch.inf)
-    return torch.where(got == wanted, 0, ratio)
-
-
 def nearest_meaning(output: Tensor, scale: float | None, wanted: Tensor) -> Tensor:
     """Return an output in float64.
 
@@ -324,7 +325,3 @@ def nearest_meaning(output: Tensor, scale: float | None, wanted: Tensor) -> Tens
     edges = torch.cat([-infinity, (grid[1:] + grid[:-1]) / 2, infinity]) * scale
     index = torch.searchsorted(grid, got.nan_to_num(0).contiguous())
     return torch.where(got.isnan(), got, wanted.clamp(edges[index], edges[index + 1]))
-
-
-def index_of_largest(x: Tensor) -> tuple[int, ...]:
-    return tuple(map(int, np.unravel_index(int(x.argmax()), x.shape)))

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from kvgate.core.precision import Precision
 from kvgate.core.verdict import Failure, contrasted
+from kvgate.properties.judge.compare import excess, index_of_largest
 from kvgate.properties.judge.judgement import ZEROS, Doubt, Judgement, evidence
 
 from ..problem import Problem
 from . import statistics
-from .bounds import Expected, Roundoff, excess, expect, index_of_largest, nearest_meaning
+from .bounds import Expected, Roundoff, expect, nearest_meaning
 from .sampling import sampled_tokens, turns
 from .screen import clearly_right
 from .tolerance import far_lses, far_rows

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from kvgate.core.verdict import Failure, contrasted
+from kvgate.properties.judge.compare import excess, index_of_largest
 from kvgate.properties.judge.judgement import Judgement
 
 from ..problem import Problem, Sequence
-from .bounds import Expected, Roundoff, excess, index_of_largest
+from .bounds import Expected, Roundoff
 from .correlation import correlated_sigma
 
 SIGMAS = 6  # on random data, where a failure is confirmed on fresh values

@@ -7,8 +7,10 @@ within these tolerances is no fault. It is not shown to be right either.
 import torch
 from torch import Tensor
 
+from kvgate.properties.judge.compare import FP32
+
 from ..problem import Problem
-from .bounds import FP32, Roundoff
+from .bounds import Roundoff
 
 # What kernel tests commonly give `torch.allclose` as both atol and rtol.
 _USUAL = {"bfloat16": 2e-2, "float16": 1e-2, "float32": 1e-3}

@@ -1,6 +1,5 @@
 """A case built into a batch, with poison wherever a kernel has no business reading."""
 
-from collections.abc import Mapping
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -9,13 +8,15 @@ import torch
 from torch import Tensor
 
 from kvgate.core.rng import Stream
-from kvgate.properties.formats.packed import PackedCodec
-from kvgate.properties.formats.scaled import Codec
-from kvgate.properties.memory.buffers import Buffer, Edge, Memory, View, laid_out
+from kvgate.core.verdict import Failure
+from kvgate.properties.formats.codec import Codec
+from kvgate.properties.formats.lookup import codec_for
+from kvgate.properties.memory.buffers import Change, LastingBuffers, View, laid_out
+from kvgate.properties.memory.watched import Memory, layout_under
 from kvgate.reference import fp8
 from kvgate.reference.attention import Options
 from kvgate.reference.cache import Cache
-from kvgate.reference.layouts import PARTS, Part
+from kvgate.reference.layouts import AXES, PARTS, Part
 from kvgate.reference.packed_cache import cache_of
 
 from ..batch import Batch
@@ -34,7 +35,7 @@ _FP8 = torch.float8_e4m3fn  # of queries and outputs
 class LastingCache(NamedTuple):
     """For a step whose caches outlive it. Only the slots that `placement` calls unowned are set."""
 
-    memory: Memory
+    buffers: LastingBuffers
     placement: Placement
 
 
@@ -58,13 +59,6 @@ def skipped_rows(case: Case, rows: int) -> np.ndarray:
     return np.asarray(Stream(case.seed, "skipped").integers(3, rows) == 0)
 
 
-def codec_of(case: Case, cache_scales: Mapping[Part, Tensor], part: Part) -> Codec:
-    scales = cache_scales.get(part)
-    if case.row_format is None:
-        return Codec(case, scales)
-    return PackedCodec(case, scales, strides.channels_of(case).get(part, case.head_size))
-
-
 def fields_of_features(
     case: Case, options: list[Options], slots: list[np.ndarray]
 ) -> dict[str, Any]:
@@ -78,7 +72,7 @@ def fields_of_features(
     return {n: torch.from_numpy(x) if isinstance(x, np.ndarray) else x for n, x in fields.items()}
 
 
-class PlacedBatch:
+class PlacedBatch(Memory):
     def __init__(
         self,
         case: Case,
@@ -88,56 +82,49 @@ class PlacedBatch:
         lasting: LastingCache | None = None,
         guard_pages: bool = False,
     ) -> None:
-        self.case, self.problem, self.device, self.layout = case, problem, device, layout
-        self._memory = lasting.memory if lasting else None
-        self._edge: Edge | None = None
-        if guard_pages and device == "cpu":  # most strays are past the end
-            self._edge = "start" if case.seed % 4 == 3 else "end"
+        super().__init__(case, device, guard_pages, lasting.buffers if lasting else None)
+        self.case, self.problem, self.layout = case, problem, layout
         self.placement = lasting.placement if lasting else place(case)
-        self.buffers: list[Buffer] = []
-        self.tensors: dict[str, Tensor] = {}
-        # The backend gets views of its own, so that reshaping one in place cannot fool the checks.
-        self._given: dict[str, Tensor] = {}
         self.caches: dict[Part, Cache] = {}  # of the parts that have memory of their own
         self.channels = strides.channels_of(case)
-        self.codecs = {part: codec_of(case, problem.cache_scales, part) for part in PARTS}
         self._add_activations()
         self._add_scales()
+        self.codecs = {part: self._codec(part) for part in self.channels}
         if case.paged:
             self._add_caches()
         else:
             for part in PARTS:
                 self.add(f"{part}_cache", torch.empty(0, dtype=getattr(torch, case.dtype)), 0)
         self._add_metadata()
-        self._features = self._add_features()
-        self.batch = batch_of(case, layout, self._given | self._features)
+        plain_fields = self._add_features()
+        self.host = batch_of(case, layout, self.tensors | plain_fields)
+        self.batch = self.on_device(self.host)  # This is the one that the backend gets.
 
-    def host_batch(self) -> Batch:
-        """The batch as it lies on the host, whatever the device."""
-        return batch_of(self.case, self.layout, self.tensors | self._features)
+    def blame(self, method: str, change: Change) -> Failure:
+        (name, index, offset), case = change, self.case
+        is_cache = "cache" in name or (name in SCALES.values() and case.scaling == "token_head")
+        is_stray = is_cache and method != "forward"
+        if index is None or "cache" not in name:
+            failure = super().blame(method, change)
+            return Failure("stray-write", failure.message) if is_stray else failure
+        part: Part = "key" if name == "key_cache" else "value"
+        at = dict(zip(AXES[self.layout][part], index, strict=True))
+        slot = at.get("S", 0) * self.caches[part].cells.shape[2] + at["s"]
+        where = f"page {at['p']:,}, offset {slot}, head {at['h']} of {name}"
+        if case.row_format and case.row_format.scales_apart:
+            byte = offset - at["p"] * self.tensors[name].stride(0)
+            where = f"page {at['p']:,}, byte {byte:,} of {name}"
+        if not is_stray:
+            return Failure(
+                "modified-input", f"forward changed {where} without forward_writes_cache"
+            )
+        why = f"{'pairs' if method == 'copy_pages' else 'slot_mapping'} does not name"
+        why = "another layer owns" if case.shares_cache else why
+        return Failure("stray-write", f"{method} changed {where}, which {why}")
 
-    def add(self, name: str, content: Tensor, fill: float, gap: int = 0) -> Tensor:
-        """One more guarded tensor. The view that is returned is the backend's."""
-        view = laid_out(tuple(content.shape), gap=gap)
-        self._allocate({name: view}, torch.tensor(fill, dtype=content.dtype))
-        self.tensors[name].copy_(content)
-        return self._given[name]
-
-    def _allocate(
-        self,
-        views: dict[str, View],
-        fill: Tensor,
-        spans: list[tuple[int, int]] | None = None,
-        keep: bool = False,
-    ) -> None:
-        if self._memory:
-            buffer = self._memory.buffer(views, fill, self.device, keep, self._edge)
-        else:
-            buffer = Buffer(views, fill, self.device, spans, self._edge)
-        if buffer not in self.buffers:  # lasting memory gives one buffer for the same views
-            self.buffers.append(buffer)
-        self.tensors |= buffer.tensors
-        self._given |= {name: x.detach() for name, x in buffer.given.items()}
+    def _codec(self, part: Part) -> Codec:
+        dtype, scale = getattr(torch, self.case.cache_dtype), self.tensors[SCALES[part]]
+        return codec_for(dtype, self.case.row_format, scale, self.channels[part])
 
     def _poisoned_row(self, region: str, part: Part) -> Tensor:
         row = torch.full((self.case.kv_heads, self.channels[part]), poison(self.case, region, part))
@@ -159,7 +146,7 @@ class PlacedBatch:
                 fill = poison(self.case, "padding", "key" if [*views] == ["key"] else "value")
                 narrow = case.fp8_query and "query" in views
             code = fp8.quantize(torch.tensor(fill), _FP8 if narrow else dtype, 1.0)
-            self._allocate(views, code, spans)
+            self.allocate(views, code, spans)
         query, target = torch.cat([s.query for s in self.problem.sequences]), self.tensors["query"]
         target[: case.tokens] = fp8.quantize(query, target.dtype, self.problem.q_scale or 1.0)
         self._add_new_tokens(rows)
@@ -189,16 +176,17 @@ class PlacedBatch:
 
     def _add_scales(self) -> None:
         case, idle = self.case, {"key": 0.37, "value": 2.9}
-        for part, codec in self.codecs.items():
-            if codec.per_token:
+        for part in PARTS:
+            if case.scaling == "token_head":
                 shape = self.placement.pool, case.page_size, case.kv_heads
                 spaced = "padded_cache" in case.hazards and len(self.placement.present) == shape[0]
                 views = {SCALES[part]: laid_out(shape, gap=3 if spaced else 0)}
-                self._allocate(views, torch.tensor(7.0), self._spans(views), keep=True)
+                self.allocate(views, torch.tensor(7.0), self._spans(views), keep=True)
             elif "idle_scales" in case.hazards and not case.quantized:
                 self.add(SCALES[part], torch.tensor(idle[part]), 7.0)
             else:
-                self.add(SCALES[part], torch.as_tensor(codec.fixed).squeeze(-1), 7.0)
+                by_head = self.problem.cache_scales.get(part, torch.ones(1, 1))[:, 0]
+                self.add(SCALES[part], by_head if case.scaling == "head" else by_head[0], 7.0)
         if case.fp8_query:
             self.add("q_scale", torch.tensor(self.problem.q_scale), 7.0)
         if case.fp8_output:
@@ -212,16 +200,16 @@ class PlacedBatch:
             parts = [part for part in PARTS if f"{part}_cache" in views]
             codes = [self.codecs[part].filler(poison(case, "padding", part)) for part in parts]
             fill = min(codes, key=lambda code: abs(float(code.float())))
-            self._allocate(views, fill, spans or self._spans(views), keep=True)
+            self.allocate(views, fill, spans or self._spans(views), keep=True)
         for part, channels in self.channels.items():
             tensors = self.tensors[f"{part}_cache"], self.tensors[SCALES[part]]
             self.caches[part] = cache_of(*tensors, part, self.layout, case.row_format, channels)
             for region, slots in placement.unowned.items():
-                self._spoil(part, region, slots)
-            if not self._memory:
+                self._poison_slots(part, region, slots)
+            if not self.lasting:
                 self._store_context(part)
 
-    def _spoil(self, part: Part, region: str, slots: np.ndarray) -> None:
+    def _poison_slots(self, part: Part, region: str, slots: np.ndarray) -> None:
         if not len(slots := slots[slots >= 0]):
             return
         codes = self.codecs[part].poisoned(self._poisoned_row(region, part))
@@ -233,7 +221,9 @@ class PlacedBatch:
         """Until they are written, this step's slots are part of the tail."""
         case, every = self.case, self.placement.slots
         cuts = [n if case.shares_cache else case.context(s) for s, (_, n) in enumerate(case.seqs)]
-        self._spoil(part, "tail", np.concatenate([s[n:] for s, n in zip(every, cuts, strict=True)]))
+        self._poison_slots(
+            part, "tail", np.concatenate([s[n:] for s, n in zip(every, cuts, strict=True)])
+        )
         slots = np.concatenate([slots[:n] for slots, n in zip(every, cuts, strict=True)])
         rows = [getattr(s, part)[:n] for s, n in zip(self.problem.sequences, cuts, strict=True)]
         self.store(part, slots, torch.cat(rows))
@@ -259,16 +249,14 @@ class PlacedBatch:
         # Reading past a table finds a valid page of poison; past anything else, a harmless value.
         for name, content in metadata(case, self.placement.table).items():
             if name == "block_table" and "far_table" in case.hazards:
-                views, spans = strides.far_apart([{name: laid_out(tuple(content.shape))}], 0)
-                self._allocate(views, content.new_tensor(spare), spans)
-                self.tensors[name].copy_(content)
-            elif name == "kv_indices" and self._memory:  # at one address, whatever its length
+                self.add(name, content, spare, *layout_under(["far_rows"], content, is_pool=True))
+            elif name == "kv_indices" and self.lasting:  # at one address, whatever its length
                 self.add(name, content.new_full((self.placement.table.size,), spare), spare)
                 self.tensors[name] = self.tensors[name][: len(content)].copy_(content)
-                self._given[name] = self._given[name][: len(content)]
             else:
                 gap = 3 if name == "block_table" and "strided_table" in case.hazards else 0
-                self.add(name, content, spare if name in ("block_table", "kv_indices") else 0, gap)
+                fill = spare if name in ("block_table", "kv_indices") else 0
+                self.add(name, content, fill, laid_out(tuple(content.shape), gap=gap))
         self.add("slot_mapping", self.slot_mapping, spare * case.page_size)
 
     def _add_features(self) -> dict[str, Any]:

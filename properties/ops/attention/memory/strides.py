@@ -1,19 +1,16 @@
-"""How the hazards lay tensors out. Each function gives the views of one or more allocations.
-
-Gaps are multiples of 16 elements, which keeps the alignment that vector loads rely on.
-"""
+"""How the hazards lay tensors out. Each function gives the views of one or more allocations."""
 
 import math
 
 import torch
 
 from kvgate.properties.memory.buffers import View, laid_out
+from kvgate.properties.memory.watched import GAP
 from kvgate.reference import layouts
 
 from ..case import Case
 from .placement import Placement
 
-_GAP = 16
 Allocation = dict[str, View]
 Spaced = tuple[Allocation, list[tuple[int, int]] | None]  # and its used spans, if it is huge
 
@@ -52,24 +49,24 @@ def _aligned(views: Allocation, multiple: int) -> Allocation:
 
 def _spaced(case: Case, allocations: list[Allocation], axes: dict[str, int]) -> list[Spaced]:
     for hazard in axes.keys() & case.hazards if allocations else ():
-        return [far_apart(allocations, axes[hazard])]
+        return [_far_apart(allocations, axes[hazard])]
     return [(views, None) for views in allocations]
 
 
 def _activations(case: Case, new_rows: int) -> list[Allocation]:
     hazards, size = case.hazards, case.head_size
     shape = case.tokens + case.padding, case.heads, size
-    query = laid_out(shape, gap=_GAP if "strided_query" in hazards else 0)
+    query = laid_out(shape, gap=GAP if "strided_query" in hazards else 0)
     output = {
         "output": laid_out(
-            (*shape[:2], case.value_channels), gap=2 * _GAP if "strided_output" in hazards else 0
+            (*shape[:2], case.value_channels), gap=2 * GAP if "strided_output" in hazards else 0
         )
     }
     if case.cached:
         return [{"query": query}, output]
     swap = (0, 1) if "head_major_rows" in hazards else (0, 0)
     key, value = (
-        laid_out((new_rows, case.kv_heads, n), gap=_GAP if "head_gaps" in hazards else 0, swap=swap)
+        laid_out((new_rows, case.kv_heads, n), gap=GAP if "head_gaps" in hazards else 0, swap=swap)
         for n in (size, case.value_channels)
     )
     value = _spread(value, 0) if "uneven_kv" in hazards and swap == (0, 0) else value
@@ -93,11 +90,11 @@ def _caches(case: Case, placement: Placement, layout: str) -> list[Allocation]:
     def view(part: layouts.Part) -> View:
         shape = shapes[part]
         swap = (1, 2) if plain and "head_major_cache" in hazards else (0, 0)
-        result = laid_out(shape, gap=_GAP if plain and "padded_cache" in hazards else 0, swap=swap)
+        result = laid_out(shape, gap=GAP if plain and "padded_cache" in hazards else 0, swap=swap)
         if "padded_cache" in hazards:
             result = _spread(result, 0)
         if part == "value" and "uneven_kv" in hazards:
-            result = _spread(laid_out(shape, gap=2 * _GAP if plain else 0), 0)
+            result = _spread(laid_out(shape, gap=2 * GAP if plain else 0), 0)
         return result
 
     views = {f"{part}_cache": view(part) for part in shapes}
@@ -132,7 +129,7 @@ def _packed(
     if "far_strides" in case.hazards:
         stride = max(stride, _far_stride(placement))
     elif "padded_cache" in case.hazards and not huge:
-        stride += _GAP
+        stride += GAP
     return {
         name: view._replace(strides=(stride, *view.strides[1:])) for name, view in views.items()
     }
@@ -143,7 +140,9 @@ def _far_stride(placement: Placement) -> int:
     return math.ceil(2**32 / int(placement.present[1]) / 256) * 256
 
 
-def far_apart(allocations: list[Allocation], axis: int) -> tuple[Allocation, list[tuple[int, int]]]:
+def _far_apart(
+    allocations: list[Allocation], axis: int
+) -> tuple[Allocation, list[tuple[int, int]]]:
     """One allocation in which the last index of `axis` is 2^31 elements out, and its used spans."""
     shapes = {name: view.shape for views in allocations for name, view in views.items()}
     size = max(shape[axis] for shape in shapes.values())
@@ -153,13 +152,13 @@ def far_apart(allocations: list[Allocation], axis: int) -> tuple[Allocation, lis
     for name, shape in shapes.items():
         slab = laid_out((*shape[:axis], 1, *shape[axis + 1 :]))
         joined[name] = View(shape, (*slab.strides[:axis], stride, *slab.strides[axis + 1 :]), used)
-        used += math.ceil(slab.end / _GAP) * _GAP
+        used += math.ceil(slab.end / GAP) * GAP
     return joined, [(index * stride, index * stride + used) for index in range(size)]
 
 
 def _spread(view: View, axis: int) -> View:
     strides = list(view.strides)
-    strides[axis] += _GAP
+    strides[axis] += GAP
     return view._replace(strides=tuple(strides))
 
 

@@ -3,27 +3,22 @@
 Large cases stay cheap because everything else about them is as small as the backend allows.
 """
 
-import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from kvgate.core import vocabulary
 from kvgate.core.sizes import allows
+from kvgate.core.vocabulary import in_order
 
-from .. import sizes
 from ..capabilities import Capabilities
-from ..case import Case
 from ..features import RARE_FEATURES
 from ..hazards import HAZARDS
 from . import sparse_edges
-from .drawing import USUAL_WINDOWS, adapted, in_order
-from .features import with_features
-from .templates import Template, census, template
+from .drawing import USUAL_WINDOWS
+from .templates import FP8_SCALES, Template, census, template
 
-_NOT_FIELDS = ("feature", "exactly", "only")
 _MIXED = [(1, 70), (5, 37), (20, 20), (1, 1), (18, 150)]
-_FP8 = {"k_scale": 0.037, "v_scale": 0.3}
 
 _ROOM_FOR: dict[str, Template] = {
     "far_tokens": {"padding": 0},
@@ -47,7 +42,7 @@ def split_keys(c: Capabilities) -> Iterator[Template]:
 
 
 def page_edges(c: Capabilities) -> Iterator[Template]:
-    for page in sizes.page_sizes(c)[: None if isinstance(c.page_sizes, tuple) else 6]:
+    for page in c.values("page_size")[: None if isinstance(c.page_sizes, tuple) else 6]:
         layer: Template = {"page_size": page, "kv_heads": 2}
         across = [(3, page + 1), (1, 2 * page + 1)]
         yield census([(1, max(1, page - 1)), (1, page), (1, page + 1)], **layer)
@@ -56,9 +51,9 @@ def page_edges(c: Capabilities) -> Iterator[Template]:
 
 
 def every_head_shape(c: Capabilities) -> Iterator[Template]:
-    for size in sizes.head_sizes(c):  # small pages under large heads: a tile spans many pages
+    for size in c.values("head_size"):  # small pages under large heads: a tile spans many pages
         yield template("accuracy", "randn", [(1, 110), (9, 40)], head_size=size, kv_heads=2)
-    for ratio in sizes.gqa_ratios(c):
+    for ratio in c.values("gqa_ratio"):
         yield template("accuracy", "randn", [(1, 20), (3, 7)], gqa_ratio=ratio, kv_heads=2)
     yield template("accuracy", "randn", [(1, 20)], kv_heads=9)
     # A tile of rows ends inside a token's group of heads, just where a tile of keys ends.
@@ -79,7 +74,9 @@ def long_contexts(c: Capabilities) -> Iterator[Template]:
     yield template("accuracy", "peaked", [(1, 3000), (1, 1100)], gqa_ratio=4, kv_heads=2)
     yield template("extremes", "large_values", [(1, 4100)], dtype="float16")
     for format in _fp8_formats(c)[:1]:
-        yield template("accuracy", "mean_v", [(1, 2**14 + 1)], kv_dtype=format, gqa_ratio=4, **_FP8)
+        yield template(
+            "accuracy", "mean_v", [(1, 2**14 + 1)], kv_dtype=format, gqa_ratio=4, **FP8_SCALES
+        )
 
 
 def large_batches(c: Capabilities) -> Iterator[Template]:
@@ -164,8 +161,10 @@ def precision(c: Capabilities) -> Iterator[Template]:
         for seqs in ([(32, 200)], [(1, 600), (1, 90), (1, 200)]):
             yield template("accuracy", inputs, seqs, dtype=dtype, head_size=128, gqa_ratio=8)
     for format in _fp8_formats(c):
-        yield template("accuracy", "peaked", [(32, 90)], kv_dtype=format, head_size=128, **_FP8)
-        for scales in ({}, _FP8):
+        yield template(
+            "accuracy", "peaked", [(32, 90)], kv_dtype=format, head_size=128, **FP8_SCALES
+        )
+        for scales in ({}, FP8_SCALES):
             yield template("write", "rounding_edges", [(200, 200)], kv_dtype=format, **scales)
 
 
@@ -230,24 +229,6 @@ def each_rare_feature(c: Capabilities) -> Iterator[Template]:
     )
 
 
-def other_operations(c: Capabilities) -> Iterator[Template]:
-    formats: list[Template] = [{}, *({"kv_dtype": name, **_FP8} for name in _fp8_formats(c)[:1])]
-    for style, rotary, format in itertools.product(vocabulary.ROPE_STYLES, (None, 24), formats):
-        layer: Template = {"rope_style": style, "rotary_size": rotary, "head_size": 64, **format}
-        layer |= {"kv_heads": 2, "gqa_ratio": 3, "padding": 1}
-        yield template("rope_write", "randn", [(3, 17), (2, 2)], "skipped_slots", **layer)
-    yield template("rope_write", "randn", [(2, 5)], kv_heads=9, gqa_ratio=8, head_size=256)
-    for page in sizes.page_sizes(c)[:3]:
-        yield template("page_copy", "randn", [(1, 3 * page + 1)], page_size=page, kv_heads=3)
-    yield template("page_copy", "randn", [(1, 50)], feature="per_token_head_scales", kv_heads=3)
-    for name in ("huge_pool", "far_strides"):
-        yield template("page_copy", "randn", [(1, 70)], name)
-        yield template("rope_write", "randn", [(2, 20)], name)
-    for inputs in ("randn", "high_scores", "low_scores"):
-        yield template("merge_states", inputs, [(2, 9), (2, 2), (2, 2), (1, 0)], gqa_ratio=3)
-    yield template("merge_states", "randn", [(1, 1), (1, 1), (1, 0)], "nan_empty_side")
-
-
 def life_cycles(c: Capabilities) -> Iterator[Template]:
     def served(*lines: str, **layer: Any) -> Template:
         return template("life_cycle", "keyed_census", [(1, 1)], script=lines, page_size=16) | layer
@@ -263,7 +244,11 @@ def life_cycles(c: Capabilities) -> Iterator[Template]:
 def full_gpu(c: Capabilities) -> Iterator[Template]:
     """For a GPU only: more wide tiles than it has SMs, in shapes that fast paths take."""
     ragged = [(40 + 7 * n, 40 + 7 * n + 61 * (n % 5)) for n in range(14)]
-    formats: list[Template] = [{}, {"kv_dtype": "float8_e4m3fn", **_FP8}, {"feature": "fp8_query"}]
+    formats: list[Template] = [
+        {},
+        {"kv_dtype": "float8_e4m3fn", **FP8_SCALES},
+        {"feature": "fp8_query"},
+    ]
     for size, (page, format) in itertools.product(
         (64, 128, 256), [*itertools.product((16,), formats), (7, {}), (544, {})]
     ):
@@ -310,72 +295,6 @@ EDGES = (
     long_contexts,
     layouts_and_tables,
     each_rare_feature,
-    other_operations,
     life_cycles,
     *sparse_edges.EDGES,
 )
-
-
-def edge_cases(
-    c: Capabilities, property: str, accepts: Callable[[Case], bool], seed: int, gpu: bool = False
-) -> list[Case]:
-    edges = (*EDGES, full_gpu) if gpu else EDGES
-    templates = [
-        template for edge in edges for template in edge(c) if template["property"] == property
-    ]
-    fitted = (
-        next(filter(accepts, _fits(template, c, seed + n)), None)
-        for n, template in enumerate(templates)
-    )
-    return [case for case in fitted if case]
-
-
-def _narrowed(c: Capabilities, template: Template) -> Capabilities:
-    """With only those values of features that a template asks for."""
-    return dataclasses.replace(c, **template["only"]) if "only" in template else c
-
-
-def _fits(template: Template, c: Capabilities, seed: int) -> Iterator[Case]:
-    """Cases that fit a template, the closest first. Only sizes and the dtype may bend."""
-
-    fields = {name: value for name, value in template.items() if name not in _NOT_FIELDS}
-    features = {*template.get("feature", "").split()}
-
-    def nearest(field: str, options: tuple[int, ...]) -> list[int]:
-        wanted = template.get(field)
-        if field == "page_size" and "exactly" in template:
-            return [template[field]]
-        if wanted is None:
-            return list(options[:4])
-        exact = [wanted] if allows(getattr(c, f"{field}s"), wanted) else []
-        return [*exact, *sorted(options, key=lambda size: abs(size - wanted))[:3]]
-
-    def named(field: str, known: tuple[str, ...]) -> list[str]:
-        return [template[field]] if field in template else in_order(known, getattr(c, f"{field}s"))
-
-    choices: dict[str, list[Any]] = {
-        "attn_type": named("attn_type", vocabulary.ATTN_TYPES)[:1],
-        "kv_dtype": named("kv_dtype", vocabulary.KV_DTYPES),
-        "gqa_ratio": nearest("gqa_ratio", sizes.gqa_ratios(c)),
-        "kv_heads": [sizes.kv_heads_near(c, template.get("kv_heads", 1))],
-        "head_size": nearest("head_size", sizes.head_sizes(c)),
-        "page_size": nearest("page_size", sizes.page_sizes(c)),
-        "dtype": [*named("dtype", vocabulary.DTYPES), *in_order(vocabulary.DTYPES, c.dtypes)],
-    }
-    for values in itertools.product(*choices.values()):
-        case = Case().but(**fields | dict(zip(choices, values, strict=True)), seed=seed)
-        case = case.but(causal=case.causal and case.attn_type == "decoder")
-        if not case.paged:
-            case = case.but(kv_dtype="auto", k_scale=1.0, v_scale=1.0)
-        case = case.but(seqs=adapted(case.seqs, case, c))
-        case = with_features(case, features, _narrowed(c, template))
-        if case.kv_dtype == "int8" and case.scaling != "token_head" and case.property != "write":
-            case = case.but(k_scale=0.037, v_scale=1.0 if case.latent else 0.0625)
-        if not features <= case.features <= {*c.features} or any(map(c.waives, case.hazards)):
-            return
-        if not case.tokens or not all(HAZARDS[name].applies(case) for name in case.hazards):
-            return
-        hazards = (
-            {*case.hazards, "shuffled_pages"} if case.paged and not case.script else case.hazards
-        )
-        yield case.but(hazards=tuple(in_order(HAZARDS, hazards)))

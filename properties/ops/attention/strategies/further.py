@@ -3,8 +3,9 @@
 import itertools
 
 from kvgate.core.choices import Choices
-from kvgate.properties.checks.registry import PROPERTIES
-from kvgate.properties.search.suite import Profile, usual_layers
+from kvgate.properties import operations
+from kvgate.properties.search import suite
+from kvgate.properties.search.drawing import Profile
 
 from ..capabilities import Capabilities
 from ..case import Case
@@ -19,7 +20,7 @@ def steered_cases(
 ) -> list[Case]:
     """`traced` are passing cases of plain attention, each with the Triton kernels that it ran."""
     choices = Choices.seeded(f"{seed} {property} steered")
-    count = PROPERTIES[property].cases * profile.repeats // (2 if profile.gpu else 5)
+    count = operations.property_named(property).cases * profile.repeats // (2 if profile.gpu else 5)
     effort = profile.effort * (3 if profile.gpu else 1)
     edges = steered.on_tile_edges(choices, traced, c, property, effort, profile.gpu)
     cases = list(itertools.islice(edges, count))
@@ -32,10 +33,8 @@ def large_cases(
     c: Capabilities, interpreted: bool, property: str, profile: Profile, seed: int
 ) -> list[Case]:
     """As large as the device can afford, which is least where kernels are interpreted."""
-    choices, layers = (
-        Choices.seeded(f"{seed} {property} large"),
-        usual_layers(c, profile, f"{seed} 0"),
-    )
+    choices = Choices.seeded(f"{seed} {property} large")
+    layers = suite.layers(c, profile, f"{seed} 0", usual=True)
     if profile.gpu:
         budget, rounds = serving_sizes.GPU, 4 * profile.repeats
     elif interpreted:

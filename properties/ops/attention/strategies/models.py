@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import product
 
 from kvgate.core import vocabulary
-from kvgate.properties.search.suite import Profile, Suite, suite
+from kvgate.core.vocabulary import in_order
+from kvgate.properties.search.drawing import Profile
+from kvgate.properties.search.steps import adapted, declared
+from kvgate.properties.search.suite import Suite, suite
 
-from .. import sizes
 from ..capabilities import Capabilities
 from ..case import Case
 from ..model_config import in_words, narrowed
-from .drawing import adapted, declared, in_order
 from .features import with_features
 
 _INPUTS = {"visibility": "keyed_census", "accuracy": "randn"}
@@ -21,7 +22,7 @@ def ways_to_serve(layer: Case, c: Capabilities) -> Iterator[Case]:
     """The layer in each way that the backend stores it."""
     formats = in_order(vocabulary.KV_DTYPES, c.kv_dtypes) if layer.paged else ["auto"]
     for page_size, kv_dtype, dtype in product(
-        sizes.page_sizes(c), formats, in_order(vocabulary.DTYPES, c.dtypes)
+        c.values("page_size"), formats, in_order(vocabulary.DTYPES, c.dtypes)
     ):
         yield with_features(layer.but(page_size=page_size, kv_dtype=kv_dtype, dtype=dtype), (), c)
 

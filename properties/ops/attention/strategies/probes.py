@@ -1,21 +1,16 @@
 """Cases just outside what a backend declares, to see what it does with them."""
 
-import dataclasses
 from collections.abc import Callable
 
-from .. import sizes
+from kvgate.properties.search.steps import adapted
+from kvgate.properties.search.suite import edge_cases
+
 from ..capabilities import Capabilities
 from ..case import Case
 from ..features import CASE_FEATURES
-from .drawing import adapted
-from .edges import edge_cases
 from .features import with_features
 
 _PAGES = (48, 544, 1024, 1056)
-
-
-def widened(c: Capabilities) -> Capabilities:
-    return dataclasses.replace(c, features={*c.features, *CASE_FEATURES}, page_sizes=None)
 
 
 def probes(c: Capabilities, refuses: Callable[[Case], bool]) -> dict[str, tuple[Case, bool]]:
@@ -23,7 +18,7 @@ def probes(c: Capabilities, refuses: Callable[[Case], bool]) -> dict[str, tuple[
 
     Each comes with whether the backend's own `unsupported` refuses it.
     """
-    wide, found = widened(c), {}
+    wide, found = c.widened(), {}
     plain = edge_cases(c, "visibility", lambda x: not (c.reasons_against(x) or refuses(x)), 0)
     for layer in plain[:1]:
         layer = layer.but(property="accuracy", inputs="peaked", kv_heads=min(2, layer.kv_heads))
@@ -33,7 +28,7 @@ def probes(c: Capabilities, refuses: Callable[[Case], bool]) -> dict[str, tuple[
             if name in case.features and not wide.reasons_against(case):
                 found[name] = case
         for page in _PAGES if layer.paged else ():
-            if page % min(sizes.page_sizes(c)) == 0:
+            if page % min(c.values("page_size")) == 0:
                 seqs = adapted([(3, page + 2), (1, 2 * page + 1)], layer, c)
                 found[f"page_size {page}"] = layer.but(
                     property="visibility", inputs="keyed_census", page_size=page, seqs=seqs

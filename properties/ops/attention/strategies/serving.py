@@ -10,6 +10,7 @@ from kvgate.core.choices import Choices
 
 from ..capabilities import Capabilities
 from ..case import Case
+from ..rules import LIFE_CYCLE_HAZARDS
 from ..script import Engine
 from . import drawing
 
@@ -19,13 +20,26 @@ _LONGEST = 3000  # tokens in a prompt, so that a script stays within its limits
 
 
 def life_cycle(choices: Choices, layer: Case, capabilities: Capabilities) -> Case:
-    layer = drawing.served(choices, layer, capabilities)
+    layer = _without_script(choices, layer, capabilities)
     server = _Server(choices, layer, capabilities.max_query_len or 40)
     server.admit()
     for _ in range(choices.integer(0, _ACTIONS)):
         choices.pick(server.possible_actions())()
     server.reuse_the_most_pages()
     return layer.but(script=server.lines)
+
+
+def _without_script(choices: Choices, layer: Case, c: Capabilities) -> Case:
+    usable = [name for name in LIFE_CYCLE_HAZARDS if not c.waives(name)]
+    case = layer.but(
+        property="life_cycle",
+        inputs=choices.pick(("keyed_census", "randn")),
+        kv_heads=c.kv_heads_near(min(layer.kv_heads, 2)),
+        hazards=[name for name in usable if choices.sometimes(3)],
+        seed=choices.integer(0, 2**16),
+        **drawing.cache_scales(choices, layer),
+    )
+    return case.with_turn(case.seed)
 
 
 class _Server:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from kvgate.core.choices import Choices
+from kvgate.properties.search import steps
 
-from .. import sizes
 from ..capabilities import Capabilities
 from ..case import Case
 from . import drawing
@@ -108,18 +108,18 @@ def _lighter(layer: Case, c: Capabilities) -> Iterator[Case]:
     yield layer
     options = {
         "kv_heads": (1, 2, 4),
-        "gqa_ratio": sizes.gqa_ratios(c),
-        "head_size": () if layer.value_size else sizes.head_sizes(c),
+        "gqa_ratio": c.values("gqa_ratio"),
+        "head_size": () if layer.value_size else c.values("head_size"),
     }
     for field, values in options.items():
         for value in sorted(values, reverse=True):
-            if value < getattr(layer, field) and drawing.declared(layer.but(**{field: value}), c):
+            if value < getattr(layer, field) and steps.declared(layer.but(**{field: value}), c):
                 yield (layer := layer.but(**{field: value}))
 
 
 def _affordable(case: Case, budget: Budget) -> bool:
     queries = case.copies * case.tokens * case.heads * case.head_size
-    return max(case.pool_elements, queries) <= budget.elements and case.effort <= budget.effort
+    return max(case.elements, queries) <= budget.elements and case.effort <= budget.effort
 
 
 def _fitted(
@@ -128,16 +128,16 @@ def _fitted(
     """The lengths give way first, as far as the kind of batch allows, and then the heads."""
     for lighter in _lighter(layer, c):
         for octaves in range(room, -1, -1):
-            seqs = drawing.adapted(kind(choices, lighter, octaves), lighter, c)
+            seqs = steps.adapted(kind(choices, lighter, octaves), lighter, c)
             if _affordable(lighter.but(seqs=seqs), budget):
-                return drawing.with_lengths(choices, lighter, c, "serving_sizes", seqs)
+                return steps.with_lengths(choices, lighter, c, "serving_sizes", seqs)
     return None
 
 
 def small_step(choices: Choices, layer: Case, c: Capabilities) -> Case:
     """One that even an interpreter can afford."""
     case = _fitted(choices, layer, c, choices.pick((_few, _related)), 9, SMALL)
-    return case or drawing.step(choices, layer, c, "serving_sizes", SMALL.effort)
+    return case or steps.step(choices, layer, c, "serving_sizes", SMALL.effort)
 
 
 def large_steps(
@@ -154,11 +154,13 @@ def windowed_steps(
     choices: Choices, layers: list[Case], c: Capabilities, budget: Budget, count: int
 ) -> Iterator[Case]:
     """With windows of any size, so that both their edges fall anywhere in a kernel's tiles."""
-    suited = [x for x in layers if drawing.declared(x.but(window=2), c)]
+    suited = [x for x in layers if steps.declared(x.but(window=2), c)]
     for layer in itertools.islice(itertools.cycle(choices.shuffled(suited)), count):
-        layer = layer.but(window=_in_an_octave(choices, 8, 10), kv_heads=sizes.kv_heads_near(c, 1))
-        ungrouped = layer.but(gqa_ratio=sizes.gqa_ratios(c)[0])  # a tile then spans the most tokens
-        if choices.sometimes(2) and drawing.declared(ungrouped, c):
+        layer = layer.but(window=_in_an_octave(choices, 8, 10), kv_heads=c.kv_heads_near(1))
+        ungrouped = layer.but(
+            gqa_ratio=c.values("gqa_ratio")[0]
+        )  # a tile then spans the most tokens
+        if choices.sometimes(2) and steps.declared(ungrouped, c):
             layer = ungrouped
         if case := _fitted(choices, layer, c, lambda _, x, __: past_the_window(x), 0, budget):
             yield case.but(inputs="census")
@@ -171,7 +173,7 @@ def steps_at_the_window(
     for layer in layers:
         if not (layer.window or layer.chunk):
             layer = layer.but(window=choices.pick(drawing.USUAL_WINDOWS))
-        if not (layer.paged and drawing.declared(layer, c)):
+        if not (layer.paged and steps.declared(layer, c)):
             continue
         if case := _fitted(choices, layer, c, _at_the_window, 8, budget):
             yield case.but(inputs="census")
@@ -192,8 +194,8 @@ def many_rows(choices: Choices, layers: list[Case], c: Capabilities, budget: Bud
 
     def fitting(seqs: Lengths) -> Iterator[Case]:
         for layer in (x for usual in choices.shuffled(suited) for x in _lighter(usual, c)):
-            adapted = drawing.adapted(seqs, layer, c)
-            case = drawing.with_lengths(choices, layer, c, "serving_sizes", adapted)
+            adapted = steps.adapted(seqs, layer, c)
+            case = steps.with_lengths(choices, layer, c, "serving_sizes", adapted)
             case = case.but(copies=_ROWS // case.tokens + 1, inputs="keyed_census")
             if _affordable(case, budget):
                 yield case
@@ -217,7 +219,7 @@ def large_writes(
             seqs = [(c.max_query_len, 5)] * min(2**10, tokens // c.max_query_len + 1)
         for lighter in _lighter(layer, c):
             if _affordable(lighter.but(seqs=seqs), budget._replace(effort=2**30)):
-                yield drawing.with_lengths(
-                    choices, lighter, c, "write", drawing.adapted(seqs, lighter, c)
+                yield steps.with_lengths(
+                    choices, lighter, c, "write", steps.adapted(seqs, lighter, c)
                 )
                 break

@@ -1,11 +1,9 @@
-"""Named edge cases of sparse attention, packed rows, ranks, the indexer and the compressor."""
+"""Named edge cases of sparse attention, packed rows and context parallelism."""
 
-import itertools
 from collections.abc import Iterator
 
 from kvgate.core.sizes import allows
 
-from .. import sizes
 from ..capabilities import Capabilities
 from ..hazards import HAZARDS
 from .templates import Template, census, template
@@ -55,39 +53,6 @@ def ranks(c: Capabilities) -> Iterator[Template]:
             layer: Template = {"cp_ranks": count, "cp_rank": rank, "cp_interleave": interleave}
             yield census([(1, 1), (20, 20), (1, 70), (5, 16 * count + 2)], page_size=16, **layer)
             yield census([(1, 65 * count), (1, 600), (3, 16 * count + 2)], page_size=16, **layer)
-    short = [(1, 1), (3, 3), (1, 40)]
-    for count, base_2 in itertools.product((2, 4, 8, 3), (False, True)):
-        merged: Template = {"merged_ranks": count, "base_2": base_2, "gqa_ratio": 3}
-        for inputs in ("randn", "high_scores"):
-            yield template("merge_ranks", inputs, [*short, (1, 0)], **merged)
-        for hazard in ("nan_empty_side", "infinite_empty_lse"):
-            yield template("merge_ranks", "low_scores", short, hazard, **merged)
-        yield template("merge_ranks", "peaked", short, cp_ranks=count, **merged)
 
 
-def indexer(c: Capabilities) -> Iterator[Template]:
-    formats: list[Template] = [
-        {"feature": "packed_rows", "only": {"row_formats": [f]}} for f in c.row_formats
-    ]
-    for layer in ({}, *formats):
-        for seqs in ([(1, 700), (1, 9), (1, 0)], [(2, 129), (2, 64)], [(20, 70), (1, 1)]):
-            yield template("indexer_logits", "randn", seqs, "nan_tail", gqa_ratio=64, **layer)
-    for k, inputs in itertools.product(sizes.topk_sizes(c)[:3], ("randn", "needles", "census")):
-        seqs = [(3, max(3, k + 1)), (1, 2 * k + 500), (1, 1)]
-        yield template("indexer_topk", inputs, seqs, index_topk=k, gqa_ratio=16)
-    yield template("indexer_topk", "randn", [(1, 2**16 + 70)], index_topk=sizes.topk_sizes(c)[-1])
-    yield template("indexer_logits", "randn", [(1, 2**16 + 70)])
-    for hazard in ("huge_pool", "far_strides"):
-        yield template("indexer_logits", "randn", [(1, 70)], hazard)
-
-
-def compressor(c: Capabilities) -> Iterator[Template]:
-    """The first group has no group before it to overlap with."""
-    for (ratio, overlap), size in itertools.product(((4, True), (128, False)), (512, 1024)):
-        layer: Template = {"compress_ratio": ratio, "compress_overlap": overlap, "head_size": size}
-        seqs = [(1, ratio), (9, 2 * ratio + 5), (1, ratio + 1), (1, 9 * ratio)]
-        yield template("compress", "randn", seqs, "nan_tail", "nan_foreign", **layer)
-        yield template("compress", "randn", [(1, 2 * ratio)], "huge_pool", **layer)
-
-
-EDGES = (lists_of_keys, packed_rows, ranks, indexer, compressor)
+EDGES = (lists_of_keys, packed_rows, ranks)

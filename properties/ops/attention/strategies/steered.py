@@ -9,10 +9,10 @@ from collections.abc import Iterator
 
 from kvgate.core.choices import Choices
 from kvgate.core.launches import Trace
+from kvgate.properties.search import steps
 
 from ..capabilities import Capabilities
 from ..case import Case
-from . import drawing
 
 Traced = tuple[Case, Trace]
 
@@ -42,14 +42,12 @@ def on_tile_edges(
         counts.update([*trace.kernels, *trace.taken])
         varied[case.layer] += 1
         units = sorted({x for constants in trace.kernels.values() for x in constants}) or [64]
-        layer = _layer(choices, drawing.layer_of(case), c, units, 12 if gpu else 3)
+        layer = _layer(choices, case.without_step(), c, units, 12 if gpu else 3)
         count = choices.pick((2, 4, 8, 16) if gpu else (1, 2, 3))
         models = sorted(case.seqs, key=lambda seq: -seq[0])[:1]
         models += [choices.pick(case.seqs) for _ in range(count - 1)]
         seqs = choices.shuffled(_sequence(choices, layer, seq, units) for seq in models)
-        yield drawing.with_lengths(
-            choices, layer, c, property, drawing.adapted(seqs, layer, c), effort
-        )
+        yield steps.with_lengths(choices, layer, c, property, steps.adapted(seqs, layer, c), effort)
 
 
 def _by_layer(traced: list[Traced], effort: int) -> list[list[Traced]]:
@@ -78,7 +76,7 @@ def _layer(choices: Choices, layer: Case, c: Capabilities, units: list[int], one
         field = choices.pick(("gqa_ratio", "gqa_ratio", "kv_heads"))
         heads = _near(choices, 1, [unit for unit in units if unit <= 64] or [8])
         changed = layer.but(**{"kv_heads": 1} | {field: heads})
-    return changed if drawing.declared(changed, c) else layer
+    return changed if steps.declared(changed, c) else layer
 
 
 def _sequence(
@@ -106,9 +104,9 @@ def toward_unreached(
             if numbers and place not in taken:
                 nearest.setdefault(place, (case, numbers))
     for case, numbers in itertools.islice(nearest.values(), _MOST_AIMED):
-        layer, queries = drawing.layer_of(case), case.max_query_len
+        layer, queries = case.without_step(), case.max_query_len
         for n in {numbers[-1], numbers[-1] + 1, *numbers[:2], sum(numbers[:2])}:
             for seqs in ([(queries, n)], [(n, n)], [(queries, queries + 2)] * min(n, 1000)):
-                seqs = list(drawing.adapted(seqs, layer, c))
+                seqs = list(steps.adapted(seqs, layer, c))
                 if layer.but(seqs=seqs).effort <= effort:
-                    yield drawing.with_lengths(choices, layer, c, property, tuple(seqs))
+                    yield steps.with_lengths(choices, layer, c, property, tuple(seqs))

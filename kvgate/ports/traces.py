@@ -11,6 +11,7 @@ from kvgate.adapters.flashinfer_bench import files
 from kvgate.core.atomic import write_atomically
 from kvgate.core.errors import CannotRun
 from kvgate.core.verdict import Failure
+from kvgate.properties.ops.attention.case import Case
 from kvgate.reports import findings
 from kvgate.runner.result import Result
 
@@ -31,6 +32,7 @@ def save(result: Result, folder: Path) -> None:
 
     names, traces = {"definition": definition.name, "solution": solution.name}, []
     for finding in (*result.findings, *result.known):
+        assert isinstance(finding.case, Case)  # A solution is always one of attention.
         workload = save_workload(definition, finding.case, folder)
         evaluation = _evaluation(result, _status(finding.failure), findings.described(finding))
         traces.append(names | {"workload": workload, "evaluation": evaluation})

@@ -16,20 +16,16 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from kvgate.adapters import registry
 from kvgate.core.errors import CannotRun
 from kvgate.core.verdict import SYMPTOMS, Failure
 from kvgate.properties.checks.tested import BackendUnderTest, Inconclusive, Stopped
-from kvgate.properties.ops.attention.backend import Backend
-from kvgate.properties.ops.attention.batch import Batch
-from kvgate.properties.ops.attention.case import Case
-from kvgate.properties.ops.attention.checks.step import Step
-from kvgate.properties.ops.attention.hazards import HAZARDS
-from kvgate.properties.ops.attention.judge.bounds import expect
-from kvgate.properties.ops.attention.traits import PLAIN
-from kvgate.runner.triage.signature import shows_as
-from kvgate.runner.workers import protocol
-from kvgate.runner.workers.literals import HELPER, MAX_ELEMENTS, Unwritable, literal
+
+from .backend import Backend
+from .batch import Batch
+from .case import Case
+from .checks.step import Step
+from .judge.bounds import expect
+from .literals import HELPER, MAX_ELEMENTS, Unwritable, literal
 
 MAX_BYTES = 60_000  # what an issue tracker takes in one comment
 _FATAL = ("crashed", "hung")
@@ -41,16 +37,17 @@ if device == "cpu":  # Triton's own interpreter miscomputes bf16 and fp8
 """
 
 
-def script(
-    tested: BackendUnderTest, target: protocol.Target, case: Case, failure: Failure
-) -> str | None:
-    simple = case.property in PLAIN and not failure.statistical and not case.fp8_output
+def script(tested: BackendUnderTest, target: Any, case: Case, failure: Failure) -> str | None:
+    """`target` has the `name` and the `source` to load, and any `package` that it adapts."""
+    if not isinstance(case, Case) or not (case.against_the_oracle or case.property == "write"):
+        return None
+    simple = not failure.statistical and not case.fp8_output
     large = case.excerpt or case.property == "serving_sizes"
-    if case.copies > 1 or (large and case.pool_elements > MAX_ELEMENTS):
+    if case.copies > 1 or (large and case.elements > MAX_ELEMENTS):
         return None
     if tested.capabilities.reads_new_kv and case.quantized and failure.row:
         return None  # two answers are right, and a script holds only one
-    if simple and all(HAZARDS[name].kind != "addresses" for name in case.hazards):
+    if simple and not case.has_hazard_of_kind("addresses"):
         for form in (_peer_call, _batch_call):
             with suppress(Unwritable, Stopped, Inconclusive):
                 imports, body = form(tested, target, case, failure)
@@ -81,7 +78,8 @@ def _shows(tested: BackendUnderTest, case: Case, failure: Failure, text: str) ->
     except Stopped as stop:
         checked = SYMPTOMS[failure.code] in ("output", "lse", "write")
         asserted = stop.failure.message.startswith("AssertionError: kernel:")
-        return asserted if checked else shows_as(failure, case, stop.failure)
+        alike = (stop.failure.code, stop.failure.location) == (failure.code, failure.location)
+        return asserted if checked else alike
     except CannotRun:
         return False
     return False
@@ -125,7 +123,7 @@ def _cache_check(truth: Step, got: str, name: str) -> str:
 
 
 def _batch_call(
-    tested: BackendUnderTest, target: protocol.Target, case: Case, failure: Failure
+    tested: BackendUnderTest, target: Any, case: Case, failure: Failure
 ) -> tuple[str, str]:
     fields = vars(Step(tested, case).placed.batch)
     optional = {field.name: field.default for field in dataclasses.fields(Batch)}
@@ -197,9 +195,9 @@ def _record(package: str, calls: list[_Call], function: Callable[[], Any]) -> An
 
 
 def _peer_call(
-    tested: BackendUnderTest, target: protocol.Target, case: Case, failure: Failure
+    tested: BackendUnderTest, target: Any, case: Case, failure: Failure
 ) -> tuple[str, str]:
-    package = registry.names().get(target.name, registry.Named("")).package
+    package = target.package
     if package is None or failure.code in _FATAL:
         raise Unwritable
     step, calls = Step(tested, case), list[_Call]()
@@ -209,7 +207,7 @@ def _peer_call(
     with suppress(Stopped):
         returned = step.call(lambda: _record(package, calls, run))
         if attends:
-            step.take(returned)
+            step.take(step.or_output(returned))
     for call in reversed(calls):
         if (check := next(_checks(tested, step, failure, call), None)) is not None:
             tensors = [name for name in call.sources if isinstance(call.arguments[name], Tensor)]

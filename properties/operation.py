@@ -1,0 +1,297 @@
+"""What an operation must say about itself, and all that shared code does with that.
+
+An operation builds a batch of tensors from a case, and says what a call on that batch must give.
+`check`, `fuzz`, `@given`, `assert_close`, captures, packs and the C interface follow from those.
+"""
+
+import copy
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from kvgate.core.precision import Precision
+from kvgate.core.verdict import Diagnosis, Failure, Picture, Verdict
+from kvgate.properties import captures, tensor_files
+from kvgate.properties.checks import explain
+from kvgate.properties.checks.call import Caller, Result
+from kvgate.properties.checks.evaluate import evaluate, plain_evidence, with_evidence
+from kvgate.properties.checks.tested import BackendUnderTest
+from kvgate.properties.judge.expected import Expected
+from kvgate.properties.judge.judgement import Judgement
+from kvgate.properties.judge.suspects import Suspect
+from kvgate.properties.memory.watched import Memory, layout_under
+from kvgate.properties.property import Property
+from kvgate.properties.search.drawing import Drawing
+from kvgate.properties.spec.backend import defines
+from kvgate.properties.spec.case import BaseCase, CapturedCall
+from kvgate.reference.cache import bits
+
+C = TypeVar("C", bound=BaseCase)
+B = TypeVar("B")
+
+
+class Call(NamedTuple):
+    """One call of an operation, ready to be made."""
+
+    caller: Caller
+    batch: Any  # Its tensors lie in the caller's memory, on the host.
+
+
+class Mistake(NamedTuple):
+    """A way in which kernels get the operation wrong."""
+
+    cause: str  # a short name that stays the same from one release to the next
+    says: str  # This completes the sentence "It is reproduced by this mistake: ...".
+    expected: Iterable[Expected]  # what a kernel that makes the mistake gives
+
+
+class Region(Protocol):
+    """A part of memory that a call may change, and that `Expected` cannot describe."""
+
+    def lift(self) -> None:
+        """Take what the call left there, and put back what was there before."""
+
+    def judge(self) -> Judgement: ...
+
+
+class Operation(Generic[C, B]):
+    name: ClassVar[str]
+    batch_type: ClassVar[Any]  # a dataclass of the call's tensors and settings
+    changes: ClassVar[Sequence[str]] = ()  # the tensors that a call may change in place
+    pools: ClassVar[Sequence[str]] = ()  # the tensors whose rows may lie 2^31 elements apart
+    # A name for each axis of each tensor. In a user's tensors, axes of one name must be one size.
+    axes: ClassVar[Mapping[str, Sequence[str]]] = {}
+    parameters: ClassVar[Sequence[str]] = ("batch",)  # the method's: the batch, or fields of it
+    is_a_feature: ClassVar[bool] = False  # A backend must list its name in `features`.
+    drawing: ClassVar[Drawing] = Drawing()
+
+    # An operation defines these three, and usually `mistakes`.
+
+    def build(self, case: C) -> B:
+        """Return the batch of a case, with tensors on the CPU. Their strides are kept."""
+        raise NotImplementedError
+
+    def results(self, batch: B, capabilities: Any) -> dict[str, Result]:
+        """Return the name and the form of each tensor that the method returns, in order."""
+        return {}
+
+    def expected(self, batch: B, precision: Precision) -> Iterable[Expected]:
+        """Yield the right values of each result, and of each part of `changes` that may change."""
+        return ()
+
+    def mistakes(self, batch: B, precision: Precision) -> Iterable[Mistake]:
+        return ()
+
+    def regions(self, batch: B) -> list[Region]:
+        return []
+
+    @property
+    def method(self) -> str:
+        """The name of the backend's method."""
+        return self.name
+
+    @property
+    def properties(self) -> Sequence[Property]:
+        return [Property(self.name)]
+
+    def edges(self, capabilities: Any) -> Iterable[dict[str, Any]]:
+        """Yield named edge cases, as fields of a case. They are run beside those of `Drawing`."""
+        return ()
+
+    # The path from a case to a judgement.
+
+    def check(self, tested: BackendUnderTest, case: C) -> Judgement:
+        if isinstance(case, CapturedCall):
+            return self.judge(self.placed(tested, case, captures.read(Path(case.capture)).batch))
+        return self.judge(self.call_for(tested, case))
+
+    def call_for(self, tested: BackendUnderTest, case: C) -> Call:
+        return self.placed(tested, case, self.build(case))
+
+    def placed(self, tested: BackendUnderTest, case: BaseCase, batch: B) -> Call:
+        """Return the call of a batch whose tensors have been copied into watched memory."""
+        memory, batch = Memory(case, tested.device, tested.backend.guard_pages), copy.copy(batch)
+        memory.writable = self.changes
+        for name, x, fill, view, spans in self._layout(case, batch):
+            setattr(batch, name, memory.add(name, x, fill, view, spans))
+        return Call(Caller(tested, case, memory), batch)
+
+    def _layout(self, case: BaseCase, batch: B) -> Iterator[tuple[Any, ...]]:
+        for name, x in vars(batch).items():
+            if isinstance(x, Tensor):
+                fill = case.poison if x.is_floating_point() else 0
+                yield name, x, fill, *layout_under(case.hazards, x, name in self.pools)
+
+    def arguments(self, batch: B) -> list[Any]:
+        return [batch if name == "batch" else getattr(batch, name) for name in self.parameters]
+
+    def batch_in(self, arguments: Sequence[Any]) -> B:
+        """Return the batch, given the arguments with which the backend's method was called."""
+        return arguments[0] if self.parameters[0] == "batch" else self.batch_type(*arguments)
+
+    def judge(self, call: Call, kernel: Callable[..., Any] | None = None) -> Judgement:
+        """Call the backend's method, or `kernel` in its place, once. Judge all that it did."""
+        caller, batch = call
+        tested, method = caller.tested, kernel or getattr(caller.tested.backend, self.method)
+        wanted, precision = self.results(batch, tested.capabilities), tested.capabilities.precision
+        expected = [
+            x for x in self.expected(batch, precision) if x.name in (*wanted, *self.changes)
+        ]
+        if unjudged := wanted.keys() - {each.name for each in expected}:
+            raise TypeError(f"the operation {self.name} expects nothing of {sorted(unjudged)}")
+        changed = [each for each in expected if each.name not in wanted]
+        before = {each.name: _part(getattr(batch, each.name), each) for each in changed}
+        regions, got = self.regions(batch), {}
+
+        def collect(returned: list[Any]) -> None:
+            results = caller.results(self.method, returned, wanted)
+            for region in regions:
+                region.lift()
+            for each in expected:
+                whole = results[each.name] if each.name in wanted else getattr(batch, each.name)
+                got[each.name] = _part(whole, each)
+            for each in changed:
+                bits(getattr(batch, each.name))[each.index] = bits(before[each.name])
+
+        def compared(expectations: Iterable[Expected]) -> Judgement:
+            result = Judgement()
+            for each in expectations:
+                if each.name in got and not result.failures:  # A second would only echo the first.
+                    result.include(each.judge(got[each.name], before.get(each.name)))
+            return result
+
+        def reproducing() -> list[Suspect[Any]]:
+            found = (
+                x for x in self.mistakes(batch, precision) if not compared(x.expected).failures
+            )
+            return [Suspect(mistake.cause, mistake.says, bool) for mistake in found]
+
+        arguments = self.arguments(caller.memory.on_device(batch))
+        caller.watch(self.method, lambda: caller.at_once(method(*arguments)), collect)
+        result = compared(expected)
+        result.margins = {self.name: max(result.margins.values())} if result.margins else {}
+        if result.failures:
+            result.reproducing = reproducing
+            if tested.known_causes and any(x.cause in tested.known_causes for x in reproducing()):
+                result.failures = [_explained(failure) for failure in result.failures]
+        for region in regions:
+            result.include(region.judge())
+        result.failures = caller.failures + result.failures
+        return result
+
+    def verdict(self, tested: BackendUnderTest, case: C) -> Verdict:
+        """Return the case's verdict, with the evidence that tells each failure from others."""
+        return with_evidence(evaluate(tested, case), plain_evidence)
+
+    def effective_hazards(self, case: C, capabilities: Any) -> tuple[str, ...]:
+        """Return the case's hazards that change what the backend is given. Only those count."""
+
+        def given(hazards: Iterable[str]) -> list[object]:
+            changed = case.but(hazards=list(hazards))
+            layout = self._layout(changed, self.build(changed))
+            return [(bits(x).numpy().tobytes(), repr(fill), view) for _, x, fill, view, _ in layout]
+
+        whole = given(case.hazards)
+        return tuple(name for name in case.hazards if given({*case.hazards} - {name}) != whole)
+
+    # Which backends the operation applies to.
+
+    def why_not(self, backend: Any) -> str | None:
+        """Return why this backend is not judged on the operation, or None if it is."""
+        return None if defines(backend, self.method) else f"the target has no {self.method}"
+
+    def mismatch(self, backend: Any) -> str | None:
+        """Return a message if the backend declares something that the gate would never call."""
+        return None
+
+    # What is said of a failure.
+
+    def explain(
+        self,
+        tested: BackendUnderTest,
+        case: C,
+        failure: Failure,
+        similar: list[C],
+        needs: Collection[str],
+    ) -> Diagnosis:
+        """`similar` are larger cases that fail alike. The failure needs each trait in `needs`."""
+        circumstance = self.circumstance(tested, case, failure, needs)
+        if circumstance.cause in case.HAZARDS or failure.location or failure.code == "raised":
+            return circumstance
+        found = explain.mistake_behind(tested, case, similar)
+        return Diagnosis(found.cause or circumstance.cause, found.lines + circumstance.lines)
+
+    def circumstance(
+        self, tested: BackendUnderTest, case: C, failure: Failure, needs: Collection[str]
+    ) -> Diagnosis:
+        claims = [*explain.hazard_claims(case, needs), *explain.evident_claims(failure)]
+        claim = explain.first_standing(tested, claims, failure)
+        return claim.diagnosis() if claim else Diagnosis()
+
+    def picture(self, tested: BackendUnderTest, case: C, failure: Failure) -> Picture | None:
+        return None
+
+    def script(
+        self, tested: BackendUnderTest, case: C, failure: Failure, target: Any
+    ) -> str | None:
+        """Return a program that shows the failure without the gate, if there can be one."""
+        return None
+
+    def passes_a_wrong_result(self) -> bool:
+        """Try the judge on a plainly wrong result, in case a target has tampered with torch."""
+        right = Expected("result", torch.ones(2, dtype=torch.float64), 0.01)
+        return not all(right.judge(torch.full((2,), x)).failures for x in (1.5, torch.nan))
+
+    # Calls that someone else has made.
+
+    def batch_from(self, fields: Mapping[str, Any]) -> B:
+        """Return the batch of a user's tensors, on the CPU. Raise if they do not fit together."""
+        return tensor_files.checked_batch(self.batch_type, fields, self.axes)
+
+    def played_back(self, recorded: Callable[[str, Result], Tensor], capabilities: Any) -> Any:
+        """Return a method that does what a recorded call did.
+
+        `recorded` is given the name and the form of a result or of a changed argument.
+        """
+
+        def method(*arguments: Any) -> list[Tensor]:
+            batch = self.batch_in(arguments)
+            for name in self.changed_in(batch):
+                x = getattr(batch, name)
+                bits(x).copy_(bits(recorded(name, Result(tuple(x.shape), (x.dtype,)))))
+            return [recorded(*each) for each in self.results(batch, capabilities).items()]
+
+        return method
+
+    def changed_in(self, batch: B) -> list[str]:
+        """Return the tensors of `changes` that a call on this batch may change."""
+        return [name for name in self.changes if getattr(batch, name) is not None]
+
+    def load_capture(self, path: Path) -> BaseCase:
+        captures.read(path)
+        return BaseCase(property=self.properties[0].name, capture=str(path.absolute()))
+
+    def recorded_fault(self, path: Path) -> Failure | None:
+        """Return what was wrong with the call in a capture, as it was recorded."""
+        return next(iter(captures.read(path).judge().failures), None)
+
+    def cannot_show(self, fault: Failure, features: Collection[str], skipped: Any) -> str | None:
+        """Return why a replay on this target cannot show a capture's recorded fault, if so."""
+        return None
+
+    def save_excerpt(self, case: C, path: Path) -> None:
+        """Save a case whose numbers are a part of a capture as a capture of its own."""
+        raise NotImplementedError
+
+
+def _part(whole: Tensor, expected: Expected) -> Tensor:
+    return bits(whole)[expected.index].clone().view(whole.dtype)
+
+
+def _explained(failure: Failure) -> Failure:
+    """Return the failure with an error of size 0, since a known mistake accounts for all of it."""
+    return replace(failure, evidence=replace(plain_evidence(failure), size=0.0))

@@ -1,0 +1,164 @@
+"""How cases are drawn for attention, and for the operations that share its capabilities."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from kvgate.core.choices import Choices
+from kvgate.core.launches import Trace
+from kvgate.properties import operations
+from kvgate.properties.search import steps
+from kvgate.properties.search.drawing import Drawing, Profile
+
+from ..capabilities import Capabilities
+from ..case import Case
+from . import drawing, further, probes, serving, serving_sizes, templates
+from .edges import full_gpu
+
+_SCRIPTS_PER_KEPT = 6
+
+
+class PagedDrawing(Drawing):
+    def each_simplest_layer(self, c: Capabilities) -> Iterator[Case]:
+        return drawing.each_simplest_layer(c)
+
+    def layer(self, choices: Choices, c: Capabilities, usual: bool = False) -> Case:
+        return drawing.layer(choices, c, usual)
+
+    def facts(self, layer: Case) -> list[object]:
+        fields = (*layer.VALUES, "kv_heads", "causal", "layout")
+        return [*((name, getattr(layer, name)) for name in fields), *sorted(layer.features)]
+
+    def compile_facts(self, layer: Case, c: Capabilities) -> set[object]:
+        """The largest heads count several times over, since they need the most shared memory."""
+        is_largest = max(c.values("head_size")) <= layer.head_size
+        splits = layer.window is None and layer.chunk is None  # A few keys are never split.
+        kinds = layer.attn_type, layer.kv_dtype, layer.layout, layer.head_size.bit_length(), splits
+        hardest = [(n, x) for n in range(3) for x in (layer.dtype, layer.quantized) if is_largest]
+        return {*enumerate(kinds), *layer.features, layer.dtype, *hardest}
+
+    def units(self, layer: Case) -> tuple[Sequence[int], Sequence[int]]:
+        keys = [*steps.TILES, *[layer.page_size] * 4, *[layer.window or layer.page_size] * 2]
+        if layer.topk:
+            keys += [layer.topk * layer.topk_block] * 4
+        if layer.cp_ranks > 1:
+            keys += [layer.cp_ranks * n for n in (layer.cp_interleave, layer.page_size)] * 2
+        return [max(1, tile // layer.gqa_ratio) for tile in steps.TILES[1:5]], keys
+
+    def nearest_lengths(
+        self, queries: int, keys: int, layer: Case, most_queries: int | None
+    ) -> tuple[int, int]:
+        if layer.paged:
+            return super().nearest_lengths(queries, keys, layer, most_queries)
+        length = min(queries if queries > 1 else keys, 520, most_queries or 520)
+        return length, length
+
+    def step_settings(
+        self, choices: Choices, layer: Case, c: Capabilities, inputs: Sequence[str]
+    ) -> dict[str, Any]:
+        unusable = {"near_cap": not layer.softcap, "loud_sinks": not layer.sinks}
+        return {
+            "inputs": choices.pick([name for name in inputs if not unusable.get(name)]),
+            "scale": choices.pick(c.scales_among((None, None, 1.0, 0.05, 0.3))),
+            **drawing.cache_scales(choices, layer),
+            "padding": choices.pick((0, 0, 1, 3, 17)),
+            "cached": layer.attn_type == "encoder_decoder" and choices.sometimes(2),
+        }
+
+    def further_hazards(
+        self, choices: Choices, case: Case, some: Callable[[str, int], set[str]]
+    ) -> set[str]:
+        chosen = some("indices", 3) if case.topk and not choices.sometimes(4) else set()
+        return chosen | ({"shuffled_pages"} if case.paged and not choices.sometimes(5) else set())
+
+    def step(
+        self, choices: Choices, layer: Case, c: Capabilities, property: str, effort: int
+    ) -> Case:
+        if property == "life_cycle":
+            return serving.life_cycle(choices, layer, c)
+        if property == "serving_sizes":
+            return serving_sizes.small_step(choices, layer, c)
+        return steps.step(choices, layer, c, property, effort)
+
+    def drawn(
+        self,
+        choices: Choices,
+        c: Capabilities,
+        property: str,
+        profile: Profile,
+        layers: Callable[..., Any],
+    ) -> list[Case]:
+        recipe = operations.property_named(property)
+        count = recipe.cases * profile.repeats
+        if property == "serving_sizes":
+            usual = itertools.islice(itertools.cycle(layers(usual=True)), count)
+            return [serving_sizes.small_step(choices, layer, c) for layer in usual]
+        if property == "life_cycle":
+            suited = choices.shuffled(filter(recipe.suits, layers()))
+            return [
+                _script(choices, suited, c, profile.effort) for _ in range(count if suited else 0)
+            ]
+        cases = super().drawn(choices, c, property, profile, layers)
+        if property == "plan":  # Kernels plan the most for the layers that servers have.
+            for layer in layers(usual=True)[: len(cases) // 2]:
+                small = serving_sizes.small_step(choices, layer, c)
+                cases.insert(0, small.but(property=property, inputs=recipe.inputs[0]))
+        return cases
+
+    def explored(
+        self,
+        choices: Choices,
+        layer: Case,
+        c: Capabilities,
+        properties: list[str],
+        count: int,
+        gpu: bool,
+    ) -> list[Case]:
+        single_steps = [name for name in properties if name != "life_cycle"]
+        cases = super().explored(choices, layer, c, single_steps, count, gpu)
+        if "serving_sizes" in properties and gpu and layer.window:
+            cases += serving_sizes.windowed_steps(choices, [layer], c, serving_sizes.CPU, 1)
+            cases += serving_sizes.steps_at_the_window(choices, [layer], c, serving_sizes.CPU)
+        if "life_cycle" in properties:
+            cases.append(_script(choices, [layer], c, 40))
+        return cases
+
+    def edges(self, c: Capabilities, property: str, gpu: bool) -> Iterator[templates.Template]:
+        return full_gpu(c) if gpu else iter(())
+
+    def fits(self, template: templates.Template, c: Capabilities, seed: int) -> Iterator[Case]:
+        return templates.fits(template, c, seed)
+
+    def plain(self, choices: Choices, layer: Case, c: Capabilities, property: str) -> Case:
+        if property == "life_cycle":
+            return serving.life_cycle(choices, layer, c)
+        return drawing.with_fine_int8_scales(super().plain(choices, layer, c, property))
+
+    def steered(
+        self,
+        c: Capabilities,
+        traced: list[tuple[Case, Trace]],
+        property: str,
+        profile: Profile,
+        seed: int,
+    ) -> Iterable[Case]:
+        single_steps = [each for each in traced if each[0].against_the_oracle]
+        return (
+            further.steered_cases(c, single_steps, property, profile, seed) if single_steps else ()
+        )
+
+    def large(
+        self, c: Capabilities, interpreted: bool, property: str, profile: Profile, seed: int
+    ) -> Iterable[Case]:
+        return further.large_cases(c, interpreted, property, profile, seed)
+
+    def probes(
+        self, c: Capabilities, refuses: Callable[[Case], bool]
+    ) -> dict[str, tuple[Case, bool]]:
+        return probes.probes(c, refuses)
+
+
+def _script(choices: Choices, layers: list[Case], c: Capabilities, effort: int) -> Case:
+    """Of a few life cycles, return an affordable one that does the most different things."""
+    drawn = (serving.life_cycle(choices, choices.pick(layers), c) for _ in range(_SCRIPTS_PER_KEPT))
+    return min(drawn, key=lambda x: (max(x.effort, 3 * effort), -len({s[:2] for s in x.script})))
