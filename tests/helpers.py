@@ -9,7 +9,10 @@ from pathlib import Path
 import pytest
 from safetensors.torch import save_file
 
+from kvgate import Backend
 from kvgate.ports import manifest
+from kvgate.ports.export import export
+from kvgate.properties import operations
 from kvgate.properties.checks.evaluate import evaluate
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.ops.attention.inputs.build import build
@@ -62,6 +65,17 @@ def verdict(backend, case):
 
 def codes(backend, case):
     return [failure.code for failure in verdict(backend, case).failures]
+
+
+def export_pack(declared, folder, properties=None, writes=False, unsupported=None):
+    """Export a pack of 1 MiB. By default it has the properties of attention that a pack holds."""
+    backend = Backend()
+    backend.capabilities, backend.unsupported = declared, unsupported or backend.unsupported
+    attention = operations.named("attention").properties
+    usual = [each.name for each in attention if each.in_packs and not each.why_not(declared)]
+    if writes:
+        usual.append("write")
+    return export(backend, properties or usual, folder, "quick", 0, 1)
 
 
 def run_as_port(backend, pack):

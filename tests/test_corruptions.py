@@ -16,7 +16,6 @@ from hypothesis import strategies as st
 import kvgate
 from kvgate.bench.verify import AttentionCheck
 from kvgate.core.vocabulary import DTYPES
-from kvgate.ports.export import export
 from kvgate.ports.verify import verify
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.ops.attention.inputs.build import build
@@ -29,7 +28,7 @@ from kvgate.runner.workers.answers import InProcess
 from kvgate.runner.workers.pool import Pool
 from kvgate.runner.workers.protocol import Target
 from tests.corrupting import CORRUPTIONS, OPERATIONS, Corrupting
-from tests.helpers import run_as_port, verdict
+from tests.helpers import export_pack, run_as_port, verdict
 
 EVERY_CORRUPTION = pytest.mark.parametrize("corruption", CORRUPTIONS)
 
@@ -158,7 +157,7 @@ def pack(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pack")
     c = narrowed(Corrupting(None, None), "float16", "accuracy").capabilities
     c = dataclasses.replace(c, dtypes=DTYPES, features=())
-    export(c, lambda case: None, False, folder, "quick", 0, 1)
+    export_pack(c, folder)
     return folder
 
 

@@ -3,7 +3,6 @@
 import json
 from contextlib import suppress
 
-import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -16,7 +15,6 @@ from kvgate.ports import manifest
 from kvgate.properties.spec import casefile
 from kvgate.runner import known
 from kvgate.runner import result as results
-from kvgate.runner.result import Result
 from kvgate.runner.search import campaign
 from tests.helpers import ROOT, kvgate
 
@@ -26,8 +24,15 @@ SAMPLES = ROOT / "tests/samples"
 def test_version_1_opens():
     case = casefile.load(SAMPLES / "case-v1.json")
     assert (case.seqs, case.window, case.causal) == (((2, 2),), 1, False)
-    result = msgspec.json.decode((SAMPLES / "result-v1.json").read_bytes(), type=Result)
+    result = results.load(SAMPLES / "result-v1.json")
     assert result.findings[0].case == case
+
+
+def test_an_older_case_gets_the_settings_that_its_seed_stood_for():
+    fields = {"seqs": [[1, 1]], "fp8_output": True, "seed": 4}
+    old, new = (casefile.parse(fields | {"version": version}) for version in (3, 4))
+    assert (old.saturating_output, old.autotune) == (True, 4)
+    assert (new.saturating_output, new.autotune) == (False, 0)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -99,6 +104,7 @@ READERS = {
     "case-v1.json": casefile.load,
     "case-v2.json": casefile.load,
     "case-v3.json": casefile.load,
+    "case-v4.json": casefile.load,
     "known-v1.json": known.load,
     "known-v2.json": known.load,
     "known-v3.json": known.load,
@@ -109,8 +115,10 @@ READERS = {
     "bench-v1.json": timings.load,
     "bench-v2.json": timings.load,
     "campaign-v1.json": campaign.load,
+    "campaign-v2.json": campaign.load,
     "pack-v1/manifest.json": lambda path: manifest.load(path.parent),
     "pack-v2/manifest.json": lambda path: manifest.load(path.parent),
+    "pack-v3/manifest.json": lambda path: manifest.load(path.parent),
     "pyproject.toml": read_settings,
 }
 

@@ -10,11 +10,10 @@ from safetensors.torch import load_file, save_file
 
 from kvgate import Backend, Capabilities
 from kvgate.core.errors import CannotRun
-from kvgate.ports.export import export
 from kvgate.ports.manifest import load as load_pack
 from kvgate.ports.verify import verify
 from kvgate.properties.spec import declaration
-from tests.helpers import ROOT, run_as_port
+from tests.helpers import ROOT, export_pack, run_as_port
 from tests.ports.in_process import kvgate_here
 from tests.runner.misbehaving import Sound
 
@@ -50,7 +49,7 @@ def test_the_example_in_c(tmp_path):
 @pytest.mark.sweep
 def test_a_port_that_writes_is_judged_on_its_caches(tmp_path):
     declared = declaration.from_assignments(["page_sizes=16", "head_sizes=16", "gqa_ratios=1"])
-    manifest = export(declared, lambda case: None, True, tmp_path, "quick", 0, 1)
+    manifest = export_pack(declared, tmp_path, writes=True)
     assert {each.failure.code for each in verify(tmp_path).findings} == {"missing-output"}
     for entry in manifest.cases:  # it hands back the caches as they came
         given = load_file(tmp_path / entry.inputs)
@@ -63,11 +62,11 @@ def test_a_port_that_writes_is_judged_on_its_caches(tmp_path):
 @pytest.mark.sweep
 def test_what_did_not_fit_the_pack_is_named(tmp_path):
     declared = declaration.from_assignments(["page_sizes=16,65536", "head_sizes=16"])
-    export(declared, lambda case: None, False, tmp_path, "quick", 0, 1)
+    export_pack(declared, tmp_path)
     assert any("page_size 65536" in gap for gap in verify(tmp_path).unchecked)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_pack_of_each_version_verifies(version):
     result = verify(ROOT / f"tests/samples/pack-v{version}")
     assert (result.passed, result.passed_whole) == (True, False)
@@ -76,7 +75,7 @@ def test_a_pack_of_each_version_verifies(version):
 def test_what_a_pack_cannot_carry_is_listed_as_not_checked(tmp_path):
     features = {*Sound.capabilities.features, "page_copy", "plan"}
     declared = dataclasses.replace(Sound.capabilities, features=features)
-    export(declared, lambda case: None, False, tmp_path, "quick", 0, 1)
+    export_pack(declared, tmp_path)
     run_as_port(Sound(), tmp_path)
     result = verify(tmp_path)
     assert (result.passed, result.passed_whole) == (True, False)
@@ -101,7 +100,7 @@ def test_the_settings_target_is_exported_and_is_asked_only_for_what_it_does(tmp_
 
 def test_the_outputs_of_an_earlier_export_are_not_taken(tmp_path):
     def export_again():
-        export(Sound.capabilities, lambda case: None, False, tmp_path, "quick", 0, 1)
+        export_pack(Sound.capabilities, tmp_path)
 
     export_again()
     run_as_port(Sound(), tmp_path)

@@ -48,17 +48,19 @@ def test_the_example_passes_and_its_planted_fault_is_shrunk_and_named(pool, tmp_
 
 
 @pytest.mark.parametrize(
-    ("statement", "seed", "words"),
+    ("statement", "at_start", "words"),
     [
-        ("((volatile int32_t *)lengths)[2]", 0, "reads element 2 of `seq_lens`"),
-        ("((volatile int32_t *)lengths)[-1]", 3, "reads element -1 of `seq_lens`"),
-        ("((volatile float *)query->data)[1 << 30]", 0, "element 1,073,741,824 of `query`"),
-        ("((volatile float *)output->data)[192] = 0", 0, "writes element 192 of `output`"),
-        ("((volatile float *)lse->data)[3] = 0", 0, "writes element 3 of `lse`"),
+        ("((volatile int32_t *)lengths)[2]", False, "reads element 2 of `seq_lens`"),
+        ("((volatile int32_t *)lengths)[-1]", True, "reads element -1 of `seq_lens`"),
+        ("((volatile float *)query->data)[1 << 30]", False, "element 1,073,741,824 of `query`"),
+        ("((volatile float *)output->data)[192] = 0", False, "writes element 192 of `output`"),
+        ("((volatile float *)lse->data)[3] = 0", False, "writes element 3 of `lse`"),
     ],
 )
-def test_a_stray_is_reported_with_its_tensor_and_its_line(pool, tmp_path, statement, seed, words):
-    failure = failure_with(pool, tmp_path, statement, CASE.but(seed=seed))
+def test_a_stray_is_reported_with_its_tensor_and_its_line(
+    pool, tmp_path, statement, at_start, words
+):
+    failure = failure_with(pool, tmp_path, statement, CASE.but(guard_at_start=at_start))
     assert (failure.code, words in failure.message) == ("out-of-bounds", True), failure
     line = SOURCE[: SOURCE.index(FORWARD)].count("\n") + 1
     assert failure.location == f"port.c:{line}" or not shutil.which("addr2line")

@@ -14,9 +14,8 @@ from kvgate import Case
 from kvgate.cli import main
 from kvgate.cli.compare import _check_base
 from kvgate.cli.running import Options
-from kvgate.ports.export import export
 from kvgate.properties.spec import casefile
-from tests.helpers import run_as_port
+from tests.helpers import export_pack, run_as_port
 from tests.runner import misbehaving
 from tests.runner.misbehaving import TRIGGERS, UNJUDGED, WRONG
 
@@ -107,7 +106,7 @@ def exit_codes(name, known_file, folder):
 
     def through_files():
         port = misbehaving.backend(name.replace("hangs", "raises"), flag_file)()
-        export(port.capabilities, port.unsupported, False, folder / "pack", "quick", 0, 1)
+        export_pack(port.capabilities, folder / "pack", unsupported=port.unsupported)
         run_as_port(port, folder / "pack")
         return command("verify", folder / "pack")
 
