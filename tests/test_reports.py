@@ -6,12 +6,12 @@ from xml.etree import ElementTree
 
 import pytest
 from markdown_it import MarkdownIt
-from msgspec.json import encode
 
 from kvgate import Case
 from kvgate.core.verdict import Failure
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.ops.attention.diagnosis.picture import picture
+from kvgate.properties.spec.casefile import encode
 from kvgate.reports import files, html, markdown, terminal
 from kvgate.reports.illustrate import illustrate
 from kvgate.runner import result as results

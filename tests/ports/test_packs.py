@@ -80,8 +80,8 @@ def test_what_a_pack_cannot_carry_is_listed_as_not_checked(tmp_path):
     result = verify(tmp_path)
     assert (result.passed, result.passed_whole) == (True, False)
     operations, write, others = result.left_out
-    assert operations == "the declared operations page_copy, plan"
-    assert "without --writes" in write and "life_cycle" in others
+    assert operations == "the declared operations page_copy"
+    assert "without --writes" in write and "life_cycle" in others and "plan" in others
 
 
 class OnlyWrites(Backend):

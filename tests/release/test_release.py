@@ -3,13 +3,15 @@
 Earlier releases wrote the files in `written/`. `surface.json` lists only what their manual shows.
 """
 
+import dataclasses
 import json
 import shutil
 
 import pytest
 
-from kvgate import Capabilities
+from kvgate import Capabilities, Case
 from kvgate.core import vocabulary
+from kvgate.properties import operations
 from kvgate.properties.spec import casefile
 from tests import HAS_TRITON
 from tests.helpers import ROOT, kvgate, python, result_in
@@ -21,7 +23,28 @@ FAULT = "tests.faults.in_visibility:WindowInclusive"
 QUICKLY = "--property=needles", "--device=cpu", "-n1"
 
 
-@pytest.mark.parametrize("name", SURFACE["callables"])
+def fields_of(name):
+    return {field: default for field, _, default in SURFACE["callables"][name]}
+
+
+def test_every_field_of_a_case_has_its_default_in_the_cases_that_use_it():
+    owners = dict.fromkeys(("merged_ranks", "base_2"), "merge_ranks")
+    owners |= dict.fromkeys(("compress_ratio", "compress_overlap"), "compress")
+    owners["index_topk"] = "indexer_topk"
+    for field, default in fields_of("kvgate:Case").items():
+        case = Case().but(property=owners[field]) if field in owners else Case()
+        assert repr(getattr(case, field)) == default
+
+
+def test_every_field_of_a_batch_is_in_the_batch_of_some_operation():
+    types = (each.batch_type for each in operations.every().values())
+    now = {field.name for each in types for field in dataclasses.fields(each)}
+    assert fields_of("kvgate:Batch").keys() <= now
+
+
+@pytest.mark.parametrize(
+    "name", sorted(SURFACE["callables"].keys() - {"kvgate:Case", "kvgate:Batch"})
+)
 def test_every_call_still_binds_as_it_did(name):
     if name.startswith("kvgate.kernels") and not HAS_TRITON:
         pytest.skip("Triton is not installed")
@@ -87,11 +110,13 @@ def test_a_campaign_goes_on_from_its_state_and_its_corpus(tmp_path):
     shutil.copytree(WRITTEN / "campaign", tmp_path / ".kvgate")
     before = json.loads((tmp_path / ".kvgate/campaign.json").read_text())
     (saved,) = tmp_path.glob(".kvgate/corpus/*.json")
+    first = casefile.load(saved)
     assert kvgate("fuzz", FAULT, "-x", *QUICKLY, cwd=tmp_path).returncode == 1
     result = result_in(tmp_path)
     assert f"went on from {before['cases']:,} cases of earlier runs" in result["caveats"]
-    assert casefile.from_fields(result["findings"][0]["original"]) == casefile.load(saved)
-    assert casefile.filename(casefile.load(saved)) == saved.name
+    assert casefile.from_fields(result["findings"][0]["original"]) == first
+    corpus = [casefile.load(path) for path in tmp_path.glob(".kvgate/corpus/*.json")]
+    assert len(corpus) == len(set(corpus))
 
 
 @pytest.mark.sweep
