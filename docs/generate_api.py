@@ -90,7 +90,7 @@ def module(name: str, members: list[str]) -> Iterator[str]:
 def a_class(cls: type) -> Iterator[str]:
     yield prose(cls)
     bases = [base for base in reversed(cls.__mro__) if declares_fields(base)]
-    if declared := "\n\n".join(filter(None, map(fields, bases))):
+    if declared := "\n\n".join(filter(None, (fields(base, cls) for base in bases))):
         yield code(declared)
     for name in METHODS.get(cls.__name__, []):
         yield f"#### `{cls.__name__}.{name}`"
@@ -106,12 +106,14 @@ def declares_fields(cls: type) -> bool:
     return cls.__module__.startswith("kvgate") and bool(inspect.get_annotations(cls))
 
 
-def fields(cls: type) -> str:
-    """Return the class's public fields as they stand in its source, with their comments."""
-    source = textwrap.dedent(inspect.getsource(cls))
+def fields(base: type, cls: type) -> str:
+    """Return the source of the public fields that `cls` gets from `base`, with their comments."""
+    subclasses = cls.__mro__[: cls.__mro__.index(base)]
+    hidden = INTERNAL_FIELDS.union(*map(inspect.get_annotations, subclasses))
+    source = textwrap.dedent(inspect.getsource(base))
     lines, kept, previous_end = source.splitlines(), [], 0
     for node in ast.parse(source).body[0].body:
-        if is_public_field(node):
+        if is_listed(node, hidden):
             above = lines[previous_end : node.lineno - 1]
             kept += [line for line in above if line.strip()[:1] in ("", "#")]
             kept += lines[node.lineno - 1 : node.end_lineno]
@@ -119,10 +121,10 @@ def fields(cls: type) -> str:
     return textwrap.dedent("\n".join(kept)).strip()
 
 
-def is_public_field(node: ast.stmt) -> bool:
+def is_listed(node: ast.stmt, hidden: set[str]) -> bool:
     match node:
         case ast.AnnAssign(target=ast.Name(name)) | ast.Assign(targets=[ast.Name(name)]):
-            return not (name.startswith("_") or name.isupper() or name in INTERNAL_FIELDS)
+            return not (name.startswith("_") or name.isupper() or name in hidden)
     return False
 
 
