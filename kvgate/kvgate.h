@@ -44,7 +44,7 @@ typedef struct {
     double number;
 } KvgateField;
 
-/* It and all that it points to last until the call returns. The tensors' data lasts for the step. */
+/* A batch, and all that it points to, lasts until the call returns. Tensors' data lasts for the step. */
 typedef struct {
     const KvgateField *fields;
     int64_t count;
@@ -75,22 +75,24 @@ static inline double kvgate_number(const KvgateBatch *batch, const char *name) {
 #define KVGATE_API __attribute__((visibility("default")))
 #endif
 
-/* Once in a library: its capabilities, as NAME=VALUE,VALUE with spaces between, and device=cuda if
- * its tensors are to be on a GPU. The values of a name that is repeated add up. */
+/* Use this once in a library. Its text declares the capabilities, as NAME=VALUE,VALUE with spaces
+ * between them. The values of a repeated name add up. Add device=cuda to get tensors on a GPU. For
+ * an operation with capabilities of its own, add its name, as in operation=causal_conv. */
 #define KVGATE_DECLARE(capabilities)                                   \
     KVGATE_API int32_t kvgate_version(void) { return KVGATE_VERSION; } \
     KVGATE_API const char *kvgate_capabilities(void) { return capabilities; }
 
-/* Define those that you have. Each is a method of kvgate.Backend, and returns NULL, or a message if
- * it failed. Besides the batch's fields, they get and fill these:
+/* For each method that a backend in Python would have, define a function kvgate_METHOD. It finds the
+ * fields of the method's batch, and a tensor to fill for each of the method's results. It returns
+ * NULL, or a message if it failed. These are the functions of attention and of its cache:
  *
  *   kvgate_update_cache, kvgate_rope_and_update_cache
  *   kvgate_forward, kvgate_fused_step    fill output, and lse if it is declared
- *   kvgate_copy_pages                    gets pairs
+ *   kvgate_copy_pages                    also gets pairs
  *   kvgate_plan                          fills plan: 1 MiB of bytes, which later calls get back
  *   kvgate_indexer_logits, kvgate_indexer_topk, kvgate_compress    fill result
  *
- * These get no batch, and fill output and lse:
+ * The two merges get only these fields, and fill output and lse:
  *
  *   kvgate_merge_states                  gets output_a, lse_a, output_b and lse_b
  *   kvgate_merge_ranks                   gets outputs, lses and base_2

@@ -2,12 +2,13 @@
 
 import re
 import runpy
+import shutil
 
 import pytest
 from markdown_it import MarkdownIt
 
 import kvgate
-from tests.helpers import ROOT, needs_triton
+from tests.helpers import ROOT, needs_triton, python
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 TUTORIAL = ROOT / "docs/tutorial.md"
@@ -82,3 +83,23 @@ def test_the_tutorials_adapters_run(monkeypatch):
     with pytest.raises(kvgate.Mismatch, match="empty-row"):
         kvgate.check_case(first, kvgate.Case(seqs=[(1, 0)]))
     kvgate.check_case(finished, kvgate.Case(seqs=[(1, 20)], page_size=32, kv_dtype="float8_e4m3fn"))
+
+
+@pytest.mark.sweep
+def test_the_page_on_adding_an_operation_adds_one(tmp_path, monkeypatch):
+    """Each block of code on the page begins with the name of its file."""
+    package, page = tmp_path / "kvgate", ROOT / "docs/adding-an-operation.md"
+    shutil.copytree(ROOT / "kvgate", package)
+    for code in (token.content for token in tokens(page) if token.info == "python"):
+        name = code.splitlines()[0].removeprefix("# ")
+        path = package / name if "/" in name else tmp_path / name
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(code, encoding="utf-8")
+    registry = package / "properties/registry.py"
+    registry.write_text(re.sub(r"(FOLDERS = \([^)]*)", r'\1"add_norm",', registry.read_text()))
+
+    monkeypatch.setattr("tests.helpers.ROOT", tmp_path)
+    right = python("-m", "kvgate", "check", "norms.py:Right", "-n1", cwd=tmp_path)
+    assert (right.returncode, "PASSED" in right.stdout) == (0, True), right.stdout + right.stderr
+    wrong = python("-m", "kvgate", "check", "norms.py:Wrong", "-n1", "-x", cwd=tmp_path)
+    assert (wrong.returncode, "cause: eps-ignored" in wrong.stdout) == (1, True), wrong.stdout
