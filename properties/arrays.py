@@ -11,12 +11,12 @@ from kvgate.reference.cache import bits
 
 
 def converter(arrays: str | Callable[[Any], Any]) -> Callable[[Tensor], Any]:
-    """For a value of `Capabilities.arrays`."""
+    """Return the function that turns a tensor into the arrays that a backend declares."""
     return arrays if callable(arrays) else {"numpy": _to_numpy, "jax": _to_jax}[arrays]
 
 
 def as_tensor(value: Any) -> Any:
-    """An array of any library as a tensor. Anything else is returned as it is."""
+    """Return an array of any library as a tensor. Anything else is returned as it is."""
     if isinstance(value, Tensor) or not hasattr(value, "__dlpack__"):
         return value
     if type(value).__module__.startswith("jax"):
@@ -55,7 +55,7 @@ def _to_numpy(x: Tensor) -> Any:
 
 
 def _to_jax(x: Tensor) -> Any:
-    """From the host it goes to JAX's first device, which may be a TPU."""
+    """A tensor on the CPU goes to JAX's first device, which may be a TPU."""
     import jax
 
     if x.is_cuda:

@@ -45,10 +45,8 @@ class GivenCall(NamedTuple):
     ) -> GivenCall:
         """`after` has the first result under the name "", and all else under its own name."""
         operation = operations.named(name)
-        batch, given = (
-            operation.batch_from(fields),
-            {n: x for n, x in after.items() if x is not None},
-        )
+        batch = operation.batch_from(fields)
+        given = {name: x for name, x in after.items() if x is not None}
         own_type = capabilities_for(registry.case_types()[operation.properties[0].name])
         c = own_type(precision=precision, features=given.keys() & {"lse"})
         results, changes = list(operation.results(batch, c)), operation.changed_in(batch)

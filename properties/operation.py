@@ -5,6 +5,7 @@ An operation builds a batch of tensors from a case, and says what a call on that
 """
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
@@ -138,11 +139,7 @@ class Operation(Generic[C, B]):
         caller, batch = call
         tested, method = caller.tested, kernel or getattr(caller.tested.backend, self.method)
         wanted, precision = self.results(batch, tested.capabilities), tested.capabilities.precision
-        expected = [
-            x for x in self.expected(batch, precision) if x.name in (*wanted, *self.changes)
-        ]
-        if unjudged := wanted.keys() - {each.name for each in expected}:
-            raise TypeError(f"the operation {self.name} expects nothing of {sorted(unjudged)}")
+        expected = self._checked(self.expected(batch, precision), wanted)
         changed = [each for each in expected if each.name not in wanted]
         before = {each.name: _part(getattr(batch, each.name), each) for each in changed}
         regions, got = self.regions(batch), {}
@@ -182,6 +179,17 @@ class Operation(Generic[C, B]):
             result.include(region.judge())
         result.failures = caller.failures + result.failures
         return result
+
+    def _checked(self, given: Iterable[Expected], results: Collection[str]) -> list[Expected]:
+        """Return what `expected` yielded. Raise if a slip there would leave a tensor unjudged."""
+        expected = [each for each in given if each.name != "lse" or "lse" in results]
+        names = Counter(each.name for each in expected)
+        for name in (*names, *results):
+            if name not in (*results, *self.changes):
+                raise TypeError(f"{self.name} expects {name}, which is no result and no change")
+            if names[name] != 1:
+                raise TypeError(f"{self.name} must expect {name} once, not {names[name]} times")
+        return expected
 
     def verdict(self, tested: BackendUnderTest, case: C) -> Verdict:
         """Return the case's verdict, with the evidence that tells each failure from others."""

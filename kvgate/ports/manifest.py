@@ -14,9 +14,7 @@ from kvgate.properties.spec.capabilities import BaseCapabilities
 from kvgate.properties.spec.case import BaseCase, CapturedCall
 from kvgate.properties.spec.coverage import Requirement
 
-VERSION = (
-    3  # Version 2 added `requirements`. Version 3 has every operation, and cases of version 4.
-)
+VERSION = 3  # Version 2 added `requirements`. Version 3 has every operation, and newer cases.
 _VERSION_1 = (
     "a pack of version 1 does not tie outputs to their export, or say what a pass requires: "
     "export it again"

@@ -19,12 +19,14 @@ from kvgate.properties.checks.tested import BackendUnderTest, Inconclusive, Stop
 from kvgate.properties.judge.judgement import Judgement
 from kvgate.properties.spec.case import BaseCase, CapturedCall
 
-_MOST_NUMBERS = 8  # that are taken from a message, as its evidence
 C = TypeVar("C", bound=BaseCase)
+
+_MOST_NUMBERS = 8  # This many of the numbers in a message are kept as its evidence.
 _CONFIRMATIONS = 2
 
 
 def confirmations(case: C) -> list[C]:
+    """Return the case with other numbers, on which a statistical failure must come back."""
     return [case.but(seed=case.seed + 1 + n) for n in range(_CONFIRMATIONS)]
 
 
@@ -102,7 +104,7 @@ def plain_evidence(failure: Failure) -> Evidence:
 
 @contextmanager
 def room_for(case: BaseCase, device: str) -> Iterator[None]:
-    """On a GPU a huge pool is real memory, so workers take turns and give it back."""
+    """Make workers take turns at a huge pool on a GPU, where it is real memory, and free it."""
     if device == "cpu" or not case.has_hazard_of_kind("addresses"):
         yield
         return

@@ -36,11 +36,11 @@ class Inconclusive(Exception):
 @dataclass(frozen=True)
 class BackendUnderTest:
     backend: Any  # a `BaseBackend`, with the methods of its operations
-    capabilities: Any  # the backend's, less its assumptions in a strict run
+    capabilities: Any  # In a strict run, these lack the backend's assumptions.
     device: str = "cpu"
     clock: Callable[[BaseCase], AbstractContextManager[None]] = lambda case: nullcontext()
-    forced: bool = False  # the backend's own `unsupported` is not asked
-    after_call: Callable[[Any], None] = lambda step: None  # is shown the Step after each call
+    forced: bool = False  # The backend's own `unsupported` is not asked.
+    after_call: Callable[[Any], None] = lambda step: None  # It is called after each call.
     waived: tuple[Waiver, ...] = ()  # regions whose cases are refused
     known_causes: tuple[str, ...] = ()  # the mistakes that may explain a wrong result
     is_recorded: bool = False  # It plays back a port's results, and cannot be given other inputs.
@@ -95,7 +95,7 @@ class BackendUnderTest:
 
 
 def raised(error: BaseException) -> Failure:
-    """The failure for an exception, located in the user's code if any of it was running.
+    """Return the failure for an exception, at the user's own line if one was running.
 
     A missing compiler is no kernel's failure, and raises CannotRun.
     """

@@ -128,7 +128,7 @@ class PackedCodec(Codec):
 
 
 def wrong_pieces(stored: Tensor, rows: Tensor, f: RowFormat, layer: float) -> dict[str, Tensor]:
-    """Which scales, codes, tail channels and padding bytes are wrong, each [rows, heads, n].
+    """Return which scales, codes, tail channels and padding bytes are wrong, as [rows, heads, n].
 
     A quotient may be taken by a reciprocal in fp32, and so fall on the other side of a tie. Codes
     are judged by the scale that was stored. A zero may have either sign, and a group whose scale is
@@ -138,9 +138,8 @@ def wrong_pieces(stored: Tensor, rows: Tensor, f: RowFormat, layer: float) -> di
     groups = packed.groups_of(rows, f) / layer
     exact = _is_power_of_two(got.scales * layer)
     divisors = (torch.where(exact, got.scales, got.scales * (1 + x)) for x in _NUDGES)
-    right_codes = torch.stack([packed.codes_for(groups, x, f) == got.codes for x in divisors]).any(
-        0
-    )
+    matches = [packed.codes_for(groups, x, f) == got.codes for x in divisors]
+    right_codes = torch.stack(matches).any(0)
     right_codes |= (got.scales == 0) & got.codes.isfinite()
     return {
         "scale": ~_right_scales(got.scales, groups, f)[..., 0],

@@ -131,7 +131,7 @@ def _mistake(cause: str, says: str, explains: _Explains) -> Suspect[list[Write]]
 
 
 def _except(where: Callable[[Tensor, Tensor, Tensor], Tensor]) -> _Explains:
-    """Right, except `where`, given the stored value, the exact one and the rounded one."""
+    """Return a test that codes are right wherever `where(stored, exact, is_adjacent)` is false."""
 
     def explains(got: Tensor, rows: Tensor, scale: _Scale, _: _Scale) -> Tensor:
         rounded = fp8.quantize(rows, got.dtype, scale)

@@ -22,7 +22,7 @@ UNTOUCHED = "leaving the cache untouched"
 class Doubt(NamedTuple):
     """Why a result that was not found wrong was not shown to be right either."""
 
-    reason: str  # holds no numbers, so that a run can count the cases that share it
+    reason: str  # It holds no numbers, so that a run can count the cases that share it.
     where: str = ""  # such as "sequence 3"
 
     def __str__(self) -> str:

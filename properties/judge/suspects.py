@@ -14,13 +14,13 @@ class Suspect(NamedTuple, Generic[T]):
     cause: str
     says: str
     reproduces: Callable[[T], bool]
-    fitted: bool = False  # its factor was measured, so it can imitate a more exact mistake
+    fitted: bool = False  # Its factor was fitted to the error, so it can imitate another mistake.
 
 
 def verdict_of(reproducing: list[Suspect[T]]) -> Diagnosis:
-    """Returns what follows from mistakes that each reproduce the same runs.
+    """Return the diagnosis, given the mistakes that each reproduce the same runs.
 
-    If they have different causes, nothing tells those apart. Each is then shown, and none is named.
+    If their causes differ, every mistake is shown and no cause is named.
     """
     rivals: dict[str, str] = {}
     for suspect in [each for each in reproducing if not each.fitted] or reproducing:

@@ -30,7 +30,7 @@ class View(NamedTuple):
 
 
 def laid_out(shape: tuple[int, ...], *, gap: int = 0, swap: tuple[int, int] = (0, 0)) -> View:
-    """Contiguous, but for a gap after each innermost row and two axes swapped in memory."""
+    """Return a contiguous view, or one with a gap after each row or with two axes swapped."""
     order, strides, step = list(range(len(shape))), [0] * len(shape), 1
     if shape:
         order[swap[0]], order[swap[1]] = order[swap[1]], order[swap[0]]
@@ -42,15 +42,15 @@ def laid_out(shape: tuple[int, ...], *, gap: int = 0, swap: tuple[int, int] = (0
 
 class Change(NamedTuple):
     name: str
-    element: tuple[int, ...] | None  # None: the element belongs to no tensor
+    element: tuple[int, ...] | None  # This is None if the element belongs to no tensor.
     offset: int  # from the tensor's first element
 
 
 class Buffer:
     """One allocation, and the named tensors that are views of it.
 
-    It is filled and watched on the host. A GPU gets a twin, copied to and fro around each call:
-    workers that share a GPU take turns at every kernel, so they must launch few of their own.
+    It is filled and watched on the host. On a GPU it has a twin, which is copied before and after
+    each call. Workers that share a GPU take turns at every kernel, so kvgate launches few itself.
     """
 
     def __init__(
@@ -63,7 +63,7 @@ class Buffer:
     ) -> None:
         """With `spans`, only those ranges of elements are filled and watched: the rest is huge.
 
-        With `edge`, it has guard pages, and that end of it touches them.
+        With `edge`, the buffer lies between guard pages, and touches them at that end.
         """
         self.views, self.size = views, max(view.end for view in views.values())
         total, word = self.size + 2 * GUARD, bits(fill)
@@ -98,7 +98,7 @@ class Buffer:
             self._twin[start:stop].copy_(self.memory[start:stop], non_blocking=True)
 
     def pull(self) -> None:
-        """The copy is complete once the device has been synchronised."""
+        """Start to copy the twin back. The copy is complete once the device is synchronised."""
         for start, stop in self._spans if self._twin is not self.memory else ():
             self.memory[start:stop].copy_(self._twin[start:stop], non_blocking=True)
 
@@ -111,7 +111,7 @@ class Buffer:
         self._before = [self.memory[start:stop].clone() for start, stop in self._spans]
 
     def undo_change(self) -> Change | None:
-        """The first element that differs from what was remembered. All of them are put back."""
+        """Put back what was remembered, and return the first element that had changed."""
         first = None
         for (start, stop), before in zip(self._spans, self._before, strict=True):
             now = self.memory[start:stop]

@@ -94,10 +94,8 @@ class Drawing:
         self, choices: Choices, layer: Any, c: Any, properties: list[str], count: int, gpu: bool
     ) -> list[Any]:
         """Return cases of one layer, for a search that has no end."""
-        weighted, efforts = (
-            steps.weighted(properties),
-            (20, 40, 40, 100, 400) if gpu else (20, 40, 160),
-        )
+        weighted = steps.weighted(properties)
+        efforts = (20, 40, 40, 100, 400) if gpu else (20, 40, 160)
         names = (choices.pick(weighted) for _ in range(count if weighted else 0))
         return [self.step(choices, layer, c, name, choices.pick(efforts)) for name in names]
 

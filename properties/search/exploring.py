@@ -11,6 +11,7 @@ from kvgate.properties.spec.capabilities import BaseCapabilities
 
 
 def layers(c: BaseCapabilities, count: int, seed: str) -> list[Any]:
+    """Return up to `count` different layers. Every fourth has the sizes of a served model."""
     choices, drawing = Choices.seeded(seed), operations.drawing_for(c)
     count = count if simplest_layers(c) else 0
     return list(dict.fromkeys(drawing.layer(choices, c, usual=n % 4 == 3) for n in range(count)))

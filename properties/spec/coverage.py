@@ -43,7 +43,7 @@ def met_by(case: BaseCase) -> set[Requirement]:
 
 
 def in_words(missing: dict[Requirement, str]) -> list[str]:
-    """One line for each reason why requirements were not met. Each maps to its reason."""
+    """Return a line for each reason why requirements were not met, given each one's reason."""
     by_reason: dict[str, dict[str, list[str]]] = {}
     for (property, kind), reason in missing.items():
         by_reason.setdefault(reason, {}).setdefault(property, []).append(kind)

@@ -21,7 +21,7 @@ class Waiver(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     note: str = ""
 
     def checked(self) -> "Waiver":
-        """Returns it with a list for each field, in the usual spelling, or raises ValueError."""
+        """Return the waiver with a list of values for each field, or raise a ValueError."""
         if not self.where:
             raise ValueError("`where` is empty, which would waive every case")
         where = {name: _values(name, given) for name, given in self.where.items()}
