@@ -17,6 +17,7 @@ HEAD = """\
 # API reference
 
 <!-- `make docs` generates this page. Edit the docstrings, and not this page. -->
+<!-- fmt:off -->
 
 The names on this page keep working from one release to the next. The rest of the package may
 change. [Backends, capabilities and batches](backend.md) explains the main types, with examples.
