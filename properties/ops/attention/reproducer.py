@@ -29,6 +29,7 @@ from .literals import HELPER, MAX_ELEMENTS, Unwritable, literal
 
 MAX_BYTES = 60_000  # what an issue tracker takes in one comment
 _FATAL = ("crashed", "hung")
+_ADAPTER_MODULES = ("kvgate.adapters.", "kvgate.engines.peer")  # the callers of a peer's functions
 _INTERPRET = """\
 if device == "cpu":  # Triton's own interpreter miscomputes bf16 and fp8
     import kvgate.interpreter
@@ -171,7 +172,7 @@ def _record(package: str, calls: list[_Call], function: Callable[[], Any]) -> An
         module, name = str(frame.f_globals.get("__name__")), frame.f_code.co_name
         caller = str(frame.f_back and frame.f_back.f_globals.get("__name__"))
         called = frame.f_globals.get(name)
-        if module.split(".")[0] != package or not caller.startswith("kvgate.adapters."):
+        if module.split(".")[0] != package or not caller.startswith(_ADAPTER_MODULES):
             return
         if event == "call" and getattr(called, "__code__", None) is frame.f_code:
             assert callable(called)
