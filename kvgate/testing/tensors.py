@@ -160,7 +160,7 @@ def _fault_or_doubt(
 ) -> tuple[Failure | None, str | None]:
     """Return what is wrong with a call, or else why it cannot be judged. A right call has none."""
     try:
-        result = judge_call(call, case, sample).result
+        result, _ = judge_call(call, case, sample)
     except ValueError as error:
         return None, str(error)
     if result.failures:

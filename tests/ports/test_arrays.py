@@ -13,7 +13,7 @@ from kvgate import Capabilities, Case
 from kvgate.adapters.loading import backend_of
 from kvgate.core.errors import CannotRun
 from kvgate.properties.arrays import as_tensor, converter
-from kvgate.properties.ops.attention.checks.reference_step import written_batch
+from kvgate.properties.ops.attention.checks.step import written_batch
 from kvgate.reference.cache import bits
 from kvgate.runner.search.replay import replay
 from kvgate.runner.workers.protocol import Target

@@ -155,7 +155,8 @@ def test_an_output_that_is_not_stored_is_no_dropped_key(fault):
 
 def test_neither_is_it_from_the_output_alone():
     case = Case(property="accuracy", inputs="randn", seqs=[(1, 12)], gqa_ratio=2, sinks=True)
-    assert residual.name_token(under_test(StoresOnlyTheFirstHead), case, Row(0, 0, 1)).cause is None
+    step = Step(under_test(StoresOnlyTheFirstHead), case).run()
+    assert residual.from_step(step, Row(0, 0, 1)).cause is None
 
 
 def diagnosed(fault, case, change=lambda sequence: sequence):

@@ -12,10 +12,9 @@ from safetensors.torch import load_file, save_file
 import kvgate
 from kvgate.adapters.oracle import Reference
 from kvgate.core.errors import CannotRun
-from kvgate.properties import captures, tensor_files
+from kvgate.properties import captures, operations, tensor_files
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.ops.attention.checks.given_call import recorded_fault
-from kvgate.properties.ops.attention.checks.reference_step import save_as_capture
 from kvgate.properties.ops.attention.checks.step import Step
 from kvgate.properties.ops.attention.inputs import captured
 from kvgate.properties.ops.attention.inputs.build import build
@@ -201,7 +200,7 @@ def test_a_replay_that_cannot_judge_what_was_wrong_does_not_pass(tmp_path, pool)
 def test_a_right_call_or_a_shrunk_capture_records_no_fault(tmp_path):
     output, lse, batch = call(Online(), step())
     kvgate.capture(tmp_path / "a", output, lse=lse, sequences=[1], **batch)
-    save_as_capture(step(), tmp_path / "b")
+    operations.named("attention").save_excerpt(step(), tmp_path / "b")
     assert [recorded_fault(tmp_path / name) for name in "ab"] == [None, None]
 
 

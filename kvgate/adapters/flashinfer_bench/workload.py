@@ -9,7 +9,7 @@ from kvgate.adapters.flashinfer_bench.files import Definition
 from kvgate.adapters.flashinfer_bench.solution import arguments
 from kvgate.core.atomic import write_atomically
 from kvgate.properties.ops.attention.case import Case
-from kvgate.properties.ops.attention.checks.reference_step import written_batch
+from kvgate.properties.ops.attention.checks.step import written_batch
 from kvgate.properties.ops.attention.hazards import HAZARDS
 from kvgate.properties.spec import casefile
 

@@ -1,4 +1,4 @@
-"""Values as Python source, short enough to read where they are mostly poison."""
+"""Write values as Python source. Equal rows of a tensor, such as poison, are written once."""
 
 import enum
 import itertools
@@ -27,11 +27,11 @@ def tensor(dtype, shape, runs, strides=None):
 
 
 class Unwritable(Exception):
-    """A value has no literal, or none of a tolerable size."""
+    """A value cannot be written as source, or its source would be too long."""
 
 
 def literal(value: Any, scope: str = "") -> str:
-    """An enum is looked up in the module named `scope`."""
+    """Return source that rebuilds a value. An enum is looked up in the module named `scope`."""
     if isinstance(value, Tensor):
         return _tensor(value)
     if isinstance(value, enum.Enum):
@@ -47,7 +47,7 @@ def literal(value: Any, scope: str = "") -> str:
 
 
 def _number(x: float, dtype: torch.dtype) -> str:
-    """With the fewest digits that name one value of the dtype."""
+    """Return `x` with enough digits to tell it from its neighbours in the dtype."""
     digits = {torch.float32: 9, torch.float16: 5, torch.float64: 9}.get(dtype, 4)
     return str(int(x)) if x.is_integer() and abs(x) < 2**53 else f"{x:.{digits}g}"
 
@@ -65,4 +65,4 @@ def _tensor(x: Tensor) -> str:
         runs.append(f"({len(same)}, {row})")
     body = runs[0] if len(runs) == 1 else "".join(f"\n    {run}," for run in runs) + "\n"
     strides = "" if x.is_contiguous() else f", {x.stride()}"
-    return f"tensor({x.dtype}, {tuple(x.shape)}, [{body.strip() and body}]{strides})"
+    return f"tensor({x.dtype}, {tuple(x.shape)}, [{body if runs else ''}]{strides})"

@@ -19,32 +19,31 @@ from .case import Case
 from .checks import life_cycle, new_values, relations, reuse, shared_plan
 from .checks.attention import agrees_with_oracle
 from .checks.given_call import recorded_fault
-from .checks.reference_step import save_as_capture
-from .checks.step import results_like
+from .checks.step import results_like, written_batch
 from .features import METHOD_FEATURES
 from .hazards import HAZARDS
 from .inputs import captured
 from .inputs.build import build
 from .judge.judge import judge
-from .paged import CacheOperation, has_a_cache, is_paged
+from .paged import CacheOperation, is_paged, why_no_cache
 from .strategies.edges import EDGES
 
-_PLAN_BYTES = 2**20  # that a library in C is given for its plan
+_PLAN_BYTES = 2**20  # A library in C is given this much room for its plan.
 _MIXED_INPUTS = ("keyed_census", "randn")
 # These features describe the cache, so a backend without `forward` can be judged on them too.
-_OF_THE_CACHE = {
+_CACHE_FEATURES = {
     *("per_head_scales", "per_token_head_scales", "uneven_heads", "mla", "packed_rows"),
     *("kv_sharing", "context_parallel", "wide_strides"),
 }
 
 
-def _unless(reason: str, holds: Callable[[Capabilities], bool]) -> Callable[[Any], str | None]:
+def _skip_unless(holds: Callable[[Capabilities], bool], reason: str) -> Callable[[Any], str | None]:
     return lambda capabilities: None if holds(capabilities) else reason
 
 
 def _has_a_large_cache(c: Capabilities) -> bool:
     far = (name for name, hazard in HAZARDS.items() if hazard.kind == "addresses")
-    return not has_a_cache(c) and not all(map(c.waives, far))
+    return not why_no_cache(c) and not all(map(c.waives, far))
 
 
 def _one_step(name: str, cases: int, inputs: Iterable[str], **recipe: Any) -> Property:
@@ -56,7 +55,15 @@ def _several_steps(name: str, cases: int, check: Any, **recipe: Any) -> Property
     return Property(name, cases, check=check, in_packs=False, **recipe)
 
 
-class Attention(CacheOperation[Case, Batch]):
+class _FormOfAttention(CacheOperation[Case, Batch]):
+    def results(self, batch: Batch, capabilities: Any) -> dict[str, Result]:
+        return results_like(batch.output, batch.num_actual_tokens, capabilities)
+
+    def batch_from(self, fields: Mapping[str, Any]) -> Batch:
+        raise ValueError(f"the result of {self.name} is judged as attention: leave `operation` out")
+
+
+class Attention(_FormOfAttention):
     name, method, is_a_feature = "attention", "forward", False
     properties = (
         _one_step("visibility", 260, CENSUS_INPUTS, is_main=True, steered=True),
@@ -69,7 +76,9 @@ class Attention(CacheOperation[Case, Batch]):
             10,
             ["census"],
             hazards="addresses",
-            why_not=_unless("the target has no cache, or assumes a small one", _has_a_large_cache),
+            why_not=_skip_unless(
+                _has_a_large_cache, "the target has no cache, or assumes a small one"
+            ),
             suits=is_paged,
             needs_long_case=False,
             in_packs=False,
@@ -80,8 +89,8 @@ class Attention(CacheOperation[Case, Batch]):
             "encoder",
             30,
             _MIXED_INPUTS,
-            why_not=_unless(
-                "no encoder type is declared", lambda c: any(x in c.attn_types for x in UNCACHED)
+            why_not=_skip_unless(
+                lambda c: any(x in c.attn_types for x in UNCACHED), "no encoder type is declared"
             ),
             suits=lambda layer: not layer.paged,
         ),
@@ -97,15 +106,15 @@ class Attention(CacheOperation[Case, Batch]):
         _several_steps("new_values", 18, new_values.reads_new_values, inputs=("needles", "randn")),
         _several_steps("repeat", 10, relations.repeats, inputs=("randn",)),
         _several_steps(
-            "placement", 10, relations.ignores_placement, why_not=has_a_cache, suits=is_paged
+            "placement", 10, relations.ignores_placement, why_not=why_no_cache, suits=is_paged
         ),
         _several_steps(
             "page_size",
             12,
             relations.ignores_page_size,
-            why_not=_unless(
+            why_not=_skip_unless(
+                lambda c: not why_no_cache(c) and len(c.values("page_size")) != 1,
                 "fewer than two page sizes are declared",
-                lambda c: not has_a_cache(c) and len(c.values("page_size")) != 1,
             ),
             suits=is_paged,
         ),
@@ -114,9 +123,9 @@ class Attention(CacheOperation[Case, Batch]):
             "chunking",
             14,
             relations.ignores_chunking,
-            why_not=_unless(
-                "the target has no causal prefill",
+            why_not=_skip_unless(
                 lambda c: "decoder" in c.attn_types and c.max_query_len != 1,
+                "the target has no causal prefill",
             ),
             suits=relations.can_be_chunked,
             min_queries=2,
@@ -125,9 +134,9 @@ class Attention(CacheOperation[Case, Batch]):
             "split_merge",
             10,
             relations.merges,
-            why_not=_unless(
+            why_not=_skip_unless(
+                lambda c: not why_no_cache(c) and "lse" in c.features,
                 "lse over a cache is not declared",
-                lambda c: not has_a_cache(c) and "lse" in c.features,
             ),
             suits=relations.can_be_split,
             vary=relations.as_decodes,
@@ -137,14 +146,11 @@ class Attention(CacheOperation[Case, Batch]):
             "life_cycle",
             8,
             life_cycle.serves,
-            why_not=has_a_cache,
+            why_not=why_no_cache,
             suits=life_cycle.can_be_served,
             needs_long_case=False,
         ),
     )
-
-    def results(self, batch: Batch, capabilities: Any) -> dict[str, Result]:
-        return results_like(batch.output, batch.num_actual_tokens, capabilities)
 
     def edges(self, capabilities: Any) -> Iterable[dict[str, Any]]:
         return (template for family in EDGES for template in family(capabilities))
@@ -153,7 +159,7 @@ class Attention(CacheOperation[Case, Batch]):
         features = set(backend.capabilities.features)
         if defines(backend, "forward"):
             return None
-        judged = _OF_THE_CACHE | {*METHOD_FEATURES} - {"fused_step", "plan"}
+        judged = _CACHE_FEATURES | {*METHOD_FEATURES} - {"fused_step", "plan"}
         if features & {"merge_states", "merge_ranks"}:
             judged.add("lse")
         if features & {"indexer_logits", "indexer_topk", "compress"}:
@@ -166,14 +172,10 @@ class Attention(CacheOperation[Case, Batch]):
         for inputs in ("randn", "census"):
             problem = build(Case(inputs=inputs, dtype="float32", head_size=8, seqs=[(2, 5)]))
             right = problem.sequences[0].attend().output.float()
-            if not all(
-                judge(problem, x, Precision()).failures for x in (right + 0.5, right * torch.nan)
-            ):
-                return True
+            for wrong in (right + 0.5, right * torch.nan):
+                if not judge(problem, wrong, Precision()).failures:
+                    return True
         return super().passes_a_wrong_result()
-
-    def batch_from(self, fields: Mapping[str, Any]) -> Batch:
-        raise ValueError(f"the result of {self.name} is judged as attention: leave `operation` out")
 
     def load_capture(self, path: Path) -> Case:
         return captured.load(path).case
@@ -189,19 +191,17 @@ class Attention(CacheOperation[Case, Batch]):
         return None
 
     def save_excerpt(self, case: Case, path: Path) -> None:
-        save_as_capture(case, path)
+        captured.save_placed(path, written_batch(case), None)
 
 
-class FusedStep(CacheOperation[Case, Batch]):
+class FusedStep(_FormOfAttention):
     name = "fused_step"
-    properties = (_several_steps(name, 10, relations.fuses, why_not=has_a_cache, suits=is_paged),)
-    results, batch_from = Attention.results, Attention.batch_from
+    properties = (_several_steps(name, 10, relations.fuses, why_not=why_no_cache, suits=is_paged),)
 
 
-class Plan(CacheOperation[Case, Batch]):
+class Plan(_FormOfAttention):
     name = "plan"
     properties = (_several_steps(name, 12, shared_plan.serves_every_layer, min_seqs=2, large=True),)
-    batch_from = Attention.batch_from
 
     def results(self, batch: Batch, capabilities: Any) -> dict[str, Result]:
         return {"plan": Result((_PLAN_BYTES,), (torch.uint8,))}

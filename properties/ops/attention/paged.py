@@ -1,6 +1,6 @@
 """What attention shares with the operations that engines run on its cache or on its outputs.
 
-A backend declares all of these in one `Capabilities`, and their cases extend attention's.
+A backend declares all of these in one `Capabilities`, and their cases extend attention's `Case`.
 """
 
 import dataclasses
@@ -37,7 +37,7 @@ B = TypeVar("B")
 P = TypeVar("P", bound=Batch)
 
 
-def has_a_cache(c: Any) -> str | None:
+def why_no_cache(c: Any) -> str | None:
     """Return the reason why a property that needs a cache does not apply, or None if it does."""
     return "the target has no cache" if set(c.attn_types) <= set(vocabulary.UNCACHED) else None
 
@@ -70,7 +70,7 @@ class PagedOperation(Operation[C, B]):
         similar: list[C],
         needs: Collection[str],
     ) -> Diagnosis:
-        """A wrong output or write comes from the step itself, whichever operation follows that."""
+        """Blame a wrong output or cache write on the attention step that precedes the operation."""
         if SYMPTOMS[failure.code] not in ("output", "lse", "bits", "write"):
             return super().explain(tested, case, failure, similar, needs)
         circumstance = self.circumstance(tested, case, failure, needs)
@@ -86,7 +86,7 @@ class PagedOperation(Operation[C, B]):
 
 
 class CacheOperation(PagedOperation[C, P]):
-    """An operation whose batch is a step's, with some fields of its own."""
+    """An operation whose batch is that of an attention step, with some fields of its own."""
 
     batch_type: ClassVar[Any] = Batch
     follows_the_write: ClassVar[bool] = True  # The backend's `update_cache` is called first.
@@ -112,13 +112,13 @@ class CacheOperation(PagedOperation[C, P]):
         return effective_hazards(case, capabilities)
 
     def changed_in(self, batch: P) -> list[str]:
-        """Scales change only if each token has its own. A latent cache's values are its keys."""
+        """Leave out scales that are not per token, and a latent cache's view of its keys."""
         kept = ["value_cache"] if batch.latent else []
         kept += ["k_scale", "v_scale"] if batch.k_scale.ndim < 3 else []
         return [name for name in self.changes if name not in kept]
 
     def batch_from(self, fields: Mapping[str, Any]) -> P:
-        """The step's other tensors may be given too, and are passed on to a replay."""
+        """Accept the step's other tensors too, so that a replay can be given them."""
         options = {field for feature in FEATURES.values() for field in feature.options.values()}
         defaults = {each.name: each.default for each in dataclasses.fields(self.batch_type)}
         given = {name: x for name, x in fields.items() if x is not None}

@@ -1,15 +1,15 @@
-"""A failure as a program of its own, in the plainer of two forms that shows it.
+"""Write a failure as a stand-alone script, in the first of these forms that shows it.
 
-1. Another project's own function, called on literal tensors. It needs only torch and that project.
-2. The target's methods, called on a batch of literal tensors.
+1. The script calls another project's function on literal tensors, and needs only that project.
+2. The script calls the target's methods on a batch of literal tensors.
 
-Relations, huge pools and statistical failures have neither.
+Neither form can show a failure that compares runs, needs a huge pool, or is only statistical.
 """
 
 import dataclasses
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
 from typing import Any, NamedTuple
@@ -27,9 +27,11 @@ from .checks.step import Step
 from .judge.bounds import expect
 from .literals import HELPER, MAX_ELEMENTS, Unwritable, literal
 
-MAX_BYTES = 60_000  # what an issue tracker takes in one comment
+MAX_BYTES = 60_000  # An issue tracker takes about this much in one comment.
 _FATAL = ("crashed", "hung")
 _ADAPTER_MODULES = ("kvgate.adapters.", "kvgate.engines.peer")  # the callers of a peer's functions
+_BEST_DEVICE = '"cuda" if torch.cuda.is_available() else "cpu"'
+_PREAMBLE = "from math import inf, nan\n\nimport torch\n\ndevice, gap = {device}, {gap}\n"
 _INTERPRET = """\
 if device == "cpu":  # Triton's own interpreter miscomputes bf16 and fp8
     import kvgate.interpreter
@@ -42,38 +44,31 @@ def script(tested: BackendUnderTest, target: Any, case: Case, failure: Failure) 
     """`target` has the `name` and the `source` to load, and any `package` that it adapts."""
     if not isinstance(case, Case) or not (case.against_the_oracle or case.property == "write"):
         return None
-    simple = not failure.statistical and not case.fp8_output
+    if failure.statistical or case.fp8_output or case.has_hazard_of_kind("addresses"):
+        return None
     large = case.excerpt or case.property == "serving_sizes"
     if case.copies > 1 or (large and case.elements > MAX_ELEMENTS):
         return None
     if tested.capabilities.reads_new_kv and case.quantized and failure.row:
-        return None  # two answers are right, and a script holds only one
-    if simple and not case.has_hazard_of_kind("addresses"):
-        for form in (_peer_call, _batch_call):
-            with suppress(Unwritable, Stopped, Inconclusive):
-                imports, body = form(tested, target, case, failure)
-                text = _preamble(tested, case) + imports + "\n" + HELPER + "\n\n" + body
-                if len(text) <= MAX_BYTES and _shows(tested, case, failure, text):
-                    return text
+        return None  # Two answers are right, and a script holds only one.
+    gap = "nan" if "nan_padding" in case.hazards else "-64.0"
+    preamble = _PREAMBLE.format(device=_BEST_DEVICE, gap=gap)
+    if "triton" in sys.modules and tested.device == "cpu":
+        preamble += _INTERPRET
+    for form in (_peer_call, _batch_call):
+        with suppress(Unwritable, Stopped, Inconclusive):
+            imports, body = form(tested, target, case, failure)
+            text = f"{preamble}\n{imports}\n{HELPER}\n\n{body}"
+            if len(text) <= MAX_BYTES and _shows(tested, case, failure, text):
+                return text
     return None
 
 
-def _preamble(tested: BackendUnderTest, case: Case) -> str:
-    gap = "nan" if "nan_padding" in case.hazards else "-64.0"
-    triton = "triton" in sys.modules and tested.device == "cpu"
-    return (
-        "from math import inf, nan\n\nimport torch\n\n"
-        f'device, gap = "cuda" if torch.cuda.is_available() else "cpu", {gap}\n'
-        + (_INTERPRET if triton else "")
-        + "\n"
-    )
-
-
 def _shows(tested: BackendUnderTest, case: Case, failure: Failure, text: str) -> bool:
-    """Run it. One that would bring this process down is taken on trust."""
+    """Return whether the script fails as the case did. Trust one that would kill this process."""
     if failure.code in _FATAL or (failure.code == "raised" and tested.device != "cpu"):
         return True
-    text = text.replace('"cuda" if torch.cuda.is_available() else "cpu"', repr(tested.device))
+    text = text.replace(_BEST_DEVICE, repr(tested.device))
     try:
         tested.call(case, lambda: exec(compile(text, "script", "exec"), {}))
     except Stopped as stop:
@@ -82,29 +77,24 @@ def _shows(tested: BackendUnderTest, case: Case, failure: Failure, text: str) ->
         alike = (stop.failure.code, stop.failure.location) == (failure.code, failure.location)
         return asserted if checked else alike
     except CannotRun:
-        return False
+        pass
     return False
 
 
-def _truth(tested: BackendUnderTest, case: Case) -> Step:
-    """The step, with the oracle's write done."""
+def _oracles_step(tested: BackendUnderTest, case: Case) -> Step:
+    """Return the case's step, after the oracle has written its cache."""
     oracle = Backend()
     oracle.capabilities = dataclasses.replace(tested.capabilities, forward_writes_cache=False)
-    return Step(BackendUnderTest(oracle, oracle.capabilities, tested.device), case).run(
-        attend=False
-    )
+    step = Step(BackendUnderTest(oracle, oracle.capabilities, tested.device), case)
+    return step.run(attend=False)
 
 
-def _row(case: Case, failure: Failure) -> tuple[int, int]:
-    assert failure.row is not None
-    seq, query, head = failure.row.seq, failure.row.query, failure.row.head
-    return sum(queries for queries, _ in case.seqs[:seq]) + query, head
-
-
-def _row_check(truth: Step, failure: Failure, got: str) -> str:
-    at, expected = _row(truth.case, failure), expect(truth.stored, truth.capabilities.precision)
-    pair = expected.output, expected.limit
-    wanted, limit = (expected.lse, expected.lse_limit) if failure.code == "wrong-lse" else pair
+def _row_check(truth: Step, failure: Failure, at: tuple[int, int], got: str) -> str:
+    """Return source that compares the expression `got` with the right row at (token, head)."""
+    expected = expect(truth.stored_problem, truth.capabilities.precision)
+    wanted, limit = expected.output, expected.limit
+    if failure.code == "wrong-lse":
+        wanted, limit = expected.lse, expected.lse_limit
     return (
         "\n# The float64 answer, and the most that rounding can explain.\n"
         f"expected = {literal(wanted[at])}\nlimit = {literal((limit[at] * 1.01).bfloat16())}\n"
@@ -126,47 +116,42 @@ def _cache_check(truth: Step, got: str, name: str) -> str:
 def _batch_call(
     tested: BackendUnderTest, target: Any, case: Case, failure: Failure
 ) -> tuple[str, str]:
-    fields = vars(Step(tested, case).placed.batch)
-    optional = {field.name: field.default for field in dataclasses.fields(Batch)}
-    views = ("value", "value_cache") if case.latent else ()
-    body = "".join(
-        f"{name} = {literal(x)}\n"
-        for name, x in fields.items()
-        if isinstance(x, Tensor) and name not in views
-    )
-    body += "".join(
-        f"{n} = {n.replace('value', 'key')}[..., :{fields[n].shape[-1]}]\n" for n in views
-    )
-    given = (
-        f"    {n}={n if isinstance(x, Tensor) else literal(x)},\n"
-        for n, x in fields.items()
-        if x is not optional.get(n, ())
-    )
-    body += f"batch = Batch(\n{''.join(given)})\n"
+    """Return the imports and the body of a script that calls the target's methods."""
+    step, symptom = Step(tested, case), SYMPTOMS[failure.code]
+    defaults = {field.name: field.default for field in dataclasses.fields(Batch)}
+    body = "import kvgate\n\n" if case.row_format else ""
+    arguments = views = ""
+    for name, x in vars(step.placed.batch).items():
+        if case.latent and name in ("value", "value_cache"):
+            views += f"{name} = {name.replace('value', 'key')}[..., :{x.shape[-1]}]\n"
+        elif isinstance(x, Tensor):
+            body += f"{name} = {literal(x)}\n"
+        if x is not defaults[name]:
+            arguments += f"    {name}={name if isinstance(x, Tensor) else literal(x)},\n"
+    body += f"{views}batch = Batch(\n{arguments})\n"
     body += f"backend = load({target.name!r}, {target.source!r})\nbackend.update_cache(batch)\n"
-    if case.row_format:
-        body = "import kvgate\n\n" + body
-    symptom = SYMPTOMS[failure.code]
     if case.property != "write" or tested.capabilities.forward_writes_cache:
         body += "result = backend.forward(batch)\n"
     if symptom in ("output", "lse") and failure.row:
         body += "result = result if isinstance(result, (tuple, list)) else [result]\n"
         got = "result[1]" if symptom == "lse" else "(output if result[0] is None else result[0])"
-        body += _row_check(_truth(tested, case), failure, f"{got}{list(_row(case, failure))}")
-    for name in ("key_cache", "value_cache") if symptom == "write" else ():
-        body += _cache_check(_truth(tested, case), name, name)
+        at = step.problem.token(failure.row), failure.row.head
+        body += _row_check(_oracles_step(tested, case), failure, at, f"{got}{list(at)}")
+    if symptom == "write":
+        for name in ("key_cache", "value_cache"):
+            body += _cache_check(_oracles_step(tested, case), name, name)
     return "from kvgate import Batch\nfrom kvgate.adapters.loading import load\n", body
 
 
-class _Call(NamedTuple):
+class _PeerCall(NamedTuple):
     module: str
     name: str
-    sources: dict[str, str]  # of the arguments, as they were before the call
+    sources: dict[str, str]  # each argument as Python source, as it was before the call
     arguments: dict[str, Any]
 
 
-def _record(package: str, calls: list[_Call], function: Callable[[], Any]) -> Any:
-    """Note each call that an adapter makes to a top-level function of the peer."""
+def _record(package: str, calls: list[_PeerCall], function: Callable[[], Any]) -> Any:
+    """Run `function`, and add to `calls` each call from an adapter to a function of `package`."""
 
     def watch(frame: FrameType, event: str, returned: Any) -> None:
         module, name = str(frame.f_globals.get("__name__")), frame.f_code.co_name
@@ -184,7 +169,7 @@ def _record(package: str, calls: list[_Call], function: Callable[[], Any]) -> An
             }
             with suppress(Unwritable):
                 sources = {key: literal(x, "peer") for key, x in given.items()}
-                calls.append(_Call(module, name, sources, given))
+                calls.append(_PeerCall(module, name, sources, given))
         elif event == "return" and calls and calls[-1].name == name:
             calls[-1].arguments["result"] = returned
 
@@ -198,19 +183,18 @@ def _record(package: str, calls: list[_Call], function: Callable[[], Any]) -> An
 def _peer_call(
     tested: BackendUnderTest, target: Any, case: Case, failure: Failure
 ) -> tuple[str, str]:
-    package = target.package
-    if package is None or failure.code in _FATAL:
+    """Return the imports and the body of a script that calls the other project's function."""
+    if target.package is None or failure.code in _FATAL:
         raise Unwritable
-    step, calls = Step(tested, case), list[_Call]()
-    attends = case.property != "write"
-    batch = step.placed.batch
+    step, calls = Step(tested, case), list[_PeerCall]()
+    attends, batch = case.property != "write", step.placed.batch
     run = step.update_and_forward if attends else lambda: tested.backend.update_cache(batch)
     with suppress(Stopped):
-        returned = step.call(lambda: _record(package, calls, run))
+        returned = step.call(lambda: _record(target.package, calls, run))
         if attends:
-            step.take(step.or_output(returned))
+            step.keep_results(returned)
     for call in reversed(calls):
-        if (check := next(_checks(tested, step, failure, call), None)) is not None:
+        if (check := _check_of(step, failure, call)) is not None:
             tensors = [name for name in call.sources if isinstance(call.arguments[name], Tensor)]
             body = "".join(f"{name} = {call.sources[name]}\n" for name in tensors)
             given = (f"    {n}={n if n in tensors else x},\n" for n, x in call.sources.items())
@@ -219,22 +203,25 @@ def _peer_call(
     raise Unwritable
 
 
-def _checks(tested: BackendUnderTest, step: Step, failure: Failure, call: _Call) -> Iterator[str]:
-    """Source that shows the failure in what this call returned or changed."""
-    symptom, case = SYMPTOMS[failure.code], step.case
+def _check_of(step: Step, failure: Failure, call: _PeerCall) -> str | None:
+    """Return source that shows the failure in this call's tensors, or None if none holds it."""
+    symptom = SYMPTOMS[failure.code]
     tensors = {name: x for name, x in call.arguments.items() if isinstance(x, Tensor)}
     if symptom in ("raised", "bounds"):
-        yield ""
+        return ""  # The call itself fails.
     if symptom == "write":
-        part = "value_cache" if "value" in failure.message else "key_cache"
+        cache = "value_cache" if "value" in failure.message else "key_cache"
         for name, x in tensors.items():
-            if x.data_ptr() == getattr(step.placed.batch, part).data_ptr():
-                yield _cache_check(_truth(tested, case), name, part)
+            if x.data_ptr() == getattr(step.placed.batch, cache).data_ptr():
+                return _cache_check(_oracles_step(step.tested, step.case), name, cache)
     if symptom == "output" and failure.row and step.attended:
-        at = _row(case, failure)
-        row = step.returned[at].nan_to_num(1e30)
-        for name, x in sorted(tensors.items(), key=lambda item: item[0][0] not in "or"):
-            if x.shape[1:] == step.returned.shape[1:]:
-                same = (x[:, at[1]].cpu().double().nan_to_num(1e30) == row).all(-1).nonzero()[:, 0]
-                for token in sorted(same.tolist(), key=lambda token: token != at[0])[:1]:
-                    yield _row_check(_truth(tested, case), failure, f"{name}[{token}, {at[1]}]")
+        at = token, head = step.problem.token(failure.row), failure.row.head
+        wrong_row = step.returned[at].nan_to_num(1e30)
+        # Look for that row first in tensors with names such as `o`, `out` and `result`.
+        for name in sorted(tensors, key=lambda name: not name.startswith(("o", "r"))):
+            if tensors[name].shape[1:] == step.returned.shape[1:]:
+                rows = tensors[name][:, head].cpu().double().nan_to_num(1e30)
+                if found := (rows == wrong_row).all(-1).nonzero()[:, 0].tolist():
+                    got = f"{name}[{token if token in found else found[0]}, {head}]"
+                    return _row_check(_oracles_step(step.tested, step.case), failure, at, got)
+    return None

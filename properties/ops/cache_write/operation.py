@@ -26,7 +26,7 @@ from kvgate.properties.ops.attention.batch import Batch
 from kvgate.properties.ops.attention.checks.step import Step
 from kvgate.properties.ops.attention.checks.written import Writes
 from kvgate.properties.ops.attention.inputs.generated import cos_sin_table
-from kvgate.properties.ops.attention.paged import CacheOperation, has_a_cache, is_paged
+from kvgate.properties.ops.attention.paged import CacheOperation, is_paged, why_no_cache
 from kvgate.properties.ops.attention.strategies.templates import FP8_SCALES, Template, template
 from kvgate.properties.property import Property
 from kvgate.properties.spec.backend import defines
@@ -54,7 +54,7 @@ class CacheWrite(CacheOperation[WriteCase, Batch]):
             130,
             ("randn", "rounding_edges"),
             check=_writes_exactly,
-            why_not=has_a_cache,
+            why_not=why_no_cache,
             suits=is_paged,
             vary=lambda choices, case, c: case.but(cached=False),
             cheap_tokens=True,
@@ -103,7 +103,7 @@ class RopeWrite(CacheOperation[WriteCase, RopeBatch]):
             name,
             24,
             ("randn",),
-            why_not=has_a_cache,
+            why_not=why_no_cache,
             suits=can_rotate,
             vary=_with_rotation,
             fit=_with_whole_pairs,

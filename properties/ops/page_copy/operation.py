@@ -14,7 +14,7 @@ from kvgate.properties.judge.expected import Expected, Index
 from kvgate.properties.ops.attention.batch import Batch
 from kvgate.properties.ops.attention.checks.step import Step
 from kvgate.properties.ops.attention.memory.placement import slots_in
-from kvgate.properties.ops.attention.paged import CacheOperation, has_a_cache, is_paged
+from kvgate.properties.ops.attention.paged import CacheOperation, is_paged, why_no_cache
 from kvgate.properties.ops.attention.strategies.templates import Template, template
 from kvgate.properties.property import Property
 from kvgate.reference.cache import bits
@@ -37,7 +37,7 @@ class PageCopy(CacheOperation[PageCopyCase, CopyBatch]):
             name,
             20,
             ("randn",),
-            why_not=has_a_cache,
+            why_not=why_no_cache,
             suits=is_paged,
             vary=lambda choices, case, c: case.but(cached=False),
         ),

@@ -1,1 +1,1 @@
-"""What each of attention's properties does with a case: it calls the backend, and judges it."""
+"""The check of each of attention's properties, which calls the backend on a case and judges it."""

@@ -1,4 +1,4 @@
-"""Attention agrees with the oracle. These properties differ in what they draw."""
+"""Run one step and compare it with the oracle. Several properties share this check."""
 
 import torch
 
@@ -19,21 +19,18 @@ def agrees_with_oracle(tested: BackendUnderTest, case: Case) -> Judgement:
     result = step.judge()
     if result.failures:
         return result
-    if (
-        case.inputs == "randn"
-        and case.scores <= SCORES_AT_ONCE
-        and case.property != "serving_sizes"
-    ):
-        result.error = _error(step)
+    is_large = case.property == "serving_sizes"
+    if case.inputs == "randn" and case.scores <= SCORES_AT_ONCE and not is_large:
+        result.error = _relative_error(step)
     if case.copies > 1:
         result.include(judge_copies(step))
-    elif case.property == "serving_sizes" and tested.device != "cpu":
+    elif is_large and tested.device != "cpu":
         result.include(judge_while_busy(step))
     return result
 
 
-def _error(step: Step) -> Error | None:
-    """What the kernel costs, and apart from it what quantising its inputs and output does."""
+def _relative_error(step: Step) -> Error | None:
+    """Return the kernel's error, and separately the error of quantising its inputs and output."""
     case, truth = step.case, step.observed.expected.output
     if not truth.any():
         return None

@@ -1,6 +1,6 @@
-"""On a GPU, a step is run again while another stream competes for the device.
+"""Run a step again while another stream competes for the GPU.
 
-Its programs then start at other times and wait longer for memory, which brings races out.
+The kernel's programs then start at other times and wait longer for memory, which exposes races.
 """
 
 from functools import cache
@@ -19,7 +19,7 @@ _LAUNCHES, _ELEMENTS = 100, 2**26  # about 10 ms of work, mostly on memory
 
 
 def judge_while_busy(step: Step) -> Judgement:
-    """Of a step that has run and passed. An output with the same bits needs no second verdict."""
+    """Rerun a step that has passed. An output with the same bits is not judged a second time."""
     first, result = step.output, Judgement()
     step.beside = lambda: _keep_busy(step.tested.device)
     for _ in range(_RUNS):

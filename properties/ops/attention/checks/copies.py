@@ -1,6 +1,6 @@
-"""A batch of many copies of a step's sequences, which is a cheap way to have very many rows.
+"""Run a batch of many copies of a step's sequences, which is a cheap way to have very many rows.
 
-The copies read the same pages, and write nothing: their tokens are in the cache already.
+The copies read the same pages. They write nothing, because their tokens are in the cache already.
 """
 
 import dataclasses
@@ -20,29 +20,25 @@ from .step import Step
 
 
 def judge_copies(step: Step) -> Judgement:
-    """Of a step that has run and passed. The copy that is furthest off is judged."""
-    backend, copies = step.tested.backend, step.case.copies
-    batch, expected = _copied(step.placed.batch, copies), step.observed.expected
+    """Run the copies of a step that has passed, and judge the copy with the largest error."""
+    copies, expected = step.case.copies, step.observed.expected
+    batch = _copied(step.placed.batch, copies)
 
     def attend() -> object:
-        backend.update_cache(batch)
-        return backend.forward(batch)
+        step.tested.backend.update_cache(batch)
+        return step.tested.backend.forward(batch)
 
-    def collect(returned: object) -> None:
-        step.take(step.or_output(returned, batch), batch)
-        lse, output = step.lse, step.output.unflatten(0, (copies, -1))
-        errors = excess(output.double(), expected.output, expected.limit).flatten(1).amax(1)
-        if lse is not None:
-            lse = lse.unflatten(0, (copies, -1))
-            of_lse = excess(lse[..., None], expected.lse, expected.lse_limit)
-            errors = torch.maximum(errors, of_lse.flatten(1).amax(1))
-        worst.append(int(errors.argmax()))
-        step.output, step.lse = output[worst[0]], None if lse is None else lse[worst[0]]
-
-    worst: list[int] = []
-    step.watch("forward", attend, collect)
+    step.watch("forward", attend, lambda returned: step.keep_results(returned, batch))
+    lse, output = step.lse, step.output.unflatten(0, (copies, -1))
+    errors = excess(output.double(), expected.output, expected.limit).flatten(1).amax(1)
+    if lse is not None:
+        lse = lse.unflatten(0, (copies, -1))
+        lse_errors = excess(lse[..., None], expected.lse, expected.lse_limit)
+        errors = torch.maximum(errors, lse_errors.flatten(1).amax(1))
+    worst = int(errors.argmax())
+    step.output, step.lse = output[worst], None if lse is None else lse[worst]
     step.tested.after_call(step)
-    return step.judge().saying(f"in copy {worst[0]:,} of {copies:,}")
+    return step.judge().saying(f"in copy {worst:,} of {copies:,}")
 
 
 def _copied(b: Batch, copies: int) -> Batch:
@@ -58,14 +54,14 @@ def _copied(b: Batch, copies: int) -> Batch:
     assert b.key is not None and b.value is not None
     key = rows(b.key[:tokens])
     counts = {"tokens": tokens, "seqs": len(b.seq_lens)}
-    of_features: dict[str, Any] = {
+    feature_fields: dict[str, Any] = {
         name: rows(x[: counts[str(axes[0])]])
         for name, axes in AXES.items()
         if axes[0] in counts and (x := getattr(b, name)) is not None
     }
     return dataclasses.replace(
         b,
-        **of_features,
+        **feature_fields,
         query=rows(b.query[:tokens]),
         output=rows(torch.full_like(b.output[:tokens], OUTPUT_POISON)),
         key=key,

@@ -1,7 +1,8 @@
-"""Which of a case's hazards change what the backend is given. Only those count as covered.
+"""Find which of a case's hazards change what the backend is given. Only those count as covered.
 
-A hazard may find nothing to act on, as a shuffle of one page does, or be overridden by another. So
-memory is laid out with and without it, with no tensor built, and the two layouts are compared.
+A hazard may have nothing to act on, as when a single page is shuffled, or another hazard may
+override it. So the memory's layout is described with and without each hazard, and the descriptions
+are compared. No tensor is built, because a pool may be huge.
 """
 
 from collections.abc import Iterable
@@ -23,9 +24,7 @@ _INDEPENDENT = ("idle_scales", "short_slot_mapping")
 
 
 def effective_hazards(case: Case, c: Capabilities) -> tuple[str, ...]:
-    if not case.hazards:
-        return ()
-    describe = _of_script if case.script else _of_step
+    describe = _describe_script if case.script else _describe_step
     layout = c.layout_of(case)
     whole = describe(c.as_placed(case), layout)
 
@@ -35,11 +34,11 @@ def effective_hazards(case: Case, c: Capabilities) -> tuple[str, ...]:
     return tuple(name for name in case.hazards if describe(without(name), layout) != whole)
 
 
-def _of_step(case: Case, layout: str) -> list[object]:
+def _describe_step(case: Case, layout: str) -> list[object]:
     counts = [n if case.attn_type == "encoder_decoder" else q for q, n in case.seqs]
     live = np.repeat([keys > 0 for _, keys in case.seqs], counts)
-    found = _of_activations(case, sum(counts))
-    # The keys' own poison needs padding rows, or memory around key that nothing else shares.
+    found = _describe_activations(case, sum(counts))
+    # The keys' poison appears only in padding rows, or around a key tensor that is allocated alone.
     apart = any([*views] == ["key"] for views, _ in strides.activations(case, sum(counts)))
     found.append(_poison(case, "padding", PARTS if case.padding or apart else ["value"]))
     found += [name for name in case.hazards if name in _INDEPENDENT and HAZARDS[name].applies(case)]
@@ -66,37 +65,34 @@ def _attends(case: Case) -> bool:
     return "visibility" in case.PROPERTIES
 
 
-def _of_script(case: Case, layout: str) -> list[object]:
+def _describe_script(case: Case, layout: str) -> list[object]:
     steps = script.steps(case)
     evicts = any(request.evicted for step in steps for request in step.requests)
     first = case.step(steps[0])
     return [
-        *_of_activations(first, first.tokens),
+        *_describe_activations(first, first.tokens),
         *_strides(strides.caches(first, place(first), layout)),
         _poison(case, "foreign"),
         evicts and "stale_ids" in case.hazards,
     ]
 
 
-def _of_activations(case: Case, new_rows: int) -> list[object]:
+def _describe_activations(case: Case, new_rows: int) -> list[object]:
     nan_output = _attends(case) and ("nan_output" in case.hazards or case.fp8_output)
     rows = 0 if case.cached else new_rows + case.padding
     return [*_strides(strides.activations(case, rows)), nan_output]
 
 
 def _strides(allocations: list[strides.Spaced]) -> list[object]:
-    """The stride of an axis with one entry is never used."""
-    return [
-        (
-            name,
-            view.offset,
-            [x for x, size in zip(view.strides, view.shape, strict=True) if size > 1],
-        )
-        for views, _ in allocations
-        for name, view in views.items()
-    ]
+    """Return each view's offset and strides. An axis of size 1 never uses its stride."""
+    found: list[object] = []
+    for views, _ in allocations:
+        for name, (shape, steps, offset) in views.items():
+            used = [step for step, size in zip(steps, shape, strict=True) if size > 1]
+            found.append((name, offset, used))
+    return found
 
 
 def _poison(case: Case, region: str, parts: Iterable[Part] = PARTS) -> str:
-    """As text, since NaN does not equal itself."""
+    """Return a region's poison as text, because NaN does not equal itself."""
     return repr([placed.poison(case, region, part) for part in parts])

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
@@ -16,22 +15,20 @@ from ..judge.judge import OUTPUT_POISON, Observed, judge
 from ..judge.sampling import turns
 from .written import Writes
 
-_ELEMENTS_AT_ONCE = 2**23  # of the keys that are copied out of the cache
+_ELEMENTS_AT_ONCE = 2**23  # About this many key elements are copied out of the cache at a time.
 
 
-class Judged(NamedTuple):
-    result: Judgement
-    observed: Observed | None = None  # the sequences in which a wrong output was found
+def judge_call(
+    call: Call, case: Case, sample: int | None = None
+) -> tuple[Judgement, Observed | None]:
+    """Return the call's judgement, and the sequences in which any wrong output was found.
 
-
-def judge_call(call: Call, case: Case, sample: int | None = None) -> Judged:
-    """Judge every query, or with `sample` at most that many of each sequence.
-
-    A ValueError means that the tensors have no right answer, as when a key is NaN.
+    With `sample`, judge at most that many queries of each sequence. Raise a ValueError if the
+    tensors have no right answer, as when a key is NaN.
     """
     b, result = call.batch, Judgement()
     if case.paged and b.key is not None and (failure := Writes(b).first_fault()):
-        return Judged(Judgement([failure]))
+        return Judgement([failure]), None
     starts = b.query_start_loc.tolist()
     for group in _groups(case):
         rows = slice(starts[group.start], starts[group.stop])
@@ -40,19 +37,19 @@ def judge_call(call: Call, case: Case, sample: int | None = None) -> Judged:
         observed = Observed(problem, b.output[rows].contiguous(), call.precision, lse)
         result.include(judge(*(observed if sample is None else _sampled(observed, sample))))
         if result.failures:
-            return Judged(result, observed)
-    return Judged(result)
+            return result, observed
+    return result, None
 
 
 def recorded_fault(path: Path) -> Failure | None:
     """Return what was wrong with the call in a capture, as it was recorded."""
     call, recorded = capture_file.read(path)
-    failures = judge_call(call, given.case_of(call.batch)).result.failures if recorded else []
+    failures = judge_call(call, given.case_of(call.batch))[0].failures if recorded else []
     return failures[0] if failures else None
 
 
 def _groups(case: Case) -> Iterator[range]:
-    """Yield runs of sequences whose keys fit in memory together. Each run has a query."""
+    """Yield ranges of sequences whose keys fit in memory together. Each range has a query."""
     first = elements = 0
     for seq, (queries, keys) in enumerate(case.seqs):
         if queries:
@@ -66,7 +63,7 @@ def _sampled(observed: Observed, queries: int) -> Observed:
     """Keep this many queries of each sequence, and the first one that is plainly broken."""
     values = observed.output.float().flatten(1).cpu()
     broken = (~values.isfinite() | (values == OUTPUT_POISON)).any(1)
-    if observed.lse is not None:  # which is -inf in a row without keys
+    if observed.lse is not None:  # An LSE of -inf is right in a row without keys.
         broken |= ~(observed.lse < torch.inf).all(1).cpu()
     kept = turns(observed.problem) < queries
     kept[broken.nonzero()[:1, 0]] = True

@@ -1,4 +1,4 @@
-"""A step as a CUDA graph."""
+"""Capture a step as a CUDA graph."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,9 +11,10 @@ from .step import Step
 
 
 def captured(step: Step) -> Callable[[], Any]:
-    """A function that replays the step on whatever its buffers then hold.
+    """Return a function that replays the step on whatever its buffers then hold.
 
-    The oracle's write waits for the device, so where it stands in, it stays outside the graph.
+    If the backend has no write of its own, the oracle's stays outside the graph, because it waits
+    for the device.
     """
     backend, batch, graph = step.tested.backend, step.placed.batch, torch.cuda.CUDAGraph()
     own_write = defines(backend, "update_cache")

@@ -1,6 +1,6 @@
-"""One cache stays right while a script of requests is served from it.
+"""Check that one cache stays right while a script of requests is served from it.
 
-The model that it is held to has no pages: for each request, just the rows of its tokens.
+The expected answers come from a model with no pages, which keeps only each request's own tokens.
 """
 
 import math
@@ -27,7 +27,7 @@ from ..memory.placement import TABLE_PADDING, Placement, slots_in, slots_of_keys
 from .graphs import captured
 from .step import Rows, Step
 
-Origin = tuple[int, int]
+Origin = tuple[int, int]  # the line of the script that made some tokens, and their request
 
 
 def serves(tested: BackendUnderTest, case: Case) -> Judgement:
@@ -54,10 +54,11 @@ class _Server:
         self.tested, self.case, self.memory = tested, case, LastingBuffers()
         self.pool = script.pool_size(case) + 1
         self.longest = max(step.max_seq_len for step in case.steps())
-        self.given: dict[Origin, Numbers] = {}  # from position 0, though a run starts later
-        self.cached: dict[Origin, Rows] = {}  # likewise: what the cache means for them
+        # The tokens as generated and as the cache rounded them, each indexed by position.
+        self.given: dict[Origin, Numbers] = {}
+        self.cached: dict[Origin, Rows] = {}
         self.graphs: dict[object, Callable[[], Any]] = {}
-        # A step that is never run, to fill the pool with poison and to copy and load pages with.
+        # This step never runs. It fills the pool with poison, and is used to copy and load pages.
         idle = case.steps()[0]
         every = {"foreign": np.arange(self.pool * case.page_size)}
         placement = replace(self._placement(idle, []), unowned=every)
@@ -67,12 +68,11 @@ class _Server:
         match event:
             case script.Load(request):
                 origin, placed = request.runs[0].origin, self.idle.placed
-                given = self._make(origin, 1, request.length)
+                given = self._generate(origin, 1, request.length)
                 self.cached[origin] = {}
-                for part in placed.caches:
+                for part, codec in placed.codecs.items():
                     placed.store(part, self._slots(request), getattr(given, part))
-                    meaning = placed.codecs[part].through_the_cache(getattr(given, part))
-                    self.cached[origin][part] = meaning
+                    self.cached[origin][part] = codec.through_the_cache(getattr(given, part))
             case script.Copy(pairs):
                 return self._copy(torch.tensor(pairs))
             case script.Attend():
@@ -80,7 +80,7 @@ class _Server:
         return Judgement()
 
     def _copy(self, pairs: torch.Tensor) -> Judgement:
-        """A fork may copy a page onto an equal one, so only the steps after it are evidence."""
+        """Copy pages. A fork may copy a page onto an equal one, so a pass here proves nothing."""
         failures = []
         if "page_copy" in self.tested.capabilities.features:
             page_copy: Any = operations.named("page_copy")
@@ -91,27 +91,19 @@ class _Server:
 
     def _attend(self, event: script.Attend) -> Judgement:
         case, sequences, history = self.case.step(event), [], []
-        for index, (request, (queries, keys)) in enumerate(
-            zip(event.requests, event.seqs, strict=True)
-        ):
+        for index, request in enumerate(event.requests):
+            # Requests are numbered 0 to 9, so a cached step's queries get origins of their own.
             origin = (event.line, index + 10) if event.cached else request.runs[-1].origin
-            query = self._make(origin, queries, keys).query
-            key, value = (
-                torch.cat(
-                    [
-                        getattr(self.given[run.origin], part)[run.start : run.stop]
-                        for run in request.runs
-                    ]
-                )
-                for part in ("key", "value")
-            )
+            query = self._generate(origin, *event.seqs[index]).query
+            key = torch.cat([self.given[x.origin].key[x.start : x.stop] for x in request.runs])
+            value = torch.cat([self.given[x.origin].value[x.start : x.stop] for x in request.runs])
             sequences.append(Numbers(query, key, value))
             history.append(self._context(request.runs if event.cached else request.runs[:-1]))
         lasting = LastingCache(self.memory, self._placement(case, event.requests))
         step = Step(self.tested, case, assemble(case, sequences), lasting)
         step.history = history
         result = self._run(step).judge()
-        for request, rows in zip(event.requests, step.cached, strict=True):
+        for request, rows in zip(event.requests, step.cached_rows, strict=True):
             self.cached.setdefault(request.runs[-1].origin, rows)
         return result
 
@@ -129,7 +121,7 @@ class _Server:
             step.placed.undo_changes()
         return step.run_fused(self.graphs[len(case.seqs)])
 
-    def _make(self, origin: Origin, queries: int, keys: int) -> Numbers:
+    def _generate(self, origin: Origin, queries: int, keys: int) -> Numbers:
         seed = (self.case.seed * script.MAX_LINES + origin[0]) * 20 + origin[1]
         self.given[origin] = generated.numbers(self.case.but(seqs=((queries, keys),), seed=seed), 0)
         return self.given[origin]
@@ -148,7 +140,7 @@ class _Server:
         return slots_of_keys(self.case, every, request.length)
 
     def _placement(self, step: Case, requests: list[script.Request]) -> Placement:
-        """An evicted page's id stays in the table with stale_ids, or becomes the null page."""
+        """Return the table. An evicted page becomes the null page, except with stale_ids."""
         columns = math.ceil((self.longest + TABLE_PADDING) / step.page_size)
         table = np.full((len(step.seqs), columns), script.NULL_PAGE)
         for row, request in zip(table, requests, strict=False):

@@ -22,7 +22,7 @@ from .step import Rows, Step
 
 
 class Layer:
-    """One pool of shuffled pages. Request `n` has room in it for `longest[n]` keys."""
+    """A layer's pool of shuffled pages, in which request `n` has room for `longest[n]` keys."""
 
     def __init__(self, longest: Sequence[int], page_size: int, seed: int) -> None:
         counts = [math.ceil(keys / page_size) for keys in longest]
@@ -32,7 +32,7 @@ class Layer:
         pages = 1 + Stream(seed, "pages").permutation(sum(counts))
         for row, own in zip(self._table, np.split(pages, list(accumulate(counts))), strict=False):
             row[: len(own)] = own
-        self._history: dict[int, Rows] = {}  # what the cache means, for each request
+        self._history: dict[int, Rows] = {}  # each request's keys and values, as cached
 
     @property
     def written(self) -> bool:
@@ -45,7 +45,7 @@ class Layer:
         requests: Mapping[int, Numbers],
         sinks: Tensor | None,
     ) -> Step:
-        """Runs one batch. Each request has its queries, and every key and value so far.
+        """Run one batch. Each request has its queries, and every key and value so far.
 
         The backend writes only the new keys. If a request has a context at the first step, the
         oracle stores it, as if another server had sent it. No request may join at a later step.
@@ -67,14 +67,7 @@ class Layer:
         if self.written:
             step.history = [self._history[request] for request in requests]
         else:
-            _store_contexts(step)
-        self._history = dict(zip(requests, step.run().cached, strict=True))
+            for part in step.placed.caches:
+                step.placed.store_context(part)
+        self._history = dict(zip(requests, step.run().cached_rows, strict=True))
         return step
-
-
-def _store_contexts(step: Step) -> None:
-    for seq, sequence in enumerate(step.problem.sequences):
-        context = step.case.context(seq)
-        slots = step.placed.placement.slots[seq][:context]
-        for part in step.placed.caches if context else ():
-            step.placed.store(part, slots, getattr(sequence, part)[:context])

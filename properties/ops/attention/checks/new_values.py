@@ -1,7 +1,7 @@
-"""New numbers in the same buffers are read, and on a GPU in the order of the caller's stream.
+"""Check that a kernel reads new numbers in the same buffers, in the order of the caller's stream.
 
-A kernel fails this if it remembers outputs by shape, by address or by some of its inputs, or if it
-works on another stream without waiting at both ends.
+A kernel fails if it remembers outputs by shape, by address or by only some of its inputs. On a GPU
+it also fails if it works on another stream without synchronising before and after.
 """
 
 import time
@@ -39,7 +39,7 @@ def reads_new_values(tested: BackendUnderTest, case: Case) -> Judgement:
 
 
 def _behind_other_work(step: Step, seconds: float) -> Any:
-    """The stream is held up while the host makes its launches, and only then gets the query."""
+    """Run the step on a delayed stream, where the real query arrives only after the delay."""
     query = bits(step.placed.batch.query)
     saved = query.clone()
     query.zero_()

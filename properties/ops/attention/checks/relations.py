@@ -1,12 +1,11 @@
-"""The same tokens, presented in another way, give the same answer.
+"""Check that the same tokens, presented in another way, give the same answer.
 
-These compare runs with each other. Rounding may differ unless the backend declares `bitwise`.
+Each check compares runs with each other. Rounding may differ unless the backend declares `bitwise`.
 """
 
 import dataclasses
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -37,7 +36,7 @@ _SPLITTABLE = {
 
 class _Answer(NamedTuple):
     output: Tensor
-    truth: Tensor  # differs between runs only where an fp8 cache rounds a token in one of them
+    truth: Tensor  # It differs between runs only if one of them reads a token rounded to fp8.
     limit: Tensor
     returned: Tensor  # the output, with fp8 codes taken at their face value
 
@@ -51,25 +50,20 @@ def _joined(steps: list[Step]) -> _Answer:
     return _Answer(*map(torch.cat, zip(*map(_answer, steps), strict=True)))
 
 
-def _wrong(steps: list[Step]) -> list[Failure]:
-    """What is certainly wrong in any of these runs by itself."""
-    failures = (failure for step in steps for failure in step.judge().failures)
-    return [failure for failure in failures if not failure.statistical]
-
-
 @contextmanager
 def _keeping_failures(steps: list[Step]) -> Iterator[None]:
-    """A later run that cannot be made must not take an earlier one's failure with it."""
+    """If a further run cannot be made, report any certain failure of the earlier runs instead."""
     try:
         yield
     except Inconclusive:
-        for failure in _wrong(steps):
-            raise Stopped(failure) from None
+        failures = (failure for step in steps for failure in step.judge().failures)
+        if certain := next((x for x in failures if not x.statistical), None):
+            raise Stopped(certain) from None
         raise
 
 
 def _rerun(steps: list[Step], sequences: list[Sequence] | None = None, **changes: object) -> Step:
-    """Run the first step's numbers, or some of them, under a changed case, and add it to steps."""
+    """Run the first step's sequences, or the given ones, in a changed case. Append the new step."""
     first = steps[0]
     case = first.case.but(**changes)
     if sequences is not None or "page_size" in changes:
@@ -80,13 +74,13 @@ def _rerun(steps: list[Step], sequences: list[Sequence] | None = None, **changes
         if reason := case.contradiction() or first.tested.refusal(case):
             raise Inconclusive(f"the second run is not possible: {reason}")
         whole = [each.renumbered() for each in sequences or first.problem.sequences]
-        steps.append(
-            Step(first.tested, case, dataclasses.replace(first.problem, sequences=whole)).run()
-        )
+        problem = dataclasses.replace(first.problem, sequences=whole)
+        steps.append(Step(first.tested, case, problem).run())
     return steps[-1]
 
 
 def _compare(steps: list[Step], other: _Answer, how: str) -> Judgement:
+    """Compare the first step's answer with `other`, and then each step with the oracle."""
     first = steps[0]
     case, one = first.case, _answer(first)
     apart = one.truth - other.truth
@@ -103,7 +97,7 @@ def _compare(steps: list[Step], other: _Answer, how: str) -> Judgement:
         row = first.problem.row(*at[:2])
         values = f"{float(one.output[at]):.8g}, but {float(other.output[at]):.8g} {how}"
         result.failures.append(Failure(code, f"{first.problem.name(row)} gives {values}", row=row))
-    # Runs that agree may be wrong alike. Only the first one's rows are those of the case.
+    # Runs that agree may all be wrong. Only the first run numbers its rows as the case does.
     for step in steps:
         if result.failures:
             break
@@ -170,23 +164,19 @@ def ignores_chunking(tested: BackendUnderTest, case: Case) -> Judgement:
     for each in steps[0].problem.sequences:
         cut = len(each.query) // 2
         if cut:
-            early.append(
-                each.with_queries(slice(cut)).with_keys(slice(max(0, each.first_query + cut)))
-            )
+            early_keys = slice(max(0, each.first_query + cut))
+            early.append(each.with_queries(slice(cut)).with_keys(early_keys))
         if len(each.query):
             late.append(each.with_queries(slice(cut, None)))
     chunks = [_rerun(steps, early), _rerun(steps, late)]
-    # The rows of both chunks, put back in the order of the whole.
-    starts = [0, *accumulate(queries for queries, _ in case.seqs)]
-    is_late = torch.ones(case.tokens, dtype=torch.bool)
-    for start, (queries, _) in zip(starts, case.seqs, strict=False):
-        is_late[start : start + queries // 2] = False
+    # Put the rows of both chunks back in the order of the whole step.
+    is_late = torch.cat([torch.arange(queries) >= queries // 2 for queries, _ in case.seqs])
     order = is_late.int().argsort(stable=True).argsort()
     return _compare(steps, _Answer(*(x[order] for x in _joined(chunks))), "in two chunks")
 
 
 def merges(tested: BackendUnderTest, case: Case) -> Judgement:
-    """As cascade attention does: attend to two ranges of keys, and weigh them by their LSE."""
+    """Attend to two ranges of keys and weigh them by their LSE, as cascade attention does."""
     if not can_be_split(case) or any(q != 1 or n < 2 for q, n in case.seqs):
         raise Inconclusive("only plain decodes of two keys or more can be split")
     first = Step(tested, case).run()
@@ -196,9 +186,8 @@ def merges(tested: BackendUnderTest, case: Case) -> Judgement:
         _rerun(steps, [sequence.with_keys(slice(cut)) for sequence, cut in cuts]),
         _rerun(steps, [sequence.with_keys(slice(cut, None)) for sequence, cut in cuts]),
     ]
-    weights = torch.stack([step.lse[..., None] for step in halves if step.lse is not None]).softmax(
-        0
-    )
+    lses = [step.lse[..., None] for step in halves if step.lse is not None]
+    weights = torch.stack(lses).softmax(0)
     true_weights = torch.stack([step.observed.expected.lse for step in halves]).softmax(0)
     output, truth, limit, _ = map(torch.stack, zip(*map(_answer, halves), strict=True))
     drift = torch.stack([step.observed.expected.lse_limit for step in halves]).sum(0).expm1()

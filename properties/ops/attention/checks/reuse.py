@@ -1,4 +1,4 @@
-"""New lengths in the same buffers are obeyed, eagerly and by a captured graph."""
+"""Check that a kernel obeys new lengths in the same buffers, both eagerly and in a CUDA graph."""
 
 import torch
 
@@ -25,9 +25,7 @@ def obeys_new_lengths(tested: BackendUnderTest, case: Case) -> Judgement:
     for name, content in metadata(earlier, placed.placement.table[::-1]).items():
         placed.tensors[name][: len(content)] = content
     options = [options_of(earlier, seq) for seq in range(len(seqs))]
-    slots = [
-        own[:n] for own, (_, n) in zip(placed.placement.slots[::-1], earlier.seqs, strict=True)
-    ]
+    slots = [own[:n] for own, (_, n) in zip(placed.placement.slots, seqs, strict=True)][::-1]
     for name, content in fields_of_features(earlier, options, slots).items():
         if isinstance(content, torch.Tensor):
             placed.tensors[name].copy_(content)

@@ -1,4 +1,4 @@
-"""One plan serves every layer of a step, and every replay, whatever was planned before it."""
+"""Check that one plan serves every layer and every replay, whatever was planned before it."""
 
 import dataclasses
 
@@ -49,7 +49,7 @@ def _planned(step: Step) -> Step:
 
 
 def _next_layer(first: Step, layer: int) -> Step:
-    """The same lengths, pages and masks, with other numbers in other tensors."""
+    """Return a step with the first's plan, lengths, pages and masks, but with other numbers."""
     other = build(first.case.but(seed=first.case.seed + layer))
     pairs = zip(other.sequences, first.problem.sequences, strict=True)
     sequences = [dataclasses.replace(new, options=old.options) for new, old in pairs]

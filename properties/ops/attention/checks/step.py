@@ -1,4 +1,4 @@
-"""Run one step, and hold it to what every step promises: exact writes, and nothing else changed."""
+"""Run one step of attention, and check that its writes are exact and that nothing else changes."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,10 +14,11 @@ from kvgate.properties.judge.judgement import Judgement
 from kvgate.reference import fp8
 from kvgate.reference.layouts import Part
 
+from ..backend import reference_write
 from ..batch import Batch
 from ..case import Case
 from ..inputs.build import build
-from ..judge.bounds import in_blocks, nearest_meaning
+from ..judge.bounds import dequantized_toward, in_blocks
 from ..judge.judge import Observed, judge
 from ..memory.placed import LastingCache, PlacedBatch
 from ..problem import Problem, Sequence
@@ -25,8 +26,8 @@ from .written import Writes
 
 Rows = dict[Part, Tensor]
 
-# Workers take turns at a GPU, so it judges faster than a CPU only sequences with many scores.
-_SCORES_FOR_A_GPU = 2**20  # in a sequence, on average
+# Workers share the GPU, so the oracle is faster there only above this many scores per sequence.
+_SCORES_FOR_A_GPU = 2**20
 
 
 def results_like(output: Tensor, tokens: int, capabilities: Any) -> dict[str, Result]:
@@ -37,12 +38,28 @@ def results_like(output: Tensor, tokens: int, capabilities: Any) -> dict[str, Re
     return results
 
 
+def written_batch(case: Case) -> Batch:
+    """Return a case's batch after the oracle has written its cache, for others to run."""
+    batch = PlacedBatch(case, build(case), "nhd", "cpu").batch
+    reference_write(batch, "nhd")
+    return batch
+
+
+def _as_list(returned: Any, batch: Batch) -> list[Any]:
+    """Return a method's results as a list. A first result of None stands for `batch.output`."""
+    parts = list(returned) if isinstance(returned, tuple | list) else [returned]
+    if parts and parts[0] is None:
+        parts[0] = batch.output
+    return parts
+
+
 class Step(Caller):
     case: Case
     output: Tensor  # on the CPU, without the padding rows
     lse: Tensor | None = None
-    writes: Writes  # of the latest call that wrote the cache
-    written: Judgement  # of those writes
+    writes: Writes  # what the latest call wrote to the cache
+    written: Judgement  # whether those writes were right
+    history: list[Rows] | None = None  # each sequence's context, if earlier steps cached it
 
     def __init__(
         self,
@@ -55,9 +72,6 @@ class Step(Caller):
         placed, layout = self.capabilities.as_placed(case), self.capabilities.layout_of(case)
         guard_pages = tested.backend.guard_pages
         self.placed = PlacedBatch(placed, self.problem, layout, tested.device, lasting, guard_pages)
-        self.history: list[Rows] | None = (
-            None  # what the contexts mean, if earlier steps wrote them
-        )
         super().__init__(tested, case, self.placed)
 
     def run(self, attend: bool = True) -> "Step":
@@ -86,13 +100,13 @@ class Step(Caller):
 
         def collect(returned: list[Any]) -> None:
             if attends:
-                self.take(returned)
+                self.keep_results(returned)
             if method != "update_cache":
                 output.copy_(blank)
             if writes:
                 self.writes.lift()
 
-        self.watch(method, lambda: self.at_once(self.or_output(function())), collect)
+        self.watch(method, lambda: self.at_once(_as_list(function(), self.placed.batch)), collect)
         if writes:
             self.written = self.writes.judge()
             self.failures += self.written.failures
@@ -100,20 +114,12 @@ class Step(Caller):
         if attends and writes and any(x.code.endswith("-write") for x in self.failures):
             raise Stopped(self.failures[-1], self.failures[:-1])  # A bad cache fed the output.
 
-    def or_output(self, returned: Any, batch: Batch | None = None) -> list[Any]:
-        """Return the results as a list. A first result of None stands for `batch.output`."""
-        parts = list(returned) if isinstance(returned, tuple | list) else [returned]
-        if parts and parts[0] is None:
-            parts[0] = (batch or self.placed.batch).output
-        return parts
-
-    def take(self, returned: list[Any], batch: Batch | None = None) -> None:
-        """Keep attention's results as this step's output and LSE, without the padding rows."""
+    def keep_results(self, returned: Any, batch: Batch | None = None) -> None:
+        """Keep what `forward` returned as this step's output and LSE, without the padding rows."""
         batch = batch or self.placed.host
         tokens = batch.num_actual_tokens
-        got = self.results(
-            "forward", returned, results_like(batch.output, tokens, self.capabilities)
-        )
+        wanted = results_like(batch.output, tokens, self.capabilities)
+        got = self.results("forward", _as_list(returned, batch), wanted)
         self.output = got["output"][:tokens]
         self.lse = got["lse"][:tokens].double() if "lse" in got else None
 
@@ -122,7 +128,7 @@ class Step(Caller):
         return hasattr(self, "output")
 
     def judge(self) -> Judgement:
-        """What the step got wrong in memory, and then in its output."""
+        """Return the step's failures in memory, followed by those in its output."""
         case = self.case
         large = case.excerpt or case.scores > _SCORES_FOR_A_GPU * len(case.seqs)
         device = self.tested.device if large else "cpu"
@@ -136,7 +142,7 @@ class Step(Caller):
 
     @property
     def observed(self) -> Observed:
-        return Observed(self.stored, self.output, self.capabilities.precision, self.lse)
+        return Observed(self.stored_problem, self.output, self.capabilities.precision, self.lse)
 
     @property
     def returned(self) -> Tensor:
@@ -144,35 +150,30 @@ class Step(Caller):
         return fp8.dequantize(self.output, self.problem.output_scale or 1.0)
 
     @cached_property
-    def cached(self) -> list[Rows]:
-        """What the cache means for each sequence after the write.
-
-        Unless it is rounded, or an earlier step wrote it, that is the problem's own numbers.
-        """
-        case, placed = self.case, self.placed
+    def cached_rows(self) -> list[Rows]:
+        """Each sequence's keys and values as the cache holds them after the write, dequantised."""
+        case, placed, sequences = self.case, self.placed, self.problem.sequences
         if not (case.quantized or self.history):
-            return [{p: getattr(s, p) for p in placed.channels} for s in self.problem.sequences]
+            return [{p: getattr(s, p) for p in placed.channels} for s in sequences]
+        # A value halfway between two codes may round either way, so the backend's choice is used.
+        backend_rounds = case.quantized and not (case.shares_cache or case.cached)
         result: list[Rows] = [{} for _ in case.seqs]
-        for part in placed.channels:
-            # At a tie, whichever neighbour the backend chose.
-            chosen = case.quantized and not (case.shares_cache or case.cached)
-            if chosen:
-                held = torch.zeros_like(placed.new[part], dtype=torch.float64)
-                held[self.writes.rows] = placed.codecs[part].meaning(self.writes.held[part])
-            for seq, sequence in enumerate(self.problem.sequences):
+        for part, codec in placed.codecs.items():
+            if backend_rounds:
+                written = torch.zeros_like(placed.new[part], dtype=torch.float64)
+                written[self.writes.rows] = codec.meaning(self.writes.held[part])
+            for seq, sequence in enumerate(sequences):
                 context, first = case.context(seq), placed.first_rows[seq]
-                meaning = result[seq][part] = placed.codecs[part].through_the_cache(
-                    getattr(sequence, part)
-                )
-                if chosen:
-                    meaning[context:] = held[first : first + len(meaning) - context]
+                rows = result[seq][part] = codec.through_the_cache(getattr(sequence, part))
+                if backend_rounds:
+                    rows[context:] = written[first : first + len(rows) - context]
                 if self.history:
-                    meaning[:context] = self.history[seq][part]
+                    rows[:context] = self.history[seq][part]
         return result
 
     @cached_property
-    def stored(self) -> Problem:
-        """The problem as attention must see it: through the cache's rounding.
+    def stored_problem(self) -> Problem:
+        """The problem that attention must solve, with its numbers as the cache rounded them.
 
         A backend with `reads_new_kv` may take a sequence's new tokens from `key` and `value`, or
         from the cache. Both are right, so each sequence is held to the reading that is nearer to
@@ -180,7 +181,8 @@ class Step(Caller):
         """
         case, sequences, start = self.case, [], 0
         may_read_new = self.capabilities.reads_new_kv and case.quantized and not case.shares_cache
-        for seq, (given, rows) in enumerate(zip(self.problem.sequences, self.cached, strict=True)):
+        for seq, given in enumerate(self.problem.sequences):
+            rows = self.cached_rows[seq]
             sequence, end = self._with_rows(given, rows), start + len(given.query)
             if may_read_new and self.attended and end > start:
                 cut = case.context(seq)
@@ -202,5 +204,5 @@ class Step(Caller):
         """Return how far these rows of the output are from the oracle's answer for a sequence."""
         alone = replace(self.problem, sequences=[sequence])
         (truth,) = in_blocks(alone, lambda block: (block.attend().output,))
-        output = nearest_meaning(self.output[tokens], self.problem.output_scale, truth)
+        output = dequantized_toward(self.output[tokens], self.problem.output_scale, truth)
         return float((output - truth).norm())

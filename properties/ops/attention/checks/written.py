@@ -1,4 +1,4 @@
-"""What a step left in the slots that it was told to write, and whether that is right."""
+"""Judge what a call left in the slots that it was told to write."""
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from ..inputs.given import cache_in
 
 
 class Writes:
-    """The slots that a batch names. Make one of these just before each call that writes them."""
+    """The slots that a batch names. Create this just before each call that writes them."""
 
     def __init__(self, b: Batch, rotates: bool = False) -> None:
         """With `rotates`, the call changes the key, and must write the key as it leaves it."""
@@ -32,15 +32,15 @@ class Writes:
             self.codecs[part] = codec_for(b.key_cache.dtype, b.row_format, scale, channels)
         self._new, self._previous = self._new_rows(), self._read()
         self.made: dict[Part, Write] = {}
-        self.held: dict[Part, Coded] = {}  # what was written, with anything wrong put right
+        self.held: dict[Part, Coded] = {}  # the written rows, with any wrong codes corrected
 
     def lift(self) -> None:
-        """Take the written rows out, so that any change that is left is a stray one."""
+        """Take the written rows out of the cache, so that any remaining change is a stray write."""
         self._take()
         self._put(self._previous)
 
     def judge(self) -> Judgement:
-        """Judge the rows that were taken out, and put them back as they should be."""
+        """Judge the rows that `lift` took out, and put the corrected rows into the cache."""
         result = self._compare()
         self._put(self.held)
         if self._batch.shares_cache:  # Any change at all is then a stray write.
@@ -54,7 +54,7 @@ class Writes:
         return result
 
     def first_fault(self) -> Failure | None:
-        """Return the first row that the caches lack, after a call that someone else made."""
+        """Return the first wrong write of a call that someone else has already made."""
         for part, rows in self._new.items():
             if not rows.isfinite().all():
                 raise ValueError(f"{part} holds NaN or infinity, so the step has no right answer")

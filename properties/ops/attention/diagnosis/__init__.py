@@ -1,1 +1,1 @@
-"""Why a shrunk case fails, in a kernel author's words."""
+"""Explain why a shrunk case fails, in a kernel author's words."""

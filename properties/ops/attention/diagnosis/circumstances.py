@@ -1,4 +1,4 @@
-"""What can be said of a step's failure from the things that it depends on.
+"""Name a cause for a step's failure from the settings without which the case passes.
 
 Each claim is tried on a longer case before it is made: see `kvgate.properties.checks.explain`.
 """
@@ -21,9 +21,9 @@ def circumstance_of(
     case: Case,
     failure: Failure,
     needs: Collection[str],
-    own_claims: Iterable[Claim] = (),
+    own_claims: Iterable[Claim],
 ) -> Diagnosis:
-    """Return the first claim that no further run refutes. The case passes without each need."""
+    """Return the first claim that no further run refutes. The failure needs all of `needs`."""
     claim = first_standing(tested, _claims(case, failure, needs, own_claims), failure)
     if claim is None:
         return IMPRECISE if failure.statistical else Diagnosis()
@@ -39,14 +39,14 @@ def circumstance_of(
 def _claims(
     case: Case, failure: Failure, needs: Collection[str], own_claims: Iterable[Claim]
 ) -> Iterator[Claim]:
-    """Yields every cause that the shrunk case suggests, the most telling first."""
+    """Yield every cause that the shrunk case suggests, the most telling first."""
     has_minus_one = {"padding", "skipped_slots", "empty rows"} & {*needs} or not case.keys
     if failure.code == "stray-write" and has_minus_one and "short_slot_mapping" not in needs:
         yield Claim("negative-slot", "a row whose slot is -1 must write nothing", _with_slots(case))
     if failure.code == "stray-write" and case.shares_cache:
         yield Claim("shared-cache", "a layer that shares another's cache must write nothing")
     yield from hazard_claims(case, needs)
-    # A script has sequences of its own, and those of later copies are numbered on.
+    # A script does not use `seqs`. With copies, the sequence numbers run on past `len(seqs)`.
     if failure.row and not case.script and case.seqs[failure.row.seq % len(case.seqs)][1] == 0:
         words = "a row with no keys must give output 0 and LSE -inf (or its sink)"
         yield Claim("empty-row", words, _with_keys(case))
@@ -77,13 +77,13 @@ def _with_keys(case: Case) -> Case:
 
 
 def _with_slots(case: Case) -> Case:
-    """Returns the case with no row whose slot is -1."""
+    """Return the case without any row whose slot is -1."""
     hazards = [name for name in case.hazards if name != "skipped_slots"]
     return _with_keys(case).but(padding=0, hazards=hazards)
 
 
 def _fails_on_shared_pages(tested: BackendUnderTest, case: Case) -> bool:
-    """Whether two sequences of this layer pass with pages of their own, and fail if they share."""
+    """Return whether two sequences pass with pages of their own, but fail if they share pages."""
     queries, keys = max(case.seqs)
     seqs = [(queries, keys + case.page_size)] * 2
     hazards = [name for name in case.hazards if name not in ("stale_ids", "shared_prefix")]

@@ -19,22 +19,20 @@ from kvgate.properties.judge.compare import BROKEN, Errors
 
 from ..case import Case
 from ..checks.step import Step
-from ..judge.bounds import Roundoff
 from ..judge.judge import OUTPUT_POISON, Observed, judge
 from ..judge.statistics import statistical_limit
 from ..mistake import Mistake
 from ..problem import Problem, Sequence
 from . import mistakes
 
-_MOST_SCORES = (
-    2**23
-)  # Only every n-th query of a larger step is measured. Stored files depend on it.
-_LEAST_SIZE = 1e-6  # of an error that only the statistical tests see
-_MOST_COMBINATIONS = 64  # of known mistakes, which are tried on one sequence
+# In a step with more scores, only every n-th query is measured. Stored files depend on this number.
+_MOST_SCORES = 2**23
+_LEAST_SIZE = 1e-6  # An error that only the statistical tests see is given this size.
+_MOST_COMBINATIONS = 64  # At most this many combinations of known mistakes are tried.
 
 
 def evaluate_with_evidence(tested: BackendUnderTest, case: Case) -> Verdict:
-    """Returns the case's verdict, with the evidence of each failure.
+    """Return the case's verdict, with the evidence of each failure.
 
     A known mistake may leave an error that only the statistical tests see. As in any other case,
     that may be chance, so it stands only if the mistake leaves one on fresh values too.
@@ -43,7 +41,7 @@ def evaluate_with_evidence(tested: BackendUnderTest, case: Case) -> Verdict:
     if tested.known_causes and _sizes(verdict) == {_LEAST_SIZE}:
         fresh = (_evaluated(tested, other) for other in confirmations(case))
         if any(_sizes(each) == {0} for each in fresh):
-            return with_evidence(verdict, lambda x: Evidence(_of(x).fingerprint, 0.0))
+            return with_evidence(verdict, lambda x: Evidence(plain_evidence(x).fingerprint, 0.0))
     return verdict
 
 
@@ -53,45 +51,41 @@ def _evaluated(tested: BackendUnderTest, case: Case) -> Verdict:
     return with_evidence(verdict, collector.evidence)
 
 
-def _of(failure: Failure) -> Evidence:
-    return failure.evidence or Evidence()
-
-
 def _sizes(verdict: Verdict) -> set[float]:
-    return {_of(failure).size for failure in verdict.failures}
+    return {plain_evidence(failure).size for failure in verdict.failures}
 
 
 class _Collector:
-    """Watches the calls of one case, and then gives the evidence of each of its failures."""
+    """An observer of one case's calls, which then gives the evidence for each of its failures."""
 
     def __init__(self, known_causes: Collection[str]) -> None:
         self._causes = known_causes
         self._outputs: list[tuple[Case, Observed]] = []
-        self._of_write: Evidence | None = None
+        self._write_evidence: Evidence | None = None
 
     def after_call(self, step: Step) -> None:
         if step.attended and not any(step.output is seen.output for _, seen in self._outputs):
             self._outputs.append((step.case, step.observed))
-        if self._of_write is None and any(x.code == "wrong-write" for x in step.failures):
-            self._of_write = _of_write(step, self._causes)
+        if self._write_evidence is None and any(x.code == "wrong-write" for x in step.failures):
+            self._write_evidence = _write_evidence(step, self._causes)
 
     def evidence(self, failure: Failure) -> Evidence:
-        if failure.code == "wrong-write" and self._of_write:
-            return self._of_write
+        if failure.code == "wrong-write" and self._write_evidence:
+            return self._write_evidence
         if SYMPTOMS[failure.code] in ("output", "lse", "bits") and self._outputs:
-            return _of_outputs(self._outputs, failure, self._causes)
+            return _output_evidence(self._outputs, failure, self._causes)
         return plain_evidence(failure)
 
 
-def _of_outputs(
+def _output_evidence(
     outputs: list[tuple[Case, Observed]], failure: Failure, causes: Collection[str]
 ) -> Evidence:
-    """A case may make several calls. The first that is wrong gives the fingerprint."""
-    errors = (_errors_of(_every_nth_query(observed)) for _, observed in outputs)
+    """Measure a case's outputs. If it made several calls, the first wrong one is fingerprinted."""
+    errors = (_errors_in(_every_nth_query(observed)) for _, observed in outputs)
     first = next((each for each in errors if each.excess.any()), None)
     measured = (_unexplained(case, observed, causes) for case, observed in outputs)
     sizes = [size for size in measured if size is not None]
-    if not sizes:  # no sequence is wrong by itself, or the wrong rows were not measured
+    if not sizes:  # No sequence is wrong by itself, or the wrong rows were not measured.
         slight = failure.statistical or failure.code in ("bits-changed", "answer-changed")
         sizes = [_LEAST_SIZE if slight else GROSS]
     return Evidence(first.fingerprint() if first else (), max(sizes))
@@ -102,15 +96,14 @@ def _every_nth_query(observed: Observed) -> Observed:
     return observed.with_tokens(torch.arange(len(observed.output) - 1, -1, -step).flip(0))
 
 
-def _errors_of(observed: Observed) -> Errors:
-    """The LSE, if there is one, counts as one more channel."""
+def _errors_in(observed: Observed) -> Errors:
+    """Return the errors of an output. Any LSE counts as one more channel."""
     problem, expected, got = observed.problem, observed.expected, observed.values()
     wanted, limit = expected.output, expected.limit
     if problem.data == "random":
         limit = torch.minimum(limit, statistical_limit(problem, expected))
-    # The limits are those of the right answer. A wrong one is rounded by its own size.
-    roundoff = Roundoff.of(problem, observed.precision)
-    noise = limit + (roundoff.output + roundoff.weights) * got.abs()
+    # The limits are sized for the right answer. A wrong answer's rounding grows with its own size.
+    noise = limit + (observed.roundoff.output + observed.roundoff.weights) * got.abs()
     if observed.lse is not None:
         got = torch.cat([got, observed.lse[..., None]], -1)
         wanted = torch.cat([wanted, expected.lse], -1)
@@ -125,7 +118,7 @@ def _past_limit(got: Tensor, wanted: Tensor, limit: Tensor | float, noise: Tenso
 
 
 def _unexplained(case: Case, observed: Observed, causes: Collection[str]) -> float | None:
-    """Returns the largest error that no known mistake accounts for, or None if nothing is wrong.
+    """Return the largest error that no known mistake accounts for, or None if nothing is wrong.
 
     Each sequence is taken alone, since a kernel may make a mistake in its decodes only. A slight
     error may show only in the statistics of the whole batch.
@@ -133,7 +126,7 @@ def _unexplained(case: Case, observed: Observed, causes: Collection[str]) -> flo
     known = [mistake for mistake in mistakes.fixed_mistakes(case) if mistake.cause in causes]
     tried, batch = _combinations(known), _every_nth_query(observed)
     sizes = []
-    for seq, alone in _sequences(batch):
+    for seq, alone in _each_sequence(batch):
         if judge(*alone).failures:
             expired_keys = case.expired_pages(seq) * case.page_size
             sizes.append(min(_size_under(each, alone, expired_keys) for each in [None, *tried]))
@@ -142,7 +135,7 @@ def _unexplained(case: Case, observed: Observed, causes: Collection[str]) -> flo
     return max(sizes, default=None)
 
 
-def _sequences(observed: Observed) -> Iterator[tuple[int, Observed]]:
+def _each_sequence(observed: Observed) -> Iterator[tuple[int, Observed]]:
     start = 0
     for seq, sequence in enumerate(observed.problem.sequences):
         tokens = torch.arange(start, start + len(sequence.query))
@@ -153,7 +146,7 @@ def _sequences(observed: Observed) -> Iterator[tuple[int, Observed]]:
 
 
 def _combinations(known: list[Mistake]) -> list[Mistake]:
-    """Each way to make several of these mistakes at once, with at most one of each cause."""
+    """Return each way to make some of these mistakes at once, with at most one of each cause."""
     causes = dict.fromkeys(mistake.cause for mistake in known)
     choices = ([None, *(each for each in known if each.cause == cause)] for cause in causes)
     chosen = ([*filter(None, choice)] for choice in itertools.product(*choices))
@@ -170,7 +163,7 @@ def _together(some: list[Mistake]) -> Mistake:
 
 
 def _size_under(mistake: Mistake | None, alone: Observed, expired_keys: int) -> float:
-    """How far one wrong sequence is from what the oracle gives if it makes `mistake`."""
+    """Return how far a wrong sequence is from what the oracle gives when it makes `mistake`."""
     (sequence,) = alone.problem.sequences
     if mistake:
         changed = mistake.change(alone.problem, sequence)
@@ -179,14 +172,14 @@ def _size_under(mistake: Mistake | None, alone: Observed, expired_keys: int) -> 
         if (read < expired_keys).any() or mistakes.reproduces(mistake, alone):
             return 0.0
         alone = alone._replace(problem=replace(alone.problem, sequences=[changed]))
-    worst = float(_errors_of(alone).excess.abs().max())
+    worst = float(_errors_in(alone).excess.abs().max())
     largest_value = float(sequence.value.abs().max()) if sequence.value.numel() else 0.0
     if worst >= min(largest_value, BROKEN):
         return GROSS
     return max(_LEAST_SIZE, float(f"{worst / largest_value:.2g}"))
 
 
-def _of_write(step: Step, causes: Collection[str]) -> Evidence:
+def _write_evidence(step: Step, causes: Collection[str]) -> Evidence:
     codecs, writes = step.writes.codecs, step.writes.made
     got = torch.cat([codecs[part].meaning(x.stored) for part, x in writes.items()], -1).double()
     wanted = torch.cat([codecs[part].meaning(x) for part, x in step.writes.held.items()], -1)

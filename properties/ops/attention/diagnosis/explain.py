@@ -1,4 +1,4 @@
-"""Put the evidence together. Where it fits nothing, no cause is given."""
+"""Explain a wrong output or write. No cause is named unless the evidence fits it."""
 
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
@@ -21,7 +21,7 @@ from .output import IMPRECISE, is_close, sample_of
 
 T = TypeVar("T")
 
-# A failure that needs a hazard or extreme numbers is no mistake in the formula.
+# A failure that needs a hazard or extreme numbers does not come from a mistake in the formula.
 _DECISIVE = {*HAZARDS, *EXTREME_INPUTS, "empty-row", "repeated-page"} - {"shuffled_pages"}
 
 
@@ -34,50 +34,50 @@ def explain(
     circumstance: Diagnosis,
 ) -> Diagnosis:
     """`similar` are larger cases that fail alike. The case passes without any one of `needs`."""
-    symptom = SYMPTOMS[failure.code]
-    locate = residual.name_token if tested.is_recorded else tokens.name_token
-    decisive = circumstance.cause in _DECISIVE
-    parts: list[Diagnosis] = []
-    others = [] if decisive else [*_grown(tested, case), *similar]
+    symptom, decisive = SYMPTOMS[failure.code], circumstance.cause in _DECISIVE
+    is_one_step = case.property not in ("life_cycle", "rope_write", "plan") and case.copies == 1
+    cases = [case] if decisive else [case, *_grown(tested, case), *similar]
+    mistake = token = Diagnosis()
     with suppress(Stopped, Inconclusive), room_for(case, tested.device):
-        if case.property in ("life_cycle", "rope_write", "plan") or case.copies > 1:
-            pass  # one plain step does not show these
-        elif failure.code == "wrong-write":
-            parts.append(_mistake_in_writes(tested, [case, *others]))
-        elif symptom in ("output", "lse") and (runs := _outputs(tested, [case, *others])).failing:
-            if not decisive:
-                suspects = mistakes.suspects(case, failure, runs.failing)
-                if failure.statistical:  # larger cases may fail for another, grosser reason
-                    suspects = [each for each in suspects if each.reproduces(runs.failing[0])]
-                parts.append(verdict_of(_best(suspects, runs)))
-            if symptom == "output":
-                if failure.row and not failure.statistical and case.inputs not in EXTREME_INPUTS:
-                    parts.append(locate(tested, case, failure.row))
+        if is_one_step and failure.code == "wrong-write":
+            mistake = _mistake_in_writes(tested, cases)
+        elif is_one_step and symptom in ("output", "lse"):
+            runs = _outputs(tested, cases)
+            if runs.failing and not decisive:
+                mistake = _mistake_in_outputs(case, failure, runs)
+            if runs.failing and symptom == "output":
+                token = _wrong_token(tested, case, failure)
                 if circumstance.cause is None and all(map(is_close, runs.failing)):
                     circumstance = IMPRECISE
 
-    found = next((part.cause for part in parts if part.cause), None)
-    lines = tuple(line for part in reversed(parts) for line in part.lines)
-    # A small error that needs a mask or a score term may as well be a mistake in that.
+    found = mistake.cause or token.cause
+    # A small error that needs a mask or a score term may be a mistake in that feature instead.
     formula = any(FEATURES[name].options for name in FEATURES.keys() & set(needs))
     if circumstance is IMPRECISE and (found or formula):
         circumstance = Diagnosis()
     cause = circumstance.cause if decisive else found or circumstance.cause
-    # Failing all else, an opt-in feature without which the case passes says where to look.
+    # As a last resort, name an opt-in feature without which the case passes.
     cause = cause or next((name for name in RARE_FEATURES if name in needs), None)
-    return Diagnosis(cause, lines + circumstance.lines)
+    return Diagnosis(cause, token.lines + mistake.lines + circumstance.lines)
+
+
+def _wrong_token(tested: BackendUnderTest, case: Case, failure: Failure) -> Diagnosis:
+    if not failure.row or failure.statistical or case.inputs in EXTREME_INPUTS:
+        return Diagnosis()
+    if tested.is_recorded:
+        return residual.from_step(Step(tested, case).run(), failure.row)
+    return tokens.name_token(tested, case, failure.row)
 
 
 def _grown(tested: BackendUnderTest, case: Case) -> list[Case]:
-    """A shrunk case is too small to tell mistakes apart, so give it more queries and keys."""
+    """Return the case with more queries and keys. A shrunk case cannot tell mistakes apart."""
     cases = []
     if case.excerpt:
         case = case.but(excerpt=None, inputs="peaked")
-    for seed, (queries, keys) in enumerate(
-        [(2, 0), (0, 0), (3, 6), (0, 9), (11, 12)], case.seed + 1
-    ):
+    growth = [(2, 0), (0, 0), (3, 6), (0, 9), (11, 12)]
+    for seed, (queries, keys) in enumerate(growth, case.seed + 1):
         seqs = [(q + queries, n + (keys if case.paged else queries)) for q, n in case.seqs]
-        dense = seed % 2 or (keys and not queries)  # so a decode, too, meets dense numbers
+        dense = seed % 2 or (keys and not queries)  # A decode gets dense numbers too.
         inputs = "peaked" if dense and case.inputs != "census" else case.inputs
         cases.append(case.but(seqs=tuple(seqs), seed=seed, inputs=inputs))
     for index in (1, 2, 3):
@@ -85,20 +85,20 @@ def _grown(tested: BackendUnderTest, case: Case) -> list[Case]:
         scaled = cases[index].but(k_scale=0.3, v_scale=1.7)
         if case.quantized and not case.latent and not scaled.contradiction():
             cases[index] = scaled
-    if 1 < case.topk_block < 8:  # in a block of two, ignoring the mask is seeing one key too far
+    if 1 < case.topk_block < 8:  # In a block of two, ignoring the mask looks like an off-by-one.
         cases.append(cases[-1].but(topk_block=8))
-    if case.effort >= 200:  # two are affordable, and dense values rule out the most mistakes
+    if case.effort >= 200:  # Only two runs are affordable, and dense values rule out the most.
         cases = [cases[0], case.but(inputs="peaked", seed=case.seed + 2)]
     return [other for other in cases if not (other.contradiction() or tested.refusal(other))]
 
 
 class _Runs(NamedTuple, Generic[T]):
-    """Of several cases, each run as one plain step. There are none unless the first one fails."""
+    """The results of several cases, each run as one step. It is empty if the first case passes."""
 
     failing: list[T]
     passing: list[T]
-    poisoned: set[int]  # the failing ones in which a wider window reads poison, by index
-    path: Callable[[T], object] = lambda run: None  # equal for runs that a kernel treats alike
+    poisoned: set[int]  # the indices of the failing runs in which too wide a window reads poison
+    path: Callable[[T], object] = lambda run: None  # It is equal for runs on the same code path.
 
 
 def _mistake_in_writes(tested: BackendUnderTest, cases: list[Case]) -> Diagnosis:
@@ -115,6 +115,13 @@ def _mistake_in_writes(tested: BackendUnderTest, cases: list[Case]) -> Diagnosis
         if not runs.failing:
             break
     return verdict_of(_best(known, runs)[:1])
+
+
+def _mistake_in_outputs(case: Case, failure: Failure, runs: _Runs[Observed]) -> Diagnosis:
+    suspects = mistakes.suspects(case, failure, runs.failing)
+    if failure.statistical:  # The larger cases may fail for another, grosser reason.
+        suspects = [each for each in suspects if each.reproduces(runs.failing[0])]
+    return verdict_of(_best(suspects, runs))
 
 
 def _outputs(tested: BackendUnderTest, cases: list[Case]) -> _Runs[Observed]:
@@ -136,10 +143,10 @@ def _outputs(tested: BackendUnderTest, cases: list[Case]) -> _Runs[Observed]:
 
 
 def _best(suspects: Iterable[Suspect[T]], runs: _Runs[T]) -> list[Suspect[T]]:
-    """Returns the mistakes that reproduce the most failures, and at least two.
+    """Return the mistakes that reproduce the most failing runs, if that is two runs or more.
 
-    A mistake may miss a quarter of them, as a kernel may have another fault too. It may not predict
-    a failure where the kernel passed, unless that run took another path.
+    A mistake may miss a quarter of those runs, as a kernel may have a second fault. It must not
+    predict a failure where the kernel passed, unless that run took another code path.
     """
     best, most = list[Suspect[T]](), 2
     for suspect in suspects:

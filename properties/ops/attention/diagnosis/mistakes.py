@@ -1,6 +1,6 @@
-"""Known mistakes. One is named only if the oracle, making it, reproduces the kernel's output.
+"""The mistakes that any attention kernel can make. Each feature lists its own in its module.
 
-Those of one feature are in its module. These are the ones that any kernel can make.
+A mistake is named only if the oracle reproduces the kernel's output when it makes that mistake.
 """
 
 import math
@@ -12,35 +12,34 @@ import torch
 from torch import Tensor
 
 from kvgate.core.verdict import Failure
-from kvgate.properties.judge.compare import excess, index_of_largest
+from kvgate.properties.judge.compare import index_of_largest
 from kvgate.properties.judge.suspects import Suspect
 
 from ..case import Case
-from ..judge.bounds import Roundoff, expect
-from ..judge.judge import Observed, judge, judge_lse
+from ..judge.bounds import expect
+from ..judge.judge import Observed, judge
 from ..mistake import Mistake
 from ..problem import Problem, Sequence
 
 
 def fixed_mistakes(case: Case) -> list[Mistake]:
-    """Returns the mistakes that a kernel can make on this case, but for those with a factor."""
+    """Return the mistakes that a kernel can make on this case, except those with fitted factors."""
     own = [mistake for feature in case.used_features for mistake in feature.mistakes]
     return [_CAUSAL_IGNORED, *own, *_GENERAL]
 
 
 def suspects(case: Case, failure: Failure, failing: list[Observed]) -> list[Suspect[Observed]]:
-    """The likelier of two that explain the same runs comes first."""
+    """Return the mistakes to try. Of two that explain the same runs, the likelier comes first."""
     fixed = [Suspect(x.cause, x.says, partial(reproduces, x)) for x in fixed_mistakes(case)]
     fitted = [Suspect(x.cause, x.says, partial(reproduces, x), True) for x in _fitted(failing)]
-    of_lse = _OF_LSE if failure.code == "wrong-lse" else ()
-    return [*of_lse, *fixed, *fitted]
+    in_lse = _LSE_MISTAKES if failure.code == "wrong-lse" else ()
+    return [*in_lse, *fixed, *fitted]
 
 
 def reproduces(mistake: Mistake, observed: Observed) -> bool:
-    """Whether the kernel's output would be right if the oracle made this mistake."""
-    wrong = observed._replace(
-        problem=observed.problem.map(partial(mistake.change, observed.problem))
-    )
+    """Return whether the kernel's output would be right if the oracle made this mistake."""
+    problem = observed.problem
+    wrong = observed._replace(problem=problem.map(partial(mistake.change, problem)))
     if not _gives_the_worst_row(wrong, observed):
         return False
     # Where the mistake leaves a row with no keys, a kernel may return anything.
@@ -52,16 +51,13 @@ def reproduces(mistake: Mistake, observed: Observed) -> bool:
 
 
 def _gives_the_worst_row(wrong: Observed, right: Observed) -> bool:
-    """Most mistakes fail this, which costs one row and not the whole step."""
-    ratio = excess(right.values(), right.expected.output, right.expected.limit)
-    token, head, _ = index_of_largest(ratio)
+    """Try a mistake on the kernel's worst row alone, which cheaply rules most mistakes out."""
+    token, head, _ = index_of_largest(right.excess())
     problem = wrong.problem.with_tokens(torch.tensor([token]))
-    problem = replace(
-        problem, sequences=[s.with_one_row(0, head) for s in problem.sequences if len(s.query)]
-    )
-    row = Observed(problem, right.output[token : token + 1, head : head + 1], right.precision)
-    close = excess(row.values(), row.expected.output, row.expected.limit).max() <= 1
-    return bool(close or row.expected.top_weight == 0)
+    one_row = [each.with_one_row(0, head) for each in problem.sequences if len(each.query)]
+    output = right.output[token : token + 1, head : head + 1]
+    row = Observed(replace(problem, sequences=one_row), output, right.precision)
+    return bool(row.excess().max() <= 1 or row.expected.top_weight == 0)
 
 
 def _top_left(_: Problem, sequence: Sequence) -> Sequence:
@@ -71,7 +67,7 @@ def _top_left(_: Problem, sequence: Sequence) -> Sequence:
 
 def _causal_off_by(keys: int, says: str) -> Mistake:
     def change(_: Problem, sequence: Sequence) -> Sequence:
-        """Moving a query also moves its ALiBi distances, which alone is no mistake in the mask."""
+        # Moving a query also moves its ALiBi distances, so move it only if its mask changes.
         moved = sequence.seeing_ahead(keys)
         before, after = (x.options.visible(x.query_pos, x.key_pos) for x in (sequence, moved))
         return sequence if torch.equal(before, after) else moved
@@ -121,7 +117,7 @@ _GENERAL = (
 
 
 def _fitted(failing: list[Observed]) -> Iterator[Mistake]:
-    """A wrong factor on the output or on the scores, measured where there is most to measure."""
+    """Yield a wrong factor on the output, and one on the scores, fitted to the largest run."""
 
     def size(observed: Observed) -> int:
         return observed.output.numel() * min(8, max(len(s.key) for s in observed.problem.sequences))
@@ -129,8 +125,7 @@ def _fitted(failing: list[Observed]) -> Iterator[Mistake]:
     observed = max(failing, key=size)
     output, truth = observed.values().nan_to_num(0, 0, 0), observed.expected.output
     gain = float((output * truth).sum() / truth.square().sum())
-    # Less than one roundoff is a way of rounding.
-    if gain > 0 and abs(gain - 1) > Roundoff.of(observed.problem, observed.precision).output:
+    if gain > 0 and abs(gain - 1) > observed.roundoff.output:  # A smaller gain is only rounding.
         says = f"the output is {gain:.4g} times what it should be"
         yield Mistake("output-factor", says, lambda _, s: replace(s, value=s.value.double() * gain))
     factor = 1.0
@@ -149,8 +144,8 @@ def _fitted(failing: list[Observed]) -> Iterator[Mistake]:
 def _lse(cause: str, says: str, undo: Callable[[Problem, Tensor], Tensor]) -> Suspect[Observed]:
     def reproduces(observed: Observed) -> bool:
         assert observed.lse is not None
-        lse, expected = undo(observed.problem, observed.lse.double()), observed.expected
-        return not judge_lse(observed.problem, lse, expected.lse, expected.lse_limit).failures
+        corrected = observed._replace(lse=undo(observed.problem, observed.lse.double()))
+        return bool(corrected.lse_excess().max() <= 1)
 
     return Suspect(cause, says, reproduces)
 
@@ -160,7 +155,7 @@ def _with_sink(problem: Problem, lse: Tensor) -> Tensor:
     return lse if sinks is None else torch.logaddexp(lse, sinks.double())
 
 
-_OF_LSE = (
+_LSE_MISTAKES = (
     _lse("lse-base-2", "the LSE is in base 2, not natural", lambda _, x: x * math.log(2)),
     _lse("lse-without-sink", "the LSE leaves out the sink", _with_sink),
     _lse(

@@ -8,14 +8,14 @@ from ..judge.judge import Observed, judge
 from ..judge.sampling import sampled_tokens
 from . import mistakes, residual
 
-_SCORES = 2**20  # that each known mistake is tried on
+_SCORES = 2**20  # Each known mistake is tried on a sample of about this many scores.
 IMPRECISE = Diagnosis(
     "precision", ("the error is small: something is rounded more coarsely than declared",)
 )
 
 
 def sample_of(observed: Observed, failure: Failure | None) -> Observed:
-    """The failing query, and as many others as it is cheap to try every mistake on."""
+    """Return the failing query, with as many others as every mistake can cheaply be tried on."""
     problem = observed.problem
     if problem.scores <= _SCORES:
         return observed
@@ -34,11 +34,11 @@ def diagnose(
     if failure.row is None or failure.code in ("non-finite-output", "unwritten-output"):
         return Diagnosis()
     token, sample = Diagnosis(), sample_of(observed, failure)
-    if not sample.expected.output.isfinite().all():  # ignoring a NaN input is no mistake
+    if not sample.expected.output.isfinite().all():  # Ignoring a NaN input is not a mistake.
         return Diagnosis()
     if SYMPTOMS[failure.code] == "output":
         token = residual.from_output(observed, failure.row, slot_of, case.page_size)
-    if judge(*sample).failures:  # otherwise a mistake that changes nothing would reproduce it
+    if judge(*sample).failures:  # A passing sample would match any mistake that changes nothing.
         suspects = mistakes.suspects(case, failure, [sample])
         found = verdict_of([each for each in suspects if each.reproduces(sample)])
         if found.lines:

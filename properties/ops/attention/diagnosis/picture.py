@@ -1,4 +1,4 @@
-"""Where in a step the error is, by token and head."""
+"""Draw where in a step the error is, by token and head."""
 
 from contextlib import suppress
 from typing import Any
@@ -19,21 +19,18 @@ from ..judge.statistics import statistical_limit
 
 _TOKENS, _HEADS = 96, 32
 _MOST_SCORES = 2**24
-_MOST = 1e6  # stands for NaN too
+_LARGEST_SHOWN = 1e6  # Larger errors, and NaN, are shown as this.
 
 
 def picture(tested: BackendUnderTest, case: Case, failure: Failure) -> Picture | None:
-    """None if the failure has no wrong numbers to show in a single step."""
+    """Return the picture, or None if no single step shows the failure's wrong numbers."""
     writes = failure.code == "wrong-write"
-    if isinstance(case, CapturedCall) or case.script or case.property == "rope_write":
+    if isinstance(case, CapturedCall) or case.script or case.copies > 1:
         return None
-    if (
-        case.copies > 1
-        or case.property in ("plan", "merge_ranks")
-        or (case.scores > _MOST_SCORES and not writes)
-    ):
+    if case.property in ("rope_write", "plan", "merge_ranks"):
         return None
-    if not writes and SYMPTOMS[failure.code] not in ("output", "lse", "bits"):
+    has_wrong_output = SYMPTOMS[failure.code] in ("output", "lse", "bits")
+    if not (writes or (has_wrong_output and case.scores <= _MOST_SCORES)):
         return None
     with suppress(Stopped, Inconclusive), room_for(case, tested.device):
         step = Step(tested, case).run(attend=not writes)
@@ -47,12 +44,12 @@ def picture(tested: BackendUnderTest, case: Case, failure: Failure) -> Picture |
             check: Any = operations.property_named(case.property).check
             ratio = check(tested, case).difference
         else:
-            ratio = _of_writes(step) if writes else _of_attention(step, failure)
+            ratio = _write_errors(step, counts) if writes else _output_errors(step, failure)
         if ratio is None or (ratio.max() <= 1 and not failure.statistical):
-            return None  # this run does not show it
+            return None  # This run does not show the failure.
         token, head = index_of_largest(ratio)
         rows, heads = _around(token, len(ratio), _TOKENS), _around(head, ratio.shape[1], _HEADS)
-        shown = ratio[rows, heads].clamp(max=_MOST).tolist()
+        shown = ratio[rows, heads].clamp(max=_LARGEST_SHOWN).tolist()
         return Picture(
             tokens[rows],
             list(range(heads.start, heads.stop)),
@@ -67,28 +64,22 @@ def _around(index: int, size: int, most: int) -> slice:
     return slice(start, min(size, start + most))
 
 
-def _of_attention(step: Step, failure: Failure) -> Tensor:
+def _output_errors(step: Step, failure: Failure) -> Tensor:
     observed = step.observed
     expected, limit = observed.expected, observed.expected.limit
     if failure.code == "wrong-lse" and step.lse is not None:
-        return excess(step.lse[..., None], expected.lse, expected.lse_limit)[..., 0]
+        return observed.lse_excess()[..., 0]
     if failure.statistical or observed.problem.data == "given":
         limit = torch.minimum(limit, statistical_limit(observed.problem, expected))
     return excess(observed.values(), expected.output, limit).amax(-1)
 
 
-def _of_writes(step: Step) -> Tensor:
-    """A write is exact or it is not. Rows of sequences without keys are left out."""
+def _write_errors(step: Step, counts: list[int]) -> Tensor:
+    """Mark each head that was written wrongly. Rows of sequences without keys are left out."""
     placed, writes = step.placed, step.writes
     wrong = torch.zeros(len(placed.slot_mapping), step.case.kv_heads)
     for part, write in writes.made.items():
         coded = write.stored._replace(scales=writes.held[part].scales)
         right = placed.codecs[part].right_rows(coded, write.rows)
-        wrong[writes.rows] += _MOST * ~right
-    spans = [
-        wrong[first : first + keys - step.case.context(seq)]
-        for seq, (first, (_, keys)) in enumerate(
-            zip(placed.first_rows, step.case.seqs, strict=False)
-        )
-    ]
-    return torch.cat(spans)
+        wrong[writes.rows] += _LARGEST_SHOWN * ~right
+    return torch.cat([wrong[placed.first_rows[seq] :][:count] for seq, count in enumerate(counts)])

@@ -1,6 +1,6 @@
-"""Name the key from one wrong row alone, for a kernel that cannot be run again.
+"""Name a misread key from one wrong row alone, for a kernel that cannot be run again.
 
-Each guess is a change to the keys that the row reads. It is named only if it gives the row.
+Each guess changes which keys the row reads. A guess is reported only if it reproduces the row.
 """
 
 from collections.abc import Callable
@@ -9,17 +9,11 @@ import torch
 from torch import Tensor
 
 from kvgate.core.verdict import Diagnosis, Row
-from kvgate.properties.checks.tested import BackendUnderTest
 
-from ..case import Case
 from ..checks.step import Step
 from ..judge.judge import Observed
 
-SlotOf = Callable[[int, int], int]  # of a sequence and a position; -1 where there is none
-
-
-def name_token(tested: BackendUnderTest, case: Case, row: Row) -> Diagnosis:
-    return from_step(Step(tested, case).run(), row)
+SlotOf = Callable[[int, int], int]  # This maps a sequence and a position to their slot, or to -1.
 
 
 def from_step(step: Step, row: Row) -> Diagnosis:
@@ -39,7 +33,7 @@ def from_output(observed: Observed, row: Row, slot_of: SlotOf, page_size: int) -
     unmasked = own.with_options(causal=False, cp_ranks=1, **masks)
     p = (unmasked.attend().logits - truth.lse[..., None])[0, 0].exp()
     seen, output = truth.logits[0, 0].isfinite(), truth.output[0, 0]
-    # Each key's part of the output, and in the last column its weight.
+    # Each row holds a key's contribution to the output, and in its last column the key's weight.
     parts = torch.cat([p[:, None] * own.value[:, 0], p[:, None]], 1)
     read = parts.where(seen[:, None], 0)
     guesses = [
@@ -51,11 +45,11 @@ def from_output(observed: Observed, row: Row, slot_of: SlotOf, page_size: int) -
     ]
     one = observed.with_tokens(torch.tensor([problem.token(row)]))
     got, limit = one.values()[0, row.head], 2 * one.expected.limit[0, row.head]
-    if not got.any():  # a row that was never stored looks like one that read no key
+    if not got.any():  # A row that was never stored looks like a row that read no key.
         return Diagnosis()
     for cause, words, change, possible in guesses:
         rows = (output + change[:, :-1]) / (1 + change[:, -1:])
-        keys = own.key_pos[possible & _gives(rows, got, output, limit)].tolist()
+        keys = own.key_pos[possible & _reproduces(rows, got, output, limit)].tolist()
         if len(keys) == 1:
             line = f"{problem.name(row)} {words.format(f'{keys[0]:,}')}"
             if (slot := slot_of(row.seq, keys[0])) >= 0:
@@ -64,7 +58,7 @@ def from_output(observed: Observed, row: Row, slot_of: SlotOf, page_size: int) -
     return Diagnosis()
 
 
-def _gives(rows: Tensor, got: Tensor, truth: Tensor, limit: Tensor) -> Tensor:
+def _reproduces(rows: Tensor, got: Tensor, truth: Tensor, limit: Tensor) -> Tensor:
     left = (rows - got).abs()
     within = (left <= limit + 0.01 * rows.abs()).all(-1)
     return within & (left.norm(dim=-1) < 0.25 * (got - truth).norm())

@@ -1,10 +1,10 @@
-"""Name the key that a row dropped, doubled or took from elsewhere.
+"""Name the key that a row dropped, read twice or took from elsewhere.
 
-With V zero everywhere but for a 1 in one channel of some slots, the kernel's output is the weight
-that it gave those slots. A few such runs narrow any number of slots down to one.
+If V is zero except for a 1 in one channel of some slots, that channel of the output is the weight
+that the kernel gave those slots. A few such runs narrow any number of slots down to one.
 
 A weight of zero may also mean that the output was never stored, and a weight that is not zero may
-come from no slot at all. Two more runs, with V all ones and all zeros, rule those out.
+come from no slot at all. Two more runs, with V all ones and all zeros, rule those cases out.
 """
 
 import numpy as np
@@ -18,13 +18,14 @@ from ..case import Case
 from ..checks.step import Step
 from ..hazards import HAZARDS
 from ..inputs.generated import storable
+from ..memory.placement import slots_in
 
-_EXHAUSTIVE_RUNS = 8
-_FAINT = 1e-4  # of the heaviest key: a lighter one may underflow in a sound kernel
+_EXHAUSTIVE_RUNS = 8  # Keys are weighed one by one once that takes no more runs than this.
+_FAINT = 1e-4  # A key below this share of the heaviest one may underflow in a sound kernel.
 
 
 class _Weigher:
-    """Weighs groups of slots as one row of the kernel does. Without pages, a slot is a row."""
+    """A probe of the weights in one row of the kernel. Without pages, a slot is a row of `key`."""
 
     def __init__(self, tested: BackendUnderTest, case: Case, row: Row) -> None:
         self.case, self.row = case, row
@@ -32,17 +33,16 @@ class _Weigher:
         placement, first = step.placed.placement, step.placed.first_rows
         if case.paged:
             self.slots = placement.slots
-            self.every = (
-                placement.present[:, None] * case.page_size + np.arange(case.page_size)
-            ).ravel()
+            self.every = slots_in(placement.present, case.page_size)
         else:
             self.slots = [np.arange(first[seq], first[seq + 1]) for seq in range(len(case.seqs))]
             self.every = np.arange(case.tokens + case.padding)
-        truth = step.stored.sequences[row.seq].with_one_row(row.query, row.head).attend()
+        truth = step.stored_problem.sequences[row.seq].with_one_row(row.query, row.head).attend()
         self.visible = np.flatnonzero(truth.logits[0, 0].isfinite().numpy())
         self.weights = (truth.logits[0, 0] - truth.lse[0, 0]).exp().numpy()
 
     def weigh(self, groups: list[np.ndarray], signs: list[np.ndarray] | None = None) -> np.ndarray:
+        """Run the kernel once, and return the total weight of each group of slots."""
         case, placed = self.case, self.step.placed
         unit = storable(1, case.value_scale)
         values = torch.zeros(len(self.every), case.kv_heads, case.value_channels)
@@ -56,9 +56,8 @@ class _Weigher:
         if case.paged:
             placed.store(part, self.every, values)
             rows = self.step.writes.rows
-            placed.new[part][rows] = values[
-                np.searchsorted(self.every, placed.slot_mapping[rows].numpy())
-            ]
+            new_slots = placed.slot_mapping[rows].numpy()
+            placed.new[part][rows] = values[np.searchsorted(self.every, new_slots)]
         else:
             placed.new[part] = values
         if not case.cached:
@@ -67,7 +66,7 @@ class _Weigher:
         return self.step.run().returned[token, self.row.head, : len(groups)].numpy() / unit
 
     def in_every_channel(self, slots: np.ndarray) -> np.ndarray:
-        """Returns the weight of the same slots, as each channel of the output gives it."""
+        """Return the weight of the same slots, as each channel of the output gives it."""
         return self.weigh([slots] * self.case.value_channels)
 
     def place(self, slot: int) -> str:
@@ -75,11 +74,13 @@ class _Weigher:
         return f"page {page:,}, offset {offset}" if self.case.paged else f"row {slot} of key"
 
 
-def _intruder(weigher: _Weigher) -> tuple[str, str] | None:
-    """A slot that the row must not read, and did."""
+def _forbidden_read(weigher: _Weigher) -> tuple[str, str] | None:
+    """Find a slot that the row read but must not read. Return a cause and its words."""
     case, seq = weigher.case, weigher.row.seq
     suspects = np.setdiff1d(weigher.every, weigher.slots[seq][weigher.visible])
-    while len(suspects):
+    if not len(suspects):
+        return None
+    while True:
         groups = np.array_split(suspects, min(len(suspects), max(2, case.value_channels)))
         weights = weigher.weigh(groups[: case.value_channels])
         if not (np.isfinite(weights).all() and (weights > 0).any()):
@@ -87,8 +88,6 @@ def _intruder(weigher: _Weigher) -> tuple[str, str] | None:
         suspects = groups[int((weights > 0).argmax())]
         if len(suspects) == 1:
             break
-    else:
-        return None
     slot, place = suspects[0], weigher.place(suspects[0])
     for owner in (seq, *range(len(case.seqs))):
         for key in np.flatnonzero(weigher.slots[owner] == slot):
@@ -101,31 +100,24 @@ def _intruder(weigher: _Weigher) -> tuple[str, str] | None:
         "spare": "a page that only a spare table column names",
     }
     unowned = weigher.step.placed.placement.unowned if case.paged else {}
-    where = next(
-        (regions[r] for r in regions if slot in unowned.get(r, ())), "which no sequence owns"
-    )
-    return "foreign-slot", f"read {place}, {where}"
+    found = (words for region, words in regions.items() if slot in unowned.get(region, ()))
+    return "foreign-slot", f"read {place}, {next(found, 'which no sequence owns')}"
 
 
 def _misweighed(weigher: _Weigher) -> tuple[str | None, str] | None:
-    """A key that the row must read once, and did not. Or, with no cause, weight that is lost."""
-    size, slots, weights = (
-        weigher.case.value_channels,
-        weigher.slots[weigher.row.seq],
-        weigher.weights,
-    )
+    """Find a key that the row did not read exactly once. Weight that is lost has no cause."""
+    size, weights = weigher.case.value_channels, weigher.weights
+    slots = weigher.slots[weigher.row.seq]
     keys = weigher.visible[weights[weigher.visible] > _FAINT * weights.max(initial=0)]
-    while len(keys) > _EXHAUSTIVE_RUNS * size > _EXHAUSTIVE_RUNS:
+    while size > 1 and len(keys) > _EXHAUSTIVE_RUNS * size:
         groups = np.array_split(keys, size)
-        # Plain sums show many keys lost. Signs that alternate by weight cancel, and show one.
-        alternating = [
-            1.0 - 2 * (weights[group].argsort(kind="stable").argsort() % 2) for group in groups
-        ]
+        # A plain sum shows many lost keys. With alternating signs it cancels, and shows even one.
+        ranks = [weights[group].argsort(kind="stable").argsort() for group in groups]
+        alternating = [1.0 - 2 * (rank % 2) for rank in ranks]
         surprise = np.zeros(size)
         for signs in ([np.ones(len(group)) for group in groups], alternating):
-            wanted = np.array(
-                [weights[group] @ sign for group, sign in zip(groups, signs, strict=True)]
-            )
+            pairs = zip(groups, signs, strict=True)
+            wanted = np.array([weights[group] @ sign for group, sign in pairs])
             got = weigher.weigh([slots[group] for group in groups], signs)
             missing = np.where(got == 0, 10, 1)
             surprise += missing * np.abs(got - wanted) / (0.05 * np.abs(wanted) + weights.max())
@@ -133,16 +125,14 @@ def _misweighed(weigher: _Weigher) -> tuple[str | None, str] | None:
     if not len(keys):
         return None
     runs = [keys[start : start + size] for start in range(0, len(keys), size)]
-    ratio = (
-        np.concatenate([weigher.weigh(list(slots[run][:, None])) for run in runs]) / weights[keys]
-    )
+    measured = [weigher.weigh(list(slots[run][:, None])) for run in runs]
+    ratio = np.concatenate(measured) / weights[keys]
     if not np.isfinite(ratio).all():
         return None
 
     def naming(culprits: np.ndarray) -> str:
-        more = (
-            f" (and {len(culprits) - 1} more, up to {culprits[-1]:,})" if len(culprits) > 1 else ""
-        )
+        others = len(culprits) - 1
+        more = f" (and {others} more, up to {culprits[-1]:,})" if others else ""
         return f"key {culprits[0]:,}{more}: {weigher.place(slots[culprits[0]])}"
 
     if (ratio == 0).any():
@@ -161,7 +151,7 @@ def _misweighed(weigher: _Weigher) -> tuple[str | None, str] | None:
 def name_token(tested: BackendUnderTest, case: Case, row: Row) -> Diagnosis:
     # NaN would drown the measurement.
     case = case.but(hazards=tuple(name for name in case.hazards if HAZARDS[name].kind != "nan"))
-    if case.fp8_output:  # too coarse to weigh with
+    if case.fp8_output:  # Such an output is too coarse to measure weights with.
         return Diagnosis()
     # A latent cache's values are keys too, and only the census has a query that ignores them.
     case = case.but(inputs="census", excerpt=None) if case.latent else case
@@ -186,15 +176,17 @@ def name_token(tested: BackendUnderTest, case: Case, row: Row) -> Diagnosis:
 
 
 def _weighed(weigher: _Weigher) -> Diagnosis:
-    found = [finding for finding in (_misweighed(weigher), _intruder(weigher)) if finding]
+    found = [finding for finding in (_misweighed(weigher), _forbidden_read(weigher)) if finding]
     found = [finding for finding in found if finding[0]] or found
     lines = tuple(f"{weigher.step.problem.name(weigher.row)} {words}" for _, words in found)
-    return Diagnosis("wrong-slot" if len(found) == 2 else found[0][0] if found else None, lines)
+    if len(found) == 2:  # The row missed its own key, and read another slot instead.
+        return Diagnosis("wrong-slot", lines)
+    return Diagnosis(found[0][0] if found else None, lines)
 
 
 def _drops_keys_when_longer(tested: BackendUnderTest, case: Case, row: Row) -> bool:
-    """Whether the row, given more keys, shows some of them in its output and still drops others."""
-    more = 2 * case.page_size  # whole pages, so that the last one stays as full as it is
+    """Return whether the row, given more keys, reads some of them and still drops others."""
+    more = 2 * case.page_size  # Add whole pages, so that the last page stays as full as it is.
     seqs = [(q if case.paged else q + more, n + more) for q, n in case.seqs]
     longer = case.but(seqs=seqs)
     if case.excerpt or longer.contradiction() or tested.refusal(longer):

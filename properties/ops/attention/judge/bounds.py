@@ -1,6 +1,6 @@
-"""The oracle's answer for a sequence, and how far rounding alone can move it.
+"""Compute the oracle's answer, and how far rounding alone can move it.
 
-docs/limits.md derives these formulas. p are the softmax weights, v the values, o the output.
+docs/limits.md derives these formulas. Below, p is the softmax weights, v the values, o the output.
 """
 
 from collections.abc import Callable
@@ -20,18 +20,18 @@ from kvgate.reference.formats import RowFormat
 
 from ..problem import Problem, Sequence
 
-PER_KEY_IN_TILES = FP32 / 32  # tensor cores add 32 keys to a sum in one step
-_ADDED_SINGLY = 2 * 2.0**-24  # one fp32 addition above the softmax's fraction bar, and one below
+PER_KEY_IN_TILES = FP32 / 32  # Tensor cores add 32 keys to a sum in one step.
+_ADDED_SINGLY = 2 * 2.0**-24  # one fp32 addition in the softmax's numerator, one in its denominator
 _FP16_UNDERFLOW = 2.0**-25  # half of the smallest subnormal
 _FP32_UNDERFLOW = 2.0**-100
 _E4M3_UNDERFLOW = 2.0**-10
-_WEIGHT_SCALE = 2.0**7  # the least by which weights are scaled up before they are rounded to fp8
+_WEIGHT_SCALE = 2.0**7  # Kernels scale weights up by at least this before rounding them to fp8.
 _PARTIAL_SUMS = 3  # how far a sum of terms with random signs strays, in standard deviations
 
 
 @dataclass(frozen=True)
 class Roundoff:
-    """Relative errors that a precision allows, and absolute ones from underflow."""
+    """The relative errors that a precision allows, and the absolute errors from underflow."""
 
     output: float
     query: float
@@ -39,11 +39,11 @@ class Roundoff:
     weights: float
     scores: float
     tanh: float
-    per_key: float  # of the fp32 sums over the keys
-    underflow: float  # of a 16-bit query, key, value or output
-    weight_underflow: float  # of a normalised weight
-    scaled_underflow: float  # of a weight relative to the row's largest
-    query_underflow: float  # of a query that has the scales folded in
+    per_key: float  # what each key adds to the error of an fp32 sum
+    underflow: float  # in a 16-bit query, key, value or output
+    weight_underflow: float  # in a normalised weight
+    scaled_underflow: float  # in a weight, relative to the row's largest weight
+    query_underflow: float  # in a query that has the scales folded in
 
     @property
     def coarsest(self) -> float:
@@ -57,7 +57,7 @@ class Roundoff:
         cache_dtype: torch.dtype | None = None,
         row_format: RowFormat | None = None,
     ) -> "Roundoff":
-        """Return the roundoffs of a kernel that is no attention. An fp8 input counts as bf16."""
+        """Return the roundoffs for an operation other than attention. fp8 inputs count as bf16."""
         name = spelled(dtype) if dtype.itemsize > 1 else "bfloat16"
         is_quantised = cache_dtype is not None and cache_dtype.itemsize == 1
         kv_dtype = spelled(cache_dtype) if is_quantised and not row_format else "auto"
@@ -98,7 +98,7 @@ class Roundoff:
             cache=max(u if fp8 else 0.0, coarsest(precision.operands)) + of_scales,
             weights=max(u, coarsest(precision.operands, precision.weights, with_cache)),
             scores=u if precision.scores == "query" else coarsest(precision.scores),
-            tanh=min(u, 2.0**-11),  # the hardware's approximation
+            tanh=min(u, 2.0**-11),  # The hardware's tanh is only this accurate.
             per_key=_ADDED_SINGLY if singly else PER_KEY_IN_TILES,
             underflow=underflow,
             # Kernels commonly decode fp8 to fp16 and multiply in that, whatever the query's dtype.
@@ -108,15 +108,15 @@ class Roundoff:
         )
 
 
-class Expected(NamedTuple):
-    """Each is [queries, heads, head_size], or [queries, heads, 1] for what is per row."""
+class RightAnswer(NamedTuple):
+    """Each field is [queries, heads, head_size], or [queries, heads, 1] if it describes a row."""
 
     output: Tensor
-    limit: Tensor  # no rounding within the precision can exceed this
+    limit: Tensor  # No rounding within the declared precision can exceed this.
     bias: Tensor  # the part of the error that does not average out
     sigma: Tensor  # the standard deviation of the rest
     slope: Tensor  # the output's derivative by the logarithm of the softmax scale
-    size: Tensor  # the larger of |o| and sqrt(sum p^2 v^2), which is usual for values of any sign
+    size: Tensor  # |o|, or sqrt(sum p^2 v^2) if larger: the usual size when values cancel
     top_weight: Tensor  # the heaviest key's weight: 0 in a row that sees none
     top_logit: Tensor
     concentration: Tensor  # sqrt(sum p^2)
@@ -125,23 +125,22 @@ class Expected(NamedTuple):
 
 
 # A problem's limits are asked for again and again while a failure is diagnosed.
-_REMEMBERED: WeakKeyDictionary[Problem, dict[Precision, Expected]] = WeakKeyDictionary()
+_ANSWERS: WeakKeyDictionary[Problem, dict[Precision, RightAnswer]] = WeakKeyDictionary()
 
 
-def expect(problem: Problem, precision: Precision) -> Expected:
-    """For every query of a problem, in order."""
-    remembered = _REMEMBERED.setdefault(problem, {})
+def expect(problem: Problem, precision: Precision) -> RightAnswer:
+    """Return the answer and its limits for every query of a problem, in order."""
+    remembered = _ANSWERS.setdefault(problem, {})
     if precision not in remembered:
         r = Roundoff.of(problem, precision)
-        found = Expected(*in_blocks(problem, partial(_of_block, r)))
+        found = RightAnswer(*in_blocks(problem, partial(_answer_of_block, r)))
         limit = found.limit
         if problem.key_unit is not None:
-            # A quarter of one key. Rows that see no key of their own class have no such unit.
+            # A census may be off by a quarter of one key, if the row sees a key of its own class.
             quarter = 0.25 * found.top_weight * problem.key_unit
             limit = torch.where(found.top_logit == 0, torch.minimum(limit, quarter), limit)
-        remembered[precision] = found._replace(
-            limit=limit.masked_fill(found.top_logit == -torch.inf, 0)
-        )
+        limit = limit.masked_fill(found.top_logit == -torch.inf, 0)  # A row without keys is exact.
+        remembered[precision] = found._replace(limit=limit)
     return remembered[precision]
 
 
@@ -150,7 +149,8 @@ Fields = tuple[Tensor, ...]  # each is [queries, heads, ...]
 
 def in_blocks(problem: Problem, compute: Callable[[Sequence], Fields]) -> Fields:
     """Apply `compute` to pieces of the sequences that fit in memory, and join its results."""
-    return _joined([_of_sequence(each, compute) for each in problem.sequences if len(each.query)])
+    sequences = (each for each in problem.sequences if len(each.query))
+    return _joined([_sequence_in_blocks(each, compute) for each in sequences])
 
 
 def _joined(parts: list[Fields], axis: int = 0) -> Fields:
@@ -159,15 +159,15 @@ def _joined(parts: list[Fields], axis: int = 0) -> Fields:
     return tuple(torch.cat(each, axis) for each in zip(*parts, strict=True))
 
 
-def _of_sequence(sequence: Sequence, compute: Callable[[Sequence], Fields]) -> Fields:
-    """A long sequence is taken one KV head and a few queries at a time."""
+def _sequence_in_blocks(sequence: Sequence, compute: Callable[[Sequence], Fields]) -> Fields:
+    """Apply `compute` to a few queries at a time, and in a long sequence to one KV head too."""
     (queries, heads, _), ratio = sequence.query.shape, sequence.gqa_ratio
     if heads > ratio and sequence.key.numel() > SCORES_AT_ONCE // 4:
         groups = (
             sequence.with_heads(slice(h * ratio, (h + 1) * ratio), slice(h, h + 1))
             for h in range(heads // ratio)
         )
-        return _joined([_of_sequence(group, compute) for group in groups], axis=1)
+        return _joined([_sequence_in_blocks(group, compute) for group in groups], axis=1)
     # A CPU is fastest on blocks that fit in its cache, and a GPU on few launches.
     at_once = SCORES_AT_ONCE * 2 if sequence.query.is_cuda else SCORES_AT_ONCE // 4
     step = max(1, at_once // (heads * (len(sequence.key) + 1)))
@@ -175,34 +175,29 @@ def _of_sequence(sequence: Sequence, compute: Callable[[Sequence], Fields]) -> F
     return _joined([compute(block.without_unseen_keys()) for block in blocks])
 
 
-@torch.inference_mode()  # which makes each of its many small operations cheaper
-def _of_block(r: Roundoff, sequence: Sequence) -> Expected:
+@torch.inference_mode()  # This makes each of the many small operations cheaper.
+def _answer_of_block(r: Roundoff, sequence: Sequence) -> RightAnswer:
     query, key, value = sequence.query.double(), sequence.key.double(), sequence.value.double()
     (queries, heads, _), (keys, kv_heads, _), options = query.shape, key.shape, sequence.options
     truth = replace(sequence, query=query, key=key, value=value).attend()
 
     def grouped(x: Tensor) -> Tensor:  # [queries, heads, ...] to [kv_heads, rows, ...]
-        return (
-            x.expand(queries, heads, -1).unflatten(1, (kv_heads, -1)).transpose(0, 1).flatten(1, 2)
-        )
+        by_kv_head = x.expand(queries, heads, -1).unflatten(1, (kv_heads, -1))
+        return by_kv_head.transpose(0, 1).flatten(1, 2)
 
     def ungrouped(x: Tensor) -> Tensor:
         return x.unflatten(1, (queries, -1)).transpose(0, 1).flatten(1, 2)
 
     # The sink is one more key, with k = 0 and v = 0.
     k, v = (torch.cat([x, x.new_zeros(1, *x.shape[1:])]).transpose(0, 1) for x in (key, value))
-    sink = (
-        truth.lse.new_full((heads,), -torch.inf)
-        if options.sinks is None
-        else options.sinks.double()
-    )
+    no_sink = truth.lse.new_full((heads,), -torch.inf)
+    sink = no_sink if options.sinks is None else options.sinks.double()
     logits = torch.cat([grouped(truth.logits), grouped(sink[:, None])], -1)
     q, o, lse = grouped(query), grouped(truth.output), grouped(truth.lse[..., None])
     seen = logits.isfinite()
     log_p = torch.where(seen, logits - lse, -torch.inf)
-    slopes = (
-        None if options.alibi_slopes is None else grouped(options.alibi_slopes.double()[:, None])
-    )
+    alibi = options.alibi_slopes
+    slopes = None if alibi is None else grouped(alibi.double()[:, None])
 
     noise = score_noise(q, k, logits.nan_to_num(0, 0, 0), slopes, sequence, r)
     p, magnitude, squares = log_p.exp(), v.abs(), v * v
@@ -265,24 +260,24 @@ def _of_block(r: Roundoff, sequence: Sequence) -> Expected:
     top_logit = logits.masked_fill(~is_key, -torch.inf).amax(-1, keepdim=True)
     of_elements = o, worst_case, bias, variance.sqrt(), slope, torch.maximum(o.abs(), uncancelled)
     of_rows = top_weight, top_logit, total(p2).sqrt(), lse, lse_limit
-    return Expected(*map(ungrouped, (*of_elements, *of_rows)))
+    return RightAnswer(*map(ungrouped, (*of_elements, *of_rows)))
 
 
 def underflowing(p: Tensor, r: Roundoff) -> tuple[Tensor, Tensor]:
-    """Of each weight: its error where it is subnormal, and itself where it may become zero."""
+    """Return each weight's error if it is subnormal, and each weight that may be flushed to 0."""
     floor = (r.scaled_underflow * p.amax(-1, keepdim=True)).clamp(min=r.weight_underflow)
     coarse = torch.where(r.weights * p < floor, torch.minimum(p, floor), 0)
     return coarse, torch.where(p < 2 * floor, p, 0)
 
 
 class Noise(NamedTuple):
-    """Of each logit, [kv_heads, rows, keys + 1]."""
+    """The rounding errors of each logit. Every field is [kv_heads, rows, keys + 1]."""
 
     worst: Tensor
-    squared: Tensor  # three times its variance
+    squared: Tensor  # three times the error's variance
     fp32: Tensor  # the part that comes from holding the logit in fp32
     own: Tensor  # all that comes from rounding the logit itself, not q or k
-    derivative: Tensor  # by the logarithm of the scale
+    derivative: Tensor  # the logit's derivative by the logarithm of the softmax scale
 
 
 def score_noise(
@@ -298,20 +293,20 @@ def score_noise(
 
     fp32, rounded = FP32 * logits.abs(), 3 * r.scores * logits.abs()
     if cap := options.softcap:
-        # The cap flattens errors; take its steepest point within their reach.
+        # The cap flattens errors. Take the steepest point of the cap that an error can reach.
         gain = 1 - torch.tanh((scores.abs() - worst).clamp(min=0) / cap) ** 2
         worst, squared = (worst * gain).clamp(max=2 * cap), squared * gain**2
         capped = torch.tanh(scores / cap)
         rounded = rounded + (r.tanh + 3 * r.scores) * cap * capped.abs()
         fp32, scores = fp32 + 2 * FP32 * cap, scores * (1 - capped**2)
     if slopes is not None and len(sequence.key):
-        # A kernel may add slope * j, which softmax cannot tell from the distance.
+        # A kernel may add slope * j, which after softmax equals the bias by distance.
         fp32 = fp32 + FP32 * slopes * (sequence.length + 1)
     own = fp32 + rounded
     return Noise(worst + own, squared + own**2, fp32, own, scores)
 
 
-def nearest_meaning(output: Tensor, scale: float | None, wanted: Tensor) -> Tensor:
+def dequantized_toward(output: Tensor, scale: float | None, wanted: Tensor) -> Tensor:
     """Return an output in float64.
 
     With a scale it holds fp8 codes. Each then stands for the number nearest to `wanted` among all

@@ -1,7 +1,7 @@
-"""The deviation of one row of the output, where rounding errors may be correlated.
+"""Compute the standard deviation of one output row whose rounding errors may be correlated.
 
-Real activations break the independence that `bounds` assumes. One rounding of the query moves
-every score at once, equal numbers round alike, and neighbouring values add up within a split.
+Real activations break the independence that `bounds` assumes. One rounding of the query moves every
+score at once, equal numbers round alike, and neighbouring values add up within a split.
 """
 
 import torch
@@ -23,7 +23,7 @@ def correlated_sigma(row: Sequence, channels: Tensor, r: Roundoff) -> Tensor:
     slope = None if options.alibi_slopes is None else options.alibi_slopes.double()
     noise = score_noise(q[None], k, logits[None], slope, row, r)
 
-    # What a relative error of each key's value, weight or score does to the output.
+    # These are the effects on the output of a relative error in a key's value, weight and score.
     terms, pulls = p[:, None] * v, p[:, None] * (v - o)
     by_score = pulls
     if options.softcap:
@@ -44,31 +44,30 @@ def correlated_sigma(row: Sequence, channels: Tensor, r: Roundoff) -> Tensor:
     if r.cache:
         of_keys = _of_rounded_keys(k, q * options.scale, by_score)
         variance += r.cache**2 * (of_keys + _in_groups(terms, _mantissa(v)))
-    # All of that is linear in the scores' errors, and exp is not.
+    # The terms above are linear in the scores' errors. The exponential enlarges large errors.
     curvature = (4 * (noise.squared.max() / 3).sqrt()).clamp(max=100).exp()
     return (variance / 3).sqrt() * curvature
 
 
 def _mantissa(x: Tensor) -> Tensor:
-    """Numbers with one mantissa have one relative rounding error."""
+    """Return the mantissas. Numbers with the same mantissa have the same relative rounding error."""
     return torch.frexp(x.abs()).mantissa
 
 
 def _in_groups(effects: Tensor, groups: Tensor) -> Tensor:
-    """Return each column's sum of squares, if each group has one error or each effect its own.
+    """Return each column's sum of squares, with shared or separate errors, whichever is larger.
 
-    The larger of the two counts. Effects are in one group if `groups` is equal for them.
+    Two effects may share one rounding error if their entries in `groups` are equal.
     """
     labels, order = groups.sort(0)
     index = (labels.diff(dim=0, prepend=labels[:1]) != 0).cumsum(0).expand_as(effects)
-    sums = torch.zeros_like(effects).scatter_add_(
-        0, index, effects.gather(0, order.expand_as(effects))
-    )
+    in_order = effects.gather(0, order.expand_as(effects))
+    sums = torch.zeros_like(effects).scatter_add_(0, index, in_order)
     return torch.maximum(sums.square().sum(0), effects.square().sum(0))
 
 
 def _of_rounded_keys(k: Tensor, q: Tensor, by_score: Tensor) -> Tensor:
-    """As `_in_groups`, over every element of the keys, which are grouped by their mantissa."""
+    """Return what `_in_groups` does, for all the keys' elements, grouped by their mantissas."""
     products = k * q
     labels, group = _mantissa(k).unique(return_inverse=True)
     key = torch.arange(len(k), device=k.device)[:, None].expand_as(group)
@@ -102,5 +101,5 @@ def _in_a_sum(terms: Tensor) -> Tensor:
     largest_sum = running.amax(0).clamp(min=0) - running.amin(0).clamp(max=0)
     rounding = (_FP32_ADDITION * largest_sum).clamp(min=1e-300)
     one_by_one = _in_groups(rounding.expand_as(terms), (terms / rounding).round())
-    # The truncation is a bound and no deviation. A limit's several deviations make it whole again.
+    # Truncation's error is a worst case. It is divided by 4, since a limit allows several sigma.
     return one_by_one + (len(terms) * PER_KEY_IN_TILES * largest_sum / 4) ** 2

@@ -1,15 +1,15 @@
-"""Which queries of a large step to take, when not all of them can have the full tests."""
+"""Choose the queries of a large step that get the full tests."""
 
 import torch
 from torch import Tensor
 
 from ..problem import Problem
 
-_GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly, over every remainder of a tile too
+_GOLDEN = (5**0.5 - 1) / 2  # Its multiples spread evenly, even over the rows within a tile.
 
 
 def turns(problem: Problem) -> Tensor:
-    """Return each token's turn within its sequence. The last query has turn 0."""
+    """Return the order in which each sequence's tokens are sampled. The last query has turn 0."""
     found = []
     for sequence in problem.sequences:
         back = torch.arange(len(sequence.query), dtype=torch.float64).flip(0)
@@ -18,7 +18,7 @@ def turns(problem: Problem) -> Tensor:
 
 
 def sampled_tokens(problem: Problem, most_scores: float, first: list[int]) -> Tensor:
-    """Return ascending rows of the output: those in `first`, then as many of each sequence."""
+    """Return ascending tokens: those in `first`, then an equal number from each sequence."""
     costs = [
         torch.full((len(each.query),), each.query.shape[1] * len(each.key))
         for each in problem.sequences

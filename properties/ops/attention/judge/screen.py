@@ -1,7 +1,7 @@
-"""A cheap pass over every row of a large step, which leaves few rows for the full tests.
+"""Screen every row of a large step cheaply, so that few rows need the full tests.
 
-It computes the oracle's answer, but only the largest terms of each limit. A row that is within
-those terms is within the whole limit too. Any other row goes on to the full tests.
+The screen computes the oracle's answer, but only the largest terms of each limit. A row that is
+within those terms is within the whole limit too. Any other row goes on to the full tests.
 """
 
 from dataclasses import replace
@@ -11,16 +11,15 @@ import torch
 from torch import Tensor
 
 from ..problem import Problem, Sequence
-from .bounds import Roundoff, in_blocks, nearest_meaning
+from .bounds import Roundoff, dequantized_toward, in_blocks
 from .statistics import SIGMAS
 from .tolerance import row_tolerance, usual_tolerance
 
 
 def clearly_right(problem: Problem, output: Tensor, lse: Tensor | None, r: Roundoff) -> Tensor:
     """Return, for each token, whether all its heads are within the screen's narrower limit."""
-    of_block = partial(_of_block, problem, r)
-    truth, limit, true_lse = in_blocks(problem, of_block)
-    error = nearest_meaning(output, problem.output_scale, truth) - truth
+    truth, limit, true_lse = in_blocks(problem, partial(_narrow_limits, problem, r))
+    error = dequantized_toward(output, problem.output_scale, truth) - truth
     right = (error.abs() <= limit).flatten(1).all(1)
     if lse is not None:
         right &= ((lse - true_lse).abs() <= r.weights).all(1)
@@ -28,13 +27,13 @@ def clearly_right(problem: Problem, output: Tensor, lse: Tensor | None, r: Round
 
 
 @torch.inference_mode()
-def _of_block(problem: Problem, r: Roundoff, sequence: Sequence) -> tuple[Tensor, ...]:
+def _narrow_limits(problem: Problem, r: Roundoff, sequence: Sequence) -> tuple[Tensor, ...]:
     """Return the output, a limit that no full test goes below, and the LSE."""
     value = sequence.value.double()
     truth = replace(sequence, value=value).attend()
     o = truth.output.abs()
     p = truth.logits.sub_(truth.lse.nan_to_num(neginf=0)[..., None]).exp_()
-    quarter_of_a_key = None
+    quarter_of_a_key = o.new_tensor(torch.inf)  # Only a census has this limit.
     if problem.key_unit is not None and len(value):
         quarter_of_a_key = 0.25 * problem.key_unit * p.amax(-1, keepdim=True)
 
@@ -48,6 +47,4 @@ def _of_block(problem: Problem, r: Roundoff, sequence: Sequence) -> tuple[Tensor
     limit = 2 * r.output * o + torch.minimum(SIGMAS * sigma, (r.weights + r.output) * mass)
     size = torch.maximum(o, uncancelled)
     limit = limit.minimum(row_tolerance(r) * size).minimum(usual_tolerance(problem, r, o, size))
-    if quarter_of_a_key is not None:
-        limit = torch.minimum(limit, quarter_of_a_key)
-    return truth.output, limit, truth.lse
+    return truth.output, limit.minimum(quarter_of_a_key), truth.lse

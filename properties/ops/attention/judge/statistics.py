@@ -1,4 +1,4 @@
-"""Limits on dense data that are far tighter than the worst case, since errors average out."""
+"""Test dense data against limits far below the worst case, since rounding errors average out."""
 
 from itertools import chain
 
@@ -10,38 +10,40 @@ from kvgate.properties.judge.compare import excess, index_of_largest
 from kvgate.properties.judge.judgement import Judgement
 
 from ..problem import Problem, Sequence
-from .bounds import Expected, Roundoff
+from .bounds import RightAnswer, Roundoff
 from .correlation import correlated_sigma
 
-SIGMAS = 6  # on random data, where a failure is confirmed on fresh values
-_SIGMAS_ON_GIVEN_DATA = 8  # which one of 10^9 elements exceeds less than once in 10^4 runs
-_WORST_ROWS = 16  # of a sequence, whose correlation stands for that of all its rows
-_DISTINCT_CHANNELS = 8  # that a row needs before the errors of its channels can average out
+SIGMAS = 6  # This is enough on random data, because a failure is confirmed on fresh values.
+_SIGMAS_ON_GIVEN_DATA = 8  # Among 10^9 elements, one exceeds this less than once in 10^4 runs.
+_WORST_ROWS = 16  # The correlation of this many rows stands for that of a whole sequence.
+_DISTINCT_CHANNELS = 8  # With fewer distinct values, a row's errors cannot average out.
 
 Tests = dict[str, tuple[float, str]]  # each test's error over its limit, and its message
 
 
-def statistical_limit(problem: Problem, expected: Expected) -> Tensor:
+def statistical_limit(problem: Problem, expected: RightAnswer) -> Tensor:
     """Return each element's limit, if its rounding errors are independent."""
     sigmas = _SIGMAS_ON_GIVEN_DATA if problem.data == "given" else SIGMAS
     return expected.bias + sigmas * expected.sigma
 
 
-def judge_random(problem: Problem, output: Tensor, expected: Expected, r: Roundoff) -> Judgement:
+def judge_random(problem: Problem, output: Tensor, expected: RightAnswer, r: Roundoff) -> Judgement:
     element = excess(output, expected.output, statistical_limit(problem, expected))
     row = problem.row(*index_of_largest(element)[:2])
     tests = {"element": (float(element.max()), f"{problem.name(row)} is off by more than 6 sigma")}
-    tests |= _overall(problem, output, expected, r, int((expected.top_weight > 0).sum()), 1.0)
-    # Tensor cores' own sums lean toward zero, so a caller asks for this on short contexts only.
+    tests |= _pooled_tests(problem, output, expected, r, int((expected.top_weight > 0).sum()), 1.0)
+    # Tensor cores' own long sums lean toward zero, so only short contexts have "offset" data.
     default = r.weights == r.query == r.output > 2.0**-20 and not r.cache and not r.scores
     if problem.data == "offset" and default:
         tests["truncation"] = _truncation(output, expected, r)
     failed = [message for margin, message in tests.values() if margin > 1]
-    failures = [Failure("imprecise-output", x, row=row, statistical=True) for x in failed[-1:]]
-    return Judgement(failures, {name: margin for name, (margin, _) in tests.items()})
+    result = Judgement(margins={name: margin for name, (margin, _) in tests.items()})
+    if failed:  # The last test gives the most specific message.
+        result.failures = [Failure("imprecise-output", failed[-1], row=row, statistical=True)]
+    return result
 
 
-def judge_given(problem: Problem, output: Tensor, expected: Expected, r: Roundoff) -> Judgement:
+def judge_given(problem: Problem, output: Tensor, expected: RightAnswer, r: Roundoff) -> Judgement:
     """Judge each sequence by itself, so that the right ones cannot outweigh a wrong one."""
     result, start = Judgement(), 0
     for sequence in problem.sequences:
@@ -55,10 +57,15 @@ def judge_given(problem: Problem, output: Tensor, expected: Expected, r: Roundof
 
 
 def _judge_sequence(
-    problem: Problem, sequence: Sequence, rows: slice, whole: Tensor, of_all: Expected, r: Roundoff
+    problem: Problem,
+    sequence: Sequence,
+    rows: slice,
+    whole: Tensor,
+    of_all: RightAnswer,
+    r: Roundoff,
 ) -> Judgement:
-    """What independent errors would not explain is judged again, with its correlations."""
-    output, expected = whole[rows], Expected(*(x[rows] for x in of_all))
+    """Judge one sequence. Allow for correlation only where independent errors would fail."""
+    output, expected = whole[rows], RightAnswer(*(x[rows] for x in of_all))
     element = excess(output, expected.output, statistical_limit(problem, expected))
     ratios, worst_channels = element.max(-1, keepdim=True)
     order = ratios.flatten().argsort(descending=True).tolist()
@@ -86,21 +93,20 @@ def _judge_sequence(
     if len(expected.output[worst_first[0]].float().abs().unique()) < _DISTINCT_CHANNELS:
         return result
     # Rows may repeat each other, so they count as one sample.
-    tests = _overall(problem, output, expected, r, 1, 1.0)
+    tests = _pooled_tests(problem, output, expected, r, 1, 1.0)
     if any(margin > 1 for margin, _ in tests.values()):
         growth = [
             sigma(at, worst_channels[at]) / expected.sigma[at][worst_channels[at]].clamp(min=1e-300)
             for at in worst_first[:_WORST_ROWS]
         ]
         inflation = float(torch.cat(growth).square().mean().sqrt())
-        tests = _overall(problem, output, expected, r, 1, inflation)
+        tests = _pooled_tests(problem, output, expected, r, 1, inflation)
     row = problem.row(rows.start + worst_first[0][0], worst_first[0][1])
     for name, (margin, message) in tests.items():
         result.measure(name, margin)
         if margin > 1:
-            result.failures = [
-                Failure("imprecise-output", f"in sequence {row.seq}, {message}", row=row)
-            ]
+            message = f"in sequence {row.seq}, {message}"
+            result.failures = [Failure("imprecise-output", message, row=row)]
     return result
 
 
@@ -113,10 +119,10 @@ def wrong_element(
     return Failure(code, f"{problem.name(row)}, channel {at[2]} is {values}", row=row)
 
 
-def _overall(
+def _pooled_tests(
     problem: Problem,
     output: Tensor,
-    expected: Expected,
+    expected: RightAnswer,
     r: Roundoff,
     samples: int,
     inflation: float,
@@ -131,7 +137,7 @@ def _overall(
     if problem.sequences[0].options.softcap is not None:
         return tests
 
-    # Fit error = alpha * o + beta * slope: a wrong scale of V, and of the scores.
+    # Fit error = alpha * o + beta * slope. Alpha is a wrong scale of V, and beta of the scores.
     design = torch.stack([o / tau, slope / tau], -1)
     normal = design.flatten(0, 1).T @ design.flatten(0, 1)
     ridge = (1e-9 * normal.trace() + 1).expand(2).diag()
@@ -154,7 +160,7 @@ def _overall(
     return tests
 
 
-def _truncation(output: Tensor, expected: Expected, r: Roundoff) -> tuple[float, str]:
+def _truncation(output: Tensor, expected: RightAnswer, r: Roundoff) -> tuple[float, str]:
     live = expected.top_weight[..., 0] > 0
     error, o = (output - expected.output)[live], expected.output[live]
     lean = float((error * o.sign()).sum() / (r.output * o.abs().sum()))

@@ -1,7 +1,7 @@
 """Plain tolerances, which a row must meet however much its rounding could explain.
 
-Where scores are huge, the derived limits allow almost anything. A row that is within them but not
-within these tolerances is no fault. It is not shown to be right either.
+Where scores are huge, the derived limits allow almost anything. A row that is within those limits
+but outside these tolerances does not fail, but it makes the case inconclusive.
 """
 
 import torch
@@ -12,7 +12,7 @@ from kvgate.properties.judge.compare import FP32
 from ..problem import Problem
 from .bounds import Roundoff
 
-# What kernel tests commonly give `torch.allclose` as both atol and rtol.
+# Kernel tests commonly give `torch.allclose` these values, as both atol and rtol.
 _USUAL = {"bfloat16": 2e-2, "float16": 1e-2, "float32": 1e-3}
 
 
@@ -33,7 +33,7 @@ def far_rows(problem: Problem, r: Roundoff, output: Tensor, truth: Tensor, size:
     """Return which rows of an output, [tokens, heads], are too far from the truth to pass."""
     error = output - truth
     near = error.norm(dim=-1) <= (row_tolerance(r) * size + r.underflow).norm(dim=-1)
-    if problem.data == "given":  # `assert_close` takes the place of such a test
+    if problem.data == "given":  # `assert_close` must be as strict as the test that it replaces.
         near &= (error.abs() <= usual_tolerance(problem, r, truth, size)).all(-1)
     return ~near
 

@@ -1,4 +1,4 @@
-"""A case built into a batch, with poison wherever a kernel has no business reading."""
+"""Build a case into a batch, with poison wherever a kernel must not read."""
 
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -29,18 +29,18 @@ from .placement import Placement, metadata, place
 
 SCALES: dict[Part, str] = {"key": "k_scale", "value": "v_scale"}
 _VALUE_POISON = 1024.0
-_FP8 = torch.float8_e4m3fn  # of queries and outputs
+_FP8 = torch.float8_e4m3fn  # the format of fp8 queries and outputs
 
 
 class LastingCache(NamedTuple):
-    """For a step whose caches outlive it. Only the slots that `placement` calls unowned are set."""
+    """A cache that outlives a step. The step fills only the slots in `placement.unowned`."""
 
     buffers: LastingBuffers
     placement: Placement
 
 
 def poison(case: Case, region: str, part: Part) -> float:
-    """What unowned memory holds. A key of 0 gets a fair weight, and then its large value shows."""
+    """Return what unowned memory holds. A key of 0 gets a fair weight, so its large value shows."""
     if f"nan_{region}" in case.hazards:
         return torch.nan
     scale = float(np.float32(case.k_scale if part == "key" else case.value_scale))
@@ -53,7 +53,7 @@ def poison(case: Case, region: str, part: Part) -> float:
 
 
 def skipped_rows(case: Case, rows: int) -> np.ndarray:
-    """Which rows of key and value get slot -1, though their token is live."""
+    """Return which rows of key and value get slot -1, though their token is live."""
     if "skipped_slots" not in case.hazards:
         return np.zeros(rows, bool)
     return np.asarray(Stream(case.seed, "skipped").integers(3, rows) == 0)
@@ -62,13 +62,11 @@ def skipped_rows(case: Case, rows: int) -> np.ndarray:
 def fields_of_features(
     case: Case, options: list[Options], slots: list[np.ndarray]
 ) -> dict[str, Any]:
-    """The features' fields of a batch, given each sequence's options and slots."""
+    """Return the batch fields of the case's features, given each sequence's options and slots."""
     fields: dict[str, Any] = {}
     for feature in case.used_features:
-        fields |= {
-            **feature.batch_fields(case, options),
-            **feature.slot_fields(case, options, slots),
-        }
+        fields |= feature.batch_fields(case, options)
+        fields |= feature.slot_fields(case, options, slots)
     return {n: torch.from_numpy(x) if isinstance(x, np.ndarray) else x for n, x in fields.items()}
 
 
@@ -85,7 +83,7 @@ class PlacedBatch(Memory):
         super().__init__(case, device, guard_pages, lasting.buffers if lasting else None)
         self.case, self.problem, self.layout = case, problem, layout
         self.placement = lasting.placement if lasting else place(case)
-        self.caches: dict[Part, Cache] = {}  # of the parts that have memory of their own
+        self.caches: dict[Part, Cache] = {}  # A latent cache has no entry for its values.
         self.channels = strides.channels_of(case)
         self._add_activations()
         self._add_scales()
@@ -115,9 +113,8 @@ class PlacedBatch(Memory):
             byte = offset - at["p"] * self.tensors[name].stride(0)
             where = f"page {at['p']:,}, byte {byte:,} of {name}"
         if not is_stray:
-            return Failure(
-                "modified-input", f"forward changed {where} without forward_writes_cache"
-            )
+            message = f"forward changed {where} without forward_writes_cache"
+            return Failure("modified-input", message)
         why = f"{'pairs' if method == 'copy_pages' else 'slot_mapping'} does not name"
         why = "another layer owns" if case.shares_cache else why
         return Failure("stray-write", f"{method} changed {where}, which {why}")
@@ -134,7 +131,7 @@ class PlacedBatch(Memory):
 
     def _add_activations(self) -> None:
         case, dtype = self.case, getattr(torch, self.case.dtype)
-        # Where each sequence starts in key and value. A decoder's rows match its queries.
+        # In cross-attention, key and value have a row for each key, and otherwise for each query.
         counts = [n if case.attn_type == "encoder_decoder" else q for q, n in case.seqs]
         self.first_rows = [0, *accumulate(0 if case.cached else count for count in counts)]
         rows = 0 if case.cached else self.first_rows[-1] + case.padding
@@ -143,7 +140,7 @@ class PlacedBatch(Memory):
                 nan = "nan_output" in case.hazards or case.fp8_output
                 fill, narrow = torch.nan if nan else OUTPUT_POISON, case.fp8_output
             else:
-                fill = poison(self.case, "padding", "key" if [*views] == ["key"] else "value")
+                fill = poison(case, "padding", "key" if [*views] == ["key"] else "value")
                 narrow = case.fp8_query and "query" in views
             code = fp8.quantize(torch.tensor(fill), _FP8 if narrow else dtype, 1.0)
             self.allocate(views, code, spans)
@@ -163,7 +160,7 @@ class PlacedBatch(Memory):
             at = slice(first, first + len(sequence.key) - context)
             for part, new in self.new.items():
                 own = getattr(sequence, part)[context:]
-                # A layer that shares a cache has other keys than are in it, which it must not use.
+                # A layer that shares a cache gets decoy keys and values, which it must not use.
                 new[at] = 2 - own if case.shares_cache else own
             # Encoder layers get slots too, as in an engine: a write must know to leave them alone.
             slots = self.placement.slots[seq][context:] if case.paged else np.arange(first, at.stop)
@@ -171,8 +168,9 @@ class PlacedBatch(Memory):
         self.slot_mapping[skipped_rows(case, rows)] = -1
         if "short_slot_mapping" in case.hazards:
             self.slot_mapping = self.slot_mapping[: self.first_rows[-1]]
-        for part, new in ({} if case.cached else self.new).items():
-            self.tensors[part].copy_(new)
+        if not case.cached:
+            for part, new in self.new.items():
+                self.tensors[part].copy_(new)
 
     def _add_scales(self) -> None:
         case, idle = self.case, {"key": 0.37, "value": 2.9}
@@ -194,9 +192,8 @@ class PlacedBatch(Memory):
 
     def _add_caches(self) -> None:
         case, placement = self.case, self.placement
-
         for views, spans in strides.caches(case, placement, self.layout):
-            # Between K and V the gaps take the smaller poison, which is in range for both.
+            # If K and V share a buffer, its gaps get the smaller poison, which both can hold.
             parts = [part for part in PARTS if f"{part}_cache" in views]
             codes = [self.codecs[part].filler(poison(case, "padding", part)) for part in parts]
             fill = min(codes, key=lambda code: abs(float(code.float())))
@@ -207,7 +204,7 @@ class PlacedBatch(Memory):
             for region, slots in placement.unowned.items():
                 self._poison_slots(part, region, slots)
             if not self.lasting:
-                self._store_context(part)
+                self.store_context(part)
 
     def _poison_slots(self, part: Part, region: str, slots: np.ndarray) -> None:
         if not len(slots := slots[slots >= 0]):
@@ -217,25 +214,25 @@ class PlacedBatch(Memory):
         where = torch.from_numpy(slots)
         self.caches[part].store(where, codes.expand(len(slots), *codes.shape), scale)
 
-    def _store_context(self, part: Part) -> None:
-        """Until they are written, this step's slots are part of the tail."""
-        case, every = self.case, self.placement.slots
-        cuts = [n if case.shares_cache else case.context(s) for s, (_, n) in enumerate(case.seqs)]
-        self._poison_slots(
-            part, "tail", np.concatenate([s[n:] for s, n in zip(every, cuts, strict=True)])
-        )
-        slots = np.concatenate([slots[:n] for slots, n in zip(every, cuts, strict=True)])
-        rows = [getattr(s, part)[:n] for s, n in zip(self.problem.sequences, cuts, strict=True)]
-        self.store(part, slots, torch.cat(rows))
+    def store_context(self, part: Part) -> None:
+        """Store the tokens of earlier steps, and poison the slots that this step will write."""
+        context_slots, new_slots, rows = [], [], []
+        for seq, sequence in enumerate(self.problem.sequences):
+            count = len(sequence.key) if self.case.shares_cache else self.case.context(seq)
+            context_slots.append(self.placement.slots[seq][:count])
+            new_slots.append(self.placement.slots[seq][count:])
+            rows.append(getattr(sequence, part)[:count])
+        self._poison_slots(part, "tail", np.concatenate(new_slots))
+        self.store(part, np.concatenate(context_slots), torch.cat(rows))
 
     def store(self, part: Part, slots: np.ndarray, rows: Tensor) -> None:
-        """As the oracle writes them, but for those whose slot is -1."""
+        """Write rows to the cache as the oracle does, and skip each row whose slot is -1."""
         where = torch.from_numpy(slots)
         coded = self.codecs[part].encode(rows[where >= 0])
         self.caches[part].store(where[where >= 0], *coded)
 
     def _spans(self, views: dict[str, View]) -> list[tuple[int, int]] | None:
-        """The parts of a huge pool that hold its present pages."""
+        """Return the ranges of a huge pool that hold present pages, or None for a small pool."""
         present, stride = self.placement.present, next(iter(views.values())).strides[0]
         if len(present) == self.placement.pool:
             return None
@@ -246,11 +243,11 @@ class PlacedBatch(Memory):
 
     def _add_metadata(self) -> None:
         case, spare = self.case, self.placement.spare_page
-        # Reading past a table finds a valid page of poison; past anything else, a harmless value.
+        # A read past a table finds the id of a poisoned page. A read past anything else finds 0.
         for name, content in metadata(case, self.placement.table).items():
             if name == "block_table" and "far_table" in case.hazards:
                 self.add(name, content, spare, *layout_under(["far_rows"], content, is_pool=True))
-            elif name == "kv_indices" and self.lasting:  # at one address, whatever its length
+            elif name == "kv_indices" and self.lasting:  # A graph needs it at one address.
                 self.add(name, content.new_full((self.placement.table.size,), spare), spare)
                 self.tensors[name] = self.tensors[name][: len(content)].copy_(content)
             else:
@@ -260,7 +257,7 @@ class PlacedBatch(Memory):
         self.add("slot_mapping", self.slot_mapping, spare * case.page_size)
 
     def _add_features(self) -> dict[str, Any]:
-        """Add the features' tensors, with harmless values past each. Returns the other fields."""
+        """Add the features' tensors, with harmless values around each. Return the other fields."""
         plain, options = {}, [sequence.options for sequence in self.problem.sequences]
         for name, x in fields_of_features(self.case, options, self.placement.slots).items():
             if isinstance(x, Tensor):
@@ -271,13 +268,12 @@ class PlacedBatch(Memory):
 
 
 def batch_of(case: Case, layout: str, fields: dict[str, Any]) -> Batch:
-    """A batch of these tensors and features' fields, with the rest from the case."""
-    given: dict[str, Any] = (
-        dict.fromkeys(("key", "value", "window", "softcap", "alibi_slopes", "sinks")) | fields
-    )
+    """Return a batch with these fields, and with the remaining settings taken from the case."""
+    optional = ("key", "value", "window", "softcap", "alibi_slopes", "sinks")
+    given: dict[str, Any] = dict.fromkeys(optional) | fields
     if case.latent:
         given["value"] = given["key"][..., : case.value_channels]
-        packed = case.row_format is not None  # then the values have no bytes of their own
+        packed = case.row_format is not None  # Packed values have no bytes of their own.
         given["value_cache"] = given["key_cache"][..., : None if packed else case.value_channels]
     return Batch(
         **given,

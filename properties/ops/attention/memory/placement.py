@@ -1,4 +1,4 @@
-"""Which page holds what: the block table as an engine would leave it."""
+"""Decide which page holds which tokens, and build the block table as an engine would."""
 
 import math
 from dataclasses import dataclass
@@ -14,22 +14,22 @@ from kvgate.core.rng import Stream
 from ..case import Case
 from ..hazards import HAZARDS
 
-TABLE_PADDING = 256  # keys past the longest sequence, unless the table is tight
+TABLE_PADDING = 256  # Unless it is tight, the table has room for this many more keys.
 _UNOWNED_PAGES = 3
 
 
 @dataclass(frozen=True)
 class Placement:
     pool: int  # pages in the cache
-    present: np.ndarray  # the ids that are filled and watched, sorted: all, except in a huge pool
+    present: np.ndarray  # the sorted ids of the pages that are filled; a huge pool has gaps
     table: np.ndarray  # [seqs, columns]
-    slots: list[np.ndarray]  # of each sequence's keys; -1 if expired, or on another rank
+    slots: list[np.ndarray]  # each sequence's slot for each key; -1 if expired or on another rank
     unowned: dict[str, np.ndarray]  # the other slots of present pages, by region
-    spare_page: int
+    spare_page: int  # the page that unused columns of the table name
 
 
 def place(case: Case) -> Placement:
-    """The result may be shared, and must not be changed."""
+    """Return the case's placement. The result is cached, so the caller must not change it."""
     moving = [name for name in case.hazards if HAZARDS[name].kind in ("table", "addresses")]
     return _place(case.but(hazards=moving))
 
@@ -88,7 +88,7 @@ def _first_page(case: Case, count: int) -> int:
     if "high_pages" in case.hazards:
         return 2**16
     if "far_strides" in case.hazards:
-        return 4 * count  # so that the pool spans little more than the 2^32 elements it must
+        return 4 * count  # The pool then spans little more than the 2^32 elements that it must.
     return int("null_page" in case.hazards or "reserved_page" in case.hazards)
 
 
@@ -97,24 +97,23 @@ def slots_in(pages: np.ndarray, page_size: int) -> np.ndarray:
 
 
 def slots_of_keys(case: Case, slots: np.ndarray, keys: int) -> np.ndarray:
-    """The slot of each of a sequence's keys, given all the slots of its pages."""
+    """Return the slot of each of a sequence's keys, given all the slots of its pages."""
     found = np.full(keys, -1)
     found[case.held(keys)] = slots[: case.stored(keys)]
     return found
 
 
 def metadata(case: Case, table: np.ndarray) -> dict[str, Tensor]:
-    """The lengths and both forms of the table."""
+    """Return a batch's lengths, and its block table in both dense and CSR form."""
     pages = [case.pages(seq) for seq in range(len(case.seqs))]
     lengths = [case.stored(keys) for _, keys in case.seqs]
+    used = [row[:count] for row, count in zip(table, pages, strict=True)]
     lists = {
         "block_table": table,
         "query_start_loc": [0, *accumulate(queries for queries, _ in case.seqs)],
         "seq_lens": lengths,
         "kv_indptr": [0, *accumulate(pages)],
-        "kv_indices": np.concatenate(
-            [row[:count] for row, count in zip(table, pages, strict=True)]
-        ),
+        "kv_indices": np.concatenate(used),
         "kv_last_page_lens": [
             keys - (count - 1) * case.page_size if count else 0
             for keys, count in zip(lengths, pages, strict=True)

@@ -1,4 +1,4 @@
-"""How the hazards lay tensors out. Each function gives the views of one or more allocations."""
+"""Choose each tensor's strides, and which tensors share an allocation, under a case's hazards."""
 
 import math
 
@@ -12,18 +12,18 @@ from ..case import Case
 from .placement import Placement
 
 Allocation = dict[str, View]
-Spaced = tuple[Allocation, list[tuple[int, int]] | None]  # and its used spans, if it is huge
+Spaced = tuple[Allocation, list[tuple[int, int]] | None]  # with its used ranges, if it is huge
 
 
 def channels_of(case: Case) -> dict[layouts.Part, int]:
-    """The parts that have memory of their own, and their head sizes."""
+    """Return the head size of K, and that of V unless V is a view of K."""
     if case.latent:
         return {"key": case.head_size}
     return {"key": case.head_size, "value": case.value_channels}
 
 
 def activations(case: Case, new_rows: int) -> list[Spaced]:
-    """Query, key, value and output."""
+    """Return the allocations of the query, key, value and output."""
     *sources, output = _activations(case, new_rows)
     groups = [sources[:1], sources[1:]] if case.fp8_query else [sources]
     axes = {"far_tokens": 0, "far_heads": 1}
@@ -31,25 +31,20 @@ def activations(case: Case, new_rows: int) -> list[Spaced]:
 
 
 def caches(case: Case, placement: Placement, layout: str) -> list[Spaced]:
-    axes = {"far_slots": 1, "far_heads": 2} if layout == "nhd" else {}
-    if "packed_kv" in case.hazards:
-        axes = {}
+    can_be_far = layout == "nhd" and "packed_kv" not in case.hazards
     allocations = _caches(case, placement, layout)
     if case.row_format:
-        allocations = [_aligned(views, case.row_format.page_multiple) for views in allocations]
-    return _spaced(case, allocations, axes)
-
-
-def _aligned(views: Allocation, multiple: int) -> Allocation:
-    return {
-        name: view._replace(strides=(-(-view.strides[0] // multiple) * multiple, *view.strides[1:]))
-        for name, view in views.items()
-    }
+        multiple = case.row_format.page_multiple
+        for views in allocations:
+            for name, view in views.items():
+                views[name] = _with_stride(view, math.ceil(view.strides[0] / multiple) * multiple)
+    return _spaced(case, allocations, {"far_slots": 1, "far_heads": 2} if can_be_far else {})
 
 
 def _spaced(case: Case, allocations: list[Allocation], axes: dict[str, int]) -> list[Spaced]:
-    for hazard in axes.keys() & case.hazards if allocations else ():
-        return [_far_apart(allocations, axes[hazard])]
+    """Apply any of the hazards in `axes`, each of which stretches the axis that it maps to."""
+    if allocations and (hazards := axes.keys() & case.hazards):
+        return [_far_apart(allocations, axes[next(iter(hazards))])]
     return [(views, None) for views in allocations]
 
 
@@ -57,11 +52,8 @@ def _activations(case: Case, new_rows: int) -> list[Allocation]:
     hazards, size = case.hazards, case.head_size
     shape = case.tokens + case.padding, case.heads, size
     query = laid_out(shape, gap=GAP if "strided_query" in hazards else 0)
-    output = {
-        "output": laid_out(
-            (*shape[:2], case.value_channels), gap=2 * GAP if "strided_output" in hazards else 0
-        )
-    }
+    output_gap = 2 * GAP if "strided_output" in hazards else 0
+    output = {"output": laid_out((*shape[:2], case.value_channels), gap=output_gap)}
     if case.cached:
         return [{"query": query}, output]
     swap = (0, 1) if "head_major_rows" in hazards else (0, 0)
@@ -69,7 +61,7 @@ def _activations(case: Case, new_rows: int) -> list[Allocation]:
         laid_out((new_rows, case.kv_heads, n), gap=GAP if "head_gaps" in hazards else 0, swap=swap)
         for n in (size, case.value_channels)
     )
-    value = _spread(value, 0) if "uneven_kv" in hazards and swap == (0, 0) else value
+    value = _with_gap(value) if "uneven_kv" in hazards and swap == (0, 0) else value
     views = {"query": query, "key": key} | ({} if case.latent else {"value": value})
     fusible = case.attn_type != "encoder_decoder" and swap == (0, 0) and not case.fp8_query
     if "fused_qkv" in hazards and fusible:
@@ -84,7 +76,7 @@ def _caches(case: Case, placement: Placement, layout: str) -> list[Allocation]:
         part: layouts.shape(layout, part, dtype, *sizes, case.row_width(channels))
         for part, channels in channels_of(case).items()
     }
-    # The other layouts fix the strides within a head, and scales that lie apart those in a page.
+    # Other layouts fix the strides within a head. A format with separate scales fixes a whole page.
     plain = layout in ("nhd", "hnd") and not (case.row_format and case.row_format.scales_apart)
 
     def view(part: layouts.Part) -> View:
@@ -92,9 +84,9 @@ def _caches(case: Case, placement: Placement, layout: str) -> list[Allocation]:
         swap = (1, 2) if plain and "head_major_cache" in hazards else (0, 0)
         result = laid_out(shape, gap=GAP if plain and "padded_cache" in hazards else 0, swap=swap)
         if "padded_cache" in hazards:
-            result = _spread(result, 0)
+            result = _with_gap(result)
         if part == "value" and "uneven_kv" in hazards:
-            result = _spread(laid_out(shape, gap=2 * GAP if plain else 0), 0)
+            result = _with_gap(laid_out(shape, gap=2 * GAP if plain else 0))
         return result
 
     views = {f"{part}_cache": view(part) for part in shapes}
@@ -113,7 +105,7 @@ def _caches(case: Case, placement: Placement, layout: str) -> list[Allocation]:
 def _packed(
     case: Case, placement: Placement, shapes: dict[layouts.Part, tuple[int, ...]], by_row: bool
 ) -> Allocation:
-    """K and then V in each row, as vLLM keeps them. Layouts without rows alternate by page."""
+    """Put K and then V in each row, as vLLM does. In a layout without rows, alternate by page."""
     huge = {"huge_pool", "high_pages"} & {*case.hazards}
     if by_row:
         swap = (1, 2) if "head_major_cache" in case.hazards else (0, 0)
@@ -130,23 +122,19 @@ def _packed(
         stride = max(stride, _far_stride(placement))
     elif "padded_cache" in case.hazards and not huge:
         stride += GAP
-    return {
-        name: view._replace(strides=(stride, *view.strides[1:])) for name, view in views.items()
-    }
+    return {name: _with_stride(view, stride) for name, view in views.items()}
 
 
 def _far_stride(placement: Placement) -> int:
-    """A page stride that puts every used page at least 2^32 elements out."""
+    """Return a page stride that puts every used page at least 2^32 elements from the start."""
     return math.ceil(2**32 / int(placement.present[1]) / 256) * 256
 
 
-def _far_apart(
-    allocations: list[Allocation], axis: int
-) -> tuple[Allocation, list[tuple[int, int]]]:
-    """One allocation in which the last index of `axis` is 2^31 elements out, and its used spans."""
+def _far_apart(allocations: list[Allocation], axis: int) -> Spaced:
+    """Return one allocation in which the last index of `axis` is 2^31 elements from the first."""
     shapes = {name: view.shape for views in allocations for name, view in views.items()}
     size = max(shape[axis] for shape in shapes.values())
-    # Past 2^32 an unsigned offset wraps too. That is 8 GiB on a GPU, so only slots go as far.
+    # Past 2^32 an unsigned offset wraps too. That takes 8 GiB, so only slots go that far.
     reach = 2**32 if axis == 1 and "key_cache" in shapes else 2**31
     stride, joined, used = math.ceil(reach / (size - 1) / 256) * 256, {}, 0
     for name, shape in shapes.items():
@@ -156,14 +144,17 @@ def _far_apart(
     return joined, [(index * stride, index * stride + used) for index in range(size)]
 
 
-def _spread(view: View, axis: int) -> View:
-    strides = list(view.strides)
-    strides[axis] += GAP
-    return view._replace(strides=tuple(strides))
+def _with_stride(view: View, stride: int) -> View:
+    """Return the view with another stride between its tokens or pages."""
+    return view._replace(strides=(stride, *view.strides[1:]))
+
+
+def _with_gap(view: View) -> View:
+    return _with_stride(view, view.strides[0] + GAP)
 
 
 def _side_by_side(views: Allocation, at_least: int = 0) -> Allocation:
-    """One allocation, in which each token or page of the first is followed by that of the next."""
+    """Return one allocation in which the views alternate, token by token or page by page."""
     stride = max(at_least, sum(view.strides[0] for view in views.values()))
     joined, offset = {}, 0
     for name, view in views.items():
