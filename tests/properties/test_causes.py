@@ -17,6 +17,7 @@ from kvgate.properties.ops.attention.diagnosis.tokens import name_token
 from kvgate.runner.run import Run, Settings
 from kvgate.runner.workers.protocol import Target
 from tests import helpers
+from tests.faults.in_memory import ScalesTheQueryInPlace
 from tests.faults.in_visibility import SharedPagesReadOnce
 from tests.faults.model import Model, is_paged
 
@@ -230,3 +231,9 @@ def test_a_failed_relation_shows_the_difference():
     assert failure.code == "answer-changed"
     drawn = picture(BackendUnderTest(backend, backend.capabilities), case, failure)
     assert (torch.tensor(drawn.excess) > 1).all()
+
+
+def test_a_changed_input_is_explained_without_blaming_the_formula():
+    case, tested = Case(property="accuracy", inputs="randn"), under_test(ScalesTheQueryInPlace)
+    failure = helpers.verdict(tested.backend, case).failures[0]
+    assert operations.of(case).explain(tested, case, failure, [], []).cause == "modified-input"

@@ -56,6 +56,8 @@ def _several_steps(name: str, cases: int, check: Any, **recipe: Any) -> Property
 
 
 class _FormOfAttention(CacheOperation[Case, Batch]):
+    attends = True
+
     def results(self, batch: Batch, capabilities: Any) -> dict[str, Result]:
         return results_like(batch.output, batch.num_actual_tokens, capabilities)
 

@@ -17,6 +17,7 @@ from kvgate.properties.checks.explain import Claim
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.formats.row_formats import format_from
 from kvgate.properties.operation import Call, Operation
+from kvgate.properties.spec.case import CapturedCall
 from kvgate.properties.tensor_files import checked_batch
 from kvgate.reference import layouts
 
@@ -49,6 +50,7 @@ def is_paged(layer: Case) -> bool:
 class PagedOperation(Operation[C, B]):
     drawing = PagedDrawing()
     is_a_feature = True
+    attends: ClassVar[bool] = False  # The operation is the attention step, and does not follow it.
 
     def verdict(self, tested: BackendUnderTest, case: C) -> Verdict:
         return evaluate_with_evidence(tested, case)
@@ -60,6 +62,8 @@ class PagedOperation(Operation[C, B]):
     def circumstance(
         self, tested: BackendUnderTest, case: C, failure: Failure, needs: Collection[str]
     ) -> Diagnosis:
+        if isinstance(case, CapturedCall):  # It has none of the settings of a step.
+            return super().circumstance(tested, case, failure, needs)
         return circumstance_of(tested, case, failure, needs, self.claims(case, failure, needs))
 
     def explain(
@@ -71,7 +75,8 @@ class PagedOperation(Operation[C, B]):
         needs: Collection[str],
     ) -> Diagnosis:
         """Blame a wrong output or cache write on the attention step that precedes the operation."""
-        if SYMPTOMS[failure.code] not in ("output", "lse", "bits", "write"):
+        in_the_step = self.attends or SYMPTOMS[failure.code] in ("output", "lse", "bits", "write")
+        if isinstance(case, CapturedCall) or not in_the_step:
             return super().explain(tested, case, failure, similar, needs)
         circumstance = self.circumstance(tested, case, failure, needs)
         return explain(tested, case, failure, list(similar), needs, circumstance)

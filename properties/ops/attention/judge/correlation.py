@@ -50,12 +50,12 @@ def correlated_sigma(row: Sequence, channels: Tensor, r: Roundoff) -> Tensor:
 
 
 def _mantissa(x: Tensor) -> Tensor:
-    """Return the mantissas. Numbers with the same mantissa have the same relative rounding error."""
+    """Return the mantissas. Numbers with equal mantissas have the same relative rounding error."""
     return torch.frexp(x.abs()).mantissa
 
 
 def _in_groups(effects: Tensor, groups: Tensor) -> Tensor:
-    """Return each column's sum of squares, with shared or separate errors, whichever is larger.
+    """Return each column's sum of squares, the larger of that for shared and separate errors.
 
     Two effects may share one rounding error if their entries in `groups` are equal.
     """
