@@ -60,10 +60,10 @@ def pytest_pycollect_makeitem(
 
 
 def _properties_of(target: Any) -> list[str]:
-    """Return a property for each test. If none applies, one test fails and says why."""
+    """Return the properties that each get a test. If none applies, one test fails and says why."""
     if not isinstance(target, str | type):
         return applicable(target) or [registry.default_property()]
-    # A name is loaded in the worker, and a class may still change its capabilities there.
+    # Only a worker loads a named target or instantiates a class, so any property may apply.
     declared = vars(target).get("capabilities") if isinstance(target, type) else None
     return registry.properties_of(getattr(declared, "CASE", BaseCase))
 
@@ -112,7 +112,7 @@ class GateItem(pytest.Item):
             raise CannotRun(result.error)
 
     def _options(self) -> Options:
-        """Return the options of pytest's command line, over those of `check` in [tool.kvgate]."""
+        """Return the options in [tool.kvgate] for `check`, overridden by pytest's own."""
         from kvgate.adapters.registry import source_for
         from kvgate.cli import main, settings
         from kvgate.cli.running import Options

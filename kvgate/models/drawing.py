@@ -50,7 +50,10 @@ def narrowings(c: Any, model: Sequence[Any]) -> list[Any]:
 def long_prefills(
     c: Any, model: Sequence[Any], property: str, interpreted: bool, seed: int
 ) -> Iterable[Any]:
-    """Return prefills past the model's windows, or past the table's if those are cheap."""
+    """Return prefills that are longer than the windows of the model's layers.
+
+    Without a model, use the windows of the table's models, unless kernels are interpreted.
+    """
     if property != "serving_sizes" or (interpreted and not model):
         return ()
     return windowed_prefills(c, model or [each.layer for each in table.layers()], seed)

@@ -9,21 +9,20 @@ from typing import NamedTuple
 import msgspec
 
 from kvgate.core.errors import CannotRun
-from kvgate.core.verdict import SYMPTOMS, Failure
-from kvgate.properties.ops.attention.features import DECLARABLE
+from kvgate.core.verdict import Failure
 from kvgate.properties.spec import casefile
 from kvgate.properties.spec.capabilities import Declared
 from kvgate.properties.spec.case import BaseCase
 from kvgate.properties.spec.waiver import WAIVED
 from kvgate.runner import result as results
 from kvgate.runner.conclusion import conclude
-from kvgate.runner.known import Entry
+from kvgate.runner.known import Entry, require_known_codes
 from kvgate.runner.result import Finding, Outcome, Result, Section
 from kvgate.runner.triage.excuses import Record, against_record
 from kvgate.runner.triage.signature import same_code
 
-_MOST_FILES = 8  # a report shows this many of a side's files, and result.json has them all
-_LEAST_CASES = 4  # a feature's error is shown only if this many cases have the feature
+_MOST_FILES = 8  # A report shows this many of a side's files. result.json has them all.
+_LEAST_CASES = 4  # A feature's error is shown only if this many cases have the feature.
 
 
 class Side(NamedTuple):
@@ -42,12 +41,10 @@ class Side(NamedTuple):
             reason = result.stopped or result.error or "it has no cases"
             raise CannotRun(f"{path}: that run did not check enough: {reason}")
         try:
-            side = cls.of(result)
+            require_known_codes(code for _, outcome in result.outcomes for code in outcome.codes)
+            return cls.of(result)
         except (ValueError, msgspec.ValidationError) as error:
             raise CannotRun(f"{path}: outcomes: {error}") from None
-        if codes := {code for each in side.outcomes.values() for code in each.codes} - {*SYMPTOMS}:
-            raise CannotRun(f"{path}: outcomes: unknown code {min(codes)!r}")
-        return side
 
     @property
     def findings(self) -> list[Finding]:
@@ -79,9 +76,8 @@ def compare(base: Side, candidate: Side, sorted_already: bool = False) -> Result
     has already told its new failures from the old.
     """
     after = candidate.result
-    result = msgspec.structs.replace(
-        after, stale=[], caveats=[*after.caveats], unchecked=[*after.unchecked]
-    )
+    result = msgspec.structs.replace(after, version=results.VERSION, stale=[])
+    result.caveats, result.unchecked = [*after.caveats], [*after.unchecked]
     result.left_out = _left_out(base.result, after)
     if not sorted_already:
         _split_findings(base, candidate, result)
@@ -113,7 +109,7 @@ def _left_out(base: Result, candidate: Result) -> list[str]:
 
 
 def _outcome(side: Side, finding: Finding) -> Outcome | None:
-    """Return a side's outcome on the other side's finding: its shrunk case, or else its first."""
+    """Return a side's outcome on a finding's shrunk case, or else on its original case."""
     return side.outcomes.get(finding.case) or side.outcomes.get(finding.original or finding.case)
 
 
@@ -171,9 +167,8 @@ def _loaded(base: Side, candidate: Side) -> list[list[str]]:
 
 
 def _name(finding: Finding) -> str:
-    name = finding.diagnosis.cause or finding.failure.code
     needs = [*sorted(finding.case.features), *finding.case.hazards]
-    return f"{name} with {', '.join(needs)}" if needs else name
+    return f"{finding.name} with {', '.join(needs)}" if needs else finding.name
 
 
 def _summary_row(name: str, side: Side) -> list[str]:
@@ -192,21 +187,10 @@ def _lost(base: Side, candidate: Side) -> list[list[str]]:
     )
     rows = [[reason, f"{count:,}"] for reason, count in refused.most_common(20)]
     old, new = base.result, candidate.result
-    then, now = old.declared or _declared(old.declares), new.declared or _declared(new.declares)
-    gone = list(_no_longer_declared(then, now)) if now else []
+    gone = list(_no_longer_declared(old.declared, new.declared))
     if not old.strict:
         gone += [f"doing without {name}" for name in new.assumed if name not in old.assumed]
     return rows + [[f"{what} is no longer declared", "-"] for what in gone]
-
-
-def _declared(words: dict[str, str]) -> Declared:
-    """Return what a result of version 2 declares. That version saved only the words."""
-    declared: Declared = {}
-    if words:
-        declared["features"] = [name for name in words if name in DECLARABLE]
-    for name in words.keys() - DECLARABLE:
-        declared[name] = None if words[name] == "any" else words[name].split()
-    return declared
 
 
 def _no_longer_declared(then: Declared, now: Declared) -> Iterator[str]:

@@ -10,7 +10,7 @@ from kvgate.runner.conclusion import conclude
 from kvgate.runner.result import Finding, Result, Section
 from kvgate.runner.run import Progress
 from kvgate.runner.workers import protocol, sources
-from kvgate.runner.workers.pool import Absent, Pool
+from kvgate.runner.workers.pool import CompileOnly, Pool
 from kvgate.runner.workers.process import Lost, Worker
 
 _HEADINGS = ["GPU", "kernel", "variants", "errors", "most shared", "of", "spilling", "most spilled"]
@@ -34,7 +34,7 @@ def compile_for(
 
     for gpu in gpus:
         progress.stage(f"compiling for {gpu}")
-        with Pool(Absent(gpu), workers) as pool:
+        with Pool(CompileOnly(gpu), workers) as pool:
             result.versions = pool.ask(protocol.Describe(target), protocol.Description).versions
             drawn = pool.ask(protocol.DrawForCompiling(target, layers), protocol.Drawn)
             result.refused |= {f"{gpu}: {why}": count for why, count in drawn.refusals.items()}

@@ -5,10 +5,10 @@ from rich.table import Table
 from kvgate.core.plural import count
 from kvgate.reports.findings import printable
 from kvgate.reports.terminal import console
-from kvgate.runner.search.survey import Entry
+from kvgate.runner.search.survey import Support
 
 
-def show(entries: list[Entry], selecting: bool, audited: bool) -> None:
+def show(entries: list[Support], selecting: bool, audited: bool) -> None:
     out, loaded = console(), [entry for entry in entries if not entry.unavailable]
     out.width = max(out.width, 24 + 18 * len(loaded))
     table = Table("", *(entry.target for entry in loaded), box=None, pad_edge=False)

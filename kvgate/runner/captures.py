@@ -1,4 +1,4 @@
-"""Files that hold a case's numbers as well as its settings. Torch is loaded only on demand."""
+"""Read and write captures, which hold a call's tensors. Torch is loaded only on demand."""
 
 from pathlib import Path
 

@@ -6,10 +6,10 @@ PASSED, FAILED, NOT_CHECKED = 0, 1, 2  # the exit codes
 
 
 def conclude(result: Result) -> Result:
-    """Set a result's verdict from the rest of it. A failure outweighs any gap.
+    """Set a result's verdict from its other fields. A failure outweighs any gap.
 
-    A gap is something that had to be checked and was not, and it gives exit code 2. What the run
-    was asked to leave out is no gap, but the pass is then not a whole one.
+    A gap is something that had to be checked and was not, and it gives exit code 2. A part that the
+    run was asked to leave out is not a gap, but it makes a pass partial.
     """
     failed = bool(result.findings) or any(section.fails for section in result.sections)
     gaps = [result.stopped] if result.stopped else list(result.unchecked)

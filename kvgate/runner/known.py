@@ -1,8 +1,9 @@
-"""A known-failures file: what a team expects to fail, and the regions that it has waived."""
+"""Read and write a known-failures file: the expected failures, and the waived regions."""
 
 import json
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -13,33 +14,33 @@ from kvgate.properties.spec import casefile
 from kvgate.properties.spec.case import BaseCase
 from kvgate.properties.spec.waiver import Waiver
 
-VERSION = 3  # 2 adds `cause` and `needs`; 3 adds `witnesses` and `waived`
+T = TypeVar("T")
+
+VERSION = 3  # Version 2 added `cause` and `needs`. Version 3 added `witnesses` and `waived`.
 MAX_ENTRIES, _MEBIBYTES = 200, 16
 
 
 class Witness(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    """A case in or near a known failure's region, and what it did when that was recorded."""
+    """A case in or near a known failure's region, with the failures that were recorded for it."""
 
     fields: dict[str, Any] = msgspec.field(name="case")
-    failures: dict[str, Evidence] = {}  # by code; there are none if it passed
+    failures: dict[str, Evidence] = {}  # by failure code, and empty if the case passed
 
     @property
     def case(self) -> BaseCase:
         return casefile.from_fields(self.fields)
 
-    def check(self) -> None:
-        """Raises ValueError if it was read from a file that is wrong."""
+    def __post_init__(self) -> None:
         casefile.from_fields(self.fields)
-        for code in self.failures.keys() - SYMPTOMS.keys():
-            raise ValueError(unknown("code", code, SYMPTOMS))
+        require_known_codes(self.failures)
 
 
-class Entry(msgspec.Struct, frozen=True):
+class Entry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     case: BaseCase
     code: str
     note: str = ""
-    cause: str | None = None  # the case must still be diagnosed with this
-    needs: tuple[str, ...] = ()  # the case must still pass without any one of these conditions
+    cause: str | None = None  # The case must still be diagnosed with this cause.
+    needs: tuple[str, ...] = ()  # The case must still pass when any one of these is removed.
     witnesses: tuple[Witness, ...] = ()
 
 
@@ -48,18 +49,9 @@ class KnownFailures(NamedTuple):
     waived: tuple[Waiver, ...] = ()
 
 
-class _Entry(msgspec.Struct, forbid_unknown_fields=True):
-    case: dict[str, Any]
-    code: str
-    note: str = ""
-    cause: str | None = None
-    needs: tuple[str, ...] = ()
-    witnesses: tuple[Witness, ...] = ()
-
-
 class _File(msgspec.Struct, forbid_unknown_fields=True):
     version: int
-    failures: list[_Entry] = []
+    failures: list[Entry] = []
     waived: list[Waiver] = []
 
 
@@ -67,37 +59,45 @@ def load(path: Path) -> KnownFailures:
     return jsonfile.load(path, _parse, _MEBIBYTES)
 
 
+def require_known_codes(codes: Iterable[str]) -> None:
+    for code in codes:
+        if code not in SYMPTOMS:
+            raise ValueError(unknown("code", code, SYMPTOMS))
+
+
 def _parse(content: Any) -> KnownFailures:
-    file = msgspec.convert(jsonfile.versioned(content, "a known-failures file", VERSION), _File)
+    fields = jsonfile.versioned(content, "a known-failures file", VERSION)
+    case_version = casefile.VERSION if fields["version"] >= 3 else 3
+
+    def parse_case(_: type, case: Any) -> BaseCase:
+        return casefile.parse({"version": case_version} | msgspec.convert(case, dict[str, Any]))
+
+    file = msgspec.convert(fields, _File, dec_hook=parse_case)
     if len(file.failures) > MAX_ENTRIES:
         raise ValueError(f"failures: at most {MAX_ENTRIES} entries")
-    entries, waived = [], []
-    for index, entry in enumerate(file.failures):
+    entries = _check_each("failures", file.failures, _checked)
+    return KnownFailures(entries, _check_each("waived", file.waived, Waiver.checked))
+
+
+def _check_each(field: str, items: list[T], check: Callable[[T], T]) -> tuple[T, ...]:
+    checked = []
+    for index, item in enumerate(items):
         try:
-            entries.append(_checked(entry, file.version))
-        except (ValueError, msgspec.ValidationError) as error:
-            raise ValueError(f"failures[{index}]: {error}") from None
-    for index, waiver in enumerate(file.waived):
-        try:
-            waived.append(waiver.checked())
+            checked.append(check(item))
         except ValueError as error:
-            raise ValueError(f"waived[{index}]: {error}") from None
-    return KnownFailures(tuple(entries), tuple(waived))
+            raise ValueError(f"{field}[{index}]: {error}") from None
+    return tuple(checked)
 
 
-def _checked(entry: _Entry, version: int) -> Entry:
+def _checked(entry: Entry) -> Entry:
     code = entry.code.strip().lower()
-    if code not in SYMPTOMS:
-        raise ValueError(unknown("code", entry.code, SYMPTOMS))
-    for witness in entry.witnesses:
-        witness.check()
-    case = casefile.parse({"version": casefile.VERSION if version >= 3 else 3} | entry.case)
-    note = entry.note.encode(errors="replace").decode()  # JSON may hold half an emoji
-    return Entry(case, code, note, entry.cause, entry.needs, entry.witnesses)
+    require_known_codes([code])
+    note = entry.note.encode(errors="replace").decode()  # JSON may hold half of a surrogate pair.
+    return msgspec.structs.replace(entry, code=code, note=note)
 
 
 def dumps(known: KnownFailures) -> str:
-    """One line for each waiver, entry and witness, so that the file diffs and merges well."""
+    """Return the file's text, with a line for each waiver, entry and witness, to diff well."""
     waived = _listed([_line(waiver) for waiver in known.waived], "")
     failures = _listed([_text_of(entry) for entry in known.entries], "")
     text = f'{{"version": {VERSION}, "waived": {waived}, "failures": {failures}}}\n'

@@ -2,15 +2,14 @@
 
 from collections import Counter
 from functools import cached_property
+from math import hypot
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from kvgate.core import jsonfile
-from kvgate.core.errors import unknown
 from kvgate.core.verdict import (
-    SYMPTOMS,
     Diagnosis,
     Error,
     Evidence,
@@ -25,10 +24,10 @@ from kvgate.properties.spec import casefile
 from kvgate.properties.spec.capabilities import Declared
 from kvgate.properties.spec.case import BaseCase
 from kvgate.runner import scope
-from kvgate.runner.known import Entry
+from kvgate.runner.known import Entry, require_known_codes
 
-VERSION = 4  # each version adds fields
-GATE_PROFILES = ("quick", "full", "fuzz")  # of the runs that draw the gate's own cases
+VERSION = 4  # `load` reads every earlier version too.
+GATE_PROFILES = ("quick", "full", "fuzz")  # the profiles that draw the gate's own cases
 
 
 class Finding(msgspec.Struct):
@@ -37,15 +36,15 @@ class Finding(msgspec.Struct):
     case: BaseCase
     failure: Failure
     diagnosis: Diagnosis = Diagnosis()
-    passes: list[str] = msgspec.field(default=[], name="cures")  # with each of these single changes
-    original: BaseCase | None = None  # before shrinking
+    passes: list[str] = msgspec.field(default=[], name="cures")  # changes that each make it pass
+    original: BaseCase | None = None  # the case before shrinking
     occurrences: int = 1
     remarks: list[str] = []
     file: str = ""
     script: str = ""  # the source of a program that shows the failure
     picture: Picture | None = None
-    entries: list[Entry] = []  # what a known-failures file needs to excuse it, in each of its forms
-    reach: Reach | None = None  # None where nothing is rerun
+    entries: list[Entry] = []  # the entries with which a known-failures file would excuse it
+    reach: Reach | None = None  # which models reach the failure, or None if that was not tried
 
     @property
     def name(self) -> str:
@@ -67,10 +66,9 @@ class Errors(msgspec.Struct):
     quantisation: float = 0.0  # what storing the inputs or the output in 8 bits costs by itself
 
     def add(self, error: Error) -> None:
-        self.cases += 1
-        for name in ("kernel", "quantisation"):
-            squares = getattr(self, name) ** 2 * (self.cases - 1) + getattr(error, name) ** 2
-            setattr(self, name, (squares / self.cases) ** 0.5)
+        earlier, self.cases = self.cases**0.5, self.cases + 1
+        self.kernel = hypot(self.kernel * earlier, error.kernel) / self.cases**0.5
+        self.quantisation = hypot(self.quantisation * earlier, error.quantisation) / self.cases**0.5
 
 
 class Section(msgspec.Struct):
@@ -79,18 +77,18 @@ class Section(msgspec.Struct):
     title: str
     headings: list[str]
     rows: list[list[str]]
-    fails: bool = False  # its rows are reasons why the run did not pass
+    fails: bool = False  # whether its rows are reasons to fail the run
 
 
 class Outcome(msgspec.Struct, array_like=True):
-    """Of one case, as `compare` needs it."""
+    """What `compare` needs to know about one case's verdict."""
 
     status: Status
     codes: list[str]
     error: float | None
     reason: str
     kernels: tuple[str, ...] = ()
-    evidence: list[Evidence | None] = []  # for each code; a result before version 4 has none
+    evidence: list[Evidence | None] = []  # one for each code, since version 4
 
     @property
     def record(self) -> dict[str, Evidence | None]:
@@ -99,12 +97,12 @@ class Outcome(msgspec.Struct, array_like=True):
 
 class Result(msgspec.Struct, kw_only=True, dict=True):
     version: int = VERSION
-    # `conclude` alone sets these two and `error`. In the file, "passed" is the stronger claim, so
-    # that a program that reads nothing else cannot take a part of the gate for the whole.
+    # Only `conclude` sets `passed_whole`, `passed` and `error`. In the file, "passed" means the
+    # whole gate, so that a program which reads only that field cannot trust a partial run.
     passed_whole: bool = msgspec.field(default=False, name="passed")
     passed: bool = msgspec.field(default=False, name="passed_as_asked")  # the exit code is 0
     left_out: list[str] = []  # the parts of the gate that the run was asked not to check
-    cases: int = 0  # that passed or failed; refused and inconclusive ones do not count
+    cases: int = 0  # how many passed or failed, without refused and inconclusive cases
     error: str | None = None  # why a run that found no failure did not pass
     stopped: str | None = None  # why the run could not be completed
     unchecked: list[str] = []  # what a pass depends on and was not judged
@@ -114,7 +112,7 @@ class Result(msgspec.Struct, kw_only=True, dict=True):
     strict: bool = False
     arch: str | None = None  # as in --arch
     sanitize: str | None = None  # as in --sanitize
-    stand_ins: list[str] = []  # for parts of the code under test
+    stand_ins: list[str] = []  # the parts of the code under test that an adapter replaces
     timeout: float | None = None
     profile: str | None = None
     seed: int | None = None
@@ -122,14 +120,13 @@ class Result(msgspec.Struct, kw_only=True, dict=True):
     device: str = ""
     versions: dict[str, str] = {}
     seconds: float = 0.0
-    memory: list[int] = []  # of a fuzzing run: MiB resident in its processes, at even times
     findings: list[Finding] = []
-    known: list[Finding] = []  # those that a known-failures file excuses
-    stale: list[str] = []  # its entries that no longer fail
+    known: list[Finding] = []  # the findings that a known-failures file excuses
+    stale: list[str] = []  # the entries of that file that no longer fail
     shard: tuple[int, int] | None = None
     properties: dict[str, Tally] = {}
     coverage: dict[str, dict[str, int]] = {}
-    largest: dict[str, int] = {}  # of each size, among the cases that were judged
+    largest: dict[str, int] = {}  # the largest value of each size among the judged cases
     unreached: list[str] = []  # the lines of interpreted kernels that no case ran
     margins: dict[str, float] = {}  # each judge's worst error over its limit, among passing cases
     errors: dict[str, Errors] = {}  # by how the numbers are stored
@@ -138,10 +135,9 @@ class Result(msgspec.Struct, kw_only=True, dict=True):
     refused: dict[str, int] = {}
     inconclusive: dict[str, int] = {}
     caveats: list[str] = []
-    declares: dict[str, str] = {}  # in words
     declared: Declared = {}
     sections: list[Section] = []
-    outcomes: list[tuple[dict[str, Any], Outcome]] = []  # of every case of a check, by its fields
+    outcomes: list[tuple[dict[str, Any], Outcome]] = []  # each case's fields, with its outcome
 
     @cached_property
     def _noted(self) -> dict[BaseCase, Outcome]:
@@ -165,7 +161,7 @@ class Result(msgspec.Struct, kw_only=True, dict=True):
             self.unchecked.append(what)
 
     def record(self, case: BaseCase, verdict: Verdict) -> None:
-        if self.profile != "fuzz":  # which has too many cases to list
+        if self.profile != "fuzz":  # A fuzzing run has too many cases to list.
             self.note_outcome(case, verdict)
         self.caveats += [caveat for caveat in verdict.caveats if caveat not in self.caveats]
         if verdict.status in ("refused", "inconclusive"):
@@ -189,26 +185,37 @@ class Result(msgspec.Struct, kw_only=True, dict=True):
 
 
 def load(path: Path) -> Result:
-    def parse(content: Any) -> Result:
-        fields = jsonfile.versioned(content, "a result", VERSION)
-        result: Result = casefile.convert(fields, Result, old=fields["version"] < 4)
-        for finding in [*result.findings, *result.known]:
-            for code in {finding.failure.code, *(x.code for x in finding.entries)} - {*SYMPTOMS}:
-                raise ValueError(unknown("code", code, SYMPTOMS))
-            for witness in (x for entry in finding.entries for x in entry.witnesses):
-                witness.check()
-        if result.version < 4:
-            _mark_if_partial(result)
-            cases = (casefile.from_fields(old, old=True) for old, _ in result.outcomes)
-            pairs = zip(cases, result.outcomes, strict=True)
-            result.outcomes = [(casefile.fields_of(case), outcome) for case, (_, outcome) in pairs]
-        return result
-
-    return jsonfile.load(path, parse, mebibytes=64)
+    return jsonfile.load(path, _parse, mebibytes=64)
 
 
-def _mark_if_partial(result: Result) -> None:
-    """Before version 4, "passed" was true of a part too. The other fields show most such runs."""
+def _parse(content: Any) -> Result:
+    fields = jsonfile.versioned(content, "a result", VERSION)
+    result: Result = casefile.convert(fields, Result, old=fields["version"] < 4)
+    for finding in [*result.findings, *result.known]:
+        require_known_codes([finding.failure.code, *(entry.code for entry in finding.entries)])
+    if result.version < 4:
+        _upgrade(result)
+    if words := msgspec.convert(fields.get("declares", {}), dict[str, str]):
+        result.declared = result.declared or _declared_in(words)
+    return result
+
+
+def _declared_in(words: dict[str, str]) -> Declared:
+    """Return the declaration in a result of version 2, which saved it only as a table's words."""
+    features = [name for name, text in words.items() if text in ("yes", "always")]
+    declared: Declared = {"features": features}
+    for name in words.keys() - features:
+        declared[name] = None if words[name] == "any" else words[name].split()
+    return declared
+
+
+def _upgrade(result: Result) -> None:
+    """Give a result from before version 4 the meaning that its fields have today."""
+    for index, (fields, outcome) in enumerate(result.outcomes):
+        result.outcomes[index] = casefile.fields_of(casefile.from_fields(fields, old=True)), outcome
+    for finding in [*result.findings, *result.known]:
+        finding.picture = None  # It shows the case before shrinking.
+    # "passed" was also true of a partial run. The other fields reveal most such runs.
     if result.profile in GATE_PROFILES:
         every = registry.properties_of(registry.case_types()[registry.default_property()])
         result.left_out = scope.left_out(

@@ -1,4 +1,4 @@
-"""One run of one target: queue cases, judge them, sort the failures, and conclude.
+"""One run of one target: queue cases, judge them, investigate the failures, and conclude.
 
 `check`, `fuzz`, `replay`, `compare`, `verify`, `model` and pytest differ only in the cases that
 they queue and in what they require to have been judged.
@@ -27,20 +27,20 @@ from kvgate.runner.known import Entry
 from kvgate.runner.result import Result
 from kvgate.runner.triage.excuses import Baseline, Excuses
 from kvgate.runner.triage.investigation import Investigator
-from kvgate.runner.triage.triage import Effort, Seen, Triage
+from kvgate.runner.triage.triage import Effort, Occurrence, Triage
 from kvgate.runner.workers import protocol, sources
 from kvgate.runner.workers.pool import Pool
 from kvgate.runner.workers.process import OutOfTime, Ran, Worker
 from kvgate.runner.workers.scheduler import Scheduler
 
-# Losing servers is slow, so after this much of it (a hang counts fourfold) the cause is found
-# first, and further cases that meet its conditions are left out.
-_LOSSES = 8
+# Replacing a server is slow. After this many crashes (a hang counts as four), the run pauses to
+# find their cause, and then skips the cases that would repeat it.
+_MOST_LOST_SERVERS = 8
 INTERRUPTED = "interrupted"
 
 
 class Progress:
-    """Told how a run is going, from any thread. This one ignores it."""
+    """Receives news of a run, from any thread. This base class ignores the news."""
 
     def stage(self, name: str, total: int | None = None) -> None: ...
 
@@ -49,7 +49,7 @@ class Progress:
     def search(self, result: Result, combinations: int, seconds_left: float) -> None: ...
 
     def found(self, result: Result) -> None:
-        """The findings have changed: one was seen, or has become smaller."""
+        """Note that a finding has been added, or has become smaller."""
 
 
 @dataclass(frozen=True)
@@ -60,9 +60,9 @@ class Settings:
     fail_fast: bool = False
     effort: Effort = field(default_factory=Effort)
     known: tuple[Entry, ...] = ()
-    shard: tuple[int, int] | None = None  # which, from 1, of how many
+    shard: tuple[int, int] | None = None  # (2, 4) is the second of four shards.
     baseline: Baseline = field(default_factory=dict)
-    source_must_be_used: bool = True  # false for a source that is given to several targets
+    source_must_be_used: bool = True  # It is false if several targets share one source.
 
 
 class Run:
@@ -77,18 +77,18 @@ class Run:
         self.result.sanitize = pool.sanitize
         self.lock = threading.RLock()
         self._start, self._begun = time.monotonic(), False
-        self._unmet: dict[Requirement, str] = {}  # each with the reason
+        self._unmet: dict[Requirement, str] = {}  # why each requirement is still unmet
         self._required: set[BaseCase] = set()
         self._out_of_memory: list[BaseCase] = []
         self._losses = self._avoided = 0
         self._verdicts: dict[BaseCase, Verdict] = {}  # kept only if the failures are to be recorded
-        self.traces: dict[BaseCase, Trace] = {}  # of the passing cases that ran a Triton kernel
-        self._taken: set[str] = set()  # branches of interpreted kernels
-        self._passed_by: set[str] = set()
+        self.traces: dict[BaseCase, Trace] = {}  # for the passing cases that ran a Triton kernel
+        self._taken: set[str] = set()  # the branches of interpreted kernels that some case took
+        self._not_taken: set[str] = set()
 
     @contextmanager
     def concluding(self) -> Iterator[None]:
-        """However the block ends, the result keeps what was found and says what was not done."""
+        """Conclude the result when the block ends, even by an interrupt, a deadline or an error."""
         try:
             yield
             if self._begun and self.settings.effort.to_excuse:
@@ -97,7 +97,7 @@ class Run:
         except KeyboardInterrupt:
             self.result.stopped = INTERRUPTED
         except OutOfTime:
-            if not self._required:  # otherwise, what had to be run and was not is counted below
+            if not self._required:  # Otherwise `_note_gaps` counts the cases that are left.
                 self.result.leave_unchecked("time ran out before the cases were drawn")
         except CannotRun as error:
             self.result.stopped = str(error)
@@ -117,14 +117,13 @@ class Run:
         if about.room_for_workers is not None:
             pool.keep(about.room_for_workers)
         result.device, result.versions, result.assumed = about.device, about.versions, about.assumes
-        result.declares, result.declared = about.declares, about.declared
+        result.declared, result.stand_ins = about.declared, about.stand_ins
         result.caveats += about.caveats
-        result.stand_ins = about.stand_ins
         result.left_out += scope.left_out(
             properties=settings.properties,
             applicable=[name for name in registry.case_types() if name not in about.skipped],
             shard=settings.shard,
-            sanitize=pool.sanitize if result.profile else None,  # a replay runs all its cases
+            sanitize=pool.sanitize if result.profile else None,  # A replay runs all its cases.
             one_model=bool(self.target.model),
             waived=self.target.waived,
         )
@@ -141,7 +140,7 @@ class Run:
 
     def _try_known_failures(self) -> None:
         result, settings = self.result, self.settings
-        for entry, verdict in self.triage.excuse(settings.known):
+        for entry, verdict in self.triage.try_known(settings.known):
             name = f"entry {settings.known.index(entry) + 1}, {entry.note or entry.code}"
             if verdict.reason:
                 result.caveats.append(f"a known failure was not tried ({name}): {verdict.reason}")
@@ -157,7 +156,7 @@ class Run:
         if self.triage.findings:
             self.report()
         witnesses = self._excuses.witnesses
-        if not settings.effort.to_excuse:  # otherwise those that were not run would be lost
+        if not settings.effort.to_excuse:  # A recording runs every witness, so that none is lost.
             which, count = settings.shard or (1, 1)
             witnesses = [
                 x for x in witnesses[which - 1 :: count] if x.property in settings.properties
@@ -171,45 +170,45 @@ class Run:
                 raise CannotRun(problem)
 
     def require(self, requirements: Mapping[Requirement, str], cases: Iterable[BaseCase]) -> None:
-        """The run may pass only if these are met. Each maps to a reason if it cannot be."""
+        """Require these for a pass. A requirement that the target refuses maps to the reason."""
         for requirement, reason in requirements.items():
             if WAIVED not in reason:
                 self._unmet[requirement] = reason or "no such case ran"
         self._required.update(cases)
 
     def work(self, search: Callable[[Worker], BaseCase | None] = lambda worker: None) -> None:
-        """Run the queue and sort what fails, until nothing is left of either."""
+        """Run the queued cases and investigate their failures, until nothing is left to do."""
         most = 1 if self.settings.fail_fast else math.inf
         while not (self.settings.fail_fast and self.triage.findings):
             self._losses = 0
-            self._take_controls()
+            self._queue_controls()
             self.progress.stage("checking", self.scheduler.waiting)
             self.scheduler.work(search)
-            self._retry_alone()
+            self._retry_out_of_memory()
             paused = bool(self.triage.pending)
-            self.sort(most)
-            self._take_controls()
+            self.investigate(most)
+            self._queue_controls()
             if not self.scheduler.waiting and not (paused and self.searching()):
                 return
-        self.sort(most)
+        self.investigate(most)
 
-    def sort(self, most: float) -> None:
-        self.triage.sort(self.progress.stage, self.report, most)
+    def investigate(self, most: float) -> None:
+        self.triage.investigate(self.progress.stage, self.report, most)
 
     def searching(self) -> bool:
-        """Whether `work`'s search has more to give."""
+        """Return whether the `search` that was passed to `work` has more cases to give."""
         return False
 
-    def _take_controls(self) -> None:
+    def _queue_controls(self) -> None:
         with self.lock:
             self.scheduler.add(self.triage.controls)
             self.triage.controls.clear()
 
     def _attempt(self, worker: Worker, case: BaseCase) -> None:
         with self.lock:
-            # A pass depends on the required cases, so a known crash does not spare them.
+            # A pass depends on the required cases, so they run even if a known crash covers them.
             needed = case in self._required and not self.result.findings
-            if not needed and self.triage.would_kill(case):
+            if not needed and self.triage.would_crash_or_hang(case):
                 self._avoided += 1
                 return
         ran = self.judge(worker, case)
@@ -220,10 +219,10 @@ class Run:
                 self.record(case, ran)
 
     def judge(self, worker: Worker, case: BaseCase) -> Ran:
-        return worker.run(self.target.knowing(self._excuses.causes_for(case)), case)
+        return worker.run(self.target.with_known_causes(self._excuses.causes_for(case)), case)
 
-    def _retry_alone(self) -> None:
-        """Workers share the device's memory, so a case that found no room gets it all once."""
+    def _retry_out_of_memory(self) -> None:
+        """Rerun each case that ran out of memory, this time with the device to itself."""
         if self._out_of_memory:
             self.pool.replace_servers()
         while self._out_of_memory:
@@ -232,13 +231,13 @@ class Run:
             del self._out_of_memory[0]
 
     def record(self, case: BaseCase, ran: Ran) -> bool:
-        """Take in one verdict. Returns whether it holds a new failure."""
+        """Record one verdict, and return whether it holds a new failure."""
         verdict = ran.verdict
         self.result.record(case, verdict)
         if self.settings.effort.to_excuse:
             self._verdicts[case] = verdict
         self._taken.update(verdict.trace.taken)
-        self._passed_by.update(verdict.trace.passed_by)
+        self._not_taken.update(verdict.trace.passed_by)
         if verdict.status == "passed" and verdict.trace.kernels and not self.searching():
             self.traces[case] = verdict.trace
         for met in coverage.met_by(case) & self._unmet.keys():
@@ -249,14 +248,14 @@ class Run:
         if verdict.reason == NO_ROOM and not case.has_hazard_of_kind("addresses"):
             self.result.leave_unchecked(f"{NO_ROOM}, even with one case at a time")
         before = len(self.result.findings)
-        new = [x for x in verdict.failures if self.triage.add(Seen(case, x, ran.history))]
+        new = [x for x in verdict.failures if self.triage.add(Occurrence(case, x, ran.history))]
         if new and len(self.triage.findings) > before:
             self.report()
         if new and ran.lost:
             self._losses += 4 if new[-1].code == "hung" else 1
-        if self._losses >= _LOSSES or (new and self.settings.fail_fast):
+        if self._losses >= _MOST_LOST_SERVERS or (new and self.settings.fail_fast):
             self.scheduler.pause()
-        self._take_controls()
+        self._queue_controls()
         self.note_loaded(ran.loaded)
         self.progress.advance(verdict)
         return bool(new)
@@ -272,10 +271,10 @@ class Run:
         result, triage = self.result, self.triage
         for case, verdict in triage.verdicts.items():
             result.note_outcome(case, verdict)
-        if self._required:  # a replay of a few cases is not meant to reach every line
-            result.unreached = sorted(self._passed_by - self._taken, key=_file_and_line)
+        if self._required:  # A replay of a few cases is not meant to reach every line.
+            result.unreached = sorted(self._not_taken - self._taken, key=_file_and_line)
         left = self.scheduler.waiting + len(self._out_of_memory)
-        if result.findings:  # the run fails in any case, so these only say how far it got
+        if result.findings:  # The run fails anyway, so these notes only say how far it got.
             shown = sum(finding.original is None for finding in result.findings)
             if unsorted := len(triage.pending) - shown:
                 note = f"{unsorted:,} more failures were not sorted: fix these and rerun"
@@ -315,7 +314,7 @@ class Run:
                 result.caveats.append(problem)
 
     def _note_arch(self) -> None:
-        """A worker adds the note to each verdict, once the target has asked about its GPU."""
+        """Refuse an unused --arch. Verdicts carry its note once the target asks about its GPU."""
         result = self.result
         if result.cases and result.arch and posing.note(result.arch) not in result.caveats:
             unused = f"--arch {result.arch} had no effect: the target never asked about its GPU"

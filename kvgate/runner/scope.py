@@ -1,7 +1,7 @@
-"""Which part of the gate a run was asked for.
+"""Name the parts of the gate that a run was asked to leave out.
 
-A run of a part exits 0 if that part passes, but no report calls it a pass. The phrases that this
-module returns go into `Result.left_out`, from which `conclude` decides that.
+Such a run exits 0 if the rest passes. The phrases go into `Result.left_out`, which keeps every
+report from calling that a whole pass.
 """
 
 from collections.abc import Collection
@@ -19,7 +19,7 @@ def left_out(
     one_model: bool = False,
     waived: Collection[Waiver] = (),
 ) -> list[str]:
-    """Returns a phrase for each option that narrows a run, and none for the whole gate."""
+    """Return a phrase for each option that narrows a run, and none for the whole gate."""
     phrases = []
     if any(name not in properties for name in applicable):
         asked = [name for name in registry.case_types() if name in properties]

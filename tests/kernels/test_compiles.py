@@ -9,7 +9,7 @@ from kvgate import Case
 from kvgate.ports.compiling import compile_for
 from kvgate.runner.run import Progress
 from kvgate.runner.workers import protocol
-from kvgate.runner.workers.pool import Absent, Pool
+from kvgate.runner.workers.pool import CompileOnly, Pool
 from kvgate.runner.workers.protocol import Target
 from tests.helpers import OLDER_TRITONS, folder_of_triton
 
@@ -37,7 +37,7 @@ def worker_with(version):
     with pytest.MonkeyPatch.context() as patch:
         if not triton.__version__.startswith(f"{version}."):
             patch.syspath_prepend(folder_of_triton(version))
-        pool = Pool(Absent("sm90"), 1)
+        pool = Pool(CompileOnly("sm90"), 1)
     with pool:
         yield pool
 

@@ -111,6 +111,13 @@ def test_a_result_of_version_1_can_be_a_side(tmp_path):
     assert compare(clean, old).findings
 
 
+def test_an_older_result_loses_its_pictures_of_unshrunk_cases_and_keeps_its_declaration():
+    old, new = (results.load(ROOT / f"tests/samples/result-v{n}.json") for n in (2, 4))
+    assert old.findings and not any(finding.picture for finding in old.findings)
+    assert any(finding.picture for finding in new.findings)
+    assert "window" in old.declared["features"] and old.declared["page_size"] is None
+
+
 def test_a_regression_must_exceed_the_threshold_and_the_noise():
     def timed(device="GPU", **times):
         rows = [

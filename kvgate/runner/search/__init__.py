@@ -1,1 +1,7 @@
-"""The commands that decide which cases to run: check, fuzz, replay and the survey of backends."""
+"""The commands that decide which cases to run.
+
+`check` plans the gate's cases for each property. `fuzz` starts from that plan and keeps drawing
+further cases. It asks `steering` what to try next, and `campaign` saves its progress. `replay`
+reruns saved cases. These three each drive a `Run`. `survey` asks what a target supports, for
+`kvgate backends`.
+"""

@@ -1,4 +1,4 @@
-"""What a search keeps on disk, so that the next one goes on from it however this one ends.
+"""Save a fuzzing search on disk, so that the next search can resume it even after a kill.
 
 corpus/        failing cases, which every run replays first
 running/       each worker's case, saved before it runs
@@ -17,14 +17,14 @@ from kvgate.properties.spec import casefile
 from kvgate.properties.spec.case import BaseCase
 from kvgate.runner.search.steering import Steering
 
-VERSION = 2  # Its cases are those of version 4.
+VERSION = 2  # This version holds cases of version 4.
 
 
 class State(msgspec.Struct, kw_only=True):
     version: int = VERSION
-    search: str = msgspec.field(default="", name="subject")  # its target, seed and shard
-    jobs: int = 0  # the next one's number; all before it are done
-    edges: int = 0  # likewise, of the jobs of named edges
+    search: str = msgspec.field(default="", name="subject")  # the target, seed and shard
+    jobs: int = 0  # All the jobs with a lower number are done.
+    edges: int = 0  # This many jobs of named edge cases are done.
     cases: int = 0
     steering: Steering = msgspec.field(default_factory=Steering)
 
@@ -45,9 +45,9 @@ class Campaign:
         self._running.mkdir(parents=True, exist_ok=True)
         saved = load(self._file) if self._file.exists() else None
         self.state = saved if saved and saved.search == search else State(search=search)
-        # What was running when a run was killed may be what killed it.
+        # A case that was running when the last run was killed may have killed it.
         for path in self._running.glob("*.json"):
-            self.keep(casefile.load(path), "running when a run was cut short", trial=True)
+            self.keep(casefile.load(path), "running when a run was cut short", provisional=True)
         shutil.rmtree(self._running)
         self._files = {casefile.load(path): path for path in sorted(self.corpus.glob("*.json"))}
         self.replays = list(self._files)
@@ -58,21 +58,21 @@ class Campaign:
     def finished(self, worker: int) -> None:
         (self._running / f"{worker}.json").unlink(missing_ok=True)
 
-    def keep(self, case: BaseCase, note: str, trial: bool = False) -> None:
-        """A case on trial stays only until it has passed, or has been shrunk."""
-        write_atomically(self._path(case, trial), casefile.dumps(case, note).encode())
+    def keep(self, case: BaseCase, note: str, provisional: bool = False) -> None:
+        """Add a case to the corpus. A provisional case stays until it passes or is shrunk."""
+        write_atomically(self._path(case, provisional), casefile.dumps(case, note).encode())
 
     def dismiss(self, case: BaseCase) -> None:
-        self._path(case, trial=True).unlink(missing_ok=True)
+        self._path(case, provisional=True).unlink(missing_ok=True)
 
-    def _path(self, case: BaseCase, trial: bool) -> Path:
-        """An older release may have saved the case under another name, which it then keeps."""
-        if (saved := self._files.get(case)) and saved.name.startswith("unsorted-") == trial:
+    def _path(self, case: BaseCase, provisional: bool) -> Path:
+        """Return the case's file. A case that is already in the corpus keeps its file's name."""
+        if (saved := self._files.get(case)) and saved.name.startswith("unsorted-") == provisional:
             return saved
         name = casefile.filename(case)
-        return self.corpus / (f"unsorted-{name}" if trial else name)
+        return self.corpus / (f"unsorted-{name}" if provisional else name)
 
     def save(self, unfinished_edges: int) -> None:
-        """Jobs that may be under way are left to be done again."""
+        """Save the progress. Jobs that may still be running do not count as done."""
         state = msgspec.structs.replace(self.state, edges=self.state.edges - unfinished_edges)
         write_atomically(self._file, casefile.encode(state))

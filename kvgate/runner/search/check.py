@@ -21,7 +21,7 @@ from kvgate.runner.workers.process import Worker
 
 class Plan(NamedTuple):
     required: list[BaseCase]
-    cases: list[BaseCase]  # all of them
+    cases: list[BaseCase]  # every case, including the required ones
 
 
 def check(
@@ -31,7 +31,7 @@ def check(
     progress: Progress | None = None,
     more_cases: Iterable[BaseCase] = (),
 ) -> Result:
-    """`more_cases` are run beside the target's own, wherever it takes them."""
+    """Run the gate on a target. Also run each of `more_cases` whose property applies to it."""
     run = Run(pool, target, settings, progress)
     run.result.profile, run.result.seed = settings.profile, settings.seed
     with run.concluding():
@@ -39,11 +39,11 @@ def check(
         required, cases = plan(run, settings.profile)
         if pool.sanitize:
             cases = [*required, *(x for x in cases if x.at_serving_size)]
-        elif about.gpu:  # the usual layers have kernels of their own, and the slowest cases
+        elif about.gpu:  # Start with the layers of the slowest cases, which compile kernels too.
             cases += _large(run)
             usual = {case.layer for case in cases if case.at_serving_size}
             run.scheduler.add(case for case in cases if case.layer in usual)
-        run.scheduler.add(filter(table.has_layer, cases))  # real models' layers go early
+        run.scheduler.add(filter(table.has_layer, cases))  # The layers of real models go early.
         run.scheduler.add(cases)
         for case in more_cases:
             if reason := about.skipped.get(case.property):
@@ -66,8 +66,8 @@ def plan(run: Run, profile: str) -> Plan:
     chosen = [name for name in registry.case_types() if name in settings.properties]
     names = [name for name in chosen if name not in inapplicable]
 
-    def draw(worker: Worker, name: str) -> protocol.Suite:
-        return worker.ask(protocol.Draw(run.target, name, profile, settings.seed), protocol.Suite)
+    def draw(worker: Worker, name: str) -> protocol.Drawn:
+        return worker.ask(protocol.Draw(run.target, name, profile, settings.seed), protocol.Drawn)
 
     run.progress.stage("drawing cases")
     result.skipped = {name: inapplicable[name] for name in chosen if name in inapplicable}
@@ -81,7 +81,7 @@ def plan(run: Run, profile: str) -> Plan:
             result.skipped[name] = "the declaration has no case for it"
         result.refused = dict(Counter(result.refused) + Counter(suite.refusals))
 
-    # Take the properties in turn, so that each has its say early.
+    # Interleave the properties, so that a failure of any one of them shows early.
     turns = itertools.zip_longest(*(suite.cases for suite in suites.values()))
     cases = _sharded([case for turn in turns for case in turn if case], settings.shard)
     ours = {case for suite in suites.values() for case in suite.required} & set(cases)
@@ -94,33 +94,31 @@ def plan(run: Run, profile: str) -> Plan:
 
 
 def _large(run: Run) -> list[BaseCase]:
-    """As large as the device can afford. On a CPU, that depends on whether kernels have run."""
-    settings, interpreted = run.settings, bool(run.result.coverage.get("kernels"))
-    request = partial(protocol.DrawLarge, run.target, settings.profile, settings.seed, interpreted)
-    return _drawn(run, request, run.about.large)
+    """Draw the largest cases that the device can afford, which are smaller in the interpreter."""
+    interpreted = bool(run.result.coverage.get("kernels"))
+    return _drawn(run, partial(protocol.DrawLarge, interpreted=interpreted), run.about.large)
 
 
 def _steered(run: Run, planned: list[BaseCase]) -> list[BaseCase]:
-    """On the edges of the tiles that the kernels turned out to have."""
-    settings, traced = run.settings, [(x, run.traces[x]) for x in planned if x in run.traces]
-    request = partial(protocol.DrawSteered, run.target, settings.profile, settings.seed, traced)
-    return _drawn(run, request, run.about.steered if traced else ())
+    """Draw cases on the edges of the tiles that the kernels used for the planned cases."""
+    traced = [(case, run.traces[case]) for case in planned if case in run.traces]
+    names = run.about.steered if traced else []
+    return _drawn(run, partial(protocol.DrawSteered, traced=traced), names)
 
 
-def _drawn(
-    run: Run, request: Callable[[str], protocol.Request], names: Iterable[str]
-) -> list[BaseCase]:
-    """This shard's cases of those properties that the run has."""
+def _drawn(run: Run, request: Callable[..., protocol.Draw], names: list[str]) -> list[BaseCase]:
+    """Return this shard's cases for each of the named properties that the run checks."""
     settings, result = run.settings, run.result
     names = [name for name in names if name in settings.properties and name not in result.skipped]
-    drawn = run.pool.map(lambda worker, name: worker.ask(request(name), protocol.Drawn), names)
+    requests = [request(run.target, name, settings.profile, settings.seed) for name in names]
+    drawn = run.pool.map(lambda worker, each: worker.ask(each, protocol.Drawn), requests)
     for each in drawn:
         result.refused = dict(Counter(result.refused) + Counter(each.refusals))
     return _sharded([case for each in drawn for case in each.cases], settings.shard)
 
 
 def _sharded(cases: list[BaseCase], shard: tuple[int, int] | None) -> list[BaseCase]:
-    """Whole layers are dealt out, so that each is compiled in one shard only."""
+    """Return a shard's cases. A shard gets whole layers, so that each layer is compiled once."""
     which, count = shard or (1, 1)
     order = {layer: n for n, layer in enumerate(dict.fromkeys(case.layer for case in cases))}
     return [case for case in dict.fromkeys(cases) if order[case.layer] % count == which - 1]

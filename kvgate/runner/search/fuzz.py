@@ -1,4 +1,4 @@
-"""An open-ended search: a run that makes up further cases whenever its queue is empty."""
+"""An open-ended search: a run that draws further cases whenever its queue is empty."""
 
 import dataclasses
 import itertools
@@ -18,14 +18,14 @@ from kvgate.runner.workers.pool import Pool
 from kvgate.runner.workers.process import Ran, Worker
 from kvgate.runner.workers.scheduler import Job
 
-GRACE = 45.0  # seconds past the budget: for a hang to show, for shrinking and for required cases
-_STEPS = {False: 10, True: 100}  # in a job, by whether the device is a GPU
-_COMPILING_SHARE = 0.25  # of its time: a worker that is over it keeps to the layers that it has
-_LAYERS_PER_KEPT = 6
-# On a GPU, since compiled kernels pile up in a process.
+GRACE = 45.0  # seconds past the budget in which to detect a hang, shrink, and run required cases
+_CASES_PER_CPU_JOB, _CASES_PER_GPU_JOB = 10, 100
+_COMPILING_SHARE = 0.25  # A worker that compiles for more of its time than this gets no new layer.
+_CANDIDATE_LAYERS = 6  # Each new layer is the most novel of this many.
+# Compiled kernels pile up in a process, so a server on a GPU is replaced after this many.
 _LAYERS_PER_SERVER, _JOBS_PER_SERVER = 12, 100
-_SAVE_EVERY, _MEMORY_SAMPLES = 1.0, 10
-_MOST_FRUITLESS = 2000  # cases in a row that were refused, or that would repeat a crash
+_SAVE_EVERY = 1.0  # seconds
+_MOST_UNJUDGED = 2000  # The search gives up after this many refused or skipped cases in a row.
 
 
 def fuzz(
@@ -55,20 +55,20 @@ class _Search(Run):
     def search(self, campaign: Campaign, seconds: float, end: float) -> None:
         self._campaign, self._state = campaign, campaign.state
         self._seconds, self._end = seconds, end
-        self._jobs: dict[int, Job] = {}  # by number: those that are under way
-        self._job_of: dict[int, Job] = {}  # by worker
+        self._jobs: dict[int, Job] = {}  # the unfinished jobs, by number
+        self._job_of: dict[int, Job] = {}  # each worker's current job
         self._next_job, self._jobs_done = self._state.jobs, Counter[int]()
         self._layers: list[BaseCase] = []
         self._compiled: dict[int, list[BaseCase]] = {}  # the layers that each worker has run
         self._choosing, self._edges = threading.Lock(), list[Job]()
-        self._unsorted: set[BaseCase] = set()
-        self._saved = self._fruitless = 0.0
+        self._provisional: set[BaseCase] = set()
+        self._saved = self._unjudged = 0.0
         self._open_ended = False
         if self._state.cases:
             self.result.caveats.append(f"went on from {self._state.cases:,} cases of earlier runs")
         self.begin()
         try:
-            # A shard runs the whole corpus, which may be its alone.
+            # A shard runs the whole corpus, since the other shards may not have the same one.
             self.scheduler.add(campaign.replays)
             self.work()
             if not (self.settings.fail_fast and self.result.findings):
@@ -91,26 +91,31 @@ class _Search(Run):
 
     def searching(self) -> bool:
         in_time = time.monotonic() < self._end
-        return self._open_ended and in_time and self._fruitless < _MOST_FRUITLESS
+        return self._open_ended and in_time and self._unjudged < _MOST_UNJUDGED
 
     def _next_case(self, worker: Worker) -> BaseCase | None:
         while self.searching():
-            self._fruitless += 1  # until a verdict shows otherwise
+            self._unjudged += 1  # `record` resets this count when a case is judged.
             if job := self._job_of.get(worker.index):
                 if not (case := job.pop(0)).contradiction():
                     return case
                 continue
             with self.lock:
                 number, self._next_job = self._next_job, self._next_job + 1
-                job = self._jobs[number] = [BaseCase()]  # under way while it is being drawn
+                job = self._jobs[number] = [BaseCase()]  # The placeholder marks it as unfinished.
             job[:] = self._job(worker, number)
             self._job_of[worker.index] = job
         return None
 
     def _job(self, worker: Worker, number: int) -> Job:
-        """By turns: named edges while they last, cases near a limit, and two layers."""
+        """Return a worker's next job.
+
+        Of every four jobs, one holds named edge cases while they last, and one varies a case that
+        came close to a limit. The others each hold new steps on one layer.
+        """
         seed, own = self._seed(number), self._compiled.setdefault(worker.index, [])
-        kind, count, choices = number % 4, _STEPS[self.about.gpu], Choices.seeded(seed)
+        kind, choices = number % 4, Choices.seeded(seed)
+        count = _CASES_PER_GPU_JOB if self.about.gpu else _CASES_PER_CPU_JOB
         self._jobs_done[worker.index] += 1
         if len(own) >= _LAYERS_PER_SERVER or self._jobs_done[worker.index] % _JOBS_PER_SERVER == 0:
             if self.about.gpu:
@@ -126,7 +131,7 @@ class _Search(Run):
             return cases
         layer = self._new_layer(worker) if may_compile or not own else choices.pick(own)
         if layer is None:
-            self._fruitless += _MOST_FRUITLESS / 4
+            self._unjudged += _MOST_UNJUDGED / 4
             return []
         if layer not in own:
             own.append(layer)
@@ -134,7 +139,7 @@ class _Search(Run):
         request = protocol.DrawSteps(self.target, layer, properties, count * 6 // 5, seed)
         drawn = worker.ask(request, protocol.Drawn).cases
         if not drawn:
-            self._fruitless += count
+            self._unjudged += count
         with self.lock:
             return sorted(drawn, key=lambda case: -self._state.steering.novelty(case))[:count]
 
@@ -146,13 +151,13 @@ class _Search(Run):
         return f"{self.settings.seed} {self.settings.shard} {number}"
 
     def _new_layer(self, worker: Worker) -> BaseCase | None:
-        """A seed fixes their order, so a second run finds them in the compiler's cache."""
+        """Return the next layer. The seed fixes the order, so a rerun hits the compiler's cache."""
         with self._choosing:
-            if len(self._layers) < _LAYERS_PER_KEPT:
+            if len(self._layers) < _CANDIDATE_LAYERS:
                 seed = self._seed(self._state.steering.layers)
-                request = protocol.DrawLayers(self.target, 30 * _LAYERS_PER_KEPT, seed)
+                request = protocol.DrawLayers(self.target, 30 * _CANDIDATE_LAYERS, seed)
                 self._layers += worker.ask(request, protocol.Drawn).cases
-            some, self._layers = self._layers[:_LAYERS_PER_KEPT], self._layers[_LAYERS_PER_KEPT:]
+            some, self._layers = self._layers[:_CANDIDATE_LAYERS], self._layers[_CANDIDATE_LAYERS:]
             with self.lock:
                 return self._state.steering.choose(some) if some else None
 
@@ -166,10 +171,11 @@ class _Search(Run):
         verdict, new = ran.verdict, super().record(case, ran)
         self._state.steering.record(case, verdict)
         if not verdict.reason:
-            self._state.cases, self._fruitless = self._state.cases + 1, 0
+            self._state.cases, self._unjudged = self._state.cases + 1, 0
         if new:
-            self._campaign.keep(case, f"{verdict.failures[0].code}, not yet shrunk", trial=True)
-            self._unsorted.add(case)
+            note = f"{verdict.failures[0].code}, not yet shrunk"
+            self._campaign.keep(case, note, provisional=True)
+            self._provisional.add(case)
             if self._open_ended:
                 self.scheduler.pause()
         elif not verdict.reason:
@@ -179,18 +185,16 @@ class _Search(Run):
         if elapsed > self._saved + _SAVE_EVERY:
             self._saved = elapsed
             self._save()
-        if elapsed > (len(self.result.memory) + 0.5) * self._seconds / _MEMORY_SAMPLES:
-            self.result.memory.append(self.pool.resident_mebibytes())
         return new
 
-    def sort(self, most: float) -> None:
-        super().sort(most)
+    def investigate(self, most: float) -> None:
+        super().investigate(most)
         self._keep_findings()
-        # A failure leaves the corpus only once a finding stands for it.
+        # A failing case leaves the corpus only after a finding has replaced it.
         waiting = {seen.case for seen in self.triage.pending}
-        for case in self._unsorted - waiting:
+        for case in self._provisional - waiting:
             self._campaign.dismiss(case)
-        self._unsorted &= waiting
+        self._provisional &= waiting
 
     def _keep_findings(self) -> None:
         for finding in self.triage.findings:

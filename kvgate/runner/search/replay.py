@@ -16,7 +16,7 @@ from kvgate.runner.workers.process import Ran, Worker
 
 class _Replay(Run):
     def judge(self, worker: Worker, case: BaseCase) -> Ran:
-        """Each case gets a new process, as it did when its finding was confirmed."""
+        """Judge each case in a new process, as was done when its finding was confirmed."""
         return worker.run(self.target, case, fresh=bool(worker.history))
 
 
@@ -61,7 +61,7 @@ def _failed(codes: list[str]) -> str:
 
 
 def _look_for_recorded_fault(run: Run, path: Path, case: BaseCase) -> str:
-    """Follow up a capture that replayed rightly, if the call that it recorded was wrong.
+    """Try harder on a capture whose replay passed, if the call that it recorded was wrong.
 
     A capture holds numbers and lengths, but not the server's strides or its unused memory. So the
     step is tried with each hazard of those kinds, and the result says so if all of them pass.

@@ -1,4 +1,4 @@
-"""What a search has covered, and so what it should try next."""
+"""Track what a fuzzing search has covered, and choose what it should try next."""
 
 import itertools
 import zlib
@@ -10,29 +10,26 @@ from kvgate.core.choices import Choices
 from kvgate.core.verdict import Verdict
 from kvgate.properties.spec.case import BaseCase
 
-_CLOSE = 0.3  # of a limit: below this, a case is not worth varying
-_KEPT = 4  # cases for each judge
+_CLOSE = 0.3  # A case is worth varying if its error is over this share of its limit.
+_KEPT = 4  # This many such cases are kept for each judge.
 
 
 def _size(name: str, size: int) -> str:
-    """Sizes behave by their magnitude, and by how many times two divides them."""
+    """Name a size by its magnitude and by its power-of-two factor, which kernels dispatch on."""
     return f"{name} {size.bit_length()} {min(size & -size, 32)}"
 
 
-def _layer_facts(case: BaseCase) -> list[str]:
-    settings = ((name, value) for name, values in case.settings().items() for value in values)
-    return [_size(name, int(x)) if x.isdigit() else f"{name} {x}" for name, x in settings]
-
-
 def combinations(case: BaseCase, whole: bool = True) -> set[int]:
-    """Pairs of a case's facts, and triples of its features and cache dtype, as checksums."""
-    facts = _layer_facts(case)
+    """Return a checksum for each pair of a case's facts, and each triple of its features.
+
+    The way in which its numbers are stored counts as a feature. Unless `whole`, only the facts of
+    the case's layer count.
+    """
+    settings = ((name, value) for name, values in case.settings().items() for value in values)
+    facts = [_size(name, int(x)) if x.isdigit() else f"{name} {x}" for name, x in settings]
     if whole:
-        lengths = (
-            f"queries {case.max_query_len.bit_length()}",
-            f"keys {case.max_seq_len.bit_length()}",
-        )
-        facts += [case.property, case.inputs, *lengths, *case.hazards]
+        queries, keys = case.max_query_len.bit_length(), case.max_seq_len.bit_length()
+        facts += [case.property, case.inputs, f"queries {queries}", f"keys {keys}", *case.hazards]
     triples = itertools.combinations([case.storage, *sorted(case.features)], 3)
     found = itertools.chain(itertools.combinations(facts, 2), triples)
     return {zlib.crc32("|".join(each).encode()) for each in found}
@@ -40,17 +37,16 @@ def combinations(case: BaseCase, whole: bool = True) -> set[int]:
 
 class Steering(msgspec.Struct):
     covered: set[int] = set()
-    layers: int = 0  # how many have been chosen
+    layers: int = 0  # how many layers have been chosen
     planned: set[int] = set()  # the combinations of those layers
-    closest: dict[
-        str, list[tuple[float, BaseCase]]
-    ] = {}  # by judge: passing cases nearest its limit
+    # For each judge, the passing cases that came closest to its limit.
+    closest: dict[str, list[tuple[float, BaseCase]]] = {}
 
     def novelty(self, case: BaseCase) -> int:
         return len(combinations(case) - self.covered)
 
     def choose(self, layers: list[BaseCase]) -> BaseCase:
-        """The one that crosses the most settings not yet crossed, whenever the others get run."""
+        """Return the layer that has the most combinations which no chosen layer has had."""
         layer = max(layers, key=lambda each: len(combinations(each, False) - self.planned))
         self.planned |= combinations(layer, False)
         self.layers += 1
@@ -59,13 +55,13 @@ class Steering(msgspec.Struct):
     def record(self, case: BaseCase, verdict: Verdict) -> None:
         if verdict.status in ("passed", "failed"):
             self.covered |= combinations(case.but(hazards=verdict.hazards))
-        for judge, margin in verdict.margins.items() if verdict.status == "passed" else ():
-            if margin > _CLOSE and not case.history:
+        for judge, margin in verdict.margins.items():
+            if verdict.status == "passed" and margin > _CLOSE and not case.history:
                 rivals = [*self.closest.get(judge, ()), (margin, case)]
                 self.closest[judge] = sorted(rivals, key=lambda each: -each[0])[:_KEPT]
 
     def neighbours(self, choices: Choices) -> Iterator[BaseCase]:
-        """Of one case that came close to a limit: its layer, with other numbers and lengths."""
+        """Pick a case that came close to a limit, and yield it with other numbers and lengths."""
         close = [case for cases in self.closest.values() for _, case in cases]
         return _varied(choices.pick(close), choices) if close else iter(())
 

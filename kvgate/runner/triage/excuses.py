@@ -1,9 +1,9 @@
-"""Whether a failure is an old one. Known failures and `compare` both decide that here.
+"""Decide whether a failure is an old one, both for a known-failures file and for `compare`.
 
-A case that was run before is held to its record. It is excused if it fails in the same places and
-by the same amounts, and never otherwise. Any other case is excused only if it lies in a known
-failure's region and its error is no larger than those that were recorded there. If a known mistake
-reproduced all of those, it must reproduce this output too.
+A case that was run before is compared with its record. It is excused only if it fails in the same
+places and by the same amounts. Any other case is excused only if it lies in a known failure's
+region, and its error is not much larger than the errors that were recorded there. If a known
+mistake reproduced every recorded error, it must reproduce this case's output too.
 """
 
 from collections.abc import Iterable, Mapping
@@ -25,9 +25,9 @@ from kvgate.runner.triage.signature import Signature
 Record = Mapping[str, Evidence | None]
 Baseline = Mapping[BaseCase, Record]
 
-_SLACK = 8  # times the largest recorded error, since other cases have other numbers
-_ONE_ROUNDING = 2.0**-10  # of a sequence's largest value, in 16 bits
-_SMALL = 0.03  # a size of error that is too small for a plain mistake to hide in
+_SLACK = 8  # A new case has other numbers, so its error may be this many times the recorded one.
+_ONE_ROUNDING = 2.0**-10  # one 16-bit rounding, as a share of a sequence's largest value
+_SMALL_ERROR = 0.03  # A plain mistake cannot hide behind an error that is smaller than this.
 
 
 def against_record(
@@ -52,14 +52,12 @@ class Excuse:
     finding: Finding
     signature: Signature
     region: Signature  # the signature, or a wider one where the evidence allows that
-    largest_size: float = 0.0  # of an error that it excuses
-    cases: set[BaseCase] = field(default_factory=set)  # that it has excused
-    changed: set[BaseCase] = field(
-        default_factory=set
-    )  # its witnesses that no longer do as they did
+    largest_size: float  # the largest error that is excused
+    cases: set[BaseCase] = field(default_factory=set)  # the cases excused so far
+    changed: set[BaseCase] = field(default_factory=set)  # the cases that differ from their records
 
     def admits(self, case: BaseCase, failure: Failure) -> bool:
-        """Whether the failure could be this one, if its case has no record."""
+        """Return whether a failure could be this known one, if its case has no record."""
         evidence, own = failure.evidence or Evidence(), self.finding.failure.evidence or Evidence()
         if not self.region.accounts_for(case, failure) or evidence.exception != own.exception:
             return False
@@ -68,10 +66,10 @@ class Excuse:
         return evidence.size <= self.largest_size
 
     def may_hide_another(self, failure: Failure) -> bool:
-        """Whether a failure that it admits says too little to rule out a second bug."""
+        """Return whether an admitted failure leaves room for a second bug behind the known one."""
         if not has_wrong_numbers(self.finding.failure):
             return True
-        return (failure.evidence or Evidence()).size > 0 and self.largest_size >= _SMALL
+        return (failure.evidence or Evidence()).size > 0 and self.largest_size >= _SMALL_ERROR
 
 
 class Excuses:
@@ -83,7 +81,7 @@ class Excuses:
     def take(
         self, entries: Iterable[Entry], investigator: Investigator
     ) -> tuple[dict[BaseCase, Verdict], list[tuple[Entry, Verdict]]]:
-        """Try known failures. Returns the verdicts so far, and the entries that excuse nothing."""
+        """Run known failures. Return all the verdicts, and the entries that excuse nothing."""
         entries, idle = list(entries), []
         verdicts = investigator.run([entry.case for entry in entries])
         tried = dict(zip((entry.case for entry in entries), verdicts, strict=True))
@@ -106,7 +104,7 @@ class Excuses:
         return tried, idle
 
     def _add(self, entry: Entry, finding: Finding, own: Signature) -> None:
-        """The better a failure is known by its own evidence, the less its region has to say."""
+        """Add an excuse. Its region is wider if a line or a small error identifies the failure."""
         if not entry.witnesses:
             # A base that was only checked has no witnesses, but it has every case's outcome.
             records = [record for case, record in self.baseline.items() if own.holds(case)]
@@ -114,17 +112,17 @@ class Excuses:
             return
         region, size = own, _allowed_size(entry, [each.failures for each in entry.witnesses])
         if finding.failure.location or size == 0:
-            region = own.for_any_lengths().for_any_inputs()
-        elif size < _SMALL and _comes_from_rounding(entry, finding):
-            # It comes and goes with the numbers, and more rows only give it more chances to show.
-            region = own.for_any_lengths().for_any_inputs().without(entry.case.ROW_COUNTS)
+            region = own.for_any_lengths_and_inputs()
+        elif size < _SMALL_ERROR and _comes_from_rounding(entry, finding):
+            # A rounding error depends on the numbers. More rows only give it more chances to show.
+            region = own.for_any_lengths_and_inputs().without(entry.case.ROW_COUNTS)
             size = max(size, _ONE_ROUNDING)
         elif finding.diagnosis.cause in entry.case.EXTREME_INPUTS:
             region = own.for_any_lengths()
         self.active.append(Excuse(entry, finding, own, region, size))
 
     def _forget_failures_like(self, fixed: Entry) -> None:
-        """A case that had this failure and another one now has other numbers, and rightly so."""
+        """Drop the records that include a fixed failure, as the fix changes those cases' errors."""
         met = frozenset(signature.conditions(fixed.case, self._simplest))
         region = Signature(Failure(fixed.code, ""), met, self._simplest, fixed.case)
         region = region.without(signature.incidental(fixed.case, self._simplest))
@@ -137,7 +135,7 @@ class Excuses:
         return [witness.case for excuse in self.active for witness in excuse.entry.witnesses]
 
     def without_evidence(self) -> list[Entry]:
-        """The entries that can excuse no other case, as they were written by hand or long ago."""
+        """Return the entries that can excuse only their own case, as they have no witnesses."""
         return [
             excuse.entry
             for excuse in self.active
@@ -146,24 +144,21 @@ class Excuses:
         ]
 
     def causes_for(self, case: BaseCase) -> tuple[str, ...]:
-        """The known mistakes that this case may show. A mistake excuses only in its own region."""
+        """Return the mistakes of the known failures whose regions hold this case."""
         causes = (x.finding.diagnosis.cause for x in self.active if x.region.holds(case))
         return tuple(dict.fromkeys(filter(None, causes)))
 
     def admitting(self, case: BaseCase, failure: Failure) -> Excuse | None:
         return next((excuse for excuse in self.active if excuse.admits(case, failure)), None)
 
-    def against_record(self, case: BaseCase, failure: Failure) -> str:
-        return against_record(self.baseline.get(case), failure.code, failure.evidence)
-
 
 def has_wrong_numbers(failure: Failure) -> bool:
-    """False for a crash, an exception and the like, which leave no numbers to compare."""
+    """Return whether a failure leaves numbers to compare. A crash or an exception does not."""
     return not failure.location and failure.code not in ("crashed", "hung", "raised")
 
 
 def _allowed_size(entry: Entry, records: Iterable[Record]) -> float:
-    """Returns 0 if a known mistake reproduced every such failure in the records."""
+    """Return the largest error to excuse. It is 0 if a known mistake reproduced every record."""
     symptom = SYMPTOMS[entry.code]
     symptoms = ("output", "lse") if symptom == "output" else (symptom,)
     sizes = (
@@ -177,7 +172,5 @@ def _allowed_size(entry: Entry, records: Iterable[Record]) -> float:
 
 def _comes_from_rounding(entry: Entry, finding: Finding) -> bool:
     passes_in_another_dtype = any(name in DTYPES for name in entry.needs)
-    return passes_in_another_dtype or finding.diagnosis.cause in (
-        "precision",
-        *entry.case.EXTREME_INPUTS,
-    )
+    rounding_causes = "precision", *entry.case.EXTREME_INPUTS
+    return passes_in_another_dtype or finding.diagnosis.cause in rounding_causes

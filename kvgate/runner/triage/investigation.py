@@ -1,7 +1,8 @@
-"""Everything that is run to learn about one failure: shrinking, confirming, controls, diagnosis."""
+"""Run the cases that shrink one failure, confirm it, find its conditions and diagnose it."""
 
 import time
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import NamedTuple
 
 import msgspec
@@ -18,11 +19,11 @@ from kvgate.runner.workers import protocol
 from kvgate.runner.workers.pool import Pool
 from kvgate.runner.workers.process import Lost, Worker
 
-_HANG_TIMEOUT = 1.5  # while shrinking a hang; the result is confirmed at the full timeout
-_TRIES = 3  # in new processes, of which each must fail
-_RERUNS, _CHEAP = 24, 8  # to see whether a failure is intermittent, on a case of little effort
-# Many shapes bring out a bad stride or a stray read, so these say nothing about such a fault.
-_SHAPES = ("inputs", "many keys", "many queries", *BaseCase.LENGTH_TRAITS)
+_HANG_TIMEOUT = 1.5  # seconds while a hang is shrunk. The full timeout then confirms the result.
+_TRIES = 3  # A failure is confirmed if it comes back in this many new processes.
+_RERUNS, _CHEAP_EFFORT = 24, 8  # A cheap case is rerun this often, to see if it is intermittent.
+# Many shapes bring out a bad stride or a stray read, so these traits do not identify it.
+_SHAPE_TRAITS = ("inputs", "many keys", "many queries", *BaseCase.LENGTH_TRAITS)
 
 CausesOf = Callable[[BaseCase], tuple[str, ...]]  # the known mistakes that a case may show
 
@@ -56,14 +57,14 @@ class Investigator:
         like: Failure | None = None,
         known_causes: CausesOf | None = None,
     ) -> list[Verdict]:
-        """With `fresh`, each case gets a new process. Cases `like` a hang get a short timeout."""
+        """Judge cases, each in a new process if `fresh`. Cases `like` a hang get less time."""
         target = self._target
         if like is not None and like.code == "hung":
             target = msgspec.structs.replace(target, timeout=min(_HANG_TIMEOUT, target.timeout))
 
         def verdict(worker: Worker, case: BaseCase) -> Verdict:
             causes = (known_causes or self._known_causes)(case)
-            return worker.run(target.knowing(causes), case, fresh).verdict
+            return worker.run(target.with_known_causes(causes), case, fresh).verdict
 
         return self._pool.map(verdict, cases)
 
@@ -77,20 +78,16 @@ class Investigator:
     ) -> bool:
         """Shrink a finding in place, and return whether it fails whenever it is replayed.
 
-        `history` is what its worker had run before. Most faults do not depend on that, so the
-        search starts in the workers as they are, and turns to new processes only if it must.
+        `history` holds the cases that its worker ran before. Most faults do not depend on those, so
+        shrinking first uses the running servers, and starts new ones only if that fails.
         """
         original, first = finding.case, finding.failure
 
         def search(start: BaseCase, fresh: bool) -> None:
             finding.case, finding.failure = start, first
-            shrinker = Shrinker(
-                lambda cases: self.run(cases, fresh, first),
-                self._pool.size,
-                self._simplest,
-                max(deadline, time.monotonic() + 5),
-                is_new,
-            )
+            run = partial(self.run, fresh=fresh, like=first)
+            end = max(deadline, time.monotonic() + 5)
+            shrinker = Shrinker(run, self._pool.size, self._simplest, end, is_new)
             for finding.case, finding.failure in shrinker.smaller(start, first):
                 improved()
             finding.remarks = ["shrinking ran out of time"] if shrinker.out_of_time else []
@@ -115,16 +112,16 @@ class Investigator:
 
     def _comes_back(self, case: BaseCase, failure: Failure) -> bool:
         tries = 1 if failure.code == "hung" else _TRIES
-        return all(signature.again(x, failure) for x in self.run([case] * tries, fresh=True))
+        return all(signature.repeat_in(x, failure) for x in self.run([case] * tries, fresh=True))
 
     def _note_if_intermittent(self, finding: Finding) -> bool:
-        """Rerun a finding's case. It has failed once already."""
+        """Rerun a finding's case. If it sometimes passes, note that and return True."""
         case, failure = finding.case, finding.failure
         if case.history or failure.code == "hung":
             return False
-        reruns = self.run([case] * (_RERUNS if case.effort <= _CHEAP else _TRIES))
+        reruns = self.run([case] * (_RERUNS if case.effort <= _CHEAP_EFFORT else _TRIES))
         passed = sum(verdict.status == "passed" for verdict in reruns)
-        failed = 1 + sum(signature.again(verdict, failure) is not None for verdict in reruns)
+        failed = 1 + sum(signature.repeat_in(verdict, failure) is not None for verdict in reruns)
         if passed:
             line = f"intermittent, {failed} of {failed + passed} runs"
             finding.diagnosis = Diagnosis("intermittent", (line,))
@@ -135,18 +132,18 @@ class Investigator:
     ) -> Examined:
         """Run a finding's controls, diagnose it, and return its signature.
 
-        `similar` are larger cases that fail alike. `recorded` are conditions whose controls once
-        passed, and which therefore stay in the signature whatever the controls do now.
+        `similar` are larger cases that fail in the same way. `recorded` names the conditions whose
+        controls passed in an earlier run. They stay in the signature whatever the controls do now.
         """
         case, failure, simplest = finding.case, finding.failure, self._simplest
-        if self._note_if_intermittent(finding):  # then a control that passes says nothing
+        if self._note_if_intermittent(finding):  # A control might then pass by chance.
             return Examined(Signature(failure, frozenset(), simplest, case, alone=True), (), {})
         met = signature.conditions(case, simplest)
         removals = signature.controls(case, frozenset(met), simplest)
         cases = [trait.without for trait in removals.values()]
         verdicts = dict(zip(cases, self.run(cases, like=failure), strict=True))
         hazards = [trait.without for trait in removals.values() if trait.name in case.HAZARDS]
-        for _ in range(_TRIES - 1):  # before a hazard is blamed
+        for _ in range(_TRIES - 1):  # A hazard is blamed only if its control passes every time.
             again = [x for x in hazards if verdicts[x].status == "passed"]
             verdicts |= dict(zip(again, self.run(again, like=failure), strict=True))
         passing = {x: t for x, t in removals.items() if verdicts[t.without].status == "passed"}
@@ -158,7 +155,7 @@ class Investigator:
         dropped -= {*needs, *recorded}
         if cause and cause in case.HAZARDS and not cause.startswith("shuffled"):
             sizes = (name for name, values in case.VALUES.items() if isinstance(values[0], int))
-            dropped |= {*_SHAPES, *sizes, *case.ROW_COUNTS}
+            dropped |= {*_SHAPE_TRAITS, *sizes, *case.ROW_COUNTS}
         # With no control that passes, nothing tells this failure from any other of its kind.
         alone = bool(case.history) or not passing
         found = Signature(failure, frozenset(met), simplest, case, alone).without(dropped)
@@ -175,6 +172,6 @@ class Investigator:
                 finding.diagnosis = self._pool.ask(request, protocol.Explained).diagnosis
             except Lost:
                 finding.remarks.append("the kernel crashed or hung while it was being diagnosed")
-            except CannotRun:  # a GPU fault while probing must not cost the finding
+            except CannotRun:  # A GPU fault during the diagnosis must not lose the finding.
                 finding.remarks.append("it could not be diagnosed")
                 self._pool.replace_servers()

@@ -1,7 +1,8 @@
 """Make a failing case as small as it can be while it fails in the same way.
 
-This works on the case itself, not on a record of how it was drawn, so it also shrinks named edge
-cases and crashes, and it changes the layer, which may need compiling, only by plan.
+Shrinking edits the case itself, and not a record of how the case was drawn. It therefore works on
+named edge cases and on crashes too. The case's moves decide when the layer changes, since a new
+layer may have to be compiled.
 """
 
 import time
@@ -14,7 +15,7 @@ from kvgate.properties.spec.case import BaseCase
 from kvgate.properties.spec.shrinking import Simplest
 from kvgate.runner.triage.signature import shows_as
 
-_FEW_EARLIER = 3  # cases of a history: few enough to shrink each
+_FEW_EARLIER = 3  # The cases of a history are shrunk too, if there are no more than this.
 
 
 class Shrinker:
@@ -26,7 +27,7 @@ class Shrinker:
         deadline: float,
         is_new: Callable[[BaseCase, Failure], bool],
     ) -> None:
-        """`run` takes up to `width` cases at once; the outcome does not depend on the width.
+        """`run` is given up to `width` cases at once. The outcome does not depend on the width.
 
         `is_new` keeps the search from drifting into a failure that has been found already.
         """
@@ -39,7 +40,7 @@ class Shrinker:
         return time.monotonic() > self._deadline
 
     def smaller(self, case: BaseCase, failure: Failure) -> Iterator[tuple[BaseCase, Failure]]:
-        """Ever smaller failing cases, each as soon as it is found."""
+        """Yield ever smaller failing cases, each as soon as it is found."""
         moves = (_shorter_history, *case.moves(), self._simpler_history)
         before = None
         while case != before:
@@ -64,18 +65,19 @@ class Shrinker:
 
     def _simpler_history(self, case: BaseCase, simplest: Simplest) -> Iterator[BaseCase]:
         history = case.history
-        for index, earlier in enumerate(history if len(history) <= _FEW_EARLIER else ()):
+        if len(history) > _FEW_EARLIER:
+            return
+        for index, earlier in enumerate(history):
             simpler = (each for move in earlier.moves() for each in move(earlier, simplest))
             for each in _valid(simpler):
                 yield case.but(history=(*history[:index], each, *history[index + 1 :]))
 
 
 def _valid(cases: Iterable[BaseCase]) -> Iterator[BaseCase]:
-    """Yield the cases that mean something, each without the hazards that no longer apply to it."""
+    """Yield the cases that can be run, each without the hazards that no longer apply to it."""
     for case in (each for each in cases if each.seqs):
-        tidied = case.but(
-            hazards=[name for name in case.hazards if case.HAZARDS[name].applies(case)]
-        )
+        hazards = [name for name in case.hazards if case.HAZARDS[name].applies(case)]
+        tidied = case.but(hazards=hazards)
         if not tidied.contradiction():
             yield tidied
 

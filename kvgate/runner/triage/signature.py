@@ -1,11 +1,11 @@
-"""What it means for two failures to look alike, so that a report shows them as one.
+"""Decide whether two failures look alike, so that a report shows them as one finding.
 
 A failure has a signature: its kind, its place in the kernel's source, and the conditions that its
 smallest case meets. Another failure is the same if it has that kind and place, and its case meets
 every condition. That claim can be tested: the case with one condition taken away, which is called
 a control, should pass. A control that fails lacks the condition, and so is a different failure.
 
-To be excused as a known failure takes more than this: see `excuses`.
+A known failure must match more closely than this before it is excused: see `excuses`.
 """
 
 from collections.abc import Collection
@@ -16,37 +16,35 @@ from kvgate.core.verdict import SYMPTOMS, Failure, Verdict
 from kvgate.properties.spec.case import BaseCase
 from kvgate.properties.spec.shrinking import Simplest, Trait, cut_to, traits
 
-# A NaN, a row that was never written and a stray write are each more than a wrong number.
-_KINDS = SYMPTOMS | {
-    code: code for code in ("non-finite-output", "unwritten-output", "stray-write")
-}
-_SMALL = 8  # sizes up to this are no condition
+# A NaN, an unwritten row and a stray write are each a kind of their own, not just a wrong number.
+_KINDS = SYMPTOMS | {x: x for x in ("non-finite-output", "unwritten-output", "stray-write")}
+_SMALL = 8  # A size up to this does not count as a condition.
 
 
 class Condition(NamedTuple):
-    name: str  # of a trait, or of a size
-    least: int = 0  # for a size
+    name: str  # a trait such as "window", or a size such as "many keys"
+    least: int = 0  # for a size, the least value that meets the condition
 
 
 def same_code(first: str, second: str) -> bool:
-    """Whether two failures of one and the same case are of one kind."""
+    """Return whether two failure codes of the same case are of the same kind."""
     return _KINDS[first] == _KINDS[second]
 
 
 def shows_as(fault: Failure, case: BaseCase, failure: Failure) -> bool:
-    """Whether `failure` is a way in which the fault behind `fault` could show on `case`."""
+    """Return whether the bug that caused `fault` could cause `failure` on `case`."""
     if fault.location != failure.location:
         return False
     if SYMPTOMS[fault.code] == "output":
-        # The wrong memory gives NaN if NaN is there, and wrong scores show in the LSE.
+        # A wrong read gives NaN if that memory holds NaN, and wrong scores show in the LSE.
         poisoned = failure.code == "non-finite-output" and case.has_nan
         if poisoned or failure.code == "wrong-lse":
             return True
     return same_code(fault.code, failure.code)
 
 
-def again(verdict: Verdict, failure: Failure) -> Failure | None:
-    """The failure in `verdict` that repeats `failure`, if there is one."""
+def repeat_in(verdict: Verdict, failure: Failure) -> Failure | None:
+    """Return the failure in `verdict` that repeats `failure`, if there is one."""
     repeats = (each for each in verdict.failures if same_code(each.code, failure.code))
     return next((each for each in repeats if each.location == failure.location), None)
 
@@ -56,7 +54,7 @@ class Signature(NamedTuple):
     conditions: frozenset[Condition]
     simplest: Simplest
     case: BaseCase  # the smallest case of the failure
-    alone: bool = False  # Nothing is known of the failure beyond that one case.
+    alone: bool = False  # If true, the signature matches only `case`, as no condition is known.
 
     def holds(self, case: BaseCase) -> bool:
         if self.alone:
@@ -67,7 +65,7 @@ class Signature(NamedTuple):
         return shows_as(self.failure, case, failure) and self.holds(case)
 
     def accounts_for(self, case: BaseCase, failure: Failure) -> bool:
-        """As `covers`, but a wrong output that a second store sometimes hides counts too."""
+        """Return what `covers` does, but also accept a race between a wrong and a right store."""
         if failure.code == "race" and SYMPTOMS[self.failure.code] == "output":
             return bool(failure.evidence and failure.evidence.fingerprint) and self.holds(case)
         return self.covers(case, failure)
@@ -81,11 +79,11 @@ class Signature(NamedTuple):
     def for_any_lengths(self) -> "Signature":
         return self.without([*self.case.LENGTH_TRAITS, *_sizes(self.case)])
 
-    def for_any_inputs(self) -> "Signature":
-        return self.without(["inputs", *self.case.EXTREME_INPUTS])
+    def for_any_lengths_and_inputs(self) -> "Signature":
+        return self.for_any_lengths().without(["inputs", *self.case.EXTREME_INPUTS])
 
     def controls(self, case: BaseCase, failure: Failure) -> list[BaseCase]:
-        """The cases that would show it if `case` had another fault beside this one."""
+        """Return the cases that would fail if `case` had another fault beside this one."""
         removals = controls(case, self.conditions, self.simplest).values()
         cases = [*(trait.without for trait in removals), *case.steps()]
         is_new_nan = failure.code == "non-finite-output" and self.failure.code != failure.code
@@ -96,14 +94,14 @@ class Signature(NamedTuple):
 
 
 def conditions(case: BaseCase, simplest: Simplest) -> list[Condition]:
-    """Every condition that a case meets. Sizes are rounded down, since shrinking is not exact."""
+    """Return the conditions that a case meets. Sizes are rounded down, as shrinking is inexact."""
     found = [Condition(trait.name) for trait in _traits(case, simplest)]
     for name, size in _sizes(case).items():
         if size > _SMALL:
             found.append(Condition(name, size - size % 2 ** (size.bit_length() - 3)))
     long_sequences = {"many keys", *case.LENGTH_TRAITS} - {*BaseCase.LENGTH_TRAITS}
     if any(each.name in long_sequences for each in found):
-        # These keys are as well reached by a prefill as by a cached context.
+        # A prefill reaches that many keys just as a cached context does.
         found = [each for each in found if each.name != "context"]
     return found
 
@@ -121,11 +119,10 @@ def incidental(case: BaseCase, simplest: Simplest) -> set[str]:
 def controls(
     case: BaseCase, removed: frozenset[Condition], simplest: Simplest
 ) -> dict[Condition, Trait]:
-    """For each condition that can be taken away from a case, the case without it."""
+    """Return a control for each condition in `removed` that can be taken away from the case."""
     found = {Condition(trait.name): trait for trait in _traits(case, simplest)}
-    for condition in () if case.steps() else sorted(removed):
-        if condition.least:
-            found[condition] = _smaller(case, condition)
+    if not case.steps():
+        found |= {x: _smaller(case, x) for x in sorted(removed) if x.least}
     return {
         condition: trait
         for condition, trait in found.items()
@@ -141,7 +138,7 @@ def _meets(case: BaseCase, condition: Condition, simplest: Simplest) -> bool:
 
 @lru_cache(maxsize=4096)
 def trait_names(case: BaseCase, simplest: Simplest) -> frozenset[str]:
-    """The names of the traits of a case, or of any step of its script."""
+    """Return the names of a case's traits, including those of each step if it has several."""
     return frozenset(x.name for each in (case, *case.steps()) for x in _traits(each, simplest))
 
 

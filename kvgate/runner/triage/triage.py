@@ -1,4 +1,4 @@
-"""From many failing cases to a few distinct findings, and to those that are excused."""
+"""Group failing cases into a few distinct findings, and set aside the failures that are known."""
 
 import math
 import time
@@ -13,49 +13,47 @@ from kvgate.properties.spec.shrinking import Simplest
 from kvgate.runner.known import Entry
 from kvgate.runner.result import Finding
 from kvgate.runner.triage import signature
-from kvgate.runner.triage.excuses import Excuse, Excuses, has_wrong_numbers
+from kvgate.runner.triage.excuses import Excuse, Excuses, against_record, has_wrong_numbers
 from kvgate.runner.triage.form import Form
 from kvgate.runner.triage.investigation import Examined, Investigator, has_specific_cause
 from kvgate.runner.triage.signature import Signature
-from kvgate.runner.triage.witnesses import Claim, with_witnesses
+from kvgate.runner.triage.witnesses import Recording, with_witnesses
 
-_SECONDS, _CAPTURE_SECONDS = 30.0, 300.0  # for shrinking one failure
-_RESERVE = 15.0  # seconds kept before a deadline, to confirm and explain
-_SAMPLE = 24  # cases of a finding whose controls are run, if it is not excused
-_CHEAP = 30  # effort; trying every known mistake on a larger case is slow
+_SHRINK_SECONDS, _CAPTURE_SECONDS = 30.0, 300.0  # the time to shrink one failure
+_RESERVE = 15.0  # seconds before a deadline that are kept to confirm and explain a finding
+_MOST_CONTROLLED = 24  # Controls are run for this many cases of a finding that is not excused.
+_CHEAP_EFFORT = 30  # Trying every known mistake on a case of more effort is slow.
 
 
 class Effort(NamedTuple):
-    """How far failures are looked into."""
+    """How much work a run spends on investigating its failures."""
 
-    findings: int = 12  # the most that are investigated
-    seconds: float = 90.0  # for all of them
+    findings: int = 12  # the most findings that are investigated
+    seconds: float = 90.0  # the time for all the investigations
     deadline: float = math.inf  # by time.monotonic
-    shrink: bool = True  # otherwise a failure is diagnosed as it is
-    merge: bool = True  # otherwise each failing case is a finding of its own
-    to_excuse: bool = False  # the findings will excuse failures of later runs, so miss none
+    shrink: bool = True  # If false, a failure is diagnosed on its original case.
+    merge: bool = True  # If false, each failing case is a finding of its own.
+    to_excuse: bool = False  # The findings will become known failures, so none may be missed.
 
 
-class Seen(NamedTuple):
+class Occurrence(NamedTuple):
     case: BaseCase
     failure: Failure
-    history: tuple[BaseCase, ...] = ()  # what its worker had run before
+    history: tuple[BaseCase, ...] = ()  # the cases that the worker ran before this one
 
 
 @dataclass
 class _Group:
     finding: Finding
     signatures: list[Signature]
-    cases: set[BaseCase]  # that failed alike; each may fail several times
-    controlled: set[BaseCase] = field(
-        default_factory=set
-    )  # its cases whose controls were asked for
-    forms: list[Form] = field(default_factory=list)  # the finding's own comes first
-    on_models: list[BaseCase] = field(default_factory=list)  # its cases on the table's layers
+    cases: set[BaseCase]  # every case that failed in this way
+    controlled: set[BaseCase] = field(default_factory=set)  # the cases whose controls were queued
+    forms: list[Form] = field(default_factory=list)  # The finding's own form comes first.
+    on_models: list[BaseCase] = field(default_factory=list)  # the cases on real models' layers
 
 
 class Triage:
-    """`add` only files a failure. `sort` runs cases, and so needs the workers to itself."""
+    """`add` only classifies a failure. `investigate` runs cases, and needs all the workers idle."""
 
     def __init__(
         self, investigator: Investigator, simplest: Simplest, effort: Effort, excuses: Excuses
@@ -63,43 +61,38 @@ class Triage:
         self._investigator, self._simplest = investigator, simplest
         self._effort, self._excuses = effort, excuses
         self._groups: list[_Group] = []
-        self._changed: dict[int, Finding] = {}  # by the known failure, as an index of the excuses
-        self._in_hand: list[Finding] = []  # the one that is being shrunk
+        self._changed: dict[int, Finding] = {}  # changed known failures, by their excuse's index
+        self._current: list[Finding] = []  # the finding that is being shrunk, if there is one
         self._investigated, self._seconds = 0, 0.0
-        self.pending: list[Seen] = []  # failures that no signature covers
-        self.controls: list[BaseCase] = []  # for the scheduler to take
-        self.verdicts: dict[BaseCase, Verdict] = {}  # of findings' own cases and controls
-        self.failed_before: set[BaseCase] = set()  # excused by their own records alone
-        self.unproven: set[BaseCase] = (
-            set()
-        )  # excused, though their large errors might hide a new bug
+        self.pending: list[Occurrence] = []  # failures that no signature covers
+        self.controls: list[BaseCase] = []  # cases that the run has yet to queue
+        self.verdicts: dict[BaseCase, Verdict] = {}  # for the findings' cases and their controls
+        self.failed_before: set[BaseCase] = set()  # cases that only their own records excuse
+        self.unproven: set[BaseCase] = set()  # excused cases whose large errors might hide a bug
 
     @property
     def findings(self) -> list[Finding]:
-        """Those that fail the run. While any failure is pending, there is at least one.
+        """The findings that fail the run, beginning with those that a real model reaches.
 
-        Those that a real model reaches come first.
+        The list is never empty while a failure is pending.
         """
         found = [group.finding for group in self._groups]
-        found += [*self._changed.values(), *self._in_hand]
+        found += [*self._changed.values(), *self._current]
         for case, failure, _ in sorted(self.pending, key=lambda seen: seen.case.effort):
             if all(SYMPTOMS[x.failure.code] != SYMPTOMS[failure.code] for x in found):
                 unknown = reach.unknown() if self._effort.shrink and table.describes(case) else None
                 found.append(Finding(case, failure, remarks=["not shrunk"], reach=unknown))
-        return sorted(found, key=_remoteness)
+        return sorted(found, key=_reach_rank)
 
     @property
     def known(self) -> list[Finding]:
         return [excuse.finding for excuse in self._excuses.active]
 
-    def add(self, seen: Seen) -> bool:
-        """Excuse a failure, count it toward its finding, or keep it as pending.
-
-        Returns whether it is new.
-        """
+    def add(self, seen: Occurrence) -> bool:
+        """Excuse a failure, count it toward a finding, or keep it. Return whether it is new."""
         case, failure, _ = seen
         excuse = self._excuses.admitting(case, failure)
-        since = self._excuses.against_record(case, failure)
+        since = against_record(self._excuses.baseline.get(case), failure.code, failure.evidence)
         if excuse and since == "different":
             self._note_change(excuse, case, failure)
             return True
@@ -123,7 +116,7 @@ class Triage:
     def _count_excused(
         self, excuse: Excuse, case: BaseCase, failure: Failure, has_record: bool
     ) -> None:
-        """Unless the wrong numbers are all accounted for, controls look for a fault behind them."""
+        """Count an excused failure. If it might hide a second fault, queue its controls."""
         excuse.cases.add(case)
         excuse.finding.occurrences = len(excuse.cases)
         has_numbers = has_wrong_numbers(excuse.finding.failure)
@@ -133,7 +126,7 @@ class Triage:
                 self.unproven.add(case)
 
     def _note_change(self, excuse: Excuse, case: BaseCase, failure: Failure) -> None:
-        """Such a case is not shrunk, since a smaller one might show the known failure alone."""
+        """Report a known failure that has changed. Shrinking might leave only the old failure."""
         index = self._excuses.active.index(excuse)
         record = self._excuses.baseline[case]
         then = "failed in other rows or by other amounts" if record else "passed"
@@ -147,19 +140,20 @@ class Triage:
         self._changed[index] = smaller
 
     def keep(self, finding: Finding) -> None:
-        """File a finding that no case of this run can show again."""
+        """Add a finding that no case of this run can reproduce."""
         alone = Signature(finding.failure, frozenset(), self._simplest, finding.case, alone=True)
         self._groups.append(_Group(finding, [alone], {finding.case}))
 
     def _ask_for_controls(
         self, group: _Group, covering: Signature, case: BaseCase, failure: Failure
     ) -> None:
-        if self._effort.to_excuse or (len(group.controlled) < _SAMPLE and case.effort <= _CHEAP):
+        affordable = len(group.controlled) < _MOST_CONTROLLED and case.effort <= _CHEAP_EFFORT
+        if self._effort.to_excuse or affordable:
             group.controlled.add(case)
             self.controls += covering.controls(case, failure)
 
-    def would_kill(self, case: BaseCase) -> bool:
-        """Whether a case meets the conditions of a crash or a hang. Its controls run instead."""
+    def would_crash_or_hang(self, case: BaseCase) -> bool:
+        """Return whether a case would repeat a crash or a hang. If so, queue its controls."""
         if not self._effort.shrink:
             return False
         for excuse in self._excuses.active:
@@ -174,10 +168,10 @@ class Triage:
                     return True
         return False
 
-    def excuse(self, entries: Iterable[Entry]) -> list[tuple[Entry, Verdict]]:
-        """Take in known failures. Returns those that excuse nothing today."""
+    def try_known(self, entries: Iterable[Entry]) -> list[tuple[Entry, Verdict]]:
+        """Run the known failures, and return the entries that excuse nothing today."""
         verdicts, idle = self._excuses.take(entries, self._investigator)
-        # The known mistakes were not yet known when these were run.
+        # These cases ran before the entries' mistakes were diagnosed, so judge them again.
         again = [case for case in verdicts if self._excuses.causes_for(case)]
         again = [case for case in again if any(map(has_wrong_numbers, verdicts[case].failures))]
         self.verdicts |= verdicts | dict(zip(again, self._investigator.run(again), strict=True))
@@ -186,38 +180,39 @@ class Triage:
 
     def record_witnesses(self, verdicts: dict[BaseCase, Verdict]) -> None:
         """Give each entry, old or new, its witnesses. `verdicts` are those of the run's cases."""
-        claims = [Claim(x.entry, x.region, x.finding.diagnosis.cause) for x in self._excuses.active]
+        recordings = [
+            Recording(x.entry, x.region, x.finding.diagnosis.cause) for x in self._excuses.active
+        ]
         for group in self._groups:
             pairs = zip(group.finding.entries, group.signatures, strict=False)
-            claims += [Claim(entry, region, entry.cause) for entry, region in pairs]
-        entries = iter(with_witnesses(claims, self.verdicts | verdicts, self._investigator))
+            recordings += [Recording(entry, region, entry.cause) for entry, region in pairs]
+        entries = iter(with_witnesses(recordings, self.verdicts | verdicts, self._investigator))
         for finding in [*self.known, *(group.finding for group in self._groups)]:
             finding.entries = [next(entries) for _ in finding.entries]
 
     def _add_failures(self, verdicts: dict[BaseCase, Verdict]) -> None:
         for case, verdict in verdicts.items():
             for failure in verdict.failures:
-                self.add(Seen(case, failure))
+                self.add(Occurrence(case, failure))
 
-    def sort(self, stage: Callable[[str], None], improved: Callable[[], None], most: float) -> None:
+    def investigate(
+        self, stage: Callable[[str], None], improved: Callable[[], None], most: float
+    ) -> None:
         """Investigate pending failures while the effort allows, until there are `most` findings."""
         effort = self._effort
         while self.pending and self._investigated < effort.findings:
-            start, found = time.monotonic(), len(self._groups) + len(self._changed)
-            if (
-                self._seconds > effort.seconds
-                or start > effort.deadline - _RESERVE
-                or found >= most
-            ):
+            start = time.monotonic()
+            out_of_time = self._seconds > effort.seconds or start > effort.deadline - _RESERVE
+            if out_of_time or len(self._groups) + len(self._changed) >= most:
                 break
             seen = min(self.pending, key=self._order)
-            self._in_hand = [Finding(seen.case, seen.failure, original=seen.case)]
             shrinks = self._shrinks(seen.case)
-            self._in_hand[0].remarks = ["not fully shrunk"] if shrinks else []
+            remarks = ["not fully shrunk"] if shrinks else []
+            self._current = [Finding(seen.case, seen.failure, original=seen.case, remarks=remarks)]
             self.pending.remove(seen)
             stage(f"{'shrinking' if shrinks else 'diagnosing'} {seen.failure.code}")
-            examined = self._investigate(self._in_hand[0], seen, improved)
-            self._file(_group_of(self._in_hand.pop(), examined))
+            examined = self._shrink_and_examine(self._current[0], seen, improved)
+            self._add_group(_group_of(self._current.pop(), examined))
             waiting, self.pending = [*self.pending], []
             for each in waiting:
                 self.add(each)
@@ -226,8 +221,8 @@ class Triage:
             self._investigated += 1
             self._seconds += time.monotonic() - start
             improved()
-        for group in self._groups if effort.shrink else ():
-            if group.finding.reach is None and table.describes(group.finding.case):
+        for group in self._groups:
+            if effort.shrink and _lacks_reach(group.finding):
                 stage("rerunning on models' layers")
                 group.finding.reach = self._reach(group)
                 improved()
@@ -243,12 +238,14 @@ class Triage:
         return reach.search(run, group.forms, group.on_models)
 
     def _shrinks(self, case: BaseCase) -> bool:
-        """A capture is always shrunk: nobody chose its size."""
+        """Return whether to shrink a case. A capture is always shrunk, as nobody chose its size."""
         return self._effort.shrink or case.place_in_capture is not None
 
-    def _order(self, seen: Seen) -> tuple[object, ...]:
-        """First what has a real model's features, then what is least like the findings so far,
-        then what is easiest to explain.
+    def _order(self, seen: Occurrence) -> tuple[object, ...]:
+        """Return the key that decides which pending failure is investigated first.
+
+        Cases with a real model's features come first. Among those, the failure that is least like
+        the findings so far wins, and then the one that is easiest to explain.
         """
         case, failure, _ = seen
         has = signature.trait_names(case, self._simplest)
@@ -260,14 +257,18 @@ class Triage:
             if SYMPTOMS[each.failure.code] == SYMPTOMS[failure.code]
         ]
         hard = failure.code == "wrong-lse", failure.statistical, case.inputs in case.EXTREME_INPUTS
-        size = case.effort // _CHEAP, len(case.features) + len(case.hazards), case.effort, case.keys
+        traits = len(case.features) + len(case.hazards)
+        size = case.effort // _CHEAP_EFFORT, traits, case.effort, case.keys
         unreal = table.kind_of(case) not in table.by_kind()
         return unreal, bool(shares), max(shares, default=0), hard, size, repr(case)
 
-    def _investigate(self, finding: Finding, seen: Seen, improved: Callable[[], None]) -> Examined:
+    def _shrink_and_examine(
+        self, finding: Finding, seen: Occurrence, improved: Callable[[], None]
+    ) -> Examined:
         effort, investigator = self._effort, self._investigator
         deadline = min(
-            time.monotonic() + (_CAPTURE_SECONDS if seen.case.place_in_capture else _SECONDS),
+            time.monotonic()
+            + (_CAPTURE_SECONDS if seen.case.place_in_capture else _SHRINK_SECONDS),
             effort.deadline - _RESERVE,
         )
         if not self._shrinks(seen.case):
@@ -279,14 +280,11 @@ class Triage:
             return examined
         finding.entries = [Entry(finding.case, finding.failure.code)]
         traits = [signature.Condition(name) for name in finding.case.features]
-        return Examined(
-            Signature(seen.failure, frozenset(traits), self._simplest, seen.case, alone=True),
-            (),
-            {},
-        )
+        alone = Signature(seen.failure, frozenset(traits), self._simplest, seen.case, alone=True)
+        return Examined(alone, (), {})
 
     def _entry(self, finding: Finding, needs: tuple[str, ...]) -> Entry:
-        """A cause is recorded only if the entry's own case shows it, as it must in later runs."""
+        """Return a finding's entry. It names a cause only if its case alone shows that cause."""
         cause, alone = finding.diagnosis.cause, Finding(finding.case, finding.failure)
         if self._effort.to_excuse and has_specific_cause(finding):
             self._investigator.diagnose(alone, [], needs)
@@ -302,9 +300,10 @@ class Triage:
         return [x.case for x in self.pending if signature.shows_as(failure, x.case, x.failure)]
 
     def _similar(self, finding: Finding) -> list[BaseCase]:
-        """A few cases that are rich enough to tell mistakes apart, and cheap enough to retry.
+        """Return a few failing cases that are large enough to tell mistakes apart, yet cheap.
 
-        They have no further feature, which might bring out another fault.
+        They have exactly the finding's features, since another feature might bring out another
+        fault.
         """
         needed = frozenset[str]()
         if self._effort.shrink:
@@ -321,7 +320,7 @@ class Triage:
         return cheap[:: 1 + len(cheap) // 6]
 
     def _common_traits(self, finding: Finding) -> list[str]:
-        """Where no control is run: what every one of many such failures has."""
+        """Return the traits that many failures like this one all share, in place of controls."""
         cases = [finding.case, *self._alike(finding)]
         if len(cases) < 8:
             return []
@@ -332,29 +331,24 @@ class Triage:
             finding.remarks.append(f"every such failing case has {', '.join(sorted(common))}")
         return sorted(common)
 
-    def _file(self, new: _Group) -> None:
-        """Show a finding with another if they look like one mistake. This excuses nothing."""
+    def _add_group(self, new: _Group) -> None:
+        """Add a finding, or merge it with one that looks like the same mistake."""
         for group in self._groups if self._effort.merge else ():
-            if _shown_with(new, group) or _shown_with(group, new):
-                shown, hidden = (group, new) if _shown_with(new, group) else (new, group)
-                group.cases = shown.cases | hidden.cases
-                shown.finding.occurrences = len(group.cases)
+            if _is_variant_of(new, group) or _is_variant_of(group, new):
+                shown, hidden = (group, new) if _is_variant_of(new, group) else (new, group)
                 shown.finding.entries += hidden.finding.entries
-                shown.finding.reach = None  # a further form may be reached by further models
-                group.forms, group.on_models = (
-                    shown.forms + hidden.forms,
-                    shown.on_models + hidden.on_models,
-                )
-                group.finding, group.signatures = (
-                    shown.finding,
-                    shown.signatures + hidden.signatures,
-                )
+                group.finding, group.cases = shown.finding, shown.cases | hidden.cases
+                group.signatures = shown.signatures + hidden.signatures
+                group.forms = shown.forms + hidden.forms
+                group.on_models = shown.on_models + hidden.on_models
+                group.finding.occurrences = len(group.cases)
+                group.finding.reach = None  # More models may reach the added form.
                 return
         self._groups.append(new)
 
 
 def _group_of(finding: Finding, examined: Examined) -> _Group:
-    """It has no form if no control was run, or if it is a capture, which fits no other layer."""
+    """Return a finding's group. It has no form if no control ran, or if the case is a capture."""
     group = _Group(finding, [examined.signature], {finding.original or finding.case})
     if examined.controls and not finding.case.place_in_capture:
         needs = frozenset(x for x in examined.signature.conditions if x.name in examined.needs)
@@ -364,20 +358,25 @@ def _group_of(finding: Finding, examined: Examined) -> _Group:
     return group
 
 
-def _remoteness(finding: Finding) -> tuple[bool, ...]:
-    """Least for a finding that a model reaches by itself, and most for one that none reaches."""
+def _lacks_reach(finding: Finding) -> bool:
+    return finding.reach is None and table.describes(finding.case)
+
+
+def _reach_rank(finding: Finding) -> tuple[bool, ...]:
+    """Return a key that puts findings which models reach first, and those that none reach last."""
     found = finding.reach or reach.unknown()
     return not found.models, bool(found.needs), not found.models and not found.untried
 
 
 def _is_fatal(failure: Failure) -> bool:
-    """Whether it costs a worker its process. An error of CUDA is raised without a location."""
+    """Return whether a failure costs a server. An exception without a location is a CUDA error."""
     if failure.code == "raised":
         return not failure.location
     return failure.code in ("crashed", "hung")
 
 
-def _shown_with(minor: _Group, major: _Group) -> bool:
+def _is_variant_of(minor: _Group, major: _Group) -> bool:
+    """Return whether `minor` looks like the same mistake as `major`, and is no more general."""
     one, other = minor.signatures[0], major.signatures[0]
     cause, theirs = minor.finding.diagnosis.cause, major.finding.diagnosis.cause
     symptoms = SYMPTOMS[one.failure.code], SYMPTOMS[other.failure.code]
@@ -387,6 +386,6 @@ def _shown_with(minor: _Group, major: _Group) -> bool:
         return one.failure.location == other.failure.location
     if has_specific_cause(minor.finding):
         return theirs in (cause, one.case.ECHOED_CAUSES.get(str(cause), cause))
-    if one.alone:  # nothing is known of it that would set it apart
+    if one.alone:  # No condition is known that would set it apart.
         return cause in (None, theirs)
     return not other.alone and other.conditions <= one.conditions

@@ -1,9 +1,8 @@
-"""What a worker does for each request, once its target is loaded."""
+"""Answer each kind of request, once the target is loaded."""
 
 import dataclasses
 import time
 from collections import Counter
-from functools import partial
 from types import SimpleNamespace
 from typing import TypeVar
 
@@ -30,16 +29,16 @@ def answer(tested: BackendUnderTest, request: protocol.Request) -> protocol.Repl
     if isinstance(request, protocol.Explain | protocol.Illustrate) and interpreter.is_enabled():
         from kvgate.interpreter import autotune
 
-        autotune.take_turn(request.case.autotune)  # as when the case failed
+        autotune.take_turn(request.case.autotune)  # Use the configuration that failed.
     match request:
         case protocol.Describe():
             return describe(tested, request.target.model)
         case protocol.Survey(_, wanted):
             return survey(tested, wanted)
+        case protocol.DrawLarge() | protocol.DrawSteered():
+            return _large_or_steered(tested, request)
         case protocol.Draw():
             return _suite(tested, request)
-        case protocol.DrawLarge() | protocol.DrawSteered():
-            return _further(tested, request)
         case protocol.DrawLayers(_, count, seed):
             return protocol.Drawn(exploring.layers(tested.capabilities, count, seed))
         case protocol.DrawSteps(_, layer, properties, count, seed):
@@ -47,13 +46,13 @@ def answer(tested: BackendUnderTest, request: protocol.Request) -> protocol.Repl
         case protocol.DrawForCompiling(_, count):
             cases, refusals = exploring.for_compiling(tested, count)
             return protocol.Drawn(cases, dict(refusals))
-        case protocol.Run(target, case):
+        case protocol.RunCase(target, case):
             return protocol.Judged(verdict_on(tested, case, target.known_causes))
         case protocol.Explain(_, case, failure, similar, needs):
             diagnosis = operations.of(case).explain(tested, case, failure, similar, needs)
             return protocol.Explained(diagnosis)
-        case protocol.Illustrate(target, case, failure):
-            return _illustrated(tested, target, case, failure)
+        case protocol.Illustrate():
+            return _illustrated(tested, request)
         case protocol.Compile(_, case):
             from kvgate.runner.workers.compiling import compile_case
 
@@ -67,22 +66,20 @@ def answer(tested: BackendUnderTest, request: protocol.Request) -> protocol.Repl
 def verdict_on(
     tested: BackendUnderTest, case: BaseCase, known_causes: tuple[str, ...] = ()
 ) -> Verdict:
-    """Where Triton is interpreted, this also settles conflicting stores, and adds its caveats."""
-    judged = partial(
-        operations.of(case).verdict, dataclasses.replace(tested, known_causes=known_causes), case
-    )
+    """Judge a case. If interpreted programs store to one address, try both orders of the stores."""
+    operation, tested = operations.of(case), dataclasses.replace(tested, known_causes=known_causes)
     if tested.device != "cpu" or not interpreter.is_enabled():
-        return judged()
+        return operation.verdict(tested, case)
     from kvgate.interpreter import autotune, launch, sanitizer
 
     autotune.take_turn(case.autotune)
     launch.caveats.clear()
     sanitizer.conflicts.clear()
-    verdict = judged()
+    verdict = operation.verdict(tested, case)
     if sanitizer.conflicts:
         conflict = sanitizer.conflicts[0]
         with sanitizer.first_store_wins():
-            other = judged()
+            other = operation.verdict(tested, case)
         if {verdict.status, other.status} == {"passed", "failed"}:
             message = f"{conflict.message}; the result is right in one order only"
             wrong, *_ = verdict.failures or other.failures
@@ -100,27 +97,25 @@ def verdict_on(
     return replace(verdict, failures=failures, caveats=tuple(sorted(launch.caveats)))
 
 
-def _illustrated(
-    tested: BackendUnderTest, target: protocol.Target, case: BaseCase, failure: Failure
-) -> protocol.Illustrated:
+def _illustrated(tested: BackendUnderTest, request: protocol.Illustrate) -> protocol.Illustrated:
+    target, case, failure = request.target, request.case, request.failure
     if case.history:  # The failure needs earlier calls, so one step does not show it.
         return protocol.Illustrated(None, None)
     operation, named = operations.of(case), registry.names().get(target.name)
-    loaded = SimpleNamespace(
-        name=target.name, source=target.source, package=named and named.package
-    )
+    package = named.package if named else None
+    loaded = SimpleNamespace(name=target.name, source=target.source, package=package)
     script = operation.script(tested, case, failure, loaded)
     return protocol.Illustrated(script, operation.picture(tested, case, failure))
 
 
-def _suite(tested: BackendUnderTest, request: protocol.Draw) -> protocol.Suite:
+def _suite(tested: BackendUnderTest, request: protocol.Draw) -> protocol.Drawn:
     profile, model = PROFILES[request.profile, tested.device != "cpu"], request.target.model
     drawn = models.suite_with_models(tested, model, request.property, profile, request.seed)
     requirements, refusals = list(drawn.requirements.items()), dict(drawn.refusals)
-    return protocol.Suite(drawn.cases, drawn.required, len(drawn.edges), requirements, refusals)
+    return protocol.Drawn(drawn.cases, refusals, drawn.required, len(drawn.edges), requirements)
 
 
-def _further(
+def _large_or_steered(
     tested: BackendUnderTest, request: protocol.DrawLarge | protocol.DrawSteered
 ) -> protocol.Drawn:
     c, model, property = tested.capabilities, request.target.model, request.property
@@ -140,7 +135,7 @@ def _further(
 
 
 class InProcess(Worker):
-    """A worker with no process or thread of its own. A crash or a hang is the caller's."""
+    """A worker that runs in the caller's thread, and so does not isolate a crash or a hang."""
 
     inline = True
 

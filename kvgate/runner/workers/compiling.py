@@ -1,4 +1,4 @@
-"""Inside a worker: a stand-in for a GPU, on which a launch compiles and runs nothing."""
+"""Stand in for a GPU inside a worker, so that a launch compiles its kernel but does not run it."""
 
 import os
 import re
@@ -15,8 +15,8 @@ from kvgate.properties.checks.tested import BackendUnderTest, raised
 from kvgate.properties.spec.case import BaseCase
 from kvgate.runner.workers import protocol
 
-_TENSOR_MEMORY = 512  # columns, on the GPUs that have any
-_seen: set[object] = set()
+_TMEM_COLUMNS = 512  # on the GPUs that have tensor memory
+_compiled_hashes: set[object] = set()
 _binaries: list[protocol.Binary] = []
 
 
@@ -30,7 +30,7 @@ def stand_in(name: str) -> None:
     gpu, driver = GPUS[name], posing.triton_driver(name)
     driver.compiles_only = True
     triton.runtime.driver.set_active(driver)
-    posing.pose_as(name)  # launchers ask torch about the GPU too
+    posing.pose_as(name)  # Launchers ask torch about the GPU too.
 
     launch = triton.JITFunction.run
 
@@ -42,8 +42,8 @@ def stand_in(name: str) -> None:
             failure = Failure("compile-error", failure.message, failure.location)
             _binaries.append(protocol.Binary(self.__name__, failure=failure))
             return None
-        if kernel.hash not in _seen:
-            _seen.add(kernel.hash)
+        if kernel.hash not in _compiled_hashes:
+            _compiled_hashes.add(kernel.hash)
             _binaries.append(_inspect(self.__name__, kernel, gpu))
         return kernel
 
@@ -58,8 +58,8 @@ def _inspect(name: str, kernel: Any, gpu: Gpu) -> protocol.Binary:
     if shared > gpu.shared_memory:
         message = f"{name} needs {shared:,} bytes of shared memory, of {gpu.shared_memory:,}"
         failure = Failure("too-much-shared-memory", message)
-    if (columns := getattr(kernel.metadata, "tmem_size", None) or 0) > _TENSOR_MEMORY:
-        message = f"{name} needs {columns:,} columns of tensor memory, of {_TENSOR_MEMORY}"
+    if (columns := getattr(kernel.metadata, "tmem_size", None) or 0) > _TMEM_COLUMNS:
+        message = f"{name} needs {columns:,} columns of tensor memory, of {_TMEM_COLUMNS}"
         failure = Failure("too-much-tensor-memory", message)
     if gpu.backend == "hip":
         counts = re.findall(r"\.vgpr_spill_count:\s*(\d+)", kernel.asm["amdgcn"])
@@ -74,9 +74,8 @@ def _inspect(name: str, kernel: Any, gpu: Gpu) -> protocol.Binary:
 
 
 def compile_case(tested: BackendUnderTest, case: BaseCase) -> protocol.Compiled:
-    """Nothing is computed, so the verdict says only whether the target's own code raised."""
+    """Compile the kernels that a case launches. Outputs mean nothing, so only exceptions count."""
     _binaries.clear()
-    failures = evaluate(tested, case).failures
-    errors = [each for each in failures if each.code == "raised"]
-    stopped = [f"{each.location}: {each.message.splitlines()[0]}" for each in errors]
-    return protocol.Compiled(list(_binaries), next(iter(stopped), None))
+    error = next((x for x in evaluate(tested, case).failures if x.code == "raised"), None)
+    stopped = f"{error.location}: {error.message.splitlines()[0]}" if error else None
+    return protocol.Compiled(list(_binaries), stopped)

@@ -1,4 +1,4 @@
-"""NVIDIA's compute-sanitizer around a worker. What it logs during a case is that case's failure."""
+"""Run a worker under NVIDIA's compute-sanitizer. A report logged during a case fails that case."""
 
 import os
 import re
@@ -9,12 +9,12 @@ from pathlib import Path
 from kvgate.core.errors import CannotRun
 from kvgate.core.verdict import Failure
 
-# Each tool, and the code of what it finds.
+# The failure code for the reports of each tool.
 TOOLS = {"memcheck": "out-of-bounds", "racecheck": "race", "synccheck": "race"}
-# Otherwise tensors lie side by side in one allocation, and an overrun stays inside it.
+# Torch's caching allocator puts many tensors in one allocation, which would hide an overrun.
 ENVIRONMENT = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
 _PREFIX = "========="
-_SETTLING = 0.05  # seconds for the tool's own process to write what it was told
+_LOG_DELAY = 0.05  # seconds for the tool's own process to write its log
 _MOST_LINES = 6
 
 
@@ -35,9 +35,11 @@ class Sanitizer:
         log.touch()
 
     def failure(self) -> Failure | None:
-        """The first report since the last call."""
-        while self._log.stat().st_size != (size := self._size_in_a_moment()):
-            continue
+        """Return the first report that was logged since the last call."""
+        size = -1
+        while size != self._log.stat().st_size:  # Wait until the log stops growing.
+            size = self._log.stat().st_size
+            time.sleep(_LOG_DELAY)
         with self._log.open(errors="replace") as log:
             log.seek(self._read)
             text, self._read = log.read(size - self._read), size
@@ -51,7 +53,3 @@ class Sanitizer:
         place = re.search(r" in (?:\S*/)?(\S+:\d+)", "\n".join(report))
         message = "\n".join([f"compute-sanitizer: {report[0]}", *report[1:]])
         return Failure(TOOLS[self._tool], message, place[1] if place else "")
-
-    def _size_in_a_moment(self) -> int:
-        time.sleep(_SETTLING)
-        return self._log.stat().st_size

@@ -1,4 +1,4 @@
-"""A loaded target, in words and plain values that can leave its worker."""
+"""Describe a loaded target in plain values, which its worker can send to the run."""
 
 import platform
 import sys
@@ -12,12 +12,11 @@ from kvgate.properties import operations, registry
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.search.required import never_judged, unsampled
 from kvgate.properties.spec.backend import reasons_against
-from kvgate.properties.spec.capabilities import BaseCapabilities
 from kvgate.properties.spec.case import BaseCase
 from kvgate.runner.workers import protocol
 
 _VERSIONED = ("kvgate", "torch", "triton", "numpy", "jax", "openvino")
-_BYTES_PER_WORKER = 2 * 2**30  # of GPU memory: a context, and room for its cases
+_BYTES_PER_WORKER = 2 * 2**30  # GPU memory for one worker's CUDA context and its cases
 
 
 def describe(tested: BackendUnderTest, model: tuple[BaseCase, ...]) -> protocol.Description:
@@ -51,15 +50,8 @@ def describe(tested: BackendUnderTest, model: tuple[BaseCase, ...]) -> protocol.
         caveats=caveats,
         stand_ins=list(tested.backend.stand_ins),
         left_out=layers_left_out(c, model),
-        declares=_in_words(c),
         declared=c.in_words(),
     )
-
-
-def _in_words(c: BaseCapabilities) -> dict[str, str]:
-    declared = c.in_words()
-    features = {x: "always" if x in c.requires else "yes" for x in declared.pop("features") or ()}
-    return {name: "any" if x is None else " ".join(x) for name, x in declared.items()} | features
 
 
 def survey(tested: BackendUnderTest, case: BaseCase | None) -> protocol.Surveyed:
@@ -72,11 +64,13 @@ def survey(tested: BackendUnderTest, case: BaseCase | None) -> protocol.Surveyed
     def refuses(probe: BaseCase) -> bool:
         try:
             return bool(backend.unsupported(probe))
-        except Exception:  # It need not expect what is not declared.
+        except Exception:  # A backend need not expect a case that it has not declared.
             return False
 
     has_first_method = not operations.why_not(backend, next(iter(c.CASE.PROPERTIES)))
     probes = operations.drawing_for(c).probes(c, refuses) if has_first_method else {}
-    words, features = _in_words(c), c.declarable_features()
-    settings = {name: text for name, text in words.items() if name not in features}
-    return protocol.Surveyed(settings | {x: words.get(x, "-") for x in features}, reasons, probes)
+    declared = c.in_words()
+    features = dict.fromkeys(c.declarable_features(), "-")
+    features |= {x: "always" if x in c.requires else "yes" for x in declared.pop("features") or ()}
+    settings = {name: "any" if x is None else " ".join(x) for name, x in declared.items()}
+    return protocol.Surveyed(settings | features, reasons, probes)

@@ -1,7 +1,7 @@
-"""Workers on other hosts, behind the execnet gateways that pytest-xdist's `--tx` names.
+"""Run workers on other hosts, through the execnet gateways that `--tx` names.
 
-The far end runs an ordinary worker, with its own clock, so a slow network is never taken for a
-hang. It needs the same kvgate, and the target at the same path.
+The remote host runs an ordinary worker with its own clock, so a slow network is never taken for a
+hang. It needs the same version of kvgate, and the target at the same path.
 """
 
 import math
@@ -35,9 +35,9 @@ sys.path.append(os.getcwd())
 from kvgate.runner.workers.hosts import serve
 serve(channel)
 """
-_GREETING, _HEARTBEAT = 60.0, 2.0  # seconds
-SILENCE = 30.0  # seconds without a word, after which a host counts as lost
-_REPLACE = (0, b"")  # in place of a numbered request
+_CONNECT_TIMEOUT, _HEARTBEAT = 60.0, 2.0  # seconds
+SILENCE = 30.0  # seconds without a message, after which a host counts as lost
+_REPLACE = (0, b"")  # This message asks for a new server. Other messages are numbered requests.
 
 
 class HostLost(CannotRun):
@@ -46,7 +46,7 @@ class HostLost(CannotRun):
 
 class Hosts:
     def __init__(self, specs: Sequence[str], device: str, workers: int) -> None:
-        """A spec that starts with `N*` has N workers."""
+        """Start `workers` behind each gateway, or N if the gateway's spec begins with `N*`."""
         import execnet
 
         self._group, self.workers = execnet.Group(), list["_Remote"]()
@@ -55,13 +55,11 @@ class Hosts:
             count, star, rest = spec.partition("*")
             count, spec = (count, rest) if star and count.isdigit() else (str(workers), spec)
             try:
-                made = _within(_GREETING, partial(self._group.makegateway, spec))
-                if not made:
-                    raise ValueError(f"no answer within {_GREETING:.0f} s")
+                gateway = _within(_CONNECT_TIMEOUT, partial(self._group.makegateway, spec))
                 for index in range(max(1, int(count))):
-                    channel = made[0].remote_exec(_START)
+                    channel = gateway.remote_exec(_START)
                     channel.send((device, index))
-                    if (version := channel.receive(_GREETING)) != __version__:
+                    if (version := channel.receive(_CONNECT_TIMEOUT)) != __version__:
                         raise ValueError(f"it has kvgate {version}, not {__version__}")
                     self.workers.append(_Remote(self, spec, channel, len(self.workers)))
             except Exception as error:
@@ -74,17 +72,12 @@ class Hosts:
         return ran + [f"the connection to {spec} was lost" for spec in sorted(self.lost)]
 
     def close(self) -> None:
-        """A silent host never confirms its end, so this does not wait for that."""
-
-        def terminate() -> None:
-            with suppress(OSError):
-                self._group.terminate(timeout=2)
-
-        _within(5, terminate)
+        with suppress(OSError):  # This includes the TimeoutError of a host that never answers.
+            _within(5, partial(self._group.terminate, timeout=2))
 
 
-def _within(seconds: float, call: Callable[[], T]) -> list[T]:
-    """The call's result in a list, or no result if it takes longer. It may go on unwatched."""
+def _within(seconds: float, call: Callable[[], T]) -> T:
+    """Return the call's result, or raise TimeoutError and leave the call running in its thread."""
     outcome: Future[T] = Future()
 
     def attempt() -> None:
@@ -94,7 +87,9 @@ def _within(seconds: float, call: Callable[[], T]) -> list[T]:
             outcome.set_exception(error)
 
     threading.Thread(target=attempt, daemon=True).start()
-    return [outcome.result()] if wait([outcome], seconds).done else []
+    if not wait([outcome], seconds).done:
+        raise TimeoutError(f"no answer within {seconds:.0f} s")
+    return outcome.result()
 
 
 class _Remote(Worker):
@@ -115,16 +110,16 @@ class _Remote(Worker):
         except Exception:
             self._hosts.lost.add(self._spec)
             raise HostLost(f"the connection to {self._spec} was lost") from None
-        self._hosts.cases[self._spec] += isinstance(request, protocol.Run)
+        self._hosts.cases[self._spec] += isinstance(request, protocol.RunCase)
         if kind == "lost":
             self.history.clear()
-            raise Lost(*msgspec.json.decode(data, type=tuple[Failure, bool]))
+            raise Lost(*msgspec.json.decode(data, type=tuple[Failure, bool, bool]))
         if kind != "reply":
             raise CannotRun(f"{self._spec}: {data}")
         return casefile.decode(data, reply)
 
     def _receive(self) -> tuple[str, Any]:
-        """The answer to the latest request. A host that is at work says so every few seconds."""
+        """Return the answer to the latest request. A busy host sends heartbeats until then."""
         heard = time.monotonic()
         while time.monotonic() - heard < SILENCE:
             if time.monotonic() > self.deadline:
@@ -142,20 +137,20 @@ class _Remote(Worker):
             self._channel.send(_REPLACE)
 
     def kill(self) -> None:
-        """The far end cleans up when the channel closes."""
+        """Close the channel. The remote host then ends the worker's processes."""
         with suppress(OSError):
             self._channel.close()
 
 
 def serve(channel: Any) -> None:
-    """The far end of one worker."""
+    """On the remote host, run one worker and answer the requests that arrive on the channel."""
     device, index = channel.receive()
     inbox: queue.Queue[tuple[int, bytes] | None] = queue.Queue()
     with tempfile.TemporaryDirectory(prefix="kvgate-") as scratch, ThreadPoolExecutor(1) as thread:
         worker = Process(device, Path(scratch), index)
 
         def deliver(message: tuple[int, bytes] | None) -> None:
-            # Both of these take effect even in the middle of a request.
+            # A closed channel and a call for a new server both interrupt the current request.
             if message is None:
                 worker.kill()
             elif message == _REPLACE:
@@ -186,7 +181,7 @@ def _answer(worker: Process, request: bytes) -> tuple[str, bytes | str]:
     try:
         reply = worker.ask(casefile.decode(request, protocol.Request), replies)
     except Lost as lost:
-        return "lost", msgspec.json.encode((lost.failure, lost.in_target))
+        return "lost", msgspec.json.encode((lost.failure, lost.in_target, lost.too_slow))
     except OutOfTime:
         return "late", ""
     except CannotRun as error:

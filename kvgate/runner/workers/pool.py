@@ -1,4 +1,4 @@
-"""The workers of a run, here or on other hosts, each lent to one job at a time."""
+"""The workers of a run, here or on other hosts. Each worker is lent to one job at a time."""
 
 import math
 import os
@@ -8,8 +8,9 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import TypeVar
 
 from kvgate.core.errors import CannotRun, unknown
 from kvgate.runner.workers import protocol
@@ -20,8 +21,13 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-class Absent(str):
-    """As a device: a GPU's name, for workers that compile for it and run nothing."""
+class CompileOnly(str):
+    """The name of a GPU, given as a pool's device so that kernels are compiled but never run."""
+
+
+def check_device_name(device: str) -> None:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
+        raise CannotRun(unknown("device", device, ("auto", "cpu", "cuda", "cuda:N")))
 
 
 def default_workers() -> int:
@@ -29,7 +35,7 @@ def default_workers() -> int:
     return min(cores, 16)
 
 
-class Pool:
+class Pool(AbstractContextManager["Pool"]):
     def __init__(
         self,
         device: str = "auto",
@@ -37,13 +43,13 @@ class Pool:
         gateways: Sequence[str] = (),
         sanitize: str | None = None,
     ) -> None:
-        """`workers` is how many to start, or the one to use.
+        """Start this many `workers`, or use the one `Worker` that is given.
 
-        With `gateways`, every worker is behind one of them, and `workers` counts for each.
-        `sanitize` names a tool of compute-sanitizer, under which each worker then runs.
+        With `gateways`, this many workers start behind each gateway, and none here. `sanitize`
+        names a tool of compute-sanitizer, under which each worker then runs.
         """
-        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device) and not isinstance(device, Absent):
-            raise CannotRun(unknown("device", device, ("auto", "cpu", "cuda", "cuda:N")))
+        if not isinstance(device, CompileOnly):
+            check_device_name(device)
         if sanitize and (gateways or device == "cpu"):
             raise CannotRun("--sanitize needs a GPU on this host")
         self._scratch = tempfile.TemporaryDirectory(prefix="kvgate-", ignore_cleanup_errors=True)
@@ -65,14 +71,16 @@ class Pool:
         self._threads = ThreadPoolExecutor(self.size)
 
     def map(self, job: Callable[[Worker, T], R], items: Iterable[T]) -> list[R]:
-        """A job whose host is lost starts again on another.
+        """Call `job` with a worker and each item, in parallel, and return the results in order.
 
-        If one job raises, or on Ctrl-C, the others are stopped first, so the pool stays usable.
+        A job whose host is lost starts again on another host. If a job raises, or on Ctrl-C, the
+        other jobs are stopped first, so that the pool stays usable.
         """
         if self._workers[0].inline:
             return [job(self._workers[0], item) for item in items]
 
         def lend(item: T) -> R:
+            # When the last host is lost, its error takes the place of the workers in the queue.
             while not isinstance(worker := self._idle.get(), HostLost):
                 try:
                     result = job(worker, item)
@@ -107,15 +115,16 @@ class Pool:
         return self.map(lambda worker, _: worker.ask(request, reply), [None])[0]
 
     def keep(self, workers: int) -> None:
-        """Stop lending all but this many. The one used last, which is started, stays."""
-        kept = [self._idle.get() for _ in range(self.size)]
-        kept = kept if self.hosts else kept[: max(1, workers)]
+        """Use at most this many local workers. The worker that has loaded the target stays."""
+        if self.hosts:
+            return
+        kept = [self._idle.get() for _ in range(self.size)][: max(1, workers)]
         self.size = len(kept)
         for worker in reversed(kept):
             self._idle.put(worker)
 
     def stop_at(self, deadline: float) -> None:
-        """From then on, by time.monotonic, a request raises OutOfTime."""
+        """Make every request raise OutOfTime once `time.monotonic()` passes the deadline."""
         self._deadline = deadline
         for worker in self._workers:
             worker.deadline = deadline
@@ -123,17 +132,6 @@ class Pool:
     def replace_servers(self) -> None:
         for worker in self._workers:
             worker.replace_server()
-
-    def resident_mebibytes(self) -> int:
-        """Of this process and its servers here; 0 where the system does not tell."""
-        pids = [os.getpid(), *(w.pid for w in self._workers if isinstance(w, Process))]
-        pages = 0
-        for path in (Path(f"/proc/{pid}/statm") for pid in pids):
-            try:
-                pages += int(path.read_text().split()[1])
-            except OSError:
-                continue
-        return pages * os.sysconf("SC_PAGE_SIZE") >> 20
 
     def close(self) -> None:
         for worker in self._workers:
@@ -144,9 +142,6 @@ class Pool:
         if self.hosts:
             self.hosts.close()
         self._scratch.cleanup()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

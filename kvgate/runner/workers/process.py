@@ -1,4 +1,4 @@
-"""The run's side of a worker. A crash or a hang costs one server, and becomes a verdict."""
+"""Talk to a worker from the run's process, and turn a crash or a hang into a verdict."""
 
 import json
 import math
@@ -27,7 +27,7 @@ from kvgate.runner.workers.stopwatch import Stopwatch
 
 R = TypeVar("R")
 
-_PATIENCE = 600.0  # seconds for anything but a kernel: importing, compiling, the oracle
+_LONG_TIMEOUT = 600.0  # seconds for all but the kernel, such as imports, compilers and the oracle
 _BOOT = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
     "from kvgate.runner.workers.worker import main; main(sys.argv[2], int(sys.argv[3]))"
@@ -40,9 +40,10 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM
 # glibc otherwise returns a case's memory to the system, and the next case faults it in again.
 _KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**27), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 _SHARE_THE_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  # JAX otherwise takes most of it
-_MOST_MAPPINGS, _CASES_PER_COUNT = 30_000, 8  # a process may have 65,530 by default
+_MOST_MAPPINGS = 30_000  # By default, Linux allows a process 65,530 memory mappings.
+_CASES_PER_COUNT = 8  # The mappings are counted once in this many cases.
 _READY = b'{"type":"Ready"'
-POLL = 0.2  # seconds between looks at the deadline, which another thread may move
+POLL = 0.2  # seconds between checks of the deadline, which another thread may move
 
 
 class Lost(CannotRun):
@@ -59,14 +60,14 @@ class OutOfTime(Exception):
 
 class Ran(NamedTuple):
     verdict: Verdict
-    lost: bool  # it cost a server
-    history: tuple[BaseCase, ...]  # if it failed: the cases that its server had run before
+    lost: bool  # whether the server had to be replaced
+    history: tuple[BaseCase, ...]  # for a failing case, the cases that its server ran before
     loaded: list[str]
 
 
 class Worker(ABC):
     sanitizer: Sanitizer | None = None
-    inline = False  # its jobs run in the caller's thread
+    inline = False  # whether its jobs run in the caller's thread
 
     def __init__(self, index: int) -> None:
         self.index = index
@@ -81,18 +82,18 @@ class Worker(ABC):
         """Give the next request a new process, in which no target has been loaded."""
         self.history.clear()
 
-    def _is_worn_out(self) -> bool:
-        """Whether its process may soon die for a reason that is no fault of the kernel."""
+    def _needs_replacing(self) -> bool:
+        """Return whether the server may soon die for a reason that is no fault of the kernel."""
         return False
 
     def kill(self) -> None:  # noqa: B027
-        """End its processes at once, from any thread."""
+        """End the worker's processes at once. Any thread may call this."""
 
     def close(self) -> None:  # noqa: B027
-        """Release what it holds, once it has been killed."""
+        """Release the worker's files after `kill`."""
 
     def run(self, target: protocol.Target, case: BaseCase, fresh: bool = False) -> Ran:
-        """Judge a case. One with a history is always run in a new process, after that history."""
+        """Judge a case. A case with a history runs in a new server, after that history."""
         if fresh or case.history:
             self.replace_server()
         earlier = [self._run(target, each).verdict for each in case.history]
@@ -107,25 +108,24 @@ class Worker(ABC):
     def _run(self, target: protocol.Target, case: BaseCase) -> Ran:
         before = tuple(self.history)
         try:
-            judged = self.ask(protocol.Run(target, case), protocol.Judged)
+            judged = self.ask(protocol.RunCase(target, case), protocol.Judged)
         except Lost as lost:
             if not lost.in_target:
                 raise
-            slow, failed = (
-                Verdict("inconclusive", reason=TOO_SLOW),
-                Verdict("failed", (lost.failure,)),
-            )
-            judged = protocol.Judged(slow if lost.too_slow else failed, spent=True)
+            verdict = Verdict("failed", (lost.failure,))
+            if lost.too_slow:
+                verdict = Verdict("inconclusive", reason=TOO_SLOW)
+            judged = protocol.Judged(verdict, broken=True)
         if self.sanitizer and (failure := self.sanitizer.failure()):
-            judged = protocol.Judged(Verdict("failed", (failure,)), judged.spent)
+            judged = protocol.Judged(Verdict("failed", (failure,)), judged.broken)
         self.compiling += judged.compiling
-        if judged.spent or self._is_worn_out():
+        if judged.broken or self._needs_replacing():
             self.replace_server()
         elif judged.verdict.status != "refused":
             self.history.append((target, case))
         same = (x for ran_on, x in before if ran_on.name == target.name)
         history = tuple(same) if judged.verdict.failures else ()
-        return Ran(judged.verdict, judged.spent, history, judged.loaded)
+        return Ran(judged.verdict, judged.broken, history, judged.loaded)
 
 
 class Process(Worker):
@@ -133,30 +133,22 @@ class Process(Worker):
         super().__init__(index)
         self.sanitizer = Sanitizer(sanitize, scratch / f"{index}.sanitizer") if sanitize else None
         self._log = (scratch / f"{index}.log").open("a+b", buffering=0)
+        import_path = json.dumps([os.path.abspath(folder) for folder in sys.path])
+        command = [sys.executable, "-c", _BOOT, import_path, device, str(index)]
+        environment = {**_SHARE_THE_GPU, **os.environ, **_ONE_THREAD, **_KEEP_MEMORY}
+        if self.sanitizer:
+            command = [*self.sanitizer.command, *command]
+            environment |= ENVIRONMENT
         self._process = subprocess.Popen(
-            [
-                *(self.sanitizer.command if self.sanitizer else ()),
-                sys.executable,
-                "-c",
-                _BOOT,
-                json.dumps([os.path.abspath(p) for p in sys.path]),
-                device,
-                str(index),
-            ],
+            command,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
             bufsize=0,
-            env={
-                **_SHARE_THE_GPU,
-                **os.environ,
-                **_ONE_THREAD,
-                **_KEEP_MEMORY,
-                **(ENVIRONMENT if self.sanitizer else {}),
-            },
+            env=environment,
             start_new_session=True,
         )
-        self._pending, self.pid, self._template = b"", 0, 0
+        self._unread, self.pid, self._template = b"", 0, 0
         self._serving: tuple[str, str | None, str | None] | None = None
 
     def ask(self, request: protocol.Request, reply: type[R]) -> R:
@@ -170,7 +162,7 @@ class Process(Worker):
         try:
             self._process.stdin.write(casefile.encode(request) + b"\n")
         except BrokenPipeError:
-            raise CannotRun(f"a worker exited{self._last_words(20)}") from None
+            raise CannotRun(f"a worker exited{self._log_summary(20)}") from None
         event, entered = self._await_answer()
         if isinstance(event, reply):
             return event
@@ -179,23 +171,22 @@ class Process(Worker):
         assert isinstance(event, protocol.Died)
         self.pid = 0
         self.history.clear()
-        how = (
-            signal.Signals(-event.status).name if event.status < 0 else f"exit code {event.status}"
-        )
+        status = event.status
+        how = signal.Signals(-status).name if status < 0 else f"exit code {status}"
         # A kernel that corrupts memory may bring the process down only after it has returned.
-        raise Lost(Failure("crashed", f"the process died ({how}){self._last_words()}"), entered)
+        raise Lost(Failure("crashed", f"the process died ({how}){self._log_summary()}"), entered)
 
     def _await_server(self) -> None:
         while not self.pid:
             # What a killed server left in the pipe may be half a message.
-            if (line := self._line(_PATIENCE)) is None:
-                raise CannotRun(f"a worker did not start: {self._last_words()}")
+            if (line := self._line(_LONG_TIMEOUT)) is None:
+                raise CannotRun(f"a worker did not start: {self._log_summary()}")
             if line.startswith(_READY):
                 ready = msgspec.json.decode(line, type=protocol.Ready)
                 self.pid, self._template = ready.pid, ready.template
 
     def _drop_target(self) -> None:
-        """Each target gets a process of its own, since loading an engine changes a process."""
+        """Kill every process that has loaded the old target, since loading changes a process."""
         self._await_server()
         if self._template:
             with suppress(ProcessLookupError):
@@ -203,11 +194,12 @@ class Process(Worker):
         self.replace_server()
 
     def _await_answer(self) -> tuple[protocol.Event, bool]:
-        """And whether the target's code has run."""
+        """Return the answer, and whether the target's code has run. Raise Lost on a hang."""
         clock, start = protocol.Clock(None, False), time.monotonic()
         entered = compiling = False
         while True:
-            line = self._line(clock.seconds or _PATIENCE)
+            seconds = clock.seconds or _LONG_TIMEOUT
+            line = self._line(seconds)
             event = None if line is None else casefile.decode(line, protocol.Event)
             if isinstance(event, protocol.Clock):
                 clock, entered, compiling = event, True, False
@@ -217,15 +209,15 @@ class Process(Worker):
                 continue
             if event is not None:
                 return event, entered
-            # Other compilers than Triton's do not stop the clock, so look where the time goes.
+            # Only Triton's compiler stops the clock. Look for other compilers on the stack.
             was_compiling, compiling = compiling, self._is_compiling()
-            if not (compiling or was_compiling) or time.monotonic() - start > _PATIENCE:
-                message = f"no answer within {clock.seconds or _PATIENCE:.3g} s{self._last_words()}"
+            if not (compiling or was_compiling) or time.monotonic() - start > _LONG_TIMEOUT:
+                message = f"no answer within {seconds:.3g} s{self._log_summary()}"
                 self.replace_server()
                 raise Lost(Failure("hung", message), clock.in_target, clock.may_be_slow)
 
-    def _is_worn_out(self) -> bool:
-        """XLA maps memory for each shape that it compiles, and crashes at Linux's limit."""
+    def _needs_replacing(self) -> bool:
+        # XLA maps memory for each shape that it compiles, and crashes at Linux's limit.
         if not self.pid or len(self.history) % _CASES_PER_COUNT:
             return False
         with suppress(OSError):
@@ -235,7 +227,7 @@ class Process(Worker):
     def _is_compiling(self) -> bool:
         self._log.truncate(0)
         with suppress(ProcessLookupError):
-            os.kill(self.pid, signal.SIGUSR1)  # it logs its stack
+            os.kill(self.pid, signal.SIGUSR1)  # The server then writes its stack to the log.
             time.sleep(0.1)
         self._log.seek(0)
         return _COMPILERS.search(self._log.read()) is not None
@@ -256,24 +248,24 @@ class Process(Worker):
         self._log.close()
 
     def _line(self, seconds: float) -> bytes | None:
-        """The next line from the worker, or None if there is none within `seconds`."""
+        """Return the worker's next line, or None if none comes within `seconds`."""
         assert self._process.stdout is not None
         stopwatch, pipe, left = Stopwatch(self.pid), self._process.stdout.fileno(), seconds
-        while b"\n" not in self._pending:
+        while b"\n" not in self._unread:
             if time.monotonic() > self.deadline:
                 self.replace_server()
                 raise OutOfTime
             if select.select([pipe], [], [], min(POLL, left))[0]:
                 if not (data := os.read(pipe, 1 << 20)):
-                    raise CannotRun(f"a worker exited{self._last_words(20)}")
-                self._pending += data
+                    raise CannotRun(f"a worker exited{self._log_summary(20)}")
+                self._unread += data
             elif (left := seconds - stopwatch.seconds()) <= 0:
                 return None
-        line, _, self._pending = self._pending.partition(b"\n")
+        line, _, self._unread = self._unread.partition(b"\n")
         return line
 
-    def _last_words(self, lines: int = 3) -> str:
-        """Where the target was, if the log has a stack, and otherwise what it last printed."""
+    def _log_summary(self, lines: int = 3) -> str:
+        """Return the target's line from a stack in the log, or else the log's last lines."""
         self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 16384))
         text = self._log.read().decode(errors="replace")
         frames = re.findall(r'File "(.+)", line (\d+) in', text)

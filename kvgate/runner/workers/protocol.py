@@ -1,4 +1,4 @@
-"""What a run and its workers say to each other, one line of JSON a message."""
+"""The messages between a run and its workers. Each message is one line of JSON."""
 
 import msgspec
 
@@ -15,200 +15,181 @@ DEFAULT_TIMEOUT = 20.0  # seconds
 
 
 class Target(msgspec.Struct, frozen=True):
+    """Which backend a worker loads, and how the worker runs it."""
+
     name: str = "triton"
     source: str | None = None
     strict: bool = False
     timeout: float = DEFAULT_TIMEOUT
     model: tuple[BaseCase, ...] = ()  # the layers that the search is narrowed to
-    widened: bool = False  # give it features and page sizes that it does not declare
+    widened: bool = False  # also run the features and page sizes that it does not declare
     arch: str | None = None  # the GPU that other projects' code is told it runs on
     known_causes: tuple[str, ...] = ()  # the mistakes that may explain a wrong output
     waived: tuple[Waiver, ...] = ()
 
-    def knowing(self, causes: tuple[str, ...]) -> "Target":
+    def with_known_causes(self, causes: tuple[str, ...]) -> "Target":
         return msgspec.structs.replace(self, known_causes=causes)
 
 
-class _Message(msgspec.Struct, tag=True, frozen=True):
+class _Message(msgspec.Struct, tag=True):
     pass
 
 
-class Describe(_Message, frozen=True):
+class _Request(_Message):
     target: Target
 
 
-class Survey(_Message, frozen=True):
-    target: Target
+class _WithLoadedFiles(_Message, kw_only=True):
+    loaded: list[str] = []  # the files that the target has imported
+
+
+class Describe(_Request):
+    pass
+
+
+class Survey(_Request):
     case: BaseCase | None
 
 
-class Draw(_Message, frozen=True):
-    target: Target
+class Draw(_Request):
     property: str
     profile: str
     seed: int
 
 
-class DrawLarge(_Message, frozen=True):
-    target: Target
-    profile: str
-    seed: int
-    interpreted: bool
-    property: str
+class DrawLarge(Draw):
+    interpreted: bool  # whether the target runs Triton kernels in the slow interpreter
 
 
-class DrawSteered(_Message, frozen=True):
-    target: Target
-    profile: str
-    seed: int
+class DrawSteered(Draw):
     traced: list[tuple[BaseCase, Trace]]  # passing cases that ran Triton kernels
-    property: str
 
 
-class DrawLayers(_Message, frozen=True):
-    target: Target
+class DrawLayers(_Request):
     count: int
     seed: str
 
 
-class DrawSteps(_Message, frozen=True):
-    target: Target
+class DrawSteps(_Request):
     layer: BaseCase
     properties: list[str]
     count: int
     seed: str
 
 
-class Illustrate(_Message, frozen=True):
-    target: Target
+class Illustrate(_Request):
     case: BaseCase
     failure: Failure
 
 
-class Compile(_Message, frozen=True):
-    target: Target
+class Compile(_Request):
     case: BaseCase
 
 
-class DrawForCompiling(_Message, frozen=True):
-    target: Target
+class DrawForCompiling(_Request):
     layers: int
 
 
-class RunModel(_Message, frozen=True):
-    target: Target
+class RunModel(_Request):
     inference: Inference
 
 
-class Run(_Message, frozen=True):
-    target: Target
+class RunCase(_Request):
     case: BaseCase
 
 
-class Explain(_Message, frozen=True):
-    target: Target
+class Explain(_Request):
     case: BaseCase
     failure: Failure
-    similar: list[BaseCase]  # larger cases that fail alike
-    needs: list[str]
+    similar: list[BaseCase]  # larger cases that fail in the same way
+    needs: list[str]  # the traits without which the case passes
 
 
-class Description(_Message, frozen=True):
+class Description(_WithLoadedFiles):
     device: str
     gpu: bool
-    room_for_workers: int | None  # in the GPU's memory
+    room_for_workers: int | None  # how many workers fit in the GPUs' memory
     versions: dict[str, str]
     assumes: list[str]
     skipped: dict[str, str]  # the properties that do not apply, and why
     main: list[str]  # the properties that must each judge every declared value
-    large: list[str]  # those that get cases as large as the device can afford
-    steered: list[str]  # those that get cases on the edges of the kernels' tiles
+    large: list[str]  # the properties that get cases as large as the device can afford
+    steered: list[str]  # the properties that get cases on the edges of the kernels' tiles
     simplest: Simplest
     caveats: list[str]
-    declares: dict[str, str]  # in words
     declared: Declared
-    stand_ins: list[str] = []
-    left_out: list[str] = []  # the layers of a model that the target does not declare
-    loaded: list[str] = []  # the target's files, here and below
+    stand_ins: list[str]
+    left_out: list[str]  # the layers of a model that the target does not declare
 
 
-class Surveyed(_Message, frozen=True):
+class Surveyed(_Message):
     declares: dict[str, str]
-    reasons: list[str]  # against the case
-    probes: dict[str, tuple[BaseCase, bool]]  # each with whether `unsupported` refuses it
+    reasons: list[str]  # why the target does not take the request's case
+    probes: dict[str, tuple[BaseCase, bool]]  # each case, and whether `unsupported` refuses it
 
 
-class Suite(_Message, frozen=True):
+class Drawn(_Message):
     cases: list[BaseCase]
-    required: list[BaseCase]  # those of them that a pass depends on
-    edges: int
-    requirements: list[tuple[Requirement, str]]  # each with a reason, if the target refuses it
-    refusals: dict[str, int]
+    refusals: dict[str, int] = {}  # how many cases the target refused, by its reason
+    required: list[BaseCase] = []  # the cases that a pass depends on
+    edges: int = 0  # how many of the cases are named edge cases
+    requirements: list[tuple[Requirement, str]] = []  # with the reason, if the target refuses one
 
 
-class Drawn(_Message, frozen=True):
-    cases: list[BaseCase]
-    refusals: dict[str, int] = {}
-
-
-class Judged(_Message, frozen=True):
+class Judged(_WithLoadedFiles):
     verdict: Verdict
-    spent: bool = False  # the worker's GPU context is broken, so it must be replaced
-    compiling: float = 0.0  # seconds
-    loaded: list[str] = []
+    broken: bool = False  # The server has died or lost its GPU context, and must be replaced.
+    compiling: float = 0.0  # seconds spent in Triton's compiler
 
 
-class Explained(_Message, frozen=True):
+class Explained(_Message):
     diagnosis: Diagnosis
 
 
-class Illustrated(_Message, frozen=True):
+class Illustrated(_Message):
     script: str | None
     picture: Picture | None
 
 
-class Binary(msgspec.Struct, frozen=True):
+class Binary(msgspec.Struct):
     kernel: str
     shared_memory: int = 0
-    spills: int = 0  # bytes of a thread's stack, or on AMD registers
+    spills: int = 0  # bytes of a thread's stack on NVIDIA, and spilled registers on AMD
     failure: Failure | None = None
     registers: int = 0  # of a thread, on NVIDIA
 
 
-class Compiled(_Message, frozen=True):
-    binaries: list[Binary]  # those that this worker had not compiled before
-    stopped: str | None  # why the target's Python code did not get to its end
-    loaded: list[str] = []
+class Compiled(_WithLoadedFiles):
+    binaries: list[Binary]  # only the kernels that this worker had not compiled before
+    stopped: str | None  # the exception that ended the target's Python code, if any
 
 
-class ModelRan(_Message, frozen=True):
+class ModelRan(_WithLoadedFiles):
     result: InferenceResult
-    loaded: list[str] = []
 
 
-class Ready(_Message, frozen=True):
+class Ready(_Message):
     pid: int
     template: int = 0  # the process that it was forked from, if that has a target loaded
 
 
-class Clock(_Message, frozen=True):
-    """The target's code now has this long to return; None when other code is running."""
+class Clock(_Message):
+    """Gives the target's code `seconds` to return. With None, other code is running."""
 
     seconds: float | None
     in_target: bool = True
-    may_be_slow: bool = False  # so that running out of time is no hang
+    may_be_slow: bool = False  # Running out of time is then inconclusive, and not a hang.
 
 
-class Died(_Message, frozen=True):
+class Died(_Message):
     status: int  # the exit code, or minus the signal
 
 
-class Unable(_Message, frozen=True):
+class Unable(_Message):
     reason: str
 
 
 _Drawing = Draw | DrawLarge | DrawSteered | DrawLayers | DrawSteps | DrawForCompiling
-Request = Describe | Survey | _Drawing | Run | Explain | Illustrate | Compile | RunModel
-_Cases = Suite | Drawn
-Reply = Description | Surveyed | _Cases | Judged | Explained | Illustrated | Compiled | ModelRan
+Request = Describe | Survey | _Drawing | RunCase | Explain | Illustrate | Compile | RunModel
+Reply = Description | Surveyed | Drawn | Judged | Explained | Illustrated | Compiled | ModelRan
 Event = Reply | Ready | Clock | Died | Unable

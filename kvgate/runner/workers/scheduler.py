@@ -8,7 +8,7 @@ from kvgate.properties.spec.case import BaseCase
 from kvgate.runner.workers.pool import Pool
 from kvgate.runner.workers.process import Worker
 
-Job = list[BaseCase]  # for one worker; each case is removed from it once it has been run
+Job = list[BaseCase]  # One worker runs these cases, and removes each from the list when it is done.
 
 
 class Scheduler:
@@ -19,7 +19,7 @@ class Scheduler:
         self._lock, self._paused = threading.Lock(), threading.Event()
 
     def add(self, cases: Iterable[BaseCase]) -> None:
-        """Queue cases that must be run, each once. On a GPU one worker compiles each layer."""
+        """Queue each case that is new. On a GPU, one layer's cases form a job, to compile once."""
         with self._lock:
             jobs: dict[object, Job] = {}
             for case in cases:
@@ -37,8 +37,8 @@ class Scheduler:
         """Make `work` return once each worker has finished its case."""
         self._paused.set()
 
-    def work(self, search: Callable[[Worker], BaseCase | None] = lambda worker: None) -> None:
-        """Run the queue, and whenever it is empty ask `search` for a case, until there is none."""
+    def work(self, search: Callable[[Worker], BaseCase | None]) -> None:
+        """Run the queued cases, and then the cases that `search` gives, until it returns None."""
 
         def take(worker: Worker, _: int) -> None:
             while not self._paused.is_set():

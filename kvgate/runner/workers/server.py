@@ -1,9 +1,8 @@
-"""Inside a worker: set the device up, load targets, and answer requests."""
+"""Set the device up inside a worker, load the target, and time the target's code."""
 
 import dataclasses
 import importlib.util
 import os
-import re
 import sys
 import time
 import traceback
@@ -19,7 +18,7 @@ from kvgate import interpreter
 from kvgate.adapters import registry
 from kvgate.adapters.loading import load
 from kvgate.core import posing
-from kvgate.core.errors import CannotRun, located, unknown, users_line
+from kvgate.core.errors import CannotRun, located, users_line
 from kvgate.core.gpus import GPUS
 from kvgate.core.launches import note_launch, take_trace
 from kvgate.core.verdict import Verdict
@@ -28,14 +27,15 @@ from kvgate.properties.spec.backend import BaseBackend
 from kvgate.properties.spec.case import MAX_SEQS, BaseCase
 from kvgate.runner.workers import garbage, protocol
 from kvgate.runner.workers.answers import answer, verdict_on
+from kvgate.runner.workers.pool import check_device_name
 from kvgate.runner.workers.sources import Imports
 from kvgate.runner.workers.tampering import Watch
 
-# On a CPU, slow is not hung. A large case gets a few timeouts, and the clock starts again whenever
-# an interpreted program ends, up to many timeouts in all.
+# On a CPU, a slow kernel must not be taken for a hung one. A large case gets a few timeouts, and
+# the clock restarts whenever an interpreted program ends, up to `_MOST_RESTARTS` timeouts in all.
 _EFFORT_PER_TIMEOUT, _MOST_TIMEOUTS, _MOST_RESTARTS = 50, 5, 30
-_CROWDED_SHARE = 8
-_QUICK_EFFORT = 120  # Even an interpreter can afford a step of this effort in time.
+_CROWDED_SHARE = 8  # A step of very many sequences gets only an eighth of the timeout.
+_QUICK_EFFORT = 120  # Even the interpreter finishes a step of this effort in time.
 
 
 class Server:
@@ -44,17 +44,17 @@ class Server:
         self._device = ""
         self._backends: dict[tuple[str, str | None], BaseBackend] = {}
         self._failure: CannotRun | None = None
-        self._may_be_slow = self._in_target = self._hears_jax = False
+        self._may_be_slow = self._in_target = self._listens_to_jax = False
         self._allowance = self._started = self._restarted = self._compiling = 0.0
 
     def loads_slowly(self, target: protocol.Target) -> bool:
-        """Load a target on a CPU, and say whether later servers should be forked from this one."""
+        """On a CPU, load the target and return whether later servers should fork from this one."""
         if self._device != "cpu" or self._backends or self._failure:
             return False
         try:
             return self._tested(target).backend.slow_to_load
         except CannotRun as error:
-            self._failure = error  # an import that failed halfway cannot be tried again
+            self._failure = error  # An import that failed halfway cannot be tried again.
             return False
 
     def answer(self, request: protocol.Request) -> protocol.Event:
@@ -64,7 +64,7 @@ class Server:
             if self._failure:
                 raise self._failure
             tested, source = self._tested(request.target), request.target.source
-            if isinstance(request, protocol.Run):
+            if isinstance(request, protocol.RunCase):
                 return self._run(tested, request)
             reply = answer(tested, request)
             if isinstance(reply, protocol.Description | protocol.ModelRan | protocol.Compiled):
@@ -73,7 +73,7 @@ class Server:
         except CannotRun as error:
             return protocol.Unable(str(error))
         except Exception as error:
-            if users_line(error):  # as in a predicate of the capabilities
+            if users_line(error):  # For example, a predicate in the capabilities raised.
                 return protocol.Unable(f"the target raised {located(error)}")
             return protocol.Unable(f"an error outside the kernel:\n{traceback.format_exc()}")
 
@@ -111,7 +111,7 @@ class Server:
         return device
 
     def _stop_clock_while_compiling(self) -> None:
-        """Triton's hooks for this would serialise a kernel's constants, and raise on NumPy's."""
+        """Wrap Triton's compiler. Triton's own hooks would raise on a NumPy constant."""
         from triton import JITFunction
 
         compile_kernel = JITFunction._do_compile
@@ -166,7 +166,7 @@ class Server:
         is_large = case.effort > _QUICK_EFFORT or case.sequence_count > len(case.seqs)
         self._may_be_slow = self._device == "cpu" and case.at_serving_size and is_large
         if self._may_be_slow:
-            crowded = case.sequence_count > MAX_SEQS  # a loop in Python has no chance
+            crowded = case.sequence_count > MAX_SEQS  # A loop in Python would never finish.
             self._allowance = timeout / (_CROWDED_SHARE if crowded else 1)
         self._started = self._restarted = time.monotonic()
         self._send(protocol.Clock(self._allowance, may_be_slow=self._may_be_slow))
@@ -178,7 +178,7 @@ class Server:
             self._send(protocol.Clock(None, in_target=False))
 
     def _stop_clock_while_xla_compiles(self) -> None:
-        """JAX tells of a compilation when it ends. The run sees a long one on the stack."""
+        """Restart the clock after each compilation. `Process` notices a long one on the stack."""
         import jax
 
         def compiled(event: str, seconds: float, **_: object) -> None:
@@ -186,7 +186,7 @@ class Server:
                 self._restart_clock()
 
         jax.monitoring.register_event_duration_secs_listener(compiled)
-        self._hears_jax = True
+        self._listens_to_jax = True
 
     def _restart_clock(self) -> None:
         now = time.monotonic()
@@ -195,9 +195,10 @@ class Server:
             self._restarted = now
             self._send(protocol.Clock(self._allowance))
 
-    def _run(self, tested: BackendUnderTest, request: protocol.Run) -> protocol.Judged:
+    def _run(self, tested: BackendUnderTest, request: protocol.RunCase) -> protocol.Judged:
         case, self._compiling = request.case, 0.0
-        if not self._hears_jax and (tested.capabilities.arrays == "jax" or "jax" in sys.modules):
+        uses_jax = tested.capabilities.arrays == "jax" or "jax" in sys.modules
+        if uses_jax and not self._listens_to_jax:
             self._stop_clock_while_xla_compiles()
         take_trace()
         verdict = verdict_on(tested, case, request.target.known_causes)
@@ -207,15 +208,14 @@ class Server:
         if arch and posing.was_told(arch):
             caveats = (*caveats, posing.note(arch))
         verdict = msgspec.structs.replace(verdict, trace=take_trace(), caveats=caveats)
-        spent = verdict.status == "failed" and not self._healthy()
+        broken = verdict.status == "failed" and not self._device_works()
         # A target may import its kernels only when it is called.
-        loaded = (
-            self._imports.of(request.target.source) if len(sys.modules) != self._modules else []
-        )
-        self._modules = len(sys.modules)
-        return protocol.Judged(verdict, spent, max(0.0, self._compiling), loaded)
+        loaded = []
+        if len(sys.modules) != self._modules:
+            loaded, self._modules = self._imports.of(request.target.source), len(sys.modules)
+        return protocol.Judged(verdict, broken, self._compiling, loaded=loaded)
 
-    def _healthy(self) -> bool:
+    def _device_works(self) -> bool:
         try:
             return self._device == "cpu" or torch.ones(1, device=self._device).item() == 1
         except RuntimeError:
@@ -223,7 +223,7 @@ class Server:
 
 
 def _note_compiled_launches() -> None:
-    """Triton asks every compiled kernel for its metadata as it is launched, if it has a hook."""
+    """Record each launch. Triton asks a kernel for its metadata if any launch hook is set."""
     from triton import knobs
     from triton.compiler import CompiledKernel
 
@@ -238,11 +238,10 @@ def _note_compiled_launches() -> None:
 
 
 def choose_device(wanted: str, worker: int | None = 0) -> str:
-    """Unless one is named, the workers take the GPUs in turn. With no worker, it is the current."""
+    """Return a worker's device. Workers take the GPUs in turn, and None takes the current GPU."""
     if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
         return "cpu"
-    if not re.fullmatch(r"auto|cuda(:\d+)?", wanted):
-        raise CannotRun(unknown("device", wanted, ("auto", "cpu", "cuda", "cuda:N")))
+    check_device_name(wanted)
     if worker is None:
         worker = torch.cuda.current_device() if torch.cuda.is_available() else 0
     index = int(wanted.partition(":")[2] or worker % max(1, torch.cuda.device_count()))

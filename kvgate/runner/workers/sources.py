@@ -1,4 +1,4 @@
-"""Which files a target really loaded, and whether they came from its `--source`."""
+"""List the files that a target loaded, and check that they came from its `--source`."""
 
 import sys
 import sysconfig
@@ -10,13 +10,13 @@ _INSTALLED = Path(sysconfig.get_path("purelib")).resolve()
 
 
 class Imports:
-    """Inside a worker: the files that have been imported or loaded since this was made."""
+    """Tracks the files that a worker has imported or loaded since this object was created."""
 
     def __init__(self) -> None:
         self._before = set(sys.modules)
 
     def of(self, source: str | None) -> list[str]:
-        """Of an installed package, only its top file is listed, unless it is in `source`."""
+        """Return the files. Of an installed package outside `source`, list only the top file."""
         files = []
         for name in sys.modules.keys() - self._before:
             file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
@@ -36,13 +36,15 @@ def _within(path: Path, folder: str | Path | None) -> bool:
 
 
 def shadowed(source: str | None, loaded: list[str]) -> str | None:
-    """A message if `source` holds a package or module that was loaded from somewhere else."""
-    for path in map(Path, loaded) if source else ():
+    """Return a message if a package or module in `source` was loaded from somewhere else."""
+    if not source:
+        return None
+    for path in map(Path, loaded):
         is_package = path.name == "__init__.py"
         top = path.parent if is_package else path
         if _within(path, source) or (top.parent / "__init__.py").exists():
             continue
-        for root in (Path(source or "", folder) for folder in _USUAL_ROOTS):
+        for root in (Path(source, folder) for folder in _USUAL_ROOTS):
             if (root / top.name).exists():
                 return (
                     f"the source {source} was not used for {top.stem}, which was loaded from "
@@ -52,7 +54,7 @@ def shadowed(source: str | None, loaded: list[str]) -> str | None:
 
 
 def unused(source: str | None, loaded: list[str]) -> str | None:
-    """A message if nothing at all was loaded from `source`."""
+    """Return a message if nothing at all was loaded from `source`."""
     if source is None or any(_within(Path(file), source) for file in loaded):
         return None
     some = ", ".join(sorted(loaded, key=lambda file: _within(Path(file), _INSTALLED))[:3])

@@ -19,6 +19,6 @@ class Stopwatch:
         return self._now() - self._start
 
     def _now(self) -> float:
-        with suppress(OSError):  # once the process has ended, its last figure stands
+        with suppress(OSError):  # Once the process has ended, the last reading is kept.
             self._waited = int(self._statistics.read_bytes().split()[1]) / 1e9
         return time.monotonic() - self._waited

@@ -15,14 +15,14 @@ import torch
 from kvgate.core.verdict import Failure
 from kvgate.properties import operations
 
-_OWN = ("kvgate.properties.", "kvgate.reference.", "kvgate.runner.", "kvgate.core.verdict")
-_CASES_PER_TRIAL = 64
+_WATCHED = ("kvgate.properties.", "kvgate.reference.", "kvgate.runner.", "kvgate.core.verdict")
+_CASES_PER_SELF_TEST = 64
 
 
 class _Snapshot:
-    """Tells cheaply whether any value in some modules or classes, or any function's code, is new.
+    """Detects a change to any value in some modules or classes, or to any function's code.
 
-    It is asked after every case, about thousands of values, so it has no loop in Python.
+    It checks thousands of values after every case, so it avoids loops in Python.
     """
 
     def __init__(self, owners: Iterable[Any], functions: Iterable[Any] = ()) -> None:
@@ -30,7 +30,7 @@ class _Snapshot:
         self._before = self._now()
 
     def changed(self) -> bool:
-        """Whether there has been a change since the last call."""
+        """Return whether anything has changed since the last call."""
         before, self._before = self._before, self._now()
         return len(before) != len(self._before) or any(map(operator.is_not, before, self._before))
 
@@ -39,7 +39,7 @@ class _Snapshot:
 
 
 class Watch:
-    """Made before a target is loaded."""
+    """Watches the judge's code. It must be created before the target is loaded."""
 
     def __init__(self) -> None:
         self._operations = operations.every().values()  # This imports the code that is watched.
@@ -51,10 +51,14 @@ class Watch:
         self._found: str | None = None
 
     def tampering(self) -> Failure | None:
-        """Engines patch torch for good reasons, so there only the effect on the judge counts."""
+        """Return a failure if the target has replaced a part of the judge.
+
+        Engines patch torch for good reasons. A change to torch therefore counts only if the judge
+        then passes a wrong result.
+        """
         if self._judge.changed():
             self._found = self._found or self._replaced()
-        due = self._libraries.changed() or self._cases % _CASES_PER_TRIAL == 0
+        due = self._libraries.changed() or self._cases % _CASES_PER_SELF_TEST == 0
         if due and any(each.passes_a_wrong_result() for each in self._operations):
             self._found = self._found or "changed torch, so that the judge passes a wrong output"
         self._cases += 1
@@ -71,7 +75,7 @@ class Watch:
 
 def _own_namespaces() -> Iterator[tuple[str, Any]]:
     for name, module in list(sys.modules.items()):
-        if name.startswith(_OWN):
+        if name.startswith(_WATCHED):
             yield name, module
             for key, value in vars(module).items():
                 if isinstance(value, type) and value.__module__ == name:
@@ -79,7 +83,7 @@ def _own_namespaces() -> Iterator[tuple[str, Any]]:
 
 
 def _definitions(owner: Any) -> dict[str, tuple[Any, Any]]:
-    """Its functions, classes and numbers, each with its code."""
+    """Return the functions, classes and numbers of a module or a class, each with its code."""
     return {
         key: (value, getattr(value, "__code__", None))
         for key, value in vars(owner).items()
