@@ -114,6 +114,7 @@ class Picture(msgspec.Struct, frozen=True):
     heads: list[int]
     excess: list[list[float]]  # [tokens][heads]
     page_size: int  # 0 without pages
+    before_shrinking: bool = False  # In a result before version 4, it shows the original case.
 
 
 def contrasted(got: SupportsFloat, wanted: SupportsFloat, least: int = 5) -> str:

@@ -214,7 +214,8 @@ def _upgrade(result: Result) -> None:
     for index, (fields, outcome) in enumerate(result.outcomes):
         result.outcomes[index] = casefile.fields_of(casefile.from_fields(fields, old=True)), outcome
     for finding in [*result.findings, *result.known]:
-        finding.picture = None  # It shows the case before shrinking.
+        if finding.picture:
+            finding.picture = msgspec.structs.replace(finding.picture, before_shrinking=True)
     # "passed" was also true of a partial run. The other fields reveal most such runs.
     if result.profile in GATE_PROFILES:
         every = registry.properties_of(registry.case_types()[registry.default_property()])

@@ -111,10 +111,10 @@ def test_a_result_of_version_1_can_be_a_side(tmp_path):
     assert compare(clean, old).findings
 
 
-def test_an_older_result_loses_its_pictures_of_unshrunk_cases_and_keeps_its_declaration():
+def test_an_older_result_keeps_its_declaration_and_its_pictures_of_unshrunk_cases():
     old, new = (results.load(ROOT / f"tests/samples/result-v{n}.json") for n in (2, 4))
-    assert old.findings and not any(finding.picture for finding in old.findings)
-    assert any(finding.picture for finding in new.findings)
+    assert {x.picture.before_shrinking for x in old.findings if x.picture} == {True}
+    assert {x.picture.before_shrinking for x in new.findings if x.picture} == {False}
     assert "window" in old.declared["features"] and old.declared["page_size"] is None
 
 
