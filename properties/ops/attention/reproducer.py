@@ -41,7 +41,7 @@ if device == "cpu":  # Triton's own interpreter miscomputes bf16 and fp8
 
 
 def script(tested: BackendUnderTest, target: Any, case: Case, failure: Failure) -> str | None:
-    """`target` has the `name` and the `source` to load, and any `package` that it adapts."""
+    """Return the script, or None. `target` has a `name`, a `source` and any peer's `package`."""
     if not isinstance(case, Case) or not (case.against_the_oracle or case.property == "write"):
         return None
     if failure.statistical or case.fp8_output or case.has_hazard_of_kind("addresses"):

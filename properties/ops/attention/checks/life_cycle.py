@@ -31,8 +31,8 @@ Origin = tuple[int, int]  # the line of the script that made some tokens, and th
 
 
 def serves(tested: BackendUnderTest, case: Case) -> Judgement:
-    server, result = _Server(tested, case), Judgement()
-    for index, event in enumerate(events := script.play(case)):
+    server, events, result = _Server(tested, case), script.play(case), Judgement()
+    for index, event in enumerate(events):
         try:
             judged = server.handle(event)
         except Stopped as stop:

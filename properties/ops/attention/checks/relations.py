@@ -22,7 +22,7 @@ from ..case import Case
 from ..problem import Sequence
 from .step import Step
 
-# The features under which a sequence's keys can be cut in two.
+# A sequence's keys can be cut in two only if the case has no other features than these.
 _SPLITTABLE = {
     "softcap",
     "non_causal",
@@ -38,7 +38,7 @@ class _Answer(NamedTuple):
     output: Tensor
     truth: Tensor  # It differs between runs only if one of them reads a token rounded to fp8.
     limit: Tensor
-    returned: Tensor  # the output, with fp8 codes taken at their face value
+    returned: Tensor  # as `Step.returned` gives it, for comparing bit for bit
 
 
 def _answer(step: Step) -> _Answer:
@@ -190,12 +190,13 @@ def merges(tested: BackendUnderTest, case: Case) -> Judgement:
     weights = torch.stack(lses).softmax(0)
     true_weights = torch.stack([step.observed.expected.lse for step in halves]).softmax(0)
     output, truth, limit, _ = map(torch.stack, zip(*map(_answer, halves), strict=True))
-    drift = torch.stack([step.observed.expected.lse_limit for step in halves]).sum(0).expm1()
-    reweighed = drift * true_weights.prod(0) * (1 + drift) * (truth[0] - truth[1]).abs()
+    weight_error = torch.stack([step.observed.expected.lse_limit for step in halves]).sum(0).expm1()
+    apart = (truth[0] - truth[1]).abs()
+    reweighed = weight_error * true_weights.prod(0) * (1 + weight_error) * apart
     merged = _Answer(
         (weights * output).sum(0),
         (true_weights * truth).sum(0),
-        (true_weights * limit).sum(0) * (1 + drift) + reweighed,
+        (true_weights * limit).sum(0) * (1 + weight_error) + reweighed,
         first.returned,
     )
     return _compare(steps, merged, "when two ranges of its keys are merged by their LSE")

@@ -112,7 +112,9 @@ class Step(Caller):
             self.failures += self.written.failures
         self.tested.after_call(self)
         if attends and writes and any(x.code.endswith("-write") for x in self.failures):
-            raise Stopped(self.failures[-1], self.failures[:-1])  # A bad cache fed the output.
+            raise Stopped(
+                self.failures[-1], self.failures[:-1]
+            )  # The output came from a bad cache.
 
     def keep_results(self, returned: Any, batch: Batch | None = None) -> None:
         """Keep what `forward` returned as this step's output and LSE, without the padding rows."""
@@ -146,7 +148,7 @@ class Step(Caller):
 
     @property
     def returned(self) -> Tensor:
-        """The output in float64, with fp8 codes taken at their face value."""
+        """The output in float64, with any fp8 codes dequantised."""
         return fp8.dequantize(self.output, self.problem.output_scale or 1.0)
 
     @cached_property

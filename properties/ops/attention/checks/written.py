@@ -19,7 +19,7 @@ class Writes:
     """The slots that a batch names. Create this just before each call that writes them."""
 
     def __init__(self, b: Batch, rotates: bool = False) -> None:
-        """With `rotates`, the call changes the key, and must write the key as it leaves it."""
+        """With `rotates`, the call applies RoPE to the key in place, and must cache that result."""
         self._batch, self._rotates = b, rotates
         has_rows = b.key is not None and b.attn_type not in UNCACHED
         parts = (PARTS[:1] if b.latent else PARTS) if has_rows else ()

@@ -33,7 +33,10 @@ def explain(
     needs: Collection[str],
     circumstance: Diagnosis,
 ) -> Diagnosis:
-    """`similar` are larger cases that fail alike. The case passes without any one of `needs`."""
+    """Return the cause of a failure, or only what is known about it.
+
+    `similar` holds larger cases that fail alike. The case passes without any one of `needs`.
+    """
     symptom, decisive = SYMPTOMS[failure.code], circumstance.cause in _DECISIVE
     is_one_step = case.property not in ("life_cycle", "rope_write", "plan") and case.copies == 1
     cases = [case] if decisive else [case, *_grown(tested, case), *similar]
@@ -42,7 +45,7 @@ def explain(
         if is_one_step and failure.code == "wrong-write":
             mistake = _mistake_in_writes(tested, cases)
         elif is_one_step and symptom in ("output", "lse"):
-            runs = _outputs(tested, cases)
+            runs = _run_each(tested, cases)
             if runs.failing and not decisive:
                 mistake = _mistake_in_outputs(case, failure, runs)
             if runs.failing and symptom == "output":
@@ -114,17 +117,17 @@ def _mistake_in_writes(tested: BackendUnderTest, cases: list[Case]) -> Diagnosis
             known = known or tuple(step.placed.codecs["key"].mistakes())
         if not runs.failing:
             break
-    return verdict_of(_best(known, runs)[:1])
+    return verdict_of(_best_fitting(known, runs)[:1])
 
 
 def _mistake_in_outputs(case: Case, failure: Failure, runs: _Runs[Observed]) -> Diagnosis:
     suspects = mistakes.suspects(case, failure, runs.failing)
     if failure.statistical:  # The larger cases may fail for another, grosser reason.
         suspects = [each for each in suspects if each.reproduces(runs.failing[0])]
-    return verdict_of(_best(suspects, runs))
+    return verdict_of(_best_fitting(suspects, runs))
 
 
-def _outputs(tested: BackendUnderTest, cases: list[Case]) -> _Runs[Observed]:
+def _run_each(tested: BackendUnderTest, cases: list[Case]) -> _Runs[Observed]:
     runs = _Runs[Observed]([], [], set(), _is_decode)
     for case in cases:
         step = Step(tested, case)
@@ -142,7 +145,7 @@ def _outputs(tested: BackendUnderTest, cases: list[Case]) -> _Runs[Observed]:
     return runs
 
 
-def _best(suspects: Iterable[Suspect[T]], runs: _Runs[T]) -> list[Suspect[T]]:
+def _best_fitting(suspects: Iterable[Suspect[T]], runs: _Runs[T]) -> list[Suspect[T]]:
     """Return the mistakes that reproduce the most failing runs, if that is two runs or more.
 
     A mistake may miss a quarter of those runs, as a kernel may have a second fault. It must not

@@ -33,10 +33,10 @@ class _Weigher:
         placement, first = step.placed.placement, step.placed.first_rows
         if case.paged:
             self.slots = placement.slots
-            self.every = slots_in(placement.present, case.page_size)
+            self.all_slots = slots_in(placement.present, case.page_size)
         else:
             self.slots = [np.arange(first[seq], first[seq + 1]) for seq in range(len(case.seqs))]
-            self.every = np.arange(case.tokens + case.padding)
+            self.all_slots = np.arange(case.tokens + case.padding)
         truth = step.stored_problem.sequences[row.seq].with_one_row(row.query, row.head).attend()
         self.visible = np.flatnonzero(truth.logits[0, 0].isfinite().numpy())
         self.weights = (truth.logits[0, 0] - truth.lse[0, 0]).exp().numpy()
@@ -45,19 +45,19 @@ class _Weigher:
         """Run the kernel once, and return the total weight of each group of slots."""
         case, placed = self.case, self.step.placed
         unit = storable(1, case.value_scale)
-        values = torch.zeros(len(self.every), case.kv_heads, case.value_channels)
+        values = torch.zeros(len(self.all_slots), case.kv_heads, case.value_channels)
         for channel, group in enumerate(groups):
             sign = torch.from_numpy(signs[channel]).float()[:, None] if signs else 1
-            values[np.searchsorted(self.every, group), :, channel] = unit * sign
+            values[np.searchsorted(self.all_slots, group), :, channel] = unit * sign
         part: Part = "key" if case.latent else "value"
         values = values.to(placed.new[part].dtype)
         if case.latent:
             values = torch.nn.functional.pad(values, (0, case.head_size - case.value_channels))
         if case.paged:
-            placed.store(part, self.every, values)
+            placed.store(part, self.all_slots, values)
             rows = self.step.writes.rows
             new_slots = placed.slot_mapping[rows].numpy()
-            placed.new[part][rows] = values[np.searchsorted(self.every, new_slots)]
+            placed.new[part][rows] = values[np.searchsorted(self.all_slots, new_slots)]
         else:
             placed.new[part] = values
         if not case.cached:
@@ -77,7 +77,7 @@ class _Weigher:
 def _forbidden_read(weigher: _Weigher) -> tuple[str, str] | None:
     """Find a slot that the row read but must not read. Return a cause and its words."""
     case, seq = weigher.case, weigher.row.seq
-    suspects = np.setdiff1d(weigher.every, weigher.slots[seq][weigher.visible])
+    suspects = np.setdiff1d(weigher.all_slots, weigher.slots[seq][weigher.visible])
     if not len(suspects):
         return None
     while True:
@@ -130,16 +130,16 @@ def _misweighed(weigher: _Weigher) -> tuple[str | None, str] | None:
     if not np.isfinite(ratio).all():
         return None
 
-    def naming(culprits: np.ndarray) -> str:
+    def describe(culprits: np.ndarray) -> str:
         others = len(culprits) - 1
         more = f" (and {others} more, up to {culprits[-1]:,})" if others else ""
         return f"key {culprits[0]:,}{more}: {weigher.place(slots[culprits[0]])}"
 
     if (ratio == 0).any():
-        return "dropped-key", f"never read {naming(keys[ratio == 0])}"
+        return "dropped-key", f"never read {describe(keys[ratio == 0])}"
     twice, once = (np.abs(ratio / ratio.min() - times) < 0.05 * times for times in (2, 1))
     if twice.any() and (twice | once).all():
-        return "doubled-key", f"twice read {naming(keys[twice])}"
+        return "doubled-key", f"twice read {describe(keys[twice])}"
     if once.all() and 0 < ratio.max() < 0.95:
         return None, (
             f"gave each key {ratio.mean():.0%} of its weight: "
@@ -149,19 +149,19 @@ def _misweighed(weigher: _Weigher) -> tuple[str | None, str] | None:
 
 
 def name_token(tested: BackendUnderTest, case: Case, row: Row) -> Diagnosis:
-    # NaN would drown the measurement.
+    # A NaN in unowned memory would hide the weights that are to be measured.
     case = case.but(hazards=tuple(name for name in case.hazards if HAZARDS[name].kind != "nan"))
     if case.fp8_output:  # Such an output is too coarse to measure weights with.
         return Diagnosis()
     # A latent cache's values are keys too, and only the census has a query that ignores them.
     case = case.but(inputs="census", excerpt=None) if case.latent else case
     weigher = _Weigher(tested, case, row)
-    found = _weighed(weigher)
-    if not found.lines or weigher.in_every_channel(weigher.every[:0]).any():
+    found = _misread_keys(weigher)
+    if not found.lines or weigher.in_every_channel(weigher.all_slots[:0]).any():
         return Diagnosis()
     if found.cause not in ("dropped-key", "wrong-slot"):
         return found
-    silent = weigher.in_every_channel(weigher.every) == 0
+    silent = weigher.in_every_channel(weigher.all_slots) == 0
     if not silent.any():
         return found
     if not silent.all():
@@ -175,7 +175,7 @@ def name_token(tested: BackendUnderTest, case: Case, row: Row) -> Diagnosis:
     return Diagnosis(None, (f"{found.lines[0]}; or else that row is never stored",))
 
 
-def _weighed(weigher: _Weigher) -> Diagnosis:
+def _misread_keys(weigher: _Weigher) -> Diagnosis:
     found = [finding for finding in (_misweighed(weigher), _forbidden_read(weigher)) if finding]
     found = [finding for finding in found if finding[0]] or found
     lines = tuple(f"{weigher.step.problem.name(weigher.row)} {words}" for _, words in found)
@@ -192,6 +192,6 @@ def _drops_keys_when_longer(tested: BackendUnderTest, case: Case, row: Row) -> b
     if case.excerpt or longer.contradiction() or tested.refusal(longer):
         return False
     weigher = _Weigher(tested, longer, row)
-    if not weigher.in_every_channel(weigher.every).all():
+    if not weigher.in_every_channel(weigher.all_slots).all():
         return False
-    return _weighed(weigher).cause in ("dropped-key", "wrong-slot")
+    return _misread_keys(weigher).cause in ("dropped-key", "wrong-slot")

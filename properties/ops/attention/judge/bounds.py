@@ -71,8 +71,10 @@ class Roundoff:
         dtype, fp8, u = problem.dtype, bool(problem.cache_scales), ROUNDOFF[problem.dtype]
         if problem.q_scale is not None and precision.fp8_query_weights:
             precision = replace(precision, weights=precision.fp8_query_weights)
-        with_cache = precision.fp8_cache_operands if problem.kv_dtype.startswith("float8") else None
-        with_cache = problem.kv_dtype if with_cache == "cache" else with_cache
+        fp8_operands: str | None = None
+        if problem.kv_dtype.startswith("float8"):
+            declared = precision.fp8_cache_operands
+            fp8_operands = problem.kv_dtype if declared == "cache" else declared
 
         def coarsest(*names: str | None) -> float:
             # TF32 applies to fp32 inputs only.
@@ -82,21 +84,20 @@ class Roundoff:
         narrow = dtype == "float16" or "float16" in (precision.operands, precision.weights)
         underflow = _FP16_UNDERFLOW if narrow else _FP32_UNDERFLOW
         k_scale = float(problem.cache_scales["key"].min()) if fp8 else 1.0
-        fp8_weights = any(
-            "float8" in str(x) for x in (precision.operands, precision.weights, with_cache)
-        )
+        weight_formats = precision.operands, precision.weights, fp8_operands
+        fp8_weights = any("float8" in str(name) for name in weight_formats)
         lightest = _E4M3_UNDERFLOW / (1 if precision.light_weights_vanish else _WEIGHT_SCALE)
         f = problem.row_format
         inexact = f is not None and f.scales == "float32" and not f.power_of_two
-        of_scales = coarsest(precision.group_scales) if inexact else 0.0
-        # Exact fp32 has no tensor cores, so keys may be added singly. On random data that averages
-        # out, but equal terms all round the same way.
+        scale_error = coarsest(precision.group_scales) if inexact else 0.0
+        # Exact fp32 has no tensor cores, so a kernel may add keys one by one. On random data those
+        # errors average out, but equal terms all round the same way.
         singly = dtype == "float32" and problem.data in ("probe", "given")
         return cls(
             output=u,
-            query=max(u, coarsest(precision.operands, precision.query, with_cache)),
-            cache=max(u if fp8 else 0.0, coarsest(precision.operands)) + of_scales,
-            weights=max(u, coarsest(precision.operands, precision.weights, with_cache)),
+            query=max(u, coarsest(precision.operands, precision.query, fp8_operands)),
+            cache=max(u if fp8 else 0.0, coarsest(precision.operands)) + scale_error,
+            weights=max(u, coarsest(*weight_formats)),
             scores=u if precision.scores == "query" else coarsest(precision.scores),
             tanh=min(u, 2.0**-11),  # The hardware's tanh is only this accurate.
             per_key=_ADDED_SINGLY if singly else PER_KEY_IN_TILES,
@@ -212,10 +213,10 @@ def _answer_of_block(r: Roundoff, sequence: Sequence) -> RightAnswer:
     # This holds for errors of any size, where a first-order bound fails at large scores.
     top = log_p.argmax(-1, keepdim=True)
     error = (noise.worst + noise.worst.gather(-1, top)).scatter(-1, top, 0)
-    gained = (log_p + error).clamp(max=30).exp() - p
-    least = total((log_p - error).exp()).clamp(min=1e-300)
-    moved = (total(gained) * spread(gained)).sqrt() / least
-    mass = (p + gained) @ magnitude / least
+    gained = (log_p + error).clamp(max=30).exp() - p  # the most that each weight can grow
+    least_sum = total((log_p - error).exp()).clamp(min=1e-300)
+    moved = (total(gained) * spread(gained)).sqrt() / least_sum  # the most that o can move
+    mass = (p + gained) @ magnitude / least_sum  # the most that sum p |v| can be
 
     coarse, flushed = underflowing(p, r)
     in_fp32 = 8 * FP32 + torch.where(total(gained) > 0, total(p * noise.fp32), 0)
@@ -254,7 +255,7 @@ def _answer_of_block(r: Roundoff, sequence: Sequence) -> RightAnswer:
         + (r.weights + summing + total(coarse))
         + 2 * FP32 * lse.abs().nan_to_num(0, 0, 0)
     )
-    # With no keys at all the only column is the sink's, and these reductions see a masked zero.
+    # The sink's column is masked, not cut off, so that a row without keys can still be reduced.
     is_key = torch.arange(keys + 1, device=p.device) < keys
     top_weight = (p * is_key).amax(-1, keepdim=True)
     top_logit = logits.masked_fill(~is_key, -torch.inf).amax(-1, keepdim=True)

@@ -148,8 +148,8 @@ def _pooled_tests(
     variance = influence.square().sum((0, 1)) + coherent.square().sum(0) / 3
     u = max(r.output, r.scores, min(r.query, 2.0**-8))
     if r.weights > u:
-        # It also moves every channel along that key's value, which can look like a wrong softmax
-        # scale. At most the heaviest key's share of all channels' variance falls in one direction.
+        # A coarse weight moves every channel along its key's value, which can look like a wrong
+        # softmax scale. One direction gets at most the heaviest key's share of the row's variance.
         share = (expected.top_weight / expected.concentration)[live].square()
         variance[1] += (influence[..., 1].square() * share).sum() * o.shape[-1]
     deviation = (variance * len(error) / samples).sqrt()

@@ -71,6 +71,9 @@ def fields_of_features(
 
 
 class PlacedBatch(Memory):
+    first_rows: list[int]  # the row of key and value at which each sequence starts
+    new: dict[Part, Tensor]  # the keys and values of this step's tokens, with their padding rows
+
     def __init__(
         self,
         case: Case,
@@ -87,7 +90,10 @@ class PlacedBatch(Memory):
         self.channels = strides.channels_of(case)
         self._add_activations()
         self._add_scales()
-        self.codecs = {part: self._codec(part) for part in self.channels}
+        self.codecs: dict[Part, Codec] = {}
+        dtype = getattr(torch, case.cache_dtype)
+        for part, size in self.channels.items():
+            self.codecs[part] = codec_for(dtype, case.row_format, self.tensors[SCALES[part]], size)
         if case.paged:
             self._add_caches()
         else:
@@ -96,7 +102,7 @@ class PlacedBatch(Memory):
         self._add_metadata()
         plain_fields = self._add_features()
         self.host = batch_of(case, layout, self.tensors | plain_fields)
-        self.batch = self.on_device(self.host)  # This is the one that the backend gets.
+        self.batch = self.on_device(self.host)  # The backend gets this, and the checks read `host`.
 
     def blame(self, method: str, change: Change) -> Failure:
         (name, index, offset), case = change, self.case
@@ -118,10 +124,6 @@ class PlacedBatch(Memory):
         why = f"{'pairs' if method == 'copy_pages' else 'slot_mapping'} does not name"
         why = "another layer owns" if case.shares_cache else why
         return Failure("stray-write", f"{method} changed {where}, which {why}")
-
-    def _codec(self, part: Part) -> Codec:
-        dtype, scale = getattr(torch, self.case.cache_dtype), self.tensors[SCALES[part]]
-        return codec_for(dtype, self.case.row_format, scale, self.channels[part])
 
     def _poisoned_row(self, region: str, part: Part) -> Tensor:
         row = torch.full((self.case.kv_heads, self.channels[part]), poison(self.case, region, part))

@@ -92,7 +92,7 @@ def _caches(case: Case, placement: Placement, layout: str) -> list[Allocation]:
     views = {f"{part}_cache": view(part) for part in shapes}
     if "packed_kv" in hazards and not case.latent:
         return [_packed(case, placement, shapes, plain)]
-    # Gaps would multiply an already huge pool.
+    # A huge pool gets no gaps, which would make it several times larger.
     if "huge_pool" in hazards or "high_pages" in hazards:
         return [{f"{part}_cache": laid_out(shape)} for part, shape in shapes.items()]
     if "far_strides" in hazards:
