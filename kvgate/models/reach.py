@@ -203,7 +203,7 @@ class _Search:
 def _on_layer(form: Form, layer: Case) -> list[Case]:
     """Return the form's case on a model's layer: with few queries, many, and large scores."""
     case = form.case
-    fields = [*_LAYER_FIELDS, *(x for name in MODEL_FEATURES for x in FEATURES[name].off)]
+    fields = [*_LAYER_FIELDS, *(x for name in MODEL_FEATURES for x in FEATURES[name].fields)]
     moved = case.but(**{name: getattr(layer, name) for name in fields})
     if layer.attn_type != case.attn_type:
         if not case.against_the_oracle or case.property == "addressing":

@@ -229,7 +229,7 @@ def _settings_of(case: Case) -> Case:
     """Return the case with only the fields that vLLM's validation sees."""
     names = ["attn_type", "causal", "dtype", "kv_dtype", "variant"]
     names += ["kv_heads", "gqa_ratio", "head_size", "value_size", "page_size"]
-    names += [name for feature in case.used_features if feature.declarable for name in feature.off]
+    names += [name for each in case.used_features if each.declarable for name in each.fields]
     return Case.of_checked({name: getattr(case, name) for name in names})
 
 

@@ -187,16 +187,8 @@ class Case(BaseCase):
         )
 
     def without_step(self) -> Self:
-        step = (
-            "k_scale",
-            "v_scale",
-            "cached",
-            "rope_style",
-            "rotary_size",
-            "script",
-            *traits.TURNS,
-        )
-        return super().without_step().but(**{name: self.DEFAULTS[name] for name in step})
+        of_the_step = ("k_scale", "v_scale", "cached", "rope_style", "rotary_size", "script")
+        return super().without_step().reset([*of_the_step, *traits.TURNS])
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()
@@ -242,26 +234,26 @@ class Case(BaseCase):
     def features(self) -> frozenset[str]:
         return frozenset(feature.name for feature in self.used_features if feature.declarable)
 
+    def reset(self, fields: Iterable[str]) -> Self:
+        """Return a copy in which these fields have their defaults."""
+        return self.but(**{name: self.DEFAULTS[name] for name in fields})
+
     def without(self, features: Iterable[str]) -> Self:
         """Return a copy without these features, and without any that need them."""
         case = self
         for name in features:
             if FEATURES[name] in case.used_features:
-                case = case.but(**FEATURES[name].off)
-        return case.without_orphans()
-
-    def without_orphans(self) -> Self:
-        """Return a copy without the features that need another one which is off."""
-        used = {feature.name for feature in self.used_features}
+                case = case.reset(FEATURES[name].fields)
+        used = {feature.name for feature in case.used_features}
         orphans = [name for name in used if not used.issuperset(FEATURES[name].needs)]
-        return self.without(orphans) if orphans else self
+        return case.without(orphans) if orphans else case
 
     # The layer.
 
     @property
     def layer(self) -> tuple[Any, ...]:
         declared = (feature for feature in self.used_features if feature.declarable)
-        settings = ((name, getattr(self, name)) for feature in declared for name in feature.off)
+        settings = ((name, getattr(self, name)) for feature in declared for name in feature.fields)
         fields = (*self.VALUES, "kv_heads", "value_size", "layout", "variant")
         return *(getattr(self, field) for field in fields), *settings
 

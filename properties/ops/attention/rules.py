@@ -44,13 +44,13 @@ def _features(case: Case) -> Iterator[str]:
     for feature in FEATURES.values():
         yield from feature.problems(case)
     for feature in used.values():
-        field = next(iter(feature.off))
+        field = feature.fields[0]
         if case.attn_type not in feature.attn_types:
             yield f"{field} does not apply to {case.attn_type}"
         for other in (name for name in feature.needs if name not in used):
             yield f"{field} needs {other}"
         for other in (name for name in feature.excludes if name in used):
-            theirs = next(iter(used[other].off))
+            theirs = used[other].fields[0]
             yield f"{field} cannot be combined with {theirs}={getattr(case, theirs)}"
 
 

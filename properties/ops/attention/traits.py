@@ -47,8 +47,7 @@ def removals(case: Case, simplest: Simplest) -> Iterator[Trait]:
     yield from shrinking.without_each_hazard(case)
     yield change("layout", "in the first layout", layout=None)
     for feature in case.used_features:
-        for name, words, fields in feature.simplifications(case, simplest):
-            yield Trait(name, words, case.but(**fields).without_orphans())
+        yield from feature.simplifications(case, simplest)
     if "decoder" in simplest["attn_type"] and case.attn_type != "decoder":
         seqs = tuple((min(q, n) if n else q, n) for q, n in case.seqs)
         decoder = {"attn_type": "decoder", "cached": False, "seqs": seqs}

@@ -3,27 +3,21 @@
 from . import (
     alibi,
     alibi_sqrt,
-    causal_flags,
-    chunk_lookback,
     chunked_local,
-    clamped_ranges,
     context_parallel,
     csr_table,
     fp8_output,
     fp8_query,
     kv_sharing,
-    mla,
     non_causal,
     packed_rows,
-    per_head_scales,
-    per_token_scales,
     prefix_ranges,
     quantized_cache,
     sinks,
     softcap,
     sparse,
     tree_mask,
-    uneven_heads,
+    value_size,
     variant,
     window,
 )
@@ -36,20 +30,20 @@ _EVERY: tuple[Feature, ...] = (
     sinks.Sinks(),
     non_causal.NonCausal(),
     csr_table.CsrTable(),
-    per_head_scales.PerHeadScales(),
-    per_token_scales.PerTokenScales(),
+    quantized_cache.PerHeadScales(),
+    quantized_cache.PerTokenScales(),
     fp8_query.Fp8Query(),
     fp8_output.Fp8Output(),
-    uneven_heads.UnevenHeads(),
-    mla.Mla(),
+    value_size.UnevenHeads(),
+    value_size.Mla(),
     tree_mask.TreeMask(),
     chunked_local.ChunkedLocal(),
     prefix_ranges.PrefixRanges(),
     kv_sharing.KvSharing(),
     alibi_sqrt.AlibiSqrt(),
-    clamped_ranges.ClampedRanges(),
-    causal_flags.CausalFlags(),
-    chunk_lookback.ChunkLookback(),
+    prefix_ranges.ClampedRanges(),
+    non_causal.CausalFlags(),
+    chunked_local.ChunkLookback(),
     sparse.TokenSparse(),
     sparse.BlockSparse(),
     context_parallel.ContextParallel(),
@@ -60,7 +54,7 @@ _EVERY: tuple[Feature, ...] = (
 
 
 FEATURES = {feature.name: feature for feature in _EVERY}
-# The names that `Capabilities.features` takes: those that a case has or lacks, and the rest.
+# These are the features that a backend declares by name, and that a case has or lacks.
 CASE_FEATURES = tuple(name for name, feature in FEATURES.items() if feature.declarable)
 RARE_FEATURES = tuple(name for name in CASE_FEATURES if FEATURES[name].rare)
 # The features' tensors in a batch, and what each of their axes counts.
@@ -70,4 +64,5 @@ METHOD_FEATURES = (
     *("rope_write", "page_copy", "merge_states", "fused_step", "plan"),
     *("merge_ranks", "indexer_logits", "indexer_topk", "compress"),
 )
+# These are all the names that `Capabilities.features` takes.
 DECLARABLE = (*CASE_FEATURES, "lse", "cuda_graph", "wide_strides", *METHOD_FEATURES)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,13 +12,13 @@ from ..mistake import Mistake, head_mistakes
 from .base import Feature
 
 if TYPE_CHECKING:
-    from ..batch import Batch
     from ..case import Case
 
 
 class Alibi(Feature):
     name, without = "alibi", "with ALiBi off"
-    off, options = {"alibi": False}, {"alibi_slopes": "alibi_slopes"}
+    fields, options = ("alibi",), {"alibi_slopes": "alibi_slopes"}
+    label, shown_by = "ALiBi", "alibi_slopes"
     attn_types = ("decoder", "encoder", "encoder_only")
     axes = {"alibi_slopes": ("heads",)}
     rare, architectural, counts_exactly = False, True, False
@@ -31,13 +30,7 @@ class Alibi(Feature):
         *head_mistakes("alibi_slopes", "ALiBi slopes"),
     )
 
-    def words(self, case: Case) -> str:
-        return "ALiBi"
-
-    def option_values(self, case: Case, seq: int) -> Mapping[str, Any]:
+    def option_values(self, case: Case, seq: int) -> dict[str, Any]:
         octave = 2.0 ** -(2 + 3 * np.arange(case.heads) % 8)
         slopes = (1 + Stream(case.seed, "slopes").uniform(case.heads)) * octave
         return {"alibi_slopes": slopes.astype(np.float32)}
-
-    def case_fields(self, batch: Batch) -> Mapping[str, Any]:
-        return {"alibi": batch.alibi_slopes is not None}

@@ -6,7 +6,7 @@ from .base import Feature
 
 class AlibiSqrt(Feature):
     name, without = "alibi_sqrt", "with linear ALiBi"
-    off, options = {"alibi_sqrt": False}, {"alibi_sqrt": "alibi_sqrt"}
+    fields, options = ("alibi_sqrt",), {"alibi_sqrt": "alibi_sqrt"}
     attn_types, needs = ("decoder", "encoder", "encoder_only"), ("alibi",)
     architectural = True
     mistakes = (Mistake.of_options("alibi-linear", "the ALiBi bias is linear", alibi_sqrt=False),)

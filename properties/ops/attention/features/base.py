@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from kvgate.core import vocabulary
 from kvgate.core.choices import Choices
-from kvgate.properties.spec.shrinking import Simplest
+from kvgate.properties.spec.shrinking import Simplest, Trait
 
 from ..mistake import Mistake
 
@@ -21,77 +21,80 @@ if TYPE_CHECKING:
     from ..case import Case
 
 
-class Change(NamedTuple):
-    """One way to make a case simpler."""
-
-    name: str  # of what is taken away
-    words: str  # completes "it passes ..."
-    fields: Mapping[str, Any]
-
-
 class Feature:
     """A mask, a score term or a cache format. docs/adding-a-feature.md walks through one."""
 
     name: str
-    off: Mapping[str, Any]  # its fields of a case, with the values that they have without it
-    without: str  # completes "it passes ..."
+    fields: tuple[str, ...]  # its fields of a case, which have their defaults when it is off
+    without: str  # This completes the sentence "The case passes ...".
+    label = ""  # how a report names it, as in "window {case.window}"; by default, by `name`
+    values: Sequence[float] = ()  # what to draw for its first field, unless that is a flag
+
+    # How it reaches the oracle and the batch.
     options: Mapping[str, str] = {}  # each option of the oracle that it sets, and its batch field
-    # Its tensors in a batch. Each axis counts "tokens", "seqs" or "heads", or has a size, or any.
+    passed_on: Collection[str] = ()  # other fields, which a batch takes from the case unchanged
+    shown_by: str | None = None  # a tensor that a batch has only if this flag is on
+    # Its tensors in a batch. An axis is "tokens", "seqs", "heads", a size, or None for any size.
     axes: Mapping[str, tuple[str | int | None, ...]] = {}
+
     attn_types: Collection[str] = vocabulary.ATTN_TYPES
-    needs: Collection[str] = ()  # other features
+    needs: Collection[str] = ()  # the other features that a case must have along with it
     excludes: Collection[str] = ()
     mistakes: Collection[Mistake] = ()
-    rare = True  # drawn in few cases, and given edge cases of its own
-    declarable = True  # a backend lists it in `features`
-    architectural = False  # a model has it or lacks it, however it is served
-    irregular = False  # the keys that a query sees are not those of a causal mask or a window
-    counts_exactly = True  # a census still sums to at most one key, and each key weighs the same
+    rare = True  # Few drawn cases have it, so it gets edge cases of its own.
+    declarable = True  # A backend lists it in `features`.
+    architectural = False  # The model decides whether a layer has it, and the server does not.
+    irregular = False  # The keys that a query sees are not those of a causal mask or a window.
+    counts_exactly = True  # A census still weighs all keys alike, and sums to at most one key.
 
     def used(self, case: Case) -> bool:
-        return any(getattr(case, field) != value for field, value in self.off.items())
+        return getattr(case, self.fields[0]) != case.DEFAULTS[self.fields[0]]
 
     def problems(self, case: Case) -> Iterator[str]:
-        """Why its fields mean nothing in this case, whether or not it is used."""
+        """Yield each contradiction in its fields. This is called even if the feature is off."""
         return iter(())
 
     def undeclared(self, case: Case, declared: Capabilities) -> Iterator[str]:
-        """Its values in this case that a backend does not declare."""
+        """Yield each of its values in this case that a backend does not declare."""
         return iter(())
 
-    def drawn(self, case: Case, declared: Capabilities, choices: Choices) -> Mapping[str, Any]:
-        """The fields that switch it on. By default they are flags."""
-        return dict.fromkeys(self.off, True)
+    def drawn(self, case: Case, declared: Capabilities, choices: Choices) -> dict[str, Any]:
+        """Return the fields of a case that switch the feature on."""
+        field = self.fields[0]
+        return {field: choices.pick(self.values) if self.values else not case.DEFAULTS[field]}
 
-    def simplifications(self, case: Case, simplest: Simplest) -> Iterator[Change]:
-        yield Change(self.name, self.without, self.off)
+    def simplifications(self, case: Case, simplest: Simplest) -> Iterator[Trait]:
+        """Yield the ways to take the feature, or a part of it, away from a case."""
+        yield Trait(self.name, self.without, case.without([self.name]))
 
     def smaller(self, case: Case) -> Iterator[Case]:
-        """Cases that keep the feature, with smaller values."""
+        """Yield cases that keep the feature, with smaller values."""
         return iter(())
 
     def words(self, case: Case) -> str:
-        """How a report describes it."""
-        return self.name
+        return self.label.format(case=case) or self.name
 
     def first_visible(self, case: Case, position: int) -> int | None:
-        """The first key that a query at or after this position may read, if it decides that."""
+        """Return the first key that queries from `position` on may read, if it sets a limit."""
         return None
 
-    def option_values(self, case: Case, seq: int) -> Mapping[str, Any]:
-        """The oracle's options for one sequence. NumPy arrays become tensors."""
+    def option_values(self, case: Case, seq: int) -> dict[str, Any]:
+        """Return the oracle's options for one sequence. NumPy arrays become tensors."""
         return {name: getattr(case, name) for name in self.options}
 
-    def batch_fields(self, case: Case, options: list[Options]) -> Mapping[str, Any]:
-        """Its fields of a batch, from each sequence's options. NumPy arrays become tensors."""
-        return {field: getattr(options[0], name) for name, field in self.options.items()}
+    def batch_fields(self, case: Case, options: list[Options]) -> dict[str, Any]:
+        """Return its fields of a batch, given each sequence's options. Arrays become tensors."""
+        fields = {field: getattr(options[0], name) for name, field in self.options.items()}
+        return fields | {field: getattr(case, field) for field in self.passed_on}
 
     def slot_fields(
         self, case: Case, options: list[Options], slots: list[np.ndarray]
-    ) -> Mapping[str, np.ndarray]:
-        """Those that also depend on the slots of each sequence's keys."""
+    ) -> dict[str, np.ndarray]:
+        """Return its fields of a batch that depend on the slots of each sequence's keys."""
         return {}
 
-    def case_fields(self, batch: Batch) -> Mapping[str, Any]:
-        """Its fields of a case, read from a batch's shapes and plain values."""
-        return {field: getattr(batch, field) for field in self.off}
+    def case_fields(self, batch: Batch) -> dict[str, Any]:
+        """Return its fields of a case, read from a batch's shapes and plain values."""
+        if self.shown_by:
+            return {self.fields[0]: getattr(batch, self.shown_by) is not None}
+        return {field: getattr(batch, field) for field in self.passed_on or self.fields}

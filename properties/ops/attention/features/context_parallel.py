@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -11,10 +11,10 @@ import numpy as np
 
 from kvgate.core.choices import Choices
 from kvgate.core.ladder import smaller_values
-from kvgate.properties.spec.shrinking import Simplest
+from kvgate.properties.spec.shrinking import Simplest, Trait, with_defaults
 
 from ..mistake import Mistake
-from .base import Change, Feature
+from .base import Feature
 
 if TYPE_CHECKING:
     from kvgate.reference.attention import Options
@@ -22,9 +22,6 @@ if TYPE_CHECKING:
     from ..capabilities import Capabilities
     from ..case import Case
     from ..problem import Problem, Sequence
-
-
-_FIELDS = ("cp_ranks", "cp_rank", "cp_interleave")
 
 
 def _own_keys(sequence: Sequence) -> Sequence:
@@ -46,8 +43,9 @@ def _one_at_a_time(_: Problem, sequence: Sequence) -> Sequence:
 
 class ContextParallel(Feature):
     name, without = "context_parallel", "on one rank"
-    off = {"cp_ranks": 1, "cp_rank": 0, "cp_interleave": 1}
-    options = {name: name for name in (*_FIELDS, "global_seq_lens")}
+    fields = ("cp_ranks", "cp_rank", "cp_interleave")
+    label = "rank {case.cp_rank} of {case.cp_ranks}, interleave {case.cp_interleave}"
+    options = {name: name for name in (*fields, "global_seq_lens")}
     axes, attn_types = {"global_seq_lens": ("seqs",)}, ("decoder",)
     excludes = ("window", "chunked_local", "tree_mask", "prefix_ranges")
     irregular, counts_exactly = True, False
@@ -56,16 +54,13 @@ class ContextParallel(Feature):
         Mistake("interleave-ignored", "keys are taken to be dealt one at a time", _one_at_a_time),
     )
 
-    def used(self, case: Case) -> bool:
-        return case.cp_ranks > 1
-
     def problems(self, case: Case) -> Iterator[str]:
         if case.cp_rank >= case.cp_ranks:
             yield "cp_rank must be below cp_ranks"
         if case.cp_interleave > 1 and (case.cp_ranks == 1 or case.page_size % case.cp_interleave):
             yield "cp_interleave needs cp_ranks, and must divide page_size"
 
-    def drawn(self, case: Case, declared: Capabilities, choices: Choices) -> Mapping[str, Any]:
+    def drawn(self, case: Case, declared: Capabilities, choices: Choices) -> dict[str, Any]:
         ranks = choices.pick((2, 4, 3, 8))
         return {
             "cp_ranks": ranks,
@@ -73,9 +68,9 @@ class ContextParallel(Feature):
             "cp_interleave": choices.pick((1, 1, math.gcd(case.page_size, 4), case.page_size)),
         }
 
-    def simplifications(self, case: Case, simplest: Simplest) -> Iterator[Change]:
+    def simplifications(self, case: Case, simplest: Simplest) -> Iterator[Trait]:
         yield from super().simplifications(case, simplest)
-        yield Change("cp_interleave", "with cp_interleave=1", {"cp_interleave": 1})
+        yield from with_defaults(case, ["cp_interleave"])
 
     def smaller(self, case: Case) -> Iterator[Case]:
         for ranks in smaller_values(case.cp_ranks, 2):
@@ -83,12 +78,9 @@ class ContextParallel(Feature):
         yield from (case.but(cp_rank=rank) for rank in smaller_values(case.cp_rank, 0))
         yield from (case.but(cp_interleave=size) for size in smaller_values(case.cp_interleave, 2))
 
-    def words(self, case: Case) -> str:
-        return f"rank {case.cp_rank} of {case.cp_ranks}, interleave {case.cp_interleave}"
+    def option_values(self, case: Case, seq: int) -> dict[str, Any]:
+        return {name: getattr(case, name) for name in self.fields}
 
-    def option_values(self, case: Case, seq: int) -> Mapping[str, Any]:
-        return {name: getattr(case, name) for name in _FIELDS}
-
-    def batch_fields(self, case: Case, options: list[Options]) -> Mapping[str, Any]:
+    def batch_fields(self, case: Case, options: list[Options]) -> dict[str, Any]:
         lengths = np.array([keys for _, keys in case.seqs], np.int32)
         return {**self.option_values(case, 0), "global_seq_lens": lengths}

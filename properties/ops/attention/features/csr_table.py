@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from kvgate.core import vocabulary
@@ -18,11 +17,11 @@ if TYPE_CHECKING:
 
 class CsrTable(Feature):
     name, without = "csr_table", "with a 2-D block table"
-    off = {"csr": False}
+    fields = ("csr",)
     attn_types = vocabulary.CACHED
 
-    def batch_fields(self, case: Case, options: list[Options]) -> Mapping[str, Any]:
+    def batch_fields(self, case: Case, options: list[Options]) -> dict[str, Any]:
         return {"block_table": None}
 
-    def case_fields(self, batch: Batch) -> Mapping[str, Any]:
+    def case_fields(self, batch: Batch) -> dict[str, Any]:
         return {"csr": batch.block_table is None}

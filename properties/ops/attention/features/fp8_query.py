@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from kvgate.core import vocabulary
@@ -12,13 +12,12 @@ from ..mistake import Mistake
 from .base import Feature
 
 if TYPE_CHECKING:
-    from ..batch import Batch
     from ..capabilities import Capabilities
     from ..case import Case
     from ..problem import Problem, Sequence
 
 
-_NARROW = ("bfloat16", "float16")
+_16_BIT = ("bfloat16", "float16")
 
 
 def _unscaled(problem: Problem, sequence: Sequence) -> Sequence:
@@ -27,19 +26,15 @@ def _unscaled(problem: Problem, sequence: Sequence) -> Sequence:
 
 class Fp8Query(Feature):
     name, without = "fp8_query", "with a 16-bit query"
-    off = {"fp8_query": False}
+    fields, shown_by = ("fp8_query",), "q_scale"
     attn_types, needs = vocabulary.CACHED, ("fp8",)
     mistakes = (Mistake("q-scale-ignored", "q_scale is not applied", _unscaled),)
 
     def problems(self, case: Case) -> Iterator[str]:
-        if case.fp8_query and (case.kv_dtype != "float8_e4m3fn" or case.dtype not in _NARROW):
+        if case.fp8_query and (case.kv_dtype != "float8_e4m3fn" or case.dtype not in _16_BIT):
             yield "fp8_query needs kv_dtype float8_e4m3fn and a 16-bit dtype"
 
-    def drawn(self, case: Case, declared: Capabilities, choices: Choices) -> Mapping[str, Any]:
-        dtypes = (
-            name for name in (case.dtype, *_NARROW) if name in {*_NARROW} & {*declared.dtypes}
-        )
-        return {"fp8_query": True, "kv_dtype": "float8_e4m3fn", "dtype": next(dtypes, case.dtype)}
-
-    def case_fields(self, batch: Batch) -> Mapping[str, Any]:
-        return {"fp8_query": batch.q_scale is not None}
+    def drawn(self, case: Case, declared: Capabilities, choices: Choices) -> dict[str, Any]:
+        allowed = {*_16_BIT} & {*declared.dtypes}
+        dtype = next((name for name in (case.dtype, *_16_BIT) if name in allowed), case.dtype)
+        return {"fp8_query": True, "kv_dtype": "float8_e4m3fn", "dtype": dtype}

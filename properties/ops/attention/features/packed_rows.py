@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -10,18 +10,15 @@ from kvgate.core import vocabulary
 from kvgate.core.choices import Choices
 from kvgate.core.sizes import allows
 from kvgate.properties.formats.row_formats import format_from
-from kvgate.properties.spec.shrinking import Simplest
+from kvgate.properties.spec.shrinking import Simplest, Trait
 
 from ..mistake import Mistake
-from . import mla, quantized_cache
-from .base import Change, Feature
+from . import quantized_cache, value_size
+from .base import Feature
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from kvgate.reference.attention import Options
-
-    from ..batch import Batch
     from ..capabilities import Capabilities
     from ..case import Case
     from ..problem import Problem, Sequence
@@ -40,16 +37,13 @@ def _swapped_nibbles(problem: Problem, sequence: Sequence) -> Sequence:
 
 class PackedRows(Feature):
     name, without = "packed_rows", "with an unquantised cache"
-    off = {"row_format": None, "k_scale": 1.0, "v_scale": 1.0}
+    fields = ("row_format", "k_scale", "v_scale")
     attn_types, excludes = vocabulary.CACHED, ("fp8",)
-    counts_exactly = False
+    passed_on, counts_exactly = ("row_format",), False
     mistakes = (
         Mistake("nibble-order", "each pair of codes is read the other way round", _swapped_nibbles),
         *(x for x in quantized_cache.QuantizedCache.mistakes if x.cause.startswith("kv-scale")),
     )
-
-    def used(self, case: Case) -> bool:
-        return case.row_format is not None
 
     def problems(self, case: Case) -> Iterator[str]:
         if (f := case.row_format) is None:
@@ -65,13 +59,13 @@ class PackedRows(Feature):
         if case.row_format and case.row_format not in declared.row_formats:
             yield f"the row format {case.row_format.name}"
 
-    def drawn(self, case: Case, declared: Capabilities, choices: Choices) -> Mapping[str, Any]:
-        """With the head sizes that the format is for."""
+    def drawn(self, case: Case, declared: Capabilities, choices: Choices) -> dict[str, Any]:
+        """Draw a declared format, along with the first head sizes that fit it."""
         pairs = [(case.head_size, case.value_channels), *declared.latent_sizes]
         options = []
         for f in map(format_from, declared.row_formats):
             if case.latent:
-                sizes = [mla.sizes(*pair) for pair in pairs if not f.misfit(pair[0])]
+                sizes = [value_size.sizes(*pair) for pair in pairs if not f.misfit(pair[0])]
             elif case.value_size:
                 sizes = [] if f.misfit(case.head_size) or f.misfit(case.value_size) else [{}]
             else:
@@ -79,21 +73,13 @@ class PackedRows(Feature):
                 fitting = (n for n in even if allows(declared.head_sizes, n) and not f.misfit(n))
                 sizes = [{"head_size": size} for size in fitting]
             options += [{"row_format": f, **first} for first in sizes[:1]]
-        if not options:
-            return {}
-        return {**self.off, **choices.pick(options)}
+        return {"k_scale": 1.0, "v_scale": 1.0, **choices.pick(options)} if options else {}
 
-    def simplifications(self, case: Case, simplest: Simplest) -> Iterator[Change]:
+    def simplifications(self, case: Case, simplest: Simplest) -> Iterator[Trait]:
         yield from super().simplifications(case, simplest)
-        yield from quantized_cache.UNIT_SCALES
+        yield from quantized_cache.with_unit_scales(case)
 
     def words(self, case: Case) -> str:
         assert case.row_format is not None
         scales = f" (scales {case.k_scale:g}, {case.v_scale:g})"
         return f"{case.row_format.name} cache{scales if case.row_format.layer_scale else ''}"
-
-    def batch_fields(self, case: Case, options: list[Options]) -> Mapping[str, Any]:
-        return {"row_format": case.row_format}
-
-    def case_fields(self, batch: Batch) -> Mapping[str, Any]:
-        return {"row_format": batch.row_format}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,7 +14,6 @@ from ..mistake import Mistake, head_mistakes
 from .base import Feature
 
 if TYPE_CHECKING:
-    from ..batch import Batch
     from ..case import Case
 
 
@@ -26,8 +24,8 @@ def _repeated(times: int) -> Mistake:
 
 class Sinks(Feature):
     name, without = "sinks", "with sinks off"
-    off, options = {"sinks": False}, {"sinks": "sinks"}
-    axes = {"sinks": ("heads",)}
+    fields, options = ("sinks",), {"sinks": "sinks"}
+    axes, shown_by = {"sinks": ("heads",)}, "sinks"
     rare, architectural = False, True
     mistakes = (
         Mistake.of_options("sinks-ignored", "the sinks are ignored", sinks=None),
@@ -41,10 +39,10 @@ class Sinks(Feature):
         *map(_repeated, (2, 3, 4, 8, 16)),
     )
 
-    def option_values(self, case: Case, seq: int) -> Mapping[str, Any]:
-        """Sinks with a good share of the mass. They are exact in bf16, as FA3 takes them."""
+    def option_values(self, case: Case, seq: int) -> dict[str, Any]:
+        """Draw sinks that take a good share of the weight. They fit bf16, which FA3 uses."""
         noise = Stream(case.seed, "sinks").normal(case.heads).astype(np.float64)
-        if case.inputs in vocabulary.CENSUS_INPUTS:  # no heavier than one key, the judge's unit
+        if case.inputs in vocabulary.CENSUS_INPUTS:  # A sink weighs no more than one key does.
             sinks = -np.abs(noise)
         elif case.inputs == "loud_sinks":
             levels = np.array([4, 120, -120, 12, 1e4])
@@ -54,6 +52,3 @@ class Sinks(Feature):
             sinks = noise + 0.7 * seen.bit_length() * (2 if case.inputs == "peaked" else 1)
         mantissa, exponent = np.frexp(sinks.astype(np.float32))
         return {"sinks": np.ldexp(np.round(mantissa * 2**8), exponent - 8)}
-
-    def case_fields(self, batch: Batch) -> Mapping[str, Any]:
-        return {"sinks": batch.sinks is not None}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,13 +23,16 @@ if TYPE_CHECKING:
     from ..case import Case
 
 
-_MASKS = ("window", "alibi", "chunked_local", "tree_mask", "prefix_ranges", "causal_flags")
-_KEYS, _BLOCKS = (64, 16, 7, 48, 1, 128, 200, 2048), (2, 4, 1, 3, 16)  # in a list
+_OTHER_MASKS = ("window", "alibi", "chunked_local", "tree_mask", "prefix_ranges", "causal_flags")
+_KEYS, _BLOCKS = (64, 16, 7, 48, 1, 128, 200, 2048), (2, 4, 1, 3, 16)  # lengths of lists
 _BLOCK_SIZES = (16, 128, 4, 64, 24)
 
 
 def lists(case: Case, seq: int) -> np.ndarray:
-    """[queries, lists, k]. Without hazards, each ascends and is as full as it can be."""
+    """Draw each query's lists of keys, as [queries, lists, k].
+
+    Unless a hazard says otherwise, each list ascends and is as full as it can be.
+    """
     assert case.topk is not None
     (queries, keys), k = case.seqs[seq], case.topk
     shape = queries, case.kv_heads if case.topk_block > 1 else 1, k
@@ -42,7 +45,7 @@ def lists(case: Case, seq: int) -> np.ndarray:
     def each_list(name: str, below: int) -> np.ndarray:
         return draw(name, below, *shape[:2], 1)
 
-    # One entry from each of k equal stretches, and often the very first and the very last.
+    # Take one entry from each of k equal stretches, and often the very first and last keys.
     entry, used = np.arange(k), np.minimum(count, k).clip(min=1)
     low, high = entry * count // used, (entry + 1) * count // used
     chosen = low + draw("listed", 2**30, *shape) % (high - low).clip(min=1)
@@ -66,7 +69,7 @@ def lists(case: Case, seq: int) -> np.ndarray:
 
 
 def _with_gaps(chosen: np.ndarray, dropped: np.ndarray, shift: np.ndarray) -> np.ndarray:
-    """Single entries go, and half the lists move right, so that whole tiles begin with -1."""
+    """Drop single entries, and shift half the lists right so that whole tiles hold only -1."""
     source = np.arange(chosen.shape[-1]) - np.maximum(shift - chosen.shape[-1], 0)
     dropped[..., 0] = False
     kept = np.take_along_axis(np.where(dropped, -1, chosen), source.clip(min=0), -1)
@@ -83,7 +86,7 @@ def _whole_tiles(tile: int) -> Mistake:
 
 
 class _Sparse(Feature):
-    off = {"topk": None, "topk_block": 1}
+    fields = ("topk", "topk_block")
     options = {"topk_indices": "topk_indices", "topk_block": "topk_block"}
     axes = {"topk_indices": ("tokens", None, None), "topk_slots": ("tokens", None, None)}
     attn_types, without = ("decoder",), "with dense attention"
@@ -113,43 +116,43 @@ class _Sparse(Feature):
         blocks = f" blocks of {case.topk_block}" if case.topk_block > 1 else ""
         return f"top {case.topk}{blocks}"
 
-    def option_values(self, case: Case, seq: int) -> Mapping[str, Any]:
+    def option_values(self, case: Case, seq: int) -> dict[str, Any]:
         return {"topk_indices": lists(case, seq), "topk_block": case.topk_block}
 
-    def batch_fields(self, case: Case, options: list[Options]) -> Mapping[str, Any]:
-        indices = _joined(case, [np.asarray(each.topk_indices) for each in options])
+    def batch_fields(self, case: Case, options: list[Options]) -> dict[str, Any]:
+        indices = _with_padding_rows(case, [np.asarray(each.topk_indices) for each in options])
         return {"topk_indices": indices, "topk_block": case.topk_block}
 
-    def case_fields(self, batch: Batch) -> Mapping[str, Any]:
+    def case_fields(self, batch: Batch) -> dict[str, Any]:
         if batch.topk_indices is None:
             return {}
         return {"topk": batch.topk_indices.shape[-1], "topk_block": batch.topk_block}
 
 
-def _joined(case: Case, rows: list[np.ndarray]) -> np.ndarray:
+def _with_padding_rows(case: Case, rows: list[np.ndarray]) -> np.ndarray:
     padding = np.full((case.padding, *rows[0].shape[1:]), -1)
     return np.concatenate([*rows, padding]).astype(np.int32)
 
 
 class TokenSparse(_Sparse):
-    name, excludes = "token_sparse", (*_MASKS, "block_sparse")
+    name, excludes = "token_sparse", (*_OTHER_MASKS, "block_sparse")
 
     def used(self, case: Case) -> bool:
         return case.topk is not None and case.topk_block == 1
 
-    def drawn(self, case: Case, declared: Capabilities, choices: Choices) -> Mapping[str, Any]:
+    def drawn(self, case: Case, declared: Capabilities, choices: Choices) -> dict[str, Any]:
         return {"topk": choices.pick(within(declared.topk_sizes, _KEYS, range(1, 2**14)))}
 
     def slot_fields(
         self, case: Case, options: list[Options], slots: list[np.ndarray]
-    ) -> Mapping[str, np.ndarray]:
+    ) -> dict[str, np.ndarray]:
         pairs = zip(options, slots, strict=True)
         rows = [np.append(own, -1)[np.asarray(each.topk_indices)] for each, own in pairs]
-        return {"topk_slots": _joined(case, rows)}
+        return {"topk_slots": _with_padding_rows(case, rows)}
 
 
 class BlockSparse(_Sparse):
-    name, excludes = "block_sparse", (*_MASKS, "context_parallel")
+    name, excludes = "block_sparse", (*_OTHER_MASKS, "context_parallel")
 
     def used(self, case: Case) -> bool:
         return case.topk is not None and case.topk_block > 1
@@ -158,7 +161,7 @@ class BlockSparse(_Sparse):
         if case.topk is None and case.topk_block > 1:
             yield "topk_block needs topk"
 
-    def drawn(self, case: Case, declared: Capabilities, choices: Choices) -> Mapping[str, Any]:
+    def drawn(self, case: Case, declared: Capabilities, choices: Choices) -> dict[str, Any]:
         return {
             "topk": choices.pick(within(declared.topk_sizes, _BLOCKS, range(1, 2**14))),
             "topk_block": choices.pick(within(declared.topk_blocks, _BLOCK_SIZES, range(2, 2**12))),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from kvgate.core.choices import Choices
@@ -18,14 +17,8 @@ class Variant(Feature):
     """A backend declares this through `variants`."""
 
     name, without = "variant", "with the backend's default settings"
-    off = {"variant": None}
-    declarable = False
+    fields = passed_on = ("variant",)
+    label, declarable = "with {case.variant}", False
 
-    def drawn(self, case: Case, declared: Capabilities, choices: Choices) -> Mapping[str, Any]:
+    def drawn(self, case: Case, declared: Capabilities, choices: Choices) -> dict[str, Any]:
         return {"variant": choices.pick(declared.variants)}
-
-    def words(self, case: Case) -> str:
-        return f"with {case.variant}"
-
-    def batch_fields(self, case: Case, options: list[Any]) -> Mapping[str, Any]:
-        return {"variant": case.variant}
