@@ -54,9 +54,7 @@ class Capabilities(BaseCapabilities):
     packed_kv: bool = False  # The caches are views of one tensor, with K and then V in each row.
     reserves_page_zero: bool = False  # No sequence owns page 0.
     forward_writes_cache: bool = False
-    reads_new_kv: bool = (
-        False  # This step's tokens may be read from `key` and `value`, unquantised.
-    )
+    reads_new_kv: bool = False  # New tokens may be read unquantised, from `key` and `value`.
     bitwise: Collection[str] = ()  # the relations, such as "repeat", that hold bit for bit
     variants: Collection[str] = ()  # the backend's own settings, which `batch.variant` then names
     uneven_sizes: Collection[tuple[int, int]] = ((192, 128),)  # of K and V, for uneven_heads
@@ -68,8 +66,8 @@ class Capabilities(BaseCapabilities):
     def __post_init__(self) -> None:
         super().__post_init__()
         packed = {"packed_rows"} if self.row_formats else set()
-        self._set("requires", _with_what_they_need(self.requires))
-        self._set("features", _with_what_they_need({*self.features, *self.requires, *packed}))
+        self._set("requires", _with_needed_features(self.requires))
+        self._set("features", _with_needed_features({*self.features, *self.requires, *packed}))
         for field in ("uneven_sizes", "latent_sizes"):
             self._set(field, _pairs(field, getattr(self, field)))
         has_formats = "packed_rows" in self.features
@@ -139,7 +137,7 @@ class Capabilities(BaseCapabilities):
 
     def waives(self, hazard: str) -> bool:
         if self.packed_kv and hazard in ("packed_kv", "uneven_kv") and not self.rules_out(hazard):
-            return hazard == "uneven_kv"
+            return hazard == "uneven_kv"  # The caches are always packed, and so never uneven.
         return super().waives(hazard)
 
     def each_value(self) -> dict[str, dict[str, Any]]:
@@ -151,9 +149,8 @@ class Capabilities(BaseCapabilities):
             changes.pop("kv_dtype auto", None)  # This is the default, which nobody declared.
         changes |= {f"kv_heads {count}": {"kv_heads": [count]} for count in listed(self.kv_heads)}
         for scale in self.scales or ():
-            changes[f"scale {scale if isinstance(scale, str) else f'{scale:g}'}"] = {
-                "scales": [scale]
-            }
+            text = scale if isinstance(scale, str) else f"{scale:g}"
+            changes[f"scale {text}"] = {"scales": [scale]}
         for name in vocabulary.in_order(vocabulary.LAYOUTS, {*self.other_layouts} - {self.layout}):
             changes[f"layout {name}"] = {"other_layouts": [name]}
         changes |= {f"variant {name}": {"variants": [name]} for name in self.variants}
@@ -184,7 +181,7 @@ class Capabilities(BaseCapabilities):
 Capabilities.__signature__ = signature(partial(Capabilities.__init__, None))  # type: ignore
 
 
-def _with_what_they_need(features: Collection[str]) -> frozenset[str]:
+def _with_needed_features(features: Collection[str]) -> frozenset[str]:
     needed = {other for name in features if name in FEATURES for other in FEATURES[name].needs}
     return frozenset({*features, *needed.intersection(CASE_FEATURES)})
 
@@ -226,6 +223,7 @@ def _pairs(field: str, given: Any) -> tuple[tuple[int, int], ...]:
     for pair in pairs or [None]:
         if not (isinstance(pair, tuple | list) and len(pair) == 2 and all(map(is_positive, pair))):
             raise ValueError(f"{field} must list (K size, V size) pairs, not {given!r}")
-        if pair[0] < pair[1] if field == "latent_sizes" else pair[0] == pair[1]:
+        is_possible = pair[0] >= pair[1] if field == "latent_sizes" else pair[0] != pair[1]
+        if not is_possible:
             raise ValueError(f"{field}: K and V cannot have the sizes {pair[0]} and {pair[1]}")
     return tuple((int(k), int(v)) for k, v in pairs)

@@ -90,7 +90,7 @@ class Case(BaseCase):
     head_size: HeadSize = 64
     value_size: HeadSize | None = None  # the head size of V, if it is not head_size
     latent: bool = False  # As in MLA, V is the first value_size channels of K.
-    variant: Annotated[str, Meta(min_length=1, max_length=100)] | None = None  # the backend's own
+    variant: Annotated[str, Meta(min_length=1, max_length=100)] | None = None  # from `variants`
 
     # The cache.
     page_size: Annotated[int, Meta(ge=1, le=2**16)] = 16
@@ -106,10 +106,10 @@ class Case(BaseCase):
     # The masks.
     causal: bool = True  # By default, only a decoder is causal.
     causal_flags: bool = False  # Some sequences are causal, though `causal` is false.
-    first_is_causal: bool = True  # with causal_flags; the second sequence is the opposite
+    first_is_causal: bool = True  # With causal_flags, the second sequence is the opposite.
     window: Reach | None = None  # It counts the query's own position.
     chunk: Reach | None = None  # A query sees only the keys of its own chunk.
-    chunk_lookback: Annotated[int, Meta(ge=0, le=1024)] = 0  # whole chunks that it sees before that
+    chunk_lookback: Annotated[int, Meta(ge=0, le=1024)] = 0  # earlier chunks that a query also sees
     tree: bool = False  # The queries are a tree of speculative tokens.
     prefix_ranges: bool = False  # Some ranges of tokens see each other in both directions.
     clamped_ranges: bool = False  # The window applies within those ranges too.
@@ -122,9 +122,8 @@ class Case(BaseCase):
     alibi: bool = False
     alibi_sqrt: bool = False  # The bias grows with the square root of the distance.
     sinks: bool = False
-    first_sink_level: Annotated[int, Meta(ge=0, le=4)] = (
-        0  # of the five that loud_sinks cycles over
-    )
+    # With the inputs loud_sinks, the heads take five sizes of sink in turn, starting at this one.
+    first_sink_level: Annotated[int, Meta(ge=0, le=4)] = 0
 
     # Context parallelism, in which key j is on rank j // cp_interleave % cp_ranks.
     cp_ranks: Annotated[int, Meta(ge=1, le=64)] = 1
@@ -137,23 +136,20 @@ class Case(BaseCase):
     fp8_output: bool = False
     saturating_output: bool = False  # With fp8_output, the scale is so small that outputs clamp.
     cached: bool = False  # In cross-attention, an earlier step wrote the encoder's tokens.
-    copies: Annotated[int, Meta(ge=1, le=2**17)] = 1  # of seqs, in a second batch after this one
+    copies: Annotated[int, Meta(ge=1, le=2**17)] = 1  # A second batch repeats seqs this often.
     excerpt: Excerpt | None = None  # With the inputs "captured", this says where the numbers are.
 
-    # These are each for one property.
-    script: tuple[str, ...] = ()  # for life_cycle, which then has no use for seqs
-    stale_input: str = "query"  # for new_values: the input that was different in the earlier call
+    # Each of these fields is for one property only.
+    script: tuple[str, ...] = ()  # For life_cycle, these lines take the place of seqs.
+    stale_input: str = "query"  # For new_values, this input was different in the earlier call.
     rope_style: str = "neox"  # for rope_write
     rotary_size: Annotated[int, Meta(ge=2, le=1024)] | None = None  # None means the whole head.
 
     @classmethod
     def completed(cls, given: dict[str, Any]) -> dict[str, Any]:
-        given = {
-            "causal": vocabulary.spelled(given.get("attn_type", "decoder")) == "decoder"
-        } | given
-        if vocabulary.spelled(given.get("kv_dtype")) == vocabulary.spelled(
-            given.get("dtype", "fp16")
-        ):
+        spelled = vocabulary.spelled
+        given = {"causal": spelled(given.get("attn_type", "decoder")) == "decoder"} | given
+        if spelled(given.get("kv_dtype")) == spelled(given.get("dtype", cls.dtype)):
             given["kv_dtype"] = "auto"
         return given
 
@@ -175,15 +171,12 @@ class Case(BaseCase):
 
     def with_turn(self, turn: int) -> Self:
         stale_input = _STALE_INPUTS[turn % (2 if self.latent else 3)]
-        return (
-            super()
-            .with_turn(turn)
-            .but(
-                saturating_output=self.fp8_output and turn % 4 == 0,
-                first_is_causal=not self.causal_flags or turn % 2 == 0,
-                first_sink_level=turn % 5 if self.inputs == "loud_sinks" else 0,
-                stale_input=stale_input if self.property == "new_values" else "query",
-            )
+        case = super().with_turn(turn)
+        return case.but(
+            saturating_output=self.fp8_output and turn % 4 == 0,
+            first_is_causal=not self.causal_flags or turn % 2 == 0,
+            first_sink_level=turn % 5 if self.inputs == "loud_sinks" else 0,
+            stale_input=stale_input if self.property == "new_values" else "query",
         )
 
     def without_step(self) -> Self:
@@ -311,10 +304,8 @@ class Case(BaseCase):
         return self.row_format.row_bytes(channels) if self.row_format else channels
 
     def held(self, keys: int) -> np.ndarray:
-        """Return the positions of those of a sequence's keys that are in this rank's cache."""
+        """Return the positions of the keys that this rank holds, in a sequence of this length."""
         every = np.arange(keys)
-        if self.cp_ranks == 1:
-            return every
         return every[every // self.cp_interleave % self.cp_ranks == self.cp_rank]
 
     def stored(self, keys: int) -> int:

@@ -1,4 +1,4 @@
-"""Which part of a captured step a case stands for, and how to make that part smaller."""
+"""An excerpt names the part of a captured step that a case stands for. Shrinking cuts it down."""
 
 from collections.abc import Iterable, Iterator
 from itertools import groupby
@@ -8,14 +8,14 @@ import msgspec
 
 from kvgate.core.ladder import with_a_part_cut
 
-Ranges = tuple[tuple[int, int], ...]  # ascending, each [start, stop)
+Ranges = tuple[tuple[int, int], ...]  # They ascend, and each is [start, stop).
 
 
 def indices(ranges: Ranges) -> tuple[int, ...]:
     return tuple(index for start, stop in ranges for index in range(start, stop))
 
 
-def _ranges(kept: Iterable[int]) -> Ranges:
+def ranges_of(kept: Iterable[int]) -> Ranges:
     runs = (list(run) for _, run in groupby(enumerate(kept), key=lambda each: each[1] - each[0]))
     return tuple((run[0][1], run[-1][1] + 1) for run in runs)
 
@@ -25,7 +25,7 @@ def _count(ranges: Ranges) -> int:
 
 
 class Tokens(NamedTuple):
-    """Those that are kept of one sequence."""
+    """The queries and the keys that an excerpt keeps of one sequence."""
 
     seq: int
     queries: Ranges
@@ -36,11 +36,11 @@ class Excerpt(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     file: str
     head_sizes: tuple[int, int]  # of K and V
     kv_heads: tuple[int, ...]
-    group: tuple[int, ...]  # which query heads of each KV head's
+    group: tuple[int, ...]  # the query heads that are kept within each KV head's group
     sequences: tuple[Tokens, ...]
 
     def shapes(self) -> dict[str, Any]:
-        """The fields of a case that follow from the excerpt."""
+        """Return the fields of a case that follow from the excerpt."""
         return {
             "head_size": self.head_sizes[0],
             "value_size": None if self.head_sizes[0] == self.head_sizes[1] else self.head_sizes[1],
@@ -60,7 +60,7 @@ class Excerpt(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return f"in the capture these are {'; '.join(parts)}"
 
     def smaller(self, self_attention: bool) -> Iterator[Self]:
-        """With fewer sequences, heads, queries or keys, in that order."""
+        """Yield excerpts with fewer sequences, heads, queries or keys, in that order."""
         for name in ("sequences", "kv_heads", "group"):
             for kept in with_a_part_cut(getattr(self, name)):
                 yield msgspec.structs.replace(self, **{name: kept})
@@ -76,17 +76,17 @@ def _listed(ranges: Ranges) -> str:
 
 
 def _fewer_tokens(tokens: Tokens, self_attention: bool) -> Iterator[Tokens]:
-    """In self-attention the last keys are the queries' own, and stay aligned with them."""
+    """Yield fewer queries or keys. In self-attention, a query is cut along with its own key."""
     queries, keys = indices(tokens.queries), indices(tokens.keys)
     aligned = self_attention and len(keys) >= len(queries)
     context = keys[: len(keys) - len(queries)] if aligned else keys
     own = dict(zip(queries, keys[len(context) :], strict=False))
     for kept in with_a_part_cut(queries):
         kept_keys = (*context, *(own[query] for query in kept if aligned))
-        yield Tokens(tokens.seq, _ranges(kept), _ranges(kept_keys))
-        if aligned and kept == queries[-len(kept) :]:  # the earlier queries' keys become context
-            yield tokens._replace(queries=_ranges(kept))
+        yield Tokens(tokens.seq, ranges_of(kept), ranges_of(kept_keys))
+        if aligned and kept == queries[-len(kept) :]:  # The cut queries' keys may stay as context.
+            yield tokens._replace(queries=ranges_of(kept))
     for kept in with_a_part_cut(context):
-        yield tokens._replace(keys=_ranges((*kept, *own.values())))
+        yield tokens._replace(keys=ranges_of((*kept, *own.values())))
     if len(context) == 1 and own:
-        yield tokens._replace(keys=_ranges(own.values()))
+        yield tokens._replace(keys=ranges_of(own.values()))

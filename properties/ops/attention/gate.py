@@ -37,7 +37,7 @@ def gate(target: Any = None, /, **capabilities: Any) -> Any:
         if is_class or isinstance(kernel, str | BaseBackend):
             if capabilities:
                 raise TypeError("a backend declares its own capabilities: give gate() none")
-            return _marked(_stand_in(), kernel)
+            return _marked(_empty_test(), kernel)
         if not callable(kernel) or isinstance(kernel, type):
             raise TypeError(
                 f"gate() takes a function, a Backend or a target's name, not {kernel!r}"
@@ -50,7 +50,7 @@ def gate(target: Any = None, /, **capabilities: Any) -> Any:
                 "process, away from self, fixtures and parameters"
             ) from None
 
-        @wraps(kernel)  # a new function, so that one kernel can be gated in several ways
+        @wraps(kernel)  # A new function lets one kernel be gated in several ways.
         def test(batch: Batch) -> Any:
             return kernel(batch)
 
@@ -60,11 +60,11 @@ def gate(target: Any = None, /, **capabilities: Any) -> Any:
 
 
 def gated(candidate: object) -> Gated | None:
-    """What `gate` was applied to, if it made `candidate`."""
+    """Return the backend behind a test that `gate` made, or None for any other object."""
     return getattr(candidate, "_kvgate", None) if inspect.isfunction(candidate) else None
 
 
-def _stand_in() -> Callable[[Batch], None]:
+def _empty_test() -> Callable[[Batch], None]:
     def test(batch: Batch) -> None:
         raise TypeError("this test is run by kvgate's pytest plugin")
 

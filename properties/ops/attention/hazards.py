@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from kvgate.properties.spec.hazards import Hazard
+from kvgate.properties.spec.hazards import COMMON_HAZARDS, Hazard
 
 if TYPE_CHECKING:
     from .case import Case
@@ -40,6 +40,7 @@ def _has_lists(case: Case) -> bool:
     return case.topk is not None
 
 
+# These are the assumptions with which a backend waives a hazard.
 _FULL = ("full_lists",)
 _FINITE = ("finite_unused_slots",)
 _DENSE = ("dense_strides",)
@@ -59,9 +60,7 @@ HAZARDS = {
     "nan_foreign": Hazard("nan", "pages of no sequence hold NaN", _paged, _FINITE),
     "nan_expired": Hazard("nan", "pages before the window hold NaN", _has_expired, _FINITE),
     "nan_spare": Hazard("nan", "spare table columns name a page of NaN", _paged, _FINITE),
-    "nan_padding": Hazard(
-        "nan", "padding rows, and gaps around tensors, hold NaN", waived_by=_FINITE
-    ),
+    "nan_padding": COMMON_HAZARDS["nan_padding"],
     "nan_empty_side": Hazard(
         "nan",
         "a state without keys has NaN for its output",

@@ -1,12 +1,12 @@
-"""A model's attention layers as cases, and a guess at them from a config.json's usual fields."""
+"""Describe a model's attention layers as cases, and guess them from its config.json."""
 
 import dataclasses
 from collections.abc import Collection, Iterable
-from itertools import groupby
 from typing import Any, NamedTuple
 
 from .capabilities import Capabilities
 from .case import Case
+from .excerpt import ranges_of
 from .features import FEATURES
 
 _ARCHITECTURE = {name for name, feature in FEATURES.items() if feature.architectural}
@@ -38,10 +38,8 @@ def in_words(layer: Case) -> str:
 
 def numbered(layers: Iterable[int]) -> str:
     """Return the numbers of layers as a phrase, such as "layers 0-2, 4"."""
-    numbers, runs = sorted(set(layers)), []
-    for _, group in groupby(enumerate(numbers), key=lambda pair: pair[1] - pair[0]):
-        first, *rest = (number for _, number in group)
-        runs.append(f"{first}-{rest[-1]}" if rest else str(first))
+    numbers = sorted(set(layers))
+    runs = (f"{a}-{b - 1}" if b > a + 1 else str(a) for a, b in ranges_of(numbers))
     return f"{'layer' if len(numbers) == 1 else 'layers'} {', '.join(runs)}"
 
 
@@ -66,7 +64,7 @@ def latent_layers(layer: Case, rank: int, rotary: int) -> list[Case]:
         kv_heads=1,
         gqa_ratio=layer.heads,
         head_size=rank + rotary,
-        value_size=rank if rotary else None,  # with no rotary part, V is all of K
+        value_size=rank if rotary else None,  # With no rotary part, V is all of K.
         latent=rotary > 0,
     )
     return [each.but(scale=layer.softmax_scale) for each in (decode, layer)]
@@ -171,7 +169,7 @@ def narrowed(c: Capabilities, layer: Case) -> Capabilities:
     """Return the part of `c` that one layer of a model uses. It requires the layer's features."""
     pair = [(layer.head_size, layer.value_channels)]
     sizes: dict[str, Any] = {"latent_sizes" if layer.latent else "uneven_sizes": pair}
-    # A feature that needs one of the model's would bring that one back, as causal_flags would.
+    # Declaring causal_flags, say, would bring non_causal back, though the model decides that.
     dependent = {name for name, x in FEATURES.items() if MODEL_FEATURES.intersection(x.needs)}
     return dataclasses.replace(
         c,

@@ -1,6 +1,6 @@
 """One step of attention as data, with no pages. This is all that the judge knows of a step.
 
-Every query and key carries its position, so a problem cut down to some of them is a problem too.
+Every query and key carries its position, so a problem stays valid when some of them are cut away.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ Index = slice | Tensor | list[int]
 
 @dataclass(frozen=True, eq=False)
 class Sequence:
-    """The tensors hold what the stored numbers mean, with any scales applied."""
+    """One sequence's tokens. The tensors are dequantised, so any scales have been applied."""
 
     query: Tensor  # [queries, heads, head_size]
     key: Tensor  # [keys, kv_heads, head_size], cached tokens included
@@ -35,7 +35,7 @@ class Sequence:
 
     @classmethod
     def whole(cls, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Sequence:
-        """With keys at positions 0, 1, 2 and so on, and the queries at the last of them."""
+        """Return a sequence whose keys are at positions 0, 1, 2..., and whose queries are last."""
         first, device = len(key) - len(query), query.device
         pos = positions(len(query), len(key), device), torch.arange(len(key), device=device)
         return cls(query, key, value, replace(options, tree_start=first), *pos, first)
@@ -75,13 +75,13 @@ class Sequence:
         return self.with_queries([query]).with_heads([head], slice(kv_head, kv_head + 1))
 
     def with_channels(self, count: int) -> Sequence:
-        """As if q.k stopped after this many channels."""
+        """Return the sequence as if q.k stopped after this many channels."""
         query = self.query.clone()
         query[..., count:] = 0
         return replace(self, query=query)
 
     def seeing_ahead(self, keys: int) -> Sequence:
-        """As if each query saw this many more keys after it, and as far back as before."""
+        """Return the sequence as if each query also saw this many more keys after it."""
         window = self.options.window
         moved = replace(self, query_pos=self.query_pos + keys)
         return moved.with_options(window=None if window is None else window + keys, tree=None)
@@ -91,24 +91,19 @@ class Sequence:
         return self if seen.all() else self.with_keys(seen)
 
     def renumbered(self) -> Sequence:
-        """The same tokens with no gaps between their positions, as a backend can be given them."""
-        tree, ranges, kept = (
-            self.options.tree,
-            self.options.ranges,
-            self.query_pos - self.first_query,
-        )
-        options = replace(
-            self.options,
-            tree=None if tree is None else tree[kept][:, kept],
-            ranges=None
-            if ranges is None
-            else torch.searchsorted(self.key_pos, ranges.long()).int(),
-            topk_indices=self._renumbered_lists(),
-        )
+        """Return the same tokens with no gaps between their positions, as a backend needs them."""
+        tree, ranges = self.options.tree, self.options.ranges
+        if tree is not None:
+            kept = self.query_pos - self.first_query
+            tree = tree[kept][:, kept]
+        if ranges is not None:
+            ranges = torch.searchsorted(self.key_pos, ranges.long()).int()
+        lists = self._renumbered_lists()
+        options = replace(self.options, tree=tree, ranges=ranges, topk_indices=lists)
         return Sequence.whole(self.query, self.key, self.value, options)
 
     def _renumbered_lists(self) -> Tensor | None:
-        """A key that was cut away becomes -1, and so does a block that no key is left in."""
+        """Return the lists of keys, with -1 for each key or whole block that was cut away."""
         lists, block = self.options.topk_indices, self.options.topk_block
         if lists is None or block > 1:
             return lists if lists is None else lists.where(lists * block < len(self.key), -1)
@@ -122,32 +117,33 @@ class Sequence:
         return replace(self, **moved(self)).with_options(**moved(self.options))
 
 
-# What is known of the numbers, which decides the limits that are sound for them.
+# This says what is known of the numbers, which decides the error limits that are sound for them.
 Data = Literal[
-    "probe",  # made to have one clear answer; rounding errors are correlated
-    "random",  # drawn independently, and more can be drawn
-    "offset",  # as "random", with values that do not average out and nothing to blur their sum
-    "given",  # someone else's: nothing is known, and there are no more
+    "probe",  # They are made to have one clear answer, and their rounding errors are correlated.
+    "random",  # They are drawn independently, and more can be drawn.
+    "offset",  # They are random, but the values do not average out, so a bias in their sum shows.
+    "given",  # They are a user's, so nothing is known of them and no more can be drawn.
 ]
 
 
 @dataclass(frozen=True, eq=False)
 class Problem:
     sequences: list[Sequence]
-    dtype: str  # that the kernel computes in
+    dtype: str  # the dtype in which the kernel computes
     data: Data = "given"
-    key_unit: float | None = None  # in a census: the size of the value by which each key counts
-    cross: bool = False  # cross-attention, in which a query's position means nothing
-    # How the numbers are stored. Each scale is absent unless its tensor is quantised.
+    key_unit: float | None = None  # In a census, each key adds a value of this size to the output.
+    cross: bool = False  # In cross-attention, a query's position means nothing.
+    # These say how the numbers are stored. A scale is absent unless its tensor is quantised.
+    # A cache's scales are [kv_heads, 1], and are 1 if each token has a scale of its own.
     kv_dtype: str = "auto"
     row_format: RowFormat | None = None
-    cache_scales: Mapping[Part, Tensor] = field(default_factory=dict)  # [kv_heads, 1]; 1 per token
+    cache_scales: Mapping[Part, Tensor] = field(default_factory=dict)
     q_scale: float | None = None
     output_scale: float | None = None
 
     @property
     def scores(self) -> int:
-        """How many the oracle computes, at most."""
+        """The most scores that the oracle computes for this problem."""
         return sum(s.query.shape[0] * s.query.shape[1] * len(s.key) for s in self.sequences)
 
     def map(self, change: Callable[[Sequence], Sequence]) -> Problem:
@@ -158,7 +154,7 @@ class Problem:
         return replace(self.map(lambda each: each.to(device)), cache_scales=scales)
 
     def with_tokens(self, tokens: Tensor) -> Problem:
-        """Only these queries, which are ascending indices into the rows of the output."""
+        """Return the problem with only these queries, given as ascending rows of the output."""
         sequences, start, tokens = [], 0, tokens.cpu()
         for each in self.sequences:
             own = tokens[(tokens >= start) & (tokens < start + len(each.query))] - start
@@ -167,7 +163,7 @@ class Problem:
         return replace(self, sequences=sequences)
 
     def row(self, token: int, head: int) -> Row:
-        """The row of the step that a row of this problem's output stands for."""
+        """Return the row of the whole step that a row of this problem's output stands for."""
         for seq, each in enumerate(self.sequences):
             if token < len(each.query):
                 return Row(seq, int(each.query_pos[token]) - each.first_query, head)
@@ -175,7 +171,7 @@ class Problem:
         raise IndexError(token)
 
     def token(self, row: Row) -> int:
-        """The inverse of `row`, for a problem that has all its queries."""
+        """Return the output's index of a row, in a problem that has all its queries."""
         return sum(len(each.query) for each in self.sequences[: row.seq]) + row.query
 
     def name(self, row: Row) -> str:

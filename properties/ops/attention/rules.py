@@ -15,14 +15,10 @@ from .hazards import HAZARDS, WRITES
 if TYPE_CHECKING:
     from .case import Case
 
-MAX_SCORES = 2**32  # that the oracle computes
+MAX_SCORES = 2**32  # The oracle computes at most this many scores for a step.
 LIFE_CYCLE_HAZARDS = (
-    "stale_ids",
-    "nan_foreign",
-    "nan_output",
-    "fused_qkv",
-    "interleaved_kv",
-    "padded_cache",
+    *("stale_ids", "nan_foreign", "nan_output"),
+    *("fused_qkv", "interleaved_kv", "padded_cache"),
 )
 
 

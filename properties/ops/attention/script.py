@@ -30,8 +30,8 @@ _LINE = re.compile(
 )
 
 
-class Run(NamedTuple):
-    """Consecutive tokens that one line made. They have the same numbers in whoever shares them."""
+class Span(NamedTuple):
+    """Consecutive tokens that one line made. They have the same numbers in every request."""
 
     origin: tuple[int, int]  # the line and the request
     start: int
@@ -40,9 +40,9 @@ class Run(NamedTuple):
 
 @dataclass
 class Request:
-    runs: list[Run] = field(default_factory=list)
+    runs: list[Span] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)
-    evicted: int = 0  # how many of the first pages are no longer its own
+    evicted: int = 0  # how many of its first pages have been freed
     written: bool = False  # whether a cross-attention step has cached its tokens
 
     @property
@@ -56,7 +56,7 @@ class Request:
 
 
 class Load(NamedTuple):
-    """A request's tokens are put into the cache with no attention."""
+    """This event puts a request's tokens into the cache, with no attention."""
 
     request: Request
 
@@ -76,11 +76,11 @@ Event = Load | Copy | Attend
 
 
 class Engine:
-    """Freed pages keep their contents, and are the first to be used again."""
+    """A server's allocator of pages. Freed pages keep their contents, and are reused first."""
 
     def __init__(self, layer: Case) -> None:
         self.layer = layer
-        self.size = layer.page_size * layer.cp_ranks  # a page on every rank holds this many tokens
+        self.page_length = layer.page_size * layer.cp_ranks  # tokens in a page, over all ranks
         self.cross = layer.attn_type == "encoder_decoder"
         self.requests: dict[int, Request] = {}
         self.pool = NULL_PAGE + 1
@@ -102,7 +102,7 @@ class Engine:
         asked = dict(zip(numbers[::2], numbers[1::2], strict=True))
         batch = {name: q for name, q in asked.items() if q and name in self.requests}
         if not self.cross:
-            if pairs := [pair for name in batch for pair in self._own_last_page(name)]:
+            if pairs := [pair for name in batch for pair in self._copy_on_write(name)]:
                 yield Copy(pairs)
             for name, queries in batch.items():
                 self._grow(name, queries)
@@ -116,7 +116,7 @@ class Engine:
     def _rollback_line(self, name: int, tokens: int) -> None:
         request = self.requests.get(name)
         if request and not self.cross and self._can_resume(request, request.length - tokens):
-            self._replace(name, request.prefix(request.length - tokens, self.size))
+            self._replace(name, request.prefix(request.length - tokens, self.page_length))
 
     def _fork_line(self, name: int, other: int, tokens: int) -> None:
         request = self.requests.get(name)
@@ -124,12 +124,12 @@ class Engine:
             return
         tokens = request.length if self.cross else min(tokens, request.length)
         if self._can_resume(request, tokens):
-            self._replace(other, request.prefix(tokens, self.size))
+            self._replace(other, request.prefix(tokens, self.page_length))
 
     def _evict_line(self, name: int) -> None:
         if name in self.requests:
             request = self._snapshot(name)
-            request.evicted = self.layer.first_visible(request.length) // self.size
+            request.evicted = self.layer.first_visible(request.length) // self.page_length
             self._replace(name, request)
 
     def _free_line(self, name: int) -> None:
@@ -137,10 +137,11 @@ class Engine:
         del self.requests[name]
 
     def _can_resume(self, request: Request, length: int) -> bool:
-        return length >= 0 and self.layer.first_visible(length) >= request.evicted * self.size
+        first_kept = request.evicted * self.page_length
+        return length >= 0 and self.layer.first_visible(length) >= first_kept
 
     def _snapshot(self, name: int) -> Request:
-        return self.requests[name].prefix(self.requests[name].length, self.size)
+        return self.requests[name].prefix(self.requests[name].length, self.page_length)
 
     def _replace(self, name: int, new: Request) -> None:
         old, self.requests[name] = self.requests.get(name, Request()), new
@@ -157,20 +158,21 @@ class Engine:
     def _grow(self, name: int, tokens: int) -> None:
         request = self.requests[name]
         if tokens:
-            request.runs.append(Run((self._line, name), request.length, request.length + tokens))
-        while len(request.pages) * self.size < request.length:
+            request.runs.append(Span((self._line, name), request.length, request.length + tokens))
+        while len(request.pages) * self.page_length < request.length:
             request.pages.append(self._allocate())
 
-    def _own_last_page(self, name: int) -> Iterator[tuple[int, int]]:
-        """Copy on write."""
+    def _copy_on_write(self, name: int) -> Iterator[tuple[int, int]]:
+        """Give a request its own copy of a shared last page. Yield the source and the copy."""
         request = self.requests[name]
-        if request.length % self.size and self._owners[shared := request.pages[-1]] > 1:
+        if request.length % self.page_length and self._owners[shared := request.pages[-1]] > 1:
             self._owners[shared] -= 1
             request.pages[-1] = self._allocate()
             yield shared, request.pages[-1]
 
 
 def problem(lines: tuple[str, ...]) -> str | None:
+    """Return what is wrong with the lines of a script, or None if nothing is."""
     if len(lines) > MAX_LINES:
         return f"at most {MAX_LINES} lines"
     for line in lines:

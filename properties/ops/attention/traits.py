@@ -23,6 +23,7 @@ _PLAIN_PROPERTY = {
 }
 _ORDINARY_INPUTS = (*CENSUS_INPUTS, "needles", *DENSE_INPUTS)
 _MANY_SCORES = 2**21  # A step with more stays in serving_sizes, which allows any number of them.
+# A run gives these fields each of their values in turn.
 TURNS = ("saturating_output", "first_is_causal", "first_sink_level", "stale_input")
 
 
@@ -42,6 +43,7 @@ def removals(case: Case, simplest: Simplest) -> Iterator[Trait]:
         last_step = case.steps()[-1].but(history=case.history)
         yield Trait(case.property, "in a single step on a fresh cache", last_step)
     elif "visibility" in case.PROPERTIES and not case.against_the_oracle:
+        # This property of attention compares several runs, and one run may be enough.
         yield change(case.property, "in a single step", property=_PLAIN_PROPERTY[case.inputs])
     yield change("copies", "without copies of its sequences", copies=1)
     yield from shrinking.without_each_hazard(case)
@@ -74,7 +76,7 @@ def contrasts(case: Case, simplest: Simplest) -> Iterator[Trait]:
 
 
 def _shorter_script(case: Case, simplest: Simplest) -> Iterator[Case]:
-    """Yield shorter scripts. Best of all, one step fails on a fresh cache and needs no script."""
+    """Yield each step alone, in case it fails on a fresh cache, and then shorter scripts."""
     yield from (step.but(history=case.history) for step in case.steps())
     lines = case.script
     yield from (case.but(script=fewer) for fewer in with_a_part_cut(lines))
@@ -111,7 +113,7 @@ def _plainer_values(case: Case, simplest: Simplest) -> Iterator[Case]:
     pages, old = simplest["page_size"], case.page_size
     if old != pages[0]:
         for page in (size for size in (pages[0], *sorted(pages)) if size < old):
-            # Each length keeps its place among the pages.
+            # Each sequence keeps its number of full pages, and as much of its last page as fits.
             lengths = ((q, n, n // old * page + min(n % old, page - 1)) for q, n in case.seqs)
             seqs = [(q, max(min(q, n), scaled)) for q, n, scaled in lengths]
             yield case.but(page_size=page, seqs=seqs)

@@ -1,7 +1,7 @@
 """The cache write, alone or fused with RoPE.
 
-Every step of attention is held to exact writes. These cases add what attention has no meaning for:
-values that saturate, and slot -1 on a live token.
+The write of every step of attention is checked too. These cases add what attention could not be
+judged on: values that saturate, and slot -1 for a live token.
 """
 
 import itertools
@@ -27,8 +27,9 @@ from kvgate.properties.ops.attention.checks.step import Step
 from kvgate.properties.ops.attention.checks.written import Writes
 from kvgate.properties.ops.attention.inputs.generated import cos_sin_table
 from kvgate.properties.ops.attention.paged import CacheOperation, is_paged, why_no_cache
-from kvgate.properties.ops.attention.strategies.templates import FP8_SCALES, Template, template
+from kvgate.properties.ops.attention.strategies.templates import FP8_SCALES, template
 from kvgate.properties.property import Property
+from kvgate.properties.search.drawing import Template
 from kvgate.properties.spec.backend import defines
 from kvgate.reference import rope
 
@@ -129,8 +130,8 @@ class RopeWrite(CacheOperation[WriteCase, RopeBatch]):
     def mistakes(self, batch: RopeBatch, precision: Precision) -> Iterator[Mistake]:
         (cos, sin), style = batch.cos_sin.chunk(2, 1), batch.rope_style
         other = "gptj" if style == "neox" else "neox"
-        still, backward = torch.cat([cos * 0 + 1, sin * 0], 1), torch.cat([cos, -sin], 1)
-        yield Mistake("not-rotated", "nothing is rotated", _rotated(batch, still, style))
+        identity, backward = torch.cat([cos * 0 + 1, sin * 0], 1), torch.cat([cos, -sin], 1)
+        yield Mistake("not-rotated", "nothing is rotated", _rotated(batch, identity, style))
         says = f"the channels are paired as for {other}"
         yield Mistake("rope-style", says, _rotated(batch, batch.cos_sin, other))
         says = "the rotation goes the other way"
@@ -144,13 +145,8 @@ class RopeWrite(CacheOperation[WriteCase, RopeBatch]):
         quantised = [name for name in capabilities.values("kv_dtype") if name != "auto"]
         formats: list[Template] = [{}, *({"kv_dtype": x, **FP8_SCALES} for x in quantised[:1])]
         for style, rotary, format in itertools.product(ROPE_STYLES, (None, 24), formats):
-            layer: Template = {
-                "rope_style": style,
-                "rotary_size": rotary,
-                "head_size": 64,
-                **format,
-            }
-            layer |= {"kv_heads": 2, "gqa_ratio": 3, "padding": 1}
+            layer: Template = {"rope_style": style, "rotary_size": rotary, **format}
+            layer |= {"head_size": 64, "kv_heads": 2, "gqa_ratio": 3, "padding": 1}
             yield template(self.name, "randn", [(3, 17), (2, 2)], "skipped_slots", **layer)
         yield template(self.name, "randn", [(2, 5)], kv_heads=9, gqa_ratio=8, head_size=256)
         for hazard in ("huge_pool", "far_strides"):

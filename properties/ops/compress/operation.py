@@ -22,8 +22,9 @@ from kvgate.properties.ops.attention.checks.step import Step
 from kvgate.properties.ops.attention.inputs.generated import cos_sin_table
 from kvgate.properties.ops.attention.inputs.given import cache_in, slots_of_each_sequence
 from kvgate.properties.ops.attention.paged import CacheOperation
-from kvgate.properties.ops.attention.strategies.templates import Template, template
+from kvgate.properties.ops.attention.strategies.templates import template
 from kvgate.properties.property import Property
+from kvgate.properties.search.drawing import Template
 from kvgate.reference import compress
 
 from .case import CompressCase, can_compress
@@ -91,12 +92,11 @@ class Compress(CacheOperation[CompressCase, CompressBatch]):
             states, scores = (cache.read(slots)[:, 0] for cache in caches)
             context = max(0, len(slots) - (rows.stop - rows.start))
             for group in range(context // ratio, len(slots) // ratio):
-                token, where = rows.start + (group + 1) * ratio - 1 - context, (group, ratio)
-                settings = b.compress_overlap, b.norm_weight, b.norm_eps, b.cos_sin
-                entries[token] = compress.entry(states, scores, group, ratio, *settings)
-                pooled = (
-                    compress.pooled_tokens(x, *where, b.compress_overlap) for x in (states, scores)
-                )
+                token = rows.start + (group + 1) * ratio - 1 - context
+                where = group, ratio, b.compress_overlap
+                settings = b.norm_weight, b.norm_eps, b.cos_sin
+                entries[token] = compress.entry(states, scores, *where, *settings)
+                pooled = (compress.pooled_tokens(x, *where) for x in (states, scores))
                 limit[token] = _limit(b, precision, entries[token], *pooled)
         seqs = b.query_start_loc.diff().tolist()
         yield Expected("result", entries, limit, seqs=seqs, code="wrong-entry")
@@ -106,9 +106,9 @@ class Compress(CacheOperation[CompressCase, CompressBatch]):
             return self.expected(dataclasses.replace(batch, **changes), precision)
 
         cos, sin = batch.cos_sin.chunk(2, 1)
-        still = torch.cat([torch.ones_like(cos), torch.zeros_like(sin)], 1)
+        identity = torch.cat([torch.ones_like(cos), torch.zeros_like(sin)], 1)
         late = batch.cos_sin.roll(1 - batch.compress_ratio, 0)
-        yield Mistake("not-rotated", "the entry is not rotated", given(cos_sin=still))
+        yield Mistake("not-rotated", "the entry is not rotated", given(cos_sin=identity))
         says = "the entry turns by the position of its last token, not its first"
         yield Mistake("rope-position", says, given(cos_sin=late))
         yield Mistake("eps-ignored", "the norm's epsilon is left out", given(norm_eps=1e-30))
@@ -116,11 +116,8 @@ class Compress(CacheOperation[CompressCase, CompressBatch]):
     def edges(self, capabilities: Any) -> Iterator[Template]:
         """The first group has no group before it to overlap with."""
         for (ratio, overlap), size in itertools.product(((4, True), (128, False)), (512, 1024)):
-            layer: Template = {
-                "compress_ratio": ratio,
-                "compress_overlap": overlap,
-                "head_size": size,
-            }
+            layer: Template = {"compress_ratio": ratio, "compress_overlap": overlap}
+            layer["head_size"] = size
             seqs = [(1, ratio), (9, 2 * ratio + 5), (1, ratio + 1), (1, 9 * ratio)]
             yield template(self.name, "randn", seqs, "nan_tail", "nan_foreign", **layer)
             yield template(self.name, "randn", [(1, 2 * ratio)], "huge_pool", **layer)
@@ -129,7 +126,7 @@ class Compress(CacheOperation[CompressCase, CompressBatch]):
 def _limit(
     b: CompressBatch, precision: Precision, entry: Tensor, states: Tensor, scores: Tensor
 ) -> Tensor:
-    """The arithmetic is fp32. An entry may be rounded to the dtype, and then as is declared."""
+    """Return an entry's limit: for fp32 sums, the dtype, and any declared rounding after that."""
     pooled, rotary = compress.pool(states, scores), b.cos_sin.shape[1]
     relative = (len(states) / 32 + 8 + 2 * scores.abs().amax(0)) * FP32
     error = 2 * relative * compress.pool(states.abs(), scores)
@@ -140,5 +137,5 @@ def _limit(
     limit[-rotary:] = limit[-rotary:].view(-1, 2).sum(1).repeat_interleave(2)
     if stored := precision.entries:
         u += ROUNDOFF[stored] + ROUNDOFF["bfloat16"]
-        limit += ROUNDOFF[stored] * 2**-13 * entry.abs().max()  # subnormal codes under one scale
+        limit += ROUNDOFF[stored] * 2**-13 * entry.abs().max()  # for subnormal codes
     return limit + u * entry.abs() + 2**-24

@@ -28,15 +28,16 @@ from kvgate.properties.ops.attention.checks.step import Step
 from kvgate.properties.ops.attention.inputs.given import cache_in, slots_of_each_sequence
 from kvgate.properties.ops.attention.judge.bounds import Roundoff
 from kvgate.properties.ops.attention.paged import CacheOperation
-from kvgate.properties.ops.attention.strategies.templates import Template, template
+from kvgate.properties.ops.attention.strategies.templates import template
 from kvgate.properties.property import Property
+from kvgate.properties.search.drawing import Template
 from kvgate.properties.spec.capabilities import listed
 from kvgate.reference import fp8
 from kvgate.reference.selection import indexer_logits
 
 from .case import IndexerCase, can_index
 
-_QUERIES = 16  # that the oracle scores at once
+_BLOCK = 16  # The oracle scores this many queries at a time, to save memory.
 
 Formula = Callable[[Tensor, Tensor, Tensor], Tensor]  # It takes queries, their weights, and keys.
 
@@ -55,9 +56,8 @@ class _Indexer(CacheOperation[IndexerCase, IndexerBatch]):
 
     def own_fields(self, step: Step, case: IndexerCase) -> dict[str, Any]:
         query = step.placed.tensors["query"].clone()
-        if case.kv_dtype == "float8_e4m3fn" or (
-            case.row_format and case.row_format.codes == "e4m3"
-        ):
+        has_e4m3_rows = case.row_format is not None and case.row_format.codes == "e4m3"
+        if case.kv_dtype == "float8_e4m3fn" or has_e4m3_rows:
             scale = power_of_two(float(query[: case.tokens].abs().max()) or 1.0) / 128
             query = fp8.quantize(query, torch.float8_e4m3fn, scale)
         mixed = torch.from_numpy(Stream(case.seed, "weights").normal(*query.shape[:2]))
@@ -104,7 +104,7 @@ class IndexerLogits(_Indexer):
 
 
 def _with_topk(choices: Choices, case: IndexerCase, c: Any) -> IndexerCase:
-    """Mostly k is below the number of keys, and now and then it is just that number."""
+    """Draw k. It is mostly below the number of keys, and now and then next to that number."""
     near = (min(max(1, case.max_seq_len + x), 2**14) for x in (-1, 0, 1))
     topk = choices.pick((16, 1, 5, 64, 16, 2048, 128, choices.pick(near)))
     if not allows(c.topk_sizes, topk):
@@ -157,11 +157,11 @@ class IndexerTopk(_Indexer):
 
 
 def _logits(b: IndexerBatch, precision: Precision, formula: Formula) -> Iterator[Expected]:
-    """Yield every query's logits. Those of the keys that it does not see may hold anything."""
+    """Yield every query's logits. The logit of a key that it does not see may be anything."""
     _, heads, size = b.index_query.shape
     dtype = b.index_query.dtype if b.query is None else b.query.dtype
     r = Roundoff.in_dtype(dtype, precision, b.key_cache.dtype, b.row_format)
-    # A scale that a whole key shares is applied after the sum. Any other is rounded into the key.
+    # A whole key's scale is applied after the sum, but a group's scale is rounded into the key.
     has_groups = b.row_format is not None and b.row_format.group < size
     operands = 2 * r.cache if has_groups or precision.operands else 0.0
     relative = ((size + heads) / 32 + 8) * FP32 + 2 * r.scores + operands
@@ -171,7 +171,7 @@ def _logits(b: IndexerBatch, precision: Precision, formula: Formula) -> Iterator
         query, weights = b.index_query[rows].double(), b.index_weights[rows].double()
         if len(query) and len(slots):
             key = cache.read(slots)[:, 0]
-            blocks = zip(query.split(_QUERIES), weights.split(_QUERIES), strict=True)
+            blocks = zip(query.split(_BLOCK), weights.split(_BLOCK), strict=True)
             logits[rows, : len(key)] = torch.cat([formula(*block, key) for block in blocks])
             terms = torch.einsum("qh,qhd->qd", weights.abs(), query.abs()) @ key.abs().T
             seen = torch.ones_like(terms, dtype=torch.bool).tril(len(key) - len(query))
@@ -215,9 +215,8 @@ class _Selection(Expected):
             if len(logits) > got.shape[1]:
                 lazy_fails[token] = bool(selection_fault(self.value[token], logits, limit))
                 lazy_is_right[token] = not selection_fault(self.value[token], logits, 0 * limit)
-        return evidence(
-            "choosing the first k keys", lazy_fails, lazy_is_right, list(self.seqs or ())
-        )
+        seqs = list(self.seqs or ())
+        return evidence("choosing the first k keys", lazy_fails, lazy_is_right, seqs)
 
 
 def selection_fault(

@@ -17,7 +17,7 @@ class MergeCase(Case):
 
     merged_ranks: Annotated[int, Meta(ge=1, le=64)] = 2
     base_2: bool = False  # The LSEs that merge_ranks is given, and returns, are in base 2.
-    context_first: bool = False  # In merge_states, the first sequence's first state is its context.
+    context_first: bool = False  # In merge_states, state A of sequence 0 is over its context.
 
     def with_turn(self, turn: int) -> Self:
         context_first = self.property == "merge_states" and turn % 2 == 1

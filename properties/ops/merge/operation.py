@@ -1,7 +1,8 @@
-"""Attention states are weighed by their LSE: two of them, or those of all ranks.
+"""Merge attention states by their LSE: either two states, or the states of all ranks.
 
-Of a sequence's two states, one is over its context and the other over its new tokens. So a prefill
-has one empty side, and a row without keys has two. A rank is empty until a key reaches it.
+One of a sequence's two states is over its context, and the other is over its new tokens. So a
+prefill has one empty state, and a row without keys has two. A rank's state is empty until a key
+reaches that rank.
 """
 
 import itertools
@@ -26,15 +27,16 @@ from kvgate.properties.judge.judgement import Judgement
 from kvgate.properties.ops.attention.checks.step import Step, results_like
 from kvgate.properties.ops.attention.judge.bounds import Roundoff
 from kvgate.properties.ops.attention.paged import PagedOperation
-from kvgate.properties.ops.attention.strategies.templates import Template, template
+from kvgate.properties.ops.attention.strategies.templates import template
 from kvgate.properties.property import Property
+from kvgate.properties.search.drawing import Template
 from kvgate.reference.merge import merge_ranks
 
 from .case import MergeCase
 
 # The centre and the spread of the LSEs, for each kind of inputs.
 _LSES = {"randn": (5, 2), "peaked": (5, 30), "high_scores": (300, 3), "low_scores": (-300, 3)}
-_FP32 = 2.0**-21
+_LSE_ERROR = 2.0**-21  # the relative error of a few fp32 operations
 
 State = tuple[Tensor, Tensor]  # an output and its LSE, with the padding rows
 
@@ -60,7 +62,7 @@ def _with_empty_sides(choices: Choices, case: MergeCase, c: Any) -> MergeCase:
 
 
 def _with_short_sequences(choices: Choices, case: MergeCase, c: Any) -> MergeCase:
-    """A short sequence leaves some ranks without keys."""
+    """Shorten some sequences, so that some ranks have no keys."""
     seqs = [(q, min(n, q + 1) if case.paged and choices.sometimes(2) else n) for q, n in case.seqs]
     return _with_empty_sides(choices, case.but(seqs=seqs), c)
 
@@ -117,7 +119,7 @@ class MergeRanks(_Merge):
         return _stacked(case, [_drawn_state(case, rank) for rank in range(case.merged_ranks)])
 
     def check(self, tested: BackendUnderTest, case: MergeCase) -> Judgement:
-        """A backend that attends on one rank plays each in turn, and merges its own results."""
+        """If the backend can attend as one rank, run it as each rank and merge those results."""
         attends = "lse" in tested.capabilities.features and isinstance(case, MergeCase)
         if not attends or case.cp_ranks == 1 or operations.why_not(tested.backend, "accuracy"):
             return super().check(tested, case)
@@ -139,7 +141,7 @@ class MergeRanks(_Merge):
         return results_like(batch.outputs[0], batch.outputs.shape[1], capabilities)
 
     def expected(self, batch: RankStates, precision: Precision) -> Iterator[Expected]:
-        return _merged(batch.outputs, batch.lses, precision, batch.base_2, may_be_real=True)
+        return _merged(batch.outputs, batch.lses, precision, batch.base_2, may_be_large=True)
 
     def edges(self, capabilities: Any) -> Iterator[Template]:
         """The last rank gets its first key in the middle of a prefill, or not at all."""
@@ -176,7 +178,7 @@ def _drawn_state(case: MergeCase, side: int) -> State:
 
 
 def _as_given(case: MergeCase, state: State) -> State:
-    """Return a state with poison in each empty row's output, and the case's convention of LSEs."""
+    """Return a state with poison in its empty rows, and with LSEs in the case's convention."""
     output, lse = state
     empty, poison = lse == -torch.inf, torch.nan if "nan_empty_side" in case.hazards else 1024
     output = output.masked_fill(empty[..., None], poison).to(getattr(torch, case.dtype))
@@ -204,16 +206,16 @@ def _merged(
     lses: Tensor,
     precision: Precision,
     base_2: bool = False,
-    may_be_real: bool = False,
+    may_be_large: bool = False,
 ) -> Iterator[Expected]:
-    """Each weight, product and partial sum may be rounded to the dtype, and an LSE to fp32."""
+    """Yield the merged output and LSE, with limits for rounding each weight, product and sum."""
     unit, count = math.log(2) if base_2 else 1.0, len(outputs)
     natural, r = lses.double() * unit, Roundoff.in_dtype(outputs.dtype, precision)
     (wanted, lse), mass = merge_ranks(outputs, natural), merge_ranks(outputs.abs(), natural)[0]
-    drift = _FP32 * (2 + count + lse.abs().nan_to_num(0, 0, 0))
+    drift = _LSE_ERROR * (2 + count + lse.abs().nan_to_num(0, 0, 0))
     limit = (count * r.output + drift[..., None]) * mass + r.output * wanted.abs()
     limit += 2 * count * r.underflow * (mass > 0)
-    if may_be_real:  # A real output can be so large that the underflow of its weight shows.
+    if may_be_large:  # A kernel's own output can be so large that its weight's underflow shows.
         limit += r.underflow * outputs.double().abs().where(natural.isfinite()[..., None], 0).sum(0)
     yield Expected("output", wanted, limit, code="wrong-merge")
     yield Expected("lse", lse / unit, drift / unit, code="wrong-merge")

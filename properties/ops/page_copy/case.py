@@ -1,4 +1,4 @@
-"""A case of the page copy, which is made among the pages of a step of attention."""
+"""A case of the page copy. The pages are those of a step of attention."""
 
 from collections.abc import Iterator
 

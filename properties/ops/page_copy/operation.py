@@ -15,8 +15,9 @@ from kvgate.properties.ops.attention.batch import Batch
 from kvgate.properties.ops.attention.checks.step import Step
 from kvgate.properties.ops.attention.memory.placement import slots_in
 from kvgate.properties.ops.attention.paged import CacheOperation, is_paged, why_no_cache
-from kvgate.properties.ops.attention.strategies.templates import Template, template
+from kvgate.properties.ops.attention.strategies.templates import template
 from kvgate.properties.property import Property
+from kvgate.properties.search.drawing import Template
 from kvgate.reference.cache import bits
 
 from .case import PageCopyCase

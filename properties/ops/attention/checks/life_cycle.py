@@ -126,7 +126,7 @@ class _Server:
         self.given[origin] = generated.numbers(self.case.but(seqs=((queries, keys),), seed=seed), 0)
         return self.given[origin]
 
-    def _context(self, runs: list[script.Run]) -> Rows:
+    def _context(self, runs: list[script.Span]) -> Rows:
         return {
             part: torch.cat(
                 [torch.zeros(0, self.case.kv_heads, channels, dtype=torch.float64)]

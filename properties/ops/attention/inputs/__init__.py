@@ -1,1 +1,1 @@
-"""The queries, keys and values of a case, before any paging."""
+"""The numbers of a step before any paging: generated for a case, or read from a user's tensors."""

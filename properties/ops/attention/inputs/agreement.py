@@ -1,6 +1,6 @@
-"""A batch can say one thing in two ways, such as a table in two forms. The two must agree.
+"""Check that a batch agrees with itself where it says one thing twice, as in two forms of table.
 
-Otherwise the oracle would read one of them, and the kernel perhaps the other.
+Otherwise the oracle would read one form, and the kernel perhaps the other.
 """
 
 import torch
@@ -41,7 +41,8 @@ def _check_slot_mapping(b: Batch) -> None:
     """A token that is written elsewhere than its table says will never be read."""
     given = b.slot_mapping[: b.num_actual_tokens]
     wanted = slots_of_new_tokens(b)[: len(given)]
-    for token in ((given >= 0) & (given != wanted)).nonzero()[:1, 0].tolist():
+    if len(misplaced := ((given >= 0) & (given != wanted)).nonzero()):
+        token = int(misplaced[0])
         raise ValueError(
             f"slot_mapping sends token {token:,} to slot {int(given[token]):,}, but the block "
             f"table has that token in slot {int(wanted[token]):,}"

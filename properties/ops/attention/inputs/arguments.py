@@ -1,4 +1,4 @@
-"""The arguments of `assert_close`, or the tensors of a capture, checked and made into a batch."""
+"""Check the arguments of `assert_close`, or the tensors of a capture, and make a batch of them."""
 
 import dataclasses
 from itertools import pairwise
@@ -12,6 +12,7 @@ from kvgate.core.errors import unknown
 from kvgate.core.precision import Precision
 from kvgate.properties.arrays import as_tensor, checked_tensor
 from kvgate.properties.formats.row_formats import format_from
+from kvgate.properties.spec.record import one_of
 from kvgate.reference import layouts
 from kvgate.reference.cache import bits
 from kvgate.reference.formats import RowFormat
@@ -19,21 +20,15 @@ from kvgate.reference.formats import RowFormat
 from ..batch import Batch
 from ..features import AXES
 from .agreement import check_agreement, slots_of_new_tokens
-from .given import COARSEST_FIRST
+from .given import COARSEST_FIRST, cached_kv_heads, require_rows
 from .given_lengths import check_lengths
 from .given_lists import check_lists, lists_from_slots
 
 _FIELDS = {field.name: field for field in dataclasses.fields(Batch)}
-_FP8 = torch.float8_e4m3fn  # of queries and outputs
+_FP8 = torch.float8_e4m3fn  # the only 8-bit format of queries and outputs
 _INDICES = (
-    "block_table",
-    "query_start_loc",
-    "seq_lens",
-    "kv_indptr",
-    "kv_indices",
-    "kv_last_page_lens",
-    "global_seq_lens",
-    "slot_mapping",
+    *("block_table", "kv_indptr", "kv_indices", "kv_last_page_lens"),
+    *("query_start_loc", "seq_lens", "global_seq_lens", "slot_mapping"),
 )
 
 
@@ -58,13 +53,8 @@ def batch_from(output: Tensor, given: dict[str, Any]) -> Batch:
     blank = {n: None if f.default is dataclasses.MISSING else f.default for n, f in _FIELDS.items()}
     tensors = {n: as_tensor(x) for n, x in given.items() if x is not None}
     b = Batch(**blank | tensors | {"output": as_tensor(output)})  # type: ignore[arg-type]
-    b.attn_type, b.layout = (
-        vocabulary.spelled(b.attn_type or "decoder"),
-        vocabulary.spelled(b.layout or "nhd"),
-    )
-    for name, known in (("attn_type", vocabulary.ATTN_TYPES), ("layout", vocabulary.LAYOUTS)):
-        if getattr(b, name) not in known:
-            raise ValueError(unknown(name, getattr(b, name), known))
+    b.attn_type = one_of("attn_type", vocabulary.ATTN_TYPES)(b.attn_type or "decoder")
+    b.layout = one_of("layout", vocabulary.LAYOUTS)(b.layout or "nhd")
     if (b.cp_ranks > 1) != (b.global_seq_lens is not None):
         raise ValueError("global_seq_lens and cp_ranks above 1 need each other")
     _check_query_and_output(b)
@@ -86,8 +76,7 @@ def checked_lse(lse: Any, b: Batch) -> Tensor | None:
     if lse is None:
         return None
     tensor = checked_tensor("lse", as_tensor(lse), None, b.query.shape[1]).to(b.query.device)
-    if len(tensor) < b.num_actual_tokens:
-        raise ValueError(f"lse has {len(tensor):,} rows for {b.num_actual_tokens:,} queries")
+    require_rows("lse", tensor, b.num_actual_tokens)
     return tensor[: b.num_actual_tokens]
 
 
@@ -112,12 +101,10 @@ def _check_query_and_output(b: Batch) -> None:
     if isinstance(b.output, Tensor) and b.output.ndim == 2 and b.output.shape[1] % heads == 0:
         b.output = b.output.unflatten(1, (heads, -1))
     b.output = checked_tensor("output", b.output, None, heads, None).to(b.query.device)
-    for name, scale, others in (
-        ("query", "q_scale", ()),
-        ("output", "output_scale", (torch.float64,)),
-    ):
+    for name, scale in (("query", "q_scale"), ("output", "output_scale")):
         dtype = getattr(b, name).dtype
-        if dtype not in (*COARSEST_FIRST, _FP8, *others):
+        is_exact_output = name == "output" and dtype == torch.float64
+        if dtype not in (*COARSEST_FIRST, _FP8) and not is_exact_output:
             raise ValueError(f"{name} is {dtype}, not float16, bfloat16, float32 or float8_e4m3fn")
         factor = _scales(scale, getattr(b, scale), [()])
         if dtype != _FP8 and factor != 1:
@@ -127,15 +114,10 @@ def _check_query_and_output(b: Batch) -> None:
 
 def _scales(name: str, value: Any, shapes: list[tuple[int, ...]]) -> Tensor:
     scales = _from_numbers(1.0 if value is None else value).detach().float()
-    if (
-        scales.ndim == 2 and (scales == scales[:1]).all()
-    ):  # [seqs, kv_heads], as FlashAttention takes
-        scales = scales[0]
-    if (
-        scales.ndim < 3
-        and len(scales.unique()) == 1
-        and (scales.numel() == 1 or 0 in scales.stride())
-    ):
+    if scales.ndim == 2 and (scales == scales[:1]).all():
+        scales = scales[0]  # FlashAttention takes scales as [seqs, kv_heads].
+    is_one_number = scales.numel() == 1 or 0 in scales.stride()
+    if scales.ndim < 3 and is_one_number and len(scales.unique()) == 1:
         scales = scales.flatten()[0]
     if tuple(scales.shape) not in shapes:
         wanted = " or ".join(str(list(shape)) for shape in shapes)
@@ -158,66 +140,70 @@ def _check_new_keys(b: Batch) -> None:
 
 
 def _check_caches(b: Batch) -> None:
-    assert b.layout is not None
-    f = b.row_format = None if b.row_format is None else format_from(b.row_format)
+    b.row_format = None if b.row_format is None else format_from(b.row_format)
     if b.latent and isinstance(b.key_cache, Tensor):
-        if b.key_cache.ndim == 3:  # with no axis for its one head
-            b.key_cache, b.layout = b.key_cache[:, :, None], "nhd"
-        values = b.key_cache[..., : None if f else b.output.shape[2]]
-        if f or b.key_cache.dtype != torch.uint8:  # bytes with no format are refused below
-            _require_same("value_cache", b.value_cache, values, "the first channels of key_cache")
-        _require_same("v_scale", b.v_scale, 1.0 if b.k_scale is None else b.k_scale, "k_scale")
-        b.value_cache, b.v_scale = values, b.k_scale
-    sizes = {}
-    for part, like in (("key", b.query), ("value", b.output)):
-        name, axes = f"{part}_cache", layouts.AXES[b.layout][part]  # type: ignore[index]
-        cache = checked_tensor(
-            f"{name}, in the layout {b.layout},", getattr(b, name), *[None] * len(axes)
-        )
-        width, quantized = like.shape[2], vocabulary.spelled(cache.dtype) in vocabulary.KV_DTYPES
-        if f:
-            cache, width = _packed_rows(name, cache, f, b.query.shape[2] if b.latent else width)
-            quantized = f.layer_scale
-        elif cache.dtype == torch.uint8:
-            raise ValueError(
-                f"{name} is uint8, which names no format: pass {name}.view(torch.float8_e4m3fn), "
-                "or whichever it holds, or give row_format"
-            )
-        elif cache.dtype != b.key_cache.dtype or not (quantized or cache.dtype == b.query.dtype):
-            raise ValueError(
-                f"{name} is {cache.dtype}: both caches must have the query's dtype, or one 8-bit "
-                "format"
-            )
-        if cache.device != b.query.device:
-            raise ValueError(f"{name} is on {cache.device}, and query on {b.query.device}")
-        pages, groups, slots, heads, *channels = layouts.canonical(cache, b.layout, part).shape  # type: ignore[arg-type]
-        if channels[0] * channels[1] != width or not cache.numel():
-            raise ValueError(
-                f"{name} is {list(cache.shape)}, which in the layout {b.layout} holds no heads of "
-                f"size {like.shape[2]}"
-            )
-        sizes[part] = pages, groups * slots, heads
-        setattr(b, name, cache)
-    if sizes["key"] != sizes["value"]:
+        _take_values_from_keys(b)
+    sizes = _checked_cache(b, "key", b.query.shape[2])
+    if sizes != (of_values := _checked_cache(b, "value", b.output.shape[2])):
         raise ValueError(
-            f"the caches differ in their pages, page size or heads: {sizes['key']} and "
-            f"{sizes['value']}"
+            f"the caches differ in their pages, page size or heads: {sizes} and {of_values}"
         )
-    if b.page_size not in (None, sizes["key"][1]):
+    if b.page_size not in (None, sizes[1]):
+        raise ValueError(f"page_size is {b.page_size}, but the caches' pages hold {sizes[1]}")
+    b.page_size, shapes = sizes[1], [(), sizes[2:], sizes]
+    has_scales = b.row_format.layer_scale if b.row_format else _is_quantized(b.key_cache)
+    names = "k_scale", "v_scale"
+    scales = (_scales(name, getattr(b, name) if has_scales else None, shapes) for name in names)
+    b.k_scale, b.v_scale = torch.broadcast_tensors(*(x.to(b.query.device) for x in scales))
+
+
+def _is_quantized(cache: Tensor) -> bool:
+    return vocabulary.spelled(cache.dtype) in vocabulary.KV_DTYPES
+
+
+def _take_values_from_keys(b: Batch) -> None:
+    """Make a latent batch's value cache a view of its key cache."""
+    if b.key_cache.ndim == 3:  # The cache has no axis for its one head.
+        b.key_cache, b.layout = b.key_cache[:, :, None], "nhd"
+    values = b.key_cache if b.row_format else b.key_cache[..., : b.output.shape[2]]
+    if b.row_format or b.key_cache.dtype != torch.uint8:  # Bare bytes are refused later.
+        _require_same("value_cache", b.value_cache, values, "the first channels of key_cache")
+    _require_same("v_scale", b.v_scale, 1.0 if b.k_scale is None else b.k_scale, "k_scale")
+    b.value_cache, b.v_scale = values, b.k_scale
+
+
+def _checked_cache(b: Batch, part: layouts.Part, head_size: int) -> tuple[int, ...]:
+    """Check one of the two caches, and return its number of pages, page size and KV heads."""
+    assert b.layout is not None
+    name, any_shape, width = f"{part}_cache", [None] * len(layouts.AXES[b.layout][part]), head_size
+    cache = checked_tensor(f"{name}, in the layout {b.layout},", getattr(b, name), *any_shape)
+    is_usable = _is_quantized(cache) or cache.dtype == b.query.dtype
+    if b.row_format:
+        cache = _as_bytes(name, cache, b.row_format, b.query.shape[2] if b.latent else head_size)
+        width = cache.shape[-1]
+    elif cache.dtype == torch.uint8:
         raise ValueError(
-            f"page_size is {b.page_size}, but the caches' pages hold {sizes['key'][1]}"
+            f"{name} is uint8, which names no format: pass {name}.view(torch.float8_e4m3fn), "
+            "or whichever it holds, or give row_format"
         )
-    b.page_size, shapes = sizes["key"][1], [(), sizes["key"][2:], sizes["key"]]
-    given = (b.k_scale, b.v_scale) if quantized else (None, None)
-    scales = [
-        _scales(name, x, shapes).to(b.query.device)
-        for name, x in zip(("k_scale", "v_scale"), given, strict=True)
-    ]
-    b.k_scale, b.v_scale = torch.broadcast_tensors(*scales)
+    elif cache.dtype != b.key_cache.dtype or not is_usable:
+        raise ValueError(
+            f"{name} is {cache.dtype}: both caches must have the query's dtype, or one 8-bit format"
+        )
+    if cache.device != b.query.device:
+        raise ValueError(f"{name} is on {cache.device}, and query on {b.query.device}")
+    pages, groups, slots, heads, *channels = layouts.canonical(cache, b.layout, part).shape
+    if channels[0] * channels[1] != width or not cache.numel():
+        raise ValueError(
+            f"{name} is {list(cache.shape)}, which in the layout {b.layout} holds no heads of "
+            f"size {head_size}"
+        )
+    setattr(b, name, cache)
+    return pages, groups * slots, heads
 
 
 def _require_same(name: str, given: Any, wanted: Any, what: str) -> None:
-    """Refuse an argument that a latent cache has no use for, unless it says the same as another."""
+    """Refuse an argument that a latent cache has no use for, unless it equals `wanted`."""
     if given is None:
         return
     given, wanted = _from_numbers(given), _from_numbers(wanted)
@@ -228,8 +214,7 @@ def _require_same(name: str, given: Any, wanted: Any, what: str) -> None:
         raise ValueError(f"with latent=True, {name} must be left out, or else be {what}")
 
 
-def _packed_rows(name: str, cache: Tensor, f: RowFormat, head_size: int) -> tuple[Tensor, int]:
-    """The cache as bytes, and those of a row."""
+def _as_bytes(name: str, cache: Tensor, f: RowFormat, head_size: int) -> Tensor:
     if problem := f.misfit(head_size):
         raise ValueError(f"row_format: {problem}")
     width = f.row_bytes(head_size)
@@ -237,7 +222,7 @@ def _packed_rows(name: str, cache: Tensor, f: RowFormat, head_size: int) -> tupl
         raise ValueError(
             f"{name} is {cache.dtype} {list(cache.shape)}, but a row of {f.name} is {width} bytes"
         )
-    return cache.view(torch.uint8), width
+    return cache.view(torch.uint8)
 
 
 def _check_table_and_lists(b: Batch) -> None:
@@ -256,7 +241,7 @@ def _check_table_and_lists(b: Batch) -> None:
 def _check_write(b: Batch) -> None:
     """Leave `key`, `value` and `slot_mapping` with one row for each token, or else all None."""
     slots, needed = b.slot_mapping, ("key",) if b.latent else ("key", "value")
-    if slots is not None and b.attn_type == "decoder":  # the later rows are padding
+    if slots is not None and b.attn_type == "decoder":  # The later rows are padding.
         slots, missing = slots[: b.num_actual_tokens], max(0, b.num_actual_tokens - len(slots))
         slots = torch.nn.functional.pad(slots, (0, missing), value=-1)
     writes_nothing = slots is None or not (slots >= 0).any()
@@ -271,7 +256,7 @@ def _check_write(b: Batch) -> None:
         raise ValueError("slot_mapping names no slot, so there is no write of key to judge")
     if len(slots) and slots.max() >= (pool := len(b.key_cache) * b.page_size):
         raise ValueError(f"slot_mapping names slot {int(slots.max()):,}, and the pool has {pool:,}")
-    kv_heads = layouts.canonical(b.key_cache, b.layout or "nhd", "key").shape[3]
+    kv_heads = cached_kv_heads(b)
     for name, like in zip(needed, (b.query, b.output), strict=False):
         rows = getattr(b, name)
         if isinstance(rows, Tensor) and rows.shape[1:] == (kv_heads * like.shape[2],):
@@ -291,7 +276,7 @@ def _check_write(b: Batch) -> None:
 
 
 def _with_every_new_token(b: Batch, slots: Tensor) -> Tensor:
-    """Return a slot for each new token. One whose slot is -1 must be in the cache all the same."""
+    """Return a slot for each new token. A token with slot -1 must be in the cache already."""
     from_table = slots_of_new_tokens(b)
     if b.topk_indices is None:
         return from_table
@@ -322,16 +307,18 @@ def _check_options(b: Batch) -> None:
         if getattr(b, name) is not None:
             shape = (counts[axis] if isinstance(axis, str) else axis for axis in axes)
             tensor = checked_tensor(name, getattr(b, name), *shape).to(b.query.device)
-            if axes[0] == "tokens" and len(tensor) < b.num_actual_tokens:
-                raise ValueError(
-                    f"{name} has {len(tensor):,} rows for {b.num_actual_tokens:,} queries"
-                )
+            if axes[0] == "tokens":
+                require_rows(name, tensor, b.num_actual_tokens)
             setattr(b, name, tensor)
-    tree = b.tree_mask
-    if tree is not None and (tree.shape[1] < b.max_query_len or tree.dtype != torch.bool):
+    if b.tree_mask is not None:
+        _check_tree(b, b.tree_mask)
+
+
+def _check_tree(b: Batch, tree: Tensor) -> None:
+    if tree.shape[1] < b.max_query_len or tree.dtype != torch.bool:
         raise ValueError("tree_mask must be a bool tensor of shape [tokens, max_query_len]")
     for seq, (start, end) in enumerate(pairwise(b.query_start_loc.tolist())):
-        if tree is not None and tree[start:end, : end - start].triu(1).any():
+        if tree[start:end, : end - start].triu(1).any():
             raise ValueError(
                 f"tree_mask lets a token of sequence {seq} see a later one, but a tree only "
                 "narrows the causal mask"

@@ -1,4 +1,4 @@
-"""From a case to its problem, with the numbers as they are before any cache rounds them."""
+"""Build the problem of a case, with its numbers as they are before any cache rounds them."""
 
 from dataclasses import replace
 from typing import Any
@@ -18,9 +18,10 @@ from ..problem import Data, Problem, Sequence
 from . import captured, generated
 from .generated import Numbers, storable
 
-# Of the case's scale, by head. Powers of two keep probes exact; one below 1 would saturate them.
+# A head's scale is the case's scale times one of these. Powers of two keep the probes exact, and a
+# factor below 1 would saturate them.
 _HEAD_FACTORS = {"key": (2, 1, 8, 4), "value": (1, 4, 2, 8)}
-_LONGEST_UNBIASED_SUM = 2048  # keys; beyond that, tensor cores' own sums lean toward zero
+_LONGEST_UNBIASED_SUM = 2048  # Over more keys, the sums of tensor cores lean toward zero.
 
 
 def build(case: Case) -> Problem:
@@ -35,18 +36,20 @@ def build(case: Case) -> Problem:
 
 
 def assemble(case: Case, numbers: list[Numbers]) -> Problem:
-    """The problem that these queries, keys and values make under a case's settings."""
+    """Return the problem that these queries, keys and values pose under a case's settings."""
     sequences = [Sequence.whole(*each, options_of(case, seq)) for seq, each in enumerate(numbers)]
     exact = all(feature.counts_exactly for feature in case.used_features)
-    all_of_k = case.latent and case.value_size is None  # then V holds what steers the scores
+    all_of_k = (
+        case.latent and case.value_size is None
+    )  # V then holds the channels that steer scores.
     census = case.inputs in vocabulary.CENSUS_INPUTS and exact and not all_of_k
     q_scale = output_scale = None
-    if case.fp8_query:  # a winner's scores must stay powers of two
-        odd = 1.0 if case.inputs.endswith("_scores") else 0.75
-        q_scale = odd * _filling([each.query for each in numbers])
+    if case.fp8_query:  # The extreme scores must stay powers of two.
+        factor = 1.0 if case.inputs.endswith("_scores") else 0.75
+        q_scale = factor * _fp8_scale([each.query for each in numbers])
     if case.fp8_output:
-        odd = 0.09375 if case.saturating_output else 0.75
-        output_scale = odd * _filling([each.value for each in numbers])
+        factor = 0.09375 if case.saturating_output else 0.75
+        output_scale = factor * _fp8_scale([each.value for each in numbers])
     return Problem(
         sequences,
         case.dtype,
@@ -82,20 +85,18 @@ def _cache_scales(case: Case) -> dict[Part, Tensor]:
         by_head = [factors[head % len(factors)] for head in range(case.kv_heads)]
         return torch.tensor(scale) * torch.tensor(by_head)[:, None]
 
-    return (
-        {"key": of("key", case.k_scale), "value": of("value", case.value_scale)}
-        if case.quantized
-        else {}
-    )
+    if not case.quantized:
+        return {}
+    return {"key": of("key", case.k_scale), "value": of("value", case.value_scale)}
 
 
-def _filling(tensors: list[Tensor]) -> float:
-    """A scale that takes the largest of their numbers to between 128 and 256 in e4m3."""
+def _fp8_scale(tensors: list[Tensor]) -> float:
+    """Return the scale that gives the tensors' largest number a code from 128 to 256."""
     return power_of_two(max(float(x.abs().max()) if x.numel() else 0 for x in tensors)) / 128
 
 
 def _captured(case: Case) -> Problem:
-    """The case decides which options there are, and the capture gives those that are tensors."""
+    """Return an excerpt's problem, with the captured tensors of the features that are still on."""
     recorded = captured.excerpt_of(case)
     problem = assemble(case, [Numbers(s.query, s.key, s.value) for s in recorded.sequences])
 
@@ -104,13 +105,12 @@ def _captured(case: Case) -> Problem:
         values = {name: getattr(theirs.options, name) for name, field in named if field in AXES}
         return own.with_options(**{name: x for name, x in values.items() if x is not None})
 
+    if case.scaling == "head" and recorded.cache_scales:
+        problem = replace(problem, cache_scales=recorded.cache_scales)
     return replace(
         problem,
         sequences=[*map(with_recorded, problem.sequences, recorded.sequences)],
         data="given",
-        cache_scales=recorded.cache_scales
-        if case.scaling == "head" and recorded.cache_scales
-        else problem.cache_scales,
         q_scale=recorded.q_scale or problem.q_scale if case.fp8_query else None,
         output_scale=recorded.output_scale or problem.output_scale if case.fp8_output else None,
     )

@@ -23,7 +23,7 @@ from . import given
 from .arguments import Call, batch_from, checked_lse
 
 # Version 1 gave every capture these settings of other operations, each as a 0.
-_IDLE = ("index_topk", "compress_ratio", "compress_overlap", "norm_eps")
+_OLD_FIELDS = ("index_topk", "compress_ratio", "compress_overlap", "norm_eps")
 
 
 def save(path: Path, call: Call, seqs: Iterable[int] | None = None, recorded: bool = True) -> Case:
@@ -40,11 +40,11 @@ def save(path: Path, call: Call, seqs: Iterable[int] | None = None, recorded: bo
 
     fields: dict[str, Any] = dict.fromkeys(("kv_indptr", "kv_indices", "kv_last_page_lens"))
     for name in ("query", "output", *(() if case.paged else ("key", "value"))):
-        fields[name] = _taken(getattr(b, name), rows)
+        fields[name] = _rows(getattr(b, name), rows)
     along = {"tokens": rows, "seqs": torch.tensor(seqs)}
     for name, (first_axis, *_) in AXES.items():
         if first_axis in along:
-            fields[name] = _taken(getattr(b, name), along[str(first_axis)])
+            fields[name] = _rows(getattr(b, name), along[str(first_axis)])
     queries = b.query_start_loc.diff()[seqs]
     fields |= {
         "query_start_loc": torch.nn.functional.pad(queries.cumsum(0), (1, 0)).int(),
@@ -69,7 +69,7 @@ def _pages_in_use(b: Batch, case: Case, seqs: list[int], rows: Tensor) -> dict[s
         pages[seq][: case.expired_pages(seq) if case.seqs[seq][0] else None] = -1
     table = pad_sequence([pages[seq] for seq in seqs], batch_first=True, padding_value=-1)
     slots = torch.zeros(0, dtype=torch.int64)
-    if b.key is not None:  # cross-attention writes a row for each key, and not for each query
+    if b.key is not None:  # Cross-attention writes a row for each key, not for each query.
         rows = rows if case.attn_type == "decoder" else torch.arange(len(b.slot_mapping))
         slots = b.slot_mapping[rows]
     used = torch.cat([table[table >= 0], slots[slots >= 0] // size]).unique()
@@ -79,14 +79,14 @@ def _pages_in_use(b: Batch, case: Case, seqs: list[int], rows: Tensor) -> dict[s
     if b.key is not None:
         renumbered = torch.searchsorted(used, slots // size) * size + slots % size
         fields["slot_mapping"] = renumbered.where(slots >= 0, -1)
-        fields |= {name: _taken(getattr(b, name), rows) for name in ("key", "value")}
+        fields |= {name: _rows(getattr(b, name), rows) for name in ("key", "value")}
     scales = ("k_scale", "v_scale") if b.k_scale.ndim == 3 else ()
-    fields |= {name: _taken(getattr(b, name), used) for name in ("key_cache", *scales)}
-    fields["value_cache"] = None if b.latent else _taken(b.value_cache, used)
+    fields |= {name: _rows(getattr(b, name), used) for name in ("key_cache", *scales)}
+    fields["value_cache"] = None if b.latent else _rows(b.value_cache, used)
     return fields
 
 
-def _taken(x: Tensor | None, index: Tensor) -> Tensor | None:
+def _rows(x: Tensor | None, index: Tensor) -> Tensor | None:
     return None if x is None else bits(x)[index.to(x.device)].view(x.dtype)
 
 
@@ -103,13 +103,13 @@ def save_as_given(path: Path, arguments: dict[str, Any], reason: Exception) -> N
     if pool := min((tensors[name].shape[:1].numel() for name in caches), default=0):
         named = _integers_in([values.get("block_table"), values.get("kv_indices")])
         pages = tensors["page_ids"] = named[(named >= 0) & (named < pool)].unique()
-        tensors |= {name: _taken(torch.atleast_1d(tensors[name]), pages) for name in caches}  # type: ignore[misc]
+        tensors |= {name: _rows(torch.atleast_1d(tensors[name]), pages) for name in caches}  # type: ignore[misc]
     dense = {name: dense_copy(x) for name, x in tensors.items()}
     captures.write(path, dense, metadata | {"kvgate_unreadable": str(reason)})
 
 
 def _integers_in(value: Any) -> Tensor:
-    """Return every number in a tensor or in nested lists, however ragged those are."""
+    """Return every number in a tensor or in nested lists, even ragged lists."""
     if isinstance(value, list | tuple) and value:
         return torch.cat([_integers_in(each) for each in value])
     is_numbers = isinstance(value, Tensor | int)
@@ -123,7 +123,7 @@ def read(path: Path) -> tuple[Call, bool]:
         if reason := metadata.get("kvgate_unreadable"):
             raise ValueError(f"it holds a call whose tensors did not fit together: {reason}")
         tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        used = {name: x for name, x in tensors.items() if name not in _IDLE or x.any()}
+        used = {name: x for name, x in tensors.items() if name not in _OLD_FIELDS or x.any()}
         fields = {name: from_tensor(Batch, name, x) for name, x in used.items()}
         output, lse = fields.pop("output", None), fields.pop("lse", None)
         batch = batch_from(output, {name: x for name, x in fields.items() if not _is_off(x)})
@@ -132,7 +132,7 @@ def read(path: Path) -> tuple[Call, bool]:
 
 
 def _is_off(value: object) -> bool:
-    """Return whether a setting is a number 0, with which a file leaves it at its default."""
+    """Return whether a setting is 0, which in a file means that it has its default."""
     return type(value) in (int, float) and not value
 
 

@@ -1,4 +1,4 @@
-"""A capture as a case to replay, and the parts of it that shrinking cuts out."""
+"""Load a capture as a case to replay, and cut out the part of it that a shrunk case names."""
 
 import dataclasses
 from functools import lru_cache
@@ -21,13 +21,13 @@ from .arguments import Call, batch_from
 
 
 def save_placed(path: Path, batch: Batch, output: Tensor | None) -> None:
-    """Save a batch that kvgate placed, once its step has been written. `output` is a kernel's."""
+    """Save a batch that kvgate made, after its cache write. Pass None if no kernel has run."""
     shown = torch.zeros_like(batch.output) if output is None else output
     capture_file.save(path, Call(batch_from(shown, vars(batch))), recorded=output is not None)
 
 
 class Capture(NamedTuple):
-    case: Case  # whose excerpt is the whole file
+    case: Case  # Its excerpt is the whole file.
     problem: Problem
     output: Tensor  # as it was recorded
 
@@ -47,66 +47,48 @@ def _load(path: Path, modified: int, size: int) -> Capture:
     whole = tuple(Tokens(seq, ((0, q),), ((0, n),)) for seq, (q, n) in enumerate(case.seqs))
     heads = tuple(range(case.kv_heads)), tuple(range(case.gqa_ratio))
     excerpt = Excerpt(str(path), (case.head_size, case.value_channels), *heads, whole)
-    case = case.but(
-        inputs="captured",
-        excerpt=excerpt,
-        variant=None,
-        layout=None,
-        cached=case.attn_type == "encoder_decoder",
-    )
-    hazards = (
-        ["shuffled_pages", *(["nan_tail"] if _has_nan_tail(batch, case) else [])]
-        if case.paged
-        else []
-    )
-    return Capture(
-        case.but(hazards=hazards),
-        given.problem_of(batch, case, every_key=True),
-        batch.output[: case.tokens],
-    )
+    hazards = ["shuffled_pages"] if case.paged else []
+    if case.paged and _has_nan_tail(batch, case):
+        hazards.append("nan_tail")
+    case = case.but(inputs="captured", excerpt=excerpt, hazards=hazards, variant=None, layout=None)
+    case = case.but(cached=case.attn_type == "encoder_decoder")
+    return Capture(case, given.problem_of(batch, case, every_key=True), batch.output[: case.tokens])
 
 
 def _has_nan_tail(batch: Batch, case: Case) -> bool:
+    caches = given.caches_of(batch)
     for pages, (queries, keys) in zip(given.pages_of(batch, case), case.seqs, strict=True):
         tail = slots_of(pages, len(pages) * case.page_size, case.page_size)[keys:]
-        if queries and not all(
-            cache.read(tail).isfinite().all() for cache in given.caches_of(batch)
-        ):
+        if queries and not all(cache.read(tail).isfinite().all() for cache in caches):
             return True
     return False
 
 
 def excerpt_of(case: Case) -> Problem:
-    """The captured numbers that a case names, with the options that it still has."""
+    """Return the captured tokens and heads that a case names, in the case's dtype."""
     assert case.excerpt is not None
     excerpt, (whole, problem, _) = case.excerpt, load(Path(case.excerpt.file))
-    heads = [
-        kv_head * whole.gqa_ratio + head for kv_head in excerpt.kv_heads for head in excerpt.group
-    ]
-    dtype, sequences = getattr(torch, case.dtype), []
+    heads = [kv * whole.gqa_ratio + head for kv in excerpt.kv_heads for head in excerpt.group]
+    sequences = []
     try:
         for tokens in excerpt.sequences:
             own = problem.sequences[tokens.seq].with_heads(heads, list(excerpt.kv_heads))
-            if not tokens.queries or not indices(
-                tokens.queries
-            ):  # an idle sequence's keys are not read
-                key, value = (
-                    x.new_zeros(len(indices(tokens.keys)), *x.shape[1:])
-                    for x in (own.key, own.value)
-                )
-                own = Sequence.whole(own.query[:0], key, value, own.options)
-            else:
-                own = own.with_queries(list(indices(tokens.queries))).with_keys(
-                    list(indices(tokens.keys))
-                )
-            # NaN can lie only before a window, which shrinking may take away.
-            numbers = {
-                n: getattr(own, n).nan_to_num(0, 0, 0).to(dtype) for n in ("query", "key", "value")
-            }
-            sequences.append(dataclasses.replace(own, **numbers).renumbered())
+            sequences.append(_cut_to(own, tokens, getattr(torch, case.dtype)))
         scales = {part: x[list(excerpt.kv_heads)] for part, x in problem.cache_scales.items()}
     except IndexError:
         raise CannotRun(f"{excerpt.file} does not hold the tokens that the case names") from None
     if excerpt.head_sizes != (whole.head_size, whole.value_channels):
         raise CannotRun(f"{excerpt.file} does not have the head sizes that the case names")
     return dataclasses.replace(problem, sequences=sequences, cache_scales=scales)
+
+
+def _cut_to(sequence: Sequence, tokens: Tokens, dtype: torch.dtype) -> Sequence:
+    queries, keys = list(indices(tokens.queries)), list(indices(tokens.keys))
+    if queries:
+        cut = sequence.with_queries(queries).with_keys(keys)
+    else:  # The keys of a sequence without queries were never read from the capture.
+        key, value = (x.new_zeros(len(keys), *x.shape[1:]) for x in (sequence.key, sequence.value))
+        cut = Sequence.whole(sequence.query[:0], key, value, sequence.options)
+    # NaN can lie before a window, and shrinking may take that window away.
+    numbers = {n: getattr(cut, n).nan_to_num(0, 0, 0).to(dtype) for n in ("query", "key", "value")}
+    return dataclasses.replace(cut, **numbers).renumbered()

@@ -17,11 +17,11 @@ from kvgate.reference import fp8
 from ..case import Case
 from ..features import sparse
 
-LARGEST = 2.0**14  # no query, key or value of an attention case is larger
+LARGEST = 2.0**14  # No element of a generated query, key or value is larger.
 
 
 class Numbers(NamedTuple):
-    """Of one sequence, in the case's dtype."""
+    """One sequence's tensors, in the case's dtype."""
 
     query: Tensor  # [queries, heads, head_size]
     key: Tensor  # [keys, kv_heads, head_size], cached tokens included
@@ -55,13 +55,13 @@ class _Draw:
 
 
 def cos_sin_table(stream: Stream, positions: int, size: int) -> Tensor:
-    """Return a table for RoPE in fp32. Unlike sines, rational points are the same everywhere."""
+    """Return an fp32 table for RoPE. It uses no sines, whose last bits vary between machines."""
     t = 4 * stream.uniform(positions, size // 2) - 2
     return torch.from_numpy(np.concatenate([1 - t * t, 2 * t], 1) / np.tile(1 + t * t, 2)).float()
 
 
 def storable(x: float, scale: float) -> float:
-    """A number close to x that a cache with this scale holds as a power of two."""
+    """Return a number close to x whose code, in a cache with this scale, is a power of two."""
     return scale * power_of_two(x / scale)
 
 
@@ -72,7 +72,7 @@ def largest_stored(case: Case, scale: float) -> float:
 
 
 def _census(draw: _Draw, classes: int) -> _Arrays:
-    """Each key adds +-1 to one channel, so the output counts the keys that were read.
+    """Give each key a value of +-1 in one channel, so that the output counts the keys read.
 
     Signs alternate among the keys of a class and channel, so any range of keys sums to -1, 0 or 1
     and a single key shows at any length. A query scores 0 against its own class and far less
@@ -81,7 +81,7 @@ def _census(draw: _Draw, classes: int) -> _Arrays:
     case, (keys, kv_heads, size) = draw.case, draw.value_shape
     member = draw.stream("class").integers(classes, keys, kv_heads)
     channel = draw.stream("channel").integers(size, keys, kv_heads)
-    for head in range(kv_heads):  # short sequences get a channel for each key
+    for head in range(kv_heads):  # In a short sequence, each key has a channel of its own.
         channel[:size, head] = draw.stream(f"first {head}").permutation(size)[:keys]
     value = np.zeros(draw.value_shape, np.float32)
     for head in range(kv_heads):
@@ -105,7 +105,7 @@ def _keyed_census(draw: _Draw) -> _Arrays:
 
 
 def _needles(draw: _Draw) -> _Arrays:
-    """Each query points at one key: at an end of its range, just outside it, or at a page edge."""
+    """Point each query at one key: at an end of its range, just outside it, or at a page edge."""
     case, (queries, heads, size), keys = draw.case, draw.query_shape, draw.key_shape[0]
     key, value = draw.stream("key").signs(*draw.key_shape), _normal(draw)[2]
     if keys == 0:
@@ -118,26 +118,22 @@ def _needles(draw: _Draw) -> _Arrays:
     edge = anywhere // case.page_size * case.page_size
     targets = [pos, pos + 1, pos - reach + 1, pos - reach, pos + reach - 1, pos + reach]
     targets += [edge, edge - 1, anywhere]
-    if case.topk:  # and at what its list names, or just beside that
+    if case.topk:  # A query may also point at a key in its list, or at the key next to that.
         named = sparse.lists(case, draw.seq)
         entry = draw.stream("entry").integers(case.topk, queries, heads)
-        listed = named[
-            np.arange(queries)[:, None], np.arange(heads) * named.shape[1] // heads, entry
-        ]
+        own_list = np.arange(heads) * named.shape[1] // heads
+        listed = named[np.arange(queries)[:, None], own_list, entry]
         first, last = listed * case.topk_block, (listed + 1) * case.topk_block - 1
         targets += [first, last, first, last, first - 1, last + 1]
     target = np.choose(draw.stream("kind").integers(len(targets), queries, heads), targets)
     unit = storable(1, case.k_scale)
     height = power_of_two(24 / (size * unit * case.softmax_scale))
-    return (
-        height * key[target.clip(0, keys - 1), np.arange(heads) // case.gqa_ratio],
-        unit * key,
-        value,
-    )
+    needle = key[target.clip(0, keys - 1), np.arange(heads) // case.gqa_ratio]
+    return height * needle, unit * key, value
 
 
 def _normal(draw: _Draw, spread: float = 1.0) -> _Arrays:
-    """Scores have the standard deviation `spread`, whatever the scale."""
+    """Draw normal numbers whose scores have the standard deviation `spread`, at any scale."""
     gain = spread / (draw.case.softmax_scale * math.sqrt(draw.case.head_size))
     return (
         (draw.stream("query").normal(*draw.query_shape) * np.float64(gain)).clip(-LARGEST, LARGEST),
@@ -147,14 +143,14 @@ def _normal(draw: _Draw, spread: float = 1.0) -> _Arrays:
 
 
 def _mean_v(draw: _Draw, size: float = 1.0) -> _Arrays:
-    """Values that do not average out, so that sums grow with the context."""
+    """Draw values that do not average out, so that sums grow with the context."""
     query, key, value = _normal(draw)
     stream, shape = draw.stream("offset"), draw.value_shape[1:]
     return query, key, (0.5 * value + (1 + stream.uniform(*shape)) * stream.signs(*shape)) * size
 
 
 def _winner(draw: _Draw, sign: int, size: float) -> _Arrays:
-    """Scores of about sign * size, at two levels, with one key of each row on the higher.
+    """Make scores of about sign * size, with one key in each row that beats all the others.
 
     Only a clear winner has a defined answer at such sizes. Each q.k is a power of two, because a
     sound kernel's fused multiply-add leaves the rounding error of score * scale in the exponent.
@@ -174,16 +170,15 @@ def _winner(draw: _Draw, sign: int, size: float) -> _Arrays:
         period, phases = max(1, keys), (keys - queries + 1 if case.causal else keys)
     else:
         period = phases = case.window if case.causal else 2 * case.window - 1
-    wins = np.arange(keys)[:, None] % period == draw.stream("phase").integers(
-        max(1, phases), kv_heads
-    )
+    phase = draw.stream("phase").integers(max(1, phases), kv_heads)
+    wins = np.arange(keys)[:, None] % period == phase
     channels = np.arange(head_size) < used
     key = np.where(wins == (sign > 0), 2 * k, k)[..., None] * channels
     return np.broadcast_to(sign * q * channels, draw.query_shape), key, _normal(draw)[2]
 
 
 def _heavy_key(draw: _Draw) -> _Arrays:
-    """The first key that a row sees scores 7.5 above the rest, as an attention sink does.
+    """Make the first key that a row sees score 7.5 above the rest, as an attention sink does.
 
     Each other weight is then too light for unscaled e4m3, though together they may be most of the
     row. Every value is the same, so any weight that is lost shows in the output.
@@ -245,8 +240,8 @@ _BUILDERS: dict[str, Callable[[_Draw], _Arrays]] = {
 
 
 def _latent(case: Case, seq: int) -> _Arrays:
-    """The values are the keys' first channels, so a probe steers its scores with the others."""
-    if case.row_format and case.inputs == "rounding_edges":  # which follow the row's groups
+    """Draw keys whose first channels are the values. The other channels steer the scores."""
+    if case.row_format and case.inputs == "rounding_edges":  # These follow the groups of a row.
         query, key, _ = _rounding_edges(_Draw(case.but(value_size=None), seq))
         return query, key, key[..., : case.value_channels]
     rank = case.value_size or case.head_size - max(1, case.head_size // 8)

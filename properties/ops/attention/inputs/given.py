@@ -1,4 +1,4 @@
-"""A batch of someone else's tensors, read as a case and as a problem."""
+"""Read a batch of a user's tensors as a case and as a problem."""
 
 import dataclasses
 import math
@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from kvgate.core import vocabulary
 from kvgate.reference.attention import Options
 from kvgate.reference.cache import Cache, slots_of
-from kvgate.reference.layouts import PARTS, Part
+from kvgate.reference.layouts import PARTS, Part, canonical
 from kvgate.reference.packed_cache import PackedCache, cache_of
 
 from ..batch import Batch, feature_fields, oracle_options
@@ -22,7 +22,7 @@ COARSEST_FIRST = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def table_of(b: Batch) -> Tensor:
-    """The block table in two dimensions, whichever form the batch has."""
+    """Return the block table in two dimensions, whichever form the batch has."""
     return table_from_csr(b) if b.block_table is None else b.block_table
 
 
@@ -35,6 +35,15 @@ def cache_in(b: Batch, part: Part, channels: int, layout: str = "nhd") -> Cache:
     """Return one of a batch's caches, whose heads have this many channels."""
     tensor, scale = (b.key_cache, b.k_scale) if part == "key" else (b.value_cache, b.v_scale)
     return cache_of(tensor, scale, part, b.layout or layout, b.row_format, channels)
+
+
+def cached_kv_heads(b: Batch) -> int:
+    return canonical(b.key_cache, b.layout or "nhd", "key").shape[3]
+
+
+def require_rows(name: str, x: Tensor, queries: int) -> None:
+    if len(x) < queries:
+        raise ValueError(f"{name} has {len(x):,} rows for {queries:,} queries")
 
 
 def caches_of(b: Batch, layout: str = "nhd") -> tuple[Cache, Cache]:
@@ -52,7 +61,7 @@ def slots_of_each_sequence(b: Batch) -> list[tuple[slice, Tensor]]:
 
 
 def case_of(b: Batch) -> Case:
-    """The shapes and settings of a batch. Raises a ValueError if they mean nothing."""
+    """Return a batch's shapes and settings. Raise a ValueError if they contradict each other."""
     paged, heads = b.attn_type not in vocabulary.UNCACHED, b.query.shape[1]
     kv_heads = b.key.shape[1] if b.key is not None and not paged else caches_of(b)[0].cells.shape[3]
     if not kv_heads or heads % kv_heads:
@@ -62,10 +71,8 @@ def case_of(b: Batch) -> Case:
     fields = feature_fields(b)
     scaled = "kv_dtype" in fields or (b.row_format is not None and b.row_format.layer_scale)
     if scaled and b.k_scale.ndim < 3:
-        fields |= {
-            "k_scale": float(b.k_scale.min()),
-            "v_scale": 1.0 if b.latent else float(b.v_scale.min()),
-        }
+        fields["k_scale"] = float(b.k_scale.min())
+        fields["v_scale"] = 1.0 if b.latent else float(b.v_scale.min())
     dtypes = (dtype for dtype in COARSEST_FIRST if dtype in (b.query.dtype, b.output.dtype))
     lengths = b.seq_lens if b.global_seq_lens is None else b.global_seq_lens
     case = Case(
@@ -92,7 +99,7 @@ def case_of(b: Batch) -> Case:
 
 
 def pages_of(b: Batch, case: Case, only: range | None = None) -> list[Tensor]:
-    """Each sequence's pages. One that lies before its window and is no page at all is -1."""
+    """Return each sequence's pages. An id outside the pool becomes -1, if no query reads it."""
     table, pool, found = table_of(b).long().cpu(), len(b.key_cache), []
     for seq in only or range(len(case.seqs)):
         (queries, keys), pages = case.seqs[seq], table[seq, : case.pages(seq)]
@@ -102,48 +109,44 @@ def pages_of(b: Batch, case: Case, only: range | None = None) -> list[Tensor]:
                 f"pages of {b.page_size} for it"
             )
         missing = (pages < 0) | (pages >= pool)
-        for column in missing.nonzero()[-1:, 0].tolist():
-            if queries and column >= case.expired_pages(seq):
-                raise ValueError(
-                    f"the block table gives sequence {seq} the page {int(pages[column]):,}, and "
-                    f"the pool has {pool:,}"
-                )
+        first_read = case.expired_pages(seq)
+        if queries and missing[first_read:].any():
+            raise ValueError(
+                f"the block table gives sequence {seq} the page {int(pages[missing][-1]):,}, and "
+                f"the pool has {pool:,}"
+            )
         found.append(pages.masked_fill(missing, -1))
     return found
 
 
 def problem_of(b: Batch, case: Case, every_key: bool = False, only: range | None = None) -> Problem:
-    """Only the pages that the block table names are read. A number that is used must be finite.
+    """Return the problem that a batch poses. Raise a ValueError if a number in use is not finite.
 
-    Keys that no list names are left out, unless `every_key` is set. With `only`, the problem ends
-    with those sequences. The ones before them keep their places, but get no tokens.
+    Only the pages that the block table names are read. In sparse attention, the keys that no list
+    names are left out unless `every_key` is set. With `only`, the problem ends with those
+    sequences, and the earlier sequences keep their places but have no tokens.
     """
     options, sequences, device = Options(**oracle_options(b)), [], b.query.device
     only, starts = only or range(len(case.seqs)), b.query_start_loc.tolist()
     pages = dict(zip(only, pages_of(b, case, only), strict=True)) if case.paged else {}
     for seq in only:
         start, end = starts[seq : seq + 2]
-        query = (
-            b.query[start:end]
-            if b.q_scale is None
-            else b.query[start:end].float() * float(b.q_scale)
-        )
+        query = b.query[start:end]
+        if b.q_scale is not None:
+            query = query.float() * float(b.q_scale)
         length = case.seqs[seq][1] if end > start else 0
         first, key_pos = length - len(query), torch.from_numpy(case.held(length)).to(device)
         own = dataclasses.replace(options.for_sequence(seq, start, end), tree_start=first)
         if case.paged:
             slots = slots_of(pages[seq], len(key_pos), b.page_size).to(device)
-            kept = (slots >= 0) & (_listed(own, key_pos) | every_key)
+            kept = (slots >= 0) & (_is_listed(own, key_pos) | every_key)
             slots, key_pos = slots[kept], key_pos[kept]
-            key, value = (_meaning(cache, slots) for cache in caches_of(b))
+            key, value = (_dequantized(cache, slots) for cache in caches_of(b))
         else:
             assert b.key is not None and b.value is not None
             key, value = b.key[start:end].to(device), b.value[start:end].to(device)
-        sequences.append(
-            Sequence(
-                query, key, value, own, torch.arange(first, length, device=device), key_pos, first
-            )
-        )
+        query_pos = torch.arange(first, length, device=device)
+        sequences.append(Sequence(query, key, value, own, query_pos, key_pos, first))
         _require_finite(sequences[-1], seq, case.first_visible(case.context(seq)))
     empty = sequences[0].with_queries(slice(0)).with_keys(slice(0))
     return Problem(
@@ -167,14 +170,14 @@ def cache_scales(b: Batch, case: Case) -> dict[Part, Tensor]:
     return {part: x.expand(case.kv_heads)[:, None] for part, x in zip(PARTS, scales, strict=True)}
 
 
-def _listed(options: Options, key_pos: Tensor) -> Tensor:
+def _is_listed(options: Options, key_pos: Tensor) -> Tensor:
     if options.topk_indices is None:
         return torch.ones_like(key_pos, dtype=torch.bool)
     return torch.isin(key_pos // options.topk_block, options.topk_indices)
 
 
-def _meaning(cache: Cache, slots: Tensor) -> Tensor:
-    """fp32 holds a code times its scale far more exactly than any limit asks."""
+def _dequantized(cache: Cache, slots: Tensor) -> Tensor:
+    """Return these slots' numbers. fp32 holds code * scale far more exactly than a limit asks."""
     if isinstance(cache, PackedCache):
         return torch.cat([cache.read(some).float() for some in slots.split(2**12)])
     stored = cache.stored(slots)
@@ -182,12 +185,12 @@ def _meaning(cache: Cache, slots: Tensor) -> Tensor:
 
 
 def _require_finite(sequence: Sequence, seq: int, first_visible: int) -> None:
-    seen = (sequence.key_pos >= first_visible) & _listed(sequence.options, sequence.key_pos)
+    seen = (sequence.key_pos >= first_visible) & _is_listed(sequence.options, sequence.key_pos)
     for name in ("query", "key", "value"):
         broken = ~getattr(sequence, name).isfinite().flatten(1).all(1)
-        for index in (broken if name == "query" else broken & seen).nonzero()[:1, 0].tolist():
-            at = index if name == "query" else int(sequence.key_pos[index])
+        positions = broken.nonzero() if name == "query" else sequence.key_pos[broken & seen]
+        if len(positions):
             raise ValueError(
-                f"{name} {at:,} of sequence {seq} holds NaN or infinity, so the step has no right "
-                "answer"
+                f"{name} {int(positions[0]):,} of sequence {seq} holds NaN or infinity, so the "
+                "step has no right answer"
             )

@@ -1,4 +1,4 @@
-"""The lengths of someone else's batch, from whichever of their forms were given."""
+"""Work out the lengths of a user's batch, from whichever of their forms were given."""
 
 import torch
 
@@ -12,7 +12,7 @@ from .given import table_of
 def check_lengths(b: Batch) -> None:
     """Fill in the lengths that were left out, and raise a ValueError for any that do not fit."""
     paged = b.attn_type not in vocabulary.UNCACHED
-    _settle_seq_lens(b, paged)
+    _derive_seq_lens(b, paged)
     seqs = len(b.seq_lens)
     if b.query_start_loc is None and seqs in (len(b.query), b.num_actual_tokens):  # all decodes
         b.query_start_loc = torch.arange(seqs + 1)
@@ -29,15 +29,15 @@ def check_lengths(b: Batch) -> None:
     b.num_actual_tokens = int(starts[-1])
     for name, lengths in (("max_query_len", starts.diff()), ("max_seq_len", b.seq_lens)):
         longest, given = max(lengths.tolist(), default=0), getattr(b, name)
-        if given is not None and given < longest:  # a larger one is a bound, as under a graph
+        if given is not None and given < longest:  # It may be larger, as under a CUDA graph.
             raise ValueError(f"{name} is {int(given):,}, but a sequence has {longest:,}")
         setattr(b, name, longest)
     if paged and len(table_of(b)) < seqs:
         raise ValueError(f"the block table has {len(table_of(b)):,} rows for {seqs:,} sequences")
 
 
-def _settle_seq_lens(b: Batch, paged: bool) -> None:
-    """`seq_lens` may follow from other arguments. If it is given too, the two must agree."""
+def _derive_seq_lens(b: Batch, paged: bool) -> None:
+    """Derive `seq_lens` from the other arguments. If it is given too, the two must agree."""
     source, implied = "", None
     if not paged:
         source = "query_start_loc"

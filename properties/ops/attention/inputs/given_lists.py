@@ -1,13 +1,13 @@
-"""Someone else's lists of keys for sparse attention, as positions whichever way they came."""
+"""Turn a user's lists of keys for sparse attention into positions, even if they name slots."""
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from kvgate.properties.spec.case import MAX_SEQS
-from kvgate.reference import layouts
 
 from ..batch import Batch
+from .given import cached_kv_heads, require_rows
 
 
 def check_lists(b: Batch) -> None:
@@ -20,39 +20,37 @@ def check_lists(b: Batch) -> None:
                 f"{name} must be integers of shape [tokens, k] or [tokens, kv_heads, k]"
             )
         lists = (lists[:, None] if lists.ndim == 2 else lists).to(b.query.device)
-        kv_heads = layouts.canonical(b.key_cache, b.layout or "nhd", "key").shape[3]
-        if lists.shape[1] not in (1, kv_heads):
+        if lists.shape[1] not in (1, kv_heads := cached_kv_heads(b)):
             raise ValueError(
                 f"{name} is {list(lists.shape)}: its second axis must be 1, or the {kv_heads} "
                 "KV heads"
             )
-        if len(lists) < (tokens := b.num_actual_tokens or 1):
-            raise ValueError(f"{name} has {len(lists):,} rows for {tokens:,} queries")
+        require_rows(name, lists, b.num_actual_tokens or 1)
         setattr(b, name, lists)
     if b.topk_block != 1 and (b.topk_indices is None or b.topk_slots is not None):
         raise ValueError("topk_block needs topk_indices, and topk_slots names only single keys")
 
 
 def lists_from_slots(b: Batch) -> None:
-    """Set `topk_indices` from `topk_slots`: each query becomes a sequence of the pages it names.
+    """Set `topk_indices` from `topk_slots`, by making each query a sequence of the pages it names.
 
-    Past the most sequences that a case has, neighbouring queries share one. A slot that is past
-    the cache is skipped.
+    If there are more queries than a case can have sequences, neighbouring queries share a sequence.
+    A slot that lies past the end of the cache is skipped.
     """
     assert b.topk_slots is not None
     slots = b.topk_slots[: b.num_actual_tokens or len(b.query)]
-    size, each = b.page_size, -(-len(slots) // MAX_SEQS)
+    size, per_seq = b.page_size, -(-len(slots) // MAX_SEQS)
     slots = slots.long().where((slots >= 0) & (slots < len(b.key_cache) * size), -1)
     tables, positions = [], []
-    for some in slots.split(each):
+    for some in slots.split(per_seq):
         pages = (some[some >= 0] // size).unique()
         column = torch.searchsorted(pages, (some // size).contiguous())
         positions.append((column * size + some % size).where(some >= 0, -1))
-        tables.append(torch.nn.functional.pad(pages.cpu(), (0, -(-each // size))))
+        tables.append(torch.nn.functional.pad(pages.cpu(), (0, -(-per_seq // size))))
     b.block_table = pad_sequence(tables, batch_first=True)
     b.seq_lens = torch.tensor([len(pages) * size for pages in tables])
-    b.query_start_loc = (torch.arange(len(tables) + 1) * each).clamp(max=len(slots))
+    b.query_start_loc = (torch.arange(len(tables) + 1) * per_seq).clamp(max=len(slots))
     b.cp_ranks, b.cp_rank, b.cp_interleave, b.global_seq_lens = 1, 0, 1, None
     b.kv_indptr = b.kv_indices = b.kv_last_page_lens = None  # type: ignore[assignment]
-    b.max_query_len, b.max_seq_len = each, int(b.seq_lens.max())
+    b.max_query_len, b.max_seq_len = per_seq, int(b.seq_lens.max())
     b.topk_indices, b.causal = torch.cat(positions).int(), True

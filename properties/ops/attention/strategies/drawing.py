@@ -30,27 +30,19 @@ _INT8_SCALES = (0.037, 0.125, 0.0625, 0.0213)  # Coarser ones would round the pr
 def each_simplest_layer(c: Capabilities) -> Iterator[Case]:
     """Yield the simplest declared layer of each attention type, layout and cache dtype."""
     layouts = [None, *in_order(vocabulary.LAYOUTS, {*c.other_layouts} - {c.layout})]
-    kinds = product(
-        c.values("attn_type"),
-        layouts,
-        in_order(vocabulary.KV_DTYPES, {*c.kv_dtypes, "auto"}),
-    )
-    for attn_type, layout, kv_dtype in kinds:
-        kind = Case(attn_type=attn_type, kv_heads=c.kv_heads_near(1))
+    kv_dtypes = in_order(vocabulary.KV_DTYPES, {*c.kv_dtypes, "auto"})
+    ratio = c.values("gqa_ratio")[0]
+    for attn_type, layout, kv_dtype in product(c.values("attn_type"), layouts, kv_dtypes):
+        kind = Case(attn_type=attn_type, kv_heads=c.kv_heads_near(1)).but(gqa_ratio=ratio)
         kind = kind.but(layout=layout, kv_dtype=kv_dtype, scale=c.scales_among([None])[0])
         shapes = product(c.values("dtype"), c.values("head_size"), c.values("page_size"))
-        shaped = (
-            kind.but(
-                dtype=dtype, head_size=head, page_size=page, gqa_ratio=c.values("gqa_ratio")[0]
-            )
-            for dtype, head, page in shapes
-        )
+        shaped = (kind.but(dtype=d, head_size=head, page_size=page) for d, head, page in shapes)
         if not kind.contradiction() and (not kind.paged or kv_dtype in c.kv_dtypes):
             layers = (with_features(layer, (), c) for layer in shaped)
             yield from islice((layer for layer in layers if declared(layer, c)), 1)
 
 
-def layer(choices: Choices, c: Capabilities, usual: bool) -> Case:
+def layer(choices: Choices, c: Capabilities, usual: bool = False) -> Case:
     found = _kind_of_layer(choices, c)
 
     def vary(field: str, options: Iterable[Any]) -> Case:
@@ -93,13 +85,10 @@ def layer(choices: Choices, c: Capabilities, usual: bool) -> Case:
 def _kind_of_layer(choices: Choices, c: Capabilities) -> Case:
     """Return one of the simplest layers: mostly a decoder, in the first layout."""
     options = simplest_layers(c)
-    for field, usual, more in (
-        ("attn_type", "decoder", 6),
-        ("layout", None, 8),
-        ("kv_dtype", "auto", 1),
-    ):
+    favourites = ("attn_type", "decoder", 6), ("layout", None, 8), ("kv_dtype", "auto", 1)
+    for field, usual, extra_weight in favourites:
         values = list(dict.fromkeys(getattr(option, field) for option in options))
-        value = choices.pick(values + [usual] * more if usual in values else values)
+        value = choices.pick(values + [usual] * extra_weight if usual in values else values)
         options = [option for option in options if getattr(option, field) == value]
     return options[0]
 
@@ -110,9 +99,8 @@ def cache_scales(choices: Choices, layer: Case) -> dict[str, float]:
     usual: tuple[float, ...] = _INT8_SCALES if layer.kv_dtype == "int8" else _FP8_SCALES
     if not has_layer_scale or layer.scaling == "token_head":
         usual = (1.0,)
-    return {
-        name: choices.pick(usual) for name in ("k_scale", "v_scale")[: 1 if layer.latent else 2]
-    }
+    names = ["k_scale"] if layer.latent else ["k_scale", "v_scale"]
+    return {name: choices.pick(usual) for name in names}
 
 
 def with_fine_int8_scales(case: Case) -> Case:

@@ -1,4 +1,4 @@
-"""Give a case a feature. What cannot be combined with it gives way."""
+"""Give a case a feature, and take away the features that cannot be combined with it."""
 
 from collections.abc import Collection
 
@@ -10,7 +10,7 @@ from ..features import FEATURES
 
 
 def with_feature(case: Case, name: str, c: Capabilities, choices: Choices = SIMPLEST) -> Case:
-    """`case` with newly drawn values for a feature, or unchanged if its type cannot have it."""
+    """Return the case with new values for a feature, if its attention type can have that."""
     feature = FEATURES[name]
     if case.attn_type not in feature.attn_types:
         return case
@@ -23,7 +23,7 @@ def with_feature(case: Case, name: str, c: Capabilities, choices: Choices = SIMP
 
 
 def with_features(case: Case, names: Collection[str], c: Capabilities) -> Case:
-    """`case` with those of `names` that it can have, and with all that the backend requires."""
+    """Return the case with each of `names` that it can have, and all that the backend requires."""
     for wanted in ({*names, *c.requires}, c.requires):
         for name in FEATURES:
             if name in wanted and name not in case.features:

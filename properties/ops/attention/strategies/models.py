@@ -19,7 +19,7 @@ _INPUTS = {"visibility": "keyed_census", "accuracy": "randn"}
 
 
 def ways_to_serve(layer: Case, c: Capabilities) -> Iterator[Case]:
-    """The layer in each way that the backend stores it."""
+    """Yield the layer with each page size, cache dtype and dtype that the backend declares."""
     formats = in_order(vocabulary.KV_DTYPES, c.kv_dtypes) if layer.paged else ["auto"]
     for page_size, kv_dtype, dtype in product(
         c.values("page_size"), formats, in_order(vocabulary.DTYPES, c.dtypes)
@@ -28,12 +28,13 @@ def ways_to_serve(layer: Case, c: Capabilities) -> Iterator[Case]:
 
 
 def reason_against(layer: Case, c: Capabilities) -> str | None:
+    """Return why the backend takes the layer with none of its settings, or None if it takes it."""
     reasons = [c.reasons_against(case) for case in ways_to_serve(layer, c)]
     return None if not all(reasons) else min(reasons, key=len)[0]
 
 
 def undeclared_layers(layers: Iterable[Case], c: Capabilities) -> list[str]:
-    """Returns a phrase for each of a model's layers that the target does not take."""
+    """Return a phrase for each of a model's layers that the target does not take."""
     reasons = ((layer, reason_against(layer, c)) for layer in layers)
     return [f"the model's {in_words(layer)}, as {reason}" for layer, reason in reasons if reason]
 
@@ -47,7 +48,7 @@ def suite_for(
     seed: int,
     every_value: bool,
 ) -> Suite:
-    """Drawn cases have the model's head shapes. A few more have its head counts and window too."""
+    """Return a property's cases with the model's head shapes, and a few with its exact layers."""
     whole = Suite([], [], [], {}, Counter())
     layers = [layer for layer in layers if not reason_against(layer, c)]
     for layer in layers:
@@ -57,16 +58,10 @@ def suite_for(
         whole.drawn.extend(own.drawn[:: len(layers)])
         whole.requirements.update(own.requirements)
         whole.refusals.update(own.refusals)
-        reach = min(layer.window or layer.chunk or layer.topk or 70, 2**15)
-        seqs = adapted([(1, reach + 9), (2, 40)], layer, c)
-        exact = (
-            case.but(
-                property=property,
-                inputs=_INPUTS[property],
-                hazards=["shuffled_pages"] if case.paged else [],
-            )
-            for case in ways_to_serve(layer.but(seqs=seqs), c)
-            if property in _INPUTS
-        )
-        whole.edges.extend([x for x in exact if declared(x, c) and not unsupported(x)][:2])
+        if property in _INPUTS:
+            reach = min(layer.window or layer.chunk or layer.topk or 70, 2**15)
+            step = layer.but(property=property, seqs=adapted([(1, reach + 9), (2, 40)], layer, c))
+            hazards = ["shuffled_pages"] if layer.paged else []
+            exact = ways_to_serve(step.but(inputs=_INPUTS[property], hazards=hazards), c)
+            whole.edges.extend([x for x in exact if declared(x, c) and not unsupported(x)][:2])
     return whole

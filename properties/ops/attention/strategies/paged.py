@@ -1,29 +1,29 @@
 """How cases are drawn for attention, and for the operations that share its capabilities."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from kvgate.core.choices import Choices
-from kvgate.core.launches import Trace
 from kvgate.properties import operations
 from kvgate.properties.search import steps
-from kvgate.properties.search.drawing import Drawing, Profile
+from kvgate.properties.search.drawing import Drawing, Profile, Template
 
 from ..capabilities import Capabilities
 from ..case import Case
-from . import drawing, further, probes, serving, serving_sizes, templates
+from . import drawing, probes, serving, serving_sizes, steered, templates
 from .edges import full_gpu
 
 _SCRIPTS_PER_KEPT = 6
 
 
 class PagedDrawing(Drawing):
-    def each_simplest_layer(self, c: Capabilities) -> Iterator[Case]:
-        return drawing.each_simplest_layer(c)
-
-    def layer(self, choices: Choices, c: Capabilities, usual: bool = False) -> Case:
-        return drawing.layer(choices, c, usual)
+    each_simplest_layer = staticmethod(drawing.each_simplest_layer)
+    layer = staticmethod(drawing.layer)
+    fits = staticmethod(templates.fits)
+    steered = staticmethod(steered.cases)
+    large = staticmethod(serving_sizes.cases)
+    probes = staticmethod(probes.probes)
 
     def facts(self, layer: Case) -> list[object]:
         fields = (*layer.VALUES, "kv_heads", "causal", "layout")
@@ -32,7 +32,7 @@ class PagedDrawing(Drawing):
     def compile_facts(self, layer: Case, c: Capabilities) -> set[object]:
         """The largest heads count several times over, since they need the most shared memory."""
         is_largest = max(c.values("head_size")) <= layer.head_size
-        splits = layer.window is None and layer.chunk is None  # A few keys are never split.
+        splits = layer.window is None and layer.chunk is None  # Kernels do not split so few keys.
         kinds = layer.attn_type, layer.kv_dtype, layer.layout, layer.head_size.bit_length(), splits
         hardest = [(n, x) for n in range(3) for x in (layer.dtype, layer.quantized) if is_largest]
         return {*enumerate(kinds), *layer.features, layer.dtype, *hardest}
@@ -123,42 +123,16 @@ class PagedDrawing(Drawing):
             cases.append(_script(choices, [layer], c, 40))
         return cases
 
-    def edges(self, c: Capabilities, property: str, gpu: bool) -> Iterator[templates.Template]:
+    def edges(self, c: Capabilities, property: str, gpu: bool) -> Iterator[Template]:
         return full_gpu(c) if gpu else iter(())
-
-    def fits(self, template: templates.Template, c: Capabilities, seed: int) -> Iterator[Case]:
-        return templates.fits(template, c, seed)
 
     def plain(self, choices: Choices, layer: Case, c: Capabilities, property: str) -> Case:
         if property == "life_cycle":
             return serving.life_cycle(choices, layer, c)
         return drawing.with_fine_int8_scales(super().plain(choices, layer, c, property))
 
-    def steered(
-        self,
-        c: Capabilities,
-        traced: list[tuple[Case, Trace]],
-        property: str,
-        profile: Profile,
-        seed: int,
-    ) -> Iterable[Case]:
-        single_steps = [each for each in traced if each[0].against_the_oracle]
-        return (
-            further.steered_cases(c, single_steps, property, profile, seed) if single_steps else ()
-        )
-
-    def large(
-        self, c: Capabilities, interpreted: bool, property: str, profile: Profile, seed: int
-    ) -> Iterable[Case]:
-        return further.large_cases(c, interpreted, property, profile, seed)
-
-    def probes(
-        self, c: Capabilities, refuses: Callable[[Case], bool]
-    ) -> dict[str, tuple[Case, bool]]:
-        return probes.probes(c, refuses)
-
 
 def _script(choices: Choices, layers: list[Case], c: Capabilities, effort: int) -> Case:
-    """Of a few life cycles, return an affordable one that does the most different things."""
+    """Draw a few life cycles, and return an affordable one with the most kinds of lines."""
     drawn = (serving.life_cycle(choices, choices.pick(layers), c) for _ in range(_SCRIPTS_PER_KEPT))
     return min(drawn, key=lambda x: (max(x.effort, 3 * effort), -len({s[:2] for s in x.script})))

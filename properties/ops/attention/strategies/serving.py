@@ -1,7 +1,6 @@
-"""A random server, which writes down what it does as a life cycle's script.
+"""A random server, which writes down what it does as the script of a life cycle.
 
-The script is then played against the backend as a case like any other: so it runs in a worker,
-survives a crash, shrinks, and replays from a file.
+The script is a case like any other. It runs in a worker, shrinks, and replays from a file.
 """
 
 from collections.abc import Callable
@@ -14,16 +13,16 @@ from ..rules import LIFE_CYCLE_HAZARDS
 from ..script import Engine
 from . import drawing
 
-_ACTIONS = 6  # in one script, at most
-_REQUESTS = 4
-_LONGEST = 3000  # tokens in a prompt, so that a script stays within its limits
+_MOST_ACTIONS = 6  # in one script
+_MOST_REQUESTS = 4
+_LONGEST_PROMPT = 3000  # This keeps a script within its limit on tokens.
 
 
 def life_cycle(choices: Choices, layer: Case, capabilities: Capabilities) -> Case:
     layer = _without_script(choices, layer, capabilities)
     server = _Server(choices, layer, capabilities.max_query_len or 40)
     server.admit()
-    for _ in range(choices.integer(0, _ACTIONS)):
+    for _ in range(choices.integer(0, _MOST_ACTIONS)):
         choices.pick(server.possible_actions())()
     server.reuse_the_most_pages()
     return layer.but(script=server.lines)
@@ -50,7 +49,7 @@ class _Server:
 
     def possible_actions(self) -> list[Callable[[], None]]:
         actions: list[Callable[[], None]] = [self.decode, self.finish_and_reuse]
-        if len(self.engine.requests) < _REQUESTS:
+        if len(self.engine.requests) < _MOST_REQUESTS:
             actions += [self.admit, self.share_a_prefix]
         if self.most_queries > 1:
             actions.append(self.prefill_a_chunk)
@@ -61,13 +60,13 @@ class _Server:
         return actions
 
     def decode(self, *others: tuple[int, int]) -> None:
-        """One step in which every request decodes, but for `others`, which have more queries."""
+        """Run one step. `others` gives some requests a number of queries, and the rest decode."""
         queries = dict.fromkeys(self.engine.requests, 1) | dict(others)
         self._do("step " + " ".join(f"{name}:{q}" for name, q in queries.items()))
 
     def admit(self) -> None:
-        """A request arrives with part of its prompt found in a prefix cache, or none of it."""
-        name, cold = self._vacancy(), self.choices.sometimes(2) and not self.engine.cross
+        """Admit a request, and run its prefill. A prefix cache may hold a part of its prompt."""
+        name, cold = self._unused_name(), self.choices.sometimes(2) and not self.engine.cross
         self._do(f"admit {name} {0 if cold else self._near_an_edge()}")
         self.decode((name, self._queries(1, 40)))
 
@@ -82,7 +81,7 @@ class _Server:
     def share_a_prefix(self) -> None:
         name = self._request()
         length = self.engine.requests[name].length - self.choices.integer(0, 3)
-        self._do(f"fork {name} {self._vacancy()} {max(0, length)}")
+        self._do(f"fork {name} {self._unused_name()} {max(0, length)}")
 
     def evict(self) -> None:
         for name in list(self.engine.requests):
@@ -93,7 +92,7 @@ class _Server:
         self.admit()
 
     def reuse_the_most_pages(self) -> None:
-        """Every script ends with this, the riskiest action: a new request in dirty pages."""
+        """End the script with the riskiest action, which is a new request in dirty pages."""
         self.decode()
         name, longest = max(self.engine.requests.items(), key=lambda item: item[1].length)
         self._do(f"free {name}")
@@ -107,8 +106,8 @@ class _Server:
     def _request(self) -> int:
         return self.choices.pick(self.engine.requests)
 
-    def _vacancy(self) -> int:
-        return min({*range(_REQUESTS)} - {*self.engine.requests})
+    def _unused_name(self) -> int:
+        return min({*range(_MOST_REQUESTS)} - {*self.engine.requests})
 
     def _queries(self, least: int, most: int) -> int:
         return min(self.choices.integer(least, most), self.most_queries)
@@ -116,4 +115,4 @@ class _Server:
     def _near_an_edge(self) -> int:
         page, reach = self.layer.page_size, self.layer.window or self.layer.chunk or 0
         length = self.choices.pick((3, page, 2 * page, page + reach))
-        return max(1, min(length, _LONGEST) + self.choices.pick((1, -1, -2)))
+        return max(1, min(length, _LONGEST_PROMPT) + self.choices.pick((1, -1, -2)))

@@ -5,23 +5,24 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from kvgate.core.choices import Choices
-from kvgate.properties.search import steps
+from kvgate.properties.search import steps, suite
+from kvgate.properties.search.drawing import Profile
 
 from ..capabilities import Capabilities
 from ..case import Case
 from . import drawing
 
 Lengths = list[tuple[int, int]]
-# Draws a batch for a layer. The last argument is how many octaves it may span above its least.
+# A kind of batch draws lengths for a layer. Its last argument is how often they may double.
 Kind = Callable[[Choices, Case, int], Lengths]
 
-_ROWS = 2**16  # one more than CUDA's grids have on their second and third axes
+_MANY_ROWS = 2**16  # This is one more than a CUDA grid can have on its second or third axis.
 
 
 class Budget(NamedTuple):
     effort: int
-    elements: int  # in the pages, and in the queries
-    written: int = 0  # tokens of a cache write
+    elements: int  # the most elements in the pages, and in the queries
+    written: int = 0  # the most tokens in a cache write
 
 
 SMALL = Budget(effort=120, elements=2**20)
@@ -30,8 +31,29 @@ CPU = Budget(effort=2**15, elements=2**23 + 2**21, written=2**12)
 GPU = Budget(effort=2**20, elements=2**24 + 2**23, written=2**13)
 
 
-def _in_an_octave(choices: Choices, first: int, last: int) -> int:
-    """From 2^first to 2^(last + 1), each octave as likely, and often next to a round number."""
+def cases(
+    c: Capabilities, interpreted: bool, property: str, profile: Profile, seed: int
+) -> list[Case]:
+    """Return cases that are as large as the device can afford. An interpreter affords the least."""
+    choices = Choices.seeded(f"{seed} {property} large")
+    layers = suite.layers(c, profile, f"{seed} 0", usual=True)
+    budget, rounds = INTERPRETED if interpreted else CPU, profile.repeats
+    if profile.gpu:
+        budget, rounds = GPU, 4 * profile.repeats
+    if property == "write":
+        return list(_large_writes(choices, layers, c, budget, 2 + rounds))
+    if property == "plan":  # These are costly, since each is run for several layers.
+        layers = layers if profile.gpu else layers[: 0 if interpreted else 2]
+        return list(_planned_steps(choices, layers, c))
+    found = list(_large_steps(choices, layers, c, budget, rounds))
+    if not interpreted:
+        found += _many_rows(choices, layers, c, budget)
+    found += windowed_steps(choices, layers, c, budget, rounds if interpreted else 8 + rounds)
+    return [*found, *steps_at_the_window(choices, layers, c, SMALL if interpreted else budget)]
+
+
+def _log_uniform(choices: Choices, first: int, last: int) -> int:
+    """Draw a length from 2^first up to 2^(last + 1). It is often next to a round number."""
     power = 2 ** choices.integer(first, last)
     length = choices.integer(power, 2 * power - 1)
     if choices.sometimes(3):
@@ -40,71 +62,75 @@ def _in_an_octave(choices: Choices, first: int, last: int) -> int:
 
 
 def _decodes(choices: Choices, count: int, last: int) -> Lengths:
-    return [(1, _in_an_octave(choices, 0, last)) for _ in range(count)]
+    return [(1, _log_uniform(choices, 0, last)) for _ in range(count)]
 
 
-def _few(choices: Choices, layer: Case, room: int) -> Lengths:
-    """A few sequences whose lengths have nothing in common."""
-    seqs = [(1, _in_an_octave(choices, room + 2, room + 3))]
-    seqs += _decodes(choices, choices.integer(0, 2), room + 3)
+def _unrelated(choices: Choices, layer: Case, doublings: int) -> Lengths:
+    """Draw a few sequences whose lengths have nothing in common."""
+    seqs = [(1, _log_uniform(choices, doublings + 2, doublings + 3))]
+    seqs += _decodes(choices, choices.integer(0, 2), doublings + 3)
     if choices.sometimes(2):
-        queries = _in_an_octave(choices, max(1, room - 3), max(1, room - 1))
-        seqs.append((queries, queries + choices.pick((0, _in_an_octave(choices, 0, room + 2)))))
+        queries = _log_uniform(choices, max(1, doublings - 3), max(1, doublings - 1))
+        seqs.append((queries, queries + choices.pick((0, _log_uniform(choices, 0, doublings + 2)))))
     return choices.shuffled(seqs)
 
 
-def _related(choices: Choices, layer: Case, room: int) -> Lengths:
-    """Requests that began together, and so are within a page or two of each other."""
+def _related(choices: Choices, layer: Case, doublings: int) -> Lengths:
+    """Draw requests that began together, and so are within a page or two of each other."""
     unit = choices.pick((layer.page_size, layer.page_size, 256))
-    least = _in_an_octave(choices, room, room + 2) + min(layer.window or 0, 2 ** (room + 3))
+    least = _log_uniform(choices, doublings, doublings + 2) + min(
+        layer.window or 0, 2 ** (doublings + 3)
+    )
     longest = least - least % unit + unit + choices.pick((0, 0, 1, -1))
     queries, behind = choices.pick((1, 1, 1, 2, 5)), min(longest - 1, 2 * max(8, layer.page_size))
     others = [longest - choices.integer(0, max(0, behind)) for _ in range(choices.integer(1, 3))]
     return choices.shuffled((queries, max(queries, keys)) for keys in (longest, *others))
 
 
-def _chunked_prefill(choices: Choices, layer: Case, room: int) -> Lengths:
-    queries = _in_an_octave(choices, 10 + room // 2, 10 + (room + 1) // 2) + 2**10 * (room == 0)
-    chunk = queries, queries + _in_an_octave(choices, 12, 12 + room)
-    return choices.shuffled([chunk, *_decodes(choices, choices.integer(0, 3), 8 + room)])
+def _chunked_prefill(choices: Choices, layer: Case, doublings: int) -> Lengths:
+    queries = _log_uniform(choices, 10 + doublings // 2, 10 + (doublings + 1) // 2) + 2**10 * (
+        doublings == 0
+    )
+    chunk = queries, queries + _log_uniform(choices, 12, 12 + doublings)
+    return choices.shuffled([chunk, *_decodes(choices, choices.integer(0, 3), 8 + doublings)])
 
 
-def _mixed_batch(choices: Choices, layer: Case, room: int) -> Lengths:
-    seqs = _decodes(choices, choices.integer(200, 300 + 100 * room), 7 + room)
+def _mixed_batch(choices: Choices, layer: Case, doublings: int) -> Lengths:
+    seqs = _decodes(choices, choices.integer(200, 300 + 100 * doublings), 7 + doublings)
     for index in range(0, len(seqs), 24):
-        queries = _in_an_octave(choices, 1, 4 + room)
+        queries = _log_uniform(choices, 1, 4 + doublings)
         seqs[index] = queries, queries + choices.pick((0, seqs[index][1]))
     return choices.shuffled(seqs)
 
 
-def _many_prompts(choices: Choices, layer: Case, room: int) -> Lengths:
-    lengths = (_in_an_octave(choices, 2, 6 + room) for _ in range(choices.integer(20, 60)))
+def _many_prompts(choices: Choices, layer: Case, doublings: int) -> Lengths:
+    lengths = (_log_uniform(choices, 2, 6 + doublings) for _ in range(choices.integer(20, 60)))
     return [(length, length) for length in lengths]
 
 
-def _long_context(choices: Choices, layer: Case, room: int) -> Lengths:
-    longest = choices.pick((1, 1, 4)), 2**17 + choices.integer(0, 2 ** (12 + 2 * room))
-    return choices.shuffled([longest, *_decodes(choices, choices.integer(0, 2), 8 + room)])
+def _long_context(choices: Choices, layer: Case, doublings: int) -> Lengths:
+    longest = choices.pick((1, 1, 4)), 2**17 + choices.integer(0, 2 ** (12 + 2 * doublings))
+    return choices.shuffled([longest, *_decodes(choices, choices.integer(0, 2), 8 + doublings)])
 
 
 def past_the_window(layer: Case) -> Lengths:
-    """Several tiles of queries, whose windows all start well inside the sequence."""
+    """Return a prefill of several tiles, whose windows all start well inside the sequence."""
     reach, queries = layer.window or layer.chunk or 0, max(40, 450 // layer.gqa_ratio)
     return [(queries, reach + reach // 4 + queries + 37) if layer.paged else (2 * reach + 390,) * 2]
 
 
-def _at_the_window(choices: Choices, layer: Case, room: int) -> Lengths:
-    """Requests that just fill the window or chunk, or have outgrown it by a few tiles at most."""
+def _at_the_window(choices: Choices, layer: Case, doublings: int) -> Lengths:
+    """Draw requests that just fill the window or chunk, or have outgrown it by a few tiles."""
     reach, queries = layer.window or layer.chunk or 0, choices.pick((1, 1, 1, 4))
-    beyond = [-1, 0, 1, *(_in_an_octave(choices, 1, 6) for _ in range(2**room))]
+    beyond = [-1, 0, 1, *(_log_uniform(choices, 1, 6) for _ in range(2**doublings))]
     return choices.shuffled((queries, max(1, reach + keys)) for keys in beyond)
 
 
-_LARGE = (_chunked_prefill, _mixed_batch, _long_context, _many_prompts)
+_LARGE_KINDS = (_chunked_prefill, _mixed_batch, _long_context, _many_prompts)
 
 
 def _lighter(layer: Case, c: Capabilities) -> Iterator[Case]:
-    """The layer, and then the same with ever fewer and smaller heads."""
+    """Yield the layer, and then the same layer with ever fewer and smaller heads."""
     yield layer
     options = {
         "kv_heads": (1, 2, 4),
@@ -123,28 +149,28 @@ def _affordable(case: Case, budget: Budget) -> bool:
 
 
 def _fitted(
-    choices: Choices, layer: Case, c: Capabilities, kind: Kind, room: int, budget: Budget
+    choices: Choices, layer: Case, c: Capabilities, kind: Kind, doublings: int, budget: Budget
 ) -> Case | None:
-    """The lengths give way first, as far as the kind of batch allows, and then the heads."""
+    """Return a step within the budget. The lengths are cut first, and then the heads."""
     for lighter in _lighter(layer, c):
-        for octaves in range(room, -1, -1):
-            seqs = steps.adapted(kind(choices, lighter, octaves), lighter, c)
+        for fewer in range(doublings, -1, -1):
+            seqs = steps.adapted(kind(choices, lighter, fewer), lighter, c)
             if _affordable(lighter.but(seqs=seqs), budget):
                 return steps.with_lengths(choices, lighter, c, "serving_sizes", seqs)
     return None
 
 
 def small_step(choices: Choices, layer: Case, c: Capabilities) -> Case:
-    """One that even an interpreter can afford."""
-    case = _fitted(choices, layer, c, choices.pick((_few, _related)), 9, SMALL)
+    """Return a step that even an interpreter can afford."""
+    case = _fitted(choices, layer, c, choices.pick((_unrelated, _related)), 9, SMALL)
     return case or steps.step(choices, layer, c, "serving_sizes", SMALL.effort)
 
 
-def large_steps(
+def _large_steps(
     choices: Choices, layers: list[Case], c: Capabilities, budget: Budget, rounds: int
 ) -> Iterator[Case]:
-    """In each round, every kind of large batch that fits the budget."""
-    for kind in _LARGE * rounds:
+    """Yield every kind of large batch that fits the budget, once in each round."""
+    for kind in _LARGE_KINDS * rounds:
         suited = [x for x in layers if x.paged or kind is _many_prompts]
         if suited and (case := _fitted(choices, choices.pick(suited), c, kind, 3, budget)):
             yield case
@@ -153,13 +179,12 @@ def large_steps(
 def windowed_steps(
     choices: Choices, layers: list[Case], c: Capabilities, budget: Budget, count: int
 ) -> Iterator[Case]:
-    """With windows of any size, so that both their edges fall anywhere in a kernel's tiles."""
+    """Yield steps with windows of any size, whose edges fall anywhere in a kernel's tiles."""
     suited = [x for x in layers if steps.declared(x.but(window=2), c)]
     for layer in itertools.islice(itertools.cycle(choices.shuffled(suited)), count):
-        layer = layer.but(window=_in_an_octave(choices, 8, 10), kv_heads=c.kv_heads_near(1))
-        ungrouped = layer.but(
-            gqa_ratio=c.values("gqa_ratio")[0]
-        )  # a tile then spans the most tokens
+        layer = layer.but(window=_log_uniform(choices, 8, 10), kv_heads=c.kv_heads_near(1))
+        # With the fewest heads in a group, a tile spans the most tokens.
+        ungrouped = layer.but(gqa_ratio=c.values("gqa_ratio")[0])
         if choices.sometimes(2) and steps.declared(ungrouped, c):
             layer = ungrouped
         if case := _fitted(choices, layer, c, lambda _, x, __: past_the_window(x), 0, budget):
@@ -169,7 +194,7 @@ def windowed_steps(
 def steps_at_the_window(
     choices: Choices, layers: list[Case], c: Capabilities, budget: Budget
 ) -> Iterator[Case]:
-    """Each layer that can have a window, with so many decodes that their keys may stay unsplit."""
+    """Yield a windowed step for each layer, with so many decodes that no keys need be split."""
     for layer in layers:
         if not (layer.window or layer.chunk):
             layer = layer.but(window=choices.pick(drawing.USUAL_WINDOWS))
@@ -179,24 +204,22 @@ def steps_at_the_window(
             yield case.but(inputs="census")
 
 
-def planned_steps(
-    choices: Choices, layers: list[Case], c: Capabilities, budget: Budget
-) -> Iterator[Case]:
-    """With more units of work than a GPU has multiprocessors, so that a plan must hand them out."""
+def _planned_steps(choices: Choices, layers: list[Case], c: Capabilities) -> Iterator[Case]:
+    """Yield steps with more units of work than a GPU has SMs, so that a plan must share them."""
     for layer, kind in zip(layers, itertools.cycle((_mixed_batch, _many_prompts))):
-        if case := _fitted(choices, layer, c, kind if layer.paged else _many_prompts, 1, budget):
+        if case := _fitted(choices, layer, c, kind if layer.paged else _many_prompts, 1, CPU):
             yield case.but(property="plan", inputs="keyed_census")
 
 
-def many_rows(choices: Choices, layers: list[Case], c: Capabilities, budget: Budget) -> list[Case]:
-    """More than 2^16 rows, of prefills and of decodes, as copies of a small batch."""
+def _many_rows(choices: Choices, layers: list[Case], c: Capabilities, budget: Budget) -> list[Case]:
+    """Return prefills and decodes of more than 2^16 rows, as copies of a small batch."""
     suited = [layer for layer in layers if not layer.but(copies=2).contradiction()]
 
     def fitting(seqs: Lengths) -> Iterator[Case]:
         for layer in (x for usual in choices.shuffled(suited) for x in _lighter(usual, c)):
             adapted = steps.adapted(seqs, layer, c)
             case = steps.with_lengths(choices, layer, c, "serving_sizes", adapted)
-            case = case.but(copies=_ROWS // case.tokens + 1, inputs="keyed_census")
+            case = case.but(copies=_MANY_ROWS // case.tokens + 1, inputs="keyed_census")
             if _affordable(case, budget):
                 yield case
 
@@ -205,21 +228,20 @@ def many_rows(choices: Choices, layers: list[Case], c: Capabilities, budget: Bud
     return [case for seqs in batches for case in itertools.islice(fitting(seqs), 1)]
 
 
-def large_writes(
+def _large_writes(
     choices: Choices, layers: list[Case], c: Capabilities, budget: Budget, count: int
 ) -> Iterator[Case]:
-    """Of a long prefill, with as many KV heads as any of the layers has."""
+    """Yield the writes of long prefills, on the layers that have the most KV heads."""
     last = budget.written.bit_length() - 2
     cached = [layer for layer in layers if layer.paged and not layer.shares_cache]
     suited = sorted(cached, key=lambda layer: -layer.kv_heads)[: max(1, len(cached) // 3)]
     for _ in range(count if suited else 0):
-        layer, tokens = choices.pick(suited), _in_an_octave(choices, 9, last)
+        layer, tokens = choices.pick(suited), _log_uniform(choices, 9, last)
         seqs = [(tokens, tokens + choices.integer(0, 100))]
         if c.max_query_len:
             seqs = [(c.max_query_len, 5)] * min(2**10, tokens // c.max_query_len + 1)
         for lighter in _lighter(layer, c):
             if _affordable(lighter.but(seqs=seqs), budget._replace(effort=2**30)):
-                yield steps.with_lengths(
-                    choices, lighter, c, "write", steps.adapted(seqs, lighter, c)
-                )
+                adapted = steps.adapted(seqs, lighter, c)
+                yield steps.with_lengths(choices, lighter, c, "write", adapted)
                 break

@@ -3,28 +3,28 @@
 from collections.abc import Iterator
 
 from kvgate.core.sizes import allows
+from kvgate.properties.search.drawing import Template
 
 from ..capabilities import Capabilities
 from ..hazards import HAZARDS
-from .templates import Template, census, template
+from .templates import census, template
 
-_OF_LISTS = [name for name, hazard in HAZARDS.items() if hazard.kind == "indices"]
+_LIST_HAZARDS = [name for name, hazard in HAZARDS.items() if hazard.kind == "indices"]
 _RAGGED = [(1, 300), (4, 4), (3, 70)]
 
 
 def lists_of_keys(c: Capabilities) -> Iterator[Template]:
     for name in sorted({"token_sparse", "block_sparse"} & {*c.features}):
         layer: Template = {"feature": name, "kv_heads": 2, "gqa_ratio": 3}
-        for hazard in _OF_LISTS:
+        for hazard in _LIST_HAZARDS:
             yield census(_RAGGED, hazard, **layer)
             yield template("accuracy", "peaked", _RAGGED, hazard, sinks=True, **layer)
-            # A first tile of -1 alone leaves a running maximum with nothing in it.
+            # If the first tile holds only -1, the running maximum starts with no score.
             yield template("extremes", "low_scores", _RAGGED, hazard, **layer)
-        # Slot 0 holds NaN, for a kernel that loads it in place of -1.
-        yield template(
-            "poison", "census", _RAGGED, "reserved_page", "nan_foreign", "nan_tail", **layer
-        )
-        usable = [hazard for hazard in _OF_LISTS[:2] if not c.waives(hazard)]
+        # Slot 0 holds NaN, which catches a kernel that loads it in place of -1.
+        poisoned = "reserved_page", "nan_foreign", "nan_tail"
+        yield template("poison", "census", _RAGGED, *poisoned, **layer)
+        usable = [hazard for hazard in _LIST_HAZARDS[:2] if not c.waives(hazard)]
         served = (2048, 512, 128) if name == "token_sparse" else (16,)
         for k in (k for k in served if allows(c.topk_sizes, k)):
             only: Template = {"feature": name, "only": {"topk_sizes": [k]}}
@@ -38,9 +38,8 @@ def packed_rows(c: Capabilities) -> Iterator[Template]:
         for feature in ("packed_rows", "mla packed_rows"):
             layer: Template = {"feature": feature, "only": {"row_formats": [f]}, "kv_heads": 2}
             for dtype in ("bfloat16", "float16"):
-                yield template(
-                    "write", "rounding_edges", [(40, 43)], dtype=dtype, padding=1, **layer
-                )
+                padded = layer | {"dtype": dtype, "padding": 1}
+                yield template("write", "rounding_edges", [(40, 43)], **padded)
             yield template("write", "randn", [(3, 33), (1, 1)], "skipped_slots", **layer)
             yield template("accuracy", "peaked", [(1, 70), (2, 19)], gqa_ratio=4, **layer)
             yield template("poison", "census", [(1, 21), (1, 40)], "nan_tail", "nan_spare", **layer)

@@ -1,6 +1,6 @@
-"""Cases that a target's own kernels ask for: on their tiles' edges, and down their rare paths.
+"""Cases that are aimed at a target's own kernels: at their tiles' edges and their rare branches.
 
-Each is a variation of a case that has passed, so it most likely goes the same way.
+Each is a variation of a case that has passed, so it most likely runs the same kernels.
 """
 
 import itertools
@@ -9,7 +9,9 @@ from collections.abc import Iterator
 
 from kvgate.core.choices import Choices
 from kvgate.core.launches import Trace
+from kvgate.properties import operations
 from kvgate.properties.search import steps
+from kvgate.properties.search.drawing import Profile
 
 from ..capabilities import Capabilities
 from ..case import Case
@@ -17,13 +19,29 @@ from ..case import Case
 Traced = tuple[Case, Trace]
 
 _OFFSETS = (0, 1, -1, 2, -2)
-_MOST_AIMED = 8  # branches that never ran, for each property
+_MOST_AIMED = 8  # Cases are aimed at no more than this many of the branches that never ran.
+_AIMED_EFFORT = 600
+
+
+def cases(
+    c: Capabilities, traced: list[Traced], property: str, profile: Profile, seed: int
+) -> list[Case]:
+    """Return variations of passing cases. `traced` pairs each with the Triton kernels it ran."""
+    traced = [each for each in traced if each[0].against_the_oracle]
+    choices = Choices.seeded(f"{seed} {property} steered")
+    count = operations.property_named(property).cases * profile.repeats // (2 if profile.gpu else 5)
+    effort = profile.effort * (3 if profile.gpu else 1)
+    edges = on_tile_edges(choices, traced, c, property, effort, profile.gpu)
+    found = list(itertools.islice(edges, count))
+    if property == "visibility":
+        found += toward_unreached(choices, traced, c, property)
+    return found
 
 
 def on_tile_edges(
     choices: Choices, traced: list[Traced], c: Capabilities, property: str, effort: int, gpu: bool
 ) -> Iterator[Case]:
-    """Endless. By turns they go to the kernel and to the branch that have had the fewest cases."""
+    """Yield cases without end, in turn for the least tested kernel and the least tested branch."""
     kernels: dict[str, list[Traced]] = {}
     branches: dict[str, list[Traced]] = {}
     for each in traced:
@@ -34,24 +52,24 @@ def on_tile_edges(
     counts = Counter({name: len(some) for name, some in (kernels | branches).items()})
     layers = {name: _by_layer(some, effort) for name, some in (kernels | branches).items()}
     varied = Counter[object]()
-    for ways in itertools.cycle(filter(None, (kernels, branches))):
-        some = layers[min(ways, key=counts.__getitem__)]
-        # One way is compiled anew for each layer, so take a layer that has been varied little.
+    for paths in itertools.cycle(filter(None, (kernels, branches))):
+        some = layers[min(paths, key=counts.__getitem__)]
+        # Each layer compiles a kernel anew, so prefer a layer that has been varied little.
         drawn = [choices.pick(choices.pick(some)) for _ in range(3)]
         case, trace = min(drawn, key=lambda each: varied[each[0].layer])
         counts.update([*trace.kernels, *trace.taken])
         varied[case.layer] += 1
         units = sorted({x for constants in trace.kernels.values() for x in constants}) or [64]
-        layer = _layer(choices, case.without_step(), c, units, 12 if gpu else 3)
+        layer = _varied_layer(choices, case.without_step(), c, units, 12 if gpu else 3)
         count = choices.pick((2, 4, 8, 16) if gpu else (1, 2, 3))
-        models = sorted(case.seqs, key=lambda seq: -seq[0])[:1]
-        models += [choices.pick(case.seqs) for _ in range(count - 1)]
-        seqs = choices.shuffled(_sequence(choices, layer, seq, units) for seq in models)
+        originals = sorted(case.seqs, key=lambda seq: -seq[0])[:1]
+        originals += [choices.pick(case.seqs) for _ in range(count - 1)]
+        seqs = choices.shuffled(_varied_sequence(choices, layer, seq, units) for seq in originals)
         yield steps.with_lengths(choices, layer, c, property, steps.adapted(seqs, layer, c), effort)
 
 
 def _by_layer(traced: list[Traced], effort: int) -> list[list[Traced]]:
-    """Only those within `effort`, if there are any."""
+    """Group the cases by layer. Leave out those that cost more than `effort`, unless all do."""
     layers: dict[object, list[Traced]] = {}
     for each in [x for x in traced if x[0].effort <= effort] or traced:
         layers.setdefault(each[0].layer, []).append(each)
@@ -59,7 +77,7 @@ def _by_layer(traced: list[Traced], effort: int) -> list[list[Traced]]:
 
 
 def _near(choices: Choices, length: int, units: list[int]) -> int:
-    """On or next to a multiple of a tile, or of a split of several, not far from `length`."""
+    """Return a number close to `length`, on or next to a multiple of a tile or of a split."""
     multiples = [a * b for a in units for b in units if a * b <= length]
     unit = choices.pick([x for x in units if x <= 2 * length + 64] or [length])
     unit = choices.pick(multiples) if multiples and choices.sometimes(4) else unit
@@ -67,8 +85,10 @@ def _near(choices: Choices, length: int, units: list[int]) -> int:
     return max(1, count * unit + choices.pick(_OFFSETS))
 
 
-def _layer(choices: Choices, layer: Case, c: Capabilities, units: list[int], one_in: int) -> Case:
-    """Now and then with its window or its heads on a tile's edge, which may cost a compilation."""
+def _varied_layer(
+    choices: Choices, layer: Case, c: Capabilities, units: list[int], one_in: int
+) -> Case:
+    """Return the layer, or now and then a copy whose window or heads end on a tile's edge."""
     changed = layer
     if layer.window and choices.sometimes(one_in // 3 + 1):
         changed = layer.but(window=_near(choices, layer.window, units))
@@ -79,24 +99,24 @@ def _layer(choices: Choices, layer: Case, c: Capabilities, units: list[int], one
     return changed if steps.declared(changed, c) else layer
 
 
-def _sequence(
-    choices: Choices, layer: Case, model: tuple[int, int], units: list[int]
+def _varied_sequence(
+    choices: Choices, layer: Case, original: tuple[int, int], units: list[int]
 ) -> tuple[int, int]:
-    queries, keys = model
-    if queries > 2:  # a tile of rows holds tokens, or tokens times a group's heads
+    queries, keys = original
+    if queries > 2:  # A tile's rows are tokens, or else the heads of each token's group.
         ratio = choices.pick((layer.gqa_ratio, layer.gqa_ratio, 1))
         queries = max(2, -(-_near(choices, queries * ratio, units) // ratio))
     queries = max(queries, 1)
     edge = _near(choices, max(1, keys - queries), units)
-    # The edge is where the keys end, where the queries begin, or where a window does.
+    # The edge is where the keys end, where the queries begin, or where the window begins.
     before = choices.pick((0, queries, queries + (layer.window or 1) - 1))
     return queries, max(queries, edge + before)
 
 
 def toward_unreached(
-    choices: Choices, traced: list[Traced], c: Capabilities, property: str, effort: int
+    choices: Choices, traced: list[Traced], c: Capabilities, property: str
 ) -> Iterator[Case]:
-    """For each branch that never ran: sizes that equal or pass the numbers in its condition."""
+    """Yield sizes that equal or pass the numbers in the condition of each unreached branch."""
     taken = {place for _, trace in traced for place in trace.taken}
     nearest: dict[str, tuple[Case, tuple[int, ...]]] = {}
     for case, trace in sorted(traced, key=lambda each: each[0].effort):
@@ -107,6 +127,6 @@ def toward_unreached(
         layer, queries = case.without_step(), case.max_query_len
         for n in {numbers[-1], numbers[-1] + 1, *numbers[:2], sum(numbers[:2])}:
             for seqs in ([(queries, n)], [(n, n)], [(queries, queries + 2)] * min(n, 1000)):
-                seqs = list(steps.adapted(seqs, layer, c))
-                if layer.but(seqs=seqs).effort <= effort:
-                    yield steps.with_lengths(choices, layer, c, property, tuple(seqs))
+                adapted = steps.adapted(seqs, layer, c)
+                if layer.but(seqs=adapted).effort <= _AIMED_EFFORT:
+                    yield steps.with_lengths(choices, layer, c, property, adapted)

@@ -1,7 +1,10 @@
-"""An edge case before it is fitted to a backend: the fields of a case, and three more keys.
+"""A template is an edge case that has not yet been fitted to a backend.
 
-feature: the names of features that it must have. only: capabilities that narrow how those are
-drawn. exactly: the page size may not bend.
+It holds fields of a case, and may hold three more keys:
+
+    feature   the names of the features that the case must have, separated by spaces
+    only      capabilities that narrow how those features are drawn
+    exactly   if this is present, no other page size may stand in for the template's
 """
 
 import dataclasses
@@ -12,6 +15,7 @@ from typing import Any
 from kvgate.core import vocabulary
 from kvgate.core.sizes import allows
 from kvgate.core.vocabulary import in_order
+from kvgate.properties.search.drawing import Template
 from kvgate.properties.search.steps import adapted
 
 from ..capabilities import Capabilities
@@ -19,8 +23,6 @@ from ..case import Case
 from ..hazards import HAZARDS
 from .drawing import with_fine_int8_scales
 from .features import with_features
-
-Template = dict[str, Any]
 
 FP8_SCALES = {"k_scale": 0.037, "v_scale": 0.3}
 _NOT_FIELDS = ("feature", "exactly", "only")
@@ -37,8 +39,7 @@ def census(seqs: list[tuple[int, int]], *hazards: str, **layer: Any) -> Template
 
 
 def fits(template: Template, c: Capabilities, seed: int) -> Iterator[Case]:
-    """Yield the cases that fit a template, the closest first. Only sizes and the dtype may bend."""
-
+    """Yield the cases that fit a template, the closest first. Only sizes and dtypes may differ."""
     fields = {name: value for name, value in template.items() if name not in _NOT_FIELDS}
     features = {*template.get("feature", "").split()}
     narrowed = dataclasses.replace(c, **template["only"]) if "only" in template else c
@@ -79,7 +80,5 @@ def fits(template: Template, c: Capabilities, seed: int) -> Iterator[Case]:
             return
         if not case.tokens or not all(HAZARDS[name].applies(case) for name in case.hazards):
             return
-        hazards = (
-            {*case.hazards, "shuffled_pages"} if case.paged and not case.script else case.hazards
-        )
-        yield case.but(hazards=tuple(in_order(HAZARDS, hazards)))
+        shuffled = ["shuffled_pages"] if case.paged and not case.script else []
+        yield case.but(hazards=in_order(HAZARDS, {*case.hazards, *shuffled}))
