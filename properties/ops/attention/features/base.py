@@ -25,7 +25,7 @@ class Feature:
     """A mask, a score term or a cache format. docs/adding-a-feature.md walks through one."""
 
     name: str
-    fields: tuple[str, ...]  # its fields of a case, which have their defaults when it is off
+    fields: tuple[str, ...]  # its fields of a case; the first says whether the feature is on
     without: str  # This completes the sentence "The case passes ...".
     label = ""  # how a report names it, as in "window {case.window}"; by default, by `name`
     values: Sequence[float] = ()  # what to draw for its first field, unless that is a flag

@@ -10,6 +10,7 @@ from torch import Tensor
 from kvgate.core import vocabulary
 from kvgate.core.errors import unknown
 from kvgate.core.precision import Precision
+from kvgate.properties import operations
 from kvgate.properties.arrays import as_tensor, checked_tensor
 from kvgate.properties.formats.row_formats import format_from
 from kvgate.properties.spec.record import one_of
@@ -48,8 +49,10 @@ def batch_from(output: Tensor, given: dict[str, Any]) -> Batch:
     """
     for name in given:
         if name not in _FIELDS:
-            hint = ". To judge another operation than attention, give `operation`"
-            raise TypeError(unknown("argument", name, _FIELDS) + hint)
+            batch_types = (each.batch_type for each in operations.every().values())
+            if any(name in each.__dataclass_fields__ for each in batch_types):
+                raise TypeError(f"{name} belongs to another operation: name that in `operation`")
+            raise TypeError(unknown("argument", name, _FIELDS))
     blank = {n: None if f.default is dataclasses.MISSING else f.default for n, f in _FIELDS.items()}
     tensors = {n: as_tensor(x) for n, x in given.items() if x is not None}
     b = Batch(**blank | tensors | {"output": as_tensor(output)})  # type: ignore[arg-type]
