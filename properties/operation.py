@@ -64,6 +64,7 @@ class Operation(Generic[C, B]):
     batch_type: ClassVar[Any]  # a dataclass of the call's tensors and settings
     changes: ClassVar[Sequence[str]] = ()  # the tensors that a call may change in place
     pools: ClassVar[Sequence[str]] = ()  # the tensors whose rows may lie 2^31 elements apart
+    always_dense: ClassVar[Sequence[str]] = ()  # the tensors, such as weights, that get no gaps
     # A name for each axis of each tensor. In a user's tensors, axes of one name must be one size.
     axes: ClassVar[Mapping[str, Sequence[str]]] = {}
     parameters: ClassVar[Sequence[str]] = ("batch",)  # the method's: the batch, or fields of it
@@ -125,7 +126,8 @@ class Operation(Generic[C, B]):
         for name, x in vars(batch).items():
             if isinstance(x, Tensor):
                 fill = case.poison if x.is_floating_point() else 0
-                yield name, x, fill, *layout_under(case.hazards, x, name in self.pools)
+                hazards = () if name in self.always_dense else case.hazards
+                yield name, x, fill, *layout_under(hazards, x, name in self.pools)
 
     def arguments(self, batch: B) -> list[Any]:
         return [batch if name == "batch" else getattr(batch, name) for name in self.parameters]
