@@ -20,7 +20,7 @@ from kvgate.properties import captures, tensor_files
 from kvgate.properties.checks import explain
 from kvgate.properties.checks.call import Caller, Result
 from kvgate.properties.checks.evaluate import evaluate, plain_evidence, with_evidence
-from kvgate.properties.checks.tested import BackendUnderTest
+from kvgate.properties.checks.tested import BackendUnderTest, Inconclusive
 from kvgate.properties.judge.expected import Expected
 from kvgate.properties.judge.judgement import Judgement
 from kvgate.properties.judge.suspects import Suspect
@@ -108,7 +108,11 @@ class Operation(Generic[C, B]):
 
     def check(self, tested: BackendUnderTest, case: C) -> Judgement:
         if isinstance(case, CapturedCall):
-            return self.judge(self.placed(tested, case, captures.read(Path(case.capture)).batch))
+            batch = captures.read(Path(case.capture)).batch
+            like = self.case_like(batch)
+            if like and (reason := tested.refusal(like)):
+                raise Inconclusive(f"the target does not take the captured call: {reason}")
+            return self.judge(self.placed(tested, case, batch))
         return self.judge(self.call_for(tested, case))
 
     def call_for(self, tested: BackendUnderTest, case: C) -> Call:
@@ -261,6 +265,10 @@ class Operation(Generic[C, B]):
     def batch_from(self, fields: Mapping[str, Any]) -> B:
         """Return the batch of a user's tensors, on the CPU. Raise if they do not fit together."""
         return tensor_files.checked_batch(self.batch_type, fields, self.axes)
+
+    def case_like(self, batch: B) -> C | None:
+        """Return a case with the batch's settings, to ask a backend whether it takes the batch."""
+        return None
 
     def played_back(self, recorded: Callable[[str, Result], Tensor], capabilities: Any) -> Any:
         """Return a method that does what a recorded call did.
