@@ -84,10 +84,17 @@ class GivenCall(NamedTuple):
     def save(self, path: Path) -> None:
         tensors = tensor_files.as_tensors(self.batch, torch.float64)
         tensors |= {_AFTER + name: tensor_files.dense_copy(x) for name, x in self.after.items()}
-        precision = msgspec.json.encode(self.capabilities.precision).decode()
-        write(
-            path, tensors, {"kvgate_operation": self.operation.name, "kvgate_precision": precision}
-        )
+        orders = {
+            name: x.dim_order()
+            for name, x in vars(self.batch).items()
+            if isinstance(x, Tensor) and list(x.dim_order()) != list(range(x.ndim))
+        }
+        metadata = {
+            "kvgate_operation": self.operation.name,
+            "kvgate_precision": msgspec.json.encode(self.capabilities.precision).decode(),
+            "kvgate_axis_orders": msgspec.json.encode(orders).decode(),
+        }
+        write(path, tensors, metadata)
 
 
 def write(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
@@ -127,11 +134,21 @@ def precision_in(file: Any) -> Precision:
     )
 
 
+def _in_axis_order(x: Tensor, order: list[int]) -> Tensor:
+    """Return a copy whose axes lie in memory in this order, the outermost first."""
+    if sorted(order) != list(range(x.ndim)):
+        raise ValueError(f"kvgate_axis_orders: {order} is no order of {x.ndim} axes")
+    return torch.empty_permuted(x.shape, order, dtype=x.dtype).copy_(x)
+
+
 def read(path: Path) -> GivenCall:
     operation, fields, after = operation_in(path), {}, {}
     with opened(path) as file:
+        saved_orders = (file.metadata() or {}).get("kvgate_axis_orders", "{}")
+        orders = msgspec.json.decode(saved_orders, type=dict[str, list[int]])
         for name in file.keys():  # noqa: SIM118
-            tensor = file.get_tensor(name).clone()
+            tensor = file.get_tensor(name)
+            tensor = _in_axis_order(tensor, orders.get(name, list(range(tensor.ndim))))
             if name.startswith(_AFTER):
                 after[name.removeprefix(_AFTER)] = tensor
             else:
