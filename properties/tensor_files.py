@@ -77,11 +77,20 @@ def checked_batch(
         value = as_tensor(value)
         if "Tensor" in kinds[name] and isinstance(value, list | float):
             value = torch.as_tensor(value)
-        if name in axes and value is not None:
+        if kinds[name] in ("bool", "int"):
+            value = _checked_scalar(name, value, bool if kinds[name] == "bool" else int)
+        if name in axes and (value is not None or "None" not in kinds[name]):
             shape = checked_tensor(name, value, *map(sizes.get, axes[name])).shape
             sizes |= dict(zip(axes[name], shape, strict=True))
         fields[name] = value.detach().cpu() if isinstance(value, Tensor) else value
     return batch_type(**{name: None for name in kinds if _is_optional(batch_type, name)} | fields)
+
+
+def _checked_scalar(name: str, value: Any, kind: type) -> Any:
+    try:
+        return msgspec.convert(value.tolist() if hasattr(value, "tolist") else value, kind)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"{name} cannot be {repr(value)[:60]}: {error}") from None
 
 
 def _is_optional(batch_type: Any, name: str) -> bool:
