@@ -97,6 +97,10 @@ static inline double kvgate_number(const KvgateBatch *batch, const char *name) {
  *   kvgate_merge_states                  gets output_a, lse_a, output_b and lse_b
  *   kvgate_merge_ranks                   gets outputs, lses and base_2
  *
+ * An operation with capabilities of its own is declared as operation=NAME, where kvgate.NAME is its
+ * Python module. Each method of kvgate.NAME.Backend is then a function kvgate_METHOD. It gets the
+ * fields of kvgate.NAME.Batch, and fills what the method would return, such as output.
+ *
  * kvgate_unsupported gets the numbers and texts of a case, and returns a reason to refuse it, or NULL.
  *
  * A library is refused if it exports any other name that starts with kvgate, or the function of an
