@@ -21,6 +21,7 @@ FOLDERS = (
     "merge",
     "indexer",
     "compress",
+    "causal_conv",
 )
 
 
