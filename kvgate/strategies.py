@@ -30,12 +30,12 @@ _EFFORT = 40  # about how many loop iterations an interpreted kernel takes for a
 def cases(
     capabilities: Declaration, *, properties: Collection[str] | None = None, **narrowed: Any
 ) -> st.SearchStrategy[Case]:
-    """Whole cases for `kvgate.check_case`: a layer, and then a step for it.
+    """Draw whole cases for `kvgate.check_case`: a layer, and then a step for that layer.
 
     The keywords replace fields of the capabilities, as in `page_sizes=[544]` or
     `requires={"window"}`. By default every property that applies is drawn but `addressing`, whose
-    faults bring the process down, and the slow `serving_sizes`. Given a backend, those that it has
-    no method for are left out.
+    faults bring the process down, and the slow `serving_sizes`. Given a backend, the properties
+    that it has no method for are left out.
     """
     c, names = _narrowed(capabilities, narrowed), _properties(capabilities, properties)
     _refuse_what_would_not_be_judged(capabilities)
@@ -69,7 +69,7 @@ def _refuse_what_would_not_be_judged(declaration: Declaration) -> None:
 
 
 def layers(capabilities: Declaration, **narrowed: Any) -> st.SearchStrategy[Case]:
-    """What a kernel is compiled for: its type, dtypes, sizes and features, with one token."""
+    """Draw a layer: the type, dtypes, sizes and features that a kernel is compiled for."""
     c = _narrowed(capabilities, narrowed)
     return st.composite(lambda draw: operations.drawing_for(c).layer(_choices(draw), c))()
 
@@ -77,7 +77,7 @@ def layers(capabilities: Declaration, **narrowed: Any) -> st.SearchStrategy[Case
 def steps(
     layer: Case, capabilities: Declaration, *, property: str = "visibility"
 ) -> st.SearchStrategy[Case]:
-    """Cases of one property for one layer: its lengths, numbers, scales and hazards."""
+    """Draw a case of one property for one layer: its lengths, numbers, scales and hazards."""
     c, (name,) = _narrowed(capabilities, {}), _properties(capabilities, [property])
     if reason := layer.contradiction() or next(iter(c.reasons_against(layer)), None):
         raise ValueError(f"the layer does not fit the capabilities: {reason}")
@@ -88,13 +88,13 @@ def steps(
 
 
 def lengths(layer: Case, capabilities: Declaration) -> st.SearchStrategy[Seqs]:
-    """Values for `Case.seqs`, mostly next to the edge of a page, a tile or the window."""
+    """Draw values for `Case.seqs`, mostly next to the edge of a page, a tile or the window."""
     c = _narrowed(capabilities, {})
     return st.composite(lambda draw: drawn_steps.lengths(_choices(draw), layer, c))()
 
 
 def hazards(case: Case, capabilities: Declaration) -> st.SearchStrategy[tuple[str, ...]]:
-    """Values for `Case.hazards` that apply to this case, and that are not assumed away."""
+    """Draw values for `Case.hazards` that apply to this case, and that are not assumed away."""
     c = _narrowed(capabilities, {})
     kinds = st.sampled_from([None, "nan"])
     return st.composite(
@@ -103,12 +103,12 @@ def hazards(case: Case, capabilities: Declaration) -> st.SearchStrategy[tuple[st
 
 
 def page_sizes(capabilities: Declaration) -> st.SearchStrategy[int]:
-    """The declared page sizes that are known to matter, such as 1, 16, 544 and 1024."""
+    """Draw the declared page sizes that are known to matter, such as 1, 16, 544 and 1024."""
     return st.sampled_from(_narrowed(capabilities, {}).values("page_size"))
 
 
 def head_sizes(capabilities: Declaration) -> st.SearchStrategy[int]:
-    """The declared head sizes that are known to matter, such as 40, 96 and 256."""
+    """Draw the declared head sizes that are known to matter, such as 40, 96 and 256."""
     return st.sampled_from(_narrowed(capabilities, {}).values("head_size"))
 
 

@@ -22,7 +22,7 @@ class Row(NamedTuple):
     scales: Tensor  # [..., groups, 1]
     tail: Tensor  # [..., tail]
 
-    def meaning(self, layer_scale: Tensor | float) -> Tensor:
+    def dequantized(self, layer_scale: Tensor | float) -> Tensor:
         """Return the row's dequantised values."""
         return torch.cat([(self.codes * self.scales * layer_scale).flatten(-2), self.tail], -1)
 

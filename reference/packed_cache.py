@@ -61,7 +61,7 @@ class PackedCache(Cache):
 
     def read(self, slots: Tensor, heads: slice = slice(None)) -> Tensor:
         row = packed.unpack(self.stored(slots, heads), self.format, self.head_size)
-        return row.meaning(self.scale)[..., : self.used]
+        return row.dequantized(self.scale)[..., : self.used]
 
     def write(self, slot_mapping: Tensor, rows: Tensor) -> None:
         live = slot_mapping >= 0

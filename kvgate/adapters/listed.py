@@ -9,7 +9,7 @@ from kvgate import Batch
 
 
 def as_rows(b: Batch) -> tuple[Tensor, Tensor]:
-    """The latent cache as [rows, 1, width], and each query's list as [tokens, 1, k] rows of it.
+    """Return the latent cache as [rows, 1, width], and the lists as [tokens, 1, k] of its rows.
 
     Pages need not be adjacent, so a row is the largest step that reaches every token.
     """
@@ -29,6 +29,6 @@ def sequence_of_each_token(b: Batch) -> Tensor:
 
 
 def with_sinks(lse: Tensor, empty: Tensor, b: Batch) -> Tensor:
-    """From an LSE that leaves out the sink, and that has a value of its own in `empty` rows."""
+    """Return kvgate's LSE, given one that lacks the sink and has any value in `empty` rows."""
     lse = lse.masked_fill(empty, -torch.inf)
     return lse if b.sinks is None else torch.logaddexp(lse, b.sinks)

@@ -1,4 +1,4 @@
-"""From a target's name to a backend. This runs the user's code, so it belongs in a worker."""
+"""Load the backend that a target names. This runs the user's code, so it belongs in a worker."""
 
 import importlib
 import importlib.util
@@ -59,7 +59,7 @@ def load(target: str, source: str | None = None) -> Any:
 
 
 def _from_file(target: str, source: str | None) -> Backend | None:
-    """A shared library, or a solution or definition of FlashInfer-Bench."""
+    """Load a shared library, or a solution or definition of FlashInfer-Bench."""
     if not registry.is_file(target):
         return None
     if source:
@@ -89,7 +89,7 @@ def _taking_tensors(backend: Any) -> Any:
 
 @contextmanager
 def _loading(target: str) -> Iterator[None]:
-    """Whatever the user's code raises becomes one line."""
+    """Turn whatever the user's code raises into an error of one line."""
     try:
         yield
     except (CannotRun, KeyboardInterrupt):
@@ -113,7 +113,7 @@ def _import(where: str, source: str | None) -> ModuleType:
 
 
 def backend_of(given: object) -> Any:
-    """From a backend, its class, a gated function or a target's name."""
+    """Return a backend, given one, its class, a gated function or a target's name."""
     found = gated(given) or given
     if isinstance(found, str | Path):
         return _loaded_once(str(found))
@@ -140,7 +140,7 @@ def _targets_in(owner: object) -> list[str]:
 
 
 def _import_file(path: Path, source: str | None) -> ModuleType:
-    """As Python would run it: its siblings, or its package, can be imported, after `source`."""
+    """Import a file so that it can import its siblings or its package. `source` comes first."""
     if not path.is_file():
         raise CannotRun(f"{path}: no such file")
     path = path.absolute()

@@ -95,7 +95,7 @@ def _sequences(b: Batch) -> Iterator[tuple[slice, Tensor, Tensor]]:
 
 
 def attend(batch: Batch, layout: str = "nhd") -> tuple[Tensor, Tensor]:
-    """A batch's output and LSE, in float64."""
+    """Return a batch's output and LSE, in float64."""
     b, options = batch, Options(**oracle_options(batch))
     query = b.query if b.q_scale is None else fp8.dequantize(b.query, b.q_scale)
     if b.attn_type in vocabulary.UNCACHED:

@@ -67,7 +67,7 @@ def _take_caches(batch: Batch, returned: Any, method: str) -> None:
 
 
 def _store(name: str, tensor: Tensor, new: Any, method: str) -> None:
-    """As if the backend had written in place."""
+    """Copy the returned arrays into the batch, as if the backend had written in place."""
     if not isinstance(new, Tensor) or (new.shape, new.dtype) != (tensor.shape, tensor.dtype):
         got = f"{new.dtype} {list(new.shape)}" if isinstance(new, Tensor) else type(new).__name__
         raise _bad_return(f"{method} gave {got} as {name}, not {tensor.dtype} {list(tensor.shape)}")

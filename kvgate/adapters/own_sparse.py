@@ -47,7 +47,7 @@ class TritonSparse(_Writes):
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         b, rows = batch, slice(batch.num_actual_tokens)
-        # Poisoned like the output, so that a row left unwritten cannot pass by luck.
+        # The LSE is poisoned, so that a row left unwritten cannot pass by luck.
         lse = b.query.new_full(b.query[rows].shape[:2], torch.nan, dtype=torch.float32)
         lengths = b.seq_lens if b.global_seq_lens is None else b.global_seq_lens
         slots = b.variant == "slots" and b.topk_slots is not None

@@ -62,7 +62,7 @@ class Triton(Backend):
         write_cache(*tensors, layout=b.layout or "nhd")
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        # Poisoned like the output, so that a row left unwritten cannot pass by luck.
+        # The LSE is poisoned, so that a row left unwritten cannot pass by luck.
         lse = batch.query.new_full(batch.query.shape[:2], torch.nan, dtype=torch.float32)
         if batch.plan is None:
             return paged_attention(**arguments(batch), lse=lse), lse
@@ -70,7 +70,7 @@ class Triton(Backend):
         return paged_attention(**arguments(replace(batch, **lengths)), lse=lse, plan=plan), lse
 
     def plan(self, batch: Batch) -> tuple[Plan, dict[str, Any]]:
-        """With the tensors of its lengths, which an engine's layers share."""
+        """Return a plan with the tensors of its lengths, which an engine's layers share."""
         lengths = {name: getattr(batch, name).clone() for name in _LENGTHS}
         given = arguments(replace(batch, **lengths))
         table = given["block_table"]
@@ -110,7 +110,7 @@ class Triton(Backend):
 
 
 def arguments(b: Batch) -> dict[str, Any]:
-    """A batch, as `paged_attention` takes it."""
+    """Return the arguments of `paged_attention` for a batch."""
     same = ["query", "query_start_loc", "max_query_len", "scale", "causal", "window", "softcap"]
     same += ["alibi_slopes", "sinks", "k_scale", "v_scale", "output", "q_scale", "output_scale"]
     same += ["chunk", "tree_mask", "prefix_ranges"]

@@ -83,7 +83,7 @@ class SharedLibrary(Backend):
             raise CannotRun(f"the declaration of {path}: {error}") from None
 
     def _refuse_unused_functions(self, path: Path) -> None:
-        """A function that is meant for kvgate and is never called would seem to have passed."""
+        """Raise if a function is meant for kvgate and would never be called, or judged."""
         methods = (each.method for each in operations.every().values())
         known = [f"kvgate_{name}" for name in ("version", "capabilities", "unsupported", *methods)]
         for name in _prefixed_names(self._path):
@@ -156,13 +156,13 @@ class SharedLibrary(Backend):
 
 
 def _prefixed_names(library: Path) -> list[str]:
-    """Every word in the file that has kvgate's prefix. Those that it exports are among them."""
+    """Return every word in the file that has kvgate's prefix, which includes its exports."""
     with library.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         return sorted({word.decode() for word in _PREFIXED.findall(data)})
 
 
 def _blank(beside: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """A tensor for the library to fill. It arrives poisoned, and on a CPU with guard pages."""
+    """Return a poisoned tensor for the library to fill. On a CPU it has guard pages."""
     poison, count = math.nan if dtype.is_floating_point else 0x7F, math.prod(shape)
     if beside.is_cuda or not count:
         return beside.new_full(shape, poison, dtype=dtype)

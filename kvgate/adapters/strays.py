@@ -20,7 +20,7 @@ from kvgate.core import guard_pages
 from kvgate.core.errors import Violation
 from kvgate.core.guard_pages import BLOCKS, PAGE
 
-_MOST_FAULTS = 4096  # in one call; a loop that runs on is left to crash
+_MOST_FAULTS = 4096  # After this many in one call, a runaway loop is left to crash.
 _FRAMES = 64
 _SA_SIGINFO = 4
 
@@ -57,7 +57,7 @@ _libc.backtrace((ctypes.c_size_t * 1)(), 1)
 
 @contextmanager
 def watching(library: Path, tensors: Mapping[str, Tensor]) -> Iterator[None]:
-    """Raises a `Violation` afterwards, if the library strayed from a tensor with guard pages."""
+    """Raise a `Violation` after the block, if the library strayed from a tensor with guard pages."""
     trap = _Trap(library, tensors)
     action = _Action(_Handler(trap.handle), flags=_SA_SIGINFO)
     for block in trap.blocks.values():
@@ -78,7 +78,7 @@ class _Trap:
         self.library, self.tensors, self.earlier = library, tensors, _Action()
         self.blocks = {at: BLOCKS[at] for at in map(_storage, tensors.values()) if at in BLOCKS}
         self.faults: list[tuple[int, int]] = []  # each one's thread and address
-        self.offset: int | None = None  # in the library, of the first
+        self.offset: int | None = None  # where in the library the first fault was
 
     def handle(self, number: int, info: Any, context: Any) -> None:
         address: int = info.contents.address
@@ -99,7 +99,7 @@ class _Trap:
         self.faults.append(fault)
 
     def _let_it_crash(self) -> None:
-        """The run looks for such a line in a dead worker's log."""
+        """Print the fault, so that the run can find it in the log if the worker dies."""
         file, _, line = _line(self.library, self.offset).rpartition(":")
         if file:
             print(f'File "{file}", line {line} in {self.library.name}', file=sys.stderr, flush=True)
@@ -129,13 +129,13 @@ def _storage(x: Tensor) -> int:
 
 
 def _elements(x: Tensor) -> int:
-    """From its first to its last, gaps included."""
+    """Return how many elements a tensor spans, from its first to its last, with any gaps."""
     steps = zip(x.shape, x.stride(), strict=True)
     return 1 + sum((size - 1) * stride for size, stride in steps) if x.numel() else 0
 
 
 def _offset_in(library: Path) -> int | None:
-    """Of the innermost instruction on this thread's stack that is the library's."""
+    """Return the offset of the library's innermost instruction on this thread's stack."""
     frames, symbol = (ctypes.c_size_t * _FRAMES)(), _Symbol()
     for frame in frames[: _libc.backtrace(frames, _FRAMES)]:
         if _libc.dladdr(ctypes.c_size_t(frame), ctypes.byref(symbol)) and symbol.file == bytes(
@@ -146,7 +146,7 @@ def _offset_in(library: Path) -> int | None:
 
 
 def _line(library: Path, offset: int | None) -> str:
-    """A file and line if it was built with -g, and otherwise an offset."""
+    """Return a file and a line if the library was built with -g, or else the offset."""
     if offset is None:
         return library.name
     if shutil.which("addr2line"):

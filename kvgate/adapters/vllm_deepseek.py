@@ -172,4 +172,4 @@ class VllmCompress(EngineKernels):
             token_stride=576,
             scale_dim=8,
         )
-        return packed.unpack(cache[:, 0], fmt, 512).meaning(1.0).float()
+        return packed.unpack(cache[:, 0], fmt, 512).dequantized(1.0).float()

@@ -1,4 +1,4 @@
-"""Is the output that was timed right?"""
+"""Judge what a timed kernel gave, with the gate's own judges."""
 
 import copy
 
@@ -17,14 +17,11 @@ from kvgate.properties.ops.attention.judge.judge import judge
 
 class AttentionCheck:
     def __init__(self, case: Case, batch: Batch) -> None:
-        self._output, self._problem, self._truth = (
-            batch.output,
-            problem_of(batch, case),
-            attend(batch)[0],
-        )
+        self._output, self._problem = batch.output, problem_of(batch, case)
+        self._truth = attend(batch)[0]
 
     def problem(self, precision: Precision) -> str | None:
-        """What is wrong with the batch's output as it is now."""
+        """Return what is wrong with the batch's output as it is now, or None."""
         result = judge(self._problem, self._output, precision)
         if result.failures:
             return result.failures[0].message

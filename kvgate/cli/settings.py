@@ -88,7 +88,7 @@ def _by_key(where: str, table: dict[str, Any], known: Collection[str]) -> dict[s
 
 
 def _is_path(parameter: click.Parameter, text: str, root: Path) -> bool:
-    """Whether a value is a path, or starts with one, as the target mine.py:Mine does."""
+    """Return whether a value is a path, or starts with one, as the target mine.py:Mine does."""
     if parameter.name in _TARGETS:
         return registry.is_file(text) or text.rpartition(":")[0].endswith(".py")
     if parameter.name == "model":  # anything else is a name on Hugging Face

@@ -10,7 +10,7 @@ from kvgate.core.errors import CannotRun
 
 
 def was_typed(parameter: str) -> bool:
-    """Whether a value came from the command line, and not from the settings or a default."""
+    """Return whether a value came from the command line, not from the settings or a default."""
     source = click.get_current_context().get_parameter_source(parameter)
     return source == ParameterSource.COMMANDLINE
 

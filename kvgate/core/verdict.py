@@ -65,7 +65,7 @@ class Evidence(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_f
     exception: str = ""  # its type, if the kernel raised one
 
     def repeats(self, earlier: "Evidence") -> bool:
-        """Whether one case, run twice, went wrong in the same way."""
+        """Return whether one case, run twice, went wrong in the same way."""
         if self.exception != earlier.exception:
             return False
         pairs = zip_longest(self.fingerprint, earlier.fingerprint, fillvalue=(0.0, 0.0))
@@ -118,7 +118,7 @@ class Picture(msgspec.Struct, frozen=True):
 
 
 def contrasted(got: SupportsFloat, wanted: SupportsFloat, least: int = 5) -> str:
-    """As "1.00001, not 1", with enough digits to tell the two apart."""
+    """Return a phrase like "1.00001, not 1", with enough digits to tell the two apart."""
     for digits in range(least, 10):
         texts = [f"{float(x):.{digits}g}" for x in (got, wanted)]
         if texts[0] != texts[1]:

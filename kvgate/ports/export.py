@@ -13,7 +13,7 @@ from torch import Tensor
 from kvgate.core import vocabulary
 from kvgate.core.atomic import write_atomically
 from kvgate.core.errors import CannotRun
-from kvgate.ports.manifest import Entry, Manifest, includes_the_write
+from kvgate.ports.manifest import Manifest, PackEntry, includes_the_write
 from kvgate.properties import operations
 from kvgate.properties.checks.evaluate import confirmations
 from kvgate.properties.checks.tested import BackendUnderTest
@@ -74,7 +74,7 @@ def export(
         name = f"{case.property}-{export_id}-{number}"
         inputs, outputs = f"{name}.in.safetensors", f"{name}.out.safetensors"
         write_atomically(folder / inputs, save(_tensors(case, c, writes)))
-        entries.append(Entry(inputs, outputs, casefile.fields_of(case)))
+        entries.append(PackEntry(inputs, outputs, casefile.fields_of(case)))
     manifest = Manifest(
         capabilities=declaration.to_fields(c),
         writes=writes,

@@ -21,7 +21,7 @@ _VERSION_1 = (
 )
 
 
-class Entry(msgspec.Struct):
+class PackEntry(msgspec.Struct):
     inputs: str
     outputs: str
     case: dict[str, Any]
@@ -34,14 +34,14 @@ class Manifest(msgspec.Struct, kw_only=True):
     left_out: list[str] = []
     # What must be judged for a pass. One that no case of the pack meets comes with the reason.
     requirements: list[tuple[Requirement, str]] = []
-    cases: list[Entry]
+    cases: list[PackEntry]
 
 
 class Pack(NamedTuple):
     capabilities: BaseCapabilities
     writes: bool
     left_out: list[str]
-    entries: dict[BaseCase, Entry]
+    entries: dict[BaseCase, PackEntry]
     requirements: dict[Requirement, str]
 
     @property

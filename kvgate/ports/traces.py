@@ -54,7 +54,7 @@ def _status(failure: Failure) -> str:
 
 
 def _same_shapes(message: str) -> bool:
-    """Whether the two shapes in a message agree, but for their rows, which padding may add to."""
+    """Return whether the two shapes in a message agree, apart from their padded rows."""
     shapes = re.findall(r"\[\d+(.*?)\]", message)
     return len(shapes) == 2 and shapes[0] == shapes[1]
 

@@ -92,14 +92,14 @@ def _refuse_a_gap(tested: BackendUnderTest, case: BaseCase) -> None:
 
 
 def _is_searching() -> bool:
-    """Whether Hypothesis drew this case, and will not show it as it is."""
+    """Return whether Hypothesis is still searching or shrinking, and will not show this case."""
     if not hypothesis.currently_in_test_context():
         return False
     return not hypothesis.control.current_build_context().is_final
 
 
 def _report(tested: BackendUnderTest, finding: Finding) -> str:
-    """Diagnosis runs the backend again, so it waits until Hypothesis has finished shrinking."""
+    """Return the failure in words. Only the final case is diagnosed, as that takes more runs."""
     if not _is_searching():
         with poisoned_scratch(tested.device), Pool(workers=InProcess(tested)) as pool:
             investigator = Investigator(pool, protocol.Target(), tested.capabilities.simplest())
@@ -111,7 +111,7 @@ def _report(tested: BackendUnderTest, finding: Finding) -> str:
 
 @contextmanager
 def _outside_the_default_deadline() -> Iterator[None]:
-    """Compiling a kernel takes seconds, which Hypothesis would report as a flaky test.
+    """Keep this block out of the default deadline, as compiling would make a test seem flaky.
 
     A deadline that the test sets itself still applies.
     """

@@ -50,11 +50,11 @@ class Codec(ABC):
     def encode(self, rows: Tensor) -> Coded: ...
 
     @abstractmethod
-    def meaning(self, coded: Coded) -> Tensor:
+    def dequantized(self, coded: Coded) -> Tensor:
         """Return the numbers that stored rows stand for, in float64."""
 
     def through_the_cache(self, rows: Tensor) -> Tensor:
-        return self.meaning(self.encode(rows))
+        return self.dequantized(self.encode(rows))
 
     @abstractmethod
     def poisoned(self, row: Tensor) -> Tensor:

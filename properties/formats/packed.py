@@ -33,8 +33,8 @@ class PackedCodec(Codec):
         row = packed.quantize(rows, self.format, self.fixed)
         return Coded(packed.pack(row, self.format), self.fixed)
 
-    def meaning(self, coded: Coded) -> Tensor:
-        return packed.unpack(coded.codes, self.format, self.channels).meaning(self.fixed)
+    def dequantized(self, coded: Coded) -> Tensor:
+        return packed.unpack(coded.codes, self.format, self.channels).dequantized(self.fixed)
 
     def poisoned(self, row: Tensor) -> Tensor:
         """Bytes of 0xFF are NaN in every format of a scale or a tail."""

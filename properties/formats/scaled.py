@@ -22,7 +22,7 @@ class ScaledCodec(Codec):
         scales = fp8.token_scales(rows, self.dtype) if self.per_token else self.fixed
         return Coded(fp8.quantize(rows, self.dtype, scales), scales)
 
-    def meaning(self, coded: Coded) -> Tensor:
+    def dequantized(self, coded: Coded) -> Tensor:
         return fp8.dequantize(*coded)
 
     def poisoned(self, row: Tensor) -> Tensor:

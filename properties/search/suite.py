@@ -103,7 +103,7 @@ def layers(c: BaseCapabilities, profile: Profile, seed: str, usual: bool = False
 
 @lru_cache(maxsize=16)
 def _layers(c: BaseCapabilities, count: int, seed: str, usual: bool) -> list[Any]:
-    """From each few drawn layers, keep the one that crosses the most new pairs of settings."""
+    """Draw a few layers at a time, and keep the one with the most new pairs of settings."""
     choices, drawing = Choices.seeded(seed), operations.drawing_for(c)
     covered, kept = set[tuple[object, object]](), []
 

@@ -222,7 +222,7 @@ class RoundsGroupScales(Reference):
 
     def forward(self, b):
         row = packed.unpack(b.key_cache, b.row_format, b.query.shape[2])
-        cache = row._replace(scales=rounded(row.scales, b)).meaning(1).to(b.query.dtype)
+        cache = row._replace(scales=rounded(row.scales, b)).dequantized(1).to(b.query.dtype)
         plain = replace(b, row_format=None, key_cache=cache, value_cache=cache[..., :512])
         return super().forward(plain)
 

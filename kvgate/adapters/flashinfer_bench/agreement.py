@@ -38,7 +38,7 @@ def require_agreement(definition: Definition, reference: Backend) -> None:
 
 
 def _cases(reference: Backend) -> dict[str, Case]:
-    """Returns the cases, the plainest first. Each key says what is special about its case."""
+    """Return the cases, the plainest first. Each key says what is special about its case."""
     c = reference.capabilities
     layer = steps.simplest_layers(c)[0].but(hazards=["shuffled_pages"])
     longest = min(_MOST_KEYS, _MOST_ELEMENTS // (layer.kv_heads * layer.head_size))
@@ -76,7 +76,7 @@ def _refuse_longer_windows(definition: Definition, longest: int) -> None:
 
 
 def _integers_in(code: CodeType) -> Iterator[int]:
-    """Yields the integer constants of some code. Python has already worked out `64 * 1024`."""
+    """Yield the integer constants of some code. Python has already worked out `64 * 1024`."""
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _integers_in(constant)

@@ -26,7 +26,7 @@ def require_conforming(definition: Definition, inputs: Mapping[str, Any], output
 
 
 def _axis_sizes(definition: Definition, values: Mapping[str, Any]) -> dict[str, int]:
-    """Returns the size of each axis, which must be the same in every tensor that has the axis."""
+    """Return the size of each axis, which must be the same in every tensor that has the axis."""
     sizes = {name: definition.size(name) for name in definition.constant_axes()}
     for name, spec in (definition.inputs | definition.outputs).items():
         value, axes = values[name], spec.shape or []

@@ -132,7 +132,7 @@ class Files(NamedTuple):
 
 
 def reference_of(definition: Definition) -> Solution:
-    """Returns a definition's own reference, as one of its solutions."""
+    """Return a definition's own reference, as one of its solutions."""
     build = Build("python", "main.py::run", destination_passing_style=False)
     sources = [Source("main.py", definition.reference)]
     return Solution(f"{definition.name}_reference", definition.name, build, sources)

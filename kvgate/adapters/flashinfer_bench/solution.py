@@ -55,7 +55,7 @@ def _last_page_lens(definition: files.Definition, b: Batch) -> Tensor | None:
 
 
 def backend_in(path: Path) -> Backend:
-    """Returns the solution in a file, once its definition has been shown to mean plain attention.
+    """Return the solution in a file, once its definition has been shown to mean plain attention.
 
     A definition's file stands for its reference, which the gate itself then judges.
     """

@@ -106,7 +106,7 @@ class SglangTarget(Backend):
                 ) from None
 
     def _is_for_a_graph(self, batch: Batch, requests: list[Request]) -> bool:
-        """Returns whether the batch is a padded one of decodes, which only a CUDA graph has."""
+        """Return whether the batch is a padded one of decodes, which only a CUDA graph has."""
         is_padded = len(batch.query) > batch.num_actual_tokens
         decodes = batch.attn_type == "decoder" and batch.causal and scheduler.is_decode(requests)
         return is_padded and decodes and graphs.can_be_captured(self._backend)

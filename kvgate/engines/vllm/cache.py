@@ -27,7 +27,7 @@ _HUGE_BYTES = 2**27  # In a larger cache, only the pages that a step names are c
 
 
 def layout_names(backend: Any) -> list[str]:
-    """Returns the values of VLLM_KV_CACHE_LAYOUT that a backend takes, its default first."""
+    """Return the values of VLLM_KV_CACHE_LAYOUT that a backend takes, its default first."""
     utilities = VLLM.module("v1.attention.backends.utils")
     if hasattr(utilities, "get_supported_kv_cache_layouts"):
         return [layout.name for layout in utilities.get_supported_kv_cache_layouts([backend])]
@@ -35,12 +35,12 @@ def layout_names(backend: Any) -> list[str]:
 
 
 def spec_gives_strides() -> bool:
-    """Returns whether this release computes a cache's strides from the layer's spec."""
+    """Return whether this release computes a cache's strides from the layer's spec."""
     return hasattr(VLLM.module("v1.kv_cache_interface"), "create_kv_cache_views")
 
 
 def layouts_for_padding(backend: Any) -> list[str]:
-    """Returns the backend's layouts that keep each page in one piece, so that it can be padded."""
+    """Return the backend's layouts that keep each page in one piece, so that it can be padded."""
     if backend.is_mla() or not spec_gives_strides():
         return []
     known = VLLM.module("v1.kv_cache_interface").KVCacheLayout
@@ -48,7 +48,7 @@ def layouts_for_padding(backend: Any) -> list[str]:
 
 
 def kernel_block_size(backend: Any, page_size: int) -> int | None:
-    """Returns the size of the blocks that vLLM splits a page into, or None if no size fits."""
+    """Return the size of the blocks that vLLM splits a page into, or None if no size fits."""
     if hasattr(backend, "get_supported_kernel_block_sizes"):
         known = backend.get_supported_kernel_block_sizes()
     else:
@@ -59,7 +59,7 @@ def kernel_block_size(backend: Any, page_size: int) -> int | None:
 
 
 def chosen_layout(backend: Any, layer: Case) -> str:
-    """Returns the layer's VLLM_KV_CACHE_LAYOUT. Raises Refused if its pages cannot be split."""
+    """Return the layer's VLLM_KV_CACHE_LAYOUT. Raises Refused if its pages cannot be split."""
     variant = layer.variant or ""
     if variant == PADDED_PAGES:
         name = layouts_for_padding(backend)[0]
@@ -76,7 +76,7 @@ def chosen_layout(backend: Any, layer: Case) -> str:
 
 
 def spec_of(built: Layer, layer: Case) -> Any:
-    """Returns the KVCacheSpec with which the layer asks the model runner for a cache."""
+    """Return the KVCacheSpec with which the layer asks the model runner for a cache."""
     owner, config = built.owner, built.config
     if not layer.paged:
         interface = VLLM.module("v1.kv_cache_interface")
@@ -179,7 +179,7 @@ class EngineCache:
             raise Violation("stray-write", message, "kv_cache")
 
     def _parts(self, page_layout: str | None) -> dict[str, Tensor]:
-        """Returns a view for each of a batch's caches, by page, slot, head and channel.
+        """Return a view for each of a batch's caches, by page, slot, head and channel.
 
         The slots and the channels may each take several axes.
         """

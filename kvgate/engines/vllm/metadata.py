@@ -23,7 +23,7 @@ _REFILLED = ("query_start_loc", "seq_lens", "block_table_tensor", "slot_mapping"
 
 
 def max_model_len(batch: Batch) -> int:
-    """Returns the least limit on a request's length under which a server could run this step."""
+    """Return the least limit on a request's length under which a server could run this step."""
     longest = max(batch.max_seq_len, batch.max_query_len) + draft_tokens(batch.variant)
     tokens = max(batch.block_table.shape[1] * batch.page_size, longest)
     step = math.lcm(_TABLE_ALIGNMENT, batch.page_size)
@@ -51,7 +51,7 @@ class MetadataBuilder:
         )
 
     def _can_capture(self, builder_class: Any, config: Any, spec: Any) -> bool:
-        """Returns whether a server would put this backend inside the graphs of its decodes."""
+        """Return whether a server would put this backend inside the graphs of its decodes."""
         support = builder_class.get_cudagraph_support(config, spec)
         needed = "UNIFORM_BATCH" if self._drafts else "UNIFORM_SINGLE_TOKEN_DECODE"
         return bool(support.value >= type(support)[needed].value)
@@ -71,7 +71,7 @@ class MetadataBuilder:
         return scheduler.shortest_first(requests, self._drafts)
 
     def build(self, batch: Batch, requests: list[Request], slots: Tensor) -> Any:
-        """Returns the metadata that the layer is called with. `slots` includes the padding."""
+        """Return the metadata that the layer is called with. `slots` includes the padding."""
         decode_length, padding = 1 + self._drafts, len(batch.query) - batch.num_actual_tokens
         only_decodes = all(x.queries == decode_length and not x.is_prefilling for x in requests)
         fits_a_graph = only_decodes and batch.attn_type == "decoder" and not padding % decode_length
@@ -87,7 +87,7 @@ class MetadataBuilder:
         return metadata
 
     def _replayed(self, batch: Batch, requests: list[Request], slots: Tensor) -> Any:
-        """Returns the metadata of a CUDA graph's capture, after this step has refilled it.
+        """Return the metadata of a CUDA graph's capture, after this step has refilled it.
 
         A graph keeps the numbers and the addresses that it was captured with. The builder still
         runs for each step, but only what it writes to those addresses reaches the kernels.
@@ -106,7 +106,7 @@ class MetadataBuilder:
         return captured
 
     def _fields(self, batch: Batch, requests: list[Request], slots: Tensor) -> dict[str, Any]:
-        """Returns the fields that `CommonAttentionMetadata` has in any known release."""
+        """Return the fields that `CommonAttentionMetadata` has in any known release."""
 
         def on_host(values: list[int]) -> Tensor:
             return torch.tensor(values, dtype=torch.int32)
@@ -150,7 +150,7 @@ class MetadataBuilder:
         return fields
 
     def _upper_bound(self, request: Request) -> int:
-        """Returns the length that the host believes a request has.
+        """Return the length that the host believes a request has.
 
         The host does not wait to learn how many of the last step's drafts were rejected. It counts
         them all, and here none was accepted.
@@ -159,7 +159,7 @@ class MetadataBuilder:
         return request.length + self._drafts if is_decode else request.length
 
     def _block_table(self, batch: Batch, requests: list[Request]) -> Tensor:
-        """Returns the table in kernel blocks. A request that only pads has page 0 throughout."""
+        """Return the table in kernel blocks. A request that only pads has page 0 throughout."""
         seqs = [request.seq for request in requests if request.queries]
         pages = batch.block_table.new_zeros(len(requests), self._columns)
         pages[: len(seqs), : batch.block_table.shape[1]] = batch.block_table[seqs]

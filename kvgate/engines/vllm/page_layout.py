@@ -13,7 +13,7 @@ from kvgate.reference.cache import Cache, bits
 
 
 def written_by(batch: Batch) -> str:
-    """Returns the layout in which the batch's caches hold the most of its keys and values.
+    """Return the layout in which the batch's caches hold the most of its keys and values.
 
     A faulty write still gets the nearest layout, so that the gate can report the fault.
     """
@@ -38,7 +38,7 @@ def _share_in_place(batch: Batch, layout: str) -> float:
 
 
 def _holds_every_number(batch: Batch) -> bool:
-    """Returns whether each of the step's keys and values is somewhere in the step's pages."""
+    """Return whether each of the step's keys and values is somewhere in the step's pages."""
     pages = (batch.slot_mapping // batch.page_size).unique()
     for part in layouts.PARTS:
         held, rows = getattr(batch, f"{part}_cache")[pages], getattr(batch, part)

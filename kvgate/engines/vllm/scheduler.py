@@ -29,7 +29,7 @@ class Request(NamedTuple):
 
 
 def requests_of(batch: Batch) -> list[Request]:
-    """Returns the sequences that have queries, since vLLM schedules no others."""
+    """Return the sequences that have queries, since vLLM schedules no others."""
     starts, lengths = batch.query_start_loc.tolist(), batch.seq_lens.tolist()
     encoder_starts = [0, *accumulate(lengths)]
     longest_decode = 1 + draft_tokens(batch.variant)
@@ -56,7 +56,7 @@ def requests_of(batch: Batch) -> list[Request]:
 
 
 def shortest_first(requests: list[Request], drafts: int) -> list[Request]:
-    """Returns the order of vLLM 0.35's model runner, which is the same for every backend.
+    """Return the order of vLLM 0.35's model runner, which is the same for every backend.
 
     Requests that verify drafts lead. Then come the decodes, and then ever longer prefills.
     """
@@ -69,7 +69,7 @@ def shortest_first(requests: list[Request], drafts: int) -> list[Request]:
 
 
 def decodes_first(requests: list[Request], threshold: int | None) -> list[Request]:
-    """Returns the order of the older model runner, which sorts only for a builder that asks.
+    """Return the order of the older model runner, which sorts only for a builder that asks.
 
     Requests of at most `threshold` queries lead, and those without a context come last.
     """

@@ -66,7 +66,7 @@ class VllmTarget(Backend):
             return self._runner_for(batch).step(batch, self._page_layout)
 
     def _find_page_layout(self, plain: Case) -> str | None:
-        """Returns the order inside the backend's pages, or None if its cache's shape states it."""
+        """Return the order inside the backend's pages, or None if its cache's shape states it."""
         if plain.latent:
             return None
         case = Case(
@@ -126,7 +126,7 @@ class VllmTarget(Backend):
         return self._serving[1]
 
     def _plain_layer(self) -> Case:
-        """Returns a layer without features that vLLM gives to this backend."""
+        """Return a layer without features that vLLM gives to this backend."""
         reasons = []
         for layer in _plain_layers(self._class.is_mla()):
             if not (reason := self._refusal(layer)):

@@ -7,5 +7,5 @@ SPECULATION = "--speculative-config"
 
 
 def draft_tokens(variant: str | None) -> int:
-    """Returns the most draft tokens that a request may verify in one step."""
+    """Return the most draft tokens that a request may verify in one step."""
     return 3 if variant == SPECULATION else 0

@@ -11,7 +11,7 @@ from torch import Tensor
 from kvgate.adapters.oracle import Reference
 from kvgate.core.errors import CannotRun
 from kvgate.models.inference import Departure
-from kvgate.models.inference.calls import Call
+from kvgate.models.inference.calls import ModelCall
 from kvgate.models.inference.pretrained import Pretrained
 from kvgate.models.inference.requests import Others, Site, rows_of
 from kvgate.properties.checks.tested import BackendUnderTest, Inconclusive, Stopped
@@ -45,7 +45,7 @@ class Attention:
         self._layers: dict[Site, Layer] = {}
         self._so_far: dict[Site, Numbers] = {}  # the prompt's keys and values
         self._encoders: set[str] = set()  # the kinds of encoder layer that have had a call
-        self.calls: list[Call] = []
+        self.calls: list[ModelCall] = []
         self.margin = 0.0
 
     @property
@@ -101,22 +101,22 @@ class Attention:
         name, layer = self._names[site.module], self._layers[site]
         reason = self._tested.refusal(case) if self._others else "the oracle's own run"
         if reason:
-            self.calls.append(Call(name, case, "refused", reason))
+            self.calls.append(ModelCall(name, case, "refused", reason))
             return layer.step(self._oracle, case, requests, sinks)
         lengths = ", ".join(f"{queries} on {keys:,}" for queries, keys in case.seqs)
         where = f"{name}, with queries on keys: {lengths}"
         try:
             step = layer.step(self._tested, case, requests, sinks)
         except Stopped as stop:
-            self.calls.append(Call(name, case, "judged"))
+            self.calls.append(ModelCall(name, case, "judged"))
             raise Departed(Departure(where, case, stop.failure)) from None
         except Inconclusive as error:  # there is no output to go on with
             raise CannotRun(f"{where}: {error}") from None
         judged = step.judge()
         if judged.doubt and not judged.failures:
-            self.calls.append(Call(name, case, "inconclusive", judged.doubt.reason))
+            self.calls.append(ModelCall(name, case, "inconclusive", judged.doubt.reason))
             return step
-        self.calls.append(Call(name, case, "judged"))
+        self.calls.append(ModelCall(name, case, "judged"))
         if judged.failures:
             failure = judged.failures[0]
             token = residual.from_step(step, failure.row).lines if failure.row else ()

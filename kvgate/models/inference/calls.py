@@ -11,18 +11,18 @@ from kvgate.properties.ops.attention.model_config import MODEL_FEATURES, in_word
 Outcome = Literal["judged", "refused", "inconclusive"]
 
 
-class Call(NamedTuple):
+class ModelCall(NamedTuple):
     module: str  # its path in the model
     case: Case
     outcome: Outcome
     reason: str = ""  # why the call was not judged
 
 
-def reasons(calls: list[Call], outcome: Outcome) -> dict[str, int]:
+def reasons(calls: list[ModelCall], outcome: Outcome) -> dict[str, int]:
     return dict(Counter(call.reason for call in calls if call.outcome == outcome))
 
 
-def largest(calls: list[Call]) -> dict[str, int]:
+def largest(calls: list[ModelCall]) -> dict[str, int]:
     """Return the maximum of each size among the calls that were judged."""
     sizes = Counter[str]()
     for call in calls:
@@ -31,7 +31,7 @@ def largest(calls: list[Call]) -> dict[str, int]:
     return dict(sizes)
 
 
-def not_judged(calls: list[Call]) -> Iterator[str]:
+def not_judged(calls: list[ModelCall]) -> Iterator[str]:
     """Yield a phrase for each reason why calls were not judged, with the layers that made them."""
     modules = defaultdict(list)
     for call in calls:
@@ -43,7 +43,7 @@ def not_judged(calls: list[Call]) -> Iterator[str]:
         yield f"{some}, {how} ({reason})"
 
 
-def never_tried(calls: list[Call], layers: Iterable[Case]) -> Iterator[str]:
+def never_tried(calls: list[ModelCall], layers: Iterable[Case]) -> Iterator[str]:
     """Yield a phrase for each of the model's `layers` whose features no call exercised."""
     called = {(call.case.attn_type, call.case.features) for call in calls}
     for layer in layers:
@@ -55,7 +55,7 @@ def never_tried(calls: list[Call], layers: Iterable[Case]) -> Iterator[str]:
             yield f"the edge of the window of the {kind}, as no request has over {longest:,} keys"
 
 
-def gaps(calls: list[Call]) -> Iterator[str]:
+def gaps(calls: list[ModelCall]) -> Iterator[str]:
     """Yield what had to be judged and was not.
 
     Each kind of layer that the target takes must have been judged on the long request, in a batch
@@ -72,7 +72,7 @@ def gaps(calls: list[Call]) -> Iterator[str]:
             yield f"the {kind} were not judged on {longest:,} keys in a batch of several: {why}"
 
 
-def _by_kind(calls: list[Call]) -> dict[str, list[Call]]:
+def _by_kind(calls: list[ModelCall]) -> dict[str, list[ModelCall]]:
     kinds = defaultdict(list)
     for call in calls:
         kinds[in_words(call.case)].append(call)

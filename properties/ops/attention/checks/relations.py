@@ -122,8 +122,8 @@ def fuses(tested: BackendUnderTest, case: Case) -> Judgement:
     result = _compare([first, second], _answer(second), "in one fused call")
     if not result.failures and "fused_step" in first.capabilities.bitwise:
         for part, write in first.writes.made.items():
-            meaning = first.placed.codecs[part].meaning
-            if not torch.equal(meaning(write.stored), meaning(second.writes.made[part].stored)):
+            values = first.placed.codecs[part].dequantized
+            if not torch.equal(values(write.stored), values(second.writes.made[part].stored)):
                 message = f"the fused call and update_cache leave different {part}s in the cache"
                 result.failures.append(Failure("bits-changed", message))
     return result

@@ -163,7 +163,7 @@ class Step(Caller):
         for part, codec in placed.codecs.items():
             if backend_rounds:
                 written = torch.zeros_like(placed.new[part], dtype=torch.float64)
-                written[self.writes.rows] = codec.meaning(self.writes.held[part])
+                written[self.writes.rows] = codec.dequantized(self.writes.held[part])
             for seq, sequence in enumerate(sequences):
                 context, first = case.context(seq), placed.first_rows[seq]
                 rows = result[seq][part] = codec.through_the_cache(getattr(sequence, part))

@@ -181,8 +181,8 @@ def _size_under(mistake: Mistake | None, alone: Observed, expired_keys: int) -> 
 
 def _write_evidence(step: Step, causes: Collection[str]) -> Evidence:
     codecs, writes = step.writes.codecs, step.writes.made
-    got = torch.cat([codecs[part].meaning(x.stored) for part, x in writes.items()], -1).double()
-    wanted = torch.cat([codecs[part].meaning(x) for part, x in step.writes.held.items()], -1)
+    got = torch.cat([codecs[part].dequantized(x.stored) for part, x in writes.items()], -1).double()
+    wanted = torch.cat([codecs[part].dequantized(x) for part, x in step.writes.held.items()], -1)
     fingerprint = _past_limit(got, wanted.double(), 0.0, 2.0**-20 * got.abs()).fingerprint()
     known = (mistake for mistake in codecs["key"].mistakes() if mistake.cause in causes)
     explained = any(mistake.reproduces(list(writes.values())) for mistake in known)
