@@ -16,9 +16,10 @@ from torch import Tensor
 
 from kvgate.core.precision import Precision
 from kvgate.core.verdict import Diagnosis, Failure, Picture, Verdict
+from kvgate.core.vocabulary import DTYPES, spelled
 from kvgate.properties import captures, tensor_files
 from kvgate.properties.checks import explain
-from kvgate.properties.checks.call import Caller, Result
+from kvgate.properties.checks.call import Caller, ResultForm
 from kvgate.properties.checks.evaluate import evaluate, plain_evidence, with_evidence
 from kvgate.properties.checks.tested import BackendUnderTest, Inconclusive
 from kvgate.properties.judge.expected import Expected
@@ -27,6 +28,7 @@ from kvgate.properties.judge.suspects import Suspect
 from kvgate.properties.memory.watched import Memory, layout_under
 from kvgate.properties.property import Property
 from kvgate.properties.search.drawing import Drawing
+from kvgate.properties.search.required import first_case
 from kvgate.properties.spec.backend import defines
 from kvgate.properties.spec.case import BaseCase, CapturedCall
 from kvgate.reference.cache import bits
@@ -77,7 +79,7 @@ class Operation(Generic[C, B]):
         """Return the batch of a case, with tensors on the CPU. Their strides are kept."""
         raise NotImplementedError
 
-    def results(self, batch: B, capabilities: Any) -> dict[str, Result]:
+    def results(self, batch: B, capabilities: Any) -> dict[str, ResultForm]:
         """Return the name and the form of each tensor that the method returns, in order."""
         return {}
 
@@ -109,8 +111,12 @@ class Operation(Generic[C, B]):
     def check(self, tested: BackendUnderTest, case: C) -> Judgement:
         if isinstance(case, CapturedCall):
             batch = captures.read(Path(case.capture)).batch
-            like = self.case_like(batch)
-            if like and (reason := tested.refusal(like)):
+            simplest = first_case(tested.capabilities, case.property)
+            try:
+                reason = tested.refusal(self.case_like(batch, simplest))
+            except ValueError as error:  # A size is past the range of its field.
+                reason = str(error)
+            if reason:
                 raise Inconclusive(f"the target does not take the captured call: {reason}")
             return self.judge(self.placed(tested, case, batch))
         return self.judge(self.call_for(tested, case))
@@ -266,11 +272,23 @@ class Operation(Generic[C, B]):
         """Return the batch of a user's tensors, on the CPU. Raise if they do not fit together."""
         return tensor_files.checked_batch(self.batch_type, fields, self.axes)
 
-    def case_like(self, batch: B) -> C | None:
-        """Return a case with the batch's settings, to ask a backend whether it takes the batch."""
-        return None
+    def case_like(self, batch: B, simplest: C) -> C:
+        """Return a case with the batch's settings, to ask a backend whether it takes the batch.
 
-    def played_back(self, recorded: Callable[[str, Result], Tensor], capabilities: Any) -> Any:
+        `simplest` is a case that the backend declares. By default it is given the dtype of the
+        batch's first matrix, and each setting or axis of the batch that has the name of a field.
+        """
+        found: dict[str, Any] = {}
+        for name, x in vars(batch).items():
+            if isinstance(x, Tensor):
+                found |= zip(self.axes.get(name, ()), x.shape, strict=False)
+                if x.ndim > 1 and spelled(x.dtype) in DTYPES:
+                    found.setdefault("dtype", spelled(x.dtype))
+            elif x or isinstance(x, bool):  # A file holds a setting that is off as 0.
+                found[name] = x
+        return simplest.but(**{name: x for name, x in found.items() if name in simplest.TYPES})
+
+    def played_back(self, recorded: Callable[[str, ResultForm], Tensor], capabilities: Any) -> Any:
         """Return a method that does what a recorded call did.
 
         `recorded` is given the name and the form of a result or of a changed argument.
@@ -280,7 +298,7 @@ class Operation(Generic[C, B]):
             batch = self.batch_in(arguments)
             for name in self.changed_in(batch):
                 x = getattr(batch, name)
-                bits(x).copy_(bits(recorded(name, Result(tuple(x.shape), (x.dtype,)))))
+                bits(x).copy_(bits(recorded(name, ResultForm(tuple(x.shape), (x.dtype,)))))
             return [recorded(*each) for each in self.results(batch, capabilities).items()]
 
         return method

@@ -13,8 +13,6 @@ from tests.helpers import ROOT, needs_triton, python
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 TUTORIAL = ROOT / "docs/tutorial.md"
 EXAMPLE = ROOT / "examples/conch_decode.py"
-# Links to these pages are not checked until the pages exist.
-PLANNED = {ROOT / "docs/adding-an-operation.md", ROOT / "docs/causal-conv.md"}
 
 
 def tokens(page):
@@ -44,10 +42,7 @@ def test_every_relative_link_resolves(page):
     for link in links(page):
         path, _, anchor = link.partition("#")
         target = (page.parent / path).resolve() if path else page
-        if not target.exists():
-            if target not in PLANNED:
-                broken.append(link)
-        elif anchor and anchor not in anchors(target):
+        if not target.exists() or (anchor and anchor not in anchors(target)):
             broken.append(link)
     assert broken == []
 

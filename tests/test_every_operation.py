@@ -4,6 +4,7 @@ test_corruptions.py does the same for the runner and `check_case`. Attention has
 """
 
 import copy
+import dataclasses
 import shutil
 import subprocess
 
@@ -17,7 +18,7 @@ from kvgate.ports.verify import verify
 from kvgate.properties import captures, operations, tensor_files
 from kvgate.properties.checks.tested import BackendUnderTest
 from tests.corrupting import OPERATIONS, Corrupting
-from tests.helpers import ROOT, codes, export_pack
+from tests.helpers import ROOT, codes, export_pack, verdict
 
 METHODS = [method for method in OPERATIONS if method not in ("forward", "fused_step")]
 EVERY_METHOD = pytest.mark.parametrize("method", METHODS)
@@ -85,6 +86,20 @@ def test_a_wrong_call_is_captured_and_replays_on_any_backend(method, tmp_path):
     case = captures.operation_in(path).load_capture(path)
     assert codes(backend_for(method, wrong=True), case)
     assert not codes(backend_for(method, wrong=False), case)
+
+
+@pytest.mark.parametrize("narrower", [{"dtypes": ["bfloat16"]}, {"head_sizes": [32]}])
+@pytest.mark.parametrize("method", ["copy_pages", "merge_states"])
+def test_a_capture_is_not_replayed_on_a_backend_that_does_not_declare_it(
+    method, narrower, tmp_path
+):
+    output, keywords = as_a_user_calls(method, wrong=False)
+    kvgate.capture(path := tmp_path / "call.safetensors", output, **keywords)
+    backend = backend_for(method, wrong=True)
+    backend.capabilities = dataclasses.replace(backend.capabilities, **narrower)
+    assert (
+        "is not declared" in verdict(backend, captures.operation_in(path).load_capture(path)).reason
+    )
 
 
 @EVERY_METHOD

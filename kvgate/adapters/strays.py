@@ -57,7 +57,7 @@ _libc.backtrace((ctypes.c_size_t * 1)(), 1)
 
 @contextmanager
 def watching(library: Path, tensors: Mapping[str, Tensor]) -> Iterator[None]:
-    """Raise a `Violation` after the block, if the library strayed from a tensor with guard pages."""
+    """Raise a `Violation` after the block if the library touched a tensor's guard pages."""
     trap = _Trap(library, tensors)
     action = _Action(_Handler(trap.handle), flags=_SA_SIGINFO)
     for block in trap.blocks.values():

@@ -14,7 +14,7 @@ from torch import Tensor
 from kvgate.core.errors import Violation, described
 from kvgate.ports import manifest
 from kvgate.properties import operations
-from kvgate.properties.checks.call import Result as Form
+from kvgate.properties.checks.call import ResultForm
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.ops.attention.backend import Backend
 from kvgate.properties.ops.attention.capabilities import Capabilities
@@ -59,7 +59,7 @@ class _Recorded(Backend):
         else:
             super().update_cache(batch)
 
-    def _read(self, name: str, form: Form) -> Tensor:
+    def _read(self, name: str, form: ResultForm) -> Tensor:
         """The shape is checked first, so that a wrong file cannot ask for much memory."""
         file = self.pack.entries[self.case].outputs if self.case in self.pack.entries else "?"
         try:

@@ -13,7 +13,7 @@ from kvgate.properties.memory.watched import Memory
 from kvgate.properties.spec.case import BaseCase
 
 
-class Result(NamedTuple):
+class ResultForm(NamedTuple):
     """The shape and the dtypes of a tensor that a method returns."""
 
     shape: tuple[int, ...]
@@ -82,7 +82,7 @@ class Caller:
         return [x.clone() if isinstance(x, Tensor) else x for x in parts]
 
     def results(
-        self, method: str, parts: Sequence[Any], wanted: Mapping[str, Result]
+        self, method: str, parts: Sequence[Any], wanted: Mapping[str, ResultForm]
     ) -> dict[str, Tensor]:
         """Return copies of a method's results by name, on the CPU, if they have the right form.
 

@@ -9,7 +9,7 @@ import torch
 from kvgate.core.precision import Precision
 from kvgate.core.verdict import Failure
 from kvgate.core.vocabulary import CENSUS_INPUTS, DENSE_INPUTS, EXTREME_INPUTS, UNCACHED
-from kvgate.properties.checks.call import Result
+from kvgate.properties.checks.call import ResultForm
 from kvgate.properties.property import Property
 from kvgate.properties.spec.backend import defines
 
@@ -58,7 +58,7 @@ def _several_steps(name: str, cases: int, check: Any, **recipe: Any) -> Property
 class _FormOfAttention(CacheOperation[Case, Batch]):
     attends = True
 
-    def results(self, batch: Batch, capabilities: Any) -> dict[str, Result]:
+    def results(self, batch: Batch, capabilities: Any) -> dict[str, ResultForm]:
         return results_like(batch.output, batch.num_actual_tokens, capabilities)
 
     def batch_from(self, fields: Mapping[str, Any]) -> Batch:
@@ -205,5 +205,5 @@ class Plan(_FormOfAttention):
     name = "plan"
     properties = (_several_steps(name, 12, shared_plan.serves_every_layer, min_seqs=2, large=True),)
 
-    def results(self, batch: Batch, capabilities: Any) -> dict[str, Result]:
-        return {"plan": Result((_PLAN_BYTES,), (torch.uint8,))}
+    def results(self, batch: Batch, capabilities: Any) -> dict[str, ResultForm]:
+        return {"plan": ResultForm((_PLAN_BYTES,), (torch.uint8,))}

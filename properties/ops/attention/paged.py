@@ -122,6 +122,21 @@ class CacheOperation(PagedOperation[C, P]):
         kept += ["k_scale", "v_scale"] if batch.k_scale.ndim < 3 else []
         return [name for name in self.changes if name not in kept]
 
+    def case_like(self, batch: P, simplest: C) -> C:
+        def channels(cache: Tensor, part: layouts.Part) -> int:
+            return layouts.canonical(cache, batch.layout or "nhd", part).shape[4:].numel()
+
+        case, keys, values = super().case_like(batch, simplest), batch.key_cache, batch.value_cache
+        if batch.row_format:
+            return case
+        head_size = channels(keys, "key")
+        value_size = head_size if values is None else channels(values, "value")
+        return case.but(
+            kv_dtype=vocabulary.spelled(keys.dtype) if keys.element_size() == 1 else "auto",
+            head_size=head_size,
+            value_size=None if value_size == head_size else value_size,
+        )
+
     def batch_from(self, fields: Mapping[str, Any]) -> P:
         """Accept the step's other tensors too, so that a replay can be given them."""
         options = {field for feature in FEATURES.values() for field in feature.options.values()}

@@ -8,7 +8,7 @@ from kvgate.core.choices import Choices
 from kvgate.core.precision import Precision
 from kvgate.core.verdict import Diagnosis, Failure
 from kvgate.core.vocabulary import spelled
-from kvgate.properties.checks.call import Result
+from kvgate.properties.checks.call import ResultForm
 from kvgate.properties.checks.explain import Claim, first_standing
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.judge.expected import Expected
@@ -39,9 +39,9 @@ class Convolution(Operation[Case, Batch]):
     def build(self, case: Case) -> Batch:
         return inputs.build(case)
 
-    def results(self, batch: Batch, capabilities: Any) -> dict[str, Result]:
+    def results(self, batch: Batch, capabilities: Any) -> dict[str, ResultForm]:
         tokens = oracle.row_starts(batch)[-1]
-        return {"output": Result(tuple(batch.x.shape), (batch.x.dtype,), tokens)}
+        return {"output": ResultForm(tuple(batch.x.shape), (batch.x.dtype,), tokens)}
 
     def expected(self, batch: Batch, precision: Precision) -> Iterator[Expected]:
         sequences = oracle.live_sequences(batch)
@@ -92,14 +92,13 @@ class Convolution(Operation[Case, Batch]):
             raise ValueError("the right output is not finite, so the call cannot be judged")
         return batch
 
-    def case_like(self, batch: Batch) -> Case:
+    def case_like(self, batch: Batch, simplest: Case) -> Case:
         b, starts = batch, oracle.row_starts(batch)
         seqs = [(stop - start, 0) for start, stop in pairwise(starts)]
         for seq in oracle.live_sequences(b):
             context = b.weight.shape[1] if seq.state is seq.stored else 0
             seqs[seq.number] = len(seq.x), len(seq.x) + context
-        return Case().but(
-            property=self.name,
+        return simplest.but(
             dtype=spelled(b.x.dtype),
             seqs=seqs,
             dim=b.x.shape[1],

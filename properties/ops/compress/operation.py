@@ -13,7 +13,7 @@ from kvgate.core.choices import Choices
 from kvgate.core.precision import Precision
 from kvgate.core.rng import Stream
 from kvgate.core.vocabulary import spelled
-from kvgate.properties.checks.call import Result
+from kvgate.properties.checks.call import ResultForm
 from kvgate.properties.judge.compare import FP32, ROUNDOFF
 from kvgate.properties.judge.expected import Expected
 from kvgate.properties.operation import Mistake
@@ -76,10 +76,10 @@ class Compress(CacheOperation[CompressCase, CompressBatch]):
             "norm_eps": case.norm_eps,
         }
 
-    def results(self, batch: CompressBatch, capabilities: Any) -> dict[str, Result]:
+    def results(self, batch: CompressBatch, capabilities: Any) -> dict[str, ResultForm]:
         tokens, dtypes = batch.num_actual_tokens, (torch.float32, batch.key_cache.dtype)
         rows = tokens if batch.query is None else len(batch.query)
-        return {"result": Result((rows, len(batch.norm_weight)), dtypes, tokens)}
+        return {"result": ResultForm((rows, len(batch.norm_weight)), dtypes, tokens)}
 
     def expected(self, batch: CompressBatch, precision: Precision) -> Iterator[Expected]:
         b, ratio, width = batch, batch.compress_ratio, batch.key_cache.shape[-1]

@@ -17,7 +17,7 @@ from kvgate.core.precision import Precision
 from kvgate.core.rng import Stream
 from kvgate.core.sizes import allows
 from kvgate.core.verdict import Failure
-from kvgate.properties.checks.call import Result
+from kvgate.properties.checks.call import ResultForm
 from kvgate.properties.formats.codec import power_of_two
 from kvgate.properties.judge.compare import FP32
 from kvgate.properties.judge.expected import Expected
@@ -73,9 +73,11 @@ class IndexerLogits(_Indexer):
     name = "indexer_logits"
     properties = (Property(name, 60, ("randn", "mean_v", "needles"), "nan", suits=can_index),)
 
-    def results(self, batch: IndexerBatch, capabilities: Any) -> dict[str, Result]:
+    def results(self, batch: IndexerBatch, capabilities: Any) -> dict[str, ResultForm]:
         shape = len(batch.index_query), batch.max_seq_len
-        return {"result": Result(shape, (torch.float32,), batch.num_actual_tokens, or_larger=True)}
+        return {
+            "result": ResultForm(shape, (torch.float32,), batch.num_actual_tokens, or_larger=True)
+        }
 
     def expected(self, batch: IndexerBatch, precision: Precision) -> Iterator[Expected]:
         return _logits(batch, precision, indexer_logits)
@@ -139,9 +141,9 @@ class IndexerTopk(_Indexer):
         ),
     )
 
-    def results(self, batch: IndexerBatch, capabilities: Any) -> dict[str, Result]:
+    def results(self, batch: IndexerBatch, capabilities: Any) -> dict[str, ResultForm]:
         shape = len(batch.index_query), batch.index_topk
-        return {"result": Result(shape, (torch.int32, torch.int64), batch.num_actual_tokens)}
+        return {"result": ResultForm(shape, (torch.int32, torch.int64), batch.num_actual_tokens)}
 
     def expected(self, batch: IndexerBatch, precision: Precision) -> Iterator[Expected]:
         (logits,) = _logits(batch, precision, indexer_logits)

@@ -19,7 +19,7 @@ from kvgate.core.precision import Precision
 from kvgate.core.rng import Stream
 from kvgate.core.verdict import Failure
 from kvgate.properties import operations
-from kvgate.properties.checks.call import Result
+from kvgate.properties.checks.call import ResultForm
 from kvgate.properties.checks.explain import Claim
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.judge.expected import Expected
@@ -88,7 +88,7 @@ class MergeStates(_Merge):
     name, batch_type = "merge_states", TwoStates
     parameters = ("output_a", "lse_a", "output_b", "lse_b")
     axes = {
-        **dict.fromkeys(("output_a", "output_b"), ("tokens", "heads", "size")),
+        **dict.fromkeys(("output_a", "output_b"), ("tokens", "heads", "head_size")),
         **dict.fromkeys(("lse_a", "lse_b"), ("tokens", "heads")),
     }
     properties = (Property(name, 24, tuple(_LSES), vary=_with_empty_sides),)
@@ -97,7 +97,7 @@ class MergeStates(_Merge):
         (a, lse_a), (b, lse_b) = (_as_given(case, _drawn_state(case, side)) for side in (0, 1))
         return TwoStates(_with_gaps(case, a, 16), lse_a, _with_gaps(case, b, 32), lse_b)
 
-    def results(self, batch: TwoStates, capabilities: Any) -> dict[str, Result]:
+    def results(self, batch: TwoStates, capabilities: Any) -> dict[str, ResultForm]:
         return results_like(batch.output_a, len(batch.output_a), capabilities)
 
     def expected(self, batch: TwoStates, precision: Precision) -> Iterator[Expected]:
@@ -112,7 +112,10 @@ class MergeStates(_Merge):
 
 class MergeRanks(_Merge):
     name, batch_type, parameters = "merge_ranks", RankStates, ("outputs", "lses", "base_2")
-    axes = {"outputs": ("ranks", "tokens", "heads", "size"), "lses": ("ranks", "tokens", "heads")}
+    axes = {
+        "outputs": ("ranks", "tokens", "heads", "head_size"),
+        "lses": ("ranks", "tokens", "heads"),
+    }
     properties = (Property(name, 32, tuple(_LSES), vary=_with_short_sequences, fit=_with_ranks),)
 
     def build(self, case: MergeCase) -> RankStates:
@@ -137,7 +140,7 @@ class MergeRanks(_Merge):
         result.include(self.judge(self.placed(tested, case, _stacked(case, states))))
         return result
 
-    def results(self, batch: RankStates, capabilities: Any) -> dict[str, Result]:
+    def results(self, batch: RankStates, capabilities: Any) -> dict[str, ResultForm]:
         return results_like(batch.outputs[0], batch.outputs.shape[1], capabilities)
 
     def expected(self, batch: RankStates, precision: Precision) -> Iterator[Expected]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvgate.properties.checks.call import Caller, Result
+from kvgate.properties.checks.call import Caller, ResultForm
 from kvgate.properties.checks.tested import BackendUnderTest, Stopped
 from kvgate.properties.judge.judgement import Judgement
 from kvgate.reference import fp8
@@ -30,11 +30,11 @@ Rows = dict[Part, Tensor]
 _SCORES_FOR_A_GPU = 2**20
 
 
-def results_like(output: Tensor, tokens: int, capabilities: Any) -> dict[str, Result]:
+def results_like(output: Tensor, tokens: int, capabilities: Any) -> dict[str, ResultForm]:
     """Return the form of an output like this one, and of its LSE if the backend declares that."""
-    results = {"output": Result(tuple(output.shape), (output.dtype,), tokens)}
+    results = {"output": ResultForm(tuple(output.shape), (output.dtype,), tokens)}
     if "lse" in capabilities.features:
-        results["lse"] = Result(tuple(output.shape[:2]), (torch.float32,), tokens)
+        results["lse"] = ResultForm(tuple(output.shape[:2]), (torch.float32,), tokens)
     return results
 
 
