@@ -35,7 +35,7 @@ EXTREME_INPUTS = {
     "high_scores": "scores above 100, where exp overflows",
     "highest_scores": "the largest scores that the inputs allow",
     "low_scores": "rows wholly below -100, where exp underflows",
-    "lowest_scores": "rows wholly below any finite stand-in for minus infinity",
+    "lowest_scores": "the lowest scores, which overflow fp16 and lie below stand-ins for -inf",
     "near_cap": "scores near the softcap",
     "loud_sinks": "sinks far above or below every score",
     "large_values": "large values of one sign",

@@ -22,6 +22,8 @@ def verdict(result: Result) -> tuple[str, str]:
     summary = f"{count(result.cases, 'case')} on {result.device}, {result.seconds:.0f} s"
     if reasons:
         summary = f"{' and '.join(reasons)} in {summary}"
+    if result.unsorted:
+        summary += f", with {count(result.unsorted, 'failing case')} not yet sorted"
     if result.known:
         summary += f", apart from {count(len(result.known), 'known failure')}"
     if result.left_out:
@@ -53,7 +55,7 @@ def described(finding: Finding) -> list[str]:
     """Return a finding's headline, and then its details as indented lines."""
     case, failure, original = finding.case, finding.failure, finding.original or finding.case
     size = case.step_text()
-    if original != case:
+    if original.size_text() != case.size_text():
         size += f"  (shrunk from {original.size_text()})"
     body = [size, *_message(failure), *finding.diagnosis.lines]
     if finding.diagnosis.cause != failure.code:
@@ -95,7 +97,7 @@ def _reached_by(finding: Finding) -> str | None:
     elif reach.untried:
         words = "not known to be reached by a model of the table"
     else:
-        words = "no model of the table reaches it"
+        words = "no model of the table reaches it, though another model may"
     if reach.passed:
         words += f"; it passes on the layers of {_some_models(reach.passed)}"
     if reach.untried:

@@ -85,7 +85,7 @@ def _coverage(result: Result) -> Section:
 
 def _largest(result: Result) -> Section:
     rows = [[what, f"{size:,}"] for what, size in result.largest.items()]
-    return Section("Largest judged", ["", ""], rows)
+    return Section("Largest judged, each in some case", ["", ""], rows)
 
 
 def _errors(result: Result) -> Section:

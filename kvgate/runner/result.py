@@ -121,6 +121,7 @@ class Result(msgspec.Struct, kw_only=True, dict=True):
     versions: dict[str, str] = {}
     seconds: float = 0.0
     findings: list[Finding] = []
+    unsorted: int = 0  # failing cases that no finding stands for, as the run had enough findings
     known: list[Finding] = []  # the findings that a known-failures file excuses
     stale: list[str] = []  # the entries of that file that no longer fail
     shard: tuple[int, int] | None = None

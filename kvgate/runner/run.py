@@ -276,8 +276,9 @@ class Run:
         left = self.scheduler.waiting + len(self._out_of_memory)
         if result.findings:  # The run fails anyway, so these notes only say how far it got.
             shown = sum(finding.original is None for finding in result.findings)
-            if unsorted := len(triage.pending) - shown:
-                note = f"{unsorted:,} more failures were not sorted: fix these and rerun"
+            result.unsorted = len(triage.pending) - shown
+            if result.unsorted:
+                note = f"{result.unsorted:,} more failures were not sorted: fix these and rerun"
                 result.caveats.append(note)
             if left:
                 result.caveats.append(f"{left:,} cases were not run, as the run ended early")

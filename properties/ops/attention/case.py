@@ -451,7 +451,7 @@ class Case(BaseCase):
         return [f"{lengths}, {self.copies:,} times over" if self.copies > 1 else lengths, *others]
 
     def size_text(self) -> str:
-        return count(len(self.script), "line") if self.script else super().size_text()
+        return count(len(self.script), "event") if self.script else super().size_text()
 
     # How the case shrinks.
 

@@ -41,9 +41,9 @@ def _skip_unless(holds: Callable[[Capabilities], bool], reason: str) -> Callable
     return lambda capabilities: None if holds(capabilities) else reason
 
 
-def _has_a_large_cache(c: Capabilities) -> bool:
+def _why_no_large_cache(c: Capabilities) -> str | None:
     far = (name for name, hazard in HAZARDS.items() if hazard.kind == "addresses")
-    return not why_no_cache(c) and not all(map(c.waives, far))
+    return "the target assumes small_pool" if all(map(c.waives, far)) else why_no_cache(c)
 
 
 def _one_step(name: str, cases: int, inputs: Iterable[str], **recipe: Any) -> Property:
@@ -78,9 +78,7 @@ class Attention(_FormOfAttention):
             10,
             ["census"],
             hazards="addresses",
-            why_not=_skip_unless(
-                _has_a_large_cache, "the target has no cache, or assumes a small one"
-            ),
+            why_not=_why_no_large_cache,
             suits=is_paged,
             needs_long_case=False,
             in_packs=False,
