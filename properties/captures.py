@@ -19,7 +19,7 @@ from kvgate.core.jsonfile import one_line
 from kvgate.core.precision import Precision
 from kvgate.properties import operations, registry, tensor_files
 from kvgate.properties.arrays import as_tensor, checked_tensor
-from kvgate.properties.checks.tested import BackendUnderTest, Stopped
+from kvgate.properties.checks.tested import BackendUnderTest, Inconclusive, Stopped
 from kvgate.properties.judge.judgement import Judgement
 from kvgate.properties.spec.backend import BaseBackend
 from kvgate.properties.spec.case import BaseCase
@@ -78,6 +78,8 @@ class GivenCall(NamedTuple):
             return operation.judge(operation.placed(tested, self.case, self.batch), kernel)
         except Stopped as stop:
             return Judgement([stop.failure])
+        except Inconclusive as reason:
+            raise ValueError(f"the call has no right answer: {reason}") from None
         except (RuntimeError, IndexError) as error:  # The oracle could not use the tensors.
             raise ValueError(f"the tensors do not fit together: {one_line(error)}") from None
 
@@ -101,6 +103,14 @@ def write(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> N
     write_atomically(path, serialised(tensors, metadata | {"kvgate_capture": str(VERSION)}))
 
 
+def save_as_given(path: Path, arguments: Mapping[str, Any], reason: Exception) -> None:
+    """Write arguments that do not fit together. Those that are no tensors go into the metadata."""
+    values = {name: as_tensor(x) for name, x in arguments.items() if x is not None}
+    tensors = {n: tensor_files.dense_copy(x) for n, x in values.items() if isinstance(x, Tensor)}
+    metadata = {name: repr(x) for name, x in values.items() if name not in tensors}
+    write(path, tensors, metadata | {"kvgate_unreadable": str(reason)})
+
+
 @contextmanager
 def opened(path: Path) -> Iterator[Any]:
     """Open a capture. Any fault of the file, here or in the block, becomes one line."""
@@ -108,11 +118,14 @@ def opened(path: Path) -> Iterator[Any]:
         if path.stat().st_size > MAX_BYTES:
             raise ValueError("a capture may hold at most 1 GiB: capture fewer `sequences`")
         with safe_open(path, "pt") as file:
-            version = (file.metadata() or {}).get("kvgate_capture", str(VERSION))
+            metadata = file.metadata() or {}
+            version = metadata.get("kvgate_capture", str(VERSION))
             if version not in ("1", "2"):
                 raise ValueError(
                     f"its version is {version!r}, and this kvgate reads versions 1 and 2"
                 )
+            if reason := metadata.get("kvgate_unreadable"):
+                raise ValueError(f"it holds a call whose tensors did not fit together: {reason}")
             yield file
     except OSError as error:
         raise CannotRun(f"{path}: {error.strerror or error}") from None

@@ -5,6 +5,7 @@ An operation builds a batch of tensors from a case, and says what a call on that
 """
 
 import copy
+import dataclasses
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from kvgate.core.errors import unknown
 from kvgate.core.precision import Precision
 from kvgate.core.verdict import Diagnosis, Failure, Picture, Verdict
 from kvgate.core.vocabulary import DTYPES, spelled
@@ -22,6 +24,7 @@ from kvgate.properties.checks import explain
 from kvgate.properties.checks.call import Caller, ResultForm
 from kvgate.properties.checks.evaluate import evaluate, plain_evidence, with_evidence
 from kvgate.properties.checks.tested import BackendUnderTest, Inconclusive
+from kvgate.properties.judge.effects import Effects
 from kvgate.properties.judge.expected import Expected
 from kvgate.properties.judge.judgement import Judgement
 from kvgate.properties.judge.suspects import Suspect
@@ -72,6 +75,16 @@ class Operation(Generic[C, B]):
     parameters: ClassVar[Sequence[str]] = ("batch",)  # the method's: the batch, or fields of it
     is_a_feature: ClassVar[bool] = False  # A backend must list its name in `features`.
     drawing: ClassVar[Drawing] = Drawing()
+
+    def __init__(self) -> None:
+        """Raise if a list of tensors names one that the batch lacks, as that would test less."""
+        fields = [field.name for field in dataclasses.fields(self.batch_type)]
+        for attribute in ("changes", "pools", "always_dense", "axes"):
+            if isinstance(names := getattr(self, attribute), str):
+                raise TypeError(f"`{attribute}` of {self.name} must be a tuple: add a comma")
+            if strays := [name for name in names if name not in fields]:
+                message = unknown("field of the batch", strays[0], fields)
+                raise TypeError(f"`{attribute}` of {self.name} has an {message}")
 
     # An operation defines these three, and usually `mistakes`.
 
@@ -133,11 +146,11 @@ class Operation(Generic[C, B]):
         return Call(Caller(tested, case, memory), batch)
 
     def _layout(self, case: BaseCase, batch: B) -> Iterator[tuple[Any, ...]]:
-        for name, x in vars(batch).items():
+        for number, (name, x) in enumerate(vars(batch).items()):
             if isinstance(x, Tensor):
                 fill = case.poison if x.is_floating_point() else 0
                 hazards = () if name in self.always_dense else case.hazards
-                yield name, x, fill, *layout_under(hazards, x, name in self.pools)
+                yield name, x, fill, *layout_under(hazards, x, name in self.pools, number)
 
     def arguments(self, batch: B) -> list[Any]:
         return [batch if name == "batch" else getattr(batch, name) for name in self.parameters]
@@ -151,56 +164,51 @@ class Operation(Generic[C, B]):
         caller, batch = call
         tested, method = caller.tested, kernel or getattr(caller.tested.backend, self.method)
         wanted, precision = self.results(batch, tested.capabilities), tested.capabilities.precision
-        expected = self._checked(self.expected(batch, precision), wanted)
-        changed = [each for each in expected if each.name not in wanted]
-        before = {each.name: _part(getattr(batch, each.name), each) for each in changed}
-        regions, got = self.regions(batch), {}
+        regions = self.regions(batch)
+        effects = Effects(batch, self._all_expected(call, wanted, bool(regions)), wanted)
 
         def collect(returned: list[Any]) -> None:
             results = caller.results(self.method, returned, wanted)
             for region in regions:
                 region.lift()
-            for each in expected:
-                whole = results[each.name] if each.name in wanted else getattr(batch, each.name)
-                got[each.name] = _part(whole, each)
-            for each in changed:
-                bits(getattr(batch, each.name))[each.index] = bits(before[each.name])
-
-        def compared(expectations: Iterable[Expected]) -> Judgement:
-            result = Judgement()
-            for each in expectations:
-                if each.name in got and not result.failures:  # A second would only echo the first.
-                    result.include(each.judge(got[each.name], before.get(each.name)))
-            return result
+            effects.take(results)
 
         def reproducing() -> list[Suspect[Any]]:
-            found = (
-                x for x in self.mistakes(batch, precision) if not compared(x.expected).failures
-            )
+            mistakes = () if effects.are_explained_by([]) else self.mistakes(batch, precision)
+            found = (each for each in mistakes if effects.are_explained_by(each.expected))
             return [Suspect(mistake.cause, mistake.says, bool) for mistake in found]
 
         arguments = self.arguments(caller.memory.on_device(batch))
         caller.watch(self.method, lambda: caller.at_once(method(*arguments)), collect)
-        result = compared(expected)
+        result = effects.judge()
         result.margins = {self.name: max(result.margins.values())} if result.margins else {}
-        if result.failures:
-            result.reproducing = reproducing
-            if tested.known_causes and any(x.cause in tested.known_causes for x in reproducing()):
-                result.failures = [_explained(failure) for failure in result.failures]
+        may_be_known = result.failures and tested.known_causes
+        if may_be_known and any(each.cause in tested.known_causes for each in reproducing()):
+            result.failures = [_explained(failure) for failure in result.failures]
         for region in regions:
             result.include(region.judge())
-        result.failures = caller.failures + result.failures
+        result.failures, result.reproducing = caller.failures + result.failures, reproducing
         return result
 
-    def _checked(self, given: Iterable[Expected], results: Collection[str]) -> list[Expected]:
-        """Return what `expected` yielded. Raise if a slip there would leave a tensor unjudged."""
+    def _all_expected(
+        self, call: Call, results: Collection[str], has_regions: bool
+    ) -> list[Expected]:
+        """Return what `expected` yields. Raise if a slip there would leave a tensor unjudged."""
+        caller, batch = call
+        caller.memory.remember()
+        given = list(self.expected(batch, caller.tested.capabilities.precision))
+        if changes := caller.memory.undo_changes():
+            raise TypeError(f"`expected` of {self.name} changed {changes[0].name}: use a copy")
         expected = [each for each in given if each.name != "lse" or "lse" in results]
         names = Counter(each.name for each in expected)
-        for name in (*names, *results):
+        for name in (*names, *results, *(() if has_regions else self.changed_in(batch))):
             if name not in (*results, *self.changes):
                 raise TypeError(f"{self.name} expects {name}, which is no result and no change")
             if names[name] != 1:
                 raise TypeError(f"{self.name} must expect {name} once, not {names[name]} times")
+        for each in expected:
+            if torch.as_tensor(each.limit).isnan().any():
+                raise Inconclusive(f"the limit on {each.name} is NaN")
         return expected
 
     def verdict(self, tested: BackendUnderTest, case: C) -> Verdict:
@@ -322,10 +330,6 @@ class Operation(Generic[C, B]):
     def save_excerpt(self, case: C, path: Path) -> None:
         """Save a case whose numbers are a part of a capture as a capture of its own."""
         raise NotImplementedError
-
-
-def _part(whole: Tensor, expected: Expected) -> Tensor:
-    return bits(whole)[expected.index].clone().view(whole.dtype)
 
 
 def _explained(failure: Failure) -> Failure:

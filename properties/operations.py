@@ -33,7 +33,9 @@ def every() -> dict[str, AnyOperation]:
 def _by_property() -> dict[str, tuple[AnyOperation, Property]]:
     found = {x.name: (each, x) for each in every().values() for x in each.properties}
     if unmatched := found.keys() ^ registry.case_types().keys():
-        raise TypeError(f"a case.py and its operation.py must both have {sorted(unmatched)}")
+        raise TypeError(
+            f"a case's PROPERTIES and its operation's names disagree: {sorted(unmatched)}"
+        )
     return found
 
 

@@ -21,6 +21,7 @@ _WRITES = ("update_cache", "copy_pages", "rope_and_update_cache")
 class TakingTensors(Backend):
     def __init__(self, backend: Backend) -> None:
         self.capabilities, self.stand_ins = backend.capabilities, backend.stand_ins
+        self.notes = backend.notes
         self.cpu_only = backend.cpu_only or backend.capabilities.arrays == "numpy"
         self._backend, self._convert = backend, converter(backend.capabilities.arrays)
         setattr(self, "unsupported", backend.unsupported)  # noqa: B010

@@ -161,9 +161,13 @@ class Options:
         result.left_out += self._layers.left_out
         if pool.hosts:
             result.caveats += pool.hosts.notes()
-        if self.known and self.add_known and (result.findings or result.known or result.stale):
-            write_atomically(self.known, known.dumps(self._updated(result)).encode())
-            result.caveats.append(f"the failures that were shrunk were recorded in {self.known}")
+        if self.known and self.add_known:
+            if result.findings or result.known or result.stale:
+                write_atomically(self.known, known.dumps(self._updated(result)).encode())
+                result.caveats.append(f"the shrunk failures were recorded in {self.known}")
+            elif not self.known.exists():  # The next run will ask for the file.
+                write_atomically(self.known, known.dumps(KnownFailures()).encode())
+                result.caveats.append(f"nothing failed, so {self.known} is an empty list")
         return result
 
     def _updated(self, result: Result) -> KnownFailures:
@@ -181,6 +185,8 @@ class Options:
             raise CannotRun("--add-known needs --known FILE")
         if self.known is None or (self.add_known and not self.known.exists()):
             return KnownFailures()
+        if not self.known.exists():
+            raise CannotRun(f"{self.known} does not exist: `kvgate check --add-known` writes it")
         return known.load(self.known)
 
 

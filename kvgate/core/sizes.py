@@ -17,6 +17,6 @@ def within(
     if isinstance(declared, tuple):  # a list is tested whole, unless it is a long range
         rest = [size for size in declared if size not in chosen]
         return tuple(dict.fromkeys([*chosen, *rest[:: 1 + len(rest) // 16], *rest[-1:]]))
-    if len(chosen) < 4:  # a predicate has refused most of the favourites
+    if declared and len(chosen) < 4:  # a predicate has refused most of the favourites
         chosen += [size for size in universe if size not in chosen and allows(declared, size)][:4]
     return tuple(chosen)

@@ -9,6 +9,7 @@ from typing import Any
 from kvgate.core.errors import CannotRun, Mismatch
 from kvgate.core.precision import Precision
 from kvgate.core.verdict import Diagnosis, Failure
+from kvgate.properties import captures, operations
 from kvgate.properties.captures import GivenCall
 from kvgate.properties.judge.suspects import verdict_of
 from kvgate.properties.ops.attention.batch import Batch
@@ -51,7 +52,8 @@ def assert_close(
     __tracebackhide__ = True
     _check_settings(precision, sample, operation, after)
     if operation != "attention":
-        other = _other_call(operation, output, lse, after, precision, batch)
+        results = {"": output, "lse": lse, **(after or {})}
+        other = GivenCall.of(operation, batch, results, precision or Precision())
         if (result := other.judge()).failures:
             finding = Finding(other.case, result.failures[0], verdict_of(result.reproducing()))
             raise Mismatch("FAIL  " + "\n".join(findings.described(finding)))
@@ -87,7 +89,7 @@ def capture(
     to replay, the sequence that failed is saved alone. Tensors that cannot be judged, or that do
     not fit together, are saved with a warning and raise nothing.
 
-    The call of another operation than attention is saved whole, and must fit together.
+    The call of another operation than attention is saved whole.
     """
     _check_settings(precision, sample, operation, after)
     if sequences is not None and operation != "attention":
@@ -96,12 +98,8 @@ def capture(
         raise ValueError("sample needs only_if_wrong, since nothing is judged without it")
     try:
         if operation != "attention":
-            other = _other_call(operation, output, lse, after, precision, batch)
-            result = other.judge()
-            if only_if_wrong and not result.failures and result.conclusive:
-                return False
-            other.save(Path(path))
-            return True
+            results = {"": output, "lse": lse, **(after or {})}
+            return _capture_other(Path(path), only_if_wrong, operation, batch, results, precision)
         try:
             call = _call_from(output, lse, precision, batch)
             case = given.case_of(call.batch)
@@ -143,16 +141,29 @@ def _call_from(output: Any, lse: Any, precision: Precision | None, fields: dict[
     return Call(batch, checked_lse(lse, batch), precision or Precision())
 
 
-def _other_call(
+def _capture_other(
+    path: Path,
+    only_if_wrong: bool,
     operation: str,
-    output: Any,
-    lse: Any,
-    after: Mapping[str, Any] | None,
-    precision: Precision | None,
     fields: dict[str, Any],
-) -> GivenCall:
-    results = {"": output, "lse": lse, **(after or {})}
-    return GivenCall.of(operation, fields, results, precision or Precision())
+    results: dict[str, Any],
+    precision: Precision | None,
+) -> bool:
+    operations.named(operation)  # An unknown name is the caller's error, and not the tensors'.
+    try:
+        call = GivenCall.of(operation, fields, results, precision or Precision())
+        result = call.judge()
+    except ValueError as error:
+        after = {f"after.{name or 'output'}": x for name, x in results.items()}
+        captures.save_as_given(path, fields | after, error)
+        _warn(f"{path} holds a call that cannot be judged or replayed: {error}", depth=5)
+        return True
+    if only_if_wrong and not result.failures and result.conclusive:
+        return False
+    call.save(path)
+    if result.doubt and not result.failures:
+        _warn(f"{path} holds a call that cannot be judged: {result.doubt}", depth=5)
+    return True
 
 
 def _fault_or_doubt(
@@ -168,8 +179,8 @@ def _fault_or_doubt(
     return None, str(result.doubt) if result.doubt else None
 
 
-def _warn(message: str) -> None:
-    warnings.warn(f"kvgate: {message}", stacklevel=4)
+def _warn(message: str, depth: int = 4) -> None:
+    warnings.warn(f"kvgate: {message}", stacklevel=depth)
 
 
 def _report(b: Batch, case: Case, failure: Failure, observed: Observed | None) -> str:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvgate.core.verdict import Evidence, Failure, contrasted
 from kvgate.properties.judge.compare import Errors, excess, index_of_largest
-from kvgate.properties.judge.judgement import UNTOUCHED, ZEROS, Judgement, evidence
+from kvgate.properties.judge.judgement import UNTOUCHED, ZEROS, Doubt, Judgement, evidence
 from kvgate.reference.cache import bits
 
 Index = tuple[int, ...]
@@ -42,6 +42,8 @@ class Expected:
             return Judgement()
         ratio = self._excess(got)
         result = self._evidence(before)
+        if torch.as_tensor(self.limit).isinf().all():
+            result.doubts.append(Doubt(f"{self.name} could have held anything"))
         result.measure(self.name, float(ratio.max()))
         if ratio.max() > 1:
             result.failures.append(self._failure(got, ratio, in_place=before is not None))

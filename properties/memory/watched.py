@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Collection
+from itertools import pairwise
 from typing import TypeVar
 
 import torch
@@ -84,9 +85,18 @@ class Memory:
         return Failure("modified-input", f"{method} changed {name}{list(index)}")
 
 
-def layout_under(hazards: Collection[str], x: Tensor, is_pool: bool) -> tuple[View, Spans]:
-    """Return how a tensor lies in memory: with its own strides, as hazards alter them."""
+def layout_under(
+    hazards: Collection[str], x: Tensor, is_pool: bool, number: int = 0
+) -> tuple[View, Spans]:
+    """Return how a batch's tensor lies in memory: with its own strides, as hazards alter them.
+
+    Tensors with different `number`s get different gaps.
+    """
     shape, strides = tuple(x.shape), list((x.contiguous() if 0 in x.stride() else x).stride())
+    if "uneven_strides" in hazards:
+        innermost_first = sorted(range(x.ndim), key=lambda axis: (strides[axis], -axis))
+        for inner, outer in pairwise(innermost_first):
+            strides[outer] = strides[inner] * shape[inner] + GAP * (1 + number)
     if "far_rows" in hazards and is_pool and len(x) >= 3:
         row = View(shape[1:], tuple(strides[1:])).end
         far = math.ceil(2**31 / (len(x) - 1) / 256) * 256

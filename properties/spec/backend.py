@@ -15,6 +15,7 @@ class BaseBackend:
 
     capabilities: Any  # Its class says which operations these are.
     stand_ins: Collection[str] = ()  # what replaces parts of the code under test, for the report
+    notes: Collection[str] = ()  # sentences for the report, such as why a feature is not declared
     cpu_only = False  # Its tensors are on the CPU, even where there is a GPU.
     guard_pages = False  # On a CPU, each of its buffers lies against pages that can be closed.
     slow_to_load = False  # On a CPU, new workers are forked from one that has already loaded it.

@@ -28,7 +28,7 @@ class BaseCapabilities:
 
     CASE: ClassVar[type[BaseCase]]
     ASSUMPTIONS: ClassVar[Collection[str]] = (
-        *("finite_unused_slots", "no_empty_rows", "dense_strides", "small_pool"),
+        *("finite_unused_slots", "no_empty_rows", "dense_strides", "dense_rows", "small_pool"),
     )
     ROUNDINGS: ClassVar[Collection[str]] = ()  # the fields of `Precision` that the limits follow
     # The sizes that only some features read, with those features.
@@ -55,6 +55,8 @@ class BaseCapabilities:
         self._set("features", frozenset({*self.features, *self.requires}))
         for field in self.sized_fields():
             self._set(field, _sizes(field, getattr(self, field)))
+            if field[:-1] not in self.CASE.VALUES and self.CASE.undeclared is BaseCase.undeclared:
+                raise TypeError(f"{field} narrows nothing: the case has no VALUES for {field[:-1]}")
         for field in self.CASE.VALUES:
             if getattr(self, f"{field}s", None) == frozenset():
                 raise ValueError(f"{field}s is empty, which leaves nothing to check")

@@ -57,6 +57,14 @@ class BaseCase(Record):
     guard_at_start: bool = False  # A C library's buffers touch a guard page there, not at the end.
     history: tuple[Any, ...] = ()  # the cases to run first, if a fault depends on earlier calls
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if isinstance(cls.INPUTS, str):
+            raise TypeError("INPUTS must be a tuple: add a comma")
+        hazards = cls.HAZARDS.values() if isinstance(cls.HAZARDS, Mapping) else [None]
+        if not all(isinstance(each, Hazard) for each in hazards):
+            raise TypeError("HAZARDS must map each name to a Hazard")
+
     def __new__(cls, **given: Any) -> Self:
         """Make the case of whichever operation has the given property."""
         case = cls.unvalidated(given)
@@ -279,7 +287,7 @@ class BaseCase(Record):
         return [self.dtype, *sizes, *sorted(self.features)]
 
     def step_words(self) -> list[str]:
-        lengths = [f"{count(q, 'query')} on {count(n, 'key')}" for q, n in self.seqs[:4]]
+        lengths = [self.sequence_text(*seq) for seq in self.seqs[:4]]
         if len(self.seqs) > 4:
             lengths.append(f"... ({count(len(self.seqs), 'sequence')})")
         words = [" + ".join(lengths), f"{self.inputs} inputs"]
@@ -287,8 +295,15 @@ class BaseCase(Record):
             words.append(count(self.padding, "padding row"))
         return [*words, *self.hazards]
 
+    def sequence_text(self, new: int, total: int) -> str:
+        if not total:
+            return count(new, "padding token")
+        if new == total:
+            return count(new, "first token")
+        return f"{count(new, 'token')} after {total - new:,}"
+
     def size_text(self) -> str:
-        return f"{count(len(self.seqs), 'sequence')} / {count(self.keys, 'key')}"
+        return f"{count(len(self.seqs), 'sequence')} / {count(self.tokens, 'token')}"
 
     # How the case shrinks.
 
@@ -323,10 +338,10 @@ class CapturedCall(BaseCase):
         return {}
 
     def layer_words(self) -> list[str]:
-        return ["a captured call"]
+        return ["a captured call" if self.capture else "given tensors"]
 
     def step_words(self) -> list[str]:
-        return [self.capture or "given tensors"]
+        return [self.capture or "one call"]
 
 
 def _type_for(fields: Mapping[str, Any]) -> Any:

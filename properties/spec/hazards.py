@@ -20,6 +20,11 @@ COMMON_HAZARDS = {
     "strided_rows": Hazard(
         "strides", "the tensors have gaps between their rows", waived_by=("dense_strides",)
     ),
+    "uneven_strides": Hazard(
+        "strides",
+        "each tensor has gaps of its own size, along every axis but the innermost",
+        waived_by=("dense_strides", "dense_rows"),
+    ),
     "far_rows": Hazard(
         "addresses",
         "the last row of a pool is 2^31 elements from its first",

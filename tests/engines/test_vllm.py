@@ -126,6 +126,15 @@ def test_only_what_vllm_accepts_is_declared(process):
     assert verdict(process, "TRITON_MLA", DECODE).status == "refused"
 
 
+def notes_of(name):
+    return loaded(name).notes
+
+
+def test_a_feature_that_a_backend_refuses_is_noted_with_the_reason(process):
+    notes = process.submit(notes_of, "HasNoWindows").result()
+    assert any(note.startswith("not tested: window") for note in notes), notes
+
+
 def assert_each_finding_still_fails(process, name):
     paths = sorted(FINDINGS.glob(f"vllm-{name}-*.json"))
     assert paths
@@ -162,6 +171,7 @@ def test_an_amd_backend_runs_as_its_gpu_and_its_findings_still_fail(own_process,
         ("FlashAttention", "the compiled operation _vllm_fa3_C::"),
         ("CallsABlankModule", "uses vllm._C.attend, from a module that is not installed"),
         ("CallsAGpuOperation", "needs a GPU"),
+        ("BreaksItsPromiseOfWindows", r"supports_sliding_window\(\) is true.*vllm_faults.py"),
         ("RocmLike", "add --arch gfx942"),
     ],
 )

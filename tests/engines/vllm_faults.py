@@ -243,3 +243,17 @@ class CallsAGpuOperation(TritonAttentionBackend):
 
 class RocmLike(TritonAttentionBackend):
     """Its name suggests an AMD GPU, and the imports of this module do not."""
+
+
+class RefusesWindowsImpl(TritonAttentionImpl):
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        assert self.sliding_window[0] < 0
+
+
+class BreaksItsPromiseOfWindows(TritonAttentionBackend):
+    get_impl_cls = staticmethod(lambda: RefusesWindowsImpl)
+
+
+class HasNoWindows(BreaksItsPromiseOfWindows):
+    supports_sliding_window = classmethod(lambda cls: False)

@@ -176,9 +176,7 @@ def test_another_fault_of_a_models_layer_does_not_count():
 
 def test_no_model_is_a_non_causal_decoder():
     (finding,) = findings_of(AlwaysCausal(), NON_CAUSAL)
-    assert "  no model of the table reaches it, though another model may" in findings.described(
-        finding
-    )
+    assert findings.described(finding)[-1].startswith("  no model of the table reaches it")
 
 
 def test_a_shape_leads_to_the_model_that_has_it():

@@ -12,7 +12,6 @@ from kvgate import Case
 from kvgate.adapters.oracle import Reference
 from kvgate.properties import operations
 from kvgate.properties.checks.tested import BackendUnderTest
-from kvgate.properties.judge.expected import Expected
 from kvgate.properties.judge.judgement import Judgement
 from kvgate.properties.ops.attention import script
 from kvgate.properties.search import suite
@@ -238,14 +237,3 @@ def test_a_life_cycle_may_copy_pages_more_than_once():
     case = Case(property="life_cycle", script=lines)
     assert sum(isinstance(event, script.Copy) for event in script.play(case)) == 2
     assert verdict(CopiesAndAttends(), case).status == "passed"
-
-
-@pytest.mark.parametrize(
-    ("names", "words"),
-    [([], "once, not 0"), (["output"] * 2, "once, not 2"), (["output", "ouput"], "no result")],
-)
-def test_a_slip_in_what_an_operation_expects_is_an_error(names, words, monkeypatch):
-    expected = [Expected(name, torch.ones(1, 1, 64)) for name in names]
-    monkeypatch.setattr(operations.named("merge_states"), "expected", lambda *given: expected)
-    with pytest.raises(TypeError, match=words):
-        verdict(Reference(), Case(property="merge_states", inputs="randn"))

@@ -14,6 +14,7 @@ from kvgate.ports.compare import Side, compare, entries_of
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.reports import findings
 from kvgate.runner import known
+from kvgate.runner.result import Result
 from kvgate.runner.run import Settings
 from kvgate.runner.search.check import check
 from kvgate.runner.triage.triage import Effort
@@ -307,3 +308,12 @@ def test_a_waived_region_is_not_run_and_is_listed_as_not_checked(pool, tmp_path)
 def test_a_bad_waiver_is_refused_by_name(where, message, tmp_path):
     with pytest.raises(CannotRun, match=rf"waived\[0\].*{message}"):
         known.load(waiving(tmp_path, where))
+
+
+def test_recording_a_sound_kernel_leaves_a_file_for_the_next_run(pool, tmp_path):
+    path = tmp_path / "known.json"
+    with pytest.raises(CannotRun, match="--add-known"):
+        Options(known=path).settings()
+    options = Options(known=path, add_known=True)
+    options.finished(pool, options.target("reference"), Result(target="reference"))
+    assert known.load(path) == known.KnownFailures()

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from kvgate.core.errors import located
 from kvgate.engines.vllm.startup import VLLM
 from kvgate.engines.vllm.variants import NAMED_CACHE_DTYPE, draft_tokens
 from kvgate.properties.ops.attention.case import Case
@@ -177,7 +178,7 @@ def make(
                 attention = build(config, layer, weights, **shared, **chosen)
     except (ValueError, NotImplementedError, AssertionError) as error:
         listed = str(error).rpartition("Reason: ")[2].strip("[]'")
-        reason = listed.replace("', '", "; ") or type(error).__name__
+        reason = listed.replace("', '", "; ") or located(error)
         raise Refused(f"vLLM refuses it: {reason.splitlines()[0][:200]}") from None
     except TypeError as error:
         if "keyword argument" not in str(error):

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from kvgate.core import vocabulary
-from kvgate.core.errors import CannotRun, located, unknown
+from kvgate.core.errors import CannotRun, located, unknown, users_line
 from kvgate.core.precision import Precision
 from kvgate.engines.aiter import AITER, unified_attention
 from kvgate.engines.blanks import refusing_missing_libraries
@@ -37,6 +37,13 @@ _FEATURES: dict[str, dict[str, Any]] = {
     "kv_sharing": {"shares_cache": True},
     "uneven_heads": {"head_size": 192, "value_size": 128},
 }
+# The methods by which a backend tells vLLM's selector that it has a feature.
+_PROMISES = {
+    "window": "supports_sliding_window",
+    "sinks": "supports_sink",
+    "alibi_sqrt": "supports_alibi_sqrt",
+    "non_causal": "supports_non_causal",
+}
 
 
 class VllmTarget(Backend):
@@ -51,6 +58,7 @@ class VllmTarget(Backend):
         self._serving: tuple[object, Runner] | None = None
         plain = self._plain_layer()
         self.capabilities = self._declared(plain)
+        self.notes = self._missing_features(plain, is_plugin=not isinstance(class_or_name, str))
         self._page_layout = self._find_page_layout(plain)
         self.stand_ins = _stand_ins(self._class)
 
@@ -97,9 +105,10 @@ class VllmTarget(Backend):
         except Refused as refusal:
             return str(refusal)
         except (AttributeError, ImportError, TypeError) as error:
-            raise CannotRun(
-                f"cannot make a layer of {VLLM.label}: {located(error)}; {VLLM.written_for}"
-            ) from None
+            is_vllms = (users_line(error) or "vllm/").startswith("vllm/")
+            hint = f"; {VLLM.written_for}" if is_vllms else ""
+            message = f"cannot make a layer of {VLLM.label}: {located(error)}{hint}"
+            raise CannotRun(message) from None
         return None
 
     def _runner_for(self, b: Batch) -> Runner:
@@ -176,6 +185,24 @@ class VllmTarget(Backend):
             variants=self._variants(),
         )
 
+    def _missing_features(self, plain: Case, is_plugin: bool) -> list[str]:
+        """Return a note for each reason why vLLM builds no layer with some feature.
+
+        A plugin that promises a feature and then cannot build it is broken, and must not pass.
+        """
+        by_reason: dict[str, list[str]] = {}
+        for name, fields in _FEATURES.items():
+            if reason := self._refusal(plain.but(**fields)):
+                by_reason.setdefault(reason, []).append(name)
+                promise = getattr(self._class, _PROMISES.get(name, ""), None)
+                can_be_built = name != "alibi_sqrt" or "alibi" in self.capabilities.features
+                if is_plugin and not plain.latent and can_be_built and promise and promise():
+                    raise CannotRun(
+                        f"{_PROMISES[name]}() is true, but no such layer can be built: {reason}. "
+                        "Fix that, or make the method return False"
+                    )
+        return [f"not tested: {', '.join(names)} ({why})" for why, names in by_reason.items()]
+
     def _variants(self) -> list[str]:
         other_layouts = cache.layout_names(self._class)[1:]
         found = [variants.NAMED_CACHE_DTYPE, variants.SPECULATION]
@@ -198,7 +225,9 @@ def _stand_ins(backend: Any) -> list[str]:
     if VLLM.posed:
         parts.append("the GPU's tensors, by tensors that are `is_cuda` but whose device is cpu")
     if not VLLM.is_built:
-        parts.append("vLLM's compiled cache writes and paged_attention_rocm, by the oracle")
+        parts.append(
+            "vLLM's compiled cache writes and paged_attention_rocm if called, by the oracle"
+        )
     if not cache.spec_gives_strides():
         parts.append("the padded pages of a hybrid model, by pages without padding")
     if backend.is_mla():

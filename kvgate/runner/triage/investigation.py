@@ -8,6 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from kvgate.core.errors import CannotRun
+from kvgate.core.jsonfile import one_line
 from kvgate.core.verdict import SYMPTOMS, Diagnosis, Failure, Verdict
 from kvgate.properties.spec.case import BaseCase
 from kvgate.properties.spec.shrinking import Simplest
@@ -172,6 +173,6 @@ class Investigator:
                 finding.diagnosis = self._pool.ask(request, protocol.Explained).diagnosis
             except Lost:
                 finding.remarks.append("the kernel crashed or hung while it was being diagnosed")
-            except CannotRun:  # A GPU fault during the diagnosis must not lose the finding.
-                finding.remarks.append("it could not be diagnosed")
+            except CannotRun as error:  # A fault during the diagnosis must not lose the finding.
+                finding.remarks.append(f"it could not be diagnosed: {one_line(error)}")
                 self._pool.replace_servers()

@@ -33,7 +33,7 @@ def describe(tested: BackendUnderTest, model: tuple[BaseCase, ...]) -> protocol.
     room = torch.cuda.mem_get_info()[1] * torch.cuda.device_count() if gpu else 0
     modules = [sys.modules[name] for name in _VERSIONED if sys.modules.get(name)]
     versions = {module.__name__: str(module.__version__) for module in modules}
-    caveats = [] if model else unsampled(c)
+    caveats = [*tested.backend.notes, *([] if model else unsampled(c))]
     if impossible := [name for name in c.CASE.HAZARDS if c.rules_out(name)]:
         caveats.append(f"not tested, since its arrays have no strides: {', '.join(impossible)}")
     return protocol.Description(

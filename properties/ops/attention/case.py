@@ -450,8 +450,13 @@ class Case(BaseCase):
         lengths = ", ".join(self.script) or lengths
         return [f"{lengths}, {self.copies:,} times over" if self.copies > 1 else lengths, *others]
 
+    def sequence_text(self, new: int, total: int) -> str:
+        return f"{count(new, 'query')} on {count(total, 'key')}"
+
     def size_text(self) -> str:
-        return count(len(self.script), "event") if self.script else super().size_text()
+        if self.script:
+            return count(len(self.script), "event")
+        return f"{count(len(self.seqs), 'sequence')} / {count(self.keys, 'key')}"
 
     # How the case shrinks.
 

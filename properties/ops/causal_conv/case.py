@@ -7,7 +7,6 @@ from typing import Annotated
 from msgspec import Meta
 
 from kvgate.core import vocabulary
-from kvgate.core.plural import count
 from kvgate.properties.spec.case import BaseCase
 from kvgate.properties.spec.hazards import COMMON_HAZARDS, Hazard
 
@@ -82,20 +81,3 @@ class Case(BaseCase):
     @property
     def effort(self) -> int:
         return (self.tokens + 4 * len(self.seqs)) * math.ceil(self.dim / _CHANNELS_PER_PROGRAM)
-
-    def step_words(self) -> list[str]:
-        lengths = [_in_words(*seq) for seq in self.seqs[:4]]
-        if len(self.seqs) > 4:
-            lengths.append(f"... ({count(len(self.seqs), 'sequence')})")
-        return [" + ".join(lengths), *super().step_words()[1:]]
-
-    def size_text(self) -> str:
-        return f"{count(len(self.seqs), 'sequence')} / {count(self.tokens, 'token')}"
-
-
-def _in_words(new: int, total: int) -> str:
-    if not total:
-        return count(new, "padding token")
-    if new == total:
-        return count(new, "first token")
-    return f"{count(new, 'token')} after {total - new:,}"

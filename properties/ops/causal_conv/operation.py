@@ -46,8 +46,7 @@ class Convolution(Operation[Case, Batch]):
     def expected(self, batch: Batch, precision: Precision) -> Iterator[Expected]:
         sequences = oracle.live_sequences(batch)
         yield oracle.expected_output(batch, precision, sequences)
-        if sequences:
-            yield oracle.expected_states(sequences, [seq.next_state() for seq in sequences])
+        yield oracle.expected_states(sequences, [seq.next_state() for seq in sequences])
 
     def mistakes(self, batch: Batch, precision: Precision) -> Iterator[Mistake]:
         return mistakes.mistakes(batch, precision)

@@ -66,8 +66,8 @@ def expected_states(sequences: list[Sequence], states: list[Tensor]) -> Expected
         seq = sequences[at[0]]
         return f"sequence {seq.number}: conv_state{[seq.slot, *at[1:]]}"
 
-    slots = torch.tensor([seq.slot for seq in sequences])
-    values = torch.stack(states).double()
+    slots = torch.tensor([seq.slot for seq in sequences], dtype=torch.int64)
+    values = torch.stack(states).double() if states else torch.empty(0)
     return Expected("conv_state", values, 0.0, slots, [1] * len(slots), place=place)
 
 

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from kvgate.properties import captures
 from kvgate.properties.arrays import as_tensor
-from kvgate.properties.tensor_files import as_tensors, dense_copy, from_tensor
+from kvgate.properties.tensor_files import as_tensors, from_tensor
 from kvgate.reference.cache import bits
 
 from .. import rules
@@ -93,19 +93,17 @@ def _rows(x: Tensor | None, index: Tensor) -> Tensor | None:
 def save_as_given(path: Path, arguments: dict[str, Any], reason: Exception) -> None:
     """Write arguments that do not fit together, so that a person can look at them.
 
-    Tensors keep their names, and other values go into the metadata as text. Of the caches, only
-    the pages that the table names are kept, and `page_ids` lists them.
+    Of the caches, only the pages that the table names are kept, and `page_ids` lists them.
     """
-    values = {name: as_tensor(x) for name, x in arguments.items() if x is not None}
-    tensors = {name: x.detach() for name, x in values.items() if isinstance(x, Tensor)}
-    metadata = {name: repr(x) for name, x in values.items() if name not in tensors}
-    caches = [name for name in ("key_cache", "value_cache") if name in tensors]
-    if pool := min((tensors[name].shape[:1].numel() for name in caches), default=0):
+    values = {name: as_tensor(x) for name, x in arguments.items()}
+    caches = {
+        x: values[x] for x in ("key_cache", "value_cache") if isinstance(values.get(x), Tensor)
+    }
+    if pool := min((cache.shape[:1].numel() for cache in caches.values()), default=0):
         named = _integers_in([values.get("block_table"), values.get("kv_indices")])
-        pages = tensors["page_ids"] = named[(named >= 0) & (named < pool)].unique()
-        tensors |= {name: _rows(torch.atleast_1d(tensors[name]), pages) for name in caches}  # type: ignore[misc]
-    dense = {name: dense_copy(x) for name, x in tensors.items()}
-    captures.write(path, dense, metadata | {"kvgate_unreadable": str(reason)})
+        pages = values["page_ids"] = named[(named >= 0) & (named < pool)].unique()
+        values |= {name: _rows(torch.atleast_1d(x.detach()), pages) for name, x in caches.items()}
+    captures.save_as_given(path, values, reason)
 
 
 def _integers_in(value: Any) -> Tensor:
@@ -120,8 +118,6 @@ def read(path: Path) -> tuple[Call, bool]:
     """Return the call in a file, and whether a kernel made its output."""
     with captures.opened(path) as file:
         metadata = file.metadata() or {}
-        if reason := metadata.get("kvgate_unreadable"):
-            raise ValueError(f"it holds a call whose tensors did not fit together: {reason}")
         tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         used = {name: x for name, x in tensors.items() if name not in _OLD_FIELDS or x.any()}
         fields = {name: from_tensor(Batch, name, x) for name, x in used.items()}
