@@ -248,7 +248,7 @@ class Rope(kvgate.Backend):
         self.update_cache(b)
 
 
-@fault("rope", "wrong-rotation")
+@fault("rope", "rope-style")
 class RopeAlwaysNeox(Rope):
     def halves(self, b):
         return super().halves(replace(b, rope_style="neox"))
