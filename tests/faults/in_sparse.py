@@ -345,7 +345,10 @@ def indexes(name, causes, only="indexer_topk", **methods):
 
 LOGITS, SELECTION = ["wrong-logits"], ["wrong-selection"]
 indexes(
-    "ReluAfterTheWeights", LOGITS, "indexer_logits", summed=lambda _, x, w: (x * w).relu().sum(1)
+    "ReluAfterTheWeights",
+    ["relu-misplaced"],
+    "indexer_logits",
+    summed=lambda _, x, w: (x * w).relu().sum(1),
 )
 indexes(
     "HeadsSummedInBf16",
@@ -363,14 +366,14 @@ indexes(
 indexes("PadsAShortRowWithZero", SELECTION, padded=lambda _, chosen, real: chosen.where(real, 0))
 
 
-def compresses(name, change):
+def compresses(name, cause, change):
     def compress(self, b):
         return Reference.compress(self, replace(b, **change(b)))
 
     named(
         name,
         "compress",
-        ["wrong-entry"],
+        [cause],
         Reference,
         declares_without_lse("compress"),
         compress=compress,
@@ -386,7 +389,9 @@ def _halves_swapped(b):
 
 
 compresses(
-    "EntryTurnsByItsLastToken", lambda b: {"cos_sin": b.cos_sin.roll(1 - b.compress_ratio, 0)}
+    "EntryTurnsByItsLastToken",
+    "rope-position",
+    lambda b: {"cos_sin": b.cos_sin.roll(1 - b.compress_ratio, 0)},
 )
-compresses("NormWithoutEpsilon", lambda b: {"norm_eps": 1e-30})
-compresses("OverlapTakesTheOtherHalves", _halves_swapped)
+compresses("NormWithoutEpsilon", "eps-ignored", lambda b: {"norm_eps": 1e-30})
+compresses("OverlapTakesTheOtherHalves", "wrong-entry", _halves_swapped)

@@ -90,6 +90,8 @@ def _grown(tested: BackendUnderTest, case: Case) -> list[Case]:
             cases[index] = scaled
     if 1 < case.topk_block < 8:  # In a block of two, ignoring the mask looks like an off-by-one.
         cases.append(cases[-1].but(topk_block=8))
+    if case.causal_flags:  # With the other flag first, a key is leaked instead of dropped.
+        cases.append(cases[-1].but(first_is_causal=not case.first_is_causal))
     if case.effort >= 200:  # Only two runs are affordable, and dense values rule out the most.
         cases = [cases[0], case.but(inputs="peaked", seed=case.seed + 2)]
     return [other for other in cases if not (other.contradiction() or tested.refusal(other))]
