@@ -43,4 +43,7 @@ class Property(NamedTuple):
     in_packs: bool = True  # A file can hold a case, as it is one call on dense tensors.
     only_by_name: bool = False  # `strategies.cases` leaves it out, as it is slow or can crash.
     steered: bool = False  # Further cases are aimed at the tiles that the kernels turn out to have.
+    # From steps on this many layers, cases are steered to both sides of the target's comparisons.
+    starts: int = 3
+    swept: bool = False  # Further cases try every length in a range, on each path of the target.
     large: bool = False  # Further cases are as large as the device can afford.

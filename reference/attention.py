@@ -35,6 +35,7 @@ class Options:
     alibi_sqrt: bool = False
     chunk_lookback: int = 0
     clamped_ranges: bool = False
+    custom_mask: Tensor | None = None  # bool [queries, keys or more]
     topk_indices: Tensor | None = None  # [queries, 1 or kv_heads, k]: keys, or blocks of them
     topk_block: int = 1
     cp_ranks: int = 1
@@ -56,6 +57,8 @@ class Options:
             ranges=self.ranges,
             clamped_ranges=self.clamped_ranges,
         )
+        if self.custom_mask is not None:
+            mask &= self.custom_mask[:, key_pos]
         if self.cp_ranks > 1:
             mask &= rank_of(key_pos, self.cp_ranks, self.cp_interleave) == self.cp_rank
         return mask
@@ -68,8 +71,8 @@ class Options:
         return mask * times_listed(self.topk_indices, key_pos, self.topk_block)
 
     def for_queries(self, index: slice | Tensor | list[int]) -> "Options":
-        lists = self.topk_indices
-        return self if lists is None else replace(self, topk_indices=lists[index])
+        lists, mask = (x if x is None else x[index] for x in (self.topk_indices, self.custom_mask))
+        return replace(self, topk_indices=lists, custom_mask=mask)
 
     def for_kv_heads(self, index: slice | Tensor | list[int]) -> "Options":
         lists = self.topk_indices

@@ -18,6 +18,7 @@ from kvgate.core.errors import CannotRun
 from kvgate.ports import traces
 from kvgate.properties.ops.attention.model_config import Layers
 from kvgate.properties.registry import case_types
+from kvgate.properties.search.only import region_of
 from kvgate.reports import terminal
 from kvgate.reports.files import Folder
 from kvgate.reports.findings import printable
@@ -80,6 +81,12 @@ search_options = options.stacked(
     ),
     click.option("--shard", callback=_shard, metavar="I/N", help="Run only part I of N parts."),
     properties,
+    click.option(
+        "--only",
+        multiple=True,
+        metavar="FIELD=VALUE",
+        help="Draw only such cases, as in page_size=544 or features=window. May be repeated.",
+    ),
     click.option("-x", "--fail-fast", is_flag=True, help="Stop at the first failure."),
     click.option(
         "--known",
@@ -110,6 +117,7 @@ class Options:
     tx: tuple[str, ...] = ()
     shard: tuple[int, int] | None = None
     properties: tuple[str, ...] = ()
+    only: tuple[str, ...] = ()
     fail_fast: bool = False
     known: Path | None = None
     add_known: bool = False
@@ -134,6 +142,7 @@ class Options:
             self._layers.cases,
             arch=self.arch,
             waived=self._known.waived,
+            only=region_of(self.only) if self.only else None,
         )
 
     @cached_property

@@ -5,6 +5,8 @@ from typing import Any
 
 import msgspec
 
+from kvgate.core.comparisons import Comparison
+
 _LEAST, _MOST = 4, 2**17  # a constant outside this range is unlikely to be a tile size
 
 
@@ -13,7 +15,8 @@ class Trace(msgspec.Struct, frozen=True):
 
     kernels: dict[str, tuple[int, ...]] = {}  # each with its constants, such as its tile sizes
     taken: tuple[str, ...] = ()  # branches, by file and lines
-    passed_by: dict[str, tuple[int, ...]] = {}  # branches not taken, and their conditions' numbers
+    passed_by: tuple[str, ...] = ()  # branches whose condition was tested, and that were not taken
+    comparisons: tuple[Comparison, ...] = ()  # They are recorded only if the run asks for them.
 
 
 _launched: dict[str, set[int]] = {}
@@ -23,8 +26,8 @@ entered: set["Branch"] = set()
 class Branch:
     """The body of a function, of a loop, or of one side of an `if`."""
 
-    def __init__(self, place: str, numbers: Iterable[Any] = ()) -> None:
-        self.place, self.numbers = place, tuple(sorted({*_sizes(numbers)}))
+    def __init__(self, place: str) -> None:
+        self.place = place
         self.inner: list[Branch] = []
 
 
@@ -32,13 +35,14 @@ def note_launch(kernel: str, constants: Iterable[Any]) -> None:
     _launched.setdefault(kernel, set()).update(_sizes(constants))
 
 
-def take_trace() -> Trace:
+def take_trace(comparisons: tuple[Comparison, ...] = ()) -> Trace:
     """Return the record, and start a new one."""
     passed_by = (x for branch in entered for x in branch.inner if x not in entered)
     trace = Trace(
         {name: tuple(sorted(constants)) for name, constants in sorted(_launched.items())},
         tuple(sorted(branch.place for branch in entered)),
-        dict(sorted((branch.place, branch.numbers) for branch in passed_by)),
+        tuple(sorted(branch.place for branch in passed_by)),
+        comparisons,
     )
     _launched.clear()
     entered.clear()

@@ -29,6 +29,7 @@ ASSUMPTIONS = {
 
 BITWISE = ("repeat", "placement", "page_size", "neighbours", "chunking", "fused_step")
 
+MASK_PATTERNS = ("full", "later", "blocks", "random")
 CENSUS_INPUTS = ("census", "keyed_census")
 DENSE_INPUTS = ("randn", "peaked", "mean_v")
 EXTREME_INPUTS = {

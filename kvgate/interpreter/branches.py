@@ -1,33 +1,31 @@
-"""Rewrite an interpreted kernel so that each of its branches records that it ran."""
+"""Rewrite an interpreted kernel so that it records its branches and its comparisons."""
 
 import ast
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from triton.runtime import interpreter as stock
 
 from kvgate.core import launches
+from kvgate.core.comparisons import Noting
 from kvgate.core.errors import is_library_file
 from kvgate.core.launches import Branch
 
 _branches: list[Branch] = []  # a kernel's code names each by its index
 
 
-def _mark(block: list[ast.stmt], branch: Branch, file: str, names: dict[str, Any]) -> None:
+def _mark(block: list[ast.stmt], branch: Branch, file: str) -> None:
     for statement in block:
-        if isinstance(statement, ast.If | ast.While):
-            numbers = _numbers_in(statement.test, names)
-        elif isinstance(statement, ast.For):
-            numbers = _numbers_in(statement.iter, names)
-        else:
+        if not isinstance(statement, ast.If | ast.While | ast.For):
             continue
         sides = [statement.body]
         if isinstance(statement, ast.If):
             sides.append(statement.orelse)
         for side in sides:
             place = _lines(file, side) if side else f"{file}:{statement.lineno} (else)"
-            branch.inner.append(Branch(place, numbers))
-            _mark(side, branch.inner[-1], file, names)
+            branch.inner.append(Branch(place))
+            _mark(side, branch.inner[-1], file)
     block.insert(0, ast.parse(f"_kvgate_enter({len(_branches)})").body[0])
     _branches.append(branch)
 
@@ -37,13 +35,6 @@ def _lines(file: str, block: list[ast.stmt]) -> str:
     return f"{file}:{first}-{last}" if last > first else f"{file}:{first}"
 
 
-def _numbers_in(condition: ast.expr, names: dict[str, Any]) -> list[Any]:
-    """Return the literals in a condition, and the values of the globals that it names."""
-    nodes = list(ast.walk(condition))
-    written = [node.value for node in nodes if isinstance(node, ast.Constant)]
-    return written + [names.get(node.id) for node in nodes if isinstance(node, ast.Name)]
-
-
 def install() -> None:
     transform = stock.FunctionRewriter._transform_ast
 
@@ -51,9 +42,13 @@ def install() -> None:
         tree = transform(self, source)
         if not is_library_file(self.filename):
             file, body = Path(self.filename).name, tree.body[0].body
-            _mark(body, Branch(f"{file} {self.fn.__name__}"), file, self.fn.__globals__)
+            _mark(body, Branch(f"{file} {self.fn.__name__}"), file)
         return tree
 
     stock.FunctionRewriter._transform_ast = marked
+    as_compiled = stock.FunctionRewriter.ast_transformer.visit
+    stock.FunctionRewriter.ast_transformer = SimpleNamespace(
+        visit=lambda tree: as_compiled(Noting().visit(tree))
+    )
     # The rewriter copies its module's globals into the kernel's.
     stock._kvgate_enter = lambda index: launches.entered.add(_branches[index])

@@ -11,6 +11,7 @@ from kvgate.runner.workers.protocol import DEFAULT_TIMEOUT
 
 _MOST_REFUSALS = 8
 _MOST_UNREACHED_LINES = 12
+_MOST_CONDITIONS = 4
 
 
 def verdict(result: Result) -> tuple[str, str]:
@@ -152,6 +153,10 @@ def limits(result: Result) -> list[str]:
         if places != result.unreached:
             places.append("more in result.json")
         notes.append(f"lines of the kernels that never ran: {', '.join(places)}")
+    if conditions := result.never_met[:_MOST_CONDITIONS]:
+        if conditions != result.never_met:
+            conditions.append("more in result.json")
+        notes.append(f"conditions that always had one outcome: {'; '.join(conditions)}")
     notes += [f"stood in for {what}" for what in result.stand_ins]
     return [printable(note) for note in notes + result.caveats]
 

@@ -7,6 +7,7 @@ from kvgate.reports.findings import printable
 from kvgate.runner.result import Finding, Result, Section
 
 _MOST_VALUES = 22  # that are listed for one numeric setting
+_MOST_SWEEPS = 4
 
 
 def overview(result: Result) -> Section:
@@ -43,7 +44,8 @@ def covered(result: Result) -> list[Section]:
     """Return the tables of what a search covered. A replay has none."""
     if not result.profile:
         return []
-    return _shown([_properties(result), _coverage(result), _largest(result), _errors(result)])
+    tables = _properties, _coverage, _largest, _swept, _errors
+    return _shown([table(result) for table in tables])
 
 
 def _shown(sections: list[Section]) -> list[Section]:
@@ -86,6 +88,15 @@ def _coverage(result: Result) -> Section:
 def _largest(result: Result) -> Section:
     rows = [[what, f"{size:,}"] for what, size in result.largest.items()]
     return Section("Largest judged, each in some case", ["", ""], rows)
+
+
+def _swept(result: Result) -> Section:
+    widest = Counter(result.swept).most_common(_MOST_SWEEPS)
+    rows = [[f"{shapes:,}", words] for words, shapes in widest]
+    if others := len(result.swept) - len(widest):
+        shapes = sum(result.swept.values()) - sum(shapes for _, shapes in widest)
+        rows.append([f"{shapes:,}", f"{others} more, in result.json"])
+    return Section("Swept, with every row judged", ["shapes", "layer and ranges"], rows)
 
 
 def _errors(result: Result) -> Section:

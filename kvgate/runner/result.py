@@ -129,6 +129,8 @@ class Result(msgspec.Struct, kw_only=True, dict=True):
     coverage: dict[str, dict[str, int]] = {}
     largest: dict[str, int] = {}  # the largest value of each size among the judged cases
     unreached: list[str] = []  # the lines of interpreted kernels that no case ran
+    never_met: list[str] = []  # the conditions on sizes that had the same outcome in every case
+    swept: dict[str, int] = {}  # each sweep that passed, in words, with how many shapes it had
     margins: dict[str, float] = {}  # each judge's worst error over its limit, among passing cases
     errors: dict[str, Errors] = {}  # by how the numbers are stored
     assumed: list[str] = []
@@ -181,6 +183,8 @@ class Result(msgspec.Struct, kw_only=True, dict=True):
         self.largest = dict(Counter(self.largest) | Counter(case.sizes()))
         if verdict.status == "passed":
             self.margins = dict(Counter(self.margins) | Counter(verdict.margins))
+            if case.swept_shapes:
+                self.swept[f"{case.layer_text()}: {case.step_words()[0]}"] = case.swept_shapes
         if verdict.error:
             self.errors.setdefault(case.storage, Errors()).add(verdict.error)
 

@@ -12,6 +12,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from kvgate.core import posing
 from kvgate.core.errors import CannotRun
 from kvgate.core.launches import Trace
@@ -82,7 +84,8 @@ class Run:
         self._out_of_memory: list[BaseCase] = []
         self._losses = self._avoided = 0
         self._verdicts: dict[BaseCase, Verdict] = {}  # kept only if the failures are to be recorded
-        self.traces: dict[BaseCase, Trace] = {}  # for the passing cases that ran a Triton kernel
+        self.traces: dict[BaseCase, Trace] = {}  # for the passing cases
+        self.followed: set[BaseCase] = set()  # the cases whose comparisons are to be recorded
         self._taken: set[str] = set()  # the branches of interpreted kernels that some case took
         self._not_taken: set[str] = set()
 
@@ -126,6 +129,7 @@ class Run:
             sanitize=pool.sanitize if result.profile else None,  # A replay runs all its cases.
             one_model=bool(self.target.model),
             waived=self.target.waived,
+            only=self.target.only,
         )
         result.caveats += [f"{WAIVED}, so not checked: {x.words()}" for x in self.target.waived]
         result.left_out += about.left_out
@@ -179,7 +183,7 @@ class Run:
     def work(self, search: Callable[[Worker], BaseCase | None] = lambda worker: None) -> None:
         """Run the queued cases and investigate their failures, until nothing is left to do."""
         most = 1 if self.settings.fail_fast else math.inf
-        while not (self.settings.fail_fast and self.triage.findings):
+        while not self.is_over:
             self._losses = 0
             self._queue_controls()
             self.progress.stage("checking", self.scheduler.waiting)
@@ -191,6 +195,11 @@ class Run:
             if not self.scheduler.waiting and not (paused and self.searching()):
                 return
         self.investigate(most)
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the run was asked to stop at its first failure, and has found one."""
+        return self.settings.fail_fast and bool(self.triage.findings)
 
     def investigate(self, most: float) -> None:
         self.triage.investigate(self.progress.stage, self.report, most)
@@ -219,7 +228,8 @@ class Run:
                 self.record(case, ran)
 
     def judge(self, worker: Worker, case: BaseCase) -> Ran:
-        return worker.run(self.target.with_known_causes(self._excuses.causes_for(case)), case)
+        target = self.target.with_known_causes(self._excuses.causes_for(case))
+        return worker.run(replace(target, followed=case in self.followed), case)
 
     def _retry_out_of_memory(self) -> None:
         """Rerun each case that ran out of memory, this time with the device to itself."""
@@ -238,7 +248,7 @@ class Run:
             self._verdicts[case] = verdict
         self._taken.update(verdict.trace.taken)
         self._not_taken.update(verdict.trace.passed_by)
-        if verdict.status == "passed" and verdict.trace.kernels and not self.searching():
+        if verdict.status == "passed" and not self.searching():
             self.traces[case] = verdict.trace
         for met in coverage.met_by(case) & self._unmet.keys():
             if verdict.reason and WAIVED not in verdict.reason:

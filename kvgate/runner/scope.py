@@ -18,6 +18,7 @@ def left_out(
     sanitize: str | None = None,
     one_model: bool = False,
     waived: Collection[Waiver] = (),
+    only: Waiver | None = None,
 ) -> list[str]:
     """Return a phrase for each option that narrows a run, and none for the whole gate."""
     phrases = []
@@ -30,4 +31,6 @@ def left_out(
         phrases.append(f"the cases that are too slow under {sanitize}")
     if one_model:
         phrases.append("every layer but those of one model")
+    if only:
+        phrases.append(f"every case but those with {only.words()}")
     return phrases + [f"the waived region {waiver.words()}" for waiver in waived]

@@ -82,9 +82,13 @@ class Caller:
         return [x.clone() if isinstance(x, Tensor) else x for x in parts]
 
     def results(
-        self, method: str, parts: Sequence[Any], wanted: Mapping[str, ResultForm]
+        self,
+        method: str,
+        parts: Sequence[Any],
+        wanted: Mapping[str, ResultForm],
+        device: str = "cpu",
     ) -> dict[str, Tensor]:
-        """Return copies of a method's results by name, on the CPU, if they have the right form.
+        """Return copies of a method's results by name, on `device`, if they have the right form.
 
         A second result that is not wanted, such as an LSE that is not declared, is passed over.
         """
@@ -100,5 +104,5 @@ class Caller:
                 message = f"{method} returned {got} as its {name}, not {right}"
                 raise Stopped(Failure("bad-return", message), self.failures)
         return {
-            name: x.detach().to("cpu", copy=True) for name, x in zip(wanted, parts, strict=False)
+            name: x.detach().to(device, copy=True) for name, x in zip(wanted, parts, strict=False)
         }

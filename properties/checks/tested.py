@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -52,10 +53,9 @@ class BackendUnderTest:
     def refusal(self, case: BaseCase) -> str | None:
         if any(waiver.covers(case) for waiver in self.waived):
             return WAIVED
-        if (copies := case.sequence_count // len(case.seqs)) > 1:
-            # The backend is asked about both of the batches that it would get.
-            alone = case.but(copies=1)
-            return self.refusal(alone) or self.refusal(alone.but(seqs=case.seqs * copies))
+        if batches := case.batches():
+            undeclared = self.capabilities.reasons_against(case)
+            return next(filter(None, chain(undeclared, map(self.refusal, batches))), None)
         if self.forced:
             return next(iter(self.capabilities.reasons_against(case)), None)
         try:

@@ -8,8 +8,11 @@ from kvgate.core.choices import SIMPLEST, Choices
 from kvgate.core.launches import Trace
 from kvgate.properties import operations
 from kvgate.properties.search import steps
+from kvgate.properties.spec import resizing
 
 Template = dict[str, Any]  # the fields of an edge case, before it is fitted to a backend
+
+_LIGHT_LAYER = 2**16  # A layer's smallest step may have this many elements, and still be cheap.
 
 
 class Profile(NamedTuple):
@@ -131,6 +134,44 @@ class Drawing:
         self, c: Any, traced: list[tuple[Any, Trace]], property: str, profile: Profile, seed: int
     ) -> Iterable[Any]:
         """Return cases on the edges of the tiles that kernels had in the cases `traced`."""
+        return ()
+
+    def starts(
+        self, choices: Choices, c: Any, property: str, layers: list[Any], count: int
+    ) -> Iterator[Any]:
+        """Yield small steps on different layers, from which to follow the target's comparisons."""
+        recipe, covered = operations.property_named(property), set[object]()
+        suited = [*filter(recipe.suits, [*steps.simplest_layers(c), *layers])]
+        suited = [layer for layer in suited if layer.elements <= _LIGHT_LAYER] or suited
+        for number in range(count if suited else 0):
+            layer = max(suited, key=lambda each: len({*self.facts(each)} - covered))
+            covered.update(self.facts(layer))
+            if len(suited) > 1:
+                suited.remove(layer)
+            keys = choices.integer(20, 60)
+            for seqs in ([(1, keys), (1, 11)], [(number + 3, keys + 20), (1, 13)], [(keys, keys)]):
+                plain = self.plain(choices, layer, c, property)
+                yield recipe.fit(choices, plain.but(seqs=steps.adapted(seqs, layer, c)), c)
+
+    def on_new_path(self, choices: Choices, case: Any, c: Any) -> Iterator[Any]:
+        """Yield other numbers and lengths for a case that took a path which no other had taken."""
+        # A prompt stays a prompt. One key past an edge is alone in its page and in its tile.
+        name = "most queries" if 2 * case.max_query_len > case.max_seq_len else "most keys"
+        size, unit = resizing.of_the_step(case)[name], max(case.page_length, steps.TILES[-1])
+        to_an_edge = -case.max_seq_len % unit
+        for more in (to_an_edge + 1, to_an_edge, choices.integer(2, 63)):
+            seqs = steps.adapted(resizing.resized(case, name, size + more).seqs, case, c)
+            yield steps.with_lengths(choices, case.without_step(), c, case.property, seqs)
+
+    def sweeps(
+        self,
+        c: Any,
+        traced: list[tuple[Any, Trace]],
+        opened: list[Any],
+        profile: Profile,
+        seed: int,
+    ) -> Iterable[Any]:
+        """Return cases that try every length in a range, on the paths that these cases took."""
         return ()
 
     def large(

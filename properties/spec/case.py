@@ -35,6 +35,7 @@ class BaseCase(Record):
     PROPERTIES: ClassVar[Mapping[str, str]] = {}  # what each of the operation's properties claims
     # The values worth trying of each field, the simplest first. A text can have no other value.
     VALUES: ClassVar[Mapping[str, Sequence[Any]]] = {"dtype": vocabulary.DTYPES}
+    OTHER_SIZES: ClassVar[Sequence[str]] = ()  # more fields that a kernel may have thresholds for
     INPUTS: ClassVar[Sequence[str]] = ("randn",)  # the kinds of numbers, the plainest first
     EXTREME_INPUTS: ClassVar[Mapping[str, str]] = {}  # those that models rarely have, in words
     HAZARDS: ClassVar[Mapping[str, Hazard]] = COMMON_HAZARDS
@@ -223,6 +224,10 @@ class BaseCase(Record):
         """Return each step as a case of its own, if this case is a script of several."""
         return []
 
+    def batches(self) -> list[Self]:
+        """Return each batch as a case of its own, if this case is shorthand for several."""
+        return []
+
     def has_hazard_of_kind(self, kind: str) -> bool:
         return any(self.HAZARDS[name].kind == kind for name in self.hazards)
 
@@ -252,6 +257,11 @@ class BaseCase(Record):
     @builtins.property
     def sequence_count(self) -> int:
         return len(self.seqs)
+
+    @builtins.property
+    def swept_shapes(self) -> int:
+        """How many different sequences the case has, if it is a sweep over ranges of lengths."""
+        return 0
 
     @builtins.property
     def place_in_capture(self) -> str | None:

@@ -53,14 +53,19 @@ def from_assignments(assignments: Iterable[str]) -> BaseCase:
     fields = {}
     for assignment in assignments:
         name, _, value = assignment.partition("=")
-        try:
-            fields[name] = json.loads(value or "true")
-        except ValueError:
-            fields[name] = value
+        fields[name] = assigned_value(value or "true")
     try:
         return from_fields(fields)
     except ValueError as error:
         raise CannotRun(str(error)) from None
+
+
+def assigned_value(text: str) -> Any:
+    """Return a number, a boolean or a list if the text is JSON, and otherwise the text."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text.strip()
 
 
 def from_fields(given: Any, old: bool = False) -> BaseCase:

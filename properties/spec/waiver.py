@@ -11,7 +11,7 @@ from kvgate.properties.spec.record import one_of
 
 WAIVED = "waived in the known-failures file"  # the reason for which a waived case is refused
 _LISTS = ("features", "hazards")  # a case must have every name that is listed
-_NO_REGION = ("seqs", "seed", "script", "history", "excerpt", "row_format")
+_NO_REGION = ("seqs", "seed", "script", "history", "excerpt", "sweep", "row_format")
 
 
 class Waiver(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

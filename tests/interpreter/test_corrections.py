@@ -156,7 +156,7 @@ def test_a_fault_in_a_later_configuration_fails_and_is_named():
     case = kvgate.Case(property="accuracy", inputs="randn")
     kvgate.check_case(Tuned(), case, device="cpu")
     with pytest.raises(kvgate.Mismatch, match="autotuned: _scale_first_element with FACTOR=2"):
-        kvgate.check_case(Tuned(), case.but(seed=1), device="cpu")
+        kvgate.check_case(Tuned(), case.but(autotune=1), device="cpu")
 
 
 class _Sizes(NamedTuple):

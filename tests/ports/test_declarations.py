@@ -19,7 +19,7 @@ def test_the_values_of_a_repeated_name_add_up():
     [
         ("layout=nhd,hnd", "layout takes one value, and was given nhd and hnd"),
         ("max_query_len=8 max_query_len=1", "was given 8 and 1"),
-        ("packed_kv packed_kv=false", "was given true and false"),
+        ("packed_kv packed_kv=false", "was given false and true"),
         ("packed_kv=", "was given none"),
         ("precision.scores=fp32 precision.scores=bf16", "precision.scores takes one value"),
         ("precision=bf16 precision.scores=bf16", "precision has parts"),

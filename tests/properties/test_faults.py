@@ -14,6 +14,44 @@ from tests.faults.sound import SOUND, SOUND_SPARSE
 from tests.helpers import HAS_TRITON, needs_triton
 
 FAULTS = every_fault()
+# A whole run meets these faults late. A property has the same cases when it is run alone.
+_CAUGHT_BY = {
+    "serving_sizes": [
+        "MaskedTilesCountFromKeyZero",
+        "RowsOnACappedGridAxis",
+        "DecodeNeverMasksTileZero",
+    ],
+    "extremes": [
+        "TritonFiniteMinusInfinity",
+        "Bfloat16ValuesThroughFloat16",
+        "TanhFromTwoExponentials",
+        "UnnormalisedSumsInHalf",
+        "MinusABillionAsInfinity",
+        "MaximumStartsAtZero",
+    ],
+    "visibility": [
+        "LengthsInSixteenBits",
+        "AtMost256Sequences",
+        "ListsInSixteenBits",
+        "ReducerSkipsLateSplits",
+        "TritonTileCrossesPageEdge",
+        "TritonEmptyRowDividesByZero",
+        "TritonDiagonalTileUnmasked",
+        "TritonPrefetchLeavesTheTable",
+    ],
+    "write": [
+        "CoreKeepsItsFirstHead",
+        "TritonFnuzNegativeZero",
+        "TritonWritesSlotMinusOne",
+        "NoClamp",
+        "NegativeUnderflowBecomesNan",
+    ],
+    "addressing": ["TritonPageIdNotWidened", "TritonWriteOffsetNarrowed"],
+    "poison": ["AbsentKeysTimesZero", "TritonLoadsWholeTiles"],
+    "accuracy": ["SinkAddedInEverySplit", "Fp8AccumulatorLosesBits"],
+    "plan": ["CounterStaysWhenWorkIsHandedOut"],
+}
+PROPERTY_OF = {name: [property] for property, names in _CAUGHT_BY.items() for name in names}
 # One for each way of reaching a cause. The scorecard diagnoses them all.
 NAMED = [
     "TopLeftCausal",
@@ -43,7 +81,8 @@ NAMED = [
 def test_a_planted_fault_is_caught(name, pool):
     if name.startswith("Triton") and not HAS_TRITON:
         pytest.skip("Triton is not installed")
-    settings = Settings(fail_fast=True, effort=Effort(findings=0))
+    properties = PROPERTY_OF.get(name, registry.case_types())
+    settings = Settings(properties=properties, fail_fast=True, effort=Effort(findings=0))
     result = check(pool, Target(FAULTS[name].target), settings)
     assert result.findings, "a false pass"
     # A fault that no longer fits the code it was planted in would raise, and prove nothing.

@@ -173,7 +173,7 @@ def test_every_way_in_agrees(known_file, tmp_path_factory, action, trigger, besi
     trigger=st.sampled_from(list(TRIGGERS)),
     beside_known=st.booleans(),
 )
-@settings(max_examples=12, phases=[Phase.generate])
+@settings(max_examples=settings().max_examples // 16, phases=[Phase.generate])  # Each takes 20 s.
 def test_every_way_in_agrees_on_any_misbehaviour(
     known_file, tmp_path_factory, action, trigger, beside_known
 ):

@@ -7,9 +7,11 @@ import msgspec
 import pytest
 
 import kvgate
+from kvgate.core.errors import CannotRun
 from kvgate.ports import traces
 from kvgate.ports.compare import Side, compare
 from kvgate.properties.checks.tested import BackendUnderTest
+from kvgate.properties.search.only import region_of
 from kvgate.reports import files, terminal
 from kvgate.runner import result as results
 from kvgate.runner import scope
@@ -93,3 +95,42 @@ def test_a_comparison_with_a_partial_side_is_partial(whole, narrowed):
 
 def test_an_older_result_of_a_part_is_known_for_one():
     assert "every property but" in results.load(ROOT / "tests/samples/result-v3.json").left_out[0]
+
+
+def run_only(*words, properties=("repeat", "reuse")):
+    backend, target = Model(), Target("mine", only=region_of(words))
+    with Pool(workers=InProcess(BackendUnderTest(backend, backend.capabilities))) as pool:
+        return check(pool, target, Settings(properties=properties))
+
+
+def test_only_draws_nothing_outside_its_region_and_reads_partial():
+    result = run_only("page_size=544", "dtype=bf16", "features=window", "page_size= 7")
+    assert (exit_code(result), result.passed_whole) == (0, False)
+    assert "every case but those with page_size 544 or 7, dtype bfloat16" in result.left_out[1]
+    assert result.coverage["page_size"].keys() == {"544", "7"}
+    assert result.coverage["attn_type"] == {"decoder": result.cases}
+    assert result.coverage["dtype"]["bfloat16"] == result.cases > 20
+    assert result.coverage["features"]["window"] == result.cases
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("kv_dtype=int8", "the target does not declare kv_dtype int8"),
+        ("features=mla", "the target does not declare features mla"),
+        ("width=4", "the target's cases have no field width"),
+        ("window=777", "nothing was checked"),
+    ],
+)
+def test_a_region_without_cases_is_no_pass(words, message):
+    result = run_only(words)
+    assert exit_code(result) == 2 and message in result.error
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [("page_size", "FIELD=VALUE"), ("pagesize=4", "page_size"), ("dtype=fp12", "unknown dtype")],
+)
+def test_a_mistyped_region_is_refused(words, message):
+    with pytest.raises(CannotRun, match=message):
+        region_of([words])

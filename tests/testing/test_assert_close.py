@@ -117,7 +117,7 @@ def test_one_sequence_does_not_vouch_for_another():
 def test_a_margin_that_is_nan_is_no_pass(monkeypatch):
     tests = {"aggregate": (torch.nan, "")}
     monkeypatch.setattr(
-        "kvgate.properties.ops.attention.judge.statistics._overall", lambda *_: tests
+        "kvgate.properties.ops.attention.judge.statistics._pooled_tests", lambda *_: tests
     )
     output, tensors = plain_call()
     with pytest.raises(ValueError, match="the aggregate test could not be computed"):

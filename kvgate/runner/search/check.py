@@ -1,4 +1,4 @@
-"""The gate: draw every property's cases, and run them all."""
+"""The gate: run every property's planned cases, and then cases that are aimed at the target."""
 
 import itertools
 from collections import Counter
@@ -6,17 +6,22 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
+from kvgate.core.launches import Trace
 from kvgate.core.verdict import Verdict
 from kvgate.models import table
 from kvgate.properties import registry
+from kvgate.properties.search import budget
 from kvgate.properties.spec import coverage
 from kvgate.properties.spec.capabilities import OTHER_OPERATION
 from kvgate.properties.spec.case import BaseCase
 from kvgate.runner.result import Result, Tally
 from kvgate.runner.run import Progress, Run, Settings
+from kvgate.runner.search.following import Follower
 from kvgate.runner.workers import protocol
 from kvgate.runner.workers.pool import Pool
 from kvgate.runner.workers.process import Worker
+
+_MOST_ROUNDS = 14  # of following comparisons; a condition of n parts takes up to 2n rounds
 
 
 class Plan(NamedTuple):
@@ -52,10 +57,12 @@ def check(
             else:
                 run.scheduler.add([case])
         run.work()
-        if not (pool.sanitize or (settings.fail_fast and run.triage.findings)):
-            if not about.gpu:
-                run.scheduler.add(_large(run))
-            run.scheduler.add(_steered(run, cases))
+        if pool.sanitize or run.is_over:
+            return run.result
+        opened = _follow(run)
+        if not run.is_over:
+            run.scheduler.add(_for_paths(run, [*cases, *opened], opened))
+            run.scheduler.add([*([] if about.gpu else _large(run)), *_steered(run, cases)])
             run.work()
     return run.result
 
@@ -95,26 +102,71 @@ def plan(run: Run, profile: str) -> Plan:
 
 def _large(run: Run) -> list[BaseCase]:
     """Draw the largest cases that the device can afford, which are smaller in the interpreter."""
-    interpreted = bool(run.result.coverage.get("kernels"))
-    return _drawn(run, partial(protocol.DrawLarge, interpreted=interpreted), run.about.large)
+    request = partial(protocol.DrawLarge, interpreted=_ran_triton(run))
+    return _sharded(_drawn(run, request, run.about.large), run.settings.shard)
+
+
+def _ran_triton(run: Run) -> bool:
+    return bool(run.result.coverage.get("kernels"))
+
+
+def _traced(run: Run, cases: list[BaseCase]) -> list[tuple[BaseCase, Trace]]:
+    """Return those of the cases that passed, in their order, which does not depend on timing."""
+    return [(case, run.traces[case]) for case in cases if case in run.traces]
 
 
 def _steered(run: Run, planned: list[BaseCase]) -> list[BaseCase]:
     """Draw cases on the edges of the tiles that the kernels used for the planned cases."""
-    traced = [(case, run.traces[case]) for case in planned if case in run.traces]
-    names = run.about.steered if traced else []
-    return _drawn(run, partial(protocol.DrawSteered, traced=traced), names)
+    request = partial(protocol.DrawSteered, traced=_traced(run, planned))
+    names = run.about.steered if _ran_triton(run) else []
+    return _sharded(_drawn(run, request, names), run.settings.shard)
+
+
+def _follow(run: Run) -> list[BaseCase]:
+    """Steer cases by the target's comparisons, and return those that took a new path.
+
+    Only a passing case is steered from, so the search does not dwell on a bug that it has found.
+    """
+
+    def accepted(proposed: list[BaseCase]) -> list[BaseCase]:
+        return run.pool.ask(protocol.Accept(run.target, proposed), protocol.Drawn).cases
+
+    gpu, profile = run.about.gpu, run.settings.profile
+    follower = Follower(budget.for_following(gpu, _ran_triton(run), profile))
+    cases = _sharded(_drawn(run, protocol.DrawStarts, run.about.followed), run.settings.shard)
+    for _ in range(_MOST_ROUNDS):
+        run.followed.update(cases)
+        run.scheduler.add(cases)
+        run.work()
+        for case, trace in _traced(run, cases):
+            follower.learn(case, trace.comparisons)
+        if run.is_over or not (cases := follower.next_cases(accepted)):
+            break
+    run.result.never_met = follower.never_met()
+    return follower.opened
+
+
+def _for_paths(run: Run, cases: list[BaseCase], opened: list[BaseCase]) -> list[BaseCase]:
+    """Draw sweeps on the paths that passing cases took, and more steps on each new path."""
+
+    def request(target: protocol.Target, name: str, profile: str, seed: int) -> protocol.Draw:
+        own = [case for case in opened if case.property == name]
+        traced = _traced(run, cases) if name in run.about.swept else []
+        return protocol.DrawForPaths(target, name, profile, seed, traced, own)
+
+    drawn = _drawn(run, request, run.about.followed)
+    return [case for case in drawn if case.property in run.settings.properties]
 
 
 def _drawn(run: Run, request: Callable[..., protocol.Draw], names: list[str]) -> list[BaseCase]:
-    """Return this shard's cases for each of the named properties that the run checks."""
+    """Return the cases for each of the named properties that the run checks."""
     settings, result = run.settings, run.result
     names = [name for name in names if name in settings.properties and name not in result.skipped]
     requests = [request(run.target, name, settings.profile, settings.seed) for name in names]
     drawn = run.pool.map(lambda worker, each: worker.ask(each, protocol.Drawn), requests)
     for each in drawn:
         result.refused = dict(Counter(result.refused) + Counter(each.refusals))
-    return _sharded([case for each in drawn for case in each.cases], settings.shard)
+    return [case for each in drawn for case in each.cases]
 
 
 def _sharded(cases: list[BaseCase], shard: tuple[int, int] | None) -> list[BaseCase]:

@@ -152,7 +152,7 @@ def _sizes(case: BaseCase) -> dict[str, int]:
     return {
         "many keys": max(step.max_seq_len for step in steps),
         "many queries": max(step.max_query_len for step in steps),
-        "many sequences": max(len(step.seqs) for step in steps),
+        "many sequences": max(step.sequence_count for step in steps),
     }
 
 

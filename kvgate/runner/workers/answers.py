@@ -3,21 +3,27 @@
 import dataclasses
 import time
 from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from types import SimpleNamespace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
 from kvgate import interpreter
 from kvgate.adapters import registry
+from kvgate.core.choices import Choices
+from kvgate.core.comparisons import Recording
+from kvgate.core.launches import Trace
 from kvgate.core.verdict import Failure, Verdict
 from kvgate.models import drawing as models
 from kvgate.properties import operations
 from kvgate.properties.checks.tested import BackendUnderTest
-from kvgate.properties.search import exploring
+from kvgate.properties.search import exploring, only, suite
 from kvgate.properties.search.steps import declared
 from kvgate.properties.search.suite import PROFILES
 from kvgate.properties.spec.case import BaseCase
+from kvgate.properties.spec.waiver import Waiver
 from kvgate.runner.workers import protocol
 from kvgate.runner.workers.describe import describe, survey
 from kvgate.runner.workers.process import OutOfTime, Worker
@@ -30,13 +36,18 @@ def answer(tested: BackendUnderTest, request: protocol.Request) -> protocol.Repl
         from kvgate.interpreter import autotune
 
         autotune.take_turn(request.case.autotune)  # Use the configuration that failed.
+    if (region := request.target.only) and isinstance(request, protocol.Drawing):
+        return _drawn_within(region, tested, request)
     match request:
         case protocol.Describe():
             return describe(tested, request.target.model)
         case protocol.Survey(_, wanted):
             return survey(tested, wanted)
-        case protocol.DrawLarge() | protocol.DrawSteered():
-            return _large_or_steered(tested, request)
+        case protocol.DrawLarge() | protocol.DrawSteered() | protocol.DrawStarts():
+            return _accepted(tested, _aimed(tested, request))
+        case protocol.Accept(target, cases):
+            narrowings = models.narrowings(tested.capabilities, target.model)
+            return _accepted(tested, _within(narrowings, cases))
         case protocol.Draw():
             return _suite(tested, request)
         case protocol.DrawLayers(_, count, seed):
@@ -47,7 +58,7 @@ def answer(tested: BackendUnderTest, request: protocol.Request) -> protocol.Repl
             cases, refusals = exploring.for_compiling(tested, count)
             return protocol.Drawn(cases, dict(refusals))
         case protocol.RunCase(target, case):
-            return protocol.Judged(verdict_on(tested, case, target.known_causes))
+            return protocol.Judged(judged(tested, target, case))
         case protocol.Explain(_, case, failure, similar, needs):
             diagnosis = operations.of(case).explain(tested, case, failure, similar, needs)
             return protocol.Explained(diagnosis)
@@ -61,6 +72,26 @@ def answer(tested: BackendUnderTest, request: protocol.Request) -> protocol.Repl
             from kvgate.models.inference.run import run_model
 
             return protocol.ModelRan(run_model(tested, inference))
+
+
+def judged(tested: BackendUnderTest, target: protocol.Target, case: BaseCase) -> Verdict:
+    """Judge a case. If the run follows the target's comparisons, put those in the trace."""
+    if not target.followed:
+        return verdict_on(tested, case, target.known_causes)
+    recording = Recording()
+
+    @contextmanager
+    def recorded(step: BaseCase) -> Iterator[None]:
+        with tested.clock(step), recording.during():
+            yield
+
+    verdict = verdict_on(dataclasses.replace(tested, clock=recorded), case, target.known_causes)
+    if verdict.status == "passed" and not recording.is_complete:
+        return judged(tested, target, case)
+    if any(failure.code == "raised" for failure in verdict.failures):
+        # A compiler of Python, such as torch.compile, may have refused the rewritten code.
+        return verdict_on(tested, case, target.known_causes)
+    return replace(verdict, trace=Trace(comparisons=recording.comparisons))
 
 
 def verdict_on(
@@ -108,6 +139,20 @@ def _illustrated(tested: BackendUnderTest, request: protocol.Illustrate) -> prot
     return protocol.Illustrated(script, operation.picture(tested, case, failure))
 
 
+def _drawn_within(
+    region: Waiver, tested: BackendUnderTest, request: protocol.Drawing
+) -> protocol.Drawn:
+    """Draw as usual from narrower capabilities, and keep only the cases in the region."""
+    narrow = dataclasses.replace(tested, capabilities=only.narrowed(tested.capabilities, region))
+    drawn = answer(narrow, replace(request, target=replace(request.target, only=None)))
+    assert isinstance(drawn, protocol.Drawn)
+    if isinstance(request, protocol.DrawLayers):  # A layer lacks the fields of a step.
+        return drawn
+    kept = [case for case in drawn.cases if only.is_within(case, region)]
+    edges = sum(only.is_within(case, region) for case in drawn.cases[: drawn.edges])
+    return replace(drawn, cases=kept, edges=edges)
+
+
 def _suite(tested: BackendUnderTest, request: protocol.Draw) -> protocol.Drawn:
     profile, model = PROFILES[request.profile, tested.device != "cpu"], request.target.model
     drawn = models.suite_with_models(tested, model, request.property, profile, request.seed)
@@ -115,21 +160,38 @@ def _suite(tested: BackendUnderTest, request: protocol.Draw) -> protocol.Drawn:
     return protocol.Drawn(drawn.cases, refusals, drawn.required, len(drawn.edges), requirements)
 
 
-def _large_or_steered(
-    tested: BackendUnderTest, request: protocol.DrawLarge | protocol.DrawSteered
-) -> protocol.Drawn:
+def _aimed(tested: BackendUnderTest, request: protocol.Draw) -> Iterator[BaseCase]:
+    """Yield the cases that depend on what the run has learned about the target."""
     c, model, property = tested.capabilities, request.target.model, request.property
-    settings = property, PROFILES[request.profile, tested.device != "cpu"], request.seed
+    profile, seed = PROFILES[request.profile, tested.device != "cpu"], request.seed
     drawing, narrowings = operations.drawing_for(c), models.narrowings(c, model)
-    if isinstance(request, protocol.DrawSteered):
-        steered = drawing.steered(c, request.traced, *settings)
-        cases = [case for case in steered if any(declared(case, each) for each in narrowings)]
-    else:
-        cases = [
-            x for each in narrowings for x in drawing.large(each, request.interpreted, *settings)
-        ]
-        cases += models.long_prefills(c, model, property, request.interpreted, request.seed)
-    reasons = {case: tested.refusal(case) for case in cases if declared(case, c)}
+    choices = Choices.seeded(f"{seed} {property} aimed")
+    match request:
+        case protocol.DrawLarge(interpreted=interpreted):
+            for each in narrowings:
+                yield from drawing.large(each, interpreted, property, profile, seed)
+            yield from models.long_prefills(c, model, property, interpreted, seed)
+        case protocol.DrawStarts():
+            count = max(2, operations.property_named(property).starts // len(narrowings))
+            for each in narrowings:
+                layers = suite.layers(each, profile, f"{seed} 0")
+                yield from drawing.starts(choices, each, property, layers, count)
+        case protocol.DrawForPaths(traced=traced, opened=opened):
+            for case in opened:
+                yield from _within(narrowings, drawing.on_new_path(choices, case, c))
+            if traced:
+                yield from drawing.sweeps(c, traced, opened, profile, seed)
+        case protocol.DrawSteered(traced=traced):
+            yield from _within(narrowings, drawing.steered(c, traced, property, profile, seed))
+
+
+def _within(narrowings: list[Any], cases: Iterable[BaseCase]) -> Iterator[BaseCase]:
+    return (case for case in cases if any(declared(case, each) for each in narrowings))
+
+
+def _accepted(tested: BackendUnderTest, cases: Iterable[BaseCase]) -> protocol.Drawn:
+    """Return the declared cases that the target does not refuse, and its reasons for the others."""
+    reasons = {case: tested.refusal(case) for case in _within([tested.capabilities], cases)}
     accepted = [case for case, reason in reasons.items() if not reason]
     return protocol.Drawn(accepted, dict(Counter(filter(None, reasons.values()))))
 

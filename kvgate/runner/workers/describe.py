@@ -46,6 +46,8 @@ def describe(tested: BackendUnderTest, model: tuple[BaseCase, ...]) -> protocol.
         main=operations.must_cover_each_value(applicable),
         large=[name for name, recipe in applicable.items() if recipe.large],
         steered=[name for name, recipe in applicable.items() if recipe.steered],
+        followed=[name for name, recipe in applicable.items() if recipe.starts],
+        swept=[name for name, recipe in applicable.items() if recipe.swept],
         simplest=c.simplest(),
         caveats=caveats,
         stand_ins=list(tested.backend.stand_ins),

@@ -26,6 +26,8 @@ class Target(msgspec.Struct, frozen=True):
     arch: str | None = None  # the GPU that other projects' code is told it runs on
     known_causes: tuple[str, ...] = ()  # the mistakes that may explain a wrong output
     waived: tuple[Waiver, ...] = ()
+    only: Waiver | None = None  # the region that every drawn case must lie in
+    followed: bool = False  # record the comparisons that its code makes
 
     def with_known_causes(self, causes: tuple[str, ...]) -> "Target":
         return msgspec.structs.replace(self, known_causes=causes)
@@ -62,7 +64,19 @@ class DrawLarge(Draw):
 
 
 class DrawSteered(Draw):
-    traced: list[tuple[BaseCase, Trace]]  # passing cases that ran Triton kernels
+    traced: list[tuple[BaseCase, Trace]]  # passing cases, each with the Triton kernels that it ran
+
+
+class DrawStarts(Draw):
+    pass
+
+
+class DrawForPaths(DrawSteered):
+    opened: list[BaseCase]  # the steered cases that took a new path
+
+
+class Accept(_Request):
+    cases: list[BaseCase]
 
 
 class DrawLayers(_Request):
@@ -115,6 +129,8 @@ class Description(_WithLoadedFiles):
     main: list[str]  # the properties that must each judge every declared value
     large: list[str]  # the properties that get cases as large as the device can afford
     steered: list[str]  # the properties that get cases on the edges of the kernels' tiles
+    followed: list[str]  # the properties that get cases on both sides of the target's comparisons
+    swept: list[str]  # the properties that get sweeps over ranges of lengths
     simplest: Simplest
     caveats: list[str]
     declared: Declared
@@ -189,7 +205,8 @@ class Unable(_Message):
     reason: str
 
 
-_Drawing = Draw | DrawLarge | DrawSteered | DrawLayers | DrawSteps | DrawForCompiling
-Request = Describe | Survey | _Drawing | RunCase | Explain | Illustrate | Compile | RunModel
+_Aiming = DrawLarge | DrawSteered | DrawStarts | DrawForPaths | Accept
+Drawing = Draw | _Aiming | DrawLayers | DrawSteps | DrawForCompiling
+Request = Describe | Survey | Drawing | RunCase | Explain | Illustrate | Compile | RunModel
 Reply = Description | Surveyed | Drawn | Judged | Explained | Illustrated | Compiled | ModelRan
 Event = Reply | Ready | Clock | Died | Unable

@@ -26,7 +26,7 @@ from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.spec.backend import BaseBackend
 from kvgate.properties.spec.case import MAX_SEQS, BaseCase
 from kvgate.runner.workers import garbage, protocol
-from kvgate.runner.workers.answers import answer, verdict_on
+from kvgate.runner.workers.answers import answer, judged
 from kvgate.runner.workers.pool import check_device_name
 from kvgate.runner.workers.sources import Imports
 from kvgate.runner.workers.tampering import Watch
@@ -201,13 +201,15 @@ class Server:
         if uses_jax and not self._listens_to_jax:
             self._stop_clock_while_xla_compiles()
         take_trace()
-        verdict = verdict_on(tested, case, request.target.known_causes)
+        verdict = judged(tested, request.target, case)
         if verdict.status != "refused" and (failure := self._watch.tampering()):
             verdict = Verdict("failed", (failure,))
         caveats, arch = verdict.caveats, request.target.arch
         if arch and posing.was_told(arch):
             caveats = (*caveats, posing.note(arch))
-        verdict = msgspec.structs.replace(verdict, trace=take_trace(), caveats=caveats)
+        verdict = msgspec.structs.replace(
+            verdict, trace=take_trace(verdict.trace.comparisons), caveats=caveats
+        )
         broken = verdict.status == "failed" and not self._device_works()
         # A target may import its kernels only when it is called.
         loaded = []

@@ -64,6 +64,7 @@ class Batch:
     tree_mask: Tensor | None = None  # bool [tokens, max_query_len], over its sequence's new keys
     prefix_ranges: Tensor | None = None  # int32 [seqs, ranges, 2]: [start, end), seen both ways
     clamped_ranges: bool = False  # Within a range too, the query sees j only if p - j < window.
+    custom_mask: Tensor | None = None  # bool [tokens, max_seq_len]: the keys that each query sees
     topk_indices: Tensor | None = None  # int32 [tokens, 1 or kv_heads, k]: keys or blocks, or -1
     topk_slots: Tensor | None = None  # With token_sparse, these are the same keys as cache slots.
     topk_block: int = 1  # keys in each block

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Annotated, Any, Self
 
 import numpy as np
-from msgspec import Meta
+from msgspec import Meta, to_builtins
 
 from kvgate.core import vocabulary
 from kvgate.core.plural import count
@@ -23,6 +23,7 @@ from .features import CASE_FEATURES, FEATURES, RARE_FEATURES
 from .features.base import Feature
 from .hazards import HAZARDS
 from .script import Attend
+from .sweep import Sweep
 
 Reach = Annotated[int, Meta(ge=1, le=2**30)]
 HeadSize = Annotated[int, Meta(ge=1, le=1024)]
@@ -72,6 +73,7 @@ class Case(BaseCase):
         "head_size": (16, 8, 32, 40, 64, 72, 80, 96, 128, 192, 256),
         "gqa_ratio": (1, 2, 3, 4, 5, 7, 8, 16, 24, 64),
     }
+    OTHER_SIZES = ("kv_heads", "window", "chunk", "topk")
     INPUTS = (*vocabulary.INPUTS, "captured")
     EXTREME_INPUTS = vocabulary.EXTREME_INPUTS
     HAZARDS = HAZARDS
@@ -113,6 +115,7 @@ class Case(BaseCase):
     tree: bool = False  # The queries are a tree of speculative tokens.
     prefix_ranges: bool = False  # Some ranges of tokens see each other in both directions.
     clamped_ranges: bool = False  # The window applies within those ranges too.
+    mask_pattern: str | None = None  # which arbitrary mask decides what each query sees
     topk: Annotated[int, Meta(ge=1, le=2**14)] | None = None  # entries in each query's list of keys
     topk_block: Annotated[int, Meta(ge=1, le=2**12)] = 1  # keys that each entry names
 
@@ -137,6 +140,7 @@ class Case(BaseCase):
     saturating_output: bool = False  # With fp8_output, the scale is so small that outputs clamp.
     cached: bool = False  # In cross-attention, an earlier step wrote the encoder's tokens.
     copies: Annotated[int, Meta(ge=1, le=2**17)] = 1  # A second batch repeats seqs this often.
+    sweep: Sweep | None = None  # The one sequence stands for a range of shorter ones too.
     excerpt: Excerpt | None = None  # With the inputs "captured", this says where the numbers are.
 
     # Each of these fields is for one property only.
@@ -158,6 +162,7 @@ class Case(BaseCase):
         return super().parsers() | {
             "layout": one_of("layout", vocabulary.LAYOUTS),
             "scaling": one_of("scaling", vocabulary.SCALINGS),
+            "mask_pattern": one_of("mask_pattern", vocabulary.MASK_PATTERNS),
             "rope_style": one_of("rope_style", vocabulary.ROPE_STYLES),
             "stale_input": one_of("stale_input", _STALE_INPUTS),
             "row_format": format_from,
@@ -167,6 +172,8 @@ class Case(BaseCase):
         fields = super().plain_fields()
         if self.row_format:
             fields["row_format"] = as_plain(self.row_format)
+        if self.sweep:
+            fields["sweep"] = to_builtins(self.sweep)
         return fields
 
     def with_turn(self, turn: int) -> Self:
@@ -181,7 +188,7 @@ class Case(BaseCase):
 
     def without_step(self) -> Self:
         of_the_step = ("k_scale", "v_scale", "cached", "rope_style", "rotary_size", "script")
-        return super().without_step().reset([*of_the_step, *traits.TURNS])
+        return super().without_step().reset([*of_the_step, "copies", "sweep", *traits.TURNS])
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()
@@ -265,7 +272,7 @@ class Case(BaseCase):
     @property
     def masks_by_position(self) -> bool:
         """Whether the mask follows from positions alone, and so holds from one step to the next."""
-        return not (self.tree or self.prefix_ranges)
+        return not (self.tree or self.prefix_ranges or self.mask_pattern)
 
     @property
     def queries_are_keys(self) -> bool:
@@ -362,6 +369,14 @@ class Case(BaseCase):
             property=property, script=(), seqs=attend.seqs, cached=attend.cached, history=()
         )
 
+    def batches(self) -> list[Self]:
+        if self.sweep:
+            plain = self.but(sweep=None, hazards=[*self.hazards, "shared_prefix"])
+            return [plain.but(seqs=seqs) for seqs in self.sweep.calls(self.seqs[0])]
+        if self.copies > 1:
+            return [self.but(copies=1), self.but(copies=1, seqs=self.seqs * self.copies)]
+        return []
+
     # What the case costs.
 
     @property
@@ -379,6 +394,12 @@ class Case(BaseCase):
     def effort(self) -> int:
         if self.script:
             return sum(step.effort for step in self.steps())
+        if self.sweep:  # The sequence in the middle of the ranges is typical.
+            (longest, *_), sweep = self.seqs, self.sweep
+            queries = longest[0] - len(sweep.query_range(longest)) // 2
+            context = longest[1] - longest[0] - len(sweep.context_range(longest)) // 2
+            typical = self.but(sweep=None, seqs=[(queries, queries + max(0, context))])
+            return sweep.sequences(longest) * typical.effort
         if self.topk:  # No two queries share their keys.
             listed = math.ceil(self.topk * min(self.topk_block, self.max_seq_len) / 64)
             return self.kv_heads * self.tokens * math.ceil(self.gqa_ratio / 16) * (1 + listed)
@@ -387,11 +408,15 @@ class Case(BaseCase):
 
     @property
     def at_serving_size(self) -> bool:
-        return self.property in ("serving_sizes", "plan") or self.copies > 1
+        return self.property in ("serving_sizes", "plan") or self.copies > 1 or bool(self.sweep)
 
     @property
     def sequence_count(self) -> int:
-        return self.copies * len(self.seqs)
+        return self.sweep.batch if self.sweep else self.copies * len(self.seqs)
+
+    @property
+    def swept_shapes(self) -> int:
+        return self.sweep.shapes(self.seqs[0]) if self.sweep else 0
 
     # How the case is counted and described.
 
@@ -447,7 +472,9 @@ class Case(BaseCase):
 
     def step_words(self) -> list[str]:
         lengths, *others = super().step_words()
-        lengths = ", ".join(self.script) or lengths
+        lengths = (
+            self.sweep.words(self.seqs[0]) if self.sweep else ", ".join(self.script) or lengths
+        )
         return [f"{lengths}, {self.copies:,} times over" if self.copies > 1 else lengths, *others]
 
     def sequence_text(self, new: int, total: int) -> str:
@@ -456,6 +483,8 @@ class Case(BaseCase):
     def size_text(self) -> str:
         if self.script:
             return count(len(self.script), "event")
+        if self.sweep:
+            return f"a sweep of {count(self.swept_shapes, 'sequence')}"
         return f"{count(len(self.seqs), 'sequence')} / {count(self.keys, 'key')}"
 
     # How the case shrinks.

@@ -47,12 +47,13 @@ def _why_no_large_cache(c: Capabilities) -> str | None:
 
 
 def _one_step(name: str, cases: int, inputs: Iterable[str], **recipe: Any) -> Property:
+    recipe.setdefault("starts", 0)
     return Property(name, cases, tuple(inputs), check=agrees_with_oracle, **recipe)
 
 
 def _several_steps(name: str, cases: int, check: Any, **recipe: Any) -> Property:
     recipe.setdefault("inputs", _MIXED_INPUTS)
-    return Property(name, cases, check=check, in_packs=False, **recipe)
+    return Property(name, cases, check=check, in_packs=False, starts=0, **recipe)
 
 
 class _FormOfAttention(CacheOperation[Case, Batch]):
@@ -101,6 +102,8 @@ class Attention(_FormOfAttention):
             in_packs=False,
             only_by_name=True,
             large=True,
+            starts=10,
+            swept=True,
         ),
         _several_steps("reuse", 20, reuse.obeys_new_lengths, inputs=("census",), min_seqs=2),
         _several_steps("new_values", 18, new_values.reads_new_values, inputs=("needles", "randn")),
@@ -148,6 +151,7 @@ class Attention(_FormOfAttention):
             life_cycle.serves,
             why_not=why_no_cache,
             suits=life_cycle.can_be_served,
+            large=True,
             needs_long_case=False,
         ),
     )

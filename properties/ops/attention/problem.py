@@ -70,6 +70,12 @@ class Sequence:
         options = self.options.for_heads(heads).for_kv_heads(kv_heads)
         return replace(self, query=self.query[:, heads], key=key, value=value, options=options)
 
+    def cut_to(self, queries: int, keys: int) -> Sequence:
+        """Return the sequence's first keys, with the last few of those as its queries."""
+        start = keys - queries - self.first_query
+        cut = self.with_keys(slice(keys)).with_queries(slice(start, start + queries))
+        return replace(cut, first_query=keys - queries)
+
     def with_one_row(self, query: int, head: int) -> Sequence:
         kv_head = head // self.gqa_ratio
         return self.with_queries([query]).with_heads([head], slice(kv_head, kv_head + 1))
@@ -100,6 +106,8 @@ class Sequence:
             ranges = torch.searchsorted(self.key_pos, ranges.long()).int()
         lists = self._renumbered_lists()
         options = replace(self.options, tree=tree, ranges=ranges, topk_indices=lists)
+        if options.custom_mask is not None:
+            options = replace(options, custom_mask=options.custom_mask[:, self.key_pos])
         return Sequence.whole(self.query, self.key, self.value, options)
 
     def _renumbered_lists(self) -> Tensor | None:

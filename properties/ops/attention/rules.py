@@ -11,6 +11,7 @@ from kvgate.properties.spec.case import MAX_ELEMENTS
 from . import script
 from .features import FEATURES
 from .hazards import HAZARDS, WRITES
+from .sweep import MAX_SWEPT
 
 if TYPE_CHECKING:
     from .case import Case
@@ -23,13 +24,20 @@ LIFE_CYCLE_HAZARDS = (
 
 
 def meaningless(case: Case) -> Iterator[str]:
-    for rules in (_features, _layer, _property, _copies, _life_cycle, _excerpt):
+    for rules in (_features, _layer, _property, _copies, _sweep, _life_cycle, _excerpt):
         yield from rules(case)
 
 
 def too_large(case: Case) -> Iterator[str]:
     for step in [case.but(seqs=each.seqs) for each in script.steps(case)] or [case]:
         yield from _size(step)
+    if case.sweep:
+        (longest, *_), sweep = case.seqs, case.sweep
+        if sweep.sequences(longest) > MAX_SWEPT:
+            yield "sweep: its calls would have more than 2^18 sequences"
+        covering = case.but(sweep=None, property="visibility", seqs=[sweep.covering(longest)])
+        yield from _size(covering)
+        yield from _size(case.but(sweep=None, property="serving_sizes", copies=sweep.batch))
     slots = script.pool_size(case) * case.page_size
     if slots * case.kv_heads * max(case.head_size, case.value_channels) > MAX_ELEMENTS:
         yield "page_size: the pages would exceed 2^27 elements"
@@ -83,6 +91,19 @@ def _copies(case: Case) -> Iterator[str]:
             yield "copies do not apply with tree, prefix_ranges, fp8_output or an excerpt"
 
 
+def _sweep(case: Case) -> Iterator[str]:
+    if not case.sweep:
+        return
+    if len(case.seqs) != 1 or not case.keys or case.padding or case.copies > 1:
+        yield "a sweep needs one sequence that has keys, and no padding or copies"
+    if not case.against_the_oracle or case.inputs != "census":
+        yield "a sweep needs census inputs, and a property that compares one step with the oracle"
+    if not (case.causal and case.masks_by_position) or case.topk or case.cp_ranks > 1:
+        yield "a sweep needs a causal mask that follows from positions alone, on one rank"
+    if case.fp8_output:
+        yield "a sweep does not apply with fp8_output"
+
+
 def _life_cycle(case: Case) -> Iterator[str]:
     if bool(case.script) != (case.property == "life_cycle"):
         yield "script and the property life_cycle need each other"
@@ -90,8 +111,8 @@ def _life_cycle(case: Case) -> Iterator[str]:
         return
     if not case.paged or case.cached or case.padding:
         yield "a script needs a cache, and sets cached and padding itself"
-    if case.tree or case.prefix_ranges or case.shares_cache:
-        yield "tree, prefix_ranges and shares_cache do not apply to a script"
+    if not case.masks_by_position or case.shares_cache:
+        yield "tree, prefix_ranges, mask_pattern and shares_cache do not apply to a script"
     if case.inputs not in (*CENSUS_INPUTS, *DENSE_INPUTS):
         yield f"inputs: a script cannot use {case.inputs}"
     for name in sorted({*case.hazards} - {*LIFE_CYCLE_HAZARDS}):
@@ -117,6 +138,8 @@ def _size(case: Case) -> Iterator[str]:
     queries = rows * case.heads * max(case.head_size, case.value_channels)
     table = case.copies * len(case.seqs) * case.max_seq_len // case.page_size
     tree = rows * case.max_query_len if case.tree else 0
+    if case.mask_pattern and rows * case.max_seq_len > MAX_ELEMENTS:
+        yield "seqs: the custom mask would exceed 2^27 elements"
     lists = rows * (case.topk or 0) * case.kv_heads
     if lists > MAX_ELEMENTS:
         yield "seqs: the lists of keys would exceed 2^27 elements"

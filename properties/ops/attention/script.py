@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from .case import Case
 
 MAX_LINES, MAX_TOKENS = 256, 2**15
+MAX_NUMBER = 9999  # in a line
 NULL_PAGE = 0
 _N = r"\d{1,4}"
 _LINE = re.compile(

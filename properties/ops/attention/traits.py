@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from itertools import islice
 from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from kvgate.core.ladder import smaller_values, with_a_part_cut
 from kvgate.core.vocabulary import CENSUS_INPUTS, DENSE_INPUTS, EXTREME_INPUTS, INPUTS
@@ -23,6 +26,7 @@ _PLAIN_PROPERTY = {
 }
 _ORDINARY_INPUTS = (*CENSUS_INPUTS, "needles", *DENSE_INPUTS)
 _MANY_SCORES = 2**21  # A step with more stays in serving_sizes, which allows any number of them.
+_MOST_CALLS = 8  # This many of a sweep's calls are tried alone, if no half of it fails.
 # A run gives these fields each of their values in turn.
 TURNS = ("saturating_output", "first_is_causal", "first_sink_level", "stale_input")
 
@@ -46,6 +50,10 @@ def removals(case: Case, simplest: Simplest) -> Iterator[Trait]:
         # This property of attention compares several runs, and one run may be enough.
         yield change(case.property, "in a single step", property=_PLAIN_PROPERTY[case.inputs])
     yield change("copies", "without copies of its sequences", copies=1)
+    yield change("sweep", "with only the longest sequence of its sweep", sweep=None)
+    if case.sweep:
+        alone = replace(case.sweep, batch=1, batches=1)
+        yield change("sequences", "with one sequence", sweep=alone)
     yield from shrinking.without_each_hazard(case)
     yield change("layout", "in the first layout", layout=None)
     for feature in case.used_features:
@@ -88,6 +96,16 @@ def _shorter_script(case: Case, simplest: Simplest) -> Iterator[Case]:
         yield from (case.but(script=(*lines[:index], x, *lines[index + 1 :])) for x in simpler)
 
 
+def _smaller_sweep(case: Case, simplest: Simplest) -> Iterator[Case]:
+    """Yield halves of a sweep, and then each of its few calls as an ordinary case."""
+    if not case.sweep:
+        return
+    (longest,) = case.seqs
+    yield from (case.but(sweep=x, seqs=[seq]) for x, seq in case.sweep.smaller(longest))
+    for seqs in islice(case.sweep.calls(longest), _MOST_CALLS):
+        yield case.but(sweep=None, seqs=seqs)
+
+
 def _smaller_excerpt(case: Case, simplest: Simplest) -> Iterator[Case]:
     if case.excerpt:
         for excerpt in case.excerpt.smaller(case.attn_type != "encoder_decoder"):
@@ -103,7 +121,7 @@ def _shorter(case: Case, simplest: Simplest) -> Iterator[Case]:
 
 def _plainer_values(case: Case, simplest: Simplest) -> Iterator[Case]:
     if not case.excerpt:
-        yield from map(case.with_inputs, _ORDINARY_INPUTS[: INPUTS.index(case.inputs)])
+        yield from map(case.with_inputs, _ORDINARY_INPUTS[: case.INPUTS.index(case.inputs)])
         if (renamed := case.with_inputs(case.inputs)) != case:
             yield renamed
     fields = ("attn_type", "kv_dtype", "dtype", "gqa_ratio", "head_size")
@@ -121,6 +139,7 @@ def _plainer_values(case: Case, simplest: Simplest) -> Iterator[Case]:
 
 MOVES: tuple[Move, ...] = (
     _shorter_script,
+    _smaller_sweep,
     _smaller_excerpt,
     shrinking.fewer_sequences,
     shrinking.fewer_traits,

@@ -11,6 +11,8 @@ from kvgate.properties.ops.attention.case import Case
 from kvgate.properties.spec.case import MAX_ELEMENTS
 from kvgate.properties.spec.shrinking import Move, Simplest, Trait, with_defaults
 
+CLOSENESS = (2, 5, 8, 11)  # A closer set of logits would be within rounding of a tie.
+
 
 def can_index(layer: Case) -> bool:
     is_plain = layer.features <= {"mla", "packed_rows", "csr_table"}
@@ -23,15 +25,22 @@ class IndexerCase(Case):
         "indexer_topk": "the indexer chooses keys that no other key beats beyond rounding",
     }
 
+    INPUTS = (*Case.INPUTS, "close_scores")
+
     index_topk: Annotated[int, Meta(ge=1, le=2**14)] = 16  # how many keys each query chooses
     weight_signs: Literal["mixed", "positive", "negative"] = "mixed"  # of the heads' weights
+    # With the inputs close_scores, the logits differ by about 2^-closeness of their size.
+    closeness: Annotated[int, Meta(ge=0, le=16)] = 0
 
     @property
     def chooses(self) -> bool:
         return self.property == "indexer_topk"
 
     def with_turn(self, turn: int) -> Self:
-        return super().with_turn(turn).but(weight_signs=("mixed", "positive", "negative")[turn % 3])
+        case = super().with_turn(turn).but(weight_signs=("mixed", "positive", "negative")[turn % 3])
+        if self.inputs == "close_scores" and not self.closeness:
+            return case.but(closeness=CLOSENESS[turn % len(CLOSENESS)])
+        return case
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()
@@ -58,7 +67,7 @@ class IndexerCase(Case):
 
     def traits(self, simplest: Simplest) -> Iterator[Trait]:
         yield from super().traits(simplest)
-        yield from with_defaults(self, ["weight_signs"], incidental=True)
+        yield from with_defaults(self, ["weight_signs", "closeness"], incidental=True)
 
     def moves(self) -> Sequence[Move]:
         return *super().moves(), _smaller_topk

@@ -35,7 +35,7 @@ from kvgate.properties.spec.capabilities import listed
 from kvgate.reference import fp8
 from kvgate.reference.selection import indexer_logits
 
-from .case import IndexerCase, can_index
+from .case import CLOSENESS, IndexerCase, can_index
 
 _BLOCK = 16  # The oracle scores this many queries at a time, to save memory.
 
@@ -56,6 +56,8 @@ class _Indexer(CacheOperation[IndexerCase, IndexerBatch]):
 
     def own_fields(self, step: Step, case: IndexerCase) -> dict[str, Any]:
         query = step.placed.tensors["query"].clone()
+        if case.inputs == "close_scores":
+            query[..., case.head_size // 2 :] *= 2.0**-case.closeness
         has_e4m3_rows = case.row_format is not None and case.row_format.codes == "e4m3"
         if case.kv_dtype == "float8_e4m3fn" or has_e4m3_rows:
             scale = power_of_two(float(query[: case.tokens].abs().max()) or 1.0) / 128
@@ -133,7 +135,8 @@ class IndexerTopk(_Indexer):
         Property(
             name,
             60,
-            ("randn", "mean_v", "needles", "census"),  # The last two have many equal logits.
+            # Needles and a census have many equal logits.
+            ("randn", "mean_v", "needles", "census", "close_scores"),
             suits=can_index,
             vary=_with_topk,
             fit=_with_keys_to_choose_from,
@@ -156,6 +159,10 @@ class IndexerTopk(_Indexer):
             seqs = [(3, max(3, k + 1)), (1, 2 * k + 500), (1, 1)]
             yield template(self.name, inputs, seqs, index_topk=k, gqa_ratio=16)
         yield template(self.name, "randn", [(1, 2**16 + 70)], index_topk=sizes[-1])
+        # A selection by bins, or by the leading bits, then has most of its keys in a few bins.
+        for closeness, keys in itertools.product(CLOSENESS, (2 * sizes[-1], 2**15)):
+            close: Template = {"index_topk": sizes[-1], "closeness": closeness}
+            yield template(self.name, "close_scores", [(1, keys + 70)], **close)
 
 
 def _logits(b: IndexerBatch, precision: Precision, formula: Formula) -> Iterator[Expected]:

@@ -10,11 +10,13 @@ from kvgate.reference.attention import SCORES_AT_ONCE
 
 from ..case import Case
 from .busy import judge_while_busy
-from .copies import judge_copies
+from .shared_pages import judge_copies, judge_sweep
 from .step import Step
 
 
 def agrees_with_oracle(tested: BackendUnderTest, case: Case) -> Judgement:
+    if case.sweep:
+        return judge_sweep(tested, case)
     step = Step(tested, case).run()
     result = step.judge()
     if result.failures:

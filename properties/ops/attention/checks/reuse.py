@@ -28,7 +28,7 @@ def obeys_new_lengths(tested: BackendUnderTest, case: Case) -> Judgement:
     slots = [own[:n] for own, (_, n) in zip(placed.placement.slots, seqs, strict=True)][::-1]
     for name, content in fields_of_features(earlier, options, slots).items():
         if isinstance(content, torch.Tensor):
-            placed.tensors[name].copy_(content)
+            placed.tensors[name][..., : content.shape[-1]] = content
     for name in placed.tensors.keys() & {"tree_mask", "prefix_ranges"}:
         placed.tensors[name].fill_(name == "tree_mask")
     placed.tensors["slot_mapping"].fill_(-1)

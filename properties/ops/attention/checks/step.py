@@ -83,6 +83,13 @@ class Step(Caller):
             self._watch("forward", lambda: backend.forward(batch), writes=False, attends=True)
         return self
 
+    def write_as_the_oracle(self) -> None:
+        """Write the step's tokens to the cache, without the backend."""
+        self.writes = Writes(self.placed.host)
+        reference_write(self.placed.host, self.placed.layout)
+        self.writes.lift()
+        self.writes.judge()
+
     def update_and_forward(self) -> Any:
         self.tested.backend.update_cache(self.placed.batch)
         return self.tested.backend.forward(self.placed.batch)
@@ -116,12 +123,12 @@ class Step(Caller):
                 self.failures[-1], self.failures[:-1]
             )  # The output came from a bad cache.
 
-    def keep_results(self, returned: Any, batch: Batch | None = None) -> None:
+    def keep_results(self, returned: Any, batch: Batch | None = None, device: str = "cpu") -> None:
         """Keep what `forward` returned as this step's output and LSE, without the padding rows."""
         batch = batch or self.placed.host
         tokens = batch.num_actual_tokens
         wanted = results_like(batch.output, tokens, self.capabilities)
-        got = self.results("forward", _as_list(returned, batch), wanted)
+        got = self.results("forward", _as_list(returned, batch), wanted, device)
         self.output = got["output"][:tokens]
         self.lse = got["lse"][:tokens].double() if "lse" in got else None
 

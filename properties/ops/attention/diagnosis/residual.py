@@ -29,7 +29,7 @@ def from_output(observed: Observed, row: Row, slot_of: SlotOf, page_size: int) -
     problem = observed.problem
     own = problem.sequences[row.seq].with_one_row(row.query, row.head)
     truth = own.attend()
-    masks = dict.fromkeys(("window", "chunk", "tree", "ranges", "topk_indices"))
+    masks = dict.fromkeys(("window", "chunk", "tree", "ranges", "custom_mask", "topk_indices"))
     unmasked = own.with_options(causal=False, cp_ranks=1, **masks)
     p = (unmasked.attend().logits - truth.lse[..., None])[0, 0].exp()
     seen, output = truth.logits[0, 0].isfinite(), truth.output[0, 0]

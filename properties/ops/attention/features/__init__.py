@@ -6,6 +6,7 @@ from . import (
     chunked_local,
     context_parallel,
     csr_table,
+    custom_mask,
     fp8_output,
     fp8_query,
     kv_sharing,
@@ -48,6 +49,7 @@ _EVERY: tuple[Feature, ...] = (
     sparse.BlockSparse(),
     context_parallel.ContextParallel(),
     packed_rows.PackedRows(),
+    custom_mask.CustomMask(),
     quantized_cache.QuantizedCache(),
     variant.Variant(),
 )

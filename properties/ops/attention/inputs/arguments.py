@@ -313,6 +313,9 @@ def _check_options(b: Batch) -> None:
             if axes[0] == "tokens":
                 require_rows(name, tensor, b.num_actual_tokens)
             setattr(b, name, tensor)
+    mask = b.custom_mask
+    if mask is not None and (mask.shape[1] < b.max_seq_len or mask.dtype != torch.bool):
+        raise ValueError("custom_mask must be a bool tensor of shape [tokens, max_seq_len]")
     if b.tree_mask is not None:
         _check_tree(b, b.tree_mask)
 

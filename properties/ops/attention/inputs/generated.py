@@ -193,6 +193,17 @@ def _heavy_key(draw: _Draw) -> _Arrays:
     return np.full(draw.query_shape, height), key, np.full(draw.value_shape, size)
 
 
+def _close_scores(draw: _Draw) -> _Arrays:
+    """Make the first half of q.k the same for every key, so that only the rest tells keys apart.
+
+    That half holds each key's largest numbers, so that every row's scale rounds it alike.
+    """
+    query, key, value = _normal(draw)
+    half = draw.case.head_size // 2
+    query[..., :half], key[..., :half] = np.abs(query).mean() if query.size else 0, 1
+    return query, key.clip(-1, 1), value
+
+
 def _large_values(draw: _Draw) -> _Arrays:
     query, key, value = _normal(draw, 0.25)
     return query, key, (0.8 + 0.04 * value) * largest_stored(draw.case, draw.case.v_scale)
@@ -235,14 +246,16 @@ _BUILDERS: dict[str, Callable[[_Draw], _Arrays]] = {
     "large_values": _large_values,
     "small_values": _small_values,
     "heavy_key": _heavy_key,
+    "close_scores": _close_scores,
     "rounding_edges": _rounding_edges,
 }
 
 
 def _latent(case: Case, seq: int) -> _Arrays:
     """Draw keys whose first channels are the values. The other channels steer the scores."""
-    if case.row_format and case.inputs == "rounding_edges":  # These follow the groups of a row.
-        query, key, _ = _rounding_edges(_Draw(case.but(value_size=None), seq))
+    follows_groups = case.row_format and case.inputs == "rounding_edges"
+    if follows_groups or case.inputs == "close_scores":  # These are made for the whole row.
+        query, key, _ = _BUILDERS[case.inputs](_Draw(case.but(value_size=None), seq))
         return query, key, key[..., : case.value_channels]
     rank = case.value_size or case.head_size - max(1, case.head_size // 8)
     steering = case.but(

@@ -188,6 +188,13 @@ def layouts_and_tables(c: Capabilities) -> Iterator[Template]:
             yield template("visibility", "keyed_census", [(3, page + 2), (1, page + 70)], **form)
 
 
+def arbitrary_masks(c: Capabilities) -> Iterator[Template]:
+    """Yield each pattern over several tiles of queries and of keys, with and without context."""
+    for pattern in vocabulary.MASK_PATTERNS:
+        for seqs in ([(270, 270)], [(140, 400), (1, 300), (3, 3)]):
+            yield census(seqs, mask_pattern=pattern, causal=False)
+
+
 def each_rare_feature(c: Capabilities) -> Iterator[Template]:
     """Yield each feature alone: on narrow and wide tiles, split keys, poison, and a write."""
     for name in in_order(RARE_FEATURES, c.features):
@@ -271,6 +278,7 @@ EDGES = (
     large_batches,
     long_contexts,
     layouts_and_tables,
+    arbitrary_masks,
     each_rare_feature,
     life_cycles,
     *sparse_edges.EDGES,

@@ -6,12 +6,12 @@ from typing import Any
 
 from kvgate.core.choices import Choices
 from kvgate.properties import operations
-from kvgate.properties.search import steps
+from kvgate.properties.search import steps, suite
 from kvgate.properties.search.drawing import Drawing, Profile, Template
 
 from ..capabilities import Capabilities
 from ..case import Case
-from . import drawing, probes, serving, serving_sizes, steered, templates
+from . import drawing, probes, serving, serving_sizes, steered, sweeps, templates
 from .edges import full_gpu
 
 _SCRIPTS_PER_KEPT = 6
@@ -22,7 +22,7 @@ class PagedDrawing(Drawing):
     layer = staticmethod(drawing.layer)
     fits = staticmethod(templates.fits)
     steered = staticmethod(steered.cases)
-    large = staticmethod(serving_sizes.cases)
+    sweeps = staticmethod(sweeps.cases)
     probes = staticmethod(probes.probes)
 
     def facts(self, layer: Case) -> list[object]:
@@ -116,12 +116,27 @@ class PagedDrawing(Drawing):
     ) -> list[Case]:
         single_steps = [name for name in properties if name != "life_cycle"]
         cases = super().explored(choices, layer, c, single_steps, count, gpu)
-        if "serving_sizes" in properties and gpu and layer.window:
-            cases += serving_sizes.windowed_steps(choices, [layer], c, serving_sizes.CPU, 1)
-            cases += serving_sizes.steps_at_the_window(choices, [layer], c, serving_sizes.CPU)
+        if "serving_sizes" in properties and gpu:
+            cases += sweeps.of_layer(choices, layer, c)
+            if layer.window:
+                cases += serving_sizes.windowed_steps(choices, [layer], c, serving_sizes.CPU, 1)
         if "life_cycle" in properties:
             cases.append(_script(choices, [layer], c, 40))
         return cases
+
+    def large(
+        self, c: Capabilities, interpreted: bool, property: str, profile: Profile, seed: int
+    ) -> list[Case]:
+        if property == "life_cycle":
+            layers = suite.layers(c, profile, f"{seed} 0")
+            choices, longest = Choices.seeded(f"{seed} crossing"), 600 if interpreted else 4100
+            return list(serving.across_declared_sizes(choices, layers, c, longest))
+        return serving_sizes.cases(c, interpreted, property, profile, seed)
+
+    def on_new_path(self, choices: Choices, case: Case, c: Capabilities) -> Iterator[Case]:
+        yield from super().on_new_path(choices, case, c)
+        if case.against_the_oracle:
+            yield from serving.across(choices, case.without_step(), c, case.max_seq_len)
 
     def edges(self, c: Capabilities, property: str, gpu: bool) -> Iterator[Template]:
         return full_gpu(c) if gpu else iter(())

@@ -3,18 +3,20 @@
 The script is a case like any other. It runs in a worker, shrinks, and replays from a file.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from kvgate.core.choices import Choices
 
 from ..capabilities import Capabilities
 from ..case import Case
+from ..checks.life_cycle import can_be_served
 from ..rules import LIFE_CYCLE_HAZARDS
-from ..script import Engine
+from ..script import MAX_NUMBER, Engine
 from . import drawing
 
 _MOST_ACTIONS = 6  # in one script
 _MOST_REQUESTS = 4
+_BEFORE, _AFTER = 3, 2  # how many steps are run up to a size, and how many past it
 _LONGEST_PROMPT = 3000  # This keeps a script within its limit on tokens.
 
 
@@ -26,6 +28,34 @@ def life_cycle(choices: Choices, layer: Case, capabilities: Capabilities) -> Cas
         choices.pick(server.possible_actions())()
     server.reuse_the_most_pages()
     return layer.but(script=server.lines)
+
+
+def across(choices: Choices, layer: Case, c: Capabilities, size: int) -> Iterator[Case]:
+    """Yield a life cycle whose decodes pass a size, in equal batches on both sides of it.
+
+    A backend may keep something from the earlier steps that is stale in the later ones.
+    """
+    if can_be_served(layer) and layer.queries_are_keys and _BEFORE < size <= MAX_NUMBER:
+        lines = [f"admit 0 {size - _BEFORE}", "admit 1 3", *["step 0:1 1:1"] * (_BEFORE + _AFTER)]
+        yield _without_script(choices, layer, c).but(script=lines, inputs="keyed_census")
+
+
+def across_declared_sizes(
+    choices: Choices, layers: list[Case], c: Capabilities, longest: int
+) -> Iterator[Case]:
+    """Yield a life cycle across the largest page, window, chunk and list of keys that is drawn."""
+    served = [layer for layer in layers if can_be_served(layer) and layer.queries_are_keys]
+    served.sort(key=lambda layer: (len(layer.features), layer.elements))
+
+    def sizes(layer: Case) -> dict[str, int]:
+        listed = (layer.topk or 0) * layer.topk_block
+        window, chunk = layer.window or 0, layer.chunk or 0
+        return {"page": layer.page_length, "window": window, "chunk": chunk, "listed": listed}
+
+    for name in sizes(Case()):
+        fitting = [layer for layer in served if sizes(layer)[name] <= longest]
+        if layer := max(fitting, key=lambda each: sizes(each)[name], default=None):
+            yield from across(choices, layer, c, sizes(layer)[name])
 
 
 def _without_script(choices: Choices, layer: Case, c: Capabilities) -> Case:

@@ -10,7 +10,6 @@ from kvgate.properties.search.drawing import Profile
 
 from ..capabilities import Capabilities
 from ..case import Case
-from . import drawing
 
 Lengths = list[tuple[int, int]]
 # A kind of batch draws lengths for a layer. Its last argument is how often they may double.
@@ -48,8 +47,8 @@ def cases(
     found = list(_large_steps(choices, layers, c, budget, rounds))
     if not interpreted:
         found += _many_rows(choices, layers, c, budget)
-    found += windowed_steps(choices, layers, c, budget, rounds if interpreted else 8 + rounds)
-    return [*found, *steps_at_the_window(choices, layers, c, SMALL if interpreted else budget)]
+    count = rounds if interpreted else 8 + rounds
+    return [*found, *windowed_steps(choices, layers, c, budget, count)]
 
 
 def _log_uniform(choices: Choices, first: int, last: int) -> int:
@@ -119,13 +118,6 @@ def past_the_window(layer: Case) -> Lengths:
     return [(queries, reach + reach // 4 + queries + 37) if layer.paged else (2 * reach + 390,) * 2]
 
 
-def _at_the_window(choices: Choices, layer: Case, doublings: int) -> Lengths:
-    """Draw requests that just fill the window or chunk, or have outgrown it by a few tiles."""
-    reach, queries = layer.window or layer.chunk or 0, choices.pick((1, 1, 1, 4))
-    beyond = [-1, 0, 1, *(_log_uniform(choices, 1, 6) for _ in range(2**doublings))]
-    return choices.shuffled((queries, max(1, reach + keys)) for keys in beyond)
-
-
 _LARGE_KINDS = (_chunked_prefill, _mixed_batch, _long_context, _many_prompts)
 
 
@@ -188,19 +180,6 @@ def windowed_steps(
         if choices.sometimes(2) and steps.declared(ungrouped, c):
             layer = ungrouped
         if case := _fitted(choices, layer, c, lambda _, x, __: past_the_window(x), 0, budget):
-            yield case.but(inputs="census")
-
-
-def steps_at_the_window(
-    choices: Choices, layers: list[Case], c: Capabilities, budget: Budget
-) -> Iterator[Case]:
-    """Yield a windowed step for each layer, with so many decodes that no keys need be split."""
-    for layer in layers:
-        if not (layer.window or layer.chunk):
-            layer = layer.but(window=choices.pick(drawing.USUAL_WINDOWS))
-        if not (layer.paged and steps.declared(layer, c)):
-            continue
-        if case := _fitted(choices, layer, c, _at_the_window, 8, budget):
             yield case.but(inputs="census")
 
 

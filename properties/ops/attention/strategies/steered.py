@@ -1,4 +1,4 @@
-"""Cases that are aimed at a target's own kernels: at their tiles' edges and their rare branches.
+"""Cases that are aimed at a target's own kernels: at the edges of their tiles.
 
 Each is a variation of a case that has passed, so it most likely runs the same kernels.
 """
@@ -19,23 +19,18 @@ from ..case import Case
 Traced = tuple[Case, Trace]
 
 _OFFSETS = (0, 1, -1, 2, -2)
-_MOST_AIMED = 8  # Cases are aimed at no more than this many of the branches that never ran.
-_AIMED_EFFORT = 600
 
 
 def cases(
     c: Capabilities, traced: list[Traced], property: str, profile: Profile, seed: int
 ) -> list[Case]:
     """Return variations of passing cases. `traced` pairs each with the Triton kernels it ran."""
-    traced = [each for each in traced if each[0].against_the_oracle]
+    traced = [each for each in traced if each[0].against_the_oracle and each[1].kernels]
     choices = Choices.seeded(f"{seed} {property} steered")
     count = operations.property_named(property).cases * profile.repeats // (2 if profile.gpu else 5)
     effort = profile.effort * (3 if profile.gpu else 1)
     edges = on_tile_edges(choices, traced, c, property, effort, profile.gpu)
-    found = list(itertools.islice(edges, count))
-    if property == "visibility":
-        found += toward_unreached(choices, traced, c, property)
-    return found
+    return list(itertools.islice(edges, count))
 
 
 def on_tile_edges(
@@ -111,22 +106,3 @@ def _varied_sequence(
     # The edge is where the keys end, where the queries begin, or where the window begins.
     before = choices.pick((0, queries, queries + (layer.window or 1) - 1))
     return queries, max(queries, edge + before)
-
-
-def toward_unreached(
-    choices: Choices, traced: list[Traced], c: Capabilities, property: str
-) -> Iterator[Case]:
-    """Yield sizes that equal or pass the numbers in the condition of each unreached branch."""
-    taken = {place for _, trace in traced for place in trace.taken}
-    nearest: dict[str, tuple[Case, tuple[int, ...]]] = {}
-    for case, trace in sorted(traced, key=lambda each: each[0].effort):
-        for place, numbers in trace.passed_by.items():
-            if numbers and place not in taken:
-                nearest.setdefault(place, (case, numbers))
-    for case, numbers in itertools.islice(nearest.values(), _MOST_AIMED):
-        layer, queries = case.without_step(), case.max_query_len
-        for n in {numbers[-1], numbers[-1] + 1, *numbers[:2], sum(numbers[:2])}:
-            for seqs in ([(queries, n)], [(n, n)], [(queries, queries + 2)] * min(n, 1000)):
-                adapted = steps.adapted(seqs, layer, c)
-                if layer.but(seqs=adapted).effort <= _AIMED_EFFORT:
-                    yield steps.with_lengths(choices, layer, c, property, adapted)

@@ -1,0 +1,182 @@
+"""Steer cases to both sides of each comparison of sizes that the target's own code makes.
+
+The search goes in rounds. A goal is a side of a comparison that no case has been on. For each goal,
+the search takes the case that came closest, and changes one of its sizes by as much as should close
+the gap. A condition that is reached only through another becomes a goal in a later round.
+"""
+
+import itertools
+import math
+import operator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from fractions import Fraction
+from typing import NamedTuple
+
+from kvgate.core.comparisons import Comparison, Site
+from kvgate.properties.search.budget import Budget
+from kvgate.properties.spec import resizing
+from kvgate.properties.spec.case import BaseCase
+
+_SIDES = (1, -1, 0)
+_TRIES = 6  # A goal is given up after this many rounds that had a case for it.
+_CASES_PER_TRY = 2
+_ENOUGH_TO_TELL = 8  # Operands that were the same in this many cases do not depend on the sizes.
+
+
+class Goal(NamedTuple):
+    site: Site
+    side: int
+    is_new_outcome: bool  # Otherwise only the very edge of a condition is untried.
+
+
+class Follower:
+    def __init__(self, budget: Budget) -> None:
+        self._left = budget
+        self._made: dict[BaseCase, dict[Site, Comparison]] = {}  # each site's closest operands
+        self._reached: dict[Site, list[BaseCase]] = defaultdict(list)
+        self._sides: dict[Site, set[int]] = defaultdict(set)
+        self._given: set[BaseCase] = set()
+        self._tries = Counter[tuple[Site, int]]()
+        self._probed: dict[Goal, BaseCase] = {}  # the case that a goal's last probes came from
+        self.opened: list[BaseCase] = []  # the steered cases that gave a condition a new outcome
+
+    def learn(self, case: BaseCase, comparisons: Iterable[Comparison]) -> None:
+        """Take note of the comparisons that the target made on a case."""
+        made, is_new = self._made.setdefault(case, {}), False
+        for each in comparisons:
+            site, sides = each.site, self._sides[each.site]
+            if site.relation and sides:
+                is_new |= _outcome(site, each.side) not in {_outcome(site, x) for x in sides}
+            sides.add(each.side)
+            if abs(each.gap) <= abs(made.get(site, each).gap):
+                made[site] = each
+        for site in made:
+            self._reached[site].append(case)
+        if is_new and case in self._given:
+            self.opened.append(case)
+
+    def next_cases(self, accepted: Callable[[list[BaseCase]], list[BaseCase]]) -> list[BaseCase]:
+        """Return the next round's cases. `accepted` returns those that the target takes."""
+        goals = sorted(self._goals(), key=lambda goal: (not goal.is_new_outcome, goal))
+        proposed = {goal: self._proposals(goal) for goal in goals}
+        every = (case for groups in proposed.values() for group in groups for case in group)
+        usable = set(accepted([case for case in dict.fromkeys(every) if self._is_possible(case)]))
+        chosen: list[BaseCase] = []
+        for goal, (solutions, probes) in proposed.items():
+            cheapest = sorted(filter(usable.__contains__, solutions), key=lambda case: case.effort)
+            cases = cheapest[:_CASES_PER_TRY] or list(filter(usable.__contains__, probes))
+            self._tries[goal[:2]] += 1 if cases else _TRIES
+            for case in cases:
+                if self._is_possible(case):
+                    self._left = self._left.after(case)
+                    self._given.add(case)
+                    chosen.append(case)
+        return chosen
+
+    def never_met(self) -> list[str]:
+        """Return each condition that depends on the sizes, and always had the same outcome."""
+        outcomes: dict[tuple[str, str], set[bool]] = defaultdict(set)
+        for site, sides in self._sides.items():
+            if site.relation and self._has_varied(site):
+                outcomes[site.place, site.text] |= {_outcome(site, side) for side in sides}
+        return [f"{at}: {text}" for (at, text), seen in sorted(outcomes.items()) if len(seen) == 1]
+
+    def _is_possible(self, case: BaseCase) -> bool:
+        is_new = case not in self._given and case not in self._made
+        return is_new and self._left.affords(case) and not case.contradiction()
+
+    def _has_varied(self, site: Site) -> bool:
+        return len({self._made[case][site].gap for case in self._reached[site]}) > 1
+
+    def _goals(self) -> Iterator[Goal]:
+        for site, sides in self._sides.items():
+            if len(self._reached[site]) >= _ENOUGH_TO_TELL and not self._has_varied(site):
+                continue
+            seen = {_outcome(site, side) for side in sides}
+            for side in _SIDES:
+                is_new = _outcome(site, side) not in seen
+                is_edge = side not in sides and site.relation not in ("eq", "ne")
+                if (is_new or is_edge) and self._tries[site, side] < _TRIES:
+                    yield Goal(site, side, is_new and bool(site.relation or side))
+
+    def _proposals(self, goal: Goal) -> tuple[list[BaseCase], list[BaseCase]]:
+        """Return cases that should reach a goal, and cases that would show which sizes move it."""
+
+        def distance(case: BaseCase) -> tuple[int, int]:
+            return abs(self._made[case][goal.site].gap - goal.side), case.effort
+
+        # The cheapest case may take a shorter way than the closest, or leave room for a long one.
+        reached = self._reached[goal.site]
+        closest, cheapest = min(reached, key=distance), min(reached, key=lambda case: case.effort)
+        parents = dict.fromkeys([closest, cheapest])
+        if solutions := [case for parent in parents for case in self._by_products(goal, parent)]:
+            return solutions, []
+        # A probe usually comes closer than its parent, but only the parent has probes to compare.
+        parent = self._probed.pop(goal, None)
+        if parent and (solutions := list(self._by_slopes(goal, parent))):
+            return solutions, []
+        self._probed[goal] = closest
+        probes = list(_probes(closest).values())
+        return list(self._by_slopes(goal, closest)), probes
+
+    def _by_slopes(self, goal: Goal, parent: BaseCase) -> Iterator[BaseCase]:
+        """Yield a solution for each size whose probe moved the gap, as if it moved it evenly."""
+        gap, sizes = self._made[parent][goal.site].gap, resizing.sizes(parent)
+        for name, probe in _probes(parent).items():
+            moved = self._made.get(probe, {}).get(goal.site)
+            if moved and moved.gap != gap:
+                slope = Fraction(moved.gap - gap, resizing.sizes(probe)[name] - sizes[name])
+                yield from _resized(parent, name, sizes[name] + (goal.side - gap) / slope)
+
+    def _by_products(self, goal: Goal, parent: BaseCase) -> Iterator[BaseCase]:
+        """Yield solutions for an operand that has always been in proportion to one or two sizes."""
+        site, sizes = goal.site, resizing.sizes(parent)
+        here = self._made[parent][site]
+        # A new layer may have to be compiled, which only a new outcome is worth.
+        free = sizes if goal.is_new_outcome else resizing.of_the_step(parent)
+        factors = [*itertools.combinations(sizes, 1), *itertools.combinations(sizes, 2)]
+        wanted = {"left": here.right + goal.side, "right": here.left - goal.side}
+        for operand, target in wanted.items():
+            values = {
+                case: getattr(self._made[case][site], operand) for case in self._reached[site]
+            }
+            if len(values) >= _ENOUGH_TO_TELL and len({*values.values()}) == 1:
+                continue  # This operand is the threshold.
+            for names in factors if values[parent] else ():
+                if _in_proportion(values, names):
+                    for name in filter(free.__contains__, names):
+                        yield from _resized(
+                            parent, name, Fraction(sizes[name] * target, values[parent])
+                        )
+
+
+def _probes(case: BaseCase) -> dict[str, BaseCase]:
+    """Return, for each size of the step, the case with that size about doubled."""
+    sizes = resizing.of_the_step(case).items()
+    return {name: x for name, size in sizes for x in _resized(case, name, Fraction(2 * size + 1))}
+
+
+def _outcome(site: Site, side: int) -> bool:
+    """Return whether a condition holds on one side. A division or a min is taken as `>`."""
+    return bool(getattr(operator, site.relation or "gt")(side, 0))
+
+
+def _in_proportion(values: dict[BaseCase, int], names: tuple[str, ...]) -> bool:
+    """Return whether each case's value is the same multiple of the product of these sizes."""
+    ratio = None
+    for case, value in values.items():
+        sizes = resizing.sizes(case)
+        product = math.prod(sizes.get(name, 0) for name in names)
+        if not product or ratio not in (None, ratio := Fraction(value, product)):
+            return False
+    return True
+
+
+def _resized(case: BaseCase, name: str, size: Fraction) -> Iterator[BaseCase]:
+    """Yield the case with a size rounded away from its old value, if a case can have that size."""
+    whole = math.ceil(size) if size > resizing.sizes(case)[name] else math.floor(size)
+    try:
+        yield resizing.resized(case, name, whole)
+    except ValueError:
+        return
