@@ -1,10 +1,9 @@
 """How much work a device can afford for the cases that are chosen while a run goes on."""
 
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Self
 
 from kvgate.properties.spec.case import BaseCase
-
-_SHARE = 3  # One case may use a third of what is left.
 
 
 class Budget(NamedTuple):
@@ -15,10 +14,11 @@ class Budget(NamedTuple):
     sequences: int
     elements: int  # This one applies to each case alone.
 
-    def affords(self, case: BaseCase) -> bool:
-        if self.cases < 1 or _SHARE * len(case.seqs) > self.sequences:
+    def affords(self, case: BaseCase, one_in: int) -> bool:
+        """Return whether a case takes no more than one part in `one_in` of what is left."""
+        if self.cases < 1 or one_in * len(case.seqs) > self.sequences:
             return False
-        return _SHARE * case.effort <= self.effort and case.elements <= self.elements
+        return one_in * case.effort <= self.effort and case.elements <= self.elements
 
     def after(self, case: BaseCase) -> Self:
         return self._replace(
@@ -27,10 +27,18 @@ class Budget(NamedTuple):
             sequences=self.sequences - len(case.seqs),
         )
 
+    def first_of(self, cases: Iterable[BaseCase]) -> Iterator[BaseCase]:
+        """Yield each case that the budget still affords, after those before it."""
+        left = self
+        for case in cases:
+            if left.affords(case, one_in=2):
+                left = left.after(case)
+                yield case
+
 
 def for_following(gpu: bool, interpreted: bool, profile: str) -> Budget:
     """Return the budget for the cases that are steered by the target's comparisons."""
     repeats = 5 if profile == "full" else 1
     if gpu:
         return Budget(150 * repeats, 2**23 * repeats, 2**13 * repeats, elements=2**25)
-    return Budget(100 * repeats, (6000 if interpreted else 2**16) * repeats, 2400 * repeats, 2**24)
+    return Budget(100 * repeats, (3600 if interpreted else 2**16) * repeats, 2400 * repeats, 2**24)

@@ -12,14 +12,18 @@ from kvgate.properties.spec import resizing
 
 Template = dict[str, Any]  # the fields of an edge case, before it is fitted to a backend
 
-_LIGHT_LAYER = 2**16  # A layer's smallest step may have this many elements, and still be cheap.
-
 
 class Profile(NamedTuple):
     layers: int  # Each costs a compilation on a GPU.
     repeats: int  # Each property's number of cases is multiplied by this.
     effort: int  # the most that a drawn case may cost
     gpu: bool = False
+
+
+def _is_light(layer: Any) -> bool:
+    """Return whether a short prompt on this layer is cheap, so that a long one may be afforded."""
+    prompt = layer.but(seqs=[(32, 32)])
+    return bool(prompt.effort <= 16 and prompt.elements <= 2**16)
 
 
 class Drawing:
@@ -142,7 +146,7 @@ class Drawing:
         """Yield small steps on different layers, from which to follow the target's comparisons."""
         recipe, covered = operations.property_named(property), set[object]()
         suited = [*filter(recipe.suits, [*steps.simplest_layers(c), *layers])]
-        suited = [layer for layer in suited if layer.elements <= _LIGHT_LAYER] or suited
+        suited = [*filter(_is_light, suited)] or suited[:1]
         for number in range(count if suited else 0):
             layer = max(suited, key=lambda each: len({*self.facts(each)} - covered))
             covered.update(self.facts(layer))
@@ -157,9 +161,9 @@ class Drawing:
         """Yield other numbers and lengths for a case that took a path which no other had taken."""
         # A prompt stays a prompt. One key past an edge is alone in its page and in its tile.
         name = "most queries" if 2 * case.max_query_len > case.max_seq_len else "most keys"
-        size, unit = resizing.of_the_step(case)[name], max(case.page_length, steps.TILES[-1])
-        to_an_edge = -case.max_seq_len % unit
-        for more in (to_an_edge + 1, to_an_edge, choices.integer(2, 63)):
+        size, units = resizing.of_the_step(case)[name], (case.page_length or 1, steps.TILES[-1])
+        past_an_edge = ((1 - case.max_seq_len) % unit for unit in units)
+        for more in dict.fromkeys([*past_an_edge, choices.integer(2, 63)]):
             seqs = steps.adapted(resizing.resized(case, name, size + more).seqs, case, c)
             yield steps.with_lengths(choices, case.without_step(), c, case.property, seqs)
 

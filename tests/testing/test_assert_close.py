@@ -404,3 +404,18 @@ kvgate.assert_close(ones, query=ones, key_cache=cache, value_cache=cache, block_
 """
     run = python("-c", script, cwd=tmp_path)
     assert run.returncode == 0, run.stderr
+
+
+def test_a_custom_mask_is_obeyed():
+    output, tensors = plain_call()
+    mask = torch.zeros(len(output), int(tensors["seq_lens"].max()), dtype=torch.bool)
+    mask[:, 0] = True
+    first_pages = tensors["block_table"][:, 0].repeat_interleave(tensors["query_start_loc"].diff())
+    first_values = tensors["value_cache"][first_pages.long(), 0]
+    right = first_values.repeat_interleave(output.shape[1] // first_values.shape[1], 1)
+    masked = tensors | {"causal": False, "custom_mask": mask}
+    kvgate.assert_close(right, **masked)
+    with pytest.raises(kvgate.Mismatch):
+        kvgate.assert_close(output, **masked)
+    with pytest.raises(ValueError, match="custom_mask must be a bool tensor"):
+        kvgate.assert_close(right, **masked | {"custom_mask": mask[:, :1]})

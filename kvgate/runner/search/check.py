@@ -110,6 +110,10 @@ def _ran_triton(run: Run) -> bool:
     return bool(run.result.coverage.get("kernels"))
 
 
+def _budget(run: Run) -> budget.Budget:
+    return budget.for_following(run.about.gpu, _ran_triton(run), run.settings.profile)
+
+
 def _traced(run: Run, cases: list[BaseCase]) -> list[tuple[BaseCase, Trace]]:
     """Return those of the cases that passed, in their order, which does not depend on timing."""
     return [(case, run.traces[case]) for case in cases if case in run.traces]
@@ -131,8 +135,7 @@ def _follow(run: Run) -> list[BaseCase]:
     def accepted(proposed: list[BaseCase]) -> list[BaseCase]:
         return run.pool.ask(protocol.Accept(run.target, proposed), protocol.Drawn).cases
 
-    gpu, profile = run.about.gpu, run.settings.profile
-    follower = Follower(budget.for_following(gpu, _ran_triton(run), profile))
+    follower = Follower(_budget(run))
     cases = _sharded(_drawn(run, protocol.DrawStarts, run.about.followed), run.settings.shard)
     for _ in range(_MOST_ROUNDS):
         run.followed.update(cases)
@@ -155,7 +158,9 @@ def _for_paths(run: Run, cases: list[BaseCase], opened: list[BaseCase]) -> list[
         return protocol.DrawForPaths(target, name, profile, seed, traced, own)
 
     drawn = _drawn(run, request, run.about.followed)
-    return [case for case in drawn if case.property in run.settings.properties]
+    asked = [case for case in drawn if case.property in run.settings.properties]
+    steps = _budget(run).first_of(case for case in asked if not case.swept_shapes)
+    return [*steps, *(case for case in asked if case.swept_shapes)]
 
 
 def _drawn(run: Run, request: Callable[..., protocol.Draw], names: list[str]) -> list[BaseCase]:

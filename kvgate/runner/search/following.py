@@ -29,6 +29,13 @@ class Goal(NamedTuple):
     side: int
     is_new_outcome: bool  # Otherwise only the very edge of a condition is untried.
 
+    @property
+    def one_in(self) -> int:
+        """A case for this goal may take one part in so many of the budget that is left."""
+        if not self.is_new_outcome:
+            return 40
+        return 2 if self.site.relation else 12
+
 
 class Follower:
     def __init__(self, budget: Budget) -> None:
@@ -58,17 +65,25 @@ class Follower:
 
     def next_cases(self, accepted: Callable[[list[BaseCase]], list[BaseCase]]) -> list[BaseCase]:
         """Return the next round's cases. `accepted` returns those that the target takes."""
-        goals = sorted(self._goals(), key=lambda goal: (not goal.is_new_outcome, goal))
+        goals = sorted(self._goals(), key=lambda goal: (goal.one_in, goal))
         proposed = {goal: self._proposals(goal) for goal in goals}
-        every = (case for groups in proposed.values() for group in groups for case in group)
-        usable = set(accepted([case for case in dict.fromkeys(every) if self._is_possible(case)]))
+        probes = {goal: self._probes_for(goal) for goal in goals}
+        possible = (
+            case
+            for goal in goals
+            for case in itertools.chain(*proposed[goal], probes[goal])
+            if self._is_possible(case, goal)
+        )
+        usable = set(accepted(list(dict.fromkeys(possible))))
         chosen: list[BaseCase] = []
-        for goal, (solutions, probes) in proposed.items():
-            cheapest = sorted(filter(usable.__contains__, solutions), key=lambda case: case.effort)
-            cases = cheapest[:_CASES_PER_TRY] or list(filter(usable.__contains__, probes))
-            self._tries[goal[:2]] += 1 if cases else _TRIES
+        for goal in goals:
+            best = next(filter(usable.intersection, proposed[goal]), [])
+            cheapest = sorted(filter(usable.__contains__, best), key=lambda case: case.effort)
+            wanted = _CASES_PER_TRY if goal.is_new_outcome else 1
+            cases = cheapest[:wanted] or list(filter(usable.__contains__, probes[goal]))
+            self._tries[goal.site, goal.side] += bool(cases)
             for case in cases:
-                if self._is_possible(case):
+                if self._is_possible(case, goal):
                     self._left = self._left.after(case)
                     self._given.add(case)
                     chosen.append(case)
@@ -82,17 +97,18 @@ class Follower:
                 outcomes[site.place, site.text] |= {_outcome(site, side) for side in sides}
         return [f"{at}: {text}" for (at, text), seen in sorted(outcomes.items()) if len(seen) == 1]
 
-    def _is_possible(self, case: BaseCase) -> bool:
+    def _is_possible(self, case: BaseCase, goal: Goal) -> bool:
         is_new = case not in self._given and case not in self._made
-        return is_new and self._left.affords(case) and not case.contradiction()
+        return is_new and self._left.affords(case, goal.one_in) and not case.contradiction()
 
     def _has_varied(self, site: Site) -> bool:
         return len({self._made[case][site].gap for case in self._reached[site]}) > 1
 
+    def _is_constant(self, site: Site) -> bool:
+        return len(self._reached[site]) >= _ENOUGH_TO_TELL and not self._has_varied(site)
+
     def _goals(self) -> Iterator[Goal]:
         for site, sides in self._sides.items():
-            if len(self._reached[site]) >= _ENOUGH_TO_TELL and not self._has_varied(site):
-                continue
             seen = {_outcome(site, side) for side in sides}
             for side in _SIDES:
                 is_new = _outcome(site, side) not in seen
@@ -100,8 +116,8 @@ class Follower:
                 if (is_new or is_edge) and self._tries[site, side] < _TRIES:
                     yield Goal(site, side, is_new and bool(site.relation or side))
 
-    def _proposals(self, goal: Goal) -> tuple[list[BaseCase], list[BaseCase]]:
-        """Return cases that should reach a goal, and cases that would show which sizes move it."""
+    def _proposals(self, goal: Goal) -> list[list[BaseCase]]:
+        """Return groups of cases for a goal. Those that are likeliest to reach it come first."""
 
         def distance(case: BaseCase) -> tuple[int, int]:
             return abs(self._made[case][goal.site].gap - goal.side), case.effort
@@ -109,16 +125,22 @@ class Follower:
         # The cheapest case may take a shorter way than the closest, or leave room for a long one.
         reached = self._reached[goal.site]
         closest, cheapest = min(reached, key=distance), min(reached, key=lambda case: case.effort)
-        parents = dict.fromkeys([closest, cheapest])
-        if solutions := [case for parent in parents for case in self._by_products(goal, parent)]:
-            return solutions, []
+        guesses: dict[tuple[int, bool], list[BaseCase]] = defaultdict(list)
+        for parent in dict.fromkeys([closest, cheapest]):
+            for rank, case in self._by_products(goal, parent):
+                guesses[rank].append(case)
+        groups = [guesses[rank] for rank in sorted(guesses)]
+        if self._is_constant(goal.site):
+            return groups
         # A probe usually comes closer than its parent, but only the parent has probes to compare.
-        parent = self._probed.pop(goal, None)
-        if parent and (solutions := list(self._by_slopes(goal, parent))):
-            return solutions, []
+        parents = [self._probed.get(goal, closest), closest]
         self._probed[goal] = closest
-        probes = list(_probes(closest).values())
-        return list(self._by_slopes(goal, closest)), probes
+        return [*groups, [case for x in parents for case in self._by_slopes(goal, x)]]
+
+    def _probes_for(self, goal: Goal) -> list[BaseCase]:
+        """Return cases that would show which sizes move a goal, for use if no guess is left."""
+        is_worth_it = goal.is_new_outcome and not self._is_constant(goal.site)
+        return list(_probes(self._probed[goal]).values()) if is_worth_it else []
 
     def _by_slopes(self, goal: Goal, parent: BaseCase) -> Iterator[BaseCase]:
         """Yield a solution for each size whose probe moved the gap, as if it moved it evenly."""
@@ -129,26 +151,29 @@ class Follower:
                 slope = Fraction(moved.gap - gap, resizing.sizes(probe)[name] - sizes[name])
                 yield from _resized(parent, name, sizes[name] + (goal.side - gap) / slope)
 
-    def _by_products(self, goal: Goal, parent: BaseCase) -> Iterator[BaseCase]:
-        """Yield solutions for an operand that has always been in proportion to one or two sizes."""
+    def _by_products(
+        self, goal: Goal, parent: BaseCase
+    ) -> Iterator[tuple[tuple[int, bool], BaseCase]]:
+        """Yield solutions for an operand that has always been in proportion to one or two sizes.
+
+        A few cases fit many such guesses, so each solution has a rank: the simpler guess is first.
+        """
         site, sizes = goal.site, resizing.sizes(parent)
-        here = self._made[parent][site]
+        here, reached = self._made[parent][site], self._reached[site]
         # A new layer may have to be compiled, which only a new outcome is worth.
         free = sizes if goal.is_new_outcome else resizing.of_the_step(parent)
         factors = [*itertools.combinations(sizes, 1), *itertools.combinations(sizes, 2)]
         wanted = {"left": here.right + goal.side, "right": here.left - goal.side}
         for operand, target in wanted.items():
-            values = {
-                case: getattr(self._made[case][site], operand) for case in self._reached[site]
-            }
-            if len(values) >= _ENOUGH_TO_TELL and len({*values.values()}) == 1:
-                continue  # This operand is the threshold.
-            for names in factors if values[parent] else ():
-                if _in_proportion(values, names):
+            values = {case: getattr(self._made[case][site], operand) for case in reached}
+            value, has_varied = values[parent], len({*values.values()}) > 1
+            for names in factors if value else ():
+                is_equal = value == math.prod(sizes[name] for name in names)
+                is_plausible = has_varied or (is_equal and len(names) == 1)
+                if is_plausible and _in_proportion(values, names):
                     for name in filter(free.__contains__, names):
-                        yield from _resized(
-                            parent, name, Fraction(sizes[name] * target, values[parent])
-                        )
+                        for case in _resized(parent, name, Fraction(sizes[name] * target, value)):
+                            yield (len(names), not is_equal), case
 
 
 def _probes(case: BaseCase) -> dict[str, BaseCase]:
