@@ -35,13 +35,13 @@ class Options:
     alibi_sqrt: bool = False
     chunk_lookback: int = 0
     clamped_ranges: bool = False
-    custom_mask: Tensor | None = None  # bool [queries, keys or more]
     topk_indices: Tensor | None = None  # [queries, 1 or kv_heads, k]: keys, or blocks of them
     topk_block: int = 1
     cp_ranks: int = 1
     cp_rank: int = 0
     cp_interleave: int = 1
     global_seq_lens: Tensor | None = None  # [seqs], for a batch on one of several ranks
+    custom_mask: Tensor | None = None  # bool [queries, keys or more]
 
     def visible(self, query_pos: Tensor, key_pos: Tensor) -> Tensor:
         """Return a [queries, keys] mask. A list of single keys replaces the causal mask."""

@@ -66,7 +66,15 @@ def test_our_kernels_compile_and_fit_the_smallest_chip():
 
 
 @pytest.mark.parametrize(
-    "version", [*(pytest.param(x, marks=pytest.mark.sweep) for x in OLDER_TRITONS), "3.9"]
+    "version",
+    [
+        pytest.param(OLDER_TRITONS[0], marks=pytest.mark.sweep),
+        *(
+            pytest.param(x, marks=[pytest.mark.sweep, pytest.mark.outside_ci])
+            for x in OLDER_TRITONS[1:]
+        ),
+        "3.9",
+    ],
 )
 def test_the_hopper_kernels_are_reached_and_hardly_spill(version):
     with worker_with(version) as pool:

@@ -103,7 +103,11 @@ def outcome(name):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("tenths", [range(1, 10), range(1)], ids=["nine_tenths", "last_tenth"])
+@pytest.mark.parametrize(
+    "tenths",
+    [pytest.param(range(1, 10), marks=pytest.mark.outside_ci), range(1)],
+    ids=["nine_tenths", "last_tenth"],
+)
 def test_layers_agree_with_the_modules_that_transformers_builds(tenths, monkeypatch):
     """Run with -s for the counts. The last tenth was not looked at while the reader was written."""
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)

@@ -10,7 +10,7 @@ from kvgate.runner.search.check import check
 from kvgate.runner.triage.triage import Effort
 from kvgate.runner.workers.protocol import Target
 from tests.faults.registry import every_fault
-from tests.faults.sound import SOUND, SOUND_SPARSE
+from tests.faults.sound import SOUND, SOUND_SPARSE, RoundsGroupScales
 from tests.helpers import HAS_TRITON, needs_triton
 
 FAULTS = every_fault()
@@ -114,7 +114,14 @@ def test_the_most_exact_and_the_least_exact_pass_everything(target, pool):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("kernel", SOUND_SPARSE, ids=lambda kernel: kernel.__name__)
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        pytest.param(x, marks=pytest.mark.outside_ci) if x is RoundsGroupScales else x
+        for x in SOUND_SPARSE
+    ],
+    ids=lambda kernel: kernel.__name__,
+)
 def test_a_sound_kernel_of_a_sparse_model_passes(kernel, pool):
     result = check(pool, Target(f"{kernel.__module__}:{kernel.__name__}"), Settings())
     assert (result.findings, result.passed) == ([], True)

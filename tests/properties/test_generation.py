@@ -44,7 +44,7 @@ def test_the_quick_profile_reaches_every_edge():
     assert {8, 40, 72, 80, 96, 256} <= {case.head_size for case in cases}
     assert {1, 3, 5, 7, 24, 64} <= {case.gqa_ratio for case in cases}
     assert {name for case in cases for name in case.hazards} == set(HAZARDS)
-    assert {case.inputs for case in cases} == set(vocabulary.INPUTS)
+    assert {case.inputs for case in cases} == {*vocabulary.INPUTS, "close_scores"}
     assert max(case.max_seq_len for case in cases) > 2**16
     assert max(len(case.seqs) for case in cases) > 512
     pairs = {(a, b, case.fp8) for case in cases for a in case.features for b in case.features}

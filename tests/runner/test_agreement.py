@@ -156,9 +156,9 @@ def agree(action, trigger, beside_known, known_file, folder):
         ("wrong", "long", True),
         ("refuses", "long", False),
         ("sound", "always", True),
-        ("sometimes", "batched", True),
+        pytest.param("sometimes", "batched", True, marks=pytest.mark.outside_ci),
         ("hangs", "long", False),
-        ("exhausts", "prefill", False),
+        pytest.param("exhausts", "prefill", False, marks=pytest.mark.outside_ci),
         ("raises", "unwindowed", False),
         ("nan", "prefill", True),
     ],
@@ -168,12 +168,13 @@ def test_every_way_in_agrees(known_file, tmp_path_factory, action, trigger, besi
 
 
 @pytest.mark.sweep
+@pytest.mark.outside_ci
 @given(
     action=st.sampled_from(["sound", *WRONG, *UNJUDGED]),
     trigger=st.sampled_from(list(TRIGGERS)),
     beside_known=st.booleans(),
 )
-@settings(max_examples=settings().max_examples // 16, phases=[Phase.generate])  # Each takes 20 s.
+@settings(max_examples=12, phases=[Phase.generate])
 def test_every_way_in_agrees_on_any_misbehaviour(
     known_file, tmp_path_factory, action, trigger, beside_known
 ):

@@ -39,7 +39,7 @@ def test_a_rare_branch_is_reached_and_a_dead_one_is_reported(pool):
     from tests.runner import triton_kernels
 
     target = Target(f"{triton_kernels.__name__}:WrongInARareBranch")
-    result = check(pool, target, Settings(properties=("visibility",)))
+    result = check(pool, target, Settings(properties=("serving_sizes",)))
     assert [finding.case.keys for finding in result.findings] == [1777]
     lines = inspect.getsource(triton_kernels).splitlines()
     dead = next(number for number, line in enumerate(lines, 1) if "never runs" in line)

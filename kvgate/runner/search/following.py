@@ -189,11 +189,14 @@ def _outcome(site: Site, side: int) -> bool:
 
 def _in_proportion(values: dict[BaseCase, int], names: tuple[str, ...]) -> bool:
     """Return whether each case's value is the same multiple of the product of these sizes."""
-    ratio = None
+    ratios = set()
     for case, value in values.items():
         sizes = resizing.sizes(case)
         product = math.prod(sizes.get(name, 0) for name in names)
-        if not product or ratio not in (None, ratio := Fraction(value, product)):
+        if not product:
+            return False
+        ratios.add(Fraction(value, product))
+        if len(ratios) > 1:
             return False
     return True
 

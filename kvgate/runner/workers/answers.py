@@ -88,7 +88,7 @@ def judged(tested: BackendUnderTest, target: protocol.Target, case: BaseCase) ->
     verdict = verdict_on(dataclasses.replace(tested, clock=recorded), case, target.known_causes)
     if verdict.status == "passed" and not recording.is_complete:
         return judged(tested, target, case)
-    if any(failure.code == "raised" for failure in verdict.failures):
+    if {failure.code for failure in verdict.failures} == {"raised"}:
         # A compiler of Python, such as torch.compile, may have refused the rewritten code.
         return verdict_on(tested, case, target.known_causes)
     return replace(verdict, trace=Trace(comparisons=recording.comparisons))

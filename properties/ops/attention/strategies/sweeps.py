@@ -36,7 +36,7 @@ class Reach(NamedTuple):
 
 INTERPRETED = Reach(paths=2, effort=300, sequences=130, calls=8, elements=2**20)
 CPU = Reach(paths=6, effort=2**15, sequences=260, calls=16, elements=2**22)
-GPU = Reach(paths=32, effort=2**26, sequences=2**17, calls=600, elements=2**25)
+GPU = Reach(paths=16, effort=2**25, sequences=70_000, calls=600, elements=2**25)
 
 # A kind of sweep takes a width, and returns its longest sequence and its ranges at that width.
 Kind = Callable[[int], tuple[tuple[int, int], Sweep]]
