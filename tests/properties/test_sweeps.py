@@ -87,6 +87,13 @@ def test_the_backend_is_asked_about_each_call():
     assert verdict_on(under_test(Small), SQUARE).reason == "too many sequences"
 
 
+def test_a_backend_that_writes_in_forward_is_given_no_shared_last_pages():
+    c = kvgate.Capabilities(forward_writes_cache=True)
+    assert "share their last pages" in c.reasons_against(SQUARE)[0]
+    traced = [(Case(seqs=[(9, 40)]), Trace())]
+    assert list(sweeps.cases(c, traced, [], PROFILES["quick", False], 0)) == []
+
+
 def test_a_sweep_survives_a_file_and_its_own_repr(tmp_path):
     (tmp_path / "case.json").write_text(casefile.dumps(SQUARE))
     assert casefile.load(tmp_path / "case.json") == eval(repr(SQUARE)) == SQUARE
