@@ -2,7 +2,7 @@
 
 A kernel changes course where a size passes a threshold, and the threshold is one of those integers.
 For the length of one case, each of the target's functions gets a copy of its code in which `a < b`
-reads `lt(*note(a, b))`. The operands are evaluated once and in order, so no result changes.
+reads `lt(*note(a, b))`. The operands are evaluated in the same order, so no result changes.
 """
 
 import ast
@@ -99,6 +99,7 @@ def _integer_pairs(operation: str, left: Any, right: Any) -> Iterator[tuple[str,
 def _integer(value: Any) -> int | None:
     """Return the integer in an int, a constexpr or a tensor of one element, or else None."""
     try:
+        # An interpreted Triton scalar of a dtype such as fp32 would be cut down to an integer.
         if isinstance(value, bool) or "fp" in str(getattr(value, "dtype", "")):
             return None
         number = operator.index(value)
@@ -131,9 +132,9 @@ class Noting(ast.NodeTransformer):
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
         name = _DIVISIONS.get(type(node.op))
-        return (
-            self._noted(node, name, [node.left, node.right]) if name else self.generic_visit(node)
-        )
+        if name is None:
+            return self.generic_visit(node)
+        return self._noted(node, name, [node.left, node.right])
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         name = getattr(node.func, "id", None) or getattr(node.func, "attr", "")
@@ -169,9 +170,8 @@ class Recording:
 
     def __init__(self) -> None:
         self._closest: dict[tuple[Site, int], Comparison] = {}
-        self._called: dict[
-            str, Mapping[str, Any] | None
-        ] = {}  # each file's globals, if the target's
+        # Each file that a call ran maps to its globals, or to None if it is not the target's.
+        self._called: dict[str, Mapping[str, Any] | None] = {}
         self.is_complete = True  # It is false if a call ran a file that was not yet rewritten.
 
     @property

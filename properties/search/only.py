@@ -1,4 +1,7 @@
-"""Narrow the cases that a run draws to one region, as `--only page_size=544` asks."""
+"""Narrow the cases that a run draws to one region, as `--only page_size=544` asks.
+
+A region is written as a waiver is. A waiver's cases are left out, and here they are the ones kept.
+"""
 
 import dataclasses
 from collections.abc import Iterable
@@ -51,6 +54,9 @@ def _lists_of(c: BaseCapabilities) -> set[str]:
 
 
 def is_within(case: BaseCase, region: Waiver) -> bool:
-    """An encoder's case has a `page_size` that means nothing, and is within no region of those."""
+    """Return whether a case lies in the region, and makes use of each setting that it names.
+
+    For example, an encoder has no pages, so it is outside the region page_size=16.
+    """
     settings = case.settings()
     return region.covers(case) and all(settings.get(name, True) for name in region.where)

@@ -36,7 +36,7 @@ def answer(tested: BackendUnderTest, request: protocol.Request) -> protocol.Repl
         from kvgate.interpreter import autotune
 
         autotune.take_turn(request.case.autotune)  # Use the configuration that failed.
-    if (region := request.target.only) and isinstance(request, protocol.Drawing):
+    if (region := request.target.only) and isinstance(request, protocol.DrawRequest):
         return _drawn_within(region, tested, request)
     match request:
         case protocol.Describe():
@@ -140,7 +140,7 @@ def _illustrated(tested: BackendUnderTest, request: protocol.Illustrate) -> prot
 
 
 def _drawn_within(
-    region: Waiver, tested: BackendUnderTest, request: protocol.Drawing
+    region: Waiver, tested: BackendUnderTest, request: protocol.DrawRequest
 ) -> protocol.Drawn:
     """Draw as usual from narrower capabilities, and keep only the cases in the region."""
     narrow = dataclasses.replace(tested, capabilities=only.narrowed(tested.capabilities, region))

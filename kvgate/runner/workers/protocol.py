@@ -68,14 +68,18 @@ class DrawSteered(Draw):
 
 
 class DrawStarts(Draw):
-    pass
+    """Ask for the small steps from which the run follows the target's comparisons."""
 
 
 class DrawForPaths(DrawSteered):
+    """Ask for sweeps, and for more steps on each path that following has found."""
+
     opened: list[BaseCase]  # the steered cases that took a new path
 
 
 class Accept(_Request):
+    """Ask which of these cases the target declares and does not refuse."""
+
     cases: list[BaseCase]
 
 
@@ -206,7 +210,7 @@ class Unable(_Message):
 
 
 _Aiming = DrawLarge | DrawSteered | DrawStarts | DrawForPaths | Accept
-Drawing = Draw | _Aiming | DrawLayers | DrawSteps | DrawForCompiling
-Request = Describe | Survey | Drawing | RunCase | Explain | Illustrate | Compile | RunModel
+DrawRequest = Draw | _Aiming | DrawLayers | DrawSteps | DrawForCompiling
+Request = Describe | Survey | DrawRequest | RunCase | Explain | Illustrate | Compile | RunModel
 Reply = Description | Surveyed | Drawn | Judged | Explained | Illustrated | Compiled | ModelRan
 Event = Reply | Ready | Clock | Died | Unable

@@ -369,6 +369,11 @@ class Case(BaseCase):
             property=property, script=(), seqs=attend.seqs, cached=attend.cached, history=()
         )
 
+    @property
+    def stands_for_more_sequences(self) -> bool:
+        """Whether the backend is given more than `seqs`, as copies of them or as a sweep."""
+        return self.copies > 1 or self.sweep is not None
+
     def batches(self) -> list[Self]:
         if self.sweep:
             plain = self.but(sweep=None, hazards=[*self.hazards, "shared_prefix"])
@@ -408,7 +413,7 @@ class Case(BaseCase):
 
     @property
     def at_serving_size(self) -> bool:
-        return self.property in ("serving_sizes", "plan") or self.copies > 1 or bool(self.sweep)
+        return self.property in ("serving_sizes", "plan") or self.stands_for_more_sequences
 
     @property
     def sequence_count(self) -> int:
@@ -472,9 +477,10 @@ class Case(BaseCase):
 
     def step_words(self) -> list[str]:
         lengths, *others = super().step_words()
-        lengths = (
-            self.sweep.words(self.seqs[0]) if self.sweep else ", ".join(self.script) or lengths
-        )
+        if self.sweep:
+            lengths = self.sweep.words(self.seqs[0])
+        elif self.script:
+            lengths = ", ".join(self.script)
         return [f"{lengths}, {self.copies:,} times over" if self.copies > 1 else lengths, *others]
 
     def sequence_text(self, new: int, total: int) -> str:

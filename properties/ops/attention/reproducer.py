@@ -47,7 +47,7 @@ def script(tested: BackendUnderTest, target: Any, case: Case, failure: Failure) 
     if failure.statistical or case.fp8_output or case.has_hazard_of_kind("addresses"):
         return None
     large = case.excerpt or case.property == "serving_sizes"
-    if case.copies > 1 or case.sweep or (large and case.elements > MAX_ELEMENTS):
+    if case.stands_for_more_sequences or (large and case.elements > MAX_ELEMENTS):
         return None
     if tested.capabilities.reads_new_kv and case.quantized and failure.row:
         return None  # Two answers are right, and a script holds only one.

@@ -38,7 +38,8 @@ def explain(
     `similar` holds larger cases that fail alike. The case passes without any one of `needs`.
     """
     symptom, decisive = SYMPTOMS[failure.code], circumstance.cause in _DECISIVE
-    is_one_step = case.property not in ("life_cycle", "rope_write", "plan") and not case.batches()
+    has_other_calls = case.property in ("life_cycle", "rope_write", "plan")
+    is_one_step = not (has_other_calls or case.stands_for_more_sequences)
     cases = [case] if decisive else [case, *_grown(tested, case), *similar]
     mistake = token = Diagnosis()
     with suppress(Stopped, Inconclusive), room_for(case, tested.device):

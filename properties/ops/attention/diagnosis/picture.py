@@ -25,7 +25,7 @@ _LARGEST_SHOWN = 1e6  # Larger errors, and NaN, are shown as this.
 def picture(tested: BackendUnderTest, case: Case, failure: Failure) -> Picture | None:
     """Return the picture, or None if no single step shows the failure's wrong numbers."""
     writes = failure.code == "wrong-write"
-    if isinstance(case, CapturedCall) or case.script or case.copies > 1 or case.sweep:
+    if isinstance(case, CapturedCall) or case.script or case.stands_for_more_sequences:
         return None
     if case.property in ("rope_write", "plan", "merge_ranks"):
         return None
