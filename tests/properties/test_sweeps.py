@@ -7,6 +7,7 @@ import pytest
 import kvgate
 from kvgate import Case
 from kvgate.core.launches import Trace
+from kvgate.properties.ops.attention.checks import shared_pages
 from kvgate.properties.ops.attention.strategies import sweeps
 from kvgate.properties.search.suite import PROFILES
 from kvgate.properties.spec import casefile
@@ -77,6 +78,12 @@ def test_a_failure_is_placed_and_shrinks_to_an_ordinary_case(backend, case, word
     *_, (smallest, _) = shrinker.smaller(case, failure)
     assert smallest.sweep is None
     assert smallest.seqs == ((3, 34),) if backend is WrongOnOneShape else len(smallest.seqs) == 7
+
+
+def test_a_sweep_that_stops_early_does_not_pass(monkeypatch):
+    compared = shared_pages.excess
+    monkeypatch.setattr(shared_pages, "excess", lambda *given: compared(*given) + 2)
+    assert verdict_on(under_test(Model), SQUARE).status == "inconclusive"
 
 
 def test_the_backend_is_asked_about_each_call():

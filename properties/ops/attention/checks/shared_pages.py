@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kvgate.properties.checks.tested import BackendUnderTest
+from kvgate.properties.checks.tested import BackendUnderTest, Inconclusive
 from kvgate.properties.judge.compare import excess
 from kvgate.properties.judge.judgement import Judgement
 from kvgate.reference.cache import bits
@@ -67,7 +67,10 @@ def judge_sweep(tested: BackendUnderTest, case: Case) -> Judgement:
     step.case = step.case.but(seqs=[seqs[seq]])
     step.stored_problem = whole.map(lambda sequence: sequence.cut_to(*seqs[seq]))
     _keep_rows(step, int(queries[:seq].sum()), seqs[seq][0])
-    return step.judge().saying(f"in {case.sequence_text(*seqs[seq])}, in a batch of {len(seqs):,}")
+    result = step.judge()
+    if is_wrong and not result.failures:  # The later calls have not run, so this is no pass.
+        raise Inconclusive("a sweep stopped at a row that was within its limit when judged alone")
+    return result.saying(f"in {case.sequence_text(*seqs[seq])}, in a batch of {len(seqs):,}")
 
 
 def _run(step: Step, cuts: _Cuts, expected: RightAnswer) -> tuple[int, bool]:
