@@ -192,7 +192,7 @@ class Run:
             paused = bool(self.triage.pending)
             self.investigate(most)
             self._queue_controls()
-            if not self.scheduler.waiting and not (paused and self.searching()):
+            if not self.scheduler.has_work and not (paused and self.searching()):
                 return
         self.investigate(most)
 

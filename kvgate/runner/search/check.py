@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from kvgate.core.launches import Trace
@@ -56,11 +56,11 @@ def check(
                 run.result.note_outcome(case, refusal)
             else:
                 run.scheduler.add([case])
+        following = None if pool.sanitize else _Following(run)
         run.work()
-        if pool.sanitize or run.is_over:
-            return run.result
-        opened = _follow(run)
-        if not run.is_over:
+        if following and not run.is_over:
+            run.result.never_met = following.follower.never_met()
+            opened = following.follower.opened
             run.scheduler.add(_for_paths(run, [*cases, *opened], opened))
             run.scheduler.add([*([] if about.gpu else _large(run)), *_steered(run, cases)])
             run.work()
@@ -126,27 +126,37 @@ def _steered(run: Run, planned: list[BaseCase]) -> list[BaseCase]:
     return _sharded(_drawn(run, request, names), run.settings.shard)
 
 
-def _follow(run: Run) -> list[BaseCase]:
-    """Steer cases by the target's comparisons, and return those that took a new path.
+class _Following:
+    """Runs the rounds of a `Follower`. Each round begins as soon as the one before it has ended.
 
     Only a passing case is steered from, so the search does not dwell on a bug that it has found.
     """
 
-    def accepted(proposed: list[BaseCase]) -> list[BaseCase]:
-        return run.pool.ask(protocol.Accept(run.target, proposed), protocol.Drawn).cases
+    def __init__(self, run: Run) -> None:
+        self._run, self._rounds = run, 0
+        starts = _drawn(run, protocol.DrawStarts, run.about.followed)
+        # A round may wait for a compiler, so on a GPU the rounds run beside the planned cases.
+        self._queue(_sharded(starts, run.settings.shard), first=run.about.gpu)
 
-    follower = Follower(_budget(run))
-    cases = _sharded(_drawn(run, protocol.DrawStarts, run.about.followed), run.settings.shard)
-    for _ in range(_MOST_ROUNDS):
-        run.followed.update(cases)
-        run.scheduler.add(cases)
-        run.work()
-        for case, trace in _traced(run, cases):
-            follower.learn(case, trace.comparisons)
-        if run.is_over or not (cases := follower.next_cases(accepted)):
-            break
-    run.result.never_met = follower.never_met()
-    return follower.opened
+    @cached_property
+    def follower(self) -> Follower:
+        """Its budget is known only after some cases have shown whether kernels are interpreted."""
+        return Follower(_budget(self._run))
+
+    def _queue(self, cases: list[BaseCase], first: bool) -> None:
+        self._run.followed.update(cases)
+        self._run.scheduler.add(cases, first)
+        self._run.scheduler.after(cases, partial(self._next_round, cases))
+
+    def _next_round(self, cases: list[BaseCase], worker: Worker) -> None:
+        def accepted(proposed: list[BaseCase]) -> list[BaseCase]:
+            return worker.ask(protocol.Accept(self._run.target, proposed), protocol.Drawn).cases
+
+        for case, trace in _traced(self._run, cases):
+            self.follower.learn(case, trace.comparisons)
+        self._rounds += 1
+        if self._rounds < _MOST_ROUNDS and (steered := self.follower.next_cases(accepted)):
+            self._queue(steered, first=True)
 
 
 def _for_paths(run: Run, cases: list[BaseCase], opened: list[BaseCase]) -> list[BaseCase]:

@@ -22,7 +22,7 @@ from ..judge.bounds import RightAnswer, expect
 from ..judge.judge import OUTPUT_POISON
 from .step import Step
 
-_ELEMENTS_AT_ONCE = 2**22  # Comparing this much output at a time bounds the memory.
+_ELEMENTS_AT_ONCE = 2**23  # Comparing this much output at a time bounds the memory.
 
 
 class _Cuts(NamedTuple):
@@ -38,7 +38,7 @@ def judge_copies(step: Step) -> Judgement:
     case, expected = step.case, step.observed.expected
     source = torch.arange(len(case.seqs)).repeat(case.copies)
     queries = torch.tensor([queries for queries, _ in case.seqs])[source]
-    row, _ = _run(step, _Cuts(source, queries, torch.zeros_like(source)), expected)
+    row, _ = _Cutter(step, expected).run(_Cuts(source, queries, torch.zeros_like(source)))
     copy = row // case.tokens
     _keep_rows(step, copy * case.tokens, case.tokens)
     return step.judge().saying(f"in copy {copy:,} of {case.copies:,}")
@@ -55,11 +55,10 @@ def judge_sweep(tested: BackendUnderTest, case: Case) -> Judgement:
     step = Step(tested, case.but(sweep=None, seqs=[case.sweep.covering(longest)]))
     step.write_as_the_oracle()
     whole = step.stored_problem
-    expected = expect(whole.to(tested.device), tested.capabilities.precision)
+    cutter = _Cutter(step, expect(whole.to(tested.device), tested.capabilities.precision))
     for seqs in case.sweep.calls(longest):
         queries, keys = torch.tensor(seqs).T
-        cuts = _Cuts(torch.zeros_like(keys), queries, longest[1] - keys)
-        row, is_wrong = _run(step, cuts, expected)
+        row, is_wrong = cutter.run(_Cuts(torch.zeros_like(keys), queries, longest[1] - keys))
         if is_wrong or step.failures:
             break
 
@@ -73,30 +72,6 @@ def judge_sweep(tested: BackendUnderTest, case: Case) -> Judgement:
     return result.saying(f"in {case.sequence_text(*seqs[seq])}, in a batch of {len(seqs):,}")
 
 
-def _run(step: Step, cuts: _Cuts, expected: RightAnswer) -> tuple[int, bool]:
-    """Call the backend. Return its first wrong row or else its worst, and whether that is wrong."""
-    backend, device = step.tested.backend, step.tested.device
-    batch, sources = _cut_batch(step, _Cuts(*(x.to(device) for x in cuts)))
-
-    def attend() -> object:
-        backend.update_cache(batch)
-        return backend.forward(batch)
-
-    step.watch("forward", attend, lambda returned: step.keep_results(returned, batch, device))
-    expected = RightAnswer(*(x.to(device) for x in expected))
-    errors = torch.empty(len(sources), dtype=torch.float64, device=device)
-    at_once = max(1, _ELEMENTS_AT_ONCE // step.output[0].numel())
-    for rows in (slice(at, at + at_once) for at in range(0, len(sources), at_once)):
-        source = sources[rows]
-        error = excess(step.output[rows].double(), expected.output[source], expected.limit[source])
-        if step.lse is not None:
-            lse = excess(step.lse[rows, :, None], expected.lse[source], expected.lse_limit[source])
-            error = torch.maximum(error, lse)
-        errors[rows] = error.flatten(1).amax(1)
-    wrong = (errors > 1).nonzero()
-    return (int(wrong[0]), True) if len(wrong) else (int(errors.argmax()), False)
-
-
 def _keep_rows(step: Step, first: int, count: int) -> None:
     """Make these rows of the last call the step's whole result, so that they can be judged."""
     step.output = step.output[first : first + count].cpu()
@@ -104,57 +79,100 @@ def _keep_rows(step: Step, first: int, count: int) -> None:
     step.tested.after_call(step)
 
 
-def _cut_batch(step: Step, cuts: _Cuts) -> tuple[Batch, Tensor]:
-    """Return the batch of the cut sequences, and the step's row for each of its rows."""
-    b, (source, queries, dropped) = step.placed.batch, cuts
-    host, device = step.placed.host, source.device  # The device's copy is filled only by a call.
-    starts = _starts(queries)
-    first_rows = host.query_start_loc.to(device)[source + 1] - dropped - queries
-    rows = torch.arange(int(starts[-1]), device=device)
-    rows += (first_rows - starts[:-1]).repeat_interleave(queries)
+class _Cutter:
+    """Calls the backend on sequences that are cut from a step's.
 
-    def taken(name: str, index: Tensor) -> Tensor:
-        x = getattr(host, name).to(device)
-        return bits(x)[index].view(x.dtype)
+    Workers that share a GPU take turns, so every wait for the device is slow. The lengths are
+    therefore worked out on the host, and the step's tensors are sent to the device only once.
+    """
 
-    indices: dict[object, Tensor] = {"tokens": rows, "seqs": source}
-    feature_fields: dict[str, Any] = {
-        name: taken(name, indices[axes[0]])
-        for name, axes in AXES.items()
-        if axes[0] in indices and getattr(host, name) is not None
-    }
-    assert b.value is not None
-    key, seq_lens = taken("key", rows), (taken("seq_lens", source) - dropped).int()
-    batch = dataclasses.replace(
-        b,
-        **feature_fields,
-        **_tables(step, source, seq_lens),
-        query=taken("query", rows),
-        output=b.output.new_full((len(rows), *b.output.shape[1:]), OUTPUT_POISON),
-        key=key,
-        value=key[..., : b.value.shape[2]] if b.latent else taken("value", rows),
-        slot_mapping=b.slot_mapping.new_full((len(rows),), -1),
-        query_start_loc=starts,
-        seq_lens=seq_lens,
-        num_actual_tokens=len(rows),
-        max_query_len=int(queries.max()),
-        max_seq_len=b.max_seq_len - int(dropped.min()),
-    )
-    return batch, rows
+    def __init__(self, step: Step, expected: RightAnswer) -> None:
+        self._step, self._device = step, step.tested.device
+        self._expected = RightAnswer(*(x.to(self._device) for x in expected))
+        self._table = torch.tensor(step.placed.placement.table, dtype=torch.int32)
+        first_axes = dict.fromkeys(("query", "key", "value"), "tokens")
+        first_axes |= {name: axes[0] for name, axes in AXES.items()}
+        # The tensors that have an entry for each token or for each sequence, with that axis.
+        self._tensors = {
+            name: (x.to(self._device), axis)
+            for name, axis in first_axes.items()
+            if axis in ("tokens", "seqs") and (x := getattr(step.placed.host, name)) is not None
+        }
 
+    def run(self, cuts: _Cuts) -> tuple[int, bool]:
+        """Make one call. Return its first wrong row or else its worst, and whether it is wrong."""
+        step, backend = self._step, self._step.tested.backend
+        batch, sources = self._batch(cuts)
 
-def _tables(step: Step, source: Tensor, seq_lens: Tensor) -> dict[str, Any]:
-    """Return the block table of the cut sequences, in both dense and CSR form."""
-    placement, page_size = step.placed.placement, step.case.page_size
-    table = torch.tensor(placement.table, dtype=torch.int32, device=source.device)[source]
-    pages = -(-seq_lens // page_size)
-    is_used = torch.arange(table.shape[1], device=source.device) < pages[:, None]
-    return {
-        "block_table": None if step.case.csr else table.where(is_used, placement.spare_page),
-        "kv_indptr": _starts(pages),
-        "kv_indices": table[is_used],
-        "kv_last_page_lens": seq_lens - (pages - 1).clamp(min=0) * page_size,
-    }
+        def attend() -> object:
+            backend.update_cache(batch)
+            return backend.forward(batch)
+
+        step.watch("forward", attend, lambda got: step.keep_results(got, batch, self._device))
+        errors = self._errors(sources).cpu()
+        wrong = (errors > 1).nonzero()
+        return (int(wrong[0]), True) if len(wrong) else (int(errors.argmax()), False)
+
+    def _errors(self, sources: Tensor) -> Tensor:
+        """Return each row's largest error over its limit, given the step's row that it repeats."""
+        step, right = self._step, self._expected
+        errors = torch.empty(len(sources), dtype=torch.float64, device=self._device)
+        at_once = max(1, _ELEMENTS_AT_ONCE // step.output[0].numel())
+        for rows in (slice(at, at + at_once) for at in range(0, len(sources), at_once)):
+            source = sources[rows]
+            error = excess(step.output[rows], right.output[source], right.limit[source]).amax(2)
+            if step.lse is not None:
+                lse = excess(step.lse[rows], right.lse[source, :, 0], right.lse_limit[source, :, 0])
+                error = torch.maximum(error, lse)
+            errors[rows] = error.amax(1)
+        return errors
+
+    def _batch(self, cuts: _Cuts) -> tuple[Batch, Tensor]:
+        """Return the batch of the cut sequences, and the step's row for each of its rows."""
+        b, host = self._step.placed.batch, self._step.placed.host
+        source, queries, dropped = cuts
+        starts, seq_lens = _starts(queries), (host.seq_lens[source] - dropped).int()
+        tokens, first_rows = int(starts[-1]), host.query_start_loc[source + 1] - dropped - queries
+        shifts = self._sent(first_rows - starts[:-1])
+        rows = torch.arange(tokens, device=self._device)
+        rows += shifts.repeat_interleave(self._sent(queries), output_size=tokens)
+
+        indices = {"tokens": rows, "seqs": self._sent(source)}
+        fields: dict[str, Any] = {
+            name: bits(x)[indices[axis]].view(x.dtype) for name, (x, axis) in self._tensors.items()
+        }
+        if b.latent:
+            fields["value"] = fields["key"][..., : fields["value"].shape[2]]
+        lengths = {"query_start_loc": starts, "seq_lens": seq_lens} | self._tables(source, seq_lens)
+        fields |= {name: self._sent(x) for name, x in lengths.items()}
+        batch = dataclasses.replace(
+            b,
+            **fields,
+            output=b.output.new_full((tokens, *b.output.shape[1:]), OUTPUT_POISON),
+            slot_mapping=b.slot_mapping.new_full((tokens,), -1),
+            num_actual_tokens=tokens,
+            max_query_len=int(queries.max()),
+            max_seq_len=b.max_seq_len - int(dropped.min()),
+        )
+        return batch, rows
+
+    def _tables(self, source: Tensor, seq_lens: Tensor) -> dict[str, Tensor]:
+        """Return the block table of the cut sequences in CSR form, and in dense form if used."""
+        case, table = self._step.case, self._table[source]
+        pages = -(-seq_lens // case.page_size)
+        is_used = torch.arange(table.shape[1]) < pages[:, None]
+        tables = {
+            "kv_indptr": _starts(pages),
+            "kv_indices": table[is_used],
+            "kv_last_page_lens": seq_lens - (pages - 1).clamp(min=0) * case.page_size,
+        }
+        if not case.csr:
+            tables["block_table"] = table.where(is_used, self._step.placed.placement.spare_page)
+        return tables
+
+    def _sent(self, x: Tensor) -> Tensor:
+        """Start to copy a tensor to the device, without waiting for it."""
+        return x if self._device == "cpu" else x.pin_memory().to(self._device, non_blocking=True)
 
 
 def _starts(counts: Tensor) -> Tensor:
