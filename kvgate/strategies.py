@@ -4,8 +4,8 @@ They draw shapes and settings, never tensor elements, and shrink toward the simp
 """
 
 import dataclasses
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
 
 from hypothesis import strategies as st
 
@@ -17,25 +17,32 @@ from kvgate.properties.operations import mismatch, why_not, why_not_declared
 from kvgate.properties.ops.attention.case import Case
 from kvgate.properties.ops.attention.gate import gated
 from kvgate.properties.search import steps as drawn_steps
+from kvgate.properties.search.examples import example
 from kvgate.properties.search.required import first_case, never_judged
 from kvgate.properties.spec.capabilities import BaseCapabilities
 from kvgate.properties.spec.case import Seqs
+from kvgate.runner.workers.server import choose_device
 
 __all__ = ["cases", "hazards", "head_sizes", "layers", "lengths", "page_sizes", "steps"]
 
+T = TypeVar("T")
 Declaration = Any  # capabilities, or what has them: a backend, its class or a gated function
 _EFFORT = 40  # about how many loop iterations an interpreted kernel takes for a drawn step
 
 
 def cases(
-    capabilities: Declaration, *, properties: Collection[str] | None = None, **narrowed: Any
+    capabilities: Declaration,
+    *,
+    properties: Collection[str] | None = None,
+    device: str = "auto",
+    **narrowed: Any,
 ) -> st.SearchStrategy[Case]:
-    """Draw whole cases for `kvgate.check_case`: a layer, and then a step for that layer.
+    """Draw whole cases for `kvgate.check_case`: steps, edge cases, serving sizes and sweeps.
 
-    The keywords replace fields of the capabilities, as in `page_sizes=[544]` or
-    `requires={"window"}`. By default every property that applies is drawn but `addressing`, whose
-    faults bring the process down, and the slow `serving_sizes`. Given a backend, the properties
-    that it has no method for are left out.
+    The cases are as large as `device` can afford. The other keywords replace fields of the
+    capabilities, as in `page_sizes=[544]` or `requires={"window"}`. By default every property that
+    applies is drawn but `addressing`, whose faults bring the process down. Given a backend, the
+    properties that it has no method for are left out.
     """
     c, names = _narrowed(capabilities, narrowed), _properties(capabilities, properties)
     _refuse_what_would_not_be_judged(capabilities)
@@ -44,19 +51,8 @@ def cases(
     if not fallbacks or (properties is not None and len(fallbacks) < len(set(names))):
         missing = [name for name in names if name not in fallbacks]
         raise ValueError(f"these capabilities have no case of {', '.join(missing)}")
-
-    @st.composite
-    def drawn(draw: st.DrawFn) -> Case:
-        layer = draw(layers(c))
-        suited = [name for name in fallbacks if operations.property_named(name).suits(layer)]
-        # An operation that few layers suit must not depend on luck to be drawn at all.
-        options = [
-            name for name in fallbacks if name in suited or operations.owner_of(name).is_a_feature
-        ]
-        name = draw(st.sampled_from(drawn_steps.weighted(options or fallbacks)))
-        return draw(steps(layer if name in suited else fallbacks[name], c, property=name))
-
-    return drawn()
+    gpu = choose_device(str(device), worker=None) != "cpu"
+    return _Drawn(lambda choices: example(choices, c, fallbacks, gpu))
 
 
 def _refuse_what_would_not_be_judged(declaration: Declaration) -> None:
@@ -71,7 +67,7 @@ def _refuse_what_would_not_be_judged(declaration: Declaration) -> None:
 def layers(capabilities: Declaration, **narrowed: Any) -> st.SearchStrategy[Case]:
     """Draw a layer: the type, dtypes, sizes and features that a kernel is compiled for."""
     c = _narrowed(capabilities, narrowed)
-    return st.composite(lambda draw: operations.drawing_for(c).layer(_choices(draw), c))()
+    return _Drawn(lambda choices: operations.drawing_for(c).layer(choices, c))
 
 
 def steps(
@@ -84,22 +80,22 @@ def steps(
     if why_not_declared(c, name) or not operations.property_named(name).suits(layer):
         raise ValueError(f"the property {name} does not apply to this layer")
     step = operations.drawing_for(c).step
-    return st.composite(lambda draw: step(_choices(draw), layer, c, name, _EFFORT))()
+    return _Drawn(lambda choices: step(choices, layer, c, name, _EFFORT))
 
 
 def lengths(layer: Case, capabilities: Declaration) -> st.SearchStrategy[Seqs]:
     """Draw values for `Case.seqs`, mostly next to the edge of a page, a tile or the window."""
     c = _narrowed(capabilities, {})
-    return st.composite(lambda draw: drawn_steps.lengths(_choices(draw), layer, c))()
+    return _Drawn(lambda choices: drawn_steps.lengths(choices, layer, c))
 
 
 def hazards(case: Case, capabilities: Declaration) -> st.SearchStrategy[tuple[str, ...]]:
     """Draw values for `Case.hazards` that apply to this case, and that are not assumed away."""
     c = _narrowed(capabilities, {})
-    kinds = st.sampled_from([None, "nan"])
-    return st.composite(
-        lambda draw: drawn_steps.hazards(_choices(draw), case.but(hazards=()), c, draw(kinds))
-    )()
+    plain = case.but(hazards=())
+    return _Drawn(
+        lambda choices: drawn_steps.hazards(choices, plain, c, choices.pick([None, "nan"]))
+    )
 
 
 def page_sizes(capabilities: Declaration) -> st.SearchStrategy[int]:
@@ -112,8 +108,22 @@ def head_sizes(capabilities: Declaration) -> st.SearchStrategy[int]:
     return st.sampled_from(_narrowed(capabilities, {}).values("head_size"))
 
 
-def _choices(draw: st.DrawFn) -> Choices:
-    return Choices(lambda low, high: draw(st.integers(low, high)))
+class _Drawn(st.SearchStrategy[T]):
+    """Calls a function with choices that Hypothesis makes, records and shrinks.
+
+    The choices are not drawn through `st.integers`. Hypothesis would take them all for values of
+    one kind, and spend five examples in six on copying one choice over another.
+    """
+
+    def __init__(self, function: Callable[[Choices], T]) -> None:
+        super().__init__()
+        self._function = function
+
+    def do_draw(self, data: Any) -> T:
+        return self._function(Choices(data.draw_integer))
+
+    def __repr__(self) -> str:
+        return f"kvgate.strategies.{self._function.__qualname__.partition('.')[0]}(...)"
 
 
 def _narrowed(declaration: Declaration, changes: dict[str, Any]) -> BaseCapabilities:

@@ -41,7 +41,7 @@ class Property(NamedTuple):
 
     # Where else its cases go.
     in_packs: bool = True  # A file can hold a case, as it is one call on dense tensors.
-    only_by_name: bool = False  # `strategies.cases` leaves it out, as it is slow or can crash.
+    only_by_name: bool = False  # `strategies.cases` leaves it out, as it can crash the process.
     steered: bool = False  # Further cases are aimed at the tiles that the kernels turn out to have.
     # From steps on this many layers, cases are steered to both sides of the target's comparisons.
     starts: int = 3

@@ -4,15 +4,17 @@ import sys
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
 import hypothesis
+from hypothesis.errors import InvalidArgument
 
 from kvgate import interpreter
 from kvgate.adapters.loading import backend_of
 from kvgate.core.errors import Mismatch
+from kvgate.core.verdict import Verdict
 from kvgate.properties import operations
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.operations import mismatch, why_not
@@ -29,6 +31,8 @@ from kvgate.runner.workers.server import choose_device
 from kvgate.testing.defaults import poisoned_scratch, torch_defaults
 
 _DEFAULT_DEADLINE = timedelta(milliseconds=200)
+_SUSPICIOUS_MARGIN = 0.85  # Sound kernels use less of any limit than this.
+_SHRINK_SECONDS = 15.0
 _WITHOUT_GAPS: set[tuple[type, object, str]] = set()  # backend, declaration and property
 
 
@@ -53,8 +57,9 @@ def check_case(backend: Any, case: BaseCase, *, device: str = "auto") -> None:
             with poisoned_scratch(tested.device):
                 verdict = verdict_on(tested, each)
             if verdict.failures:
-                raise Mismatch(_report(tested, Finding(each, verdict.failures[0])))
+                raise Mismatch(_report(tested, Finding(each, verdict.failures[0], original=each)))
             reason = verdict.reason
+            _guide_hypothesis(verdict)
         if reason and hypothesis.currently_in_test_context():
             _refuse_a_gap(tested, case)
         if reason and _is_searching():
@@ -91,6 +96,17 @@ def _refuse_a_gap(tested: BackendUnderTest, case: BaseCase) -> None:
     _WITHOUT_GAPS.add(key)
 
 
+def _guide_hypothesis(verdict: Verdict) -> None:
+    """If a case passed only narrowly, ask Hypothesis to look for worse ones near it.
+
+    Other cases are not reported, since Hypothesis spends half its examples near the best one.
+    """
+    closest = max(verdict.margins.values(), default=0)
+    if _is_searching() and verdict.status == "passed" and closest > _SUSPICIOUS_MARGIN:
+        with suppress(InvalidArgument):  # A test that checks several cases can report only one.
+            hypothesis.target(closest, label="kvgate: error over its limit")
+
+
 def _is_searching() -> bool:
     """Return whether Hypothesis is still searching or shrinking, and will not show this case."""
     if not hypothesis.currently_in_test_context():
@@ -98,11 +114,24 @@ def _is_searching() -> bool:
     return not hypothesis.control.current_build_context().is_final
 
 
+def _was_drawn() -> bool:
+    """Return whether Hypothesis drew the case, and the test's author did not write it."""
+    if not hypothesis.currently_in_test_context():
+        return False
+    return bool(hypothesis.control.current_build_context().data.nodes)
+
+
 def _report(tested: BackendUnderTest, finding: Finding) -> str:
-    """Return the failure in words. Only the final case is diagnosed, as that takes more runs."""
+    """Return the failure in words. Only the final case is diagnosed, as that takes more runs.
+
+    Hypothesis shrinks the choices that a case was drawn from, so an edge case or a sweep stays as
+    large as it was drawn. The gate's own shrinker goes on from there.
+    """
     if not _is_searching():
         with poisoned_scratch(tested.device), Pool(workers=InProcess(tested)) as pool:
             investigator = Investigator(pool, protocol.Target(), tested.capabilities.simplest())
+            if _was_drawn():
+                investigator.shrink(finding, (), time.monotonic() + _SHRINK_SECONDS)
             investigator.examine(finding, [])
     return "FAIL  " + "\n".join(
         [*findings.described(finding), f"  {findings.as_case_file(finding)}"]

@@ -12,6 +12,8 @@ from kvgate.properties.spec import resizing
 
 Template = dict[str, Any]  # the fields of an edge case, before it is fitted to a backend
 
+EXAMPLE_EFFORT = 160  # The interpreter takes about a tenth of a second for such a step.
+
 
 class Profile(NamedTuple):
     layers: int  # Each costs a compilation on a GPU.
@@ -85,6 +87,10 @@ class Drawing:
 
     def step(self, choices: Choices, layer: Any, c: Any, property: str, effort: int) -> Any:
         return steps.step(choices, layer, c, property, effort)
+
+    def example(self, choices: Choices, layer: Any, c: Any, property: str, gpu: bool) -> Any:
+        """Return a step for a Hypothesis test, which may be as large as the device can afford."""
+        return self.step(choices, layer, c, property, EXAMPLE_EFFORT * (10 if gpu else 1))
 
     # The cases of a run.
 

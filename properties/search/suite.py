@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from kvgate.core.choices import Choices
 from kvgate.properties import operations
 from kvgate.properties.search import steps
-from kvgate.properties.search.drawing import Profile
+from kvgate.properties.search.drawing import Profile, Template
 from kvgate.properties.search.required import required
 from kvgate.properties.spec.capabilities import BaseCapabilities
 from kvgate.properties.spec.coverage import Requirement
@@ -82,16 +82,25 @@ def edge_cases(
     c: BaseCapabilities, property: str, accepts: Callable[[Any], bool], seed: int, gpu: bool = False
 ) -> list[Any]:
     """Return a property's named edge cases, each as near to its template as the backend allows."""
-    drawing = operations.drawing_for(c)
-    cases: list[Any] = []
+    templates = enumerate(edge_templates(c, property, gpu), seed)
+    cases = (edge_case(c, template, accepts, number) for number, template in templates)
+    return [case for case in cases if case]
+
+
+def edge_templates(c: BaseCapabilities, property: str, gpu: bool) -> list[Template]:
     own = (
         {"property": each.name} | x for each in operations.declarable_in(c) for x in each.edges(c)
     )
-    templates = [x for x in (*own, *drawing.edges(c, property, gpu)) if x["property"] == property]
-    for number, template in enumerate(templates, seed):
-        fitted = (case.with_turn(number) for case in drawing.fits(template, c, number))
-        cases += itertools.islice(filter(accepts, fitted), 1)
-    return cases
+    shared = operations.drawing_for(c).edges(c, property, gpu)
+    return [template for template in (*own, *shared) if template["property"] == property]
+
+
+def edge_case(
+    c: BaseCapabilities, template: Template, accepts: Callable[[Any], bool], seed: int
+) -> Any:
+    """Return the accepted case that is nearest to a template, or None if there is none."""
+    fitted = operations.drawing_for(c).fits(template, c, seed)
+    return next(filter(accepts, (case.with_turn(seed) for case in fitted)), None)
 
 
 def layers(c: BaseCapabilities, profile: Profile, seed: str, usual: bool = False) -> list[Any]:

@@ -74,8 +74,8 @@ class Investigator:
         finding: Finding,
         history: tuple[BaseCase, ...],
         deadline: float,
-        is_new: Callable[[BaseCase, Failure], bool],
-        improved: Callable[[], None],
+        is_new: Callable[[BaseCase, Failure], bool] = lambda case, failure: True,
+        improved: Callable[[], None] = lambda: None,
     ) -> bool:
         """Shrink a finding in place, and return whether it fails whenever it is replayed.
 

@@ -100,7 +100,6 @@ class Attention(_FormOfAttention):
             24,
             ["keyed_census", "needles", "randn"],
             in_packs=False,
-            only_by_name=True,
             large=True,
             starts=10,
             swept=True,

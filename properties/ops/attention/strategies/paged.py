@@ -80,6 +80,19 @@ class PagedDrawing(Drawing):
             return serving_sizes.small_step(choices, layer, c)
         return steps.step(choices, layer, c, property, effort)
 
+    def example(
+        self, choices: Choices, layer: Case, c: Capabilities, property: str, gpu: bool
+    ) -> Case:
+        if property == "serving_sizes":
+            # These take more choices than Hypothesis has room for, so they follow from one seed.
+            own = Choices.seeded(str(choices.integer(0, 2**16)))
+            large = serving_sizes.of_layer(own, layer, c, gpu)
+            swept = sweeps.of_layer(own, layer, c, gpu)
+            return choices.pick([serving_sizes.small_step(own, layer, c), *large, *swept])
+        if property != "life_cycle" and choices.sometimes(2):
+            return serving_sizes.longer_step(choices, layer, c, property, gpu)
+        return super().example(choices, layer, c, property, gpu)
+
     def drawn(
         self,
         choices: Choices,
@@ -117,7 +130,7 @@ class PagedDrawing(Drawing):
         single_steps = [name for name in properties if name != "life_cycle"]
         cases = super().explored(choices, layer, c, single_steps, count, gpu)
         if "serving_sizes" in properties and gpu:
-            cases += sweeps.of_layer(choices, layer, c)
+            cases += sweeps.of_layer(choices, layer, c, gpu)
             if layer.window:
                 cases += serving_sizes.windowed_steps(choices, [layer], c, serving_sizes.CPU, 1)
         if "life_cycle" in properties:

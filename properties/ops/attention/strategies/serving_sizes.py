@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from kvgate.core.choices import Choices
+from kvgate.properties import operations
 from kvgate.properties.search import steps, suite
 from kvgate.properties.search.drawing import Profile
 
@@ -25,6 +26,8 @@ class Budget(NamedTuple):
 
 
 SMALL = Budget(effort=120, elements=2**20)
+LONGER = Budget(effort=300, elements=2**21)
+LONGER_ON_A_GPU = Budget(effort=3000, elements=2**22)
 INTERPRETED = Budget(effort=1000, elements=2**22, written=2**10)
 CPU = Budget(effort=2**15, elements=2**23 + 2**21, written=2**12)
 GPU = Budget(effort=2**20, elements=2**24 + 2**23, written=2**13)
@@ -156,6 +159,28 @@ def small_step(choices: Choices, layer: Case, c: Capabilities) -> Case:
     """Return a step that even an interpreter can afford."""
     case = _fitted(choices, layer, c, choices.pick((_unrelated, _related)), 9, SMALL)
     return case or steps.step(choices, layer, c, "serving_sizes", SMALL.effort)
+
+
+def longer_step(choices: Choices, layer: Case, c: Capabilities, property: str, gpu: bool) -> Case:
+    """Return a step of any property, with a prefill of several tiles or with a long context."""
+    recipe, budget = operations.property_named(property), LONGER_ON_A_GPU if gpu else LONGER
+    seqs = list(steps.lengths(choices, layer, c, recipe.min_seqs, recipe.min_queries))
+    if choices.sometimes(2):
+        queries = _log_uniform(choices, 5, 9 if gpu else 7)
+        seqs.append((queries, queries + choices.pick((0, _log_uniform(choices, 4, 9)))))
+    else:
+        seqs.append((choices.pick((1, 1, 1, 3)), _log_uniform(choices, 8, 14 if gpu else 12)))
+    adapted = steps.adapted(seqs, layer, c)
+    affordable = (x for x in _lighter(layer, c) if _affordable(x.but(seqs=adapted), budget))
+    return steps.with_lengths(choices, next(affordable, layer), c, property, adapted, budget.effort)
+
+
+def of_layer(choices: Choices, layer: Case, c: Capabilities, gpu: bool) -> list[Case]:
+    """Return a large batch and a prefill past a window, if the device can afford them."""
+    budget = CPU if gpu else INTERPRETED
+    kind = choices.pick(_LARGE_KINDS) if layer.paged else _many_prompts
+    large = _fitted(choices, layer, c, kind, 3, budget)
+    return [*([large] if large else []), *windowed_steps(choices, [layer], c, budget, 1)]
 
 
 def _large_steps(

@@ -70,11 +70,11 @@ def cases(
             yield from found
 
 
-def of_layer(choices: Choices, layer: Case, c: Capabilities) -> list[Case]:
+def of_layer(choices: Choices, layer: Case, c: Capabilities, gpu: bool) -> list[Case]:
     """Return narrow sweeps of decodes or of prefills, for a search that goes layer by layer."""
     case = layer.but(seqs=steps.adapted([(choices.pick((1, 2)), 9)], layer, c))
     kinds = _kinds(case, c, _USUAL_TILE, keeps_its_batch=False) if _can_be_swept(case, c) else []
-    return _widest_of_each(choices, case, kinds, CPU)
+    return _widest_of_each(choices, case, kinds, CPU if gpu else INTERPRETED)
 
 
 def _widest_of_each(
