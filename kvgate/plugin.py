@@ -22,7 +22,10 @@ if TYPE_CHECKING:
     from kvgate.runner.workers.pool import Pool
 
 _POOL: pytest.StashKey[Pool] = pytest.StashKey()
-_OPTIONS = "device profile seed source strict timeout known out workers model tensor_parallel arch"
+_OPTIONS = (
+    *("device", "profile", "seed", "only", "source", "strict", "timeout", "known", "out"),
+    *("workers", "model", "tensor_parallel", "arch"),
+)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -30,6 +33,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--kvgate-device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     add("--kvgate-profile", choices=("quick", "full"), help="default: quick")
     add("--kvgate-seed", type=int)
+    add("--kvgate-only", action="append", help="draw only such cases, as in page_size=544")
     add("--kvgate-source", help="the folder that holds a built-in target's package")
     add("--kvgate-strict", action="store_true", default=None, help="ignore what targets assume")
     add("--kvgate-timeout", type=float, help="seconds for a case (default: 20)")
@@ -118,8 +122,8 @@ class GateItem(pytest.Item):
         from kvgate.cli.running import Options
 
         saved = settings.defaults(main.commands, self.config.rootpath)["check"]
-        given = {name: saved[name] for name in (*_OPTIONS.split(), "tx") if name in saved}
-        for name in _OPTIONS.split():
+        given = {name: saved[name] for name in (*_OPTIONS, "tx") if name in saved}
+        for name in _OPTIONS:
             if (value := getattr(self.config.option, f"kvgate_{name}")) is not None:
                 given[name] = value
         given |= {name: Path(given[name]) for name in ("known", "out") if name in given}

@@ -13,7 +13,7 @@ from kvgate.core.verdict import Failure
 from kvgate.properties.spec import casefile
 from kvgate.properties.spec.capabilities import Declared
 from kvgate.properties.spec.case import BaseCase
-from kvgate.properties.spec.waiver import WAIVED
+from kvgate.properties.spec.region import WAIVED
 from kvgate.runner import result as results
 from kvgate.runner.conclusion import conclude
 from kvgate.runner.known import Entry, require_known_codes

@@ -12,7 +12,7 @@ from kvgate.core.errors import CannotRun, unknown
 from kvgate.core.verdict import SYMPTOMS, Evidence
 from kvgate.properties.spec import casefile
 from kvgate.properties.spec.case import BaseCase
-from kvgate.properties.spec.waiver import Waiver
+from kvgate.properties.spec.region import Waiver
 
 T = TypeVar("T")
 

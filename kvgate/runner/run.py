@@ -22,7 +22,7 @@ from kvgate.properties import registry
 from kvgate.properties.spec import coverage
 from kvgate.properties.spec.case import BaseCase
 from kvgate.properties.spec.coverage import Requirement
-from kvgate.properties.spec.waiver import WAIVED
+from kvgate.properties.spec.region import WAIVED
 from kvgate.runner import scope
 from kvgate.runner.conclusion import conclude
 from kvgate.runner.known import Entry

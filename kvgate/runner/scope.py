@@ -7,7 +7,7 @@ report from calling that a whole pass.
 from collections.abc import Collection
 
 from kvgate.properties import registry
-from kvgate.properties.spec.waiver import Waiver
+from kvgate.properties.spec.region import Region, Waiver
 
 
 def left_out(
@@ -18,7 +18,7 @@ def left_out(
     sanitize: str | None = None,
     one_model: bool = False,
     waived: Collection[Waiver] = (),
-    only: Waiver | None = None,
+    only: Region | None = None,
 ) -> list[str]:
     """Return a phrase for each option that narrows a run, and none for the whole gate."""
     phrases = []

@@ -16,7 +16,7 @@ from kvgate.core import errors, posing
 from kvgate.core.verdict import NO_ROOM, Failure
 from kvgate.properties.spec.backend import reasons_against
 from kvgate.properties.spec.case import BaseCase
-from kvgate.properties.spec.waiver import WAIVED, Waiver
+from kvgate.properties.spec.region import WAIVED, Waiver
 
 _HUGE_POOL_ALLOWANCE = 2**30  # bytes that a backend may allocate beside a huge pool
 _NO_GPU = ("not compiled with CUDA", "no NVIDIA driver", "0 active drivers", "No CUDA GPUs")

@@ -1,7 +1,4 @@
-"""Narrow the cases that a run draws to one region, as `--only page_size=544` asks.
-
-A region is written as a waiver is. A waiver's cases are left out, and here they are the ones kept.
-"""
+"""Narrow the cases that a run draws to one region, as `--only page_size=544` asks."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -12,10 +9,10 @@ from kvgate.core.sizes import allows
 from kvgate.properties.spec.capabilities import BaseCapabilities
 from kvgate.properties.spec.case import BaseCase
 from kvgate.properties.spec.casefile import assigned_value
-from kvgate.properties.spec.waiver import Waiver
+from kvgate.properties.spec.region import Region
 
 
-def region_of(assignments: Iterable[str]) -> Waiver:
+def region_of(assignments: Iterable[str]) -> Region:
     """Return the region that words like page_size=16,544 and features=window describe."""
     where: dict[str, list[Any]] = {}
     for assignment in assignments:
@@ -24,12 +21,12 @@ def region_of(assignments: Iterable[str]) -> Waiver:
             raise CannotRun(f"--only {assignment}: write it as FIELD=VALUE, as in page_size=544")
         where.setdefault(name.strip(), []).extend(map(assigned_value, values.split(",")))
     try:
-        return Waiver(where).checked()
+        return Region(where).checked()
     except ValueError as error:
         raise CannotRun(f"--only: {error}") from None
 
 
-def narrowed(c: BaseCapabilities, region: Waiver) -> BaseCapabilities:
+def narrowed(c: BaseCapabilities, region: Region) -> BaseCapabilities:
     """Return capabilities whose draws fall in a region, as far as capabilities can say that."""
     changes: dict[str, Any] = {}
     for name, values in region.where.items():
@@ -53,7 +50,7 @@ def _lists_of(c: BaseCapabilities) -> set[str]:
     return {*c.sized_fields(), *(f"{x}s" for x in c.CASE.VALUES if hasattr(c, f"{x}s"))}
 
 
-def is_within(case: BaseCase, region: Waiver) -> bool:
+def is_within(case: BaseCase, region: Region) -> bool:
     """Return whether a case lies in the region, and makes use of each setting that it names.
 
     For example, an encoder has no pages, so it is outside the region page_size=16.

@@ -23,7 +23,7 @@ from kvgate.properties.search import exploring, only, suite
 from kvgate.properties.search.steps import declared
 from kvgate.properties.search.suite import PROFILES
 from kvgate.properties.spec.case import BaseCase
-from kvgate.properties.spec.waiver import Waiver
+from kvgate.properties.spec.region import Region
 from kvgate.runner.workers import protocol
 from kvgate.runner.workers.describe import describe, survey
 from kvgate.runner.workers.process import OutOfTime, Worker
@@ -140,7 +140,7 @@ def _illustrated(tested: BackendUnderTest, request: protocol.Illustrate) -> prot
 
 
 def _drawn_within(
-    region: Waiver, tested: BackendUnderTest, request: protocol.DrawRequest
+    region: Region, tested: BackendUnderTest, request: protocol.DrawRequest
 ) -> protocol.Drawn:
     """Draw as usual from narrower capabilities, and keep only the cases in the region."""
     narrow = dataclasses.replace(tested, capabilities=only.narrowed(tested.capabilities, region))

@@ -8,8 +8,8 @@ from kvgate.models.inference import Inference, InferenceResult
 from kvgate.properties.spec.capabilities import Declared
 from kvgate.properties.spec.case import BaseCase
 from kvgate.properties.spec.coverage import Requirement
+from kvgate.properties.spec.region import Region, Waiver
 from kvgate.properties.spec.shrinking import Simplest
-from kvgate.properties.spec.waiver import Waiver
 
 DEFAULT_TIMEOUT = 20.0  # seconds
 
@@ -26,7 +26,7 @@ class Target(msgspec.Struct, frozen=True):
     arch: str | None = None  # the GPU that other projects' code is told it runs on
     known_causes: tuple[str, ...] = ()  # the mistakes that may explain a wrong output
     waived: tuple[Waiver, ...] = ()
-    only: Waiver | None = None  # the region that every drawn case must lie in
+    only: Region | None = None  # the region that every drawn case must lie in
     followed: bool = False  # record the comparisons that its code makes
 
     def with_known_causes(self, causes: tuple[str, ...]) -> "Target":

@@ -90,8 +90,8 @@ class _Cutter:
         self._step, self._device = step, step.tested.device
         self._expected = RightAnswer(*(x.to(self._device) for x in expected))
         self._table = torch.tensor(step.placed.placement.table, dtype=torch.int32)
-        first_axes = dict.fromkeys(("query", "key", "value"), "tokens")
-        first_axes |= {name: axes[0] for name, axes in AXES.items()}
+        first_axes = {name: axes[0] for name, axes in AXES.items()}
+        first_axes |= dict.fromkeys(("query", "key", "value"), "tokens")
         # The tensors that have an entry for each token or for each sequence, with that axis.
         self._tensors = {
             name: (x.to(self._device), axis)

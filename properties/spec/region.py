@@ -1,8 +1,9 @@
-"""A region of cases that a team has chosen not to check, such as fp16 with per-token scales."""
+"""A region of cases, such as fp16 with per-token scales. A run may keep to one, or waive some."""
 
-from typing import Any
+from typing import Any, Self
 
 import msgspec
+from msgspec.structs import replace
 
 from kvgate.core.errors import unknown
 from kvgate.properties import registry
@@ -14,18 +15,14 @@ _LISTS = ("features", "hazards")  # a case must have every name that is listed
 _NO_REGION = ("seqs", "seed", "script", "history", "excerpt", "sweep", "row_format")
 
 
-class Waiver(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """A case is waived if it meets all of `where`. A list of values means any one of them."""
+class Region(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The cases that meet all of `where`. A list of values means any one of them."""
 
     where: dict[str, Any]
-    note: str = ""
 
-    def checked(self) -> "Waiver":
-        """Return the waiver with a list of values for each field, or raise a ValueError."""
-        if not self.where:
-            raise ValueError("`where` is empty, which would waive every case")
-        where = {name: _values(name, given) for name, given in self.where.items()}
-        return Waiver(where, self.note.encode(errors="replace").decode())
+    def checked(self) -> Self:
+        """Return the region with a list of values for each field, or raise a ValueError."""
+        return replace(self, where={name: _values(name, x) for name, x in self.where.items()})
 
     def covers(self, case: BaseCase) -> bool:
         return all(
@@ -36,11 +33,24 @@ class Waiver(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         )
 
     def words(self) -> str:
-        settings = ", ".join(
+        return ", ".join(
             f"{name} {(' and ' if name in _LISTS else ' or ').join(map(str, values))}"
             for name, values in self.where.items()
         )
-        return f"{self.note} ({settings})" if self.note else settings
+
+
+class Waiver(Region, frozen=True):
+    """A region that a team has chosen not to check."""
+
+    note: str = ""
+
+    def checked(self) -> Self:
+        if not self.where:
+            raise ValueError("`where` is empty, which would waive every case")
+        return replace(super().checked(), note=self.note.encode(errors="replace").decode())
+
+    def words(self) -> str:
+        return f"{self.note} ({super().words()})" if self.note else super().words()
 
 
 def _values(name: str, given: Any) -> list[Any]:
