@@ -17,24 +17,29 @@ from kvgate.adapters.loading import load
 from tests.faults.registry import every_fault
 
 
+class Caught(BaseException):
+    """Ends a test at its first failure. Hypothesis would go on to shrink an ordinary exception."""
+
+
 def is_caught(target: str, seed: int) -> bool:
     torch.set_num_threads(1)
     interpreter.enable()
-    backend, failures = load(target), []
+    backend = load(target)
 
     @hypothesis.seed(seed)
     @hypothesis.settings(database=None, phases=["generate", "target"])
     @hypothesis.given(kvgate.strategies.cases(backend, device="cpu"))
     def test(case: kvgate.Case) -> None:
-        # Hypothesis would go on to shrink and diagnose a failure, which this count does not need.
         try:
-            if not failures:
-                kvgate.check_case(backend, case, device="cpu")
-        except kvgate.Mismatch as failure:
-            failures.append(failure)
+            kvgate.check_case(backend, case, device="cpu")
+        except kvgate.Mismatch:
+            raise Caught from None
 
-    test()
-    return bool(failures)
+    try:
+        test()
+    except Caught:
+        return True
+    return False
 
 
 @click.command(help=__doc__)
@@ -45,7 +50,7 @@ def main(seeds: int, first_seed: int, names: tuple[str, ...]) -> None:
     targets = {
         name: fault.target
         for name, fault in every_fault().items()
-        if "index-overflow" not in fault.causes and (not names or name in names)
+        if "huge_pool" not in fault.causes and (not names or name in names)
     }
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         for seed in range(first_seed, first_seed + seeds):

@@ -98,11 +98,16 @@ class GateItem(pytest.Item):
 
     def runtest(self) -> None:
         from kvgate.reports import findings
+        from kvgate.runner import scope
         from kvgate.runner.run import INTERRUPTED
 
         with chdir(self.directory):
             result = self._check(self._options())
-        notes = findings.limits(result)
+        by_other_tests = scope.left_out(
+            properties=[self.property], applicable=registry.case_types()
+        )
+        notes = [f"not checked: {x}" for x in result.left_out if x not in by_other_tests]
+        notes += findings.limits(result)
         self.user_properties += [("kvgate", f"{self.spec}: {note}") for note in notes]
         self.user_properties.append(("kvgate_cases", result.cases))
         if result.stopped == INTERRUPTED:

@@ -28,9 +28,12 @@ def example(choices: Choices, c: BaseCapabilities, simplest: dict[str, Any], gpu
 
 
 def _weighted(properties: list[str]) -> list[str]:
-    """Return the gate's weights, with more for each property that has large cases as well."""
-    large = [name for name in properties if operations.property_named(name).large]
-    return steps.weighted(properties) + 3 * large
+    """Return the gate's weights, with more for large cases and for many kinds of numbers."""
+    weighted = steps.weighted(properties)
+    for name in properties:
+        recipe = operations.property_named(name)
+        weighted += [name] * (3 * recipe.large + max(0, len(recipe.inputs) - 2))
+    return weighted
 
 
 def _edge_case(choices: Choices, c: BaseCapabilities, property: str, gpu: bool) -> Any:

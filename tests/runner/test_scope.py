@@ -22,7 +22,7 @@ from kvgate.runner.workers.answers import InProcess
 from kvgate.runner.workers.pool import Pool
 from kvgate.runner.workers.protocol import Target
 from tests.faults.model import Model
-from tests.helpers import ROOT
+from tests.helpers import ROOT, python
 from tests.ports.solutions import SOUND, saved, solution
 
 
@@ -134,3 +134,12 @@ def test_a_region_without_cases_is_no_pass(words, message):
 def test_a_mistyped_region_is_refused(words, message):
     with pytest.raises(CannotRun, match=message):
         region_of([words])
+
+
+def test_pytest_takes_a_region_too(tmp_path):
+    (tmp_path / "test_mine.py").write_text("import kvgate\ntest_gate = kvgate.gate('reference')\n")
+    options = ["--kvgate-only", "page_size=544", "--kvgate-only", "dtype=bf16"]
+    run = python("-m", "pytest", "-k", "repeat", *options, cwd=tmp_path)
+    assert run.returncode == 0, run.stdout
+    assert "not checked: every case but those with page_size 544, dtype bfloat16" in run.stdout
+    assert "every property but" not in run.stdout
