@@ -24,6 +24,7 @@ from kvgate.reports.live import LiveProgress
 from kvgate.runner.result import Result
 from kvgate.runner.run import Run
 from kvgate.runner.search.check import check, plan
+from kvgate.runner.triage.triage import Effort
 from kvgate.runner.workers import sources
 
 _FOLDER = click.Path(exists=True, file_okay=False)
@@ -118,7 +119,7 @@ def _check_base(name: str, run: running.Options, candidate: Side | list[BaseCase
     Each side gets a new pool of processes, since the two may have modules of the same name.
     """
     cases = [*candidate.baseline()] if isinstance(candidate, Side) else candidate
-    settings = dataclasses.replace(run.settings(), effort=running.TO_EXCUSE)
+    settings = dataclasses.replace(run.settings(), effort=Effort(to_excuse=True))
     with Folder(run.out / "base") as folder, run.pool() as pool, LiveProgress(None) as progress:
         result = check(pool, run.target(name), settings, progress, cases)
         folder.save(result)

@@ -99,10 +99,6 @@ search_options = options.stacked(
 )
 
 
-# A run whose findings will excuse later failures must miss none, so it gets more time.
-TO_EXCUSE = Effort(findings=60, seconds=600, to_excuse=True)
-
-
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """A run's options, from the command line, from pyproject.toml or from pytest."""
@@ -155,7 +151,7 @@ class Options:
             seed=self.seed,
             properties=self.properties or tuple(case_types()),
             fail_fast=self.fail_fast,
-            effort=TO_EXCUSE if self.add_known else Effort(),
+            effort=Effort(to_excuse=self.add_known),
             known=self._known.entries,
             shard=self.shard,
             source_must_be_used=self.source_must_be_used,

@@ -5,13 +5,13 @@ from pathlib import Path
 import pytest
 
 from kvgate import Case
-from kvgate.cli.running import TO_EXCUSE
 from kvgate.properties.spec import casefile
 from kvgate.reports import findings
 from kvgate.runner.conclusion import exit_code
 from kvgate.runner.run import Progress, Settings
 from kvgate.runner.search.check import check
 from kvgate.runner.search.replay import replay
+from kvgate.runner.triage.triage import Effort
 from kvgate.runner.workers.protocol import Target
 from tests.helpers import needs_triton
 from tests.runner import targets
@@ -97,7 +97,7 @@ def test_a_narrow_declaration_is_no_failure(pool):
 
 @pytest.mark.sweep
 def test_a_known_failure_does_not_excuse_a_wider_one(pool):
-    (old,) = run(pool, "WrongPast4096Keys", "visibility", effort=TO_EXCUSE).findings
+    (old,) = run(pool, "WrongPast4096Keys", "visibility", effort=Effort(to_excuse=True)).findings
     assert run(pool, "WrongPast4096Keys", "visibility", known=old.entries, seed=1).passed
     for second in ("NanInEveryDecode", "WrongInEveryDecode"):
         assert run(pool, second, "visibility", known=old.entries, fail_fast=True).findings

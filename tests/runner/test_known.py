@@ -8,7 +8,7 @@ import torch
 
 import kvgate
 from kvgate import Case
-from kvgate.cli.running import TO_EXCUSE, Options
+from kvgate.cli.running import Options
 from kvgate.core.errors import CannotRun
 from kvgate.ports.compare import Side, compare, entries_of
 from kvgate.properties.checks.tested import BackendUnderTest
@@ -98,7 +98,7 @@ def entries_in(result):
 
 @pytest.fixture(scope="module")
 def recording():
-    return run(Old(), effort=TO_EXCUSE)
+    return run(Old(), effort=Effort(to_excuse=True))
 
 
 @pytest.fixture(scope="module")
@@ -143,7 +143,7 @@ def test_fixing_one_of_two_bugs_in_a_case_is_no_new_bug(recorded):
 
 def test_a_changed_failure_is_named_and_can_be_recorded_again(recorded):
     new = with_new_bug("small error", "sinks")
-    result = run(new, known=recorded, effort=TO_EXCUSE)
+    result = run(new, known=recorded, effort=Effort(to_excuse=True))
     assert any("region of a known failure" in x for each in result.findings for x in each.remarks)
     assert run(new, known=entries_in(result)).passed
     assert not run(Old(), known=entries_in(result), fail_fast=True).passed
@@ -189,7 +189,7 @@ def test_a_small_known_error_excuses_no_large_one_in_a_case_that_was_not_recorde
 
     unrecorded = Case(property="needles", inputs="needles", head_size=16, dtype="float32")
     unrecorded = unrecorded.but(softcap=30.0, seqs=((2, 777),))
-    entries = entries_in(run(SmallError(), effort=TO_EXCUSE))
+    entries = entries_in(run(SmallError(), effort=Effort(to_excuse=True)))
     assert run(SmallError(), more=[unrecorded], known=entries).passed
     assert run(AndZeros(), more=[unrecorded], known=entries, fail_fast=True).findings
 
@@ -223,7 +223,7 @@ def test_a_known_exception_excuses_no_other_one():
         def error(self):
             return IndexError()
 
-    entries = entries_in(run(Raises(), effort=TO_EXCUSE))
+    entries = entries_in(run(Raises(), effort=Effort(to_excuse=True)))
     assert run(Raises(), known=entries, seed=1).passed
     assert run(RaisesAnother(), known=entries, fail_fast=True).findings
 

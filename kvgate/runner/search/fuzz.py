@@ -37,9 +37,7 @@ def fuzz(
     progress: Progress | None = None,
 ) -> Result:
     end = time.monotonic() + seconds
-    effort = settings.effort._replace(
-        findings=50, seconds=max(90, seconds / 2), deadline=end + GRACE - 5
-    )
+    effort = settings.effort._replace(seconds=max(90, seconds / 2), deadline=end + GRACE - 5)
     run = _Search(pool, target, dataclasses.replace(settings, effort=effort), progress)
     run.result.profile, run.result.seed = "fuzz", settings.seed
     pool.stop_at(end + GRACE)

@@ -2,7 +2,7 @@
 
 `triage` receives each failure. It asks `excuses` whether the failure is known, and compares it with
 the `signature` of each earlier finding. A failure that matches neither goes to `investigation`,
-which shrinks it with `shrink`, diagnoses it, and gives it a signature. `form` recognises a finding
-on the layers of real models. `witnesses` records the cases around a finding for a known-failures
-file.
+which shrinks it with `shrink`, diagnoses it, and gives it a signature. `groups` merges the findings
+that are one bug. `form` recognises a finding on the layers of real models. `witnesses` records the
+cases around a finding for a known-failures file.
 """

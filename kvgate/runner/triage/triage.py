@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvgate.core.verdict import SYMPTOMS, Failure, Verdict
@@ -14,22 +13,22 @@ from kvgate.runner.known import Entry
 from kvgate.runner.result import Finding
 from kvgate.runner.triage import signature
 from kvgate.runner.triage.excuses import Excuse, Excuses, against_record, has_wrong_numbers
-from kvgate.runner.triage.form import Form
+from kvgate.runner.triage.groups import Group
 from kvgate.runner.triage.investigation import Examined, Investigator, has_specific_cause
 from kvgate.runner.triage.signature import Signature
 from kvgate.runner.triage.witnesses import Recording, with_witnesses
 
 _SHRINK_SECONDS, _CAPTURE_SECONDS = 30.0, 300.0  # the time to shrink one failure
 _RESERVE = 15.0  # seconds before a deadline that are kept to confirm and explain a finding
-_MOST_CONTROLLED = 24  # Controls are run for this many cases of a finding that is not excused.
+_FULLY_CONTROLLED = 24  # This many cases of a finding get every control, and the others get one.
 _CHEAP_EFFORT = 30  # Trying every known mistake on a case of more effort is slow.
 
 
 class Effort(NamedTuple):
     """How much work a run spends on investigating its failures."""
 
-    findings: int = 12  # the most findings that are investigated
-    seconds: float = 90.0  # the time for all the investigations
+    findings: int = 60  # the most findings that are investigated
+    seconds: float = 600.0  # the time for all the investigations
     deadline: float = math.inf  # by time.monotonic
     shrink: bool = True  # If false, a failure is diagnosed on its original case.
     merge: bool = True  # If false, each failing case is a finding of its own.
@@ -42,16 +41,6 @@ class Occurrence(NamedTuple):
     history: tuple[BaseCase, ...] = ()  # the cases that the worker ran before this one
 
 
-@dataclass
-class _Group:
-    finding: Finding
-    signatures: list[Signature]
-    cases: set[BaseCase]  # every case that failed in this way
-    controlled: set[BaseCase] = field(default_factory=set)  # the cases whose controls were queued
-    forms: list[Form] = field(default_factory=list)  # The finding's own form comes first.
-    on_models: list[BaseCase] = field(default_factory=list)  # the cases on real models' layers
-
-
 class Triage:
     """`add` only classifies a failure. `investigate` runs cases, and needs all the workers idle."""
 
@@ -60,7 +49,7 @@ class Triage:
     ) -> None:
         self._investigator, self._simplest = investigator, simplest
         self._effort, self._excuses = effort, excuses
-        self._groups: list[_Group] = []
+        self._groups: list[Group] = []
         self._changed: dict[int, Finding] = {}  # changed known failures, by their excuse's index
         self._current: list[Finding] = []  # the finding that is being shrunk, if there is one
         self._investigated, self._seconds = 0, 0.0
@@ -104,11 +93,12 @@ class Triage:
             return False
         for group in self._groups:
             for covering in (x for x in group.signatures if x.covers(case, failure)):
-                group.cases.add(case)
-                group.finding.occurrences = len(group.cases)
-                if table.has_layer(case):
-                    group.on_models.append(case)
+                group.count(case)
                 self._ask_for_controls(group, covering, case, failure)
+                return False
+        for group in () if self._effort.to_excuse else self._groups:
+            if group.has_no_conditions and signature.shows_as(group.finding.failure, case, failure):
+                group.count(case)
                 return False
         self.pending.append(seen)
         return True
@@ -142,15 +132,18 @@ class Triage:
     def keep(self, finding: Finding) -> None:
         """Add a finding that no case of this run can reproduce."""
         alone = Signature(finding.failure, frozenset(), self._simplest, finding.case, alone=True)
-        self._groups.append(_Group(finding, [alone], {finding.case}))
+        self._groups.append(Group(finding, [alone], {finding.case}))
 
     def _ask_for_controls(
-        self, group: _Group, covering: Signature, case: BaseCase, failure: Failure
+        self, group: Group, covering: Signature, case: BaseCase, failure: Failure
     ) -> None:
-        affordable = len(group.controlled) < _MOST_CONTROLLED and case.effort <= _CHEAP_EFFORT
-        if self._effort.to_excuse or affordable:
-            group.controlled.add(case)
-            self.controls += covering.controls(case, failure)
+        """A case that meets one bug tests nothing else, so move it out of that bug's reach."""
+        controls = covering.controls(case, failure)
+        gets_all = len(group.controlled) < _FULLY_CONTROLLED and case.effort <= _CHEAP_EFFORT
+        if controls and not (gets_all or self._effort.to_excuse):
+            controls = [controls[case.seed % len(controls)]]
+        group.controlled.add(case)
+        self.controls += controls
 
     def would_crash_or_hang(self, case: BaseCase) -> bool:
         """Return whether a case would repeat a crash or a hang. If so, queue its controls."""
@@ -212,7 +205,7 @@ class Triage:
             self.pending.remove(seen)
             stage(f"{'shrinking' if shrinks else 'diagnosing'} {seen.failure.code}")
             examined = self._shrink_and_examine(self._current[0], seen, improved)
-            self._add_group(_group_of(self._current.pop(), examined))
+            self._add_group(Group.of(self._current.pop(), examined))
             waiting, self.pending = [*self.pending], []
             for each in waiting:
                 self.add(each)
@@ -227,7 +220,7 @@ class Triage:
                 group.finding.reach = self._reach(group)
                 improved()
 
-    def _reach(self, group: _Group) -> reach.Reach:
+    def _reach(self, group: Group) -> reach.Reach:
         def run(case: BaseCase) -> Verdict:
             if time.monotonic() > self._effort.deadline - _RESERVE:
                 return Verdict("inconclusive", reason="time ran out")
@@ -331,31 +324,15 @@ class Triage:
             finding.remarks.append(f"every such failing case has {', '.join(sorted(common))}")
         return sorted(common)
 
-    def _add_group(self, new: _Group) -> None:
+    def _add_group(self, new: Group) -> None:
         """Add a finding, or merge it with one that looks like the same mistake."""
-        for group in self._groups if self._effort.merge else ():
-            if _is_variant_of(new, group) or _is_variant_of(group, new):
-                shown, hidden = (group, new) if _is_variant_of(new, group) else (new, group)
-                shown.finding.entries += hidden.finding.entries
-                group.finding, group.cases = shown.finding, shown.cases | hidden.cases
-                group.signatures = shown.signatures + hidden.signatures
-                group.forms = shown.forms + hidden.forms
-                group.on_models = shown.on_models + hidden.on_models
-                group.finding.occurrences = len(group.cases)
-                group.finding.reach = None  # More models may reach the added form.
-                return
+        for index, old in enumerate(self._groups if self._effort.merge else ()):
+            for variant, shown in ((new, old), (old, new)):
+                if variant.is_variant_of(shown):
+                    shown.absorb(variant)
+                    self._groups[index] = shown
+                    return
         self._groups.append(new)
-
-
-def _group_of(finding: Finding, examined: Examined) -> _Group:
-    """Return a finding's group. It has no form if no control ran, or if the case is a capture."""
-    group = _Group(finding, [examined.signature], {finding.original or finding.case})
-    if examined.controls and not finding.case.place_in_capture:
-        needs = frozenset(x for x in examined.signature.conditions if x.name in examined.needs)
-        group.forms.append(Form(finding.case, finding.failure, needs, examined.signature.simplest))
-    if finding.original and table.has_layer(finding.original):
-        group.on_models.append(finding.original)
-    return group
 
 
 def _lacks_reach(finding: Finding) -> bool:
@@ -373,19 +350,3 @@ def _is_fatal(failure: Failure) -> bool:
     if failure.code == "raised":
         return not failure.location
     return failure.code in ("crashed", "hung")
-
-
-def _is_variant_of(minor: _Group, major: _Group) -> bool:
-    """Return whether `minor` looks like the same mistake as `major`, and is no more general."""
-    one, other = minor.signatures[0], major.signatures[0]
-    cause, theirs = minor.finding.diagnosis.cause, major.finding.diagnosis.cause
-    symptoms = SYMPTOMS[one.failure.code], SYMPTOMS[other.failure.code]
-    if symptoms not in (("lse", "output"), (symptoms[1], symptoms[1])):
-        return False
-    if one.failure.location or other.failure.location:
-        return one.failure.location == other.failure.location
-    if has_specific_cause(minor.finding):
-        return theirs in (cause, one.case.ECHOED_CAUSES.get(str(cause), cause))
-    if one.alone:  # No condition is known that would set it apart.
-        return cause in (None, theirs)
-    return not other.alone and other.conditions <= one.conditions

@@ -1,0 +1,88 @@
+"""A finding with all the cases that fail in its way, and the rule for when two are one bug."""
+
+from dataclasses import dataclass, field
+
+from kvgate.core.verdict import SYMPTOMS
+from kvgate.models import table
+from kvgate.properties.spec.case import BaseCase
+from kvgate.runner.result import Finding
+from kvgate.runner.triage.form import Form
+from kvgate.runner.triage.investigation import Examined, has_specific_cause
+from kvgate.runner.triage.signature import Condition, Signature
+
+_TRIES_FOR_CONDITIONS = 3
+
+
+@dataclass
+class Group:
+    finding: Finding
+    signatures: list[Signature]  # The finding's own signature comes first.
+    cases: set[BaseCase]  # every case that failed in this way
+    controlled: set[BaseCase] = field(default_factory=set)  # the cases whose controls were queued
+    forms: list[Form] = field(default_factory=list)  # The finding's own form comes first.
+    on_models: list[BaseCase] = field(default_factory=list)  # the cases on real models' layers
+
+    @classmethod
+    def of(cls, finding: Finding, examined: Examined) -> "Group":
+        """Return a new group. It has no form if no control ran, or if the case is a capture."""
+        signature = examined.signature
+        group = cls(finding, [signature], {finding.original or finding.case})
+        if examined.controls and not finding.case.place_in_capture:
+            needs = frozenset(x for x in signature.conditions if x.name in examined.needs)
+            group.forms.append(Form(finding.case, finding.failure, needs, signature.simplest))
+        if finding.original and table.has_layer(finding.original):
+            group.on_models.append(finding.original)
+        return group
+
+    @property
+    def has_no_conditions(self) -> bool:
+        """Whether several of its cases were shrunk, and nothing was found that they depend on.
+
+        The kernel then fails on any case, or at random, and shrinking more cases would not help.
+        """
+        return sum(each.alone for each in self.signatures) >= _TRIES_FOR_CONDITIONS
+
+    def count(self, case: BaseCase) -> None:
+        self.cases.add(case)
+        self.finding.occurrences = len(self.cases)
+        if table.has_layer(case):
+            self.on_models.append(case)
+
+    def absorb(self, variant: "Group") -> None:
+        self.finding.entries += variant.finding.entries
+        self.signatures += variant.signatures
+        self.cases |= variant.cases
+        self.controlled |= variant.controlled
+        self.forms += variant.forms
+        self.on_models += variant.on_models
+        self.finding.occurrences = len(self.cases)
+        self.finding.reach = None  # More models may reach the added form.
+
+    def is_variant_of(self, major: "Group") -> bool:
+        """Return whether this looks like the same mistake as `major`, and is no more general."""
+        one, other = self.signatures[0], major.signatures[0]
+        cause, theirs = self.finding.diagnosis.cause, major.finding.diagnosis.cause
+        symptoms = SYMPTOMS[one.failure.code], SYMPTOMS[other.failure.code]
+        if symptoms not in (("lse", "output"), (symptoms[1], symptoms[1])):
+            return False
+        if one.failure.location or other.failure.location:
+            return one.failure.location == other.failure.location
+        if (settings := self._settings_of_lost_bits) and settings == major._settings_of_lost_bits:
+            return True
+        if has_specific_cause(self.finding):
+            return theirs in (cause, one.case.ECHOED_CAUSES.get(str(cause), cause))
+        if one.alone:  # No condition is known that would set it apart.
+            return cause in (None, theirs)
+        return not other.alone and other.conditions <= one.conditions
+
+    @property
+    def _settings_of_lost_bits(self) -> frozenset[Condition]:
+        """The settings under which the kernel rounds too coarsely, if that is how it fails.
+
+        One rounding or underflow shows on many kinds of numbers, and at other lengths on each. So
+        only the settings identify it.
+        """
+        signature = self.signatures[0]
+        if self.finding.diagnosis.cause in ("precision", *signature.case.EXTREME_INPUTS):
+            return signature.for_any_lengths_and_inputs().conditions
+        return frozenset()
