@@ -150,3 +150,13 @@ class FourBugs(
 
 class TwoBugs(in_visibility.WindowInclusive, in_numerics.SinksDropped):
     pass
+
+
+class HalvesEveryOutput(Small):
+    def store(self, b, rows, output, keys):
+        super().store(b, rows, output / 2, keys)
+
+
+class SmallWeightsUnderflowInAWindow(Small):
+    def weights(self, b, weights):
+        return weights.to(torch.float8_e4m3fn).float() if b.window else weights

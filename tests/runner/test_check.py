@@ -31,6 +31,19 @@ def test_one_failure_does_not_hide_another(pool):
     assert all(finding.case.keys <= 3 for finding in result.findings)
 
 
+def test_a_kernel_that_fails_everywhere_has_one_finding_and_no_failure_left_over(pool):
+    result = run(pool, "HalvesEveryOutput", "needles")
+    (finding,) = result.findings
+    assert result.unsorted == 0
+    assert finding.occurrences >= result.properties["needles"].failed > 60
+
+
+@pytest.mark.sweep
+def test_one_underflow_is_one_finding_whichever_numbers_show_it(pool):
+    result = run(pool, "SmallWeightsUnderflowInAWindow", "accuracy")
+    assert (len(result.findings), result.unsorted) == (1, 0)
+
+
 @pytest.mark.parametrize(
     ("name", "code", "words"),
     [

@@ -13,7 +13,7 @@ from kvgate.runner.triage.signature import Condition, Signature
 _TRIES_FOR_CONDITIONS = 3
 
 
-@dataclass
+@dataclass(eq=False)
 class Group:
     finding: Finding
     signatures: list[Signature]  # The finding's own signature comes first.
@@ -67,7 +67,7 @@ class Group:
             return False
         if one.failure.location or other.failure.location:
             return one.failure.location == other.failure.location
-        if (settings := self._settings_of_lost_bits) and settings == major._settings_of_lost_bits:
+        if self._miscalculates_like(major):
             return True
         if has_specific_cause(self.finding):
             return theirs in (cause, one.case.ECHOED_CAUSES.get(str(cause), cause))
@@ -75,14 +75,18 @@ class Group:
             return cause in (None, theirs)
         return not other.alone and other.conditions <= one.conditions
 
-    @property
-    def _settings_of_lost_bits(self) -> frozenset[Condition]:
-        """The settings under which the kernel rounds too coarsely, if that is how it fails.
+    def _miscalculates_like(self, major: "Group") -> bool:
+        """Return whether `major` fails only on some numbers, and this may be the same fault.
 
         One rounding or underflow shows on many kinds of numbers, and at other lengths on each. So
-        only the settings identify it.
+        only the settings that it needs identify it, unless a known mistake explains it.
         """
-        signature = self.signatures[0]
-        if self.finding.diagnosis.cause in ("precision", *signature.case.EXTREME_INPUTS):
-            return signature.for_any_lengths_and_inputs().conditions
-        return frozenset()
+        one, other = self.signatures[0], major.signatures[0]
+        unexplained = (None, "precision", *one.case.EXTREME_INPUTS, *one.case.features)
+        settings = other.for_any_lengths_and_inputs().conditions
+        return (
+            Condition("inputs") in other.conditions
+            and all(x.finding.diagnosis.cause in unexplained for x in (self, major))
+            and bool(settings)
+            and settings <= one.conditions
+        )

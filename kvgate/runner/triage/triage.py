@@ -325,13 +325,15 @@ class Triage:
         return sorted(common)
 
     def _add_group(self, new: Group) -> None:
-        """Add a finding, or merge it with one that looks like the same mistake."""
-        for index, old in enumerate(self._groups if self._effort.merge else ()):
-            for variant, shown in ((new, old), (old, new)):
-                if variant.is_variant_of(shown):
-                    shown.absorb(variant)
-                    self._groups[index] = shown
+        """Add a finding, or merge it with those that look like the same mistake."""
+        if self._effort.merge:
+            for old in self._groups:
+                if new.is_variant_of(old):
+                    old.absorb(new)
                     return
+            for old in [old for old in self._groups if old.is_variant_of(new)]:
+                new.absorb(old)
+                self._groups.remove(old)
         self._groups.append(new)
 
 
