@@ -8,7 +8,7 @@ from kvgate.properties.spec.case import BaseCase
 from kvgate.runner.result import Finding
 from kvgate.runner.triage.form import Form
 from kvgate.runner.triage.investigation import Examined, has_specific_cause
-from kvgate.runner.triage.signature import Condition, Signature
+from kvgate.runner.triage.signature import Signature
 
 _TRIES_FOR_CONDITIONS = 3
 
@@ -18,6 +18,7 @@ class Group:
     finding: Finding
     signatures: list[Signature]  # The finding's own signature comes first.
     cases: set[BaseCase]  # every case that failed in this way
+    needs: tuple[str, ...] = ()  # the conditions without which the finding's own case passes
     controlled: set[BaseCase] = field(default_factory=set)  # the cases whose controls were queued
     forms: list[Form] = field(default_factory=list)  # The finding's own form comes first.
     on_models: list[BaseCase] = field(default_factory=list)  # the cases on real models' layers
@@ -26,7 +27,7 @@ class Group:
     def of(cls, finding: Finding, examined: Examined) -> "Group":
         """Return a new group. It has no form if no control ran, or if the case is a capture."""
         signature = examined.signature
-        group = cls(finding, [signature], {finding.original or finding.case})
+        group = cls(finding, [signature], {finding.original or finding.case}, examined.needs)
         if examined.controls and not finding.case.place_in_capture:
             needs = frozenset(x for x in signature.conditions if x.name in examined.needs)
             group.forms.append(Form(finding.case, finding.failure, needs, signature.simplest))
@@ -83,9 +84,11 @@ class Group:
         """
         one, other = self.signatures[0], major.signatures[0]
         unexplained = (None, "precision", *one.case.EXTREME_INPUTS, *one.case.features)
-        settings = other.for_any_lengths_and_inputs().conditions
+        settings = {
+            x for x in other.for_any_lengths_and_inputs().conditions if x.name in major.needs
+        }
         return (
-            Condition("inputs") in other.conditions
+            "inputs" in major.needs
             and all(x.finding.diagnosis.cause in unexplained for x in (self, major))
             and bool(settings)
             and settings <= one.conditions
