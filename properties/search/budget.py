@@ -40,5 +40,5 @@ def for_following(gpu: bool, interpreted: bool, profile: str) -> Budget:
     """Return the budget for the cases that are steered by the target's comparisons."""
     repeats = 5 if profile == "full" else 1
     if gpu:
-        return Budget(150 * repeats, 2**23 * repeats, 2**13 * repeats, elements=2**25)
-    return Budget(100 * repeats, (3600 if interpreted else 2**16) * repeats, 2400 * repeats, 2**24)
+        return Budget(180 * repeats, 2**23 * repeats, 2**13 * repeats, elements=2**25)
+    return Budget(130 * repeats, (3600 if interpreted else 2**16) * repeats, 2400 * repeats, 2**24)

@@ -159,7 +159,11 @@ class Drawing:
             if len(suited) > 1:
                 suited.remove(layer)
             keys = choices.integer(20, 60)
-            for seqs in ([(1, keys), (1, 11)], [(number + 3, keys + 20), (1, 13)], [(keys, keys)]):
+            decode, chunk = (1, keys), (number + 3, keys + 20)
+            # On every second layer, one of the batches has equal sequences.
+            decodes = [decode, decode if number % 4 == 1 else (1, 11)]
+            chunks = [chunk, chunk if number % 4 == 3 else (1, 13)]
+            for seqs in (decodes, chunks, [(keys, keys)]):
                 plain = self.plain(choices, layer, c, property)
                 yield recipe.fit(choices, plain.but(seqs=steps.adapted(seqs, layer, c)), c)
 

@@ -7,7 +7,7 @@ than the gate's usual case, and has more hazards at once.
 from typing import Any
 
 from kvgate.core.choices import Choices
-from kvgate.core.vocabulary import in_order
+from kvgate.core.vocabulary import BITWISE, in_order
 from kvgate.properties import operations
 from kvgate.properties.search import steps, suite
 from kvgate.properties.spec.capabilities import BaseCapabilities
@@ -32,7 +32,8 @@ def _weighted(properties: list[str]) -> list[str]:
     weighted = steps.weighted(properties)
     for name in properties:
         recipe = operations.property_named(name)
-        weighted += [name] * (3 * recipe.large + max(0, len(recipe.inputs) - 2))
+        is_large = recipe.large and name not in BITWISE
+        weighted += [name] * (3 * is_large + max(0, len(recipe.inputs) - 2))
     return weighted
 
 

@@ -78,6 +78,35 @@ class CrowdedAndLong(Decoder):
         return keys // 256 * 256 if self.is_wrong and keys > 256 else keys
 
 
+class EqualAndLongOnOneLayer(Decoder):
+    """Only equal decodes on one shape of heads, and without a window, take the path."""
+
+    def takes_the_rare_path(self, b):
+        lengths = b.seq_lens.tolist()
+        if (b.query.shape[1] // b.key.shape[1], b.query.shape[2]) != (10, 48) or b.window:
+            return False
+        return not any(keys - lengths[0] for keys in lengths) and lengths[0] >= 6000 and lengths[1:]
+
+
+class PastAGapInTheDeclaredSizes(Decoder):
+    """The size that just passes the threshold is not declared."""
+
+    capabilities = kvgate.Capabilities(head_sizes=[32, 64, 400])
+
+    def takes_the_rare_path(self, b):
+        return b.query.shape[2] > 256 and 3000 < b.max_seq_len < 3010
+
+
+class SplitsOnlyWhileTheGpuHasRoom(Model):
+    """It promises the same bits in any batch, but a crowded batch is summed in another order."""
+
+    capabilities = kvgate.Capabilities(bitwise={"neighbours"})
+
+    def forward(self, b):
+        self.tile = 64 if len(b.seq_lens) > 132 else 32
+        return super().forward(b)[0]
+
+
 class StaleAcrossASize(Decoder):
     """A batch of the same shape reuses the last step's cap on the keys, which holds up to 750."""
 

@@ -74,6 +74,9 @@ def run(pool, name, *properties):
         ("SeveralExactSizes", ["serving_sizes"]),
         ("WorkOfTheWholeBatch", ["serving_sizes"]),
         ("CrowdedAndLong", ["serving_sizes"]),
+        ("EqualAndLongOnOneLayer", ["serving_sizes"]),
+        ("PastAGapInTheDeclaredSizes", ["serving_sizes"]),
+        ("SplitsOnlyWhileTheGpuHasRoom", ["neighbours"]),
         ("StaleAcrossASize", ["serving_sizes", "life_cycle"]),
         ("KeysEndWithTheQuerysTile", ["visibility"]),
         ("BinOverflows", ["indexer_topk"]),
@@ -81,7 +84,7 @@ def run(pool, name, *properties):
 )
 def test_a_fault_for_which_no_case_was_written_is_caught(pool, name, properties):
     (finding,) = run(pool, name, *properties).findings
-    assert finding.failure.code in ("wrong-output", "wrong-selection")
+    assert finding.failure.code in ("wrong-output", "wrong-selection", "bits-changed")
 
 
 @pytest.mark.sweep

@@ -141,7 +141,7 @@ class _Following:
     @cached_property
     def follower(self) -> Follower:
         """Its budget is known only after some cases have shown whether kernels are interpreted."""
-        return Follower(_budget(self._run))
+        return Follower(_budget(self._run), self._run.about.simplest)
 
     def _queue(self, cases: list[BaseCase], first: bool) -> None:
         self._run.followed.update(cases)

@@ -3,6 +3,9 @@
 The search goes in rounds. A goal is a side of a comparison that no case has been on. For each goal,
 the search takes the case that came closest, and changes one of its sizes by as much as should close
 the gap. A condition that is reached only through another becomes a goal in a later round.
+
+A path may also depend on what no comparison of sizes shows, such as a feature being off. So a case
+that finds a new path is varied in those ways too.
 """
 
 import itertools
@@ -17,10 +20,12 @@ from kvgate.core.comparisons import Comparison, Site
 from kvgate.properties.search.budget import Budget
 from kvgate.properties.spec import resizing
 from kvgate.properties.spec.case import BaseCase
+from kvgate.properties.spec.shrinking import Simplest, traits
 
 _SIDES = (1, -1, 0)
 _TRIES = 6  # A goal is given up after this many rounds that had a case for it.
 _CASES_PER_TRY = 2
+_VARIATION_ONE_IN = 4  # A variation may take one part in so many of the budget that is left.
 _ENOUGH_TO_TELL = 8  # Operands that were the same in this many cases do not depend on the sizes.
 
 
@@ -38,8 +43,8 @@ class Goal(NamedTuple):
 
 
 class Follower:
-    def __init__(self, budget: Budget) -> None:
-        self._left = budget
+    def __init__(self, budget: Budget, simplest: Simplest) -> None:
+        self._left, self._simplest = budget, simplest
         self._made: dict[BaseCase, dict[Site, Comparison]] = {}  # each site's closest operands
         self._reached: dict[Site, list[BaseCase]] = defaultdict(list)
         self._sides: dict[Site, set[int]] = defaultdict(set)
@@ -72,22 +77,34 @@ class Follower:
             case
             for goal in goals
             for case in itertools.chain(*proposed[goal], probes[goal])
-            if self._is_possible(case, goal)
+            if self._is_possible(case, goal.one_in)
         )
-        usable = set(accepted(list(dict.fromkeys(possible))))
-        chosen: list[BaseCase] = []
+        varied = [
+            case
+            for opened in self.opened
+            for case in _variations(opened, self._simplest)
+            if self._is_possible(case, _VARIATION_ONE_IN)
+        ]
+        usable = set(accepted(list(dict.fromkeys([*possible, *varied]))))
+        chosen = self._give(filter(usable.__contains__, varied), _VARIATION_ONE_IN)
         for goal in goals:
             best = next(filter(usable.intersection, proposed[goal]), [])
             cheapest = sorted(filter(usable.__contains__, best), key=lambda case: case.effort)
             wanted = _CASES_PER_TRY if goal.is_new_outcome else 1
             cases = cheapest[:wanted] or list(filter(usable.__contains__, probes[goal]))
             self._tries[goal.site, goal.side] += bool(cases)
-            for case in cases:
-                if self._is_possible(case, goal):
-                    self._left = self._left.after(case)
-                    self._given.add(case)
-                    chosen.append(case)
+            chosen += self._give(cases, goal.one_in)
         return chosen
+
+    def _give(self, cases: Iterable[BaseCase], one_in: int) -> list[BaseCase]:
+        """Return the new cases that the budget affords, and charge it for them."""
+        given = []
+        for case in cases:
+            if self._is_possible(case, one_in):
+                self._left = self._left.after(case)
+                self._given.add(case)
+                given.append(case)
+        return given
 
     def never_met(self) -> list[str]:
         """Return each condition that depends on the sizes, and always had the same outcome."""
@@ -97,9 +114,9 @@ class Follower:
                 outcomes[site.place, site.text] |= {_outcome(site, side) for side in sides}
         return [f"{at}: {text}" for (at, text), seen in sorted(outcomes.items()) if len(seen) == 1]
 
-    def _is_possible(self, case: BaseCase, goal: Goal) -> bool:
+    def _is_possible(self, case: BaseCase, one_in: int) -> bool:
         is_new = case not in self._given and case not in self._made
-        return is_new and self._left.affords(case, goal.one_in) and not case.contradiction()
+        return is_new and self._left.affords(case, one_in) and not case.contradiction()
 
     def _has_varied(self, site: Site) -> bool:
         return len({self._made[case][site].gap for case in self._reached[site]}) > 1
@@ -172,8 +189,31 @@ class Follower:
                 is_plausible = has_varied or (is_equal and len(names) == 1)
                 if is_plausible and _in_proportion(values, names):
                     for name in filter(free.__contains__, names):
-                        for case in _resized(parent, name, Fraction(sizes[name] * target, value)):
-                            yield (len(names), not is_equal), case
+                        size = Fraction(sizes[name] * target, value)
+                        for each in (size, *self._declared_beyond(goal, name, sizes[name], size)):
+                            for case in _resized(parent, name, each):
+                                yield (len(names), not is_equal), case
+
+    def _declared_beyond(self, goal: Goal, name: str, old: int, new: Fraction) -> list[Fraction]:
+        """Return the first declared size past `new`, as the target may not take `new` itself."""
+        declared = dict(self._simplest.fields).get(name, ()) if goal.side else ()
+        beyond = [Fraction(size) for size in declared if (size - new) * (new - old) > 0]
+        return sorted(beyond, key=lambda size: abs(size - new))[:1]
+
+
+def _variations(case: BaseCase, simplest: Simplest) -> Iterator[BaseCase]:
+    """Yield a case's longest sequence twice: on its own layer, and with no feature to spare."""
+    pair = case.but(seqs=[max(case.seqs, key=lambda seq: seq[1])] * 2)
+    yield pair
+    while plainer := [x.without for x in traits(pair, simplest) if _keeps_sizes(pair, x.without)]:
+        pair = plainer[0]
+    yield pair
+
+
+def _keeps_sizes(case: BaseCase, plainer: BaseCase) -> bool:
+    """Return whether each size that the plainer case still has is as it was."""
+    is_same_step = (plainer.property, plainer.seqs) == (case.property, case.seqs)
+    return is_same_step and resizing.sizes(plainer).items() <= resizing.sizes(case).items()
 
 
 def _probes(case: BaseCase) -> dict[str, BaseCase]:

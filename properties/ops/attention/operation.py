@@ -106,9 +106,14 @@ class Attention(_FormOfAttention):
         ),
         _several_steps("reuse", 20, reuse.obeys_new_lengths, inputs=("census",), min_seqs=2),
         _several_steps("new_values", 18, new_values.reads_new_values, inputs=("needles", "randn")),
-        _several_steps("repeat", 10, relations.repeats, inputs=("randn",)),
+        _several_steps("repeat", 10, relations.repeats, inputs=("randn",), large=True),
         _several_steps(
-            "placement", 10, relations.ignores_placement, why_not=why_no_cache, suits=is_paged
+            "placement",
+            10,
+            relations.ignores_placement,
+            why_not=why_no_cache,
+            suits=is_paged,
+            large=True,
         ),
         _several_steps(
             "page_size",
@@ -119,8 +124,9 @@ class Attention(_FormOfAttention):
                 "fewer than two page sizes are declared",
             ),
             suits=is_paged,
+            large=True,
         ),
-        _several_steps("neighbours", 12, relations.ignores_neighbours, min_seqs=2),
+        _several_steps("neighbours", 12, relations.ignores_neighbours, min_seqs=2, large=True),
         _several_steps(
             "chunking",
             14,
@@ -131,6 +137,7 @@ class Attention(_FormOfAttention):
             ),
             suits=relations.can_be_chunked,
             min_queries=2,
+            large=True,
         ),
         _several_steps(
             "split_merge",

@@ -4,6 +4,7 @@ Each check compares runs with each other. Rounding may differ unless the backend
 """
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -32,6 +33,8 @@ _SPLITTABLE = {
     "mla",
     "packed_rows",
 }
+
+_MOST_ALONE = 8
 
 
 class _Answer(NamedTuple):
@@ -150,8 +153,13 @@ def ignores_neighbours(tested: BackendUnderTest, case: Case) -> Judgement:
     if len(case.seqs) == 1:
         raise Inconclusive("the batch has one sequence")
     steps = [Step(tested, case).run()]
-    alone = [_rerun(steps, [each]) for each in steps[0].problem.sequences if len(each.query)]
-    return _compare(steps, _joined(alone), "in a batch of its own")
+    asking = [each for each in steps[0].problem.sequences if len(each.query)]
+    longest = sorted(range(len(asking)), key=lambda index: -len(asking[index].key))[:_MOST_ALONE]
+    # Each of the longest sequences runs alone, and those between two of them run together.
+    cuts = sorted({0, len(asking), *longest, *(index + 1 for index in longest)})
+    apart = [_rerun(steps, asking[start:end]) for start, end in itertools.pairwise(cuts)]
+    how = "in a batch of its own" if len(asking) <= _MOST_ALONE else "in a smaller batch"
+    return _compare(steps, _joined(apart), how)
 
 
 def ignores_chunking(tested: BackendUnderTest, case: Case) -> Judgement:

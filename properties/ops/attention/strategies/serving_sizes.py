@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from kvgate.core.choices import Choices
+from kvgate.core.vocabulary import BITWISE
 from kvgate.properties import operations
 from kvgate.properties.search import steps, suite
 from kvgate.properties.search.drawing import Profile
@@ -47,6 +48,9 @@ def cases(
     if property == "plan":  # These are costly, since each is run for several layers.
         layers = layers if profile.gpu else layers[: 0 if interpreted else 2]
         return list(_planned_steps(choices, layers, c))
+    if property in BITWISE:  # Unless the bits must agree, judging one large step shows as much.
+        count = 3 * profile.repeats if property in c.bitwise and not interpreted else 0
+        return list(itertools.islice(_crowded_steps(choices, layers, c, property), count))
     found = list(_large_steps(choices, layers, c, budget, rounds))
     if not interpreted:
         found += _many_rows(choices, layers, c, budget)
@@ -213,6 +217,25 @@ def _planned_steps(choices: Choices, layers: list[Case], c: Capabilities) -> Ite
     for layer, kind in zip(layers, itertools.cycle((_mixed_batch, _many_prompts))):
         if case := _fitted(choices, layer, c, kind if layer.paged else _many_prompts, 1, CPU):
             yield case.but(property="plan", inputs="keyed_census")
+
+
+def _crowded_steps(
+    choices: Choices, layers: list[Case], c: Capabilities, property: str
+) -> Iterator[Case]:
+    """Yield batches that fill a GPU, as a launcher then shares out its work in another way.
+
+    There is one for each type of attention, with a window and without.
+    """
+    suited = filter(operations.property_named(property).suits, layers)
+    by_kind = {(x.attn_type, bool(x.window)): x for x in sorted(suited, key=_window_size)}
+    for layer in sorted(by_kind.values(), key=lambda layer: not layer.paged):
+        kind = _mixed_batch if layer.paged else _many_prompts
+        if case := _fitted(choices, layer, c, kind, 2, CPU):
+            yield case.but(property=property, inputs="randn")
+
+
+def _window_size(layer: Case) -> int:
+    return layer.window or 0
 
 
 def _many_rows(choices: Choices, layers: list[Case], c: Capabilities, budget: Budget) -> list[Case]:
