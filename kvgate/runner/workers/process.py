@@ -39,6 +39,8 @@ _COMPILERS = re.compile(
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 # glibc otherwise returns a case's memory to the system, and the next case faults it in again.
 _KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**27), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
+# Huge pages save a third of a large case's time, which otherwise goes into page faults.
+_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 _SHARE_THE_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  # JAX otherwise takes most of it
 _MOST_MAPPINGS = 30_000  # By default, Linux allows a process 65,530 memory mappings.
 _CASES_PER_COUNT = 8  # The mappings are counted once in this many cases.
@@ -135,7 +137,7 @@ class Process(Worker):
         self._log = (scratch / f"{index}.log").open("a+b", buffering=0)
         import_path = json.dumps([os.path.abspath(folder) for folder in sys.path])
         command = [sys.executable, "-c", _BOOT, import_path, device, str(index)]
-        environment = {**_SHARE_THE_GPU, **os.environ, **_ONE_THREAD, **_KEEP_MEMORY}
+        environment = {**_SHARE_THE_GPU, **_HUGE_PAGES, **os.environ, **_ONE_THREAD, **_KEEP_MEMORY}
         if self.sanitizer:
             command = [*self.sanitizer.command, *command]
             environment |= ENVIRONMENT
