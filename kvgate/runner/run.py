@@ -137,7 +137,7 @@ class Run:
         self._excuses = excuses = Excuses(about.simplest, settings.baseline)
         investigator = Investigator(pool, self.target, about.simplest, excuses.causes_for)
         self.triage = Triage(investigator, about.simplest, settings.effort, excuses)
-        self.scheduler = Scheduler(pool, self._attempt, about.gpu)
+        self.scheduler = Scheduler(pool, self._attempt, about.gpu or about.compiles_each_shape)
         self._begun = True
         self._try_known_failures()
         return about

@@ -36,9 +36,11 @@ class Budget(NamedTuple):
                 yield case
 
 
-def for_following(gpu: bool, interpreted: bool, profile: str) -> Budget:
+def for_following(gpu: bool, interpreted: bool, compiles_each_shape: bool, profile: str) -> Budget:
     """Return the budget for the cases that are steered by the target's comparisons."""
     repeats = 5 if profile == "full" else 1
+    if compiles_each_shape:
+        return Budget(20 * repeats, 3600 * repeats, 2400 * repeats, elements=2**24)
     if gpu:
         return Budget(180 * repeats, 2**23 * repeats, 2**13 * repeats, elements=2**25)
     return Budget(130 * repeats, (3600 if interpreted else 2**16) * repeats, 2400 * repeats, 2**24)

@@ -4,8 +4,9 @@ They follow from the seed, the declaration, the profile and the kind of device, 
 """
 
 import itertools
+import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -29,6 +30,7 @@ PROFILES = {
 _ROUNDS = 4  # Cases are drawn this many times at most, to make up for those that are refused.
 _USUAL_LAYERS = 16
 _LAYERS_PER_KEPT = 3
+_CASES_PER_SHAPE = 10  # for a target that compiles each shape
 
 
 class Suite(NamedTuple):
@@ -66,6 +68,8 @@ def suite(
 
     edges = edge_cases(c, property, accepts, seed * 1000, profile.gpu)
     wanted, drawn = operations.property_named(property).cases * profile.repeats, list[Any]()
+    if c.compiles_each_shape:
+        wanted = math.ceil(wanted / _CASES_PER_SHAPE)
     for round in range(_ROUNDS if wanted else 0):
         choices = Choices.seeded(f"{seed} {round} {property}")
         own_layers = partial(layers, c, profile, f"{seed} {round}")
@@ -73,9 +77,20 @@ def suite(
         drawn += itertools.islice(filter(accepts, more), wanted - len(drawn))
         if 2 * len(drawn) >= wanted:
             break
+    if c.compiles_each_shape:
+        choices = Choices.seeded(f"{seed} {property} numbers")
+        drawn += [x for case in drawn for x in _with_other_numbers(choices, case) if accepts(x)]
     compiled = layers(c, profile, f"{seed} 0") if profile.gpu else []
     cases, requirements = required(c, refusal, property, every_value, compiled)
     return Suite(cases, edges, drawn, requirements, refusals)
+
+
+def _with_other_numbers(choices: Choices, case: Any) -> Iterator[Any]:
+    """Yield cases whose tensors have the same shapes as this one's."""
+    kinds = operations.property_named(case.property).inputs or case.INPUTS
+    for inputs in itertools.islice(itertools.cycle(choices.shuffled(kinds)), _CASES_PER_SHAPE - 1):
+        seed = choices.integer(0, 2**16)
+        yield case.but(inputs=inputs, seed=seed).with_turn(seed)
 
 
 def edge_cases(

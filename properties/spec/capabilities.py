@@ -125,6 +125,11 @@ class BaseCapabilities:
     def _further_reasons(self, case: Any) -> Iterable[str]:
         return ()
 
+    @property
+    def compiles_each_shape(self) -> bool:
+        """Whether each new shape of a batch costs a compilation, so that few can be afforded."""
+        return self.arrays == "jax"
+
     def rules_out(self, hazard: str) -> bool:
         """Return whether the backend's arrays cannot have this hazard. JAX's have no strides."""
         return self.arrays == "jax" and "dense_strides" in self.CASE.HAZARDS[hazard].waived_by

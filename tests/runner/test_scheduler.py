@@ -35,7 +35,7 @@ def test_an_idle_worker_shares_the_cases_of_the_last_layer():
         both_are_busy.wait()
         ran.append(case.seed)
 
-    scheduler = Scheduler(Threads(), attempt, gpu=True)
+    scheduler = Scheduler(Threads(), attempt, compiles=True)
     scheduler.add(Case(seed=seed) for seed in (0, 1, 2, 3, 3))
     scheduler.work(no_search)
     assert (sorted(ran), scheduler.has_work) == ([0, 1, 2, 3], False)
@@ -51,7 +51,7 @@ def test_a_step_begins_after_its_own_cases_and_does_not_wait_for_others():
         if case == further:
             further_has_run.set()
 
-    scheduler = Scheduler(Threads(), attempt, gpu=False)
+    scheduler = Scheduler(Threads(), attempt, compiles=False)
     scheduler.add([slow, quick])
     scheduler.after([quick], lambda worker: scheduler.add([further], first=True))
     scheduler.work(no_search)

@@ -111,7 +111,8 @@ def _ran_triton(run: Run) -> bool:
 
 
 def _budget(run: Run) -> budget.Budget:
-    return budget.for_following(run.about.gpu, _ran_triton(run), run.settings.profile)
+    about, profile = run.about, run.settings.profile
+    return budget.for_following(about.gpu, _ran_triton(run), about.compiles_each_shape, profile)
 
 
 def _traced(run: Run, cases: list[BaseCase]) -> list[tuple[BaseCase, Trace]]:

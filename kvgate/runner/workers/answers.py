@@ -172,7 +172,8 @@ def _aimed(tested: BackendUnderTest, request: protocol.Draw) -> Iterator[BaseCas
                 yield from drawing.large(each, interpreted, property, profile, seed)
             yield from models.long_prefills(c, model, property, interpreted, seed)
         case protocol.DrawStarts():
-            count = max(2, operations.property_named(property).starts // len(narrowings))
+            starts = 0 if c.compiles_each_shape else operations.property_named(property).starts
+            count = max(2, starts // len(narrowings))
             for each in narrowings:
                 layers = suite.layers(each, profile, f"{seed} 0")
                 yield from drawing.starts(choices, each, property, layers, count)

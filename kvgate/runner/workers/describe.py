@@ -39,6 +39,7 @@ def describe(tested: BackendUnderTest, model: tuple[BaseCase, ...]) -> protocol.
     return protocol.Description(
         device=torch.cuda.get_device_name() if gpu else "cpu",
         gpu=gpu,
+        compiles_each_shape=c.compiles_each_shape,
         room_for_workers=room // _BYTES_PER_WORKER if gpu else None,
         versions=versions | {"python": platform.python_version()},
         assumes=in_order(c.ASSUMPTIONS, c.assumes),

@@ -126,6 +126,7 @@ class Explain(_Request):
 class Description(_WithLoadedFiles):
     device: str
     gpu: bool
+    compiles_each_shape: bool
     room_for_workers: int | None  # how many workers fit in the GPUs' memory
     versions: dict[str, str]
     assumes: list[str]

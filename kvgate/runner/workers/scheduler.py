@@ -22,8 +22,10 @@ class _NextStep:
 
 
 class Scheduler:
-    def __init__(self, pool: Pool, attempt: Callable[[Worker, BaseCase], None], gpu: bool) -> None:
-        self._pool, self._attempt, self._gpu = pool, attempt, gpu
+    def __init__(
+        self, pool: Pool, attempt: Callable[[Worker, BaseCase], None], compiles: bool
+    ) -> None:
+        self._pool, self._attempt, self._compiles = pool, attempt, compiles
         self._queue: deque[Job] = deque()  # the jobs that no worker has begun
         self._begun: dict[int, Job] = {}  # the rest of each worker's job, by the worker's index
         self._steps: list[_NextStep] = []
@@ -35,7 +37,7 @@ class Scheduler:
     def add(self, cases: Iterable[BaseCase], first: bool = False) -> None:
         """Queue each case that is new, behind the other cases or else `first`.
 
-        On a GPU, the cases of one layer form a job, so that one worker compiles its kernels.
+        If the target compiles, the cases of one layer form a job, so that only one worker does so.
         """
         with self._changed:
             by_key: dict[object, Job] = {}
@@ -43,7 +45,7 @@ class Scheduler:
                 if case not in self._added:
                     self._added.add(case)
                     self._unfinished.add(case)
-                    by_key.setdefault(case.layer if self._gpu else case, []).append(case)
+                    by_key.setdefault(case.layer if self._compiles else case, []).append(case)
             jobs = sorted(by_key.values(), key=len, reverse=True)
             if first:
                 self._queue.extendleft(reversed(jobs))

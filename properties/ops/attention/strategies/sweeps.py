@@ -53,7 +53,7 @@ def cases(
     choices, traces = Choices.seeded(f"{seed} sweeps"), dict(traced)
     interpreted = any(trace.kernels for trace in traces.values())
     reach = GPU if profile.gpu else INTERPRETED if interpreted else CPU
-    if c.arrays == "jax":  # Each call of another shape would be compiled anew.
+    if c.compiles_each_shape:
         reach = reach._replace(calls=1)
     opened = [case for case in opened if _can_be_swept(case, c)]
     by_cost = sorted(choices.shuffled(traces), key=_cost_of_layer)
