@@ -204,8 +204,8 @@ def test_a_case_file_rebuilds_the_same_tensors_for_ever(name):
 
 def test_a_target_that_compiles_each_shape_gets_few_shapes_and_many_numbers():
     def shapes_and_cases(arrays):
-        c, profile = Capabilities(arrays=arrays), PROFILES["quick", False]
-        drawn = suite(c, lambda case: None, "accuracy", profile, seed=0).drawn
+        c, profile = Capabilities(arrays=arrays), suite.PROFILES["quick", False]
+        drawn = suite.suite(c, lambda case: None, "accuracy", profile, seed=0).drawn
         return len({(x.layer, x.seqs, x.padding, x.hazards) for x in drawn}), len(set(drawn))
 
     assert shapes_and_cases("jax") == (13, 130)
