@@ -160,3 +160,9 @@ class HalvesEveryOutput(Small):
 class SmallWeightsUnderflowInAWindow(Small):
     def weights(self, b, weights):
         return weights.to(torch.float8_e4m3fn).float() if b.window else weights
+
+
+class SlowOnManySequences(Small):
+    def forward(self, b):
+        time.sleep(1000 * (len(b.seq_lens) > 20))
+        return super().forward(b)

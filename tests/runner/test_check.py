@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from kvgate import Case
+from kvgate.properties.ops.attention.sweep import Sweep
 from kvgate.properties.spec import casefile
 from kvgate.reports import findings
 from kvgate.runner.conclusion import exit_code
@@ -74,6 +75,14 @@ def test_a_large_step_that_is_too_slow_for_a_cpu_is_not_judged_and_the_result_sa
     target = Target("tests.runner.targets:SlowOnLargeSteps", timeout=0.2)
     large = Case(property="serving_sizes", seqs=[(1, 2**17 + 1)], gqa_ratio=8)
     result = replay(pool, target, {Path(): large})
+    assert (result.passed, result.findings) == (False, [])
+    assert "took too long on a CPU" in result.error
+
+
+def test_a_sweep_of_short_sequences_that_is_too_slow_for_a_cpu_is_no_hang(pool):
+    target = Target("tests.runner.targets:SlowOnManySequences", timeout=0.2)
+    sweep = Case(property="serving_sizes", seqs=[(1, 40)], sweep=Sweep(contexts=40, batch=40))
+    result = replay(pool, target, {Path(): sweep})
     assert (result.passed, result.findings) == (False, [])
     assert "took too long on a CPU" in result.error
 

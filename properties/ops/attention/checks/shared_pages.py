@@ -52,7 +52,9 @@ def judge_sweep(tested: BackendUnderTest, case: Case) -> Judgement:
     """
     assert case.sweep is not None
     (longest,) = case.seqs
-    step = Step(tested, case.but(sweep=None, seqs=[case.sweep.covering(longest)]))
+    # A call takes as long as the sweep's sequences need, and not as the one prefill would.
+    timed = dataclasses.replace(tested, clock=lambda _: tested.clock(case))
+    step = Step(timed, case.but(sweep=None, seqs=[case.sweep.covering(longest)]))
     step.write_as_the_oracle()
     whole = step.stored_problem
     cutter = _Cutter(step, expect(whole.to(tested.device), tested.capabilities.precision))

@@ -54,7 +54,7 @@ def cases(
     interpreted = any(trace.kernels for trace in traces.values())
     reach = GPU if profile.gpu else INTERPRETED if interpreted else CPU
     if c.compiles_each_shape:
-        reach = reach._replace(calls=1)
+        reach = reach._replace(paths=2, calls=1)
     opened = [case for case in opened if _can_be_swept(case, c)]
     by_cost = sorted(choices.shuffled(traces), key=_cost_of_layer)
     paths = {
