@@ -196,7 +196,7 @@ class Follower:
 
     def _declared_beyond(self, goal: Goal, name: str, old: int, new: Fraction) -> list[Fraction]:
         """Return the first declared size past `new`, as the target may not take `new` itself."""
-        declared = dict(self._simplest.fields).get(name, ()) if goal.side else ()
+        declared = self._simplest[name] if goal.side and name in dict(self._simplest.fields) else ()
         beyond = [Fraction(size) for size in declared if (size - new) * (new - old) > 0]
         return sorted(beyond, key=lambda size: abs(size - new))[:1]
 
