@@ -52,6 +52,8 @@ def test_the_cache_write_is_exact_and_touches_nothing_else(case, device):
     kvgate.check_case(Triton(), case, device=device)
 
 
+@pytest.mark.sweep
+@pytest.mark.outside_ci
 @pytest.mark.parametrize("feature", ["token_sparse", "block_sparse", "context_parallel"])
 @given(data=st.data())
 def test_a_query_reads_only_its_list_or_its_ranks_keys(feature, data, device):
@@ -59,6 +61,8 @@ def test_a_query_reads_only_its_list_or_its_ranks_keys(feature, data, device):
     kvgate.check_case(TritonSparse(), case, device=device)
 
 
+@pytest.mark.sweep
+@pytest.mark.outside_ci
 @given(case=cases(TritonSparse, properties=["write", "accuracy"], requires={"packed_rows"}))
 def test_packed_rows_are_written_exactly_and_read_as_stored(case, device):
     kvgate.check_case(TritonSparse(), case, device=device)

@@ -105,7 +105,10 @@ def test_a_sound_kernel_passes_where_rounding_matters_most(kernel, pool):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("target", ["reference", "tests.faults.sound:AllAtOnce"])
+@pytest.mark.parametrize(
+    "target",
+    [pytest.param("reference", marks=pytest.mark.outside_ci), "tests.faults.sound:AllAtOnce"],
+)
 def test_the_most_exact_and_the_least_exact_pass_everything(target, pool):
     result = check(pool, Target(target), Settings())
     assert (result.findings, result.passed) == ([], True)

@@ -157,10 +157,10 @@ def agree(action, trigger, beside_known, known_file, folder):
         ("refuses", "long", False),
         ("sound", "always", True),
         pytest.param("sometimes", "batched", True, marks=pytest.mark.outside_ci),
-        ("hangs", "long", False),
+        pytest.param("hangs", "long", False, marks=pytest.mark.outside_ci),
         pytest.param("exhausts", "prefill", False, marks=pytest.mark.outside_ci),
         ("raises", "unwindowed", False),
-        ("nan", "prefill", True),
+        pytest.param("nan", "prefill", True, marks=pytest.mark.outside_ci),
     ],
 )
 def test_every_way_in_agrees(known_file, tmp_path_factory, action, trigger, beside_known):

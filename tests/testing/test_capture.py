@@ -211,7 +211,12 @@ def test_only_the_pages_that_are_used_are_saved(tmp_path):
     assert (len(saved["key_cache"]), saved["seq_lens"].tolist()) == (3 + 1, [100, 9])
 
 
-@given(kvgate.strategies.cases(Reference, properties=["accuracy"], gqa_ratios=[1, 3]))
+# One rank's step is refused, since it lacks the other ranks' keys.
+REPLAYABLE = {*Reference.capabilities.features} - {"context_parallel", "merge_ranks"}
+LAYERS = kvgate.strategies.layers(Reference, gqa_ratios=[1, 3], features=REPLAYABLE)
+
+
+@given(LAYERS.flatmap(lambda x: kvgate.strategies.steps(x, Reference, property="accuracy")))
 def test_any_capture_replays_as_the_call_that_it_saved(tmp_path_factory, case):
     path = tmp_path_factory.mktemp("capture") / "step.safetensors"
     batch = PlacedBatch(case, build(case), case.layout or "nhd", "cpu").batch

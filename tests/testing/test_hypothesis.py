@@ -1,5 +1,6 @@
 """`kvgate.strategies` and `kvgate.check_case`, as ordinary Hypothesis."""
 
+import json
 import sys
 import time
 
@@ -15,6 +16,7 @@ from kvgate import Capabilities, Case, strategies
 from kvgate.adapters.oracle import Reference
 from kvgate.core.vocabulary import ASSUMPTIONS
 from kvgate.properties.ops.attention.hazards import HAZARDS
+from kvgate.properties.spec import casefile
 from kvgate.testing.cases import _outside_the_default_deadline
 from tests.faults.in_visibility import WindowInclusive
 from tests.faults.sound import Online
@@ -105,12 +107,13 @@ def test_a_failure_is_shrunk_reported_and_remembered():
     with pytest.raises(kvgate.Mismatch, match="cause: window-off-by-one") as caught:
         test()
     assert "which it must not see" in str(caught.value)
-    smallest = tried[-1]
+    smallest = casefile.parse(json.loads(str(caught.value).rpartition("case: ")[2]))
     assert (smallest.heads, len(smallest.seqs), smallest.features) == (1, 1, {"window"})
+    last = tried[-1]
     tried.clear()
     with pytest.raises(AssertionError):
         test()
-    assert tried[0] == smallest
+    assert tried[0] == last
 
 
 def test_a_slow_kernel_misses_only_a_deadline_that_its_test_sets():

@@ -74,7 +74,9 @@ class Group:
             return theirs in (cause, one.case.ECHOED_CAUSES.get(str(cause), cause))
         if one.alone:  # No condition is known that would set it apart.
             return cause in (None, theirs)
-        return not other.alone and other.conditions <= one.conditions
+        # Shrinking keeps a length that it does not need, if it would otherwise reach this finding.
+        needless = set(other.case.LENGTH_TRAITS) - set(major.needs)
+        return not other.alone and other.without(needless).conditions <= one.conditions
 
     def _miscalculates_like(self, major: "Group") -> bool:
         """Return whether `major` fails only on some numbers, and this may be the same fault.

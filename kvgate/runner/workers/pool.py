@@ -7,7 +7,7 @@ import re
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TypeVar
@@ -15,7 +15,7 @@ from typing import TypeVar
 from kvgate.core.errors import CannotRun, unknown
 from kvgate.runner.workers import protocol
 from kvgate.runner.workers.hosts import HostLost, Hosts
-from kvgate.runner.workers.process import Process, Worker
+from kvgate.runner.workers.process import POLL, Process, Worker
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -100,8 +100,11 @@ class Pool(AbstractContextManager["Pool"]):
         futures: list[Future[R]] = []
         try:
             futures.extend(self._threads.submit(lend, item) for item in items)
-            for future in as_completed(futures):
-                future.result()
+            unfinished = set(futures)
+            while unfinished:  # A wait without a timeout can sleep through Ctrl-C.
+                finished, unfinished = wait(unfinished, POLL, FIRST_EXCEPTION)
+                for future in finished:
+                    future.result()
         except BaseException:
             deadline = self._deadline
             running = [future for future in futures if not future.cancel()]
