@@ -183,7 +183,8 @@ class PlacedBatch(Memory):
                 views = {SCALES[part]: laid_out(shape, gap=3 if spaced else 0)}
                 self.allocate(views, torch.tensor(7.0), self._spans(views), keep=True)
             elif "idle_scales" in case.hazards and not case.quantized:
-                self.add(SCALES[part], torch.tensor(idle[part]), 7.0)
+                scale = idle["key" if case.latent else part]  # A latent cache has one scale.
+                self.add(SCALES[part], torch.tensor(scale), 7.0)
             else:
                 by_head = self.problem.cache_scales.get(part, torch.ones(1, 1))[:, 0]
                 self.add(SCALES[part], by_head if case.scaling == "head" else by_head[0], 7.0)
