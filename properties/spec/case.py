@@ -46,7 +46,7 @@ class BaseCase(Record):
     VAGUE_CAUSES: ClassVar[Sequence[str]] = ()  # causes that many different mistakes share
     ECHOED_CAUSES: ClassVar[Mapping[str, str]] = {}  # a cause that is another one's side effect
 
-    property: str = ""
+    property: str = ""  # If none is given, it is the first property of the case's operation.
     inputs: str = "randn"
     dtype: str = "float16"
     # Each sequence's queries, which are its new tokens, and its keys, which are all its tokens.

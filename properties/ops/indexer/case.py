@@ -29,7 +29,8 @@ class IndexerCase(Case):
 
     index_topk: Annotated[int, Meta(ge=1, le=2**14)] = 16  # how many keys each query chooses
     weight_signs: Literal["mixed", "positive", "negative"] = "mixed"  # of the heads' weights
-    # With the inputs close_scores, the logits differ by about 2^-closeness of their size.
+    # The second half of each query is scaled by 2^-closeness. With the inputs close_scores, the
+    # logits then differ by about that share of their size.
     closeness: Annotated[int, Meta(ge=0, le=16)] = 0
 
     @property

@@ -56,8 +56,7 @@ class _Indexer(CacheOperation[IndexerCase, IndexerBatch]):
 
     def own_fields(self, step: Step, case: IndexerCase) -> dict[str, Any]:
         query = step.placed.tensors["query"].clone()
-        if case.inputs == "close_scores":
-            query[..., case.head_size // 2 :] *= 2.0**-case.closeness
+        query[..., case.head_size // 2 :] *= 2.0**-case.closeness
         has_e4m3_rows = case.row_format is not None and case.row_format.codes == "e4m3"
         if case.kv_dtype == "float8_e4m3fn" or has_e4m3_rows:
             scale = power_of_two(float(query[: case.tokens].abs().max()) or 1.0) / 128
