@@ -46,6 +46,19 @@ class OneAlignmentOfTheWindow(Decoder):
         return mask | (is_aligned & (index >= first_key) & (index <= pos))
 
 
+class OneLengthOfAnEncoder(Model):
+    """Under a window, an encoder's last key is lost for one length in 128."""
+
+    capabilities = kvgate.Capabilities(attn_types={"decoder", "encoder_only"}, features={"window"})
+
+    def visible(self, b, pos, index, keys):
+        mask = super().visible(b, pos, index, keys)
+        if b.attn_type == "decoder" or not b.window:
+            return mask
+        is_aligned = torch.eq(pos[-1].remainder(128), 108)  # No comparison in Python shows this.
+        return mask & ~(is_aligned & (index == pos[-1]))
+
+
 class OneLongFp8Prompt(Decoder):
     """The path for one long fp8 prompt drops a last page that holds one key."""
 

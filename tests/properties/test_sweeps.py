@@ -18,6 +18,8 @@ from tests.helpers import needs_triton
 from tests.properties.test_causes import under_test
 
 SQUARE = Case(seqs=[(6, 46)], head_size=16, sweep={"queries": 5, "contexts": 20, "batch": 30})
+CROSS = {"attn_type": "encoder_decoder", "causal": False, "cached": True}
+ENCODER = {"attn_type": "encoder_only", "causal": False, "seqs": [(46, 46)]}
 
 
 class WrongOnOneShape(Model):
@@ -27,6 +29,11 @@ class WrongOnOneShape(Model):
 
     def loaded(self, b, keys):
         return keys - ((self.queries, keys) == (3, 34))
+
+
+class WrongOnOneLength(Model):
+    def loaded(self, b, keys):
+        return keys - (keys == 43)
 
 
 class WrongInBatchesOfSeven(Model):
@@ -51,6 +58,10 @@ def test_the_calls_hold_every_shape_and_every_size_of_batch():
         {"kv_dtype": "float8_e4m3fn", "k_scale": 0.3, "v_scale": 0.037, "csr": True},
         {"kv_dtype": "int8", "scaling": "token_head", "chunk": 16, "alibi": True},
         {"latent": True, "head_size": 112, "value_size": 96, "shares_cache": True},
+        {"causal": False, "window": 3, "alibi": True, "gqa_ratio": 2},
+        {"causal": False, "causal_flags": True},
+        CROSS | {"kv_dtype": "float8_e4m3fn"},
+        ENCODER | {"window": 5, "alibi": True, "sinks": True},
     ],
 )
 def test_a_sound_kernel_passes(target, layer):
@@ -80,6 +91,12 @@ def test_a_failure_is_placed_and_shrinks_to_an_ordinary_case(backend, case, word
     assert smallest.seqs == ((3, 34),) if backend is WrongOnOneShape else len(smallest.seqs) == 7
 
 
+@pytest.mark.parametrize("mask", [{"causal": False, "window": 4}, CROSS, ENCODER])
+def test_one_wrong_length_shows_under_a_mask_that_is_not_causal(mask):
+    (failure,) = verdict_on(under_test(WrongOnOneLength), SQUARE.but(**mask)).failures
+    assert "43" in failure.message.rpartition(" in ")[0]
+
+
 def test_a_sweep_that_stops_early_does_not_pass(monkeypatch):
     compared = shared_pages.excess
     monkeypatch.setattr(shared_pages, "excess", lambda *given: compared(*given) + 2)
@@ -106,8 +123,17 @@ def test_a_sweep_survives_a_file_and_its_own_repr(tmp_path):
     assert casefile.load(tmp_path / "case.json") == eval(repr(SQUARE)) == SQUARE
 
 
-@pytest.mark.parametrize("change", [{"causal": False}, {"inputs": "randn"}, {"padding": 1}])
-def test_a_sweep_whose_rows_one_prefill_cannot_answer_is_refused(change):
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"tree": True},
+        {"inputs": "randn"},
+        {"padding": 1},
+        CROSS | {"cached": False},
+        CROSS | {"seqs": [(6, 5)]},
+    ],
+)
+def test_a_sweep_that_cannot_be_cut_from_one_step_is_refused(change):
     assert "a sweep needs" in SQUARE.but(**change).contradiction()
 
 

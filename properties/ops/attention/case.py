@@ -376,7 +376,8 @@ class Case(BaseCase):
 
     def batches(self) -> list[Self]:
         if self.sweep:
-            plain = self.but(sweep=None, hazards=[*self.hazards, "shared_prefix"])
+            sharing = ["shared_prefix"] if self.paged else []
+            plain = self.but(sweep=None, hazards=[*self.hazards, *sharing])
             return [plain.but(seqs=seqs) for seqs in self.sweep.calls(self.seqs[0])]
         if self.copies > 1:
             return [self.but(copies=1), self.but(copies=1, seqs=self.seqs * self.copies)]

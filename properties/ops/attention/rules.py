@@ -35,6 +35,8 @@ def too_large(case: Case) -> Iterator[str]:
         (longest, *_), sweep = case.seqs, case.sweep
         if sweep.sequences(longest) > MAX_SWEPT:
             yield "sweep: its calls would have more than 2^18 sequences"
+        if not case.causal and case.heads * sweep.two_sided_scores(longest) > MAX_SCORES:
+            yield "sweep: the oracle would need more than 2^32 scores"
         covering = case.but(sweep=None, property="visibility", seqs=[sweep.covering(longest)])
         yield from _size(covering)
         yield from _size(case.but(sweep=None, property="serving_sizes", copies=sweep.batch))
@@ -94,12 +96,16 @@ def _copies(case: Case) -> Iterator[str]:
 def _sweep(case: Case) -> Iterator[str]:
     if not case.sweep:
         return
-    if len(case.seqs) != 1 or not case.keys or case.padding or case.copies > 1:
-        yield "a sweep needs one sequence that has keys, and no padding or copies"
+    if len(case.seqs) != 1 or case.padding or case.copies > 1:
+        yield "a sweep needs one sequence, and no padding or copies"
+    if not 1 <= case.tokens <= case.keys:
+        yield "a sweep needs a query, and at least as many keys as queries"
     if not case.against_the_oracle or case.inputs != "census":
         yield "a sweep needs census inputs, and a property that compares one step with the oracle"
-    if not (case.causal and case.masks_by_position) or case.topk or case.cp_ranks > 1:
-        yield "a sweep needs a causal mask that follows from positions alone, on one rank"
+    if not case.masks_by_position or case.topk or case.cp_ranks > 1:
+        yield "a sweep needs a mask that follows from positions alone, on one rank"
+    if case.attn_type == "encoder_decoder" and not case.cached:
+        yield "a sweep needs the keys of cross-attention to be cached"
     if case.fp8_output:
         yield "a sweep does not apply with fp8_output"
 

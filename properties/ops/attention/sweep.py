@@ -65,6 +65,16 @@ class Sweep(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
         keys = longest[1]
         return keys - self.context_range(longest)[0], keys
 
+    def longest_of_each_length(self, longest: Lengths) -> list[Lengths]:
+        """Return, for each number of keys in turn, the sequence that has the most queries."""
+        queries, least_context = self.query_range(longest), self.context_range(longest)[0]
+        lengths = range(queries[0] + least_context, longest[1] + 1)
+        return [(min(queries[-1], keys - least_context), keys) for keys in lengths]
+
+    def two_sided_scores(self, longest: Lengths) -> int:
+        """Return how many scores the oracle computes for each head, unless the mask is causal."""
+        return sum(queries * keys for queries, keys in self.longest_of_each_length(longest))
+
     def smaller(self, longest: Lengths) -> Iterator[tuple["Sweep", Lengths]]:
         """Yield each half of each range, and then smaller batches, with the longest sequence."""
         queries, keys = longest

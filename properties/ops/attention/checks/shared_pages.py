@@ -1,7 +1,8 @@
 """Run very many sequences cheaply, by cutting them all from the sequences of one small step.
 
 The cut sequences read the step's pages, and write nothing, since their tokens are in the cache
-already. Each of their rows is a row of the step, so the oracle computes each answer only once.
+already. An encoder has no pages, so its sequences get copies of the step's first tokens. Many rows
+have the same answer, and the oracle computes each answer only once.
 """
 
 import dataclasses
@@ -20,6 +21,7 @@ from ..case import Case
 from ..features import AXES
 from ..judge.bounds import RightAnswer, expect
 from ..judge.judge import OUTPUT_POISON
+from ..sweep import Lengths
 from .step import Step
 
 _ELEMENTS_AT_ONCE = 2**23  # Comparing this much output at a time bounds the memory.
@@ -31,6 +33,7 @@ class _Cuts(NamedTuple):
     source: Tensor  # the step's sequence that it is cut from
     queries: Tensor
     dropped: Tensor  # how many of the source's last tokens it lacks
+    answers_end: Tensor  # Its queries' answers are the oracle's rows just before this one.
 
 
 def judge_copies(step: Step) -> Judgement:
@@ -38,18 +41,15 @@ def judge_copies(step: Step) -> Judgement:
     case, expected = step.case, step.observed.expected
     source = torch.arange(len(case.seqs)).repeat(case.copies)
     queries = torch.tensor([queries for queries, _ in case.seqs])[source]
-    row, _ = _Cutter(step, expected).run(_Cuts(source, queries, torch.zeros_like(source)))
+    ends = step.placed.host.query_start_loc[source + 1]
+    row, _ = _Cutter(step, expected).run(_Cuts(source, queries, torch.zeros_like(source), ends))
     copy = row // case.tokens
     _keep_rows(step, copy * case.tokens, case.tokens)
     return step.judge().saying(f"in copy {copy:,} of {case.copies:,}")
 
 
 def judge_sweep(tested: BackendUnderTest, case: Case) -> Judgement:
-    """Run the calls of a sweep until one is wrong, and judge the sequence that looks worst.
-
-    Under a causal mask, a row's answer depends on its position, and not on where its sequence
-    begins or ends. So one prefill holds the answers of all the sweep's sequences.
-    """
+    """Run the calls of a sweep until one is wrong, and judge the sequence that looks worst."""
     assert case.sweep is not None
     (longest,) = case.seqs
     # A call takes as long as the sweep's sequences need, and not as the one prefill would.
@@ -57,10 +57,13 @@ def judge_sweep(tested: BackendUnderTest, case: Case) -> Judgement:
     step = Step(timed, case.but(sweep=None, seqs=[case.sweep.covering(longest)]))
     step.write_as_the_oracle()
     whole = step.stored_problem
-    cutter = _Cutter(step, expect(whole.to(tested.device), tested.capabilities.precision))
+    expected, answers_end = _answers_of_sweep(step, case.sweep.longest_of_each_length(longest))
+    cutter = _Cutter(step, expected)
     for seqs in case.sweep.calls(longest):
         queries, keys = torch.tensor(seqs).T
-        row, is_wrong = cutter.run(_Cuts(torch.zeros_like(keys), queries, longest[1] - keys))
+        dropped = longest[1] - keys
+        cuts = _Cuts(torch.zeros_like(keys), queries, dropped, answers_end[-1 - dropped])
+        row, is_wrong = cutter.run(cuts)
         if is_wrong or step.failures:
             break
 
@@ -72,6 +75,20 @@ def judge_sweep(tested: BackendUnderTest, case: Case) -> Judgement:
     if is_wrong and not result.failures:  # The later calls have not run, so this is no pass.
         raise Inconclusive("a sweep stopped at a row that was within its limit when judged alone")
     return result.saying(f"in {case.sequence_text(*seqs[seq])}, in a batch of {len(seqs):,}")
+
+
+def _answers_of_sweep(step: Step, seqs: list[Lengths]) -> tuple[RightAnswer, Tensor]:
+    """Return the answers of sequences that are cut from the step's, and where each one's end.
+
+    Under a causal mask, a row's answer depends only on its position, so the step itself holds every
+    answer. Under any other mask, it also depends on where the sequence ends.
+    """
+    whole, precision = step.stored_problem, step.capabilities.precision
+    (covering,), (queries, keys) = whole.sequences, torch.tensor(seqs).T
+    if step.case.causal:
+        return expect(whole.to(step.tested.device), precision), keys - covering.first_query
+    each_length = dataclasses.replace(whole, sequences=[covering.cut_to(*seq) for seq in seqs])
+    return expect(each_length, precision), queries.cumsum(0)
 
 
 def _keep_rows(step: Step, first: int, count: int) -> None:
@@ -104,19 +121,19 @@ class _Cutter:
     def run(self, cuts: _Cuts) -> tuple[int, bool]:
         """Make one call. Return its first wrong row or else its worst, and whether it is wrong."""
         step, backend = self._step, self._step.tested.backend
-        batch, sources = self._batch(cuts)
+        batch = self._batch(cuts)
 
         def attend() -> object:
             backend.update_cache(batch)
             return backend.forward(batch)
 
         step.watch("forward", attend, lambda got: step.keep_results(got, batch, self._device))
-        errors = self._errors(sources).cpu()
+        errors = self._errors(self._rows(cuts.answers_end, cuts.queries)).cpu()
         wrong = (errors > 1).nonzero()
         return (int(wrong[0]), True) if len(wrong) else (int(errors.argmax()), False)
 
     def _errors(self, sources: Tensor) -> Tensor:
-        """Return each row's largest error over its limit, given the step's row that it repeats."""
+        """Return each row's largest error over its limit, given the oracle's row for each."""
         step, right = self._step, self._expected
         errors = torch.empty(len(sources), dtype=torch.float64, device=self._device)
         at_once = max(1, _ELEMENTS_AT_ONCE // step.output[0].numel())
@@ -129,17 +146,18 @@ class _Cutter:
             errors[rows] = error.amax(1)
         return errors
 
-    def _batch(self, cuts: _Cuts) -> tuple[Batch, Tensor]:
-        """Return the batch of the cut sequences, and the step's row for each of its rows."""
-        b, host = self._step.placed.batch, self._step.placed.host
-        source, queries, dropped = cuts
-        starts, seq_lens = _starts(queries), (host.seq_lens[source] - dropped).int()
-        tokens, first_rows = int(starts[-1]), host.query_start_loc[source + 1] - dropped - queries
-        shifts = self._sent(first_rows - starts[:-1])
-        rows = torch.arange(tokens, device=self._device)
-        rows += shifts.repeat_interleave(self._sent(queries), output_size=tokens)
+    def _rows(self, ends: Tensor, counts: Tensor) -> Tensor:
+        """Return the rows in each of the ranges that have these ends and lengths, on the device."""
+        total, shifts = int(counts.sum()), self._sent(ends - counts.cumsum(0))
+        rows = torch.arange(total, device=self._device)
+        return rows + shifts.repeat_interleave(self._sent(counts), output_size=total)
 
-        indices = {"tokens": rows, "seqs": self._sent(source)}
+    def _batch(self, cuts: _Cuts) -> Batch:
+        b, host = self._step.placed.batch, self._step.placed.host
+        source, queries, dropped, _ = cuts
+        starts, seq_lens = _starts(queries), (host.seq_lens[source] - dropped).int()
+        rows = self._rows(host.query_start_loc[source + 1] - dropped, queries)
+        tokens, indices = len(rows), {"tokens": rows, "seqs": self._sent(source)}
         fields: dict[str, Any] = {
             name: bits(x)[indices[axis]].view(x.dtype) for name, (x, axis) in self._tensors.items()
         }
@@ -147,7 +165,7 @@ class _Cutter:
             fields["value"] = fields["key"][..., : fields["value"].shape[2]]
         lengths = {"query_start_loc": starts, "seq_lens": seq_lens} | self._tables(source, seq_lens)
         fields |= {name: self._sent(x) for name, x in lengths.items()}
-        batch = dataclasses.replace(
+        return dataclasses.replace(
             b,
             **fields,
             output=b.output.new_full((tokens, *b.output.shape[1:]), OUTPUT_POISON),
@@ -156,17 +174,17 @@ class _Cutter:
             max_query_len=int(queries.max()),
             max_seq_len=b.max_seq_len - int(dropped.min()),
         )
-        return batch, rows
 
     def _tables(self, source: Tensor, seq_lens: Tensor) -> dict[str, Tensor]:
         """Return the block table of the cut sequences in CSR form, and in dense form if used."""
         case, table = self._step.case, self._table[source]
-        pages = -(-seq_lens // case.page_size)
+        stored = seq_lens if case.paged else torch.zeros_like(seq_lens)
+        pages = -(-stored // case.page_size)
         is_used = torch.arange(table.shape[1]) < pages[:, None]
         tables = {
             "kv_indptr": _starts(pages),
             "kv_indices": table[is_used],
-            "kv_last_page_lens": seq_lens - (pages - 1).clamp(min=0) * case.page_size,
+            "kv_last_page_lens": stored - (pages - 1).clamp(min=0) * case.page_size,
         }
         if not case.csr:
             tables["block_table"] = table.where(is_used, self._step.placed.placement.spare_page)

@@ -22,6 +22,7 @@ _LARGEST_TILE = 256
 _LONG_PROMPT = 1024  # One prompt of this length can fill a GPU, so it may get a path of its own.
 _DECODED_TILES = 16  # Decodes are cheap, and kernels split their keys over this many tiles.
 _LEAST_WIDTH = 3
+_MOST_TWO_SIDED_SCORES = 2**25  # Without a causal mask, the oracle runs once for each length.
 
 
 class Reach(NamedTuple):
@@ -65,8 +66,10 @@ def cases(
         kinds = _kinds(case, c, _largest_tile(traces.get(case, Trace())), case in opened)
         return _widest_of_each(choices, case, kinds, reach)
 
-    for some in (opened, _most_different(paths)):
-        for found in islice(filter(None, map(on_path_of, some)), reach.paths * profile.repeats):
+    causal = _most_different({path: case for path, case in paths.items() if case.causal})
+    others = _most_different({path: case for path, case in paths.items() if not case.causal})
+    for some, count in ((opened, reach.paths), (causal, reach.paths), (others, reach.paths // 2)):
+        for found in islice(filter(None, map(on_path_of, some)), count * profile.repeats):
             yield from found
 
 
@@ -85,15 +88,15 @@ def _widest_of_each(
 
 
 def _plain(case: Case) -> Case:
-    hazards = ["shuffled_pages"]
-    step = case.but(property="serving_sizes", inputs="census", hazards=hazards)
+    hazards, cached = ["shuffled_pages"] if case.paged else [], case.attn_type == "encoder_decoder"
+    step = case.but(property="serving_sizes", inputs="census", hazards=hazards, cached=cached)
     return with_fine_int8_scales(step).reset(["padding", "copies", "first_sink_level"])
 
 
 def _can_be_swept(case: Case, c: Capabilities) -> bool:
-    if not (case.against_the_oracle and case.causal) or case.excerpt:
+    if not case.against_the_oracle or case.excerpt:
         return False
-    return steps.declared(_plain(case).but(seqs=[(1, 9)], sweep=Sweep()), c)
+    return steps.declared(_plain(case).but(seqs=[(1, 9 if case.paged else 1)], sweep=Sweep()), c)
 
 
 def _cost_of_layer(case: Case) -> tuple[int, ...]:
@@ -110,8 +113,9 @@ def _is_long_prompt(case: Case) -> bool:
 def _path(case: Case, trace: Trace) -> frozenset[object]:
     """Return the kernels that a case ran, with the facts by which launchers usually choose."""
     step = "long prompt" if _is_long_prompt(case) else case.max_query_len > 1
+    mask = case.attn_type, case.causal, bool(case.window), bool(case.chunk)
     facts = tuple(trace.kernels), case.gqa_ratio == 1, case.quantized, case.fp8_query, case.latent
-    return frozenset((step, bool(case.window), bool(case.chunk), *x) for x in enumerate(facts))
+    return frozenset((step, mask, *x) for x in enumerate(facts))
 
 
 def _most_different(paths: dict[frozenset[object], Case]) -> Iterator[Case]:
@@ -158,9 +162,14 @@ def _kinds(case: Case, c: Capabilities, tile: int, keeps_its_batch: bool) -> lis
         ranges = Sweep(queries=count - 1, contexts=width, batch=min(4 * span, width * (count - 1)))
         return (count, count + reach + width - 1), ranges
 
+    def whole_inputs(width: int) -> tuple[tuple[int, int], Sweep]:
+        return (reach + width, reach + width), Sweep(queries=width, batch=width)
+
     if keeps_its_batch or _is_long_prompt(case):
         is_prompt = keys >= queries > max(1, keys - queries) and not c.max_query_len
         return [(longer_prompts if is_prompt else longer_contexts, span)]
+    if not case.paged:
+        return [(whole_inputs, span)]
     if queries == 1:
         return [(decodes, max(_DECODED_TILES * span, case.page_size + 2)), (batch_sizes, span)]
     return [(one_tile_of_queries, max(span, case.page_size + 2)), (square, span)]
@@ -181,6 +190,8 @@ def _widest(plain: Case, kind: Kind, most: int, reach: Reach) -> Iterator[Case]:
         sequences = case.sweep.sequences(case.seqs[0])
         calls = max(case.sweep.batches, -(-sequences // case.sweep.batch))
         within = sequences <= reach.sequences and calls <= reach.calls
+        scores = 0 if case.causal else case.heads * case.sweep.two_sided_scores(case.seqs[0])
+        within &= scores <= _MOST_TWO_SIDED_SCORES
         return not within or case.effort > reach.effort or bool(case.contradiction())
 
     widths = range(_LEAST_WIDTH, most + 1)
