@@ -13,7 +13,7 @@ from kvgate.properties.search.suite import PROFILES
 from kvgate.properties.spec import casefile
 from kvgate.runner.triage.shrink import Shrinker
 from kvgate.runner.workers.answers import verdict_on
-from tests.faults.model import Model
+from tests.faults.model import EVERYTHING, Model
 from tests.helpers import needs_triton
 from tests.properties.test_causes import under_test
 
@@ -111,11 +111,16 @@ def test_the_backend_is_asked_about_each_call():
     assert verdict_on(under_test(Small), SQUARE).reason == "too many sequences"
 
 
-def test_a_backend_that_writes_in_forward_is_given_no_shared_last_pages():
-    c = kvgate.Capabilities(forward_writes_cache=True)
-    assert "share their last pages" in c.reasons_against(SQUARE)[0]
-    traced = [(Case(seqs=[(9, 40)]), Trace())]
-    assert list(sweeps.cases(c, traced, [], PROFILES["quick", False], 0)) == []
+def test_a_backend_that_writes_in_forward_is_swept_unless_it_cannot_skip_a_slot():
+    class Fused(WrongOnOneShape):
+        capabilities = kvgate.Capabilities(**EVERYTHING, forward_writes_cache=True)
+
+    class FindsItsOwnSlots(Fused):
+        def unsupported(self, case):
+            return "it skips no slot" if "skipped_slots" in case.hazards else None
+
+    assert verdict_on(under_test(Fused), SQUARE).status == "failed"
+    assert verdict_on(under_test(FindsItsOwnSlots), SQUARE).reason == "it skips no slot"
 
 
 def test_a_sweep_survives_a_file_and_its_own_repr(tmp_path):

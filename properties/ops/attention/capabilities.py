@@ -117,8 +117,6 @@ class Capabilities(BaseCapabilities):
         return case.but(hazards=[*case.hazards, *more]) if more and case.paged else case
 
     def _further_reasons(self, case: Case) -> Iterator[str]:
-        if case.sweep and case.queries_are_keys and self.forward_writes_cache:
-            yield "a sweep's sequences share their last pages, so `forward` must not write to those"
         if case.sweep and case.row_format and self.reads_new_kv:
             yield "with reads_new_kv, a packed row has two right readings, and a sweep allows one"
         layout, x = self.layout_of(case), 16 // vocabulary.element_bytes(case.cache_dtype)

@@ -376,7 +376,9 @@ class Case(BaseCase):
 
     def batches(self) -> list[Self]:
         if self.sweep:
+            # A decoder's sequences share even their last pages, so they must write nothing.
             sharing = ["shared_prefix"] if self.paged else []
+            sharing += ["skipped_slots"] if self.queries_are_keys else []
             plain = self.but(sweep=None, hazards=[*self.hazards, *sharing])
             return [plain.but(seqs=seqs) for seqs in self.sweep.calls(self.seqs[0])]
         if self.copies > 1:
