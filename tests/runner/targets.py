@@ -7,6 +7,7 @@ import time
 import torch
 
 import kvgate
+from kvgate.core.errors import Violation
 from tests.faults import in_numerics, in_visibility, in_writes
 from tests.faults.model import Model
 
@@ -160,6 +161,19 @@ class HalvesEveryOutput(Small):
 class SmallWeightsUnderflowInAWindow(Small):
     def weights(self, b, weights):
         return weights.to(torch.float8_e4m3fn).float() if b.window else weights
+
+
+class NarrowsADecodesWindowAndIgnoresAWindowOfOne(Small):
+    def in_window(self, b, distance):
+        if b.window == 1:  # The window is ignored.
+            return torch.ones_like(distance, dtype=torch.bool)
+        return distance.abs() < b.window - (b.max_query_len == 1)
+
+
+class StraysInEachKernelUnderAWindow(Small):
+    def in_window(self, b, distance):
+        kernel = "decode.py:7" if b.max_query_len == 1 else "prefill.py:9"
+        raise Violation("out-of-bounds", "it reads before the cache", kernel)
 
 
 class SlowOnManySequences(Small):

@@ -45,6 +45,19 @@ def test_one_underflow_is_one_finding_whichever_numbers_show_it(pool):
     assert (len(result.findings), result.unsorted) == (1, 0)
 
 
+def test_one_wrong_index_is_one_finding_whichever_kernel_uses_it(pool):
+    result = run(pool, "StraysInEachKernelUnderAWindow", "needles")
+    (finding,) = result.findings
+    assert (len(finding.entries), result.unsorted) == (2, 0)
+
+
+@pytest.mark.sweep
+def test_two_bugs_with_opposite_conditions_do_not_pass_controls_back_and_forth(pool):
+    name, every_control = "NarrowsADecodesWindowAndIgnoresAWindowOfOne", Effort(to_excuse=True)
+    result = run(pool, name, "visibility", effort=every_control)
+    assert len(result.findings) == 2 and result.cases < 1000
+
+
 @pytest.mark.parametrize(
     ("name", "code", "words"),
     [

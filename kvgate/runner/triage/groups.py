@@ -67,7 +67,7 @@ class Group:
         if symptoms not in (("lse", "output"), (symptoms[1], symptoms[1])):
             return False
         if one.failure.location or other.failure.location:
-            return one.failure.location == other.failure.location
+            return one.failure.location == other.failure.location or self._strays_like(major)
         if self._miscalculates_like(major):
             return True
         if has_specific_cause(self.finding):
@@ -77,6 +77,18 @@ class Group:
         # Shrinking keeps a length that it does not need, if it would otherwise reach this finding.
         needless = set(other.case.LENGTH_TRAITS) - set(major.needs)
         return not other.alone and other.without(needless).conditions <= one.conditions
+
+    def _strays_like(self, major: "Group") -> bool:
+        """Return whether both go out of bounds, and this has the feature that `major` needs for it.
+
+        A wrong index for one feature shows at each line that uses the index, in each kernel.
+        """
+        one, other = self.signatures[0], major.signatures[0]
+        return (
+            one.failure.code == other.failure.code == "out-of-bounds"
+            and not other.case.features.isdisjoint(major.needs)
+            and {x for x in other.conditions if x.name in major.needs} <= one.conditions
+        )
 
     def _miscalculates_like(self, major: "Group") -> bool:
         """Return whether `major` fails only on some numbers, and this may be the same fault.

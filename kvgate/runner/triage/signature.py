@@ -82,15 +82,16 @@ class Signature(NamedTuple):
     def for_any_lengths_and_inputs(self) -> "Signature":
         return self.for_any_lengths().without(["inputs", *self.case.EXTREME_INPUTS])
 
-    def controls(self, case: BaseCase, failure: Failure) -> list[BaseCase]:
-        """Return the cases that would fail if `case` had another fault beside this one."""
-        removals = controls(case, self.conditions, self.simplest).values()
-        cases = [*(trait.without for trait in removals), *case.steps()]
+    def controls(self, case: BaseCase, failure: Failure) -> dict[BaseCase, Condition]:
+        """Return the cases that would show another fault of `case`, each with what it lacks."""
+        removals = controls(case, self.conditions, self.simplest).items()
+        cases = {trait.without: condition for condition, trait in removals}
+        cases |= dict.fromkeys(case.steps(), Condition("other steps"))
         is_new_nan = failure.code == "non-finite-output" and self.failure.code != failure.code
         if is_new_nan and case.has_hazard_of_kind("nan"):
             finite = [name for name in case.hazards if case.HAZARDS[name].kind != "nan"]
-            cases.append(case.but(hazards=finite))
-        return [] if self.alone else cases
+            cases[case.but(hazards=finite)] = Condition("NaN in memory")
+        return {} if self.alone else cases
 
 
 def conditions(case: BaseCase, simplest: Simplest) -> list[Condition]:

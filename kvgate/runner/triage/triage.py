@@ -15,7 +15,7 @@ from kvgate.runner.triage import signature
 from kvgate.runner.triage.excuses import Excuse, Excuses, against_record, has_wrong_numbers
 from kvgate.runner.triage.groups import Group
 from kvgate.runner.triage.investigation import Examined, Investigator, has_specific_cause
-from kvgate.runner.triage.signature import Signature
+from kvgate.runner.triage.signature import Condition, Signature
 from kvgate.runner.triage.witnesses import Recording, with_witnesses
 
 _SHRINK_SECONDS, _CAPTURE_SECONDS = 30.0, 300.0  # the time to shrink one failure
@@ -53,6 +53,7 @@ class Triage:
         self._changed: dict[int, Finding] = {}  # changed known failures, by their excuse's index
         self._current: list[Finding] = []  # the finding that is being shrunk, if there is one
         self._investigated, self._seconds = 0, 0.0
+        self._taken_away: dict[BaseCase, set[Condition]] = {}  # on the way to each control
         self.pending: list[Occurrence] = []  # failures that no signature covers
         self.controls: list[BaseCase] = []  # cases that the run has yet to queue
         self.verdicts: dict[BaseCase, Verdict] = {}  # for the findings' cases and their controls
@@ -111,7 +112,7 @@ class Triage:
         excuse.finding.occurrences = len(excuse.cases)
         has_numbers = has_wrong_numbers(excuse.finding.failure)
         if excuse.may_hide_another(failure) and not (has_record and has_numbers):
-            self.controls += excuse.signature.controls(case, failure)
+            self.controls += self._controls_of(excuse.signature, case, failure)
             if has_numbers and case != excuse.entry.case:
                 self.unproven.add(case)
 
@@ -138,12 +139,25 @@ class Triage:
         self, group: Group, covering: Signature, case: BaseCase, failure: Failure
     ) -> None:
         """A case that meets one bug tests nothing else, so move it out of that bug's reach."""
-        controls = covering.controls(case, failure)
+        controls = self._controls_of(covering, case, failure)
         gets_all = len(group.controlled) < _FULLY_CONTROLLED and case.effort <= _CHEAP_EFFORT
         if controls and not (gets_all or self._effort.to_excuse):
             controls = [controls[case.seed % len(controls)]]
         group.controlled.add(case)
         self.controls += controls
+
+    def _controls_of(self, covering: Signature, case: BaseCase, failure: Failure) -> list[BaseCase]:
+        """Return a case's controls, but for those that would go in a circle.
+
+        A control that fails gets controls of its own. If one bug needs a decode and another needs
+        several queries, these would never end. So no condition is taken away twice in one chain.
+        """
+        before, controls = self._taken_away.get(case, set()), []
+        for control, condition in covering.controls(case, failure).items():
+            if condition not in before:
+                self._taken_away.setdefault(control, before | {condition})
+                controls.append(control)
+        return controls
 
     def would_crash_or_hang(self, case: BaseCase) -> bool:
         """Return whether a case would repeat a crash or a hang. If so, queue its controls."""
@@ -152,7 +166,7 @@ class Triage:
         for excuse in self._excuses.active:
             fatal = excuse.signature.failure
             if _is_fatal(fatal) and excuse.signature.holds(case):
-                self.controls += excuse.signature.controls(case, fatal)
+                self.controls += self._controls_of(excuse.signature, case, fatal)
                 return True
         for group in self._groups:
             for each in group.signatures:
@@ -272,7 +286,7 @@ class Triage:
             finding.entries = [self._entry(finding, examined.needs)]
             return examined
         finding.entries = [Entry(finding.case, finding.failure.code)]
-        traits = [signature.Condition(name) for name in finding.case.features]
+        traits = [Condition(name) for name in finding.case.features]
         alone = Signature(seen.failure, frozenset(traits), self._simplest, seen.case, alone=True)
         return Examined(alone, (), {})
 
