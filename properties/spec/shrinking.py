@@ -71,7 +71,8 @@ def with_plainer_lengths(case: BaseCase) -> Iterator[Trait]:
 
     seqs = case.seqs
     yield Trait("padding", "without padding rows", case.but(padding=0))
-    yield trait("empty rows", "without empty rows", [(q, n) for q, n in seqs if n])
+    with_keys = [(q, n) for q, n in seqs if n] or [(q, q) for q, _ in seqs]
+    yield trait("empty rows", "without empty rows", with_keys)
     yield trait("idle sequences", "when every sequence has a query", [(q, n) for q, n in seqs if q])
     yield trait("sequences", "with one sequence", [max(seqs, key=lambda x: (x[0] > 0, x[1]))])
     if case.queries_are_keys or case.page_length:

@@ -176,6 +176,10 @@ class StraysInEachKernelUnderAWindow(Small):
         raise Violation("out-of-bounds", "it reads before the cache", kernel)
 
 
+class DecodeDividesByAnEmptySum(in_numerics.DividesByAnEmptySum):
+    capabilities = kvgate.Capabilities(page_sizes=[16], features={"lse"}, max_query_len=1)
+
+
 class SlowOnManySequences(Small):
     def forward(self, b):
         time.sleep(1000 * (len(b.seq_lens) > 20))

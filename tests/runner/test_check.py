@@ -51,6 +51,11 @@ def test_one_wrong_index_is_one_finding_whichever_kernel_uses_it(pool):
     assert (len(finding.entries), result.unsorted) == (2, 0)
 
 
+def test_a_lone_empty_row_is_known_to_be_what_its_failure_needs(pool):
+    (finding,) = run(pool, "DecodeDividesByAnEmptySum", "needles").findings
+    assert (finding.case.seqs, finding.passes) == (((1, 0),), ["without empty rows"])
+
+
 @pytest.mark.sweep
 def test_two_bugs_with_opposite_conditions_do_not_pass_controls_back_and_forth(pool):
     name, every_control = "NarrowsADecodesWindowAndIgnoresAWindowOfOne", Effort(to_excuse=True)

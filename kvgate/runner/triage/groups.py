@@ -67,7 +67,7 @@ class Group:
         if symptoms not in (("lse", "output"), (symptoms[1], symptoms[1])):
             return False
         if one.failure.location or other.failure.location:
-            return one.failure.location == other.failure.location or self._strays_like(major)
+            return self._stops_like(major) or self._strays_like(major)
         if self._miscalculates_like(major):
             return True
         if has_specific_cause(self.finding):
@@ -77,6 +77,13 @@ class Group:
         # Shrinking keeps a length that it does not need, if it would otherwise reach this finding.
         needless = set(other.case.LENGTH_TRAITS) - set(major.needs)
         return not other.alone and other.without(needless).conditions <= one.conditions
+
+    def _stops_like(self, major: "Group") -> bool:
+        """Return whether both stop at one line of the source, or in one file for one cause."""
+        line, lines = self.finding.failure.location, [x.failure.location for x in major.signatures]
+        same_file = line.rpartition(":")[0] == lines[0].rpartition(":")[0]
+        same_cause = self.finding.diagnosis.cause == major.finding.diagnosis.cause
+        return line in lines or (same_file and same_cause and has_specific_cause(self.finding))
 
     def _strays_like(self, major: "Group") -> bool:
         """Return whether both go out of bounds, and this has the feature that `major` needs for it.
@@ -98,12 +105,13 @@ class Group:
         """
         one, other = self.signatures[0], major.signatures[0]
         unexplained = (None, "precision", *one.case.EXTREME_INPUTS, *one.case.features)
+        causes = {self.finding.diagnosis.cause, major.finding.diagnosis.cause}
         settings = {
             x for x in other.for_any_lengths_and_inputs().conditions if x.name in major.needs
         }
         return (
             "inputs" in major.needs
-            and all(x.finding.diagnosis.cause in unexplained for x in (self, major))
-            and bool(settings)
+            and causes.issubset(unexplained)
+            and (bool(settings) or causes == {"precision"})
             and settings <= one.conditions
         )
