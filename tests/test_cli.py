@@ -112,7 +112,7 @@ def test_a_full_disk_does_not_cost_the_finding(tmp_path):
     run = kvgate("check", "mine.py:mine", "--property=needles", "-x", "-n1", cwd=tmp_path)
     assert (run.returncode, "stopped early: cannot write" in run.stdout) == (1, True), run.stdout
     (line,) = [line for line in run.stdout.splitlines() if line.startswith("  case: ")]
-    assert casefile.parse(json.loads(line.removeprefix("  case: "))).seqs == ((1, 0),)
+    assert casefile.parse(json.loads(line.removeprefix("  case: "))).seqs == ((1, 1),)
 
 
 def test_a_kernels_words_stay_text(tmp_path):

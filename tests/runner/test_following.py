@@ -70,7 +70,7 @@ def run(pool, name, *properties):
     ("name", "properties"),
     [
         ("OneAlignmentOfTheWindow", ["serving_sizes"]),
-        ("OneLengthOfAnEncoder", ["serving_sizes", "encoder"]),
+        ("OneLengthOfAnEncoder", Settings().properties),
         ("OneLongFp8Prompt", ["serving_sizes"]),
         ("SeveralExactSizes", ["serving_sizes"]),
         ("WorkOfTheWholeBatch", ["serving_sizes"]),

@@ -112,7 +112,8 @@ def _is_long_prompt(case: Case) -> bool:
 
 def _path(case: Case, trace: Trace) -> frozenset[object]:
     """Return the kernels that a case ran, with the facts by which launchers usually choose."""
-    step = "long prompt" if _is_long_prompt(case) else case.max_query_len > 1
+    is_decode = case.paged and case.max_query_len == 1
+    step = "long prompt" if _is_long_prompt(case) else "decode" if is_decode else "prefill"
     mask = case.attn_type, case.causal, bool(case.window), bool(case.chunk)
     facts = tuple(trace.kernels), case.gqa_ratio == 1, case.quantized, case.fp8_query, case.latent
     return frozenset((step, mask, *x) for x in enumerate(facts))
