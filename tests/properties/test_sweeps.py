@@ -142,6 +142,12 @@ def test_a_sweep_that_cannot_be_cut_from_one_step_is_refused(change):
     assert "a sweep needs" in SQUARE.but(**change).contradiction()
 
 
+def test_a_non_causal_sweep_that_the_oracle_cannot_afford_is_refused():
+    wide = SQUARE.but(seqs=[(3000, 3000)], sweep={"queries": 3000})
+    assert wide.contradiction() is None
+    assert "more than 2^32 scores" in wide.but(causal=False).contradiction()
+
+
 def test_a_gpu_sweeps_twice_the_largest_tile_in_both_directions():
     traced = [(Case(seqs=[(9, 40)], window=400), Trace({"attend": (16, 64)}))]
     found = sweeps.cases(Model.capabilities, traced, [], PROFILES["quick", True], 0)

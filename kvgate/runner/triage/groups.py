@@ -8,7 +8,7 @@ from kvgate.properties.spec.case import BaseCase
 from kvgate.runner.result import Finding
 from kvgate.runner.triage.form import Form
 from kvgate.runner.triage.investigation import Examined, has_specific_cause
-from kvgate.runner.triage.signature import Signature
+from kvgate.runner.triage.signature import Condition, Signature
 
 _TRIES_FOR_CONDITIONS = 3
 
@@ -29,11 +29,16 @@ class Group:
         signature = examined.signature
         group = cls(finding, [signature], {finding.original or finding.case}, examined.needs)
         if examined.controls and not finding.case.place_in_capture:
-            needs = frozenset(x for x in signature.conditions if x.name in examined.needs)
+            needs = group.needed_conditions
             group.forms.append(Form(finding.case, finding.failure, needs, signature.simplest))
         if finding.original and table.has_layer(finding.original):
             group.on_models.append(finding.original)
         return group
+
+    @property
+    def needed_conditions(self) -> frozenset[Condition]:
+        """The conditions that `needs` names."""
+        return frozenset(x for x in self.signatures[0].conditions if x.name in self.needs)
 
     @property
     def has_no_conditions(self) -> bool:
@@ -67,7 +72,7 @@ class Group:
         if symptoms not in (("lse", "output"), (symptoms[1], symptoms[1])):
             return False
         if one.failure.location or other.failure.location:
-            return self._stops_like(major) or self._strays_like(major)
+            return self._fails_at_the_same_place(major) or self._has_the_same_bad_index(major)
         if self._miscalculates_like(major):
             return True
         if has_specific_cause(self.finding):
@@ -78,15 +83,15 @@ class Group:
         needless = set(other.case.LENGTH_TRAITS) - set(major.needs)
         return not other.alone and other.without(needless).conditions <= one.conditions
 
-    def _stops_like(self, major: "Group") -> bool:
-        """Return whether both stop at one line of the source, or in one file for one cause."""
+    def _fails_at_the_same_place(self, major: "Group") -> bool:
+        """Return whether both fail at one line of the source, or in one file with one cause."""
         line, lines = self.finding.failure.location, [x.failure.location for x in major.signatures]
         same_file = line.rpartition(":")[0] == lines[0].rpartition(":")[0]
         same_cause = self.finding.diagnosis.cause == major.finding.diagnosis.cause
         return line in lines or (same_file and same_cause and has_specific_cause(self.finding))
 
-    def _strays_like(self, major: "Group") -> bool:
-        """Return whether both go out of bounds, and this has the feature that `major` needs for it.
+    def _has_the_same_bad_index(self, major: "Group") -> bool:
+        """Return whether both go out of bounds under the same feature, such as a window.
 
         A wrong index for one feature shows at each line that uses the index, in each kernel.
         """
@@ -94,7 +99,7 @@ class Group:
         return (
             one.failure.code == other.failure.code == "out-of-bounds"
             and not other.case.features.isdisjoint(major.needs)
-            and {x for x in other.conditions if x.name in major.needs} <= one.conditions
+            and major.needed_conditions <= one.conditions
         )
 
     def _miscalculates_like(self, major: "Group") -> bool:
@@ -106,9 +111,7 @@ class Group:
         one, other = self.signatures[0], major.signatures[0]
         unexplained = (None, "precision", *one.case.EXTREME_INPUTS, *one.case.features)
         causes = {self.finding.diagnosis.cause, major.finding.diagnosis.cause}
-        settings = {
-            x for x in other.for_any_lengths_and_inputs().conditions if x.name in major.needs
-        }
+        settings = major.needed_conditions & other.for_any_lengths_and_inputs().conditions
         return (
             "inputs" in major.needs
             and causes.issubset(unexplained)

@@ -83,7 +83,7 @@ class Signature(NamedTuple):
         return self.for_any_lengths().without(["inputs", *self.case.EXTREME_INPUTS])
 
     def controls(self, case: BaseCase, failure: Failure) -> dict[BaseCase, Condition]:
-        """Return the cases that would show another fault of `case`, each with what it lacks."""
+        """Return each case that would show a second fault, with the condition that it lacks."""
         removals = controls(case, self.conditions, self.simplest).items()
         cases = {trait.without: condition for condition, trait in removals}
         cases |= dict.fromkeys(case.steps(), Condition("other steps"))

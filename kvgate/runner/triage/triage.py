@@ -53,7 +53,8 @@ class Triage:
         self._changed: dict[int, Finding] = {}  # changed known failures, by their excuse's index
         self._current: list[Finding] = []  # the finding that is being shrunk, if there is one
         self._investigated, self._seconds = 0, 0.0
-        self._taken_away: dict[BaseCase, set[Condition]] = {}  # on the way to each control
+        # For each control, the conditions that were taken away in the chain that led to it.
+        self._taken_away: dict[BaseCase, set[Condition]] = {}
         self.pending: list[Occurrence] = []  # failures that no signature covers
         self.controls: list[BaseCase] = []  # cases that the run has yet to queue
         self.verdicts: dict[BaseCase, Verdict] = {}  # for the findings' cases and their controls
@@ -147,7 +148,7 @@ class Triage:
         self.controls += controls
 
     def _controls_of(self, covering: Signature, case: BaseCase, failure: Failure) -> list[BaseCase]:
-        """Return a case's controls, but for those that would go in a circle.
+        """Return a case's controls, except those that would go in a circle.
 
         A control that fails gets controls of its own. If one bug needs a decode and another needs
         several queries, these would never end. So no condition is taken away twice in one chain.

@@ -35,7 +35,7 @@ def too_large(case: Case) -> Iterator[str]:
         (longest, *_), sweep = case.seqs, case.sweep
         if sweep.sequences(longest) > MAX_SWEPT:
             yield "sweep: its calls would have more than 2^18 sequences"
-        if not case.causal and case.heads * sweep.two_sided_scores(longest) > MAX_SCORES:
+        if not case.causal and case.heads * sweep.non_causal_scores(longest) > MAX_SCORES:
             yield "sweep: the oracle would need more than 2^32 scores"
         covering = case.but(sweep=None, property="visibility", seqs=[sweep.covering(longest)])
         yield from _size(covering)

@@ -71,8 +71,8 @@ class Sweep(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fiel
         lengths = range(queries[0] + least_context, longest[1] + 1)
         return [(min(queries[-1], keys - least_context), keys) for keys in lengths]
 
-    def two_sided_scores(self, longest: Lengths) -> int:
-        """Return how many scores the oracle computes for each head, unless the mask is causal."""
+    def non_causal_scores(self, longest: Lengths) -> int:
+        """Return how many scores the oracle computes for each head under a non-causal mask."""
         return sum(queries * keys for queries, keys in self.longest_of_each_length(longest))
 
     def smaller(self, longest: Lengths) -> Iterator[tuple["Sweep", Lengths]]:

@@ -61,7 +61,7 @@ def judge_sweep(tested: BackendUnderTest, case: Case) -> Judgement:
     cutter = _Cutter(step, expected)
     for seqs in case.sweep.calls(longest):
         queries, keys = torch.tensor(seqs).T
-        dropped = longest[1] - keys
+        dropped = longest[1] - keys  # `answers_end` has an entry for each length, the longest last.
         cuts = _Cuts(torch.zeros_like(keys), queries, dropped, answers_end[-1 - dropped])
         row, is_wrong = cutter.run(cuts)
         if is_wrong or step.failures:
@@ -78,7 +78,7 @@ def judge_sweep(tested: BackendUnderTest, case: Case) -> Judgement:
 
 
 def _answers_of_sweep(step: Step, seqs: list[Lengths]) -> tuple[RightAnswer, Tensor]:
-    """Return the answers of sequences that are cut from the step's, and where each one's end.
+    """Return the oracle's rows for a sweep, and the row at which each sequence's answers end.
 
     Under a causal mask, a row's answer depends only on its position, so the step itself holds every
     answer. Under any other mask, it also depends on where the sequence ends.
@@ -132,13 +132,13 @@ class _Cutter:
         wrong = (errors > 1).nonzero()
         return (int(wrong[0]), True) if len(wrong) else (int(errors.argmax()), False)
 
-    def _errors(self, sources: Tensor) -> Tensor:
+    def _errors(self, oracle_rows: Tensor) -> Tensor:
         """Return each row's largest error over its limit, given the oracle's row for each."""
         step, right = self._step, self._expected
-        errors = torch.empty(len(sources), dtype=torch.float64, device=self._device)
+        errors = torch.empty(len(oracle_rows), dtype=torch.float64, device=self._device)
         at_once = max(1, _ELEMENTS_AT_ONCE // step.output[0].numel())
-        for rows in (slice(at, at + at_once) for at in range(0, len(sources), at_once)):
-            source = sources[rows]
+        for rows in (slice(at, at + at_once) for at in range(0, len(oracle_rows), at_once)):
+            source = oracle_rows[rows]
             error = excess(step.output[rows], right.output[source], right.limit[source]).amax(2)
             if step.lse is not None:
                 lse = excess(step.lse[rows], right.lse[source, :, 0], right.lse_limit[source, :, 0])

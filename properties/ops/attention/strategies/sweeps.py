@@ -22,7 +22,7 @@ _LARGEST_TILE = 256
 _LONG_PROMPT = 1024  # One prompt of this length can fill a GPU, so it may get a path of its own.
 _DECODED_TILES = 16  # Decodes are cheap, and kernels split their keys over this many tiles.
 _LEAST_WIDTH = 3
-_MOST_TWO_SIDED_SCORES = 2**25  # Without a causal mask, the oracle runs once for each length.
+_MOST_NON_CAUSAL_SCORES = 2**25  # Without a causal mask, the oracle runs once for each length.
 
 
 class Reach(NamedTuple):
@@ -88,7 +88,8 @@ def _widest_of_each(
 
 
 def _plain(case: Case) -> Case:
-    hazards, cached = ["shuffled_pages"] if case.paged else [], case.attn_type == "encoder_decoder"
+    hazards = ["shuffled_pages"] if case.paged else []
+    cached = case.attn_type == "encoder_decoder"
     step = case.but(property="serving_sizes", inputs="census", hazards=hazards, cached=cached)
     return with_fine_int8_scales(step).reset(["padding", "copies", "first_sink_level"])
 
@@ -112,8 +113,9 @@ def _is_long_prompt(case: Case) -> bool:
 
 def _path(case: Case, trace: Trace) -> frozenset[object]:
     """Return the kernels that a case ran, with the facts by which launchers usually choose."""
-    is_decode = case.paged and case.max_query_len == 1
-    step = "long prompt" if _is_long_prompt(case) else "decode" if is_decode else "prefill"
+    step = "decode" if case.paged and case.max_query_len == 1 else "prefill"
+    if _is_long_prompt(case):
+        step = "long prompt"
     mask = case.attn_type, case.causal, bool(case.window), bool(case.chunk)
     facts = tuple(trace.kernels), case.gqa_ratio == 1, case.quantized, case.fp8_query, case.latent
     return frozenset((step, mask, *x) for x in enumerate(facts))
@@ -163,14 +165,14 @@ def _kinds(case: Case, c: Capabilities, tile: int, keeps_its_batch: bool) -> lis
         ranges = Sweep(queries=count - 1, contexts=width, batch=min(4 * span, width * (count - 1)))
         return (count, count + reach + width - 1), ranges
 
-    def whole_inputs(width: int) -> tuple[tuple[int, int], Sweep]:
+    def encoder_lengths(width: int) -> tuple[tuple[int, int], Sweep]:
         return (reach + width, reach + width), Sweep(queries=width, batch=width)
 
     if keeps_its_batch or _is_long_prompt(case):
         is_prompt = keys >= queries > max(1, keys - queries) and not c.max_query_len
         return [(longer_prompts if is_prompt else longer_contexts, span)]
     if not case.paged:
-        return [(whole_inputs, span)]
+        return [(encoder_lengths, span)]
     if queries == 1:
         return [(decodes, max(_DECODED_TILES * span, case.page_size + 2)), (batch_sizes, span)]
     return [(one_tile_of_queries, max(span, case.page_size + 2)), (square, span)]
@@ -188,11 +190,12 @@ def _widest(plain: Case, kind: Kind, most: int, reach: Reach) -> Iterator[Case]:
     def is_too_large(width: int) -> bool:
         case = at(width)
         assert case.sweep is not None
+        scores = 0 if case.causal else case.heads * case.sweep.non_causal_scores(case.seqs[0])
+        if scores > _MOST_NON_CAUSAL_SCORES:
+            return True
         sequences = case.sweep.sequences(case.seqs[0])
         calls = max(case.sweep.batches, -(-sequences // case.sweep.batch))
         within = sequences <= reach.sequences and calls <= reach.calls
-        scores = 0 if case.causal else case.heads * case.sweep.two_sided_scores(case.seqs[0])
-        within &= scores <= _MOST_TWO_SIDED_SCORES
         return not within or case.effort > reach.effort or bool(case.contradiction())
 
     widths = range(_LEAST_WIDTH, most + 1)
