@@ -22,6 +22,7 @@ FOLDERS = (
     "indexer",
     "compress",
     "causal_conv",
+    "engine",
 )
 
 

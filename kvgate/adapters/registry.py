@@ -85,7 +85,7 @@ def source_for(target: str, source: str | None) -> str | None:
 
 def is_built_in(target: str) -> bool:
     """Return whether kvgate itself defines the name, such as `triton` or `vllm/TRITON_ATTN`."""
-    return target in _BUILT_IN or re.fullmatch(r"(vllm|sglang)/[\w-]+", target) is not None
+    return target in _BUILT_IN or re.fullmatch(r"(vllm|sglang)/[\w-]+(\s.*)?", target) is not None
 
 
 def why_not_posed(target: str, arch: str) -> str | None:

@@ -27,6 +27,9 @@ SYMPTOMS = {
     "wrong-logits": "logits",
     "wrong-selection": "selection",
     "wrong-entry": "entry",
+    "wrong-input": "tokens",
+    "wrong-answer": "answer",
+    "stalled": "stalled",
     "modified-input": "input",
     "out-of-bounds": "bounds",
     "race": "race",
@@ -100,6 +103,7 @@ class Verdict(msgspec.Struct, frozen=True):
     error: Error | None = None
     trace: Trace = Trace()
     hazards: tuple[str, ...] = ()  # those of the case that changed what the backend was given
+    events: tuple[str, ...] = ()  # what was seen to happen in the target, such as a preemption
 
 
 class Diagnosis(msgspec.Struct, frozen=True):

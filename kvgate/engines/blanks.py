@@ -59,6 +59,10 @@ class _BlankClass(type):
     def __getitem__(cls, _: object) -> Any:
         return cls
 
+    def __iter__(cls) -> Iterator[Any]:
+        """Refuse, since Python would otherwise take items from `__getitem__` for ever."""
+        raise _refusal(cls)
+
     def __get_pydantic_core_schema__(cls, *_: object) -> dict[str, str]:
         return {"type": "any"}
 

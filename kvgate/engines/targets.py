@@ -7,6 +7,7 @@ import dis
 import importlib
 import importlib.abc
 import re
+import shlex
 import sys
 import traceback
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from kvgate.properties.ops.attention.backend import Backend
+from kvgate.properties.spec.backend import BaseBackend
 
 ENGINES = ("vllm", "sglang")
 
@@ -24,8 +26,10 @@ def _started(engine: str, source: str | None, hint: str) -> ModuleType:
     return package
 
 
-def by_name(target: str, source: str | None) -> Backend | None:
+def by_name(target: str, source: str | None) -> BaseBackend | None:
     """Return the target for a name such as `vllm/TRITON_ATTN`, or None for any other name."""
+    if whole := re.fullmatch(r"vllm/engine(\s.*)?", target, re.DOTALL | re.IGNORECASE):
+        return _started("vllm", source, target).whole_engine(shlex.split(whole[1] or ""))
     engine, _, name = target.partition("/")
     if engine not in ENGINES or not re.fullmatch(r"[\w-]+", name):
         return None

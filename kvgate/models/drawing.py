@@ -1,6 +1,7 @@
 """Add the layers of real models to a run's cases, or narrow a run to the layers of one model.
 
 Models are described by their attention layers, so the cases of another operation pass through.
+A whole engine runs all of a model's layers at once, so its capabilities are narrowed just once.
 """
 
 from collections.abc import Iterable, Sequence
@@ -12,20 +13,30 @@ from kvgate.models.searching import first_cases, windowed_prefills
 from kvgate.properties import operations
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.ops.attention.capabilities import Capabilities
-from kvgate.properties.ops.attention.model_config import narrowed
+from kvgate.properties.ops.attention.model_config import in_words, narrowed
 from kvgate.properties.ops.attention.strategies import models
+from kvgate.properties.ops.engine import narrowing
+from kvgate.properties.ops.engine.backend import Capabilities as EngineCapabilities
 from kvgate.properties.search.drawing import Profile
 from kvgate.properties.search.suite import Suite, suite
 
 
+def with_model(c: Any, model: Sequence[Any]) -> Any:
+    """Return a whole engine's capabilities for this model. Any other target's stay as they are."""
+    return narrowing.for_model(c, model) if isinstance(c, EngineCapabilities) else c
+
+
 def layers_left_out(c: Any, model: Sequence[Any]) -> list[str]:
     """Return a phrase for each of a model's layers that the target does not take."""
-    if model and not isinstance(c, Capabilities):
+    if model and not isinstance(c, Capabilities | EngineCapabilities):
         raise CannotRun("--model narrows a run to attention layers, and the target has none")
-    refused = [reason for layer in model if (reason := models.reason_against(layer, c))]
+    against = (
+        narrowing.reason_against if isinstance(c, EngineCapabilities) else models.reason_against
+    )
+    refused = {layer: reason for layer in model if (reason := against(layer, c))}
     if model and len(refused) == len(model):
-        raise CannotRun(f"the target supports no layer of the model: {refused[0]}")
-    return models.undeclared_layers(model, c)
+        raise CannotRun(f"the target supports no layer of the model: {refused[model[0]]}")
+    return [f"the model's {in_words(layer)}, as {reason}" for layer, reason in refused.items()]
 
 
 def suite_with_models(
@@ -33,7 +44,7 @@ def suite_with_models(
 ) -> Suite:
     c, applicable = tested.capabilities, operations.applicable(tested.backend)
     every_value = property in operations.must_cover_each_value(applicable)
-    if model:
+    if model and isinstance(c, Capabilities):
         return models.suite_for(
             list(model), c, tested.refusal, property, profile, seed, every_value
         )
@@ -44,6 +55,8 @@ def suite_with_models(
 
 def narrowings(c: Any, model: Sequence[Any]) -> list[Any]:
     """Return the capabilities that are left for each layer of the model, or else `c` itself."""
+    if not isinstance(c, Capabilities):
+        return [c]
     return [narrowed(c, layer) for layer in model if not models.reason_against(layer, c)] or [c]
 
 

@@ -176,6 +176,7 @@ class Result(msgspec.Struct, kw_only=True, dict=True):
         tally.passed += verdict.status == "passed"
         tally.failed += verdict.status == "failed"
         covered = case.settings() | {"hazards": list(verdict.hazards)}
+        covered |= {"events": list(verdict.events)} if verdict.events else {}
         covered |= {"kernels": list(verdict.trace.kernels)} if verdict.trace.kernels else {}
         for dimension, values in covered.items():
             counts = self.coverage.setdefault(dimension, {})

@@ -250,7 +250,7 @@ class Run:
         self._not_taken.update(verdict.trace.passed_by)
         if verdict.status == "passed" and not self.searching():
             self.traces[case] = verdict.trace
-        for met in coverage.met_by(case) & self._unmet.keys():
+        for met in coverage.met_by(case, verdict.events) & self._unmet.keys():
             if verdict.reason and WAIVED not in verdict.reason:
                 self._unmet[met] = verdict.reason
             else:

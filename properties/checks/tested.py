@@ -73,7 +73,7 @@ class BackendUnderTest:
                 if self.device != "cpu":
                     torch.cuda.synchronize()
                 return result
-        except errors.CannotRun:
+        except (errors.CannotRun, Inconclusive):
             raise
         except ModuleNotFoundError as error:
             raise errors.CannotRun(f"the target lacks a module: {errors.located(error)}") from None

@@ -38,6 +38,7 @@ class Judgement:
     doubts: list[Doubt] = field(default_factory=list)
     ruled_out: dict[str, bool] = field(default_factory=dict)  # each plainly wrong answer tried
     error: Error | None = None
+    events: set[str] = field(default_factory=set)  # as in a `Verdict`
     difference: Tensor | None = None  # between a relation's runs, over its limit: [tokens, heads]
     # This returns the known mistakes that reproduce a wrong result. It runs the oracle again.
     reproducing: Callable[[], list[Suspect[Any]]] = list

@@ -128,6 +128,10 @@ class Drawing:
         ]
         return ({"property": property, "seqs": mixed} | change for change in changes)
 
+    def staged(self, c: Any) -> dict[str, Any]:
+        """Return each event that a pass requires to have happened, with a case that causes it."""
+        return {}
+
     def fits(self, template: Template, c: Any, seed: int) -> Iterator[Any]:
         """Yield the cases that fit a template, the closest first."""
         for layer in steps.simplest_layers(c):

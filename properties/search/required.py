@@ -47,6 +47,11 @@ def required(
                 break
         if wanted in met:
             found.requirements[wanted] = ""
+    for event, case in operations.drawing_for(c).staged(c).items():
+        reason = refusal(case)
+        wanted = Requirement(property, event, is_event=True)
+        found.requirements[wanted] = f"refused ({reason})" if reason else ""
+        found.cases.extend([] if reason else [case])
     return found
 
 
@@ -89,7 +94,7 @@ def _candidates(
     wanted: Requirement, c: BaseCapabilities, narrowed: BaseCapabilities, layers: list[Any]
 ) -> Iterator[Any]:
     """Yield the declared cases that meet a requirement, the cheapest first."""
-    choices, drawing = Choices.seeded(" ".join(wanted)), operations.drawing_for(c)
+    choices, drawing = Choices.seeded(f"{wanted.property} {wanted.kind}"), operations.drawing_for(c)
 
     def every_layer() -> Iterator[Any]:
         yield from (layer for layer in layers if not narrowed.reasons_against(layer))

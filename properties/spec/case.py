@@ -45,6 +45,7 @@ class BaseCase(Record):
     ROW_COUNTS: ClassVar[Sequence[str]] = ()  # fields that only repeat the same work on more rows
     VAGUE_CAUSES: ClassVar[Sequence[str]] = ()  # causes that many different mistakes share
     ECHOED_CAUSES: ClassVar[Mapping[str, str]] = {}  # a cause that is another one's side effect
+    SHRINK_SECONDS: ClassVar[float] = 30.0  # the time in which to shrink one failure
 
     property: str = ""  # If none is given, it is the first property of the case's operation.
     inputs: str = "randn"

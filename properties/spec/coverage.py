@@ -4,6 +4,7 @@ A requirement is a property and a kind of case. The kernels that matter have a l
 a loop over tiles, and a case that goes round neither says little about them.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from kvgate.properties.spec.case import BaseCase
@@ -20,6 +21,7 @@ BATCH = "several sequences"
 class Requirement(NamedTuple):
     property: str
     kind: str  # one of those above, or a setting such as "page_size 544", on a long case
+    is_event: bool = False  # The kind is something that must be seen to happen in the target.
 
 
 def long_length(layer: BaseCase) -> int:
@@ -27,7 +29,8 @@ def long_length(layer: BaseCase) -> int:
     return 1 + max(TILE_OF_KEYS, 2 * layer.page_length)
 
 
-def met_by(case: BaseCase) -> set[Requirement]:
+def met_by(case: BaseCase, events: Iterable[str] = ()) -> set[Requirement]:
+    """Return the requirements that a case meets, if these events happened while it ran."""
     kinds = {ANY}
     live = [(queries, keys) for queries, keys in case.seqs if queries and keys]
     if any(keys >= long_length(case) for _, keys in live):
@@ -39,15 +42,20 @@ def met_by(case: BaseCase) -> set[Requirement]:
         kinds.add(LONG_PREFILL)
     if len(live) > 1:
         kinds.add(BATCH)
-    return {Requirement(case.property, kind) for kind in kinds}
+    seen = {Requirement(case.property, event, is_event=True) for event in events}
+    return seen | {Requirement(case.property, kind) for kind in kinds}
 
 
 def in_words(missing: dict[Requirement, str]) -> list[str]:
     """Return a line for each reason why requirements were not met, given each one's reason."""
     by_reason: dict[str, dict[str, list[str]]] = {}
-    for (property, kind), reason in missing.items():
-        by_reason.setdefault(reason, {}).setdefault(property, []).append(kind)
-    return [
+    unseen = []
+    for (property, kind, is_event), reason in missing.items():
+        if is_event:
+            unseen.append(f"{kind} never happened, so nothing was judged of it: {reason}")
+        else:
+            by_reason.setdefault(reason, {}).setdefault(property, []).append(kind)
+    return unseen + [
         f"{reason}, so nothing was judged of "
         + "; ".join(_phrase(property, kinds) for property, kinds in properties.items())
         for reason, properties in by_reason.items()

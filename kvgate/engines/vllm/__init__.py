@@ -3,11 +3,18 @@
 from kvgate.core.errors import CannotRun
 from kvgate.engines.vllm.startup import VLLM, default_gpu
 from kvgate.properties.ops.attention.backend import Backend
+from kvgate.properties.spec.backend import BaseBackend
 
 
 def start(source: str | None, hint: str) -> None:
     """Start vLLM and import its attention layers. `hint` holds names that suggest a GPU."""
     VLLM.start_with_layers(source, default_gpu(hint))
+
+
+def whole_engine(flags: list[str]) -> BaseBackend:
+    from kvgate.engines.vllm.whole.target import VllmEngine
+
+    return VllmEngine(flags)
 
 
 def backend(class_or_name: type | str) -> Backend:

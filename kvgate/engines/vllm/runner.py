@@ -62,7 +62,7 @@ class Runner:
         self._load_scales(batch)
         layers.set_value_size(self._attention.attn_backend, self._layer)
         pages = self.cache.holding_pages(batch, page_layout) if self.cache else nullcontext()
-        with pages, self._configured(), _tensors_on_the_posed_gpu():
+        with pages, self._configured(), tensors_on_the_posed_gpu():
             metadata = self._builder.build(batch, requests, slots)
             with self._forward_context(metadata, slots):
                 output = self._call(batch.query[rows], key, value)
@@ -104,7 +104,7 @@ class Runner:
             setattr(self._attention, f"_{name}_scale_cpu", scale.cpu().clone())
 
 
-def _tensors_on_the_posed_gpu() -> AbstractContextManager[object]:
+def tensors_on_the_posed_gpu() -> AbstractContextManager[object]:
     """On a posed GPU, make `Tensor.is_cuda` true for vLLM's and a plugin's code.
 
     A backend may leave its own kernel for a fallback when a tensor is not on a GPU, and that

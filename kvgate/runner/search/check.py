@@ -95,6 +95,8 @@ def plan(run: Run, profile: str) -> Plan:
     required = [case for case in cases if case in ours]
     within_reach = {each for case in required for each in coverage.met_by(case)}
     for suite in suites.values():
+        if ours.issuperset(suite.required) and not run.target.only:
+            within_reach |= {x for x, _ in suite.requirements if x.is_event}
         wanted = {x: why for x, why in suite.requirements if why or x in within_reach}
         run.require(wanted, required)
     return Plan(required, cases)

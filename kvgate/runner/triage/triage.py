@@ -18,7 +18,7 @@ from kvgate.runner.triage.investigation import Examined, Investigator, has_speci
 from kvgate.runner.triage.signature import Condition, Signature
 from kvgate.runner.triage.witnesses import Recording, with_witnesses
 
-_SHRINK_SECONDS, _CAPTURE_SECONDS = 30.0, 300.0  # the time to shrink one failure
+_CAPTURE_SECONDS = 300.0  # the time in which to shrink a capture
 _RESERVE = 15.0  # seconds before a deadline that are kept to confirm and explain a finding
 _FULLY_CONTROLLED = 24  # This many cases of a finding get every control, and the others get one.
 _CHEAP_EFFORT = 30  # Trying every known mistake on a case of more effort is slow.
@@ -276,7 +276,7 @@ class Triage:
         effort, investigator = self._effort, self._investigator
         deadline = min(
             time.monotonic()
-            + (_CAPTURE_SECONDS if seen.case.place_in_capture else _SHRINK_SECONDS),
+            + (_CAPTURE_SECONDS if seen.case.place_in_capture else seen.case.SHRINK_SECONDS),
             effort.deadline - _RESERVE,
         )
         if not self._shrinks(seen.case):

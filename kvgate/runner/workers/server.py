@@ -22,6 +22,7 @@ from kvgate.core.errors import CannotRun, located, users_line
 from kvgate.core.gpus import GPUS
 from kvgate.core.launches import note_launch, take_trace
 from kvgate.core.verdict import Verdict
+from kvgate.models.drawing import with_model
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.spec.backend import BaseBackend
 from kvgate.properties.spec.case import MAX_SEQS, BaseCase
@@ -132,7 +133,7 @@ class Server:
         if key not in self._backends:
             self._pose(target)
             self._backends[key] = load(*key)
-        capabilities = self._backends[key].capabilities
+        capabilities = with_model(self._backends[key].capabilities, target.model)
         if target.strict:
             capabilities = dataclasses.replace(capabilities, assumes=())
         if target.widened:

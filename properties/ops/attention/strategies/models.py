@@ -1,7 +1,7 @@
 """The cases of a run that is narrowed to a model's layers."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from itertools import product
 
 from kvgate.core import vocabulary
@@ -12,7 +12,7 @@ from kvgate.properties.search.suite import Suite, suite
 
 from ..capabilities import Capabilities
 from ..case import Case
-from ..model_config import in_words, narrowed
+from ..model_config import narrowed
 from .features import with_features
 
 _INPUTS = {"visibility": "keyed_census", "accuracy": "randn"}
@@ -31,12 +31,6 @@ def reason_against(layer: Case, c: Capabilities) -> str | None:
     """Return why the backend takes the layer with none of its settings, or None if it takes it."""
     reasons = [c.reasons_against(case) for case in ways_to_serve(layer, c)]
     return None if not all(reasons) else min(reasons, key=len)[0]
-
-
-def undeclared_layers(layers: Iterable[Case], c: Capabilities) -> list[str]:
-    """Return a phrase for each of a model's layers that the target does not take."""
-    reasons = ((layer, reason_against(layer, c)) for layer in layers)
-    return [f"the model's {in_words(layer)}, as {reason}" for layer, reason in reasons if reason]
 
 
 def suite_for(

@@ -1,0 +1,47 @@
+"""Let vLLM's worker for GPUs run on a CPU that poses as a GPU. Importing this changes torch."""
+
+import base64
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+import vllm.v1.worker.cpu.shm  # noqa: F401 (vLLM's own stand-ins for streams and pinned memory)
+from vllm.config import multimodal
+from vllm.platforms import current_platform
+from vllm.v1.worker import gpu_worker, worker_base
+
+# These report on a GPU's memory.
+torch.cuda.memory.get_allocator_backend = lambda: "none"
+torch.accelerator.max_memory_allocated = lambda device_index=None: 0
+type(current_platform).get_current_memory_usage = classmethod(lambda cls, device=None: 0.0)
+multimodal.pybase64 = base64  # It only names a buffer, and its package may be missing.
+
+
+class Worker(gpu_worker.Worker):  # type: ignore[misc]
+    """vLLM's worker, with no device to set up, no memory to measure and nothing to warm up."""
+
+    def init_device(self) -> None:
+        self.device = torch.device("cpu")
+        gpu_worker.init_worker_distributed_environment(
+            self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
+        )
+        self._init_workspace_and_model_runner()
+
+    def determine_available_memory(self) -> int:
+        return self.cache_config.kv_cache_memory_bytes
+
+    def compile_or_warm_up_model(self) -> Any:
+        return worker_base.CompilationTimes(0.0, 0.0)
+
+    def shutdown(self) -> None:
+        pass
+
+
+@contextmanager
+def without_collecting() -> Iterator[None]:
+    """Keep vLLM from collecting garbage, which would take most of a tiny engine's start."""
+    with mock.patch.object(gc, "collect", lambda *_: 0), mock.patch.object(gc, "freeze"):
+        yield

@@ -1,0 +1,139 @@
+"""Wrap vLLM's whole engine as a target, and turn a case's settings into vLLM's flags."""
+
+import importlib
+import inspect
+import io
+import json
+import re
+from collections.abc import Iterator
+from contextlib import redirect_stderr
+from typing import Any
+
+from kvgate.core.errors import CannotRun, described
+from kvgate.core.gpus import GPUS
+from kvgate.engines.blanks import refusing_missing_libraries
+from kvgate.engines.vllm.runner import tensors_on_the_posed_gpu
+from kvgate.engines.vllm.startup import VLLM
+from kvgate.engines.vllm.target import VllmTarget
+from kvgate.engines.vllm.whole import driver
+from kvgate.properties.checks.tested import Inconclusive
+from kvgate.properties.ops.engine.backend import Backend, Capabilities, Workload
+from kvgate.properties.ops.engine.case import ENGINE_FEATURES, LAYER_FEATURES, Case
+from kvgate.properties.ops.engine.model import Step
+
+_ON_A_CPU = "kvgate.engines.vllm.whole.on_a_cpu"
+_FIXED = (
+    *("--load-format=dummy", "--skip-tokenizer-init", "--disable-log-stats", "--enforce-eager"),
+    *("--distributed-executor-backend=uni", f"--kv-cache-memory-bytes={2**30}"),
+    '--compilation-config={"custom_ops": ["none"]}',
+)
+# The settings of vLLM that a case decides, each with the way to narrow the search to one value.
+_VARIED = {
+    "dtype": "--only dtype=bf16",
+    "kv_cache_dtype": "--only kv_dtype=fp8",
+    "block_size": "--only page_size=32",
+    "enable_prefix_caching": "--only prefix_caching=true",
+    "async_scheduling": "--only async_scheduling=false",
+    "speculative_config": "--only drafts=0",
+}
+
+
+class VllmEngine(Backend):
+    slow_to_load = True
+
+    def __init__(self, flags: list[str]) -> None:
+        if not VLLM.posed:
+            raise CannotRun("vllm/engine runs on a CPU that poses as a GPU: add --device cpu")
+        if VLLM.is_before(0, 28):
+            raise CannotRun(f"vllm/engine needs vLLM 0.28 or later, and this is {VLLM.label}")
+        with VLLM.importing():
+            self._on_a_cpu = importlib.import_module(_ON_A_CPU)
+            VLLM.module("v1.worker.gpu.model_runner")
+        name = _parsed(flags).attention_backend
+        if name is None:  # vLLM's first choice for most GPUs is compiled.
+            name = "ROCM_ATTN" if GPUS[VLLM.posed].backend == "hip" else "TRITON_ATTN"
+            flags = [*flags, f"--attention-backend={name}"]
+        self._flags, self._layer_target = flags, VllmTarget(name)
+        c = self._layer_target.capabilities
+        if "mla" in c.requires:
+            raise CannotRun(f"{name} is for MLA layers, which the tiny model does not have")
+        self.capabilities = Capabilities(
+            dtypes=c.dtypes,
+            kv_dtypes={*c.kv_dtypes} & {*Case.VALUES["kv_dtype"]},
+            page_sizes=c.page_sizes,
+            features={*ENGINE_FEATURES, *LAYER_FEATURES.keys() & c.features},
+            precision=c.precision,
+        )
+        self.notes = [f"the engine's attention backend is {name}"]
+        self.stand_ins = [
+            *VLLM.replaced_parts(),
+            "the model, by vLLM's attention layers with known numbers, short windows and few heads",
+            "the worker's warm-up and its measuring of memory; there are no CUDA graphs",
+            "vLLM's compiled cache writes and paged_attention_rocm if called, by the oracle",
+        ]
+
+    def unsupported(self, case: Case) -> str | None:
+        layers = map(case.attention_case, range(len(case.layers)))
+        return next(filter(None, map(self._layer_target.unsupported, layers)), None)
+
+    def serve(self, workload: Workload) -> Iterator[Step]:
+        flags = [*_flags_of(workload.case), *self._flags, f"--worker-cls={_ON_A_CPU}.Worker"]
+        try:
+            with refusing_missing_libraries(), self._on_a_cpu.without_collecting():
+                engine = driver.start(workload.model, flags)
+        except (ValueError, NotImplementedError) as error:
+            reason = re.sub(r"\d[\d.,]*", "N", " ".join(described(error).split()))
+            raise Inconclusive(f"vLLM does not start with these settings: {reason[:300]}") from None
+        steps = driver.serve(engine, workload.model)
+        while True:
+            with refusing_missing_libraries(), tensors_on_the_posed_gpu():
+                if (step := next(steps, None)) is None:
+                    return
+            yield step
+
+    def program(self, workload: Workload) -> tuple[str, str]:
+        definitions = re.sub(r"from kvgate\S* import \([^)]*\)\n", "", inspect.getsource(driver))
+        flags = "".join(f"    {flag!r},\n" for flag in [*_flags_of(workload.case), *self._flags])
+        return definitions, f"serve(start(model, [\n{flags}]), model)"
+
+
+def _flags_of(case: Case) -> list[str]:
+    flags = {
+        "dtype": case.dtype,
+        "kv-cache-dtype": "auto" if case.kv_dtype == "auto" else "fp8",
+        "block-size": case.page_size,
+        "num-gpu-blocks-override": case.pool_pages,
+        "max-model-len": case.model_length,
+        "max-num-seqs": case.step_requests or min(len(case.seqs), case.step_tokens or case.keys),
+        "max-num-batched-tokens": case.step_tokens or len(case.seqs) * (case.model_length + 8),
+        "long-prefill-token-threshold": min(case.chunk_tokens or 0, case.model_length),
+        "scheduling-policy": "priority" if any(x.priority for x in case.plans) else "fcfs",
+    }
+    if case.drafts:
+        lookup = {"method": "ngram_gpu", "prompt_lookup_min": 1, "prompt_lookup_max": 3}
+        flags["speculative-config"] = json.dumps(lookup | {"num_speculative_tokens": case.drafts})
+    return [
+        *_FIXED,
+        *(f"--{name}={value}" for name, value in flags.items()),
+        "--enable-prefix-caching" if case.prefix_caching else "--no-enable-prefix-caching",
+        "--async-scheduling" if case.async_scheduling else "--no-async-scheduling",
+    ]
+
+
+def _parsed(flags: list[str]) -> Any:
+    """Return a user's flags as vLLM parses them. Refuse any that a case would override."""
+    own = [*_flags_of(Case(drafts=1)), "--model=", "--worker-cls="]
+    actions = driver.parser()._option_string_actions
+    taken = {actions[flag.partition("=")[0]].dest for flag in own}
+    for flag in flags:
+        action = actions.get(re.split("[=.]", flag)[0].replace("_", "-"))
+        if action and action.dest in _VARIED:
+            raise CannotRun(f"the search varies {flag}: narrow it as in {_VARIED[action.dest]}")
+        if action and action.dest in taken:
+            raise CannotRun(f"{flag} cannot be passed on, as kvgate sets it for each trace")
+    try:
+        with redirect_stderr(io.StringIO()) as printed:
+            return driver.parser().parse_args(flags)
+    except SystemExit:
+        reason = printed.getvalue().rpartition("error: ")[2].strip()
+        raise CannotRun(f"{VLLM.label} does not take these flags: {reason}") from None

@@ -1,0 +1,218 @@
+"""Draw models, settings and traces, and stage the events that a pass requires."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from msgspec.structs import replace
+
+from kvgate.core.choices import SIMPLEST, Choices
+from kvgate.properties.search import steps
+from kvgate.properties.search.drawing import Drawing, Template
+
+from . import events
+from .backend import Capabilities
+from .case import LAYER_FEATURES, Case, Layer, RequestPlan
+
+SOFTCAP = 2.0  # The model's scores are near 1, so a real model's cap would change none of them.
+_LONGEST_ANSWER = 24  # Each token of an answer costs a step of the engine.
+
+
+class TraceDrawing(Drawing):
+    def each_simplest_layer(self, c: Capabilities) -> Iterator[Case]:
+        settings = itertools.product(*map(c.values, Case.VALUES))
+        plain = (Case.unvalidated(dict(zip(Case.VALUES, x, strict=True))) for x in settings)
+        cases = (_with_features(SIMPLEST, case, c.requires, c) for case in plain)
+        return itertools.islice((case for case in cases if steps.declared(case, c)), 1)
+
+    def layer(self, choices: Choices, c: Capabilities, usual: bool = False) -> Case:
+        """Return a model with the settings that stay the same over several traces."""
+        case = steps.simplest_layers(c)[0]
+        for field in Case.VALUES:
+            others = c.values(field)[1:3]
+            if others and choices.sometimes(4):
+                case = case.but(**{field: choices.pick(others)})
+        heads = {"kv_heads": choices.pick((1, 1, 1, 2)), "gqa_ratio": choices.pick((1, 1, 2, 4))}
+        features = {*c.requires, *_some_features(choices)} & {*c.features}
+        drawn = _with_features(choices, case.but(layers=[Layer(**heads)]), features, c)
+        return drawn if steps.declared(drawn, c) else case
+
+    def step(self, choices: Choices, layer: Case, c: Any, property: str, effort: int) -> Case:
+        page, count = layer.page_size, choices.pick((2, 3, 3, 4, 4, 5, 6))
+        is_crowded = choices.sometimes(2)
+        lengths = _outgrowing_a_page if is_crowded else _lengths
+        seqs = [lengths(choices, page) for _ in range(count)]
+        gaps = (0, 0, 0, 1, 2) if is_crowded else (0, 0, 1, 2, 3, 6)
+        arrivals = itertools.accumulate(choices.pick(gaps) for _ in range(count - 1))
+        plans = [
+            _plan(choices, step, seq, page) for step, seq in zip((0, *arrivals), seqs, strict=True)
+        ]
+        if choices.sometimes(4):
+            plans = [replace(plan, priority=choices.integer(0, 3)) for plan in plans]
+        if choices.sometimes(3):
+            _add_turn(choices, seqs, plans, page)
+        case = layer.but(
+            seqs=seqs,
+            seed=choices.integer(0, 2**16),
+            spare_pages=choices.integer(0, count) if is_crowded else choices.pick((None, 0, 1, 3)),
+            spare_length=choices.pick((8, 0, 0, 1)),
+            step_tokens=choices.pick(
+                (None, page, page + 1, 2 * page, choices.integer(8, 5 * page))
+            ),
+            chunk_tokens=choices.integer(5, 2 * page) if choices.sometimes(4) else None,
+            step_requests=choices.pick((None, None, None, 2, 3)),
+        )
+        return case.with_plans(plans).with_turn(case.seed)
+
+    def edges(self, c: Capabilities, property: str, gpu: bool) -> Iterator[Template]:
+        return iter(())
+
+    def staged(self, c: Capabilities) -> dict[str, Case]:
+        staged = {}
+        for case in steps.simplest_layers(c):
+            for event, (features, changes) in _stagings(case.page_size).items():
+                if set(features) <= set(c.features):
+                    settings = _with_features(SIMPLEST, case, {*c.requires, *features}, c)
+                    staged[event] = settings.but(**changes)
+        return staged
+
+    def probes(self, c: Any, refuses: Any) -> dict[str, tuple[Any, bool]]:
+        return {}
+
+
+def with_short_answers(choices: Choices, case: Case, c: Capabilities) -> Case:
+    return case.but(seqs=[(max(prompt, n - _LONGEST_ANSWER + 1), n) for prompt, n in case.seqs])
+
+
+def _some_features(choices: Choices) -> Iterator[str]:
+    """Yield features, most often those under which the engine has the most to keep track of."""
+    if not choices.sometimes(5):
+        yield "prefix_caching"
+    one_in = {"async_scheduling": 2, "speculation": 3, "kv_sharing": 8}
+    yield from (name for name, odds in one_in.items() if choices.sometimes(odds))
+    mask = choices.pick((None, None, "window", "window", "window", "chunked_local"))
+    if mask:
+        yield mask
+    # No model has two of these. The targets for one layer try such pairs.
+    if mask != "chunked_local" and choices.sometimes(4):
+        yield choices.pick(("softcap", "alibi", "sinks"))
+
+
+def _with_features(choices: Choices, case: Case, names: Iterable[str], c: Capabilities) -> Case:
+    """Return the case with these features on, and with the layers of `c` if it has any."""
+    names = set(names)
+    case = case.but(**{name: name in names for name in ("prefix_caching", "async_scheduling")})
+    if "speculation" in names:
+        case = case.but(drafts=choices.pick((2, 1, 3, 5)))
+    if c.layers:
+        chunk = _shortest_chunk(case.page_size)
+        return case.but(layers=[replace(x, chunk=chunk) if x.chunk else x for x in c.layers])
+    plain = replace(case.layers[0], **{x: getattr(Layer(), x) for x in LAYER_FEATURES.values()})
+    plain = replace(plain, alibi="alibi" in names, sinks="sinks" in names)
+    plain = replace(plain, softcap=SOFTCAP if "softcap" in names else None)
+    layers = []
+    if "window" in names:
+        layers.append(replace(plain, window=_near_an_edge(choices, case.page_size, pages=2)))
+    if "chunked_local" in names:
+        layers.append(replace(plain, chunk=_shortest_chunk(case.page_size)))
+    layers = layers or [plain]
+    # A second kind of layer draws on the same pool, perhaps with pages of another size.
+    if choices.sometimes(4 if layers == [plain] else 2):
+        layers.append(replace(plain, head_size=plain.head_size * choices.pick((1, 1, 2))))
+    if "kv_sharing" in names:
+        layers.append(replace(choices.pick(layers), shares_cache=True))
+    return case.but(layers=layers)
+
+
+def _shortest_chunk(page: int) -> int:
+    """Return a length that is whole pages and whole tiles of keys, as real models' chunks are."""
+    return math.lcm(page, 32)
+
+
+def _near_an_edge(choices: Choices, page: int, pages: int) -> int:
+    """Return a length of up to this many pages, which is most often next to the end of a page."""
+    offset = choices.pick((1, 0, 0, -1, 2, -choices.integer(2, page - 1)))
+    return max(1, page * choices.integer(1, pages) + offset)
+
+
+def _lengths(choices: Choices, page: int) -> tuple[int, int]:
+    """Return a request's lengths. Its prompt or its answer ends near the end of a page."""
+    later = choices.pick((0, 1, 2, 3, 5, 8, 12, 18))
+    length = _near_an_edge(choices, page, pages=64 // page + 1)
+    prompt = length if choices.sometimes(2) else max(1, length - choices.integer(0, later))
+    return prompt, prompt + later
+
+
+def _outgrowing_a_page(choices: Choices, page: int) -> tuple[int, int]:
+    """Return the lengths of a request that needs one more page soon after its prompt."""
+    end = page * choices.pick((1, 2, 2, 3))
+    return end - choices.integer(0, 4), end + choices.integer(1, 8)
+
+
+def _plan(choices: Choices, arrives: int, seq: tuple[int, int], page: int) -> RequestPlan:
+    plan = RequestPlan(
+        arrives=arrives,
+        aborted_after=choices.integer(1, 6) if choices.sometimes(6) else None,
+        stops=choices.sometimes(3),
+        salt=int(choices.sometimes(8)),
+    )
+    if choices.sometimes(3):
+        return plan
+    edge = _near_an_edge(choices, page, pages=max(1, seq[1] // page))
+    branch_at = choices.pick((0, 0, edge - 1, edge, choices.integer(0, seq[1])))
+    return replace(
+        plan, branch=choices.integer(1, 3), branch_at=branch_at, rejoins=choices.sometimes(3)
+    )
+
+
+def _add_turn(
+    choices: Choices, seqs: list[tuple[int, int]], plans: list[RequestPlan], page: int
+) -> None:
+    """Make one of the requests the first turn of a session, and insert the second after it."""
+    first = choices.integer(0, len(seqs) // 2)
+    plans[first] = replace(plans[first], aborted_after=None)
+    prompt = seqs[first][1] + choices.pick((1, 2, 5, page, page + 3))
+    seqs.insert(first + 1, (prompt, prompt + choices.integer(0, 4)))
+    plans.insert(first + 1, RequestPlan(resumes=True, stops=choices.sometimes(3)))
+
+
+def _stagings(page: int) -> dict[str, tuple[tuple[str, ...], dict[str, Any]]]:
+    """Return, for each event, the features and the fields of a trace in which it happens."""
+    prompt = 2 * page + 3
+    sharing = {
+        "seqs": [(prompt, prompt + 6), (prompt + page, prompt + page + 2), (prompt, prompt + 2)],
+        "requests": [
+            {},
+            {"arrives": 4},
+            {"arrives": 5, "branch": 1, "branch_at": 3, "rejoins": True},
+        ],
+        "step_tokens": page + 5,
+    }
+    aborting = {
+        "seqs": [(prompt, prompt + 9), (prompt, prompt + 3)],
+        "requests": [{"aborted_after": 3}, {"arrives": 2, "branch": 1}],
+    }
+    crowded = {
+        "seqs": [(2 * page - 2, 2 * page + 4)] * 5,
+        "requests": [{"branch": number} for number in range(5)],
+        "spare_pages": 0,
+    }
+    sliding = {"seqs": [(8 * page, 8 * page + 2)] * 3, "step_tokens": 2 * page, "spare_pages": 0}
+    sliding |= {"requests": [{"branch": number} for number in range(3)], "chunk_tokens": page // 2}
+    session = {"seqs": [(prompt, prompt + 2), (prompt + 7, prompt + 9)]}
+    session |= {"requests": [{}, {"resumes": True}]}
+    drafting = {"seqs": [(prompt, prompt + _LONGEST_ANSWER - 1)]}
+    return {
+        events.PREFIX_HIT: (("prefix_caching",), sharing),
+        events.NEAR_MISS: (("prefix_caching",), sharing),
+        events.CHUNKED: ((), sharing),
+        events.MIXED: ((), aborting),
+        events.ABORT: ((), aborting),
+        events.NEXT_TURN: ((), session),
+        events.PREEMPTION: ((), crowded),
+        events.EVICTION: (("prefix_caching",), crowded),
+        events.RECYCLED: (("window",), sliding),
+        events.ACCEPTED: (("speculation",), drafting),
+        events.REJECTED: (("speculation",), drafting),
+    }
