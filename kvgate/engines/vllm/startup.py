@@ -1,5 +1,6 @@
 """Start vLLM, built or not, and give it a platform."""
 
+import base64
 import importlib.metadata
 import importlib.util
 import logging
@@ -46,7 +47,7 @@ class Vllm(Engine):
     label = "vLLM"
     unused = """aiohttp blake3 cachetools cbor2 cloudpickle compressed_tensors cpuinfo einops
     fastapi gguf ijson jsonschema llguidance mistral_common openai_harmony orjson oss_harmony
-    partial_json_parser prometheus_client pybase64 requests sentencepiece starlette tiktoken urllib3
+    partial_json_parser prometheus_client requests sentencepiece starlette tiktoken urllib3
     uvicorn uvloop xgrammar zmq"""
 
     def module(self, name: str) -> Any:
@@ -87,6 +88,8 @@ class Vllm(Engine):
         )
         if importlib.util.find_spec("regex") is None:  # vLLM parses a GPU's name with it
             sys.modules["regex"] = re
+        if importlib.util.find_spec("pybase64") is None:  # an engine names a buffer with it
+            sys.modules["pybase64"] = base64
         logging.getLogger("vllm").setLevel(os.environ.get("VLLM_LOGGING_LEVEL", "CRITICAL"))
         os.environ.setdefault("VLLM_CONFIGURE_LOGGING", "0")
         os.environ.setdefault("VLLM_PLUGINS", "")

@@ -3,6 +3,7 @@
 A finding's script holds a copy of this file, so it may import nothing of kvgate but the model.
 """
 
+import copy
 import itertools
 import json
 import os
@@ -236,7 +237,7 @@ class Client:
         )
         turn.external_req_id = name
         engine.output_processor.add_request(turn, None, None, 0)
-        engine.engine_core.add_request(turn)
+        engine.engine_core.add_request(copy.deepcopy(turn))  # A server sends it to another process.
         return name
 
     def receive(self, outputs: list[Any]) -> dict[int, list[int]]:

@@ -1,6 +1,5 @@
 """Let vLLM's worker for GPUs run on a CPU that poses as a GPU. Importing this changes torch."""
 
-import base64
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,15 +8,14 @@ from unittest import mock
 
 import torch
 import vllm.v1.worker.cpu.shm  # noqa: F401 (vLLM's own stand-ins for streams and pinned memory)
-from vllm.config import multimodal
 from vllm.platforms import current_platform
-from vllm.v1.worker import gpu_worker, worker_base
+from vllm.v1.worker import gpu_worker, worker_base, workspace
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 # These report on a GPU's memory.
 torch.cuda.memory.get_allocator_backend = lambda: "none"
 torch.accelerator.max_memory_allocated = lambda device_index=None: 0
 type(current_platform).get_current_memory_usage = classmethod(lambda cls, device=None: 0.0)
-multimodal.pybase64 = base64  # It only names a buffer, and its package may be missing.
 
 
 class Worker(gpu_worker.Worker):  # type: ignore[misc]
@@ -28,7 +26,8 @@ class Worker(gpu_worker.Worker):  # type: ignore[misc]
         gpu_worker.init_worker_distributed_environment(
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
         )
-        self._init_workspace_and_model_runner()
+        workspace.init_workspace_manager(self.device)
+        self.model_runner = GPUModelRunner(self.vllm_config, self.device)
 
     def determine_available_memory(self) -> int:
         return self.cache_config.kv_cache_memory_bytes

@@ -5,8 +5,9 @@ import inspect
 import io
 import json
 import re
+import traceback
 from collections.abc import Iterator
-from contextlib import redirect_stderr
+from contextlib import contextmanager, redirect_stderr
 from typing import Any
 
 from kvgate.core.errors import CannotRun, described
@@ -44,11 +45,10 @@ class VllmEngine(Backend):
     def __init__(self, flags: list[str]) -> None:
         if not VLLM.posed:
             raise CannotRun("vllm/engine runs on a CPU that poses as a GPU: add --device cpu")
-        if VLLM.is_before(0, 28):
-            raise CannotRun(f"vllm/engine needs vLLM 0.28 or later, and this is {VLLM.label}")
+        if VLLM.is_before(0, 30):
+            raise CannotRun(f"vllm/engine needs vLLM 0.30 or later, and this is {VLLM.label}")
         with VLLM.importing():
             self._on_a_cpu = importlib.import_module(_ON_A_CPU)
-            VLLM.module("v1.worker.gpu.model_runner")
         name = _parsed(flags).attention_backend
         if name is None:  # vLLM's first choice for most GPUs is compiled.
             name = "ROCM_ATTN" if GPUS[VLLM.posed].backend == "hip" else "TRITON_ATTN"
@@ -57,14 +57,18 @@ class VllmEngine(Backend):
         c = self._layer_target.capabilities
         if "mla" in c.requires:
             raise CannotRun(f"{name} is for MLA layers, which the tiny model does not have")
+        self.notes = [f"the engine's attention backend is {name}"]
+        features = {*ENGINE_FEATURES, *LAYER_FEATURES.keys() & c.features}
+        if not VLLM.has_module("v1.worker.gpu.spec_decode.ngram.speculator"):
+            features.remove("speculation")
+            self.notes.append("not tested: speculation (this model runner drafts no n-grams)")
         self.capabilities = Capabilities(
             dtypes=c.dtypes,
             kv_dtypes={*c.kv_dtypes} & {*Case.VALUES["kv_dtype"]},
             page_sizes=c.page_sizes,
-            features={*ENGINE_FEATURES, *LAYER_FEATURES.keys() & c.features},
+            features=features,
             precision=c.precision,
         )
-        self.notes = [f"the engine's attention backend is {name}"]
         self.stand_ins = [
             *VLLM.replaced_parts(),
             "the model, by vLLM's attention layers with known numbers, short windows and few heads",
@@ -79,14 +83,14 @@ class VllmEngine(Backend):
     def serve(self, workload: Workload) -> Iterator[Step]:
         flags = [*_flags_of(workload.case), *self._flags, f"--worker-cls={_ON_A_CPU}.Worker"]
         try:
-            with refusing_missing_libraries(), self._on_a_cpu.without_collecting():
+            with _within_the_engine(), self._on_a_cpu.without_collecting():
                 engine = driver.start(workload.model, flags)
         except (ValueError, NotImplementedError) as error:
             reason = re.sub(r"\d[\d.,]*", "N", " ".join(described(error).split()))
             raise Inconclusive(f"vLLM does not start with these settings: {reason[:300]}") from None
         steps = driver.serve(engine, workload.model)
         while True:
-            with refusing_missing_libraries(), tensors_on_the_posed_gpu():
+            with _within_the_engine(), tensors_on_the_posed_gpu():
                 if (step := next(steps, None)) is None:
                     return
             yield step
@@ -95,6 +99,20 @@ class VllmEngine(Backend):
         definitions = re.sub(r"from kvgate\S* import \([^)]*\)\n", "", inspect.getsource(driver))
         flags = "".join(f"    {flag!r},\n" for flag in [*_flags_of(workload.case), *self._flags])
         return definitions, f"serve(start(model, [\n{flags}]), model)"
+
+
+@contextmanager
+def _within_the_engine() -> Iterator[None]:
+    """Raise CannotRun for an error that means vLLM lacks a library here, or has moved a name."""
+    try:
+        with refusing_missing_libraries():
+            yield
+    except (AttributeError, ImportError, TypeError) as error:
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__package__") == __package__:
+            reason = f"{described(error)}; {VLLM.written_for}"
+            raise CannotRun(f"cannot drive the engine of {VLLM.label}: {reason}") from None
+        raise
 
 
 def _flags_of(case: Case) -> list[str]:
