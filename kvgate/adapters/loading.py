@@ -23,6 +23,8 @@ from kvgate.properties.spec.capabilities import BaseCapabilities
 def load(target: str, source: str | None = None) -> Any:
     """Return the backend that a target names. `source` is the folder that --source gives."""
     with _loading(target):
+        if registry.is_whole_engine(target):
+            return engines.whole_engine(target, source)
         if backend := engines.by_name(target, source):
             return backend
         if backend := _from_file(target, source):

@@ -71,6 +71,11 @@ def is_file(target: str) -> bool:
     return is_solution(target) or re.search(r"\.so(\.\d+)*$", target) is not None
 
 
+def is_whole_engine(target: str) -> bool:
+    """Return whether the target is `vllm/engine`, which the engine's own flags may follow."""
+    return target.lower().split()[:1] == ["vllm/engine"]
+
+
 def takes_source(target: str) -> bool:
     """Return whether --source applies. For a user's module, it goes first on the import path."""
     if is_file(target):
@@ -85,7 +90,8 @@ def source_for(target: str, source: str | None) -> str | None:
 
 def is_built_in(target: str) -> bool:
     """Return whether kvgate itself defines the name, such as `triton` or `vllm/TRITON_ATTN`."""
-    return target in _BUILT_IN or re.fullmatch(r"(vllm|sglang)/[\w-]+(\s.*)?", target) is not None
+    is_backend_class = re.fullmatch(r"(vllm|sglang)/[\w-]+", target) is not None
+    return target in _BUILT_IN or is_backend_class or is_whole_engine(target)
 
 
 def why_not_posed(target: str, arch: str) -> str | None:

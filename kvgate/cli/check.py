@@ -18,7 +18,7 @@ _PLACED_ANEW = (
 
 
 @click.command()
-@click.argument("target", default="triton")
+@running.target
 @running.profile
 @options.model
 @running.search_options

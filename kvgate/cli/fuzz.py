@@ -28,13 +28,14 @@ def _seconds(context: click.Context, option: click.Parameter, text: str) -> floa
 
 
 @click.command()
-@click.argument("target", default="triton")
+@running.target
 @click.option("--time", "seconds", default="60s", callback=_seconds, help="How long to search.")
 @click.option(
     "--corpus",
     type=click.Path(file_okay=False, path_type=Path),
     help="Replay the cases in this folder first, and add failures to it. Default: OUT/corpus.",
 )
+@options.model
 @running.search_options
 @options.common
 def fuzz(target: str, seconds: float, corpus: Path | None, **given: object) -> None:
@@ -44,6 +45,8 @@ def fuzz(target: str, seconds: float, corpus: Path | None, **given: object) -> N
     def search(progress: LiveProgress) -> Result:
         chosen, settings = run.target(target), run.settings()
         identity = f"{target} {run.source} {run.strict} {run.seed} {run.shard} {run.properties}"
+        if run.model:
+            identity += f" {run.model} {run.tensor_parallel}"
         campaign = Campaign(run.out, corpus, identity)
         with run.pool() as pool:
             result = run_fuzz(pool, chosen, settings, campaign, seconds, progress)

@@ -1,6 +1,7 @@
 """The options of the commands that judge a kernel, and how each saves, prints and exits."""
 
 import re
+import shlex
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -44,6 +45,15 @@ def _shard(context: click.Context, option: click.Parameter, text: str | None) ->
     return int(match[1]), int(match[2])
 
 
+def _with_flags(context: click.Context, argument: click.Parameter, words: tuple[str, ...]) -> str:
+    """Return the target's name. A whole engine's flags become a part of its name."""
+    name, *flags = words or ["triton"]
+    if flags and not registry.is_whole_engine(name):
+        raise click.UsageError(f"give one target; only vllm/engine takes flags, such as {flags[0]}")
+    return " ".join([name, *map(shlex.quote, flags)])
+
+
+target = click.argument("target", nargs=-1, callback=_with_flags, metavar="[TARGET] [-- FLAGS]")
 seed = click.option("--seed", type=click.IntRange(0, 2**32), default=0, help="Picks the cases.")
 workers = click.option(
     "-n",

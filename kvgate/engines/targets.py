@@ -26,14 +26,17 @@ def _started(engine: str, source: str | None, hint: str) -> ModuleType:
     return package
 
 
-def by_name(target: str, source: str | None) -> BaseBackend | None:
+def by_name(target: str, source: str | None) -> Backend | None:
     """Return the target for a name such as `vllm/TRITON_ATTN`, or None for any other name."""
-    if whole := re.fullmatch(r"vllm/engine(\s.*)?", target, re.DOTALL | re.IGNORECASE):
-        return _started("vllm", source, target).whole_engine(shlex.split(whole[1] or ""))
     engine, _, name = target.partition("/")
     if engine not in ENGINES or not re.fullmatch(r"[\w-]+", name):
         return None
     return _started(engine, source, name).backend(name)
+
+
+def whole_engine(target: str, source: str | None) -> BaseBackend:
+    """Return the target `vllm/engine`, with the flags that follow that name."""
+    return _started("vllm", source, target).whole_engine(shlex.split(target)[1:])
 
 
 def by_class(candidate: Any, source: str | None) -> Backend | None:

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import zip_longest
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
@@ -50,8 +51,10 @@ def answer(tested: BackendUnderTest, request: protocol.Request) -> protocol.Repl
             return _accepted(tested, _within(narrowings, cases))
         case protocol.Draw():
             return _suite(tested, request)
-        case protocol.DrawLayers(_, count, seed):
-            return protocol.Drawn(exploring.layers(tested.capabilities, count, seed))
+        case protocol.DrawLayers(target, count, seed):
+            narrowings = models.narrowings(tested.capabilities, target.model)
+            layers = (exploring.layers(each, count, seed) for each in narrowings)
+            return protocol.Drawn([x for turn in zip_longest(*layers) for x in turn if x])
         case protocol.DrawSteps(_, layer, properties, count, seed):
             return protocol.Drawn(exploring.steps(tested, layer, properties, count, seed))
         case protocol.DrawForCompiling(_, count):

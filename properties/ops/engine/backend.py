@@ -9,7 +9,8 @@ from kvgate.properties.spec.backend import BaseBackend, placeholder
 from kvgate.properties.spec.capabilities import BaseCapabilities
 
 from ..attention.capabilities import Capabilities as AttentionCapabilities
-from .case import Case, Layer
+from .case import Case
+from .parts import Layer
 
 if TYPE_CHECKING:
     from .model import IdealModel, Step
@@ -40,6 +41,6 @@ class Backend(BaseBackend):
         """Start an engine, and yield each of its steps until it has served every request."""
         raise NotImplementedError
 
-    def program(self, workload: Workload) -> tuple[str, str] | None:
-        """Return source for a script: some definitions, and an expression that serves `model`."""
+    def program(self, workload: Workload) -> str | None:
+        """Return source that sets `steps` to what `serve` would yield for the ideal `model`."""
         return None

@@ -13,7 +13,8 @@ from kvgate.properties.search.drawing import Drawing, Template
 
 from . import events
 from .backend import Capabilities
-from .case import LAYER_FEATURES, Case, Layer, RequestPlan
+from .case import Case
+from .parts import LAYER_FEATURES, Layer, RequestPlan
 
 SOFTCAP = 2.0  # The model's scores are near 1, so a real model's cap would change none of them.
 _LONGEST_ANSWER = 24  # Each token of an answer costs a step of the engine.
@@ -33,9 +34,9 @@ class TraceDrawing(Drawing):
             others = c.values(field)[1:3]
             if others and choices.sometimes(4):
                 case = case.but(**{field: choices.pick(others)})
-        heads = {"kv_heads": choices.pick((1, 1, 1, 2)), "gqa_ratio": choices.pick((1, 1, 2, 4))}
+        layer = Layer(kv_heads=choices.pick((1, 1, 1, 2)), gqa_ratio=choices.pick((1, 1, 2, 4)))
         features = {*c.requires, *_some_features(choices)} & {*c.features}
-        drawn = _with_features(choices, case.but(layers=[Layer(**heads)]), features, c)
+        drawn = _with_features(choices, case.but(layers=[layer]), features, c)
         return drawn if steps.declared(drawn, c) else case
 
     def step(self, choices: Choices, layer: Case, c: Any, property: str, effort: int) -> Case:
@@ -198,10 +199,17 @@ def _stagings(page: int) -> dict[str, tuple[tuple[str, ...], dict[str, Any]]]:
         "requests": [{"branch": number} for number in range(5)],
         "spare_pages": 0,
     }
-    sliding = {"seqs": [(8 * page, 8 * page + 2)] * 3, "step_tokens": 2 * page, "spare_pages": 0}
-    sliding |= {"requests": [{"branch": number} for number in range(3)], "chunk_tokens": page // 2}
-    session = {"seqs": [(prompt, prompt + 2), (prompt + 7, prompt + 9)]}
-    session |= {"requests": [{}, {"resumes": True}]}
+    sliding = {
+        "seqs": [(8 * page, 8 * page + 2)] * 3,
+        "step_tokens": 2 * page,
+        "spare_pages": 0,
+        "requests": [{"branch": number} for number in range(3)],
+        "chunk_tokens": page // 2,
+    }
+    session = {
+        "seqs": [(prompt, prompt + 2), (prompt + 7, prompt + 9)],
+        "requests": [{}, {"resumes": True}],
+    }
     drafting = {"seqs": [(prompt, prompt + _LONGEST_ANSWER - 1)]}
     return {
         events.PREFIX_HIT: (("prefix_caching",), sharing),

@@ -7,8 +7,9 @@ import msgspec
 from kvgate.core.choices import Choices
 
 from .backend import Workload
-from .case import MOST_TOKENS, Case, RequestPlan
+from .case import Case
 from .model import STOP, IdealModel, Request
+from .parts import MOST_TOKENS, RequestPlan
 
 _LETTERS = 8  # Each text has this many tokens that no other text has.
 _PERIOD = 7

@@ -8,8 +8,9 @@ from msgspec.structs import replace
 
 from ..attention.case import Case as AttentionCase
 from .backend import Capabilities
-from .case import ENGINE_FEATURES, Case, Layer
+from .case import ENGINE_FEATURES, Case
 from .drawing import SOFTCAP
+from .parts import Layer
 
 _MOST_KV_HEADS = 2
 _PAGE = 16

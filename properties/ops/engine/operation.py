@@ -65,7 +65,7 @@ class Serving(Operation[Case, Workload]):
         workload = self.build(case)
         if failure.code == "out-of-bounds" or not (program := tested.backend.program(workload)):
             return None
-        return script.script(workload, *program, self._refereed(tested, case).wrong_row)
+        return script.script(workload, program, self._refereed(tested, case).wrong_row)
 
     def batch_from(self, fields: Mapping[str, Any]) -> Workload:
         raise TypeError("an engine's serving is no single call: use `kvgate check vllm/engine`")

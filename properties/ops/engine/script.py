@@ -53,7 +53,7 @@ print("every token attended to its own history, and every answer is right")
 '''
 
 
-def script(workload: Workload, definitions: str, steps: str, wrong: WrongRow | None) -> str | None:
+def script(workload: Workload, program: str, wrong: WrongRow | None) -> str | None:
     """Return the program, or None if the error is too slight for the program's plain tolerance."""
     case, ideal = workload.case, workload.model
     tolerance = row_tolerance(wrong.observed.roundoff) if wrong else 0.25
@@ -66,7 +66,6 @@ def script(workload: Workload, definitions: str, steps: str, wrong: WrongRow | N
     trace = (
         f"layers = [\n{layers}]\nrequests = [\n{requests}]\n"
         f"model = IdealModel(layers, requests, {case.dtype!r}, seed={case.seed})\n"
-        f"steps = {steps}\n"
         f"TOLERANCE, DRAFTS, MOST_STEPS = {tolerance:g}, {case.drafts}, {most_steps}\n"
     )
-    return "\n\n".join([inspect.getsource(model), definitions, trace]) + _CHECKS
+    return "\n\n".join([inspect.getsource(model), trace, program]) + _CHECKS

@@ -11,6 +11,8 @@ from kvgate.core.ladder import with_a_part_cut
 from kvgate.properties.spec import shrinking
 from kvgate.properties.spec.shrinking import Move, Simplest, Trait
 
+from .parts import LAYER_FEATURES, Layer
+
 if TYPE_CHECKING:
     from .case import Case
 
@@ -35,8 +37,6 @@ _OF_REQUESTS: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def traits(case: Case, simplest: Simplest) -> Iterator[Trait]:
-    from .case import LAYER_FEATURES, Layer
-
     yield Trait("layers", "with only its first layer", case.but(layers=case.layers[:1]))
     yield from shrinking.with_defaults(case, _SETTINGS)
     for name, field in LAYER_FEATURES.items():

@@ -19,8 +19,9 @@ from kvgate.engines.vllm.target import VllmTarget
 from kvgate.engines.vllm.whole import driver
 from kvgate.properties.checks.tested import Inconclusive
 from kvgate.properties.ops.engine.backend import Backend, Capabilities, Workload
-from kvgate.properties.ops.engine.case import ENGINE_FEATURES, LAYER_FEATURES, Case
+from kvgate.properties.ops.engine.case import ENGINE_FEATURES, Case
 from kvgate.properties.ops.engine.model import Step
+from kvgate.properties.ops.engine.parts import LAYER_FEATURES
 
 _ON_A_CPU = "kvgate.engines.vllm.whole.on_a_cpu"
 _FIXED = (
@@ -95,10 +96,10 @@ class VllmEngine(Backend):
                     return
             yield step
 
-    def program(self, workload: Workload) -> tuple[str, str]:
+    def program(self, workload: Workload) -> str:
         definitions = re.sub(r"from kvgate\S* import \([^)]*\)\n", "", inspect.getsource(driver))
         flags = "".join(f"    {flag!r},\n" for flag in [*_flags_of(workload.case), *self._flags])
-        return definitions, f"serve(start(model, [\n{flags}]), model)"
+        return f"{definitions}\n\nflags = [\n{flags}]\nsteps = serve(start(model, flags), model)\n"
 
 
 @contextmanager
