@@ -36,7 +36,7 @@ class Case(BaseCase):
         "page_size": (16, 32, 48),
     }
     HAZARDS = {}
-    LENGTH_TRAITS = ("sequences", "answers", "arrivals")
+    LENGTH_TRAITS = ("sequences", "answers", "arrivals", "many keys", "many queries")
     SHRINK_SECONDS = 120.0
 
     layers: tuple[Layer, ...] = (Layer(),)

@@ -21,6 +21,7 @@ class WrongRow(NamedTuple):
     histories: list[int]  # of the request's keys
     table: list[int]
     writes: dict[int, Write]  # what the layer last wrote to each slot
+    free_pages: list[int]
 
     def diagnosis(self) -> Diagnosis:
         assert self.failure.row is not None
@@ -56,11 +57,18 @@ class WrongRow(NamedTuple):
         return self.table[column] * self.layer.page_size + offset
 
     def _holds(self, key: int) -> bool:
-        write = self.writes.get(self._slot(key))
-        return write is not None and write.history == self.histories[key]
+        write = self.writes.get(slot := self._slot(key))
+        return (
+            write is not None and write.history == self.histories[key] and not self._is_free(slot)
+        )
+
+    def _is_free(self, slot: int) -> bool:
+        return slot // self.layer.page_size in self.free_pages
 
     def _holder(self, slot: int) -> tuple[str, str]:
         """Return a cause, and the words for what a slot holds in place of the right key."""
+        if self._is_free(slot):
+            return "freed-page", "in a page that the engine has freed"
         if (write := self.writes.get(slot)) is None:
             return "unwritten-key", "which this layer has never written"
         whose = f"{write.position:,} of request {write.request}, written in step {write.step}"

@@ -11,10 +11,10 @@ from kvgate.core.choices import SIMPLEST, Choices
 from kvgate.properties.search import steps
 from kvgate.properties.search.drawing import Drawing, Template
 
-from . import events
+from . import events, traffic
 from .backend import Capabilities
 from .case import Case
-from .parts import LAYER_FEATURES, Layer, RequestPlan
+from .parts import LAYER_FEATURES, Layer
 
 SOFTCAP = 2.0  # The model's scores are near 1, so a real model's cap would change none of them.
 _LONGEST_ANSWER = 24  # Each token of an answer costs a step of the engine.
@@ -40,23 +40,13 @@ class TraceDrawing(Drawing):
         return drawn if steps.declared(drawn, c) else case
 
     def step(self, choices: Choices, layer: Case, c: Any, property: str, effort: int) -> Case:
-        page, count = layer.page_size, choices.pick((2, 3, 3, 4, 4, 5, 6))
-        is_crowded = choices.sometimes(2)
-        lengths = _outgrowing_a_page if is_crowded else _lengths
-        seqs = [lengths(choices, page) for _ in range(count)]
-        gaps = (0, 0, 0, 1, 2) if is_crowded else (0, 0, 1, 2, 3, 6)
-        arrivals = itertools.accumulate(choices.pick(gaps) for _ in range(count - 1))
-        plans = [
-            _plan(choices, step, seq, page) for step, seq in zip((0, *arrivals), seqs, strict=True)
-        ]
-        if choices.sometimes(4):
-            plans = [replace(plan, priority=choices.integer(0, 3)) for plan in plans]
-        if choices.sometimes(3):
-            _add_turn(choices, seqs, plans, page)
+        page, is_crowded = layer.page_size, choices.sometimes(2)
+        seqs, plans = zip(*traffic.requests(choices, page, is_crowded), strict=True)
+        spare_pages = choices.integer(0, 4) if is_crowded else choices.pick((None, 0, 1, 3))
         case = layer.but(
             seqs=seqs,
             seed=choices.integer(0, 2**16),
-            spare_pages=choices.integer(0, count) if is_crowded else choices.pick((None, 0, 1, 3)),
+            spare_pages=spare_pages,
             spare_length=choices.pick((8, 0, 0, 1)),
             step_tokens=choices.pick(
                 (None, page, page + 1, 2 * page, choices.integer(8, 5 * page))
@@ -114,7 +104,7 @@ def _with_features(choices: Choices, case: Case, names: Iterable[str], c: Capabi
     plain = replace(plain, softcap=SOFTCAP if "softcap" in names else None)
     layers = []
     if "window" in names:
-        layers.append(replace(plain, window=_near_an_edge(choices, case.page_size, pages=2)))
+        layers.append(replace(plain, window=traffic.near_an_edge(choices, case.page_size, pages=2)))
     if "chunked_local" in names:
         layers.append(replace(plain, chunk=_shortest_chunk(case.page_size)))
     layers = layers or [plain]
@@ -129,53 +119,6 @@ def _with_features(choices: Choices, case: Case, names: Iterable[str], c: Capabi
 def _shortest_chunk(page: int) -> int:
     """Return a length that is whole pages and whole tiles of keys, as real models' chunks are."""
     return math.lcm(page, 32)
-
-
-def _near_an_edge(choices: Choices, page: int, pages: int) -> int:
-    """Return a length of up to this many pages, which is most often next to the end of a page."""
-    offset = choices.pick((1, 0, 0, -1, 2, -choices.integer(2, page - 1)))
-    return max(1, page * choices.integer(1, pages) + offset)
-
-
-def _lengths(choices: Choices, page: int) -> tuple[int, int]:
-    """Return a request's lengths. Its prompt or its answer ends near the end of a page."""
-    later = choices.pick((0, 1, 2, 3, 5, 8, 12, 18))
-    length = _near_an_edge(choices, page, pages=64 // page + 1)
-    prompt = length if choices.sometimes(2) else max(1, length - choices.integer(0, later))
-    return prompt, prompt + later
-
-
-def _outgrowing_a_page(choices: Choices, page: int) -> tuple[int, int]:
-    """Return the lengths of a request that needs one more page soon after its prompt."""
-    end = page * choices.pick((1, 2, 2, 3))
-    return end - choices.integer(0, 4), end + choices.integer(1, 8)
-
-
-def _plan(choices: Choices, arrives: int, seq: tuple[int, int], page: int) -> RequestPlan:
-    plan = RequestPlan(
-        arrives=arrives,
-        aborted_after=choices.integer(1, 6) if choices.sometimes(6) else None,
-        stops=choices.sometimes(3),
-        salt=int(choices.sometimes(8)),
-    )
-    if choices.sometimes(3):
-        return plan
-    edge = _near_an_edge(choices, page, pages=max(1, seq[1] // page))
-    branch_at = choices.pick((0, 0, edge - 1, edge, choices.integer(0, seq[1])))
-    return replace(
-        plan, branch=choices.integer(1, 3), branch_at=branch_at, rejoins=choices.sometimes(3)
-    )
-
-
-def _add_turn(
-    choices: Choices, seqs: list[tuple[int, int]], plans: list[RequestPlan], page: int
-) -> None:
-    """Make one of the requests the first turn of a session, and insert the second after it."""
-    first = choices.integer(0, len(seqs) // 2)
-    plans[first] = replace(plans[first], aborted_after=None)
-    prompt = seqs[first][1] + choices.pick((1, 2, 5, page, page + 3))
-    seqs.insert(first + 1, (prompt, prompt + choices.integer(0, 4)))
-    plans.insert(first + 1, RequestPlan(resumes=True, stops=choices.sometimes(3)))
 
 
 def _stagings(page: int) -> dict[str, tuple[tuple[str, ...], dict[str, Any]]]:
@@ -199,18 +142,11 @@ def _stagings(page: int) -> dict[str, tuple[tuple[str, ...], dict[str, Any]]]:
         "requests": [{"branch": number} for number in range(5)],
         "spare_pages": 0,
     }
-    sliding = {
-        "seqs": [(8 * page, 8 * page + 2)] * 3,
-        "step_tokens": 2 * page,
-        "spare_pages": 0,
-        "requests": [{"branch": number} for number in range(3)],
-        "chunk_tokens": page // 2,
-    }
     session = {
         "seqs": [(prompt, prompt + 2), (prompt + 7, prompt + 9)],
         "requests": [{}, {"resumes": True}],
     }
-    drafting = {"seqs": [(prompt, prompt + _LONGEST_ANSWER - 1)]}
+    long_answer = {"seqs": [(prompt, prompt + _LONGEST_ANSWER - 1)]}
     return {
         events.PREFIX_HIT: (("prefix_caching",), sharing),
         events.NEAR_MISS: (("prefix_caching",), sharing),
@@ -220,7 +156,7 @@ def _stagings(page: int) -> dict[str, tuple[tuple[str, ...], dict[str, Any]]]:
         events.NEXT_TURN: ((), session),
         events.PREEMPTION: ((), crowded),
         events.EVICTION: (("prefix_caching",), crowded),
-        events.RECYCLED: (("window",), sliding),
-        events.ACCEPTED: (("speculation",), drafting),
-        events.REJECTED: (("speculation",), drafting),
+        events.SLID: (("window",), long_answer),
+        events.ACCEPTED: (("speculation",), long_answer),
+        events.REJECTED: (("speculation",), long_answer),
     }

@@ -12,7 +12,7 @@ MIXED = "a prefill beside a decode"
 EVICTION = "an eviction"
 PREEMPTION = "a preemption"
 ABORT = "an abort"
-RECYCLED = "a page reused after it left a window"
+SLID = "a page freed as it left a window"
 NEXT_TURN = "a session's next turn"
 ACCEPTED = "an accepted draft"
 REJECTED = "a rejected draft"
@@ -47,6 +47,9 @@ class Log:
             self._add_writes(number, step, chunk)
         in_prompt = {x.positions[0] < len(requests[x.request].prompt) for x in step.chunks}
         self._note(MIXED, len(in_prompt) == 2)
+        for layer, call in zip(self._case.layers, step.layers, strict=False):
+            lost_a_page = any(table[0] in (0, *call.free_pages) for table in call.tables)
+            self._note(SLID, bool(layer.window) and lost_a_page)
         for request, answer in step.answers.items():
             self._note(ACCEPTED, len(answer) > self._answered.get(request, 0) + 1)
             self._answered[request] = len(answer)
@@ -83,11 +86,8 @@ class Log:
                 new = Write(histories[position], chunk.request, position, number, is_rejected)
                 old = self.writes[layer].get(slot, new)
                 self.writes[layer][slot] = new
-                if (old.request, old.position) != (new.request, new.position):
-                    self._note_reuse(layer, old, was_full=(slot + 1) % call.page_size == 0)
-
-    def _note_reuse(self, layer: int, old: Write, was_full: bool) -> None:
-        if old.request in self._running and old.request not in self._preempted:
-            self._note(RECYCLED, bool(self._case.layers[layer].window))
-        else:
-            self._note(EVICTION, was_full and self._case.prefix_caching)
+                ends_a_page = (slot + 1) % call.page_size == 0
+                is_evicted = (
+                    ends_a_page and old.history != new.history and old.request != new.request
+                )
+                self._note(EVICTION, is_evicted and self._case.prefix_caching)

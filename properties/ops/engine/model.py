@@ -45,6 +45,7 @@ class LayerCall(NamedTuple):
     slots: list[int]  # where each row's key was to be written
     tables: list[list[int]]  # each chunk's pages
     page_size: int
+    free_pages: list[int]  # No request held these, so they were blank while the model ran.
 
 
 class Step(NamedTuple):

@@ -98,7 +98,9 @@ class Referee:
                     self.result.failures.append(replace(failure, message=message, row=None))
                     case, writes = self._case.attention_case(layer), self._log.writes[layer]
                     case = case.but(page_size=call.page_size)
-                    self.wrong_row = WrongRow(observed, case, failure, histories, table, writes)
+                    self.wrong_row = WrongRow(
+                        observed, case, failure, histories, table, writes, call.free_pages
+                    )
                     return
                 self.result.include(judged)
 

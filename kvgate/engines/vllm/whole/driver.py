@@ -104,46 +104,65 @@ def _name(layer: int) -> str:
 
 
 class Tap:
-    """Watches vLLM's model runner, to tell the model whose tokens it is about to be given."""
+    """Watches vLLM's model runner, to tell the model whose tokens it is about to be given.
 
-    def __init__(self, runner: Any, numbers: dict[str, int]) -> None:
-        self._runner, self._model, self._numbers = runner, runner.get_model(), numbers
+    While the model runs, every page that no request holds is blank. In a busy server such a page
+    may have just gone to another request, so a token must not depend on it.
+    """
+
+    def __init__(self, engine: Any, numbers: dict[str, int]) -> None:
+        self._runner = runner = engine.model_executor.driver_worker.model_runner
+        self._pool = engine.engine_core.engine_core.scheduler.kv_cache_manager.block_pool
+        self._model, self._numbers = runner.get_model(), numbers
         self._execute_model, runner.execute_model = runner.execute_model, self._executing
         self._prepare_attn, runner.prepare_attn = runner.prepare_attn, self._preparing
-        self._addresses: list[tuple[list[int], list[list[int]], int]] = []
+        self._calls: list[LayerCall] = []
+        self._hidden: list[tuple[Tensor, Tensor]] = []  # each free page, and what it held
         self._preempted: list[int] = []
 
     def _executing(self, scheduled: Any, *args: Any, **kwargs: Any) -> Any:
         if self._model.chunks:
             raise NotImplementedError("vLLM ran two batches in one step, and one would go unjudged")
         self._preempted += [self._numbers[name] for name in scheduled.preempted_req_ids or ()]
-        return self._execute_model(scheduled, *args, **kwargs)
+        result = self._execute_model(scheduled, *args, **kwargs)
+        while self._hidden:
+            page, before = self._hidden.pop()
+            page.copy_(page.where(page != 0, before))  # A stray write into a free page stays.
+        return result
 
     def _preparing(self, batch: Any) -> Any:
         tables, slots = prepared = self._prepare_attn(batch)
         starts = batch.query_start_loc.tolist()
         for name, start, stop in zip(batch.req_ids, starts, starts[1:], strict=False):
-            tokens, positions = batch.input_ids[start:stop], batch.positions[start:stop]
-            chunk = Chunk(
-                self._numbers[name], slice(start, stop), tokens.tolist(), positions.tolist()
-            )
-            self._model.chunks.append(chunk)
+            rows = slice(start, stop)
+            tokens, positions = batch.input_ids[rows].tolist(), batch.positions[rows].tolist()
+            self._model.chunks.append(Chunk(self._numbers[name], rows, tokens, positions))
         groups = self._runner.kv_cache_config.kv_cache_groups
-        self._addresses = []
-        for layer in self._model.ideal.layers:
-            group = next(n for n, x in enumerate(groups) if _name(layer["owner"]) in x.layer_names)
-            table, page_size = (
-                tables[group][: len(batch.req_ids)],
-                self._runner.kernel_block_sizes[group],
-            )
-            self._addresses.append((slots[group].tolist(), table.tolist(), page_size))
+        for owner in (layer["owner"] for layer in self._model.ideal.layers):
+            group = next(n for n, x in enumerate(groups) if _name(owner) in x.layer_names)
+            own = slots[group].tolist(), tables[group][: len(batch.req_ids)].tolist()
+            page_size = self._runner.kernel_block_sizes[group]
+            free = self._hide_free_pages(self._model.layers[owner].kv_cache)
+            self._calls.append(LayerCall(torch.empty(0), *own, page_size, free))
         return prepared
 
+    def _hide_free_pages(self, cache: Tensor) -> list[int]:
+        """Blank a layer's free pages and return them. A block may be split into several pages."""
+        split, remainder = divmod(len(cache), len(self._pool.blocks))
+        if remainder:
+            raise TypeError("the first axis of a layer's cache does not count its pages")
+        blocks = (x.block_id for x in self._pool.blocks if not (x.ref_cnt or x.is_null))
+        free = [block * split + part for block in blocks for part in range(split)]
+        for page in (cache[number].view(torch.uint8) for number in free):
+            self._hidden.append((page, page.clone()))
+            page.zero_()
+        return free
+
     def take_step(self, answers: dict[int, list[int]]) -> Step:
-        calls = zip(self._model.outputs, self._addresses, strict=True) if self._model.chunks else ()
-        layers = [LayerCall(output, *addresses) for output, addresses in calls]
+        calls = zip(self._calls, self._model.outputs, strict=True)
+        layers = [call._replace(output=output) for call, output in calls]
         step = Step(self._model.chunks, layers, self._preempted, answers)
-        self._model.chunks, self._model.outputs, self._preempted = [], [], []
+        self._model.chunks, self._model.outputs, self._calls, self._preempted = [], [], [], []
         return step
 
 
@@ -159,16 +178,16 @@ def parser() -> Any:
 def start(model: IdealModel, flags: list[str]) -> Any:
     from vllm import EngineArgs, LLMEngine, ModelRegistry
 
-    first = model.layers[0]
+    heads = max(layer["kv_heads"] * layer["gqa_ratio"] for layer in model.layers)
     config = {
         "architectures": ["TinyModel"],
         "model_type": "llama",
         "vocab_size": VOCABULARY,
-        "hidden_size": VOCABULARY * first["kv_heads"] * first["gqa_ratio"],
+        "hidden_size": VOCABULARY * heads,
         "num_hidden_layers": len(model.layers),
-        "num_attention_heads": first["kv_heads"] * first["gqa_ratio"],
-        "num_key_value_heads": first["kv_heads"],
-        "head_dim": first["head_size"],
+        "num_attention_heads": heads,
+        "num_key_value_heads": max(layer["kv_heads"] for layer in model.layers),
+        "head_dim": max(layer["head_size"] for layer in model.layers),
         "max_position_embeddings": 2**20,
         "attention_chunk_size": max(layer["chunk"] or 0 for layer in model.layers) or None,
     }
@@ -260,7 +279,7 @@ class Client:
 def serve(engine: Any, model: IdealModel) -> Iterator[Step]:
     """Yield each of the engine's steps, until it has no request left."""
     client = Client(engine, model.requests)
-    tap = Tap(engine.model_executor.driver_worker.model_runner, client.numbers)
+    tap = Tap(engine, client.numbers)
     for step in itertools.count():
         client.act(step)
         if not (client.unsent or engine.has_unfinished_requests()):
