@@ -12,7 +12,6 @@ from .case import ENGINE_FEATURES, Case
 from .drawing import SOFTCAP
 from .parts import Layer
 
-_MOST_KV_HEADS = 2
 _PAGE = 16
 
 
@@ -40,9 +39,9 @@ def reason_against(layer: AttentionCase, c: Capabilities) -> str | None:
 
 
 def _tiny(layer: AttentionCase) -> Layer:
-    """Return the layer with few KV heads. A long window keeps only its place within a page."""
+    """Return the layer with one KV head. A long window keeps only its place within a page."""
     fields = {name: getattr(layer, name) for name in Layer.__struct_fields__}
-    fields["kv_heads"] = min(layer.kv_heads, _MOST_KV_HEADS)
+    fields["kv_heads"] = 1
     if layer.window:
         fields["window"] = min(layer.window, _PAGE + (layer.window - 1) % _PAGE + 1)
     fields["chunk"] = layer.chunk and 2 * _PAGE
