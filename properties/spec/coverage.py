@@ -52,7 +52,7 @@ def in_words(missing: dict[Requirement, str]) -> list[str]:
     unseen = []
     for (property, kind, is_event), reason in missing.items():
         if is_event:
-            unseen.append(f"{kind} never happened, so nothing was judged of it: {reason}")
+            unseen.append(f"a pass requires {kind} to happen: {reason}")
         else:
             by_reason.setdefault(reason, {}).setdefault(property, []).append(kind)
     return unseen + [
