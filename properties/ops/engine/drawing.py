@@ -40,13 +40,16 @@ class TraceDrawing(Drawing):
         return drawn if steps.declared(drawn, c) else case
 
     def step(self, choices: Choices, layer: Case, c: Any, property: str, effort: int) -> Case:
-        page, is_crowded = layer.page_size, choices.sometimes(2)
-        seqs, plans = zip(*traffic.requests(choices, page, is_crowded), strict=True)
-        spare_pages = choices.integer(0, 4) if is_crowded else choices.pick((None, 0, 1, 3))
+        page, spare_pages = layer.page_size, choices.pick((0, 0, 1, 2, 3, 4))
+        if layer.prefix_caching and choices.sometimes(3):
+            requests, spare_pages = traffic.churn(choices, page), choices.integer(1, 8)
+        else:
+            requests = traffic.requests(choices, page, is_crowded=choices.sometimes(2))
+        seqs, plans = zip(*requests, strict=True)
         case = layer.but(
             seqs=seqs,
             seed=choices.integer(0, 2**16),
-            spare_pages=spare_pages,
+            spare_pages=None if choices.sometimes(8) else spare_pages,
             spare_length=choices.pick((8, 0, 0, 1)),
             step_tokens=choices.pick(
                 (None, page, page + 1, 2 * page, choices.integer(8, 5 * page))
@@ -111,14 +114,19 @@ def _with_features(choices: Choices, case: Case, names: Iterable[str], c: Capabi
     # A second kind of layer draws on the same pool, perhaps with pages of another size.
     if choices.sometimes(4 if layers == [plain] else 2):
         layers.append(replace(plain, head_size=plain.head_size * choices.pick((1, 1, 2))))
+        if "window" in names and choices.sometimes(2):  # With three kinds, hits limit each other.
+            layers.append(replace(plain, window=traffic.near_an_edge(choices, case.page_size, 3)))
     if "kv_sharing" in names:
         layers.append(replace(choices.pick(layers), shares_cache=True))
     return case.but(layers=layers)
 
 
 def _shortest_chunk(page: int) -> int:
-    """Return a length that is whole pages and whole tiles of keys, as real models' chunks are."""
-    return math.lcm(page, 32)
+    """Return a length that is whole pages and whole tiles of keys, as real models' chunks are.
+
+    An engine may double a layer's pages, to match the bytes of a layer with larger heads.
+    """
+    return math.lcm(2 * page, 32)
 
 
 def _stagings(page: int) -> dict[str, tuple[tuple[str, ...], dict[str, Any]]]:

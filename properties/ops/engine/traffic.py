@@ -31,6 +31,22 @@ def requests(choices: Choices, page: int, is_crowded: bool) -> list[Drawn]:
     return drawn + [_repeating(choices, earlier, page) for earlier in repeated[-2:]]
 
 
+def churn(choices: Choices, page: int) -> list[Drawn]:
+    """Return many short requests for a few popular prompts, which the cache keeps and evicts.
+
+    A prompt of whole pages has its last page computed anew each time, so copies of a page pile up.
+    """
+    pages = choices.pick((1, 2, 2, 96 // page, 96 // page))
+    texts = [_plan(choices, 0, pages * page, page), RequestPlan(branch=4), RequestPlan(branch=5)]
+    popular, drawn = [*[texts[0]] * 3, *texts], []
+    for step in range(choices.integer(14, 20)):
+        length = page * choices.pick((pages, choices.integer(1, pages)))
+        length += choices.pick((0, 0, 1, 3))
+        plan = replace(choices.pick(popular), arrives=step, aborted_after=None)
+        drawn.append(Drawn((length, length), plan))
+    return drawn
+
+
 def near_an_edge(choices: Choices, page: int, pages: int) -> int:
     """Return a length of up to this many pages, which is most often next to the end of a page."""
     offset = choices.pick((1, 0, 0, -1, -1, 2, -choices.integer(2, page - 1)))

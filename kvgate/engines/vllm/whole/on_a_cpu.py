@@ -9,6 +9,7 @@ from unittest import mock
 import torch
 import vllm.v1.worker.cpu.shm  # noqa: F401 (vLLM's own stand-ins for streams and pinned memory)
 from vllm.platforms import current_platform
+from vllm.v1.engine.core import EngineCore
 from vllm.v1.worker import gpu_worker, worker_base, workspace
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
@@ -16,6 +17,9 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 torch.cuda.memory.get_allocator_backend = lambda: "none"
 torch.accelerator.max_memory_allocated = lambda device_index=None: 0
 type(current_platform).get_current_memory_usage = classmethod(lambda cls, device=None: 0.0)
+# vLLM shuts an engine down when Python collects it, and destroys the process groups then. That
+# could happen while the next engine starts. A tiny engine holds nothing but memory.
+EngineCore.shutdown = lambda self: None
 
 
 class Worker(gpu_worker.Worker):  # type: ignore[misc]
@@ -23,6 +27,9 @@ class Worker(gpu_worker.Worker):  # type: ignore[misc]
 
     def init_device(self) -> None:
         self.device = torch.device("cpu")
+        if not torch.distributed.is_initialized():  # vLLM's own store would leave a file behind.
+            store = torch.distributed.HashStore()
+            torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
         gpu_worker.init_worker_distributed_environment(
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
         )
@@ -34,9 +41,6 @@ class Worker(gpu_worker.Worker):  # type: ignore[misc]
 
     def compile_or_warm_up_model(self) -> Any:
         return worker_base.CompilationTimes(0.0, 0.0)
-
-    def shutdown(self) -> None:
-        pass
 
 
 @contextmanager
