@@ -10,7 +10,7 @@ from kvgate.properties import operations
 from kvgate.properties.checks.tested import BackendUnderTest
 from kvgate.properties.ops.engine import events, narrowing
 from kvgate.properties.ops.engine.backend import Capabilities
-from kvgate.properties.ops.engine.model import Step
+from kvgate.properties.ops.engine.model import Chunk, Step
 from kvgate.properties.ops.engine.parts import Layer
 from kvgate.properties.spec import casefile
 from kvgate.runner.run import Settings
@@ -84,6 +84,18 @@ def test_a_wrong_output_is_traced_to_the_slot_that_was_read(changes, cause, word
     diagnosis = operations.of(TRACE).explain(tested, TRACE, failure, [], [])
     assert diagnosis.cause == cause
     assert words in diagnosis.lines[0]
+
+
+def test_a_key_that_a_rejected_draft_left_is_named():
+    def spoil(steps):
+        drafted = Chunk(0, slice(0, 2), [*steps[1].chunks[0].tokens, 99], [20, 21])
+        call = Toy().call(operations.of(case).build(case), 0, drafted)
+        lost_write = with_call(steps[2], slots=[-1], output=call.output[1:])
+        return [steps[0], steps[1]._replace(chunks=[drafted], layers=[call]), lost_write]
+
+    case, backend = TRACE.but(drafts=1), Spoilt(spoil)
+    tested = BackendUnderTest(backend, Capabilities(features={"speculation"}))
+    assert operations.of(case).explain(tested, case, None, [], []).cause == "rejected-draft"
 
 
 def test_a_run_in_which_a_required_event_never_happens_does_not_pass():

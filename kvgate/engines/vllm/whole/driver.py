@@ -116,6 +116,7 @@ class Tap:
         self._model, self._numbers = runner.get_model(), numbers
         self._execute_model, runner.execute_model = runner.execute_model, self._executing
         self._prepare_attn, runner.prepare_attn = runner.prepare_attn, self._preparing
+        self._model.outputs = []  # A warm-up may have left some.
         self._calls: list[LayerCall] = []
         self._hidden: list[tuple[Tensor, Tensor]] = []  # each free page, and what it held
         self._preempted: list[int] = []

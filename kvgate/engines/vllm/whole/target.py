@@ -50,7 +50,10 @@ class VllmEngine(Backend):
             raise CannotRun(f"vllm/engine needs vLLM 0.30 or later, and this is {VLLM.label}")
         with VLLM.importing():
             self._on_a_cpu = importlib.import_module(_ON_A_CPU)
-        name = _parsed(flags).attention_backend
+        parsed = _parsed(flags)
+        if any(x > 1 for name, x in vars(parsed).items() if name.endswith("parallel_size")):
+            raise CannotRun("vllm/engine runs in one process: for heads, use --tensor-parallel")
+        name = parsed.attention_backend
         if name is None:  # vLLM's first choice for most GPUs is compiled.
             name = "ROCM_ATTN" if GPUS[VLLM.posed].backend == "hip" else "TRITON_ATTN"
             flags = [*flags, f"--attention-backend={name}"]

@@ -1,0 +1,178 @@
+"""vLLM's whole engine: stock, and with faults planted above its attention layer."""
+
+import importlib
+import inspect
+import json
+import runpy
+from contextlib import contextmanager, nullcontext
+from functools import cache
+from operator import attrgetter
+from types import CodeType
+
+import pytest
+
+from kvgate import Case
+from kvgate.adapters import loading
+from kvgate.core.errors import CannotRun
+from kvgate.properties import operations
+from kvgate.properties.checks.tested import BackendUnderTest
+from tests import helpers
+from tests.engines.copies import edited_copy
+from tests.engines.whole_faults import FAULTS
+from tests.helpers import ROOT, kvgate, needs_triton, result_in
+
+PEERS = ROOT / ".venv/peers"
+pytestmark = [
+    needs_triton,
+    pytest.mark.skipif(not (PEERS / "vllm").is_dir(), reason="vLLM is not unpacked"),
+]
+
+# For some faults: the cause that is named, and the trace to which a run shrinks its failure.
+SHRUNK = {
+    "hash_forgets_its_parent": (
+        "foreign-key",
+        {"seqs": [(17, 17), (33, 33), (33, 33)], "requests": [{}, {"salt": 1}, {}]},
+    ),
+    "window_frees_a_page_early": ("freed-page", {"seqs": [(28, 32)], "layers": [{"window": 17}]}),
+    "sliding_window_hit_counts_blocks_across_gaps": (
+        "unwritten-key",
+        {"seqs": [(65, 65), (49, 49)], "layers": [{"window": 32}]},
+    ),
+    "resumed_request_replays_outputs_from_stale_input_ids": (
+        "wrong-input",
+        {"seqs": [(1, 3), (31, 33)], "spare_pages": 0},
+    ),
+    "session_delivers_in_flight_token_after_stop": (
+        "wrong-answer",
+        {
+            "seqs": [(1, 1), (2, 2)],
+            "requests": [{"stops": True}, {"resumes": True}],
+            "async_scheduling": True,
+        },
+    ),
+    "request_at_max_model_len_never_finishes": ("stalled", {"spare_length": 0}),
+}
+# A default run misses these two on some seeds, or on most. docs/evidence.md has the figures.
+RARELY_MET = {
+    "evicted_duplicate_block_stays_in_prefix_cache",
+    "hybrid_hit_not_rechecked_with_three_attention_kinds",
+}
+
+
+@cache
+def engine():
+    backend = loading.load("vllm/engine", str(PEERS))
+    return BackendUnderTest(backend, backend.capabilities)
+
+
+def functions_in(code):
+    for each in code.co_consts:
+        if isinstance(each, CodeType):
+            yield each
+            yield from functions_in(each)
+
+
+@contextmanager
+def planted(name):
+    """Give one function of the loaded vLLM its faulty code, which is faster than a new process."""
+    path, old, new = FAULTS[name]
+    text = (PEERS / path).read_text()
+    line = text[: text.index(old)].count("\n") + 1
+    edited = compile(text.replace(old, new), str(PEERS / path), "exec")
+    earlier = (each for each in functions_in(edited) if each.co_firstlineno <= line)
+    code = [each for each in earlier if "<" not in each.co_qualname][-1]
+    module = importlib.import_module(".".join(path.with_suffix("").parts))
+    function = inspect.unwrap(attrgetter(code.co_qualname)(module))
+    function = getattr(function, "__func__", function)  # for a classmethod
+    sound, function.__code__ = function.__code__, code
+    try:
+        yield
+    finally:
+        function.__code__ = sound
+
+
+def what_its_script_raises(script, folder):
+    """Run a script as it is, except that its engine gets the worker for a CPU."""
+    worker = "--worker-cls=kvgate.engines.vllm.whole.on_a_cpu.Worker"
+    path = folder / "script.py"
+    path.write_text(script.replace("\nflags = [\n", f"\nflags = [{worker!r},\n"))
+    try:
+        with importlib.import_module("kvgate.engines.vllm.whole.on_a_cpu").without_collecting():
+            runpy.run_path(str(path))
+    except AssertionError as error:
+        return str(error)
+    return None
+
+
+def outcome(name, is_planted, script, folder):
+    """Return a trace's status, its cause, its script, and what that or the given script raises."""
+    tested, case = engine(), Case(property="history", prefix_caching=True, **SHRUNK[name][1])
+    operation, cause = operations.of(case), None
+    with planted(name) if is_planted else nullcontext():
+        verdict = helpers.verdict(tested.backend, case)
+        for failure in verdict.failures:
+            cause = operation.explain(tested, case, failure, [], []).cause
+            script = operation.script(tested, case, failure, None)
+        return verdict.status, cause, script, what_its_script_raises(script, folder)
+
+
+@pytest.mark.parametrize("name", SHRUNK)
+def test_a_fault_is_named_and_its_script_fails_until_it_is_fixed(process, tmp_path, name):
+    status, cause, script, raised = process.submit(outcome, name, True, None, tmp_path).result()
+    assert (status, cause) == ("failed", SHRUNK[name][0])
+    assert raised and "import kvgate" not in script and "from kvgate" not in script
+    status, _, _, raised = process.submit(outcome, name, False, script, tmp_path).result()
+    assert (status, raised) == ("passed", None)
+
+
+def refusal_of(flags):
+    with pytest.raises(CannotRun) as refusal:
+        loading.load(f"vllm/engine {flags}", str(PEERS))
+    return str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--kv_cache_dtype fp8", "--only kv_dtype=fp8"),
+        ("--no-enable-prefix-caching", "--only prefix_caching"),
+        ("--max-model-len=99", "kvgate sets it for each trace"),
+        ("-tp 2", "one process"),
+        ("--no-such-flag", "unrecognized arguments: --no-such-flag"),
+    ],
+)
+def test_a_flag_that_cannot_take_effect_is_refused(process, flags, message):
+    assert message in process.submit(refusal_of, flags).result()
+
+
+def verdict_with(flags):
+    backend = loading.load(f"vllm/engine {flags}", str(PEERS))
+    case = Case(property="history", seqs=[(20, 20)], step_tokens=8)
+    return helpers.verdict(backend, case)
+
+
+def test_a_flag_reaches_the_engine(process):
+    assert "a chunked prefill" in process.submit(verdict_with, "").result().events
+    verdict = process.submit(verdict_with, "--no-enable-chunked-prefill").result()
+    assert verdict.status == "inconclusive" and "vLLM does not start" in verdict.reason
+
+
+@pytest.mark.sweep
+def test_stock_vllm_passes_and_every_event_happens(tmp_path):
+    done = kvgate("check", "vllm/engine", "--device", "cpu", "--source", PEERS, cwd=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    result = result_in(tmp_path)
+    assert result["passed"] and not result["inconclusive"]
+    assert len(result["coverage"]["events"]) == 11
+
+
+@pytest.mark.sweep
+@pytest.mark.outside_ci
+@pytest.mark.parametrize("name", sorted(FAULTS.keys() - RARELY_MET))
+def test_a_default_run_catches_a_planted_fault_and_shrinks_it(tmp_path, name):
+    (tmp_path / "source").mkdir()
+    source = edited_copy(PEERS, tmp_path / "source", *FAULTS[name])
+    done = kvgate("check", "vllm/engine", "-x", "--device", "cpu", "--source", source, cwd=tmp_path)
+    assert done.returncode == 1, done.stdout + done.stderr
+    (case,) = (tmp_path / ".kvgate/failures").glob("*.json")
+    assert len(json.loads(case.read_text())["seqs"]) <= 4
