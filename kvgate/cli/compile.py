@@ -4,6 +4,7 @@ import re
 
 import click
 
+from kvgate.adapters import registry
 from kvgate.cli import options, running
 from kvgate.cli.unused import refuse_gpu
 from kvgate.core.errors import CannotRun, unknown
@@ -36,6 +37,8 @@ def compile(target: str, archs: tuple[str, ...], layers: int, **given: object) -
 
     def compiled(progress: LiveProgress) -> Result:
         refuse_gpu(run.device, "compile")
+        if registry.is_whole_engine(target):
+            raise CannotRun("an engine cannot serve without running its kernels: compile vllm/NAME")
         # A GPU may be written as nvcc writes it, so sm_90a means sm90.
         words = " ".join(archs).lower().replace("_", "").replace(",", " ").split()
         gpus = [re.sub(r"^(sm\d+)a$", r"\1", word) for word in words] or USUAL

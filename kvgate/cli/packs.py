@@ -58,7 +58,9 @@ def export(
             raise CannotRun(f"--writes does not apply: {reason}")
         carried = _carried(backend, declared_only=not declarer, writes=writes)
         if not carried:
-            raise CannotRun(f"{declarer} has no operation whose cases a pack can hold")
+            raise CannotRun(
+                f"{declarer or '--declare'} has no operation whose cases a pack can hold"
+            )
         from kvgate.ports.export import export as write  # which loads torch
 
         manifest = write(backend, carried, run.out, run.profile, run.seed, max_size)

@@ -17,6 +17,7 @@ from .case import Case
 from .parts import LAYER_FEATURES, Layer
 
 SOFTCAP = 2.0  # The model's scores are near 1, so a real model's cap would change none of them.
+_SCORE_FEATURES = ("softcap", "alibi", "sinks")  # An engine's chunked layer takes none of these.
 _LONGEST_ANSWER = 24  # Each token of an answer costs a step of the engine.
 
 
@@ -90,7 +91,7 @@ def _some_features(choices: Choices) -> Iterator[str]:
         yield mask
     # No model has two of these. The targets for one layer try such pairs.
     if mask != "chunked_local" and choices.sometimes(4):
-        yield choices.pick(("softcap", "alibi", "sinks"))
+        yield choices.pick(_SCORE_FEATURES)
 
 
 def _with_features(choices: Choices, case: Case, names: Iterable[str], c: Capabilities) -> Case:
@@ -103,14 +104,16 @@ def _with_features(choices: Choices, case: Case, names: Iterable[str], c: Capabi
         chunk = _shortest_chunk(case.page_size)
         return case.but(layers=[replace(x, chunk=chunk) if x.chunk else x for x in c.layers])
     plain = replace(case.layers[0], **{x: getattr(Layer(), x) for x in LAYER_FEATURES.values()})
+    chunked = replace(plain, chunk=_shortest_chunk(case.page_size))
     plain = replace(plain, alibi="alibi" in names, sinks="sinks" in names)
     plain = replace(plain, softcap=SOFTCAP if "softcap" in names else None)
     layers = []
     if "window" in names:
         layers.append(replace(plain, window=traffic.near_an_edge(choices, case.page_size, pages=2)))
+    if not layers and ("chunked_local" not in names or names & {*_SCORE_FEATURES}):
+        layers.append(plain)
     if "chunked_local" in names:
-        layers.append(replace(plain, chunk=_shortest_chunk(case.page_size)))
-    layers = layers or [plain]
+        layers.append(chunked)
     # A second kind of layer draws on the same pool, perhaps with pages of another size.
     if choices.sometimes(4 if layers == [plain] else 2):
         layers.append(replace(plain, head_size=plain.head_size * choices.pick((1, 1, 2))))
