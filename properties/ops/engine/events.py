@@ -86,8 +86,5 @@ class Log:
                 new = Write(histories[position], chunk.request, position, number, is_rejected)
                 old = self.writes[layer].get(slot, new)
                 self.writes[layer][slot] = new
-                ends_a_page = (slot + 1) % call.page_size == 0
-                is_evicted = (
-                    ends_a_page and old.history != new.history and old.request != new.request
-                )
-                self._note(EVICTION, is_evicted and self._case.prefix_caching)
+                if self._case.prefix_caching and (slot + 1) % call.page_size == 0:
+                    self._note(EVICTION, old.history != new.history and old.request != new.request)

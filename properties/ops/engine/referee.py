@@ -33,7 +33,7 @@ class _OneRequest(Problem):
 
 
 class Referee:
-    """Is shown each step in turn. After the first failure it must be shown no more."""
+    """Judges the steps that it is shown in turn, up to the first one that is wrong."""
 
     def __init__(self, workload: Workload, precision: Precision) -> None:
         self._case, self._model, self._precision = workload.case, workload.model, precision
@@ -115,9 +115,7 @@ class Referee:
             sinks=self._model.by_head(layer, "sinks"),
         )
         query, key, value = self._model.project(layer, histories)
-        scales = dict.fromkeys(
-            () if case.kv_dtype == "auto" else PARTS, torch.ones(own.kv_heads, 1)
-        )
+        scales = {} if case.kv_dtype == "auto" else {x: torch.ones(own.kv_heads, 1) for x in PARTS}
         sequence = Sequence.whole(query[-queries:], key, value, options)
         return _OneRequest([sequence], case.dtype, kv_dtype=case.kv_dtype, cache_scales=scales)
 

@@ -16,7 +16,7 @@ from kvgate.engines.blanks import refusing_missing_libraries
 from kvgate.engines.vllm.runner import tensors_on_the_posed_gpu
 from kvgate.engines.vllm.startup import VLLM
 from kvgate.engines.vllm.target import VllmTarget
-from kvgate.engines.vllm.whole import driver
+from kvgate.engines.vllm.whole import client, driver, tap, tiny_model
 from kvgate.properties.checks.tested import Inconclusive
 from kvgate.properties.ops.engine.backend import Backend, Capabilities, Workload
 from kvgate.properties.ops.engine.case import ENGINE_FEATURES, Case
@@ -90,7 +90,9 @@ class VllmEngine(Backend):
             with _within_the_engine(), self._on_a_cpu.without_collecting():
                 engine = driver.start(workload.model, flags)
         except (ValueError, NotImplementedError) as error:
-            reason = re.sub(r"\d[\d.,]*", "N", " ".join(described(error).split()))
+            # A reason holds no numbers, so that a run can count the cases that share it.
+            words = " ".join(described(error).partition("[type=")[0].split())
+            reason = re.sub(r"\b\d[\d.,]*\b", "N", words)
             raise Inconclusive(f"vLLM does not start with these settings: {reason[:300]}") from None
         steps = driver.serve(engine, workload.model)
         while True:
@@ -100,7 +102,8 @@ class VllmEngine(Backend):
             yield step
 
     def program(self, workload: Workload) -> str:
-        definitions = re.sub(r"from kvgate\S* import \([^)]*\)\n", "", inspect.getsource(driver))
+        sources = "\n\n".join(map(inspect.getsource, (tiny_model, tap, client, driver)))
+        definitions = re.sub(r"from kvgate\S* import (\([^)]*\)|.*)\n", "", sources)
         flags = "".join(f"    {flag!r},\n" for flag in [*_flags_of(workload.case), *self._flags])
         return f"{definitions}\n\nflags = [\n{flags}]\nsteps = serve(start(model, flags), model)\n"
 
@@ -151,6 +154,8 @@ def _parsed(flags: list[str]) -> Any:
         action = actions.get(re.split("[=.]", flag)[0].replace("_", "-"))
         if action and action.dest in _VARIED:
             raise CannotRun(f"the search varies {flag}: narrow it as in {_VARIED[action.dest]}")
+        if flag.partition("=")[0] == "--config":
+            raise CannotRun("--config cannot be passed on: give each of its settings as a flag")
         if action and action.dest in taken:
             raise CannotRun(f"{flag} cannot be passed on, as kvgate sets it for each trace")
     try:

@@ -1,0 +1,73 @@
+"""See what vLLM's model runner gives the model in each step, and what the layers return."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvgate.engines.vllm.whole.tiny_model import layer_name
+from kvgate.properties.ops.engine.model import Chunk, LayerCall, Step
+
+
+class Tap:
+    """Watches vLLM's model runner, to tell the model whose tokens it is about to be given.
+
+    While the model runs, every page that no request holds is blank. In a busy server such a page
+    may have just gone to another request, so a token must not depend on it.
+    """
+
+    def __init__(self, engine: Any, numbers: dict[str, int]) -> None:
+        self._runner = runner = engine.model_executor.driver_worker.model_runner
+        self._pool = engine.engine_core.engine_core.scheduler.kv_cache_manager.block_pool
+        self._model, self._numbers = runner.get_model(), numbers
+        self._execute_model, runner.execute_model = runner.execute_model, self._executing
+        self._prepare_attn, runner.prepare_attn = runner.prepare_attn, self._preparing
+        self._model.outputs = []  # A warm-up may have left some.
+        self._calls: list[LayerCall] = []
+        self._hidden: list[tuple[Tensor, Tensor]] = []  # each free page, and what it held
+        self._preempted: list[int] = []
+
+    def _executing(self, scheduled: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._model.chunks:
+            raise NotImplementedError("vLLM ran two batches in one step, and one would go unjudged")
+        self._preempted += [self._numbers[name] for name in scheduled.preempted_req_ids or ()]
+        result = self._execute_model(scheduled, *args, **kwargs)
+        while self._hidden:
+            page, before = self._hidden.pop()
+            page.copy_(page.where(page != 0, before))  # A stray write into a free page stays.
+        return result
+
+    def _preparing(self, batch: Any) -> Any:
+        tables, slots = prepared = self._prepare_attn(batch)
+        starts = batch.query_start_loc.tolist()
+        for name, start, stop in zip(batch.req_ids, starts, starts[1:], strict=False):
+            rows = slice(start, stop)
+            tokens, positions = batch.input_ids[rows].tolist(), batch.positions[rows].tolist()
+            self._model.chunks.append(Chunk(self._numbers[name], rows, tokens, positions))
+        groups = self._runner.kv_cache_config.kv_cache_groups
+        for owner in (layer["owner"] for layer in self._model.ideal.layers):
+            group = next(n for n, x in enumerate(groups) if layer_name(owner) in x.layer_names)
+            own = slots[group].tolist(), tables[group][: len(batch.req_ids)].tolist()
+            page_size = self._runner.kernel_block_sizes[group]
+            free = self._hide_free_pages(self._model.layers[owner].kv_cache)
+            self._calls.append(LayerCall(torch.empty(0), *own, page_size, free))
+        return prepared
+
+    def _hide_free_pages(self, cache: Tensor) -> list[int]:
+        """Blank a layer's free pages and return them. A block may be split into several pages."""
+        split, remainder = divmod(len(cache), len(self._pool.blocks))
+        if remainder:
+            raise TypeError("the first axis of a layer's cache does not count its pages")
+        blocks = (x.block_id for x in self._pool.blocks if not (x.ref_cnt or x.is_null))
+        free = [block * split + part for block in blocks for part in range(split)]
+        for page in (cache[number].view(torch.uint8) for number in free):
+            self._hidden.append((page, page.clone()))
+            page.zero_()
+        return free
+
+    def take_step(self, answers: dict[int, list[int]]) -> Step:
+        calls = zip(self._calls, self._model.outputs, strict=True)
+        layers = [call._replace(output=output) for call, output in calls]
+        step = Step(self._model.chunks, layers, self._preempted, answers)
+        self._model.chunks, self._model.outputs, self._calls, self._preempted = [], [], [], []
+        return step
