@@ -61,7 +61,11 @@ class TraceDrawing(Drawing):
         return case.with_plans(plans).with_turn(case.seed)
 
     def edges(self, c: Capabilities, property: str, gpu: bool) -> Iterator[Template]:
-        return iter(())
+        for layer in steps.simplest_layers(c):
+            seqs, plans = zip(*traffic.every_ending(layer.page_size), strict=True)
+            trace = {"property": property, "seqs": seqs, "requests": plans, "prefix_caching": True}
+            for is_async, drafts in itertools.product((False, True), (0, 3)):
+                yield trace | {"async_scheduling": is_async, "drafts": drafts}
 
     def staged(self, c: Capabilities) -> dict[str, Case]:
         staged = {}

@@ -1,0 +1,75 @@
+"""The stand-in runner of `vllm/NAME` gives a backend what vLLM's real model runner gives it."""
+
+import dataclasses
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+
+from kvgate import Case
+from kvgate.adapters import loading
+from kvgate.engines.vllm import scheduler
+from kvgate.properties import operations
+from tests import helpers
+from tests.helpers import ROOT, needs_triton
+
+PEERS = ROOT / ".venv/peers"
+pytestmark = [
+    needs_triton,
+    pytest.mark.skipif(not (PEERS / "vllm").is_dir(), reason="vLLM is not unpacked"),
+]
+
+TRACE = Case(
+    property="history",
+    seqs=[(40, 43), (9, 14), (21, 21)],
+    requests=[{}, {"arrives": 1}, {"arrives": 2}],
+    step_tokens=24,
+)
+ADDRESSES = ("block_table_tensor", "slot_mapping")  # Each runner has pages of its own.
+
+
+def plain(name, value):
+    if not isinstance(value, torch.Tensor):
+        return value
+    return value.dtype, len(value) if name in ADDRESSES else value.tolist()
+
+
+@contextmanager
+def recording():
+    """Yield a list that gains the fields of the common metadata of each step."""
+    from vllm.v1.attention.backends.triton_attn import TritonAttentionMetadataBuilder as Builder
+
+    build, steps = Builder.build, []
+
+    def recorded(self, common_prefix_len, common_attn_metadata, *args, **kwargs):
+        names = [field.name for field in dataclasses.fields(common_attn_metadata)]
+        steps.append({name: plain(name, getattr(common_attn_metadata, name)) for name in names})
+        return build(self, common_prefix_len, common_attn_metadata, *args, **kwargs)
+
+    with mock.patch.object(Builder, "build", recorded):
+        yield steps
+
+
+def differences(is_spoilt):
+    """Return the fields in which the two runners differ, in any step of the trace."""
+    engine = loading.load("vllm/engine", str(PEERS))
+    layer = loading.load("vllm/TRITON_ATTN", str(PEERS))
+    with recording() as real:
+        steps = [x.chunks for x in engine.serve(operations.of(TRACE).build(TRACE)) if x.chunks]
+    order = (lambda requests, drafts: requests) if is_spoilt else scheduler.shortest_first
+    with recording() as stood_in, mock.patch.object(scheduler, "shortest_first", order):
+        for chunks in steps:
+            seqs = [(len(chunk.tokens), chunk.positions[-1] + 1) for chunk in chunks]
+            longest_first = sorted(seqs, key=lambda seq: -seq[0])
+            assert helpers.verdict(layer, Case(seqs=longest_first, head_size=32)).status == "passed"
+    pairs = zip(real, stood_in, strict=True)
+    return {name: (x[name], y[name]) for x, y in pairs for name in x if x[name] != y[name]}
+
+
+def test_both_runners_give_the_same_metadata(process):
+    assert process.submit(differences, False).result() == {}
+
+
+def test_a_runner_that_keeps_the_order_of_the_case_would_be_noticed(process):
+    assert "seq_lens" in process.submit(differences, True).result()
