@@ -5,11 +5,10 @@ from contextlib import contextmanager
 from unittest import mock
 
 import pytest
-import torch
 
 from kvgate import Case
 from kvgate.adapters import loading
-from kvgate.engines.vllm import scheduler
+from kvgate.engines.vllm import scheduler, variants
 from kvgate.properties import operations
 from tests import helpers
 from tests.helpers import ROOT, needs_triton
@@ -22,15 +21,15 @@ pytestmark = [
 
 TRACE = Case(
     property="history",
-    seqs=[(40, 43), (9, 14), (21, 21)],
+    seqs=[(25, 29), (9, 14), (21, 21)],
     requests=[{}, {"arrives": 1}, {"arrives": 2}],
     step_tokens=24,
 )
-ADDRESSES = ("block_table_tensor", "slot_mapping")  # Each runner has pages of its own.
+ADDRESSES = ("block_table_tensor", "slot_mapping", "req_idx")  # Each runner chooses its own.
 
 
 def plain(name, value):
-    if not isinstance(value, torch.Tensor):
+    if not hasattr(value, "tolist"):
         return value
     return value.dtype, len(value) if name in ADDRESSES else value.tolist()
 
@@ -62,7 +61,9 @@ def differences(is_spoilt):
         for chunks in steps:
             seqs = [(len(chunk.tokens), chunk.positions[-1] + 1) for chunk in chunks]
             longest_first = sorted(seqs, key=lambda seq: -seq[0])
-            assert helpers.verdict(layer, Case(seqs=longest_first, head_size=32)).status == "passed"
+            variant = variants.PROMPT_ENDS if (1, TRACE.seqs[0][0]) in seqs else None
+            case = Case(seqs=longest_first, head_size=32, variant=variant)
+            assert helpers.verdict(layer, case).status == "passed"
     pairs = zip(real, stood_in, strict=True)
     return {name: (x[name], y[name]) for x, y in pairs for name in x if x[name] != y[name]}
 

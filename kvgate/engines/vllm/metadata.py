@@ -135,6 +135,7 @@ class MetadataBuilder:
             "num_computed_tokens_cpu": on_host(computed),
             "_num_computed_tokens_cpu": on_host(computed),
             "is_prefilling": torch.tensor([request.is_prefilling for request in requests]),
+            "req_idx": np.array([x.seq for x in requests if x.queries], dtype=np.intp),
             "positions": on_device(positions).long(),
             "block_table_tensor": self._block_table(batch, requests),
             "slot_mapping": slots,

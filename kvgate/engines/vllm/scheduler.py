@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvgate.engines.vllm.variants import draft_tokens
+from kvgate.engines.vllm.variants import PROMPT_ENDS, draft_tokens
 from kvgate.properties.ops.attention.batch import Batch
 
 
@@ -32,7 +32,7 @@ def requests_of(batch: Batch) -> list[Request]:
     """Return the sequences that have queries, since vLLM schedules no others."""
     starts, lengths = batch.query_start_loc.tolist(), batch.seq_lens.tolist()
     encoder_starts = [0, *accumulate(lengths)]
-    longest_decode = 1 + draft_tokens(batch.variant)
+    longest_decode = 0 if batch.variant == PROMPT_ENDS else 1 + draft_tokens(batch.variant)
     requests = []
     for seq, keys in enumerate(lengths):
         query_rows = key_rows = range(starts[seq], starts[seq + 1])

@@ -207,6 +207,8 @@ class VllmTarget(Backend):
         other_layouts = cache.layout_names(self._class)[1:]
         found = [variants.NAMED_CACHE_DTYPE, variants.SPECULATION]
         found += [variants.LAYOUT + name for name in other_layouts]
+        if not self._class.is_mla():  # MLA's prefill is another backend's.
+            found.append(variants.PROMPT_ENDS)
         if cache.layouts_for_padding(self._class):
             found.append(variants.PADDED_PAGES)
         return found
