@@ -1,5 +1,6 @@
 """`kvgate check` and `kvgate replay`."""
 
+from itertools import takewhile
 from pathlib import Path
 
 import click
@@ -24,9 +25,9 @@ _PLACED_ANEW = (
 @running.search_options
 @running.sanitize
 @options.common
-def check(target: str, **given: object) -> None:
+def check(target: str, flags: tuple[str, ...], **given: object) -> None:
     """Run the gate on TARGET (default: kvgate's own Triton kernels)."""
-    run = running.Options.of(given)
+    run, target = running.Options.of(given), running.with_flags(target, flags)
 
     def checked(progress: LiveProgress) -> Result:
         chosen, settings = run.target(target), run.settings()
@@ -38,20 +39,23 @@ def check(target: str, **given: object) -> None:
 
 @click.command()
 @click.argument("target")
-@click.argument("cases", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.argument("cases", nargs=-1, required=True, type=click.Path())
 @options.strict
 @options.arch
 @running.sanitize
 @options.common
-def replay(target: str, cases: tuple[Path, ...], **given: object) -> None:
+def replay(target: str, cases: tuple[str, ...], **given: object) -> None:
     """Rerun saved CASES on TARGET. A failing capture (.safetensors) is also shrunk."""
     run = running.Options.of(given | {"workers": 1})
+    files = [*takewhile(lambda word: not word.startswith("--"), cases)]
+    target = running.with_flags(target, cases[len(files) :])
+    paths = [Path(file) for file in files]
 
     def replayed(progress: LiveProgress) -> Result:
-        options.require_text(*cases, *(x.absolute() for x in cases if captures.is_capture(x)))
+        options.require_text(*paths, *(x.absolute() for x in paths if captures.is_capture(x)))
         loaded = {
             path: captures.load(path) if captures.is_capture(path) else casefile.load(path)
-            for path in cases
+            for path in paths
         }
         chosen = run.target(target)
         with run.pool() as pool:

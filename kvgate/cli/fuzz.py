@@ -38,9 +38,12 @@ def _seconds(context: click.Context, option: click.Parameter, text: str) -> floa
 @options.model
 @running.search_options
 @options.common
-def fuzz(target: str, seconds: float, corpus: Path | None, **given: object) -> None:
+def fuzz(
+    target: str, flags: tuple[str, ...], seconds: float, corpus: Path | None, **given: object
+) -> None:
     """Search for failures of TARGET. A search resumes the last one that used the same --out."""
     run, start = running.Options.of(given), time.monotonic()
+    target = running.with_flags(target, flags)
 
     def search(progress: LiveProgress) -> Result:
         chosen, settings = run.target(target), run.settings()

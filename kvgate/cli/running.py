@@ -3,7 +3,7 @@
 import re
 import shlex
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -45,15 +45,17 @@ def _shard(context: click.Context, option: click.Parameter, text: str | None) ->
     return int(match[1]), int(match[2])
 
 
-def _with_flags(context: click.Context, argument: click.Parameter, words: tuple[str, ...]) -> str:
-    """Return the target's name. A whole engine's flags become a part of its name."""
-    name, *flags = words or ["triton"]
-    if flags and not registry.is_whole_engine(name):
-        raise click.UsageError(f"give one target; only vllm/engine takes flags, such as {flags[0]}")
-    return " ".join([name, *map(shlex.quote, flags)])
+def with_flags(target: str, flags: Sequence[str]) -> str:
+    """Return the target's whole name, of which an engine's own flags are a part."""
+    if flags and not registry.is_whole_engine(target):
+        raise click.UsageError(f"unexpected argument {flags[0]}: only vllm/engine takes flags")
+    return " ".join([target, *map(shlex.quote, flags)])
 
 
-target = click.argument("target", nargs=-1, callback=_with_flags, metavar="[TARGET] [-- FLAGS]")
+target = options.stacked(
+    click.argument("target", default="triton"),
+    click.argument("flags", nargs=-1, metavar="[-- FLAGS]"),
+)
 seed = click.option("--seed", type=click.IntRange(0, 2**32), default=0, help="Picks the cases.")
 workers = click.option(
     "-n",

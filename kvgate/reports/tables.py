@@ -41,9 +41,11 @@ def added(result: Result) -> list[Section]:
 
 
 def covered(result: Result) -> list[Section]:
-    """Return the tables of what a search covered. A replay has none."""
+    """Return the tables of what a search covered. A replay lists only the events that happened."""
     if not result.profile:
-        return []
+        events = result.coverage.get("events", {})
+        rows = [[event, f"{cases:,}"] for event, cases in events.items()]
+        return _shown([Section("What happened", ["event", "cases"], rows)])
     tables = _properties, _coverage, _largest, _swept, _errors
     return _shown([table(result) for table in tables])
 

@@ -137,6 +137,8 @@ def refusal_of(flags):
         ("--kv_cache_dtype fp8", "--only kv_dtype=fp8"),
         ("--no-enable-prefix-caching", "--only prefix_caching"),
         ("--max-model-len=99", "kvgate sets it for each trace"),
+        ("--spec-tokens 3", "--only drafts=0"),
+        ("--disable-sliding-window", "the model is kvgate's own"),
         ("-tp 2", "one process"),
         ("--no-such-flag", "unrecognized arguments: --no-such-flag"),
     ],
@@ -151,10 +153,29 @@ def verdict_with(flags):
     return helpers.verdict(backend, case)
 
 
+def events_of_a_lone_abort():
+    case = Case(property="history", seqs=[(5, 20)], requests=[{"aborted_after": 2}])
+    return helpers.verdict(engine().backend, case).events
+
+
+def test_an_abort_that_ends_the_trace_is_counted(process):
+    assert process.submit(events_of_a_lone_abort).result() == ("an abort",)
+
+
 def test_a_flag_reaches_the_engine(process):
     assert "a chunked prefill" in process.submit(verdict_with, "").result().events
     verdict = process.submit(verdict_with, "--no-enable-chunked-prefill").result()
     assert verdict.status == "inconclusive" and "vLLM does not start" in verdict.reason
+
+
+def test_the_manuals_case_is_replayed_with_a_flag_and_gets_its_prefix_hit(tmp_path):
+    page = (ROOT / "docs/engine.md").read_text(encoding="utf-8")
+    (tmp_path / "case.json").write_text(page.partition("```json")[2].partition("```")[0])
+    options = "--device", "cpu", "--source", PEERS, "--", "--watermark", "0.01"
+    done = kvgate("replay", "vllm/engine", "case.json", *options, cwd=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "a prefix hit" in done.stdout
+    assert result_in(tmp_path)["target"] == "vllm/engine --watermark 0.01"
 
 
 @pytest.mark.sweep

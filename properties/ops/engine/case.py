@@ -55,15 +55,16 @@ class Case(BaseCase):
     drafts: Annotated[int, Meta(ge=0, le=7)] = 0  # speculative tokens for each request in a step
 
     def problems(self) -> Iterator[str]:
+        if not all(1 <= prompt <= tokens for prompt, tokens in self.seqs):
+            yield "seqs: a request is [prompt, prompt + answer - 1], and both have a token or more"
         yield from super().problems()
         if len(self.seqs) > MOST_REQUESTS or self.max_seq_len > MOST_TOKENS:
             yield f"seqs lists at most {MOST_REQUESTS} requests of at most {MOST_TOKENS:,} tokens"
-        if not all(1 <= prompt <= tokens for prompt, tokens in self.seqs):
-            yield "seqs: a request has a prompt of at least one token, and at least as many tokens"
         if self.requests and len(self.requests) != len(self.seqs):
             yield "requests must have one entry for each of seqs"
         else:
-            yield from self._problems_of_sessions()
+            for number in range(len(self.seqs)):
+                yield from (f"request {number} {x}" for x in self._problems_of_request(number))
         if not 1 <= len(self.layers) <= MOST_LAYERS:
             yield f"layers must list 1 to {MOST_LAYERS} layers"
         for number, layer in enumerate(self.layers):
@@ -74,13 +75,20 @@ class Case(BaseCase):
         if self.padding:
             yield "padding does not apply: an engine pads its own steps"
 
-    def _problems_of_sessions(self) -> Iterator[str]:
-        for number in (number for number, plan in enumerate(self.plans) if plan.resumes):
-            own, earlier = self.plans[number], self.plans[number - 1]
-            if number == 0 or self.seqs[number][0] <= self.seqs[number - 1][1]:
-                yield f"request {number} resumes, so its prompt must extend the request before it"
-            if own.salt or own.priority or own.aborted_after or earlier.aborted_after:
-                yield f"request {number} resumes, so it takes no salt, no priority and no abort"
+    def _problems_of_request(self, number: int) -> Iterator[str]:
+        plan = self.plans[number]
+        if (plan.branch_at or plan.rejoins) and not plan.branch:
+            yield "needs a branch, or else its branch_at and rejoins mean nothing"
+        if not plan.resumes:
+            return
+        if number == 0:
+            yield "cannot resume, as no request comes before it"
+        elif self.seqs[number][0] <= self.seqs[number - 1][1]:
+            yield "resumes, so its prompt must extend the request before it"
+        elif self.plans[number - 1].aborted_after:
+            yield "cannot resume a request that is aborted"
+        if plan.salt or plan.priority or plan.aborted_after:
+            yield "resumes, so it takes no salt, no priority and no abort"
 
     def plain_fields(self) -> dict[str, Any]:
         fields = super().plain_fields()
@@ -124,11 +132,12 @@ class Case(BaseCase):
 
     @property
     def pool_pages(self) -> int:
-        """The pool's size. Each kind of layer has pages of its own, and page 0 is reserved."""
+        """The pool's size. Layers share their pages only if all are alike, and page 0 is reserved."""
         pages = math.ceil(self.model_length / self.page_size)
         # A window need not begin at the start of a page, so an engine may ask for one more.
-        kinds = {x for x in self.layers if not x.shares_cache}
-        for_one_request = sum(pages + 1 if layer.window else pages for layer in kinds)
+        owners = [layer for layer in self.layers if not layer.shares_cache]
+        groups = owners if len(set(owners)) > 1 else owners[:1]
+        for_one_request = sum(pages + 1 if layer.window else pages for layer in groups)
         if self.spare_pages is None:
             return 1 + for_one_request * len(self.seqs)
         return 1 + for_one_request + self.spare_pages
@@ -183,10 +192,10 @@ class Case(BaseCase):
         (prompt, tokens), plan = self.seqs[number], self.plans[number]
         words = [f"request {number}: prompt of {prompt:,}", f"answer of {tokens - prompt + 1:,}"]
         if plan.branch:
-            how = "differs only at" if plan.rejoins else "differs from"
-            words.append(f"text {plan.branch}, which {how} token {plan.branch_at:,}")
+            where = "only at token {:,}" if plan.rejoins else "from token {:,} on"
+            words.append(f"has text {plan.branch} {where.format(plan.branch_at)}")
         if plan.resumes:
-            words.append(f"the next turn of request {number - 1}")
+            words.append(f"streamed as the next turn of request {number - 1}")
         if plan.arrives:
             words.append(f"arrives at step {plan.arrives:,}")
         if plan.aborted_after:

@@ -7,6 +7,12 @@ from . import model
 from .backend import Workload
 from .diagnosis import WrongRow
 
+_INTRODUCTION = '''"""Serve requests with a tiny model, and compare each step with plain attention.
+
+Run this file with Python, on a GPU that the engine supports. It raises at the first wrong step.
+To see what is served, search for "requests = [" and "flags = [". The checks come last.
+"""
+'''
 _CHECKS = '''
 
 def attention(number, histories):
@@ -68,4 +74,4 @@ def script(workload: Workload, program: str, wrong: WrongRow | None) -> str | No
         f"model = IdealModel(layers, requests, {case.dtype!r}, seed={case.seed})\n"
         f"TOLERANCE, DRAFTS, MOST_STEPS = {tolerance:g}, {case.drafts}, {most_steps}\n"
     )
-    return "\n\n".join([inspect.getsource(model), trace, program]) + _CHECKS
+    return "\n\n".join([_INTRODUCTION, inspect.getsource(model), trace, program]) + _CHECKS

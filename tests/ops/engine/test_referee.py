@@ -118,6 +118,7 @@ def test_a_case_survives_its_file_and_its_repr():
         ({"requests": [{}]}, "one entry for each of seqs"),
         ({"requests": [{}, {"arives": 1}]}, "unknown field `arives`"),
         ({"requests": [{}, {"resumes": True}]}, "must extend the request before it"),
+        ({"requests": [{}, {"branch_at": 5}]}, "request 1 needs a branch"),
         ({"layers": [{"shares_cache": True}]}, "no earlier layer is like it"),
     ],
 )

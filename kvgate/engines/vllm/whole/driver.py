@@ -50,7 +50,7 @@ def serve(engine: Any, model: IdealModel) -> Iterator[Step]:
     tap = Tap(engine, client.numbers)
     for step in itertools.count():
         client.act(step)
-        if not (client.unsent or engine.has_unfinished_requests()):
-            return
         outputs = engine.step() if engine.has_unfinished_requests() else []
         yield tap.take_step(client.receive(outputs))
+        if not (client.unsent or engine.has_unfinished_requests()):
+            return

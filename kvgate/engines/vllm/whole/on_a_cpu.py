@@ -28,7 +28,7 @@ class Worker(gpu_worker.Worker):  # type: ignore[misc]
     def init_device(self) -> None:
         self.device = torch.device("cpu")
         if not torch.distributed.is_initialized():  # vLLM's own store would leave a file behind.
-            store = torch.distributed.HashStore()
+            store = torch.distributed.HashStore()  # type: ignore[attr-defined]
             torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
         gpu_worker.init_worker_distributed_environment(
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"

@@ -36,7 +36,7 @@ _VARIED = {
     "block_size": "--only page_size=32",
     "enable_prefix_caching": "--only prefix_caching=true",
     "async_scheduling": "--only async_scheduling=false",
-    "speculative_config": "--only drafts=0",
+    **dict.fromkeys(("speculative_config", "spec_method", "spec_tokens"), "--only drafts=0"),
 }
 
 
@@ -90,10 +90,8 @@ class VllmEngine(Backend):
             with _within_the_engine(), self._on_a_cpu.without_collecting():
                 engine = driver.start(workload.model, flags)
         except (ValueError, NotImplementedError) as error:
-            # A reason holds no numbers, so that a run can count the cases that share it.
-            words = " ".join(described(error).partition("[type=")[0].split())
-            reason = re.sub(r"\b\d[\d.,]*\b", "N", words)
-            raise Inconclusive(f"vLLM does not start with these settings: {reason[:300]}") from None
+            reason = " ".join(described(error).partition("[type=")[0].split())
+            raise Inconclusive(f"vLLM does not start with these settings: {reason}") from None
         steps = driver.serve(engine, workload.model)
         while True:
             with _within_the_engine(), tensors_on_the_posed_gpu():
@@ -105,7 +103,8 @@ class VllmEngine(Backend):
         sources = "\n\n".join(map(inspect.getsource, (tiny_model, tap, client, driver)))
         definitions = re.sub(r"from kvgate\S* import (\([^)]*\)|.*)\n", "", sources)
         flags = "".join(f"    {flag!r},\n" for flag in [*_flags_of(workload.case), *self._flags])
-        return f"{definitions}\n\nflags = [\n{flags}]\nsteps = serve(start(model, flags), model)\n"
+        settings = f"# Found in {VLLM.label}.\nflags = [\n{flags}]"
+        return f"{definitions}\n\n{settings}\nsteps = serve(start(model, flags), model)\n"
 
 
 @contextmanager
@@ -158,6 +157,8 @@ def _parsed(flags: list[str]) -> Any:
             raise CannotRun("--config cannot be passed on: give each of its settings as a flag")
         if action and action.dest in taken:
             raise CannotRun(f"{flag} cannot be passed on, as kvgate sets it for each trace")
+        if action and action.container.title == "ModelConfig":
+            raise CannotRun(f"{flag} cannot be passed on, as the model is kvgate's own")
     try:
         with redirect_stderr(io.StringIO()) as printed:
             return driver.parser().parse_args(flags)
