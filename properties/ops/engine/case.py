@@ -132,7 +132,7 @@ class Case(BaseCase):
 
     @property
     def pool_pages(self) -> int:
-        """The pool's size. Layers share their pages only if all are alike, and page 0 is reserved."""
+        """The pool's size. Layers share page ids only if all are alike. Page 0 is reserved."""
         pages = math.ceil(self.model_length / self.page_size)
         # A window need not begin at the start of a page, so an engine may ask for one more.
         owners = [layer for layer in self.layers if not layer.shares_cache]

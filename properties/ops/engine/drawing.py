@@ -11,7 +11,7 @@ from kvgate.core.choices import SIMPLEST, Choices
 from kvgate.properties.search import steps
 from kvgate.properties.search.drawing import Drawing, Template
 
-from . import events, traffic
+from . import edges, events, traffic
 from .backend import Capabilities
 from .case import Case
 from .parts import LAYER_FEATURES, Layer
@@ -62,10 +62,8 @@ class TraceDrawing(Drawing):
 
     def edges(self, c: Capabilities, property: str, gpu: bool) -> Iterator[Template]:
         for layer in steps.simplest_layers(c):
-            seqs, plans = zip(*traffic.every_ending(layer.page_size), strict=True)
-            trace = {"property": property, "seqs": seqs, "requests": plans, "prefix_caching": True}
-            for is_async, drafts in itertools.product((False, True), (0, 3)):
-                yield trace | {"async_scheduling": is_async, "drafts": drafts}
+            for template in edges.edges(layer.page_size, has_own_layers=bool(c.layers)):
+                yield {"property": property} | template
 
     def staged(self, c: Capabilities) -> dict[str, Case]:
         staged = {}

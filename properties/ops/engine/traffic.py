@@ -1,6 +1,5 @@
 """Draw the requests of a trace. Their lengths fall near the ends of pages, where engines err."""
 
-import itertools
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -46,26 +45,6 @@ def churn(choices: Choices, page: int) -> list[Drawn]:
         plan = replace(choices.pick(popular), arrives=step, aborted_after=None)
         drawn.append(Drawn((length, length), plan))
     return drawn
-
-
-def every_ending(page: int) -> list[Drawn]:
-    """Return requests that end in each way, on each side of the end of a page.
-
-    A later request repeats each of them, and so reads whatever it left in the prefix cache.
-    """
-    endings = ("length", "stop", "abort", "next turn")
-    drawn, repeats = [], []
-    for salt, (ending, offset) in enumerate(itertools.product(endings, (-1, 0, 1))):
-        tokens, later = page + offset, 3
-        plan = RequestPlan(salt=salt, stops=ending == "stop")
-        if ending == "abort":
-            drawn.append(Drawn((tokens - later, 2 * page), replace(plan, aborted_after=later + 1)))
-        else:
-            drawn.append(Drawn((tokens - later, tokens), plan))
-        if ending == "next turn":
-            drawn.append(Drawn((tokens + 4, tokens + 4), RequestPlan(resumes=True)))
-        repeats.append(Drawn((page + 3, page + 3), RequestPlan(salt=salt, arrives=12)))
-    return drawn + repeats
 
 
 def near_an_edge(choices: Choices, page: int, pages: int) -> int:
