@@ -52,11 +52,8 @@ SHRUNK = {
     ),
     "request_at_max_model_len_never_finishes": ("stalled", {"spare_length": 0}),
 }
-# A default run misses these two on some seeds, or on most. docs/evidence.md has the figures.
-RARELY_MET = {
-    "evicted_duplicate_block_stays_in_prefix_cache",
-    "hybrid_hit_not_rechecked_with_three_attention_kinds",
-}
+# A default run misses this one, as docs/evidence.md says.
+MISSED = {"hybrid_hit_not_rechecked_with_three_attention_kinds"}
 
 
 @cache
@@ -189,7 +186,7 @@ def test_stock_vllm_passes_and_every_event_happens(tmp_path):
 
 @pytest.mark.sweep
 @pytest.mark.outside_ci
-@pytest.mark.parametrize("name", sorted(FAULTS.keys() - RARELY_MET))
+@pytest.mark.parametrize("name", sorted(FAULTS.keys() - MISSED))
 def test_a_default_run_catches_a_planted_fault_and_shrinks_it(tmp_path, name):
     (tmp_path / "source").mkdir()
     source = edited_copy(PEERS, tmp_path / "source", *FAULTS[name])

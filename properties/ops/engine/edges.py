@@ -22,6 +22,8 @@ def edges(page: int, has_own_layers: bool) -> Iterator[Template]:
         layers = [Layer(window=window), Layer()] if has_full_layer else [Layer(window=window)]
         model = {} if has_own_layers else {"layers": layers}
         yield _trace(_every_length_of_a_hit(page)) | model | {"prefix_caching": True}
+    for copies in (2, 3, 4):
+        yield _evicting_one_copy(page, copies)
 
 
 def _trace(requests: list[Drawn]) -> Template:
@@ -60,6 +62,14 @@ def _every_resumption(page: int) -> Iterator[Template]:
         trace = _trace([older, Drawn((prompt, 2 * page + 2), RequestPlan())]) | {"spare_pages": 0}
         yield trace | {"prefix_caching": True}
         yield trace | {"chunk_tokens": page}
+
+
+def _evicting_one_copy(page: int, copies: int) -> Template:
+    """Return a trace that fills the pool with copies of a page, evicts one, and wants the page."""
+    plans = [RequestPlan(arrives=step) for step in range(copies)]
+    drawn = [Drawn((page, page), plan) for plan in (*plans, RequestPlan(arrives=copies, branch=1))]
+    drawn.append(Drawn((page + 1, page + 1), RequestPlan(arrives=copies + 1)))
+    return _trace(drawn) | {"prefix_caching": True, "spare_pages": copies - 2}
 
 
 def _every_length_of_a_hit(page: int) -> list[Drawn]:
