@@ -46,12 +46,14 @@ def evaluate(tested: BackendUnderTest, case: BaseCase) -> Verdict:
     hazards = (
         operations.of(case).effective_hazards(case, tested.capabilities) if case.hazards else ()
     )
-    judged = Verdict("passed", margins=margins, hazards=hazards, events=(*sorted(result.events),))
+    events = tuple(sorted(result.events))
     if result.failures:
-        return replace(judged, status="failed", failures=tuple(result.failures))
+        return Verdict(
+            "failed", tuple(result.failures), margins=margins, hazards=hazards, events=events
+        )
     if doubt := result.doubt:
         return Verdict("inconclusive", reason=doubt.reason)
-    return replace(judged, error=result.error)
+    return Verdict("passed", margins=margins, error=result.error, hazards=hazards, events=events)
 
 
 def _confirmed(tested: BackendUnderTest, case: BaseCase) -> Judgement:

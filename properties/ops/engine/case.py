@@ -23,7 +23,7 @@ ENGINE_FEATURES = ("prefix_caching", "async_scheduling", "speculation")
 
 
 class Case(BaseCase):
-    """One engine's whole life.
+    """One run of an engine, from its start until it has served every request.
 
     Each of `seqs` is a request: (tokens in its prompt, all the tokens that the model is given).
     The last token of an answer is never given to the model, so (40, 44) has an answer of five.
@@ -127,16 +127,16 @@ class Case(BaseCase):
 
     @property
     def model_length(self) -> int:
-        """The most tokens that the model takes, which must leave room for the last answer."""
+        """The engine's limit on a request's prompt and answer together: `max_model_len`."""
         return self.max_seq_len + 1 + self.spare_length
 
     @property
     def pool_pages(self) -> int:
         """The pool's size. Layers share page ids only if all are alike. Page 0 is reserved."""
         pages = math.ceil(self.model_length / self.page_size)
-        # A window need not begin at the start of a page, so an engine may ask for one more.
         owners = [layer for layer in self.layers if not layer.shares_cache]
         groups = owners if len(set(owners)) > 1 else owners[:1]
+        # A window need not begin at the start of a page, so an engine may ask for one more.
         for_one_request = sum(pages + 1 if layer.window else pages for layer in groups)
         if self.spare_pages is None:
             return 1 + for_one_request * len(self.seqs)

@@ -169,7 +169,7 @@ def _stagings(page: int) -> dict[str, tuple[tuple[str, ...], dict[str, Any]]]:
         events.NEXT_TURN: ((), session),
         events.PREEMPTION: ((), crowded),
         events.EVICTION: (("prefix_caching",), crowded),
-        events.SLID: (("window",), long_answer),
+        events.PAGE_LEFT_WINDOW: (("window",), long_answer),
         events.ACCEPTED: (("speculation",), long_answer),
         events.REJECTED: (("speculation",), long_answer),
     }

@@ -39,12 +39,14 @@ def _every_ending(page: int) -> list[Drawn]:
     endings = ("length", "stop", "abort", "next turn")
     drawn, repeats = [], []
     for salt, (ending, offset) in enumerate(itertools.product(endings, (-1, 0, 1))):
-        tokens, later = page + offset, 3
+        tokens, decodes = page + offset, 3
         plan = RequestPlan(salt=salt, stops=ending == "stop")
         if ending == "abort":
-            drawn.append(Drawn((tokens - later, 2 * page), replace(plan, aborted_after=later + 1)))
+            drawn.append(
+                Drawn((tokens - decodes, 2 * page), replace(plan, aborted_after=decodes + 1))
+            )
         else:
-            drawn.append(Drawn((tokens - later, tokens), plan))
+            drawn.append(Drawn((tokens - decodes, tokens), plan))
         if ending == "next turn":
             drawn.append(Drawn((tokens + 4, tokens + 4), RequestPlan(resumes=True)))
         repeats.append(Drawn((page + 3, page + 3), RequestPlan(salt=salt, arrives=12)))

@@ -12,7 +12,7 @@ MIXED = "a prefill beside a decode"
 EVICTION = "an eviction"
 PREEMPTION = "a preemption"
 ABORT = "an abort"
-SLID = "a page freed as it left a window"
+PAGE_LEFT_WINDOW = "a page freed as it left a window"
 NEXT_TURN = "a session's next turn"
 ACCEPTED = "an accepted draft"
 REJECTED = "a rejected draft"
@@ -31,9 +31,9 @@ class Log:
         self._case, self._model = workload.case, workload.model
         self.events: set[str] = set()
         self.writes: list[dict[int, Write]] = [{} for _ in self._case.layers]  # by layer and slot
+        self.answers: dict[int, list[int]] = {}  # each request's answer so far
         self._running: set[int] = set()  # the requests that hold pages
         self._preempted: set[int] = set()
-        self._answered: dict[int, int] = {}  # how many tokens each request has got
         self._pages: dict[tuple[int, ...], int] = {}  # a full page's history, by place and tokens
 
     def add(self, number: int, step: Step) -> None:
@@ -49,10 +49,10 @@ class Log:
         self._note(MIXED, len(in_prompt) == 2)
         for layer, call in zip(self._case.layers, step.layers, strict=False):
             lost_a_page = any(table[0] in (0, *call.free_pages) for table in call.tables)
-            self._note(SLID, bool(layer.window) and lost_a_page)
+            self._note(PAGE_LEFT_WINDOW, bool(layer.window) and lost_a_page)
         for request, answer in step.answers.items():
-            self._note(ACCEPTED, len(answer) > self._answered.get(request, 0) + 1)
-            self._answered[request] = len(answer)
+            self._note(ACCEPTED, len(answer) > len(self.answers.get(request, ())) + 1)
+            self.answers[request] = answer
             if answer == requests[request].answer:
                 self._running.discard(request)
 

@@ -13,7 +13,7 @@ from .parts import MOST_TOKENS, RequestPlan
 
 _LETTERS = 8  # Each text has this many tokens that no other text has.
 _PERIOD = 7
-_NEW_TURN = STOP - 1
+_NEW_TURN = STOP - 1  # A session's next turn begins with this token, which no text has.
 
 
 def build(case: Case) -> Workload:
@@ -45,7 +45,7 @@ def _request(prompt: int, tokens: int, plan: RequestPlan, last_turn: Request | N
 
 @cache
 def _common_text() -> list[int]:
-    """Return a phrase that repeats with slips, so that drafts copied from it are often right."""
+    """Return a repeating phrase with some tokens changed, so n-gram drafts are right at times."""
     choices = Choices.seeded("the common text")
     return [
         choices.integer(0, _LETTERS - 1) if choices.sometimes(5) else position % _PERIOD

@@ -44,6 +44,6 @@ def _tiny(layer: AttentionCase) -> Layer:
     fields["kv_heads"] = 1
     if layer.window:
         fields["window"] = min(layer.window, _PAGE + (layer.window - 1) % _PAGE + 1)
-    fields["chunk"] = layer.chunk and 2 * _PAGE
+    fields["chunk"] = layer.chunk and 2 * _PAGE  # Drawing fits this to each case's page size.
     fields["softcap"] = layer.softcap and SOFTCAP
     return msgspec.convert(fields, Layer)

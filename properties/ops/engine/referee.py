@@ -4,7 +4,6 @@ Nothing that the cache holds is taken as true. So a wrong prefix hit, a lost wri
 was freed too soon all fail, as does a kernel that reads the right pages wrongly.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -38,7 +37,6 @@ class Referee:
     def __init__(self, workload: Workload, precision: Precision) -> None:
         self._case, self._model, self._precision = workload.case, workload.model, precision
         self._log = Log(workload)
-        self._answers: dict[int, list[int]] = {}
         self._last_run = self._last_answer = 0  # the numbers of steps
         self.result = Judgement(events=self._log.events)
         self.wrong_row: WrongRow | None = None
@@ -49,15 +47,18 @@ class Referee:
         return Diagnosis(self.result.failures[0].code) if self.result.failures else Diagnosis()
 
     def see(self, number: int, step: Step) -> None:
-        checks: list[Callable[[int, Step], None]] = [self._check_inputs, self._log.add]
-        for check in (*checks, self._check_outputs, self._check_answers, self._check_progress):
+        self._check_inputs(number, step)
+        if self.result.failures:  # The log and the oracle need positions that make sense.
+            return
+        self._log.add(number, step)
+        for check in (self._check_outputs, self._check_answers, self._check_progress):
             if not self.result.failures:
                 check(number, step)
 
     def finish(self) -> None:
         """Note that the engine says it has nothing left to do."""
         for number, request in enumerate(self._model.requests):
-            got, wanted = len(self._answers.get(number, ())), len(request.answer)
+            got, wanted = len(self._log.answers.get(number, ())), len(request.answer)
             if got < wanted and request.aborted is None:
                 self._fail("wrong-answer", f"request {number} got {got} of its {wanted} tokens")
                 return
@@ -121,7 +122,6 @@ class Referee:
 
     def _check_answers(self, number: int, step: Step) -> None:
         for request, answer in step.answers.items():
-            self._answers[request] = answer
             if answer != (right := self._model.requests[request].answer)[: len(answer)]:
                 message = f"step {number}, request {request} was answered {answer}, not {right}"
                 self._fail("wrong-answer", message)

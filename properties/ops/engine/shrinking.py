@@ -78,11 +78,11 @@ def _plainer_requests(case: Case, simplest: Simplest) -> Iterator[Case]:
 def _shorter_requests(case: Case, simplest: Simplest) -> Iterator[Case]:
     page = case.page_size
     for number, (prompt, tokens) in enumerate(case.seqs):
-        later = tokens - prompt
-        lengths = [(prompt, prompt + fewer) for fewer in _smaller(later, least=0)]
+        decodes = tokens - prompt
+        lengths = [(prompt, prompt + fewer) for fewer in _smaller(decodes, least=0)]
         least = case.seqs[number - 1][1] + 1 if case.plans[number].resumes else 1
         prompts = [least, page + 1, prompt - page, prompt - (prompt - 1) % page]
-        lengths += [(x, x + later) for x in prompts if least <= x < prompt]
+        lengths += [(x, x + decodes) for x in prompts if least <= x < prompt]
         for seq in lengths:
             yield case.but(seqs=[*case.seqs[:number], seq, *case.seqs[number + 1 :]])
 

@@ -55,10 +55,10 @@ def near_an_edge(choices: Choices, page: int, pages: int) -> int:
 
 def _lengths(choices: Choices, page: int) -> tuple[int, int]:
     """Return lengths with the end of a page near the start, the end or the middle of the answer."""
-    later = choices.pick((0, 1, 2, 3, 5, 8, 12, 18))
+    decodes = choices.pick((0, 1, 2, 3, 5, 8, 12, 18))
     edge = near_an_edge(choices, page, pages=64 // page + 1)
-    prompt = max(1, edge - choices.pick((0, later, choices.integer(0, later))))
-    return prompt, prompt + later
+    prompt = max(1, edge - choices.pick((0, decodes, choices.integer(0, decodes))))
+    return prompt, prompt + decodes
 
 
 def _outgrowing_a_page(choices: Choices, page: int) -> tuple[int, int]:
@@ -94,7 +94,7 @@ def _session(choices: Choices, first: Drawn, page: int) -> list[Drawn]:
 
 
 def _repeating(choices: Choices, earlier: Drawn, page: int) -> Drawn:
-    """Return a request whose prompt has an earlier prompt and its answer, as a chat's next does.
+    """Return a request whose prompt is an earlier prompt, its answer and more, as in a chat.
 
     It reads whatever the earlier request left in the prefix cache, however that request ended.
     """

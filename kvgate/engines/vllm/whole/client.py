@@ -3,27 +3,30 @@
 import copy
 from typing import Any
 
-from kvgate.properties.ops.engine.model import (
-    STOP,
-    Request,
-)
+from kvgate.properties.ops.engine.model import STOP, Request
+
+_SPARE_TOKENS = 8  # If something else must end an answer, `max_tokens` allows this many more.
 
 
 class Client:
+    """Plays the users of a server. A request's number is its index in `requests`."""
+
     def __init__(self, engine: Any, requests: list[Request]) -> None:
         self._engine, self._requests = engine, requests
         self.numbers: dict[str, int] = {}  # the request that each of vLLM's own ids stands for now
-        self.unsent = list(range(len(requests)))
         self._names: dict[int, str] = {}  # vLLM's id for each request; a session's turns share one
         self._answers: dict[int, list[int]] = {}
         self._finished: set[int] = set()
+
+    @property
+    def has_sent_all(self) -> bool:
+        return len(self._names) == len(self._requests)
 
     def act(self, step: int) -> None:
         """Send and abort the requests that are due before this step."""
         for number, request in enumerate(self._requests):
             is_its_turn = not request.resumes or number - 1 in self._finished
-            if number in self.unsent and request.arrives <= step and is_its_turn:
-                self.unsent.remove(number)
+            if number not in self._names and request.arrives <= step and is_its_turn:
                 self._answers[number], self._names[number] = [], self._send(number, request)
                 self.numbers[self._names[number]] = number
             if request.aborted == step:
@@ -35,7 +38,7 @@ class Client:
         length, most = len(request.prompt + request.answer), self._engine.model_config.max_model_len
         ends_anyway = request.answer[-1] == STOP or length == most
         sampling = SamplingParams(
-            max_tokens=len(request.answer) + (8 if ends_anyway else 0),
+            max_tokens=len(request.answer) + (_SPARE_TOKENS if ends_anyway else 0),
             temperature=0,
             stop_token_ids=[STOP],
             ignore_eos=True,

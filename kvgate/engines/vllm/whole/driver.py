@@ -52,5 +52,5 @@ def serve(engine: Any, model: IdealModel) -> Iterator[Step]:
         client.act(step)
         outputs = engine.step() if engine.has_unfinished_requests() else []
         yield tap.take_step(client.receive(outputs))
-        if not (client.unsent or engine.has_unfinished_requests()):
+        if client.has_sent_all and not engine.has_unfinished_requests():
             return
