@@ -68,13 +68,15 @@ class Referee:
 
     def _check_inputs(self, number: int, step: Step) -> None:
         for chunk in step.chunks:
-            if problem := self._wrong_input(chunk):
+            if problem := self._wrong_input(number, chunk):
                 self._fail("wrong-input", f"step {number}, request {chunk.request}: {problem}")
                 return
 
-    def _wrong_input(self, chunk: Chunk) -> str | None:
+    def _wrong_input(self, step: int, chunk: Chunk) -> str | None:
         request, first = self._model.requests[chunk.request], chunk.positions[0]
         end = first + len(chunk.tokens)
+        if request.aborted is not None and step >= request.aborted:
+            return f"the model still ran for it, though it was aborted at step {request.aborted}"
         if first < 0 or end > self._case.model_length or chunk.positions != [*range(first, end)]:
             return f"the model was given the positions {chunk.positions}"
         # Any token may be a draft, except those of the prompt and the first of the chunk.

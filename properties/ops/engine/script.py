@@ -42,6 +42,7 @@ for number, step in enumerate(steps):
         request, first = model.requests[chunk.request], chunk.positions[0]
         place = f"step {number}, request {chunk.request}"
         print(f"{place}: positions {first} to {chunk.positions[-1]}")
+        assert request.aborted is None or number < request.aborted, f"{place}: it was aborted"
         end = first + len(chunk.tokens)
         assert chunk.positions == list(range(first, end)), f"{place}: wrong positions"
         certain = request.text(min(end, max(len(request.prompt), first + 1, end - DRAFTS)))[first:]

@@ -36,7 +36,8 @@ def churn(choices: Choices, page: int) -> list[Drawn]:
 
     A prompt of whole pages has its last page computed anew each time, so copies of a page pile up.
     """
-    pages = choices.pick((1, 2, 2, 96 // page, 96 // page))
+    most = max(1, 96 // page)
+    pages = choices.pick((1, 2, 2, most, most))
     texts = [_plan(choices, 0, pages * page, page), RequestPlan(branch=4), RequestPlan(branch=5)]
     popular, drawn = [*[texts[0]] * 3, *texts], []
     for step in range(choices.integer(14, 20)):

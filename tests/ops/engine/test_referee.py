@@ -59,6 +59,10 @@ def test_a_spoilt_step_fails(code, spoil):
     assert codes(Spoilt(spoil), TRACE) == [code]
 
 
+def test_an_engine_that_ignores_an_abort_fails():
+    assert codes(Toy(), TRACE.but(requests=[{"aborted_after": 2}, {}])) == ["wrong-input"]
+
+
 def test_an_engine_that_answers_without_running_the_model_does_not_pass():
     only_answers = Spoilt(lambda steps: [IDLE._replace(answers=x.answers) for x in steps])
     assert verdict(only_answers, TRACE).status == "inconclusive"
@@ -100,7 +104,7 @@ def test_a_key_that_a_rejected_draft_left_is_named():
 
 def test_a_run_in_which_a_required_event_never_happens_does_not_pass():
     with Pool("cpu", workers=1) as pool:
-        result = check(pool, Target("tests.ops.engine.toy:Toy"), Settings(profile="edges"))
+        result = check(pool, Target("tests.ops.engine.toy:Obedient"), Settings(profile="edges"))
     assert not result.passed and not result.findings
     for event in (events.PREEMPTION, events.CHUNKED):
         assert any(gap.startswith(f"a pass requires {event}") for gap in result.unchecked)

@@ -41,3 +41,12 @@ class Spoilt(Toy):
 
     def serve(self, workload):
         yield from self.spoil(list(super().serve(workload)))
+
+
+class Obedient(Toy):
+    """Never runs a request that is to be aborted, where the plain toy ignores the abort."""
+
+    def serve(self, workload):
+        for step in super().serve(workload):
+            if workload.model.requests[step.chunks[0].request].aborted is None:
+                yield step

@@ -109,11 +109,11 @@ class VllmEngine(Backend):
 
 @contextmanager
 def _within_the_engine() -> Iterator[None]:
-    """Raise CannotRun for an error that means vLLM lacks a library here, or has moved a name."""
+    """Raise CannotRun if vLLM lacks a library here, or if kvgate's own driver cannot follow it."""
     try:
         with refusing_missing_libraries():
             yield
-    except (AttributeError, ImportError, TypeError) as error:
+    except (AttributeError, ImportError, NotImplementedError, TypeError) as error:
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
         if frame.f_globals.get("__package__") == __package__:
             reason = f"{described(error)}; {VLLM.written_for}"
