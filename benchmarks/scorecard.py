@@ -1,5 +1,6 @@
 """Every planted fault under the quick profile, beside the methods of vLLM and flash-attention."""
 
+import statistics
 import sys
 from collections import defaultdict
 
@@ -21,6 +22,7 @@ from tests.faults.registry import every_fault
 @click.option("--first-seed", default=0)
 @click.option("--peers/--no-peers", default=True)
 @click.option("--diagnose/--no-diagnose", default=True, help="Without it, nothing is named.")
+@click.option("--device", default="cpu", show_default=True)
 @click.option("-n", "--workers", type=int)
 @click.argument("names", nargs=-1)
 def main(
@@ -28,6 +30,7 @@ def main(
     first_seed: int,
     peers: bool,
     diagnose: bool,
+    device: str,
     workers: int | None,
     names: tuple[str, ...],
 ) -> None:
@@ -35,13 +38,15 @@ def main(
     # For each fault and seed: whether it was caught, and whether its cause was named.
     runs: dict[str, list[tuple[bool, bool]]] = defaultdict(list)
     effort = Effort() if diagnose else Effort(findings=0)
-    with Pool("cpu", workers) as pool:
+    seconds = []
+    with Pool(device, workers) as pool:
         for seed in range(first_seed, first_seed + seeds):
             for name, fault in faults.items():
                 settings = Settings(seed=seed, fail_fast=True, effort=effort)
                 result = check(pool, Target(fault.target), settings)
                 cause = result.findings[0].diagnosis.cause if result.findings else "MISSED"
                 runs[name].append((bool(result.findings), cause in fault.causes))
+                seconds.append(result.seconds)
                 verdict = "" if cause in fault.causes else f"  (wanted {fault.causes[0]})"
                 by = ", ".join(x for x, tally in result.properties.items() if tally.failed)
                 took = f"by {by or 'nothing'} after {result.cases} cases, {result.seconds} s"
@@ -60,6 +65,7 @@ def main(
             scores += [sum(by_peers[name][i] for name in some) for i in (0, 1)]
         table.add_row(kind, *map(str, (len(some), *scores)))
     console().print(table, f"A fault counts for kvgate only if it holds on each of {seeds} seeds.")
+    console().print(f"The median run took {statistics.median(seconds):.1f} s.")
     sys.exit(not all(caught for each in runs.values() for caught, _ in each))
 
 
