@@ -1,6 +1,7 @@
 """The one way to call a backend: under watch, so that any change it must not make is found."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -39,14 +40,30 @@ class Caller:
 
     def call(self, function: Callable[[], Any]) -> Any:
         """Run a function of the backend, with the memory copied to its device and back."""
+        with self.memory_on_device():
+            return self.call_in_place(function)
+
+    @contextmanager
+    def memory_on_device(self) -> Iterator[None]:
         buffers = self.memory.buffers
         GUARDED.clear()
         GUARDED.update({each.memory.data_ptr(): each.between_guards for each in buffers})
         for buffer in buffers:
             buffer.push()
+        try:
+            yield
+        finally:
+            GUARDED.clear()
+        for buffer in buffers:
+            buffer.pull()
+        if self.tested.device != "cpu":
+            torch.cuda.synchronize()
+
+    def call_in_place(self, function: Callable[[], Any]) -> Any:
+        """Run a function of the backend, while the memory is on its device already."""
         self.beside()
         try:
-            returned = self.tested.call(self.case, function)
+            return self.tested.call(self.case, function)
         except Stopped as stop:
             stop.earlier = self.failures
             raise
@@ -54,13 +71,6 @@ class Caller:
             if self.failures:  # What an earlier call got wrong stands, though this one did not run.
                 raise Stopped(self.failures[-1], self.failures[:-1]) from None
             raise
-        finally:
-            GUARDED.clear()
-        for buffer in buffers:
-            buffer.pull()
-        if self.tested.device != "cpu":
-            torch.cuda.synchronize()
-        return returned
 
     def watch(
         self, method: str, function: Callable[[], Any], collect: Callable[[Any], None]
@@ -70,8 +80,13 @@ class Caller:
         `collect` is given what the call returned. It must take whatever the call was meant to
         change, and put back what was there before.
         """
+        with self.forbidding_changes(method):
+            collect(self.call(function))
+
+    @contextmanager
+    def forbidding_changes(self, method: str) -> Iterator[None]:
         self.memory.remember()
-        collect(self.call(function))
+        yield
         self.failures += [self.memory.blame(method, each) for each in self.memory.undo_changes()]
 
     def at_once(self, returned: Any) -> list[Any]:

@@ -23,6 +23,7 @@ C = TypeVar("C", bound=BaseCase)
 
 _MOST_NUMBERS = 8  # This many of the numbers in a message are kept as its evidence.
 _CONFIRMATIONS = 2
+_MOST_CACHED = 2**30  # bytes of a GPU's memory that a worker may keep between cases
 
 
 def confirmations(case: C) -> list[C]:
@@ -107,14 +108,16 @@ def plain_evidence(failure: Failure) -> Evidence:
 
 @contextmanager
 def room_for(case: BaseCase, device: str) -> Iterator[None]:
-    """Make workers take turns at a huge pool on a GPU, where it is real memory, and free it."""
-    if device == "cpu" or not case.has_hazard_of_kind("addresses"):
+    """Share a GPU's memory with the other workers: take turns at huge pools, and hoard none."""
+    if device == "cpu":
         yield
         return
     with (Path(tempfile.gettempdir()) / f"kvgate-{os.getuid()}.lock").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        if case.has_hazard_of_kind("addresses"):
+            fcntl.flock(lock, fcntl.LOCK_EX)
         try:
             yield
         finally:
-            with suppress(RuntimeError):  # the kernel may have broken the context
-                torch.cuda.empty_cache()
+            if torch.cuda.memory_reserved() > _MOST_CACHED:
+                with suppress(RuntimeError):  # the kernel may have broken the context
+                    torch.cuda.empty_cache()

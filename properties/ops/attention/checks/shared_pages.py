@@ -6,6 +6,8 @@ have the same answer, and the oracle computes each answer only once.
 """
 
 import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -42,7 +44,8 @@ def judge_copies(step: Step) -> Judgement:
     source = torch.arange(len(case.seqs)).repeat(case.copies)
     queries = torch.tensor([queries for queries, _ in case.seqs])[source]
     ends = step.placed.host.query_start_loc[source + 1]
-    row, _ = _Cutter(step, expected).run(_Cuts(source, queries, torch.zeros_like(source), ends))
+    with _cutting(step, expected) as cutter:
+        row, _ = cutter.run(_Cuts(source, queries, torch.zeros_like(source), ends))
     copy = row // case.tokens
     _keep_rows(step, copy * case.tokens, case.tokens)
     return step.judge().saying(f"in copy {copy:,} of {case.copies:,}")
@@ -58,14 +61,14 @@ def judge_sweep(tested: BackendUnderTest, case: Case) -> Judgement:
     step.write_as_the_oracle()
     whole = step.stored_problem
     expected, answers_end = _answers_of_sweep(step, case.sweep.longest_of_each_length(longest))
-    cutter = _Cutter(step, expected)
-    for seqs in case.sweep.calls(longest):
-        queries, keys = torch.tensor(seqs).T
-        dropped = longest[1] - keys  # `answers_end` has an entry for each length, the longest last.
-        cuts = _Cuts(torch.zeros_like(keys), queries, dropped, answers_end[-1 - dropped])
-        row, is_wrong = cutter.run(cuts)
-        if is_wrong or step.failures:
-            break
+    with _cutting(step, expected) as cutter:
+        for seqs in case.sweep.calls(longest):
+            queries, keys = torch.tensor(seqs).T
+            dropped = longest[1] - keys  # `answers_end` has each length in turn, the longest last.
+            cuts = _Cuts(torch.zeros_like(keys), queries, dropped, answers_end[-1 - dropped])
+            row, is_wrong = cutter.run(cuts)
+            if is_wrong:
+                break
 
     seq = int(torch.searchsorted(queries.cumsum(0), row, right=True))
     step.case = step.case.but(seqs=[seqs[seq]])
@@ -98,6 +101,14 @@ def _keep_rows(step: Step, first: int, count: int) -> None:
     step.tested.after_call(step)
 
 
+@contextmanager
+def _cutting(step: Step, expected: RightAnswer) -> Iterator["_Cutter"]:
+    """Check the step's memory once for all the calls, since that costs more than most calls do."""
+    cutter = _Cutter(step, expected)
+    with step.forbidding_changes("forward"), step.memory_on_device():
+        yield cutter
+
+
 class _Cutter:
     """Calls the backend on sequences that are cut from a step's.
 
@@ -127,7 +138,7 @@ class _Cutter:
             backend.update_cache(batch)
             return backend.forward(batch)
 
-        step.watch("forward", attend, lambda got: step.keep_results(got, batch, self._device))
+        step.keep_results(step.call_in_place(attend), batch, self._device)
         errors = self._errors(self._rows(cuts.answers_end, cuts.queries)).cpu()
         wrong = (errors > 1).nonzero()
         return (int(wrong[0]), True) if len(wrong) else (int(errors.argmax()), False)
