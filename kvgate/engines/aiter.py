@@ -1,12 +1,17 @@
 """Import the Triton unified attention of AMD's AITER, without the rest of AITER."""
 
 import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import torch
+
 from kvgate.core import posing
+from kvgate.core.errors import CannotRun
 from kvgate.core.gpus import GPUS
+from kvgate.engines.blanks import BlankModule
 from kvgate.engines.peer import Peer, StandIns, interpreted
 
 
@@ -36,3 +41,25 @@ def unified_attention(source: str | None) -> Any:
     function = AITER.find(source, module, "unified_attention")
     sys.modules["aiter.ops.triton.unified_attention"] = AITER.module(module)
     return function
+
+
+def start_for_vllm(folder: Path) -> None:
+    """Give vLLM's backends AITER's Triton attention, from `folder` or from where it is installed.
+
+    The rest of AITER is compiled, so a backend that calls it cannot run. Nothing is done if there
+    is no AITER, since most of vLLM's backends for AMD GPUs do not need it.
+    """
+    source = str(folder) if (folder / "aiter").is_dir() else None
+    try:
+        AITER.locate(source)
+    except CannotRun:
+        return
+    attend = unified_attention(source)
+    AITER.module("ops.triton.unified_attention").unified_attention = partial(AITER.call, attend)
+    # A builder allocates the compiled MLA kernel's six buffers, even if another kernel will run.
+    formats = {"fp8": torch.uint8, "bf16": torch.bfloat16}
+    vars(sys.modules["aiter"]).update(
+        __getattr__=BlankModule("aiter").__getattr__,
+        dtypes=SimpleNamespace(**formats, d_dtypes=formats),
+        get_mla_metadata_info_v1=lambda *args, **kwargs: [(0, torch.int32)] * 6,
+    )

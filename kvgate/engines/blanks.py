@@ -87,7 +87,7 @@ def _blank_class(full_name: str) -> type:
     return _BlankClass(full_name.rpartition(".")[2], (), members)
 
 
-class _BlankModule(ModuleType):
+class BlankModule(ModuleType):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
@@ -115,7 +115,7 @@ class Blanks(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def create_module(self, spec: importlib.machinery.ModuleSpec) -> ModuleType:
         if spec.name in self._missing:
             self.served.add(spec.name)
-        return _BlankModule(spec.name)
+        return BlankModule(spec.name)
 
     def exec_module(self, module: ModuleType) -> None:
         pass

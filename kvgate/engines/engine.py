@@ -6,10 +6,10 @@ import importlib.util
 import re
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -28,6 +28,8 @@ OLDEST_THAT_WORKS = {
 }
 _EXTRA_MODULES = ("openai", "PIL", "psutil", "pydantic", "transformers")
 _BROUGHT_BY_EXTRA = ("huggingface_hub", "tqdm", "yaml")  # as dependencies of transformers
+
+Found = TypeVar("Found")
 
 
 class Engine(Peer, ABC):
@@ -98,6 +100,23 @@ class Engine(Peer, ABC):
             if unmet := "; ".join(_unmet_requirements()):
                 cause = f"{unmet}: run `pip install -U 'kvgate[engines]'`"
             raise CannotRun(f"cannot load {self.label}: {located(error)}; {cause}") from None
+
+    def with_blanks_for_missing(self, do_import: Callable[[], Found]) -> Found:
+        """Import a backend. Without a GPU, each package that it lacks becomes a blank.
+
+        A backend often imports a GPU's library that only some of its kernels need. If a step then
+        calls that library, the run exits 2.
+        """
+        with self.importing():
+            while True:
+                try:
+                    return do_import()
+                except ModuleNotFoundError as error:
+                    name = error.name or "."
+                    if not self.posed or "." in name or name in self.blanks.served:
+                        raise
+                    sys.modules.pop(name, None)
+                    self.blanks.force(name)
 
     def start_with_layers(self, source: str | None, default_gpu: str = "sm90") -> None:
         """Start the engine and import its attention layers, which need the extra `engines`."""

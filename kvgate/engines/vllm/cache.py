@@ -13,6 +13,7 @@ from torch import Tensor
 
 from kvgate.core.errors import CannotRun, Violation
 from kvgate.core.memory import reserve
+from kvgate.engines.vllm import mla
 from kvgate.engines.vllm.layers import Layer, Refused, cache_dtype_name
 from kvgate.engines.vllm.startup import VLLM
 from kvgate.engines.vllm.variants import LAYOUT, PADDED_PAGES
@@ -97,6 +98,7 @@ class EngineCache:
     def __init__(self, built: Layer, layer: Case, spec: Any, pages: int) -> None:
         backend = built.owner.attn_backend
         self._layer, self._pages = layer, pages
+        self._has_copies = mla.row_size(layer) != layer.head_size
         self.block_size = kernel_block_size(backend, layer.page_size) or layer.page_size
         self._blocks = pages * layer.page_size // self.block_size
         name = chosen_layout(backend, layer)
@@ -129,7 +131,7 @@ class EngineCache:
         layer = self._layer
         os.environ["VLLM_KV_CACHE_LAYOUT"] = name
         VLLM.module("v1.attention.backends.utils").get_kv_cache_layout.cache_clear()
-        sizes = self._blocks, self.block_size, layer.kv_heads, layer.head_size
+        sizes = self._blocks, self.block_size, layer.kv_heads, mla.row_size(layer)
         shape = backend.get_kv_cache_shape(*sizes, cache_dtype_str=cache_dtype_name(layer))
         try:
             order = list(backend.get_kv_cache_stride_order())
@@ -162,14 +164,27 @@ class EngineCache:
         parts = self._parts(page_layout).items()
         pairs = [(bits(view), bits(getattr(batch, name))) for name, view in parts]
         for view, given in pairs:
-            view[pages] = given[pages].reshape(-1, *view.shape[1:])
+            view[pages] = self._for_vllm(given[pages]).reshape(-1, *view.shape[1:])
         try:
             yield
         finally:
             for view, given in pairs:
-                given[pages] = view[pages].reshape(-1, *given.shape[1:])
+                given[pages] = self._for_the_gate(view[pages]).reshape(-1, *given.shape[1:])
         if not is_huge:
             self._check_surroundings()
+
+    def _for_vllm(self, rows: Tensor) -> Tensor:
+        return rows[..., mla.sources(self._layer)] if self._has_copies else rows
+
+    def _for_the_gate(self, rows: Tensor) -> Tensor:
+        """Return one copy of each latent. Raise Violation if a write has made the copies differ."""
+        if not self._has_copies:
+            return rows
+        first = rows[..., mla.first_copy(self._layer)]
+        if not torch.equal(self._for_vllm(first), rows):
+            message = "the step wrote equal channels of a latent differently"
+            raise Violation("stray-write", message, "kv_cache")
+        return first
 
     def _check_surroundings(self) -> None:
         """Raise Violation unless the other layer's pages and all padding still hold zeros."""
@@ -185,7 +200,7 @@ class EngineCache:
         """
         layer, codes, size = self._layer, self._codes, self.block_size
         if layer.latent:
-            return {"key_cache": self._by_page(codes.view(self._blocks, size, 1, layer.head_size))}
+            return {"key_cache": self._by_page(codes.view(self._blocks, size, 1, -1))}
         if page_layout is not None:
             halves = codes.unbind(1)
         elif codes.shape == (self._blocks, layer.kv_heads, size, sum(self._widths)):

@@ -1,19 +1,23 @@
 """Build vLLM's attention layer for the settings of a case, as a model would build it."""
 
 import copy
-import inspect
 import os
 import typing
-from functools import cache
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor
 
 from kvgate.core.errors import located
+from kvgate.engines.vllm import mla
+from kvgate.engines.vllm.block_sparse import BlockSparseAttention
 from kvgate.engines.vllm.startup import VLLM
-from kvgate.engines.vllm.variants import NAMED_CACHE_DTYPE, draft_tokens
+from kvgate.engines.vllm.variants import NAMED_CACHE_DTYPE, SPARSE_PREFILL, draft_tokens
 from kvgate.properties.ops.attention.case import Case
 
 _PREFIXES = "model.layers.0.attn", "model.layers.1.attn"
@@ -47,6 +51,8 @@ class Selection(NamedTuple):
 
     def register(self) -> Any:
         """Register the class and return it. Classes may share an entry, so each use calls this."""
+        if self.path.startswith("vllm."):
+            VLLM.module(self.path.removeprefix("vllm.").rpartition(".")[0])
         VLLM.lookup("register_backend")(self.member, self.path)
         VLLM.lookup("_cached_get_attn_backend").cache_clear()
         return self.member.get_class()
@@ -56,6 +62,7 @@ class Layer(NamedTuple):
     config: Any
     attention: Any
     owner: Any  # the layer whose cache it uses: itself, unless it shares one
+    lists: Tensor | None  # [tokens, lists, k]: where a sparse model's indexer leaves its choice
 
 
 def cache_dtype_name(layer: Case) -> str:
@@ -94,9 +101,11 @@ def _config(member: Any, layer: Case, capacity: Capacity) -> Any:
             setattr(config, name, part := copy.copy(getattr(config, name)))
             vars(part).update(fields)
 
+    is_always_sparse = layer.variant == SPARSE_PREFILL or layer.shares_cache  # as vLLM demands
     override("compilation_config", static_forward_context={})
     override("kernel_config", enable_jit_warmup=False)
     override("attention_config", backend=member, use_non_causal="non_causal" in layer.features)
+    override("attention_config", sparse_mla_force_mqa=is_always_sparse)
     override("scheduler_config", max_num_seqs=capacity.seqs, max_num_batched_tokens=capacity.tokens)
     override(
         "cache_config",
@@ -105,14 +114,11 @@ def _config(member: Any, layer: Case, capacity: Capacity) -> Any:
         cache_dtype=cache_dtype_name(layer),
         num_gpu_blocks=capacity.pages,
     )
-    rank, rotary = layer.value_channels, layer.head_size - layer.value_channels
-    latent = {
-        "kv_lora_rank": rank,
-        "qk_nope_head_dim": rank,
-        "qk_rope_head_dim": rotary,
-        "v_head_dim": rank,
-    }
-    text = SimpleNamespace(model_type="kvgate", **latent if layer.latent else {})
+    text = SimpleNamespace(model_type="kvgate", num_attention_heads=layer.heads)
+    if layer.latent:
+        vars(text).update(mla.dimensions(layer))
+    if layer.topk:
+        setattr(text, "index_topk" if layer.latent else "index_topk_blocks", layer.topk)
     config.model_config = _PartialConfig(
         dtype=getattr(torch, layer.dtype),
         max_model_len=capacity.longest,
@@ -122,7 +128,8 @@ def _config(member: Any, layer: Case, capacity: Capacity) -> Any:
         hf_text_config=text,
         get_num_attention_heads=lambda _: layer.heads,
         get_num_kv_heads=lambda _: layer.kv_heads,
-        get_head_size=lambda: layer.head_size,
+        get_head_size=lambda: mla.row_size(layer),
+        model_arch_config=_PartialConfig(total_num_attention_heads=layer.heads),
     )
     if drafts := draft_tokens(layer.variant):
         config.speculative_config = _PartialConfig(
@@ -140,6 +147,22 @@ class _PartialConfig(SimpleNamespace):
         if name.startswith("__"):
             raise AttributeError(name)
         return None
+
+
+@contextmanager
+def as_a_worker(config: Any) -> Iterator[None]:
+    """Set the globals that a worker on one GPU has: its configuration, workspace and group."""
+    if VLLM.has_module("v1.worker.workspace"):
+        workspace = VLLM.module("v1.worker.workspace")
+        if not workspace.is_workspace_manager_initialized():
+            workspace.init_workspace_manager(VLLM.device)
+    groups = VLLM.module("distributed.parallel_state")
+    group = groups._TP or SimpleNamespace(world_size=1, rank_in_group=0)
+    with (
+        VLLM.module("config").set_current_vllm_config(config),
+        mock.patch.object(groups, "_TP", group),
+    ):
+        yield
 
 
 def set_value_size(backend: Any, layer: Case) -> None:
@@ -167,15 +190,18 @@ def make(
     config = _config(member, layer, capacity)
     if not hasattr(config, "attention_config"):  # older releases read the environment
         os.environ["VLLM_ATTENTION_BACKEND"] = member.name
+    lists = None
+    if layer.topk:
+        shape = capacity.tokens, layer.kv_heads, layer.topk
+        lists = torch.full(shape, -1, dtype=torch.int32, device=VLLM.device)
     dtype = torch.get_default_dtype()
     torch.set_default_dtype(getattr(torch, layer.dtype))
     try:
-        with VLLM.module("config").set_current_vllm_config(config), VLLM.device:
-            build = _mla_attention if layer.latent else _attention
-            owner = attention = build(config, layer, weights, prefix=_PREFIXES[0], **chosen)
+        with as_a_worker(config), VLLM.device:
+            build = partial(_any_attention, config, layer, weights, backend, lists, **chosen)
+            owner = attention = build(prefix=_PREFIXES[0])
             if layer.shares_cache:
-                shared = {"prefix": _PREFIXES[1], "kv_sharing_target_layer_name": _PREFIXES[0]}
-                attention = build(config, layer, weights, **shared, **chosen)
+                attention = build(prefix=_PREFIXES[1], kv_sharing_target_layer_name=_PREFIXES[0])
     except (ValueError, NotImplementedError, AssertionError) as error:
         listed = str(error).rpartition("Reason: ")[2].strip("[]'")
         reason = listed.replace("', '", "; ") or located(error)
@@ -188,9 +214,11 @@ def make(
         torch.set_default_dtype(dtype)
     if not isinstance(attention.impl, backend.get_impl_cls()):
         raise Refused(f"vLLM gives this layer to {type(attention.impl).__name__}")
+    if attention.kv_cache_dtype != cache_dtype_name(layer):
+        raise Refused(f"vLLM turns this cache into {attention.kv_cache_dtype}, which is not driven")
     if not forced:
         _check_as_a_server(attention.attn_backend, layer)
-    return Layer(config, attention.to(VLLM.device), owner)
+    return Layer(config, attention.to(VLLM.device), owner, lists)
 
 
 def make_any(selection: Selection, layer: Case) -> Layer:
@@ -221,6 +249,21 @@ def _check_as_a_server(backend: Any, layer: Case) -> None:
         raise Refused("vLLM needs a page size that divides the chunk")
 
 
+def _any_attention(
+    config: Any, layer: Case, weights: Weights, backend: Any, lists: Tensor | None, **names: Any
+) -> Any:
+    """Return the kind of layer that a model with these settings has."""
+    if layer.latent:
+        if lacking := layer.features - {"mla", "token_sparse", "window", "kv_sharing"}:
+            raise Refused(f"vLLM's MLA layer takes no {min(lacking)}")
+        return mla.attention(config, layer, weights.scale, lists, **names)
+    if lists is None:
+        return _attention(config, layer, weights, **names)
+    if lacking := layer.features - {"block_sparse"}:
+        raise Refused(f"vLLM's block-sparse layer takes no {min(lacking)}")
+    return BlockSparseAttention(config, layer, weights.scale, lists, backend, names["prefix"])
+
+
 def _attention(config: Any, layer: Case, weights: Weights, **names: Any) -> Any:
     # A model's sinks have its dtype, which is the default one here.
     sinks = None if weights.sinks is None else torch.tensor(weights.sinks, device=VLLM.device)
@@ -248,51 +291,3 @@ def _attention(config: Any, layer: Case, weights: Weights, **names: Any) -> Any:
         **names,
         **{name: value for name, value in options.items() if value is not None},
     )
-
-
-class _Identity(torch.nn.Module):
-    """Replaces MLA's up-projection, so that a head's query and output are the latent ones."""
-
-    def __init__(self, heads: int, rank: int) -> None:
-        super().__init__()
-        self.quant_method = VLLM.module("model_executor.layers.linear").UnquantizedLinearMethod()
-        self._sizes, self._like = (heads, rank), torch.empty(0, device=VLLM.device)
-
-    @property
-    def weight(self) -> Tensor:
-        heads, rank = self._sizes
-        return torch.eye(rank).to(self._like).repeat(2 * heads, 1)
-
-
-class _NoPrefill:
-    """Replaces MLA's prefill backend, which is compiled and is not tested here."""
-
-    def __init__(self, **_: Any) -> None:
-        pass
-
-    def clone(self) -> "_NoPrefill":
-        return self
-
-
-def _mla_attention(config: Any, layer: Case, weights: Weights, **names: Any) -> Any:
-    kind, rank = VLLM.lookup("MLAAttention"), layer.value_channels
-    options: dict[str, Any] = {"sliding_window": layer.window} if layer.window else {}
-    if lacking := layer.features - {"mla", "window", "kv_sharing"}:
-        raise Refused(f"vLLM's MLA layer takes no {min(lacking)}")
-    if "prefill_backend_cls" in inspect.signature(kind).parameters:
-        options["prefill_backend_cls"] = _NoPrefill
-    attention = kind(
-        num_heads=layer.heads,
-        scale=weights.scale,
-        qk_nope_head_dim=rank,
-        qk_rope_head_dim=layer.head_size - rank,
-        v_head_dim=rank,
-        q_lora_rank=None,
-        kv_lora_rank=rank,
-        kv_b_proj=_Identity(layer.heads, rank),
-        cache_config=config.cache_config,
-        **options,
-        **names,
-    )
-    attention.impl.dcp_world_size = 1  # older releases would ask a process group
-    return attention

@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvgate.core.errors import CannotRun
 from kvgate.reference.attention import Options, paged_attention
 from kvgate.reference.cache import Cache
 from kvgate.reference.layouts import Part
+from kvgate.reference.merge import merge_states
 
 
 def install(custom_ops: Any) -> None:
@@ -21,6 +23,8 @@ def install(custom_ops: Any) -> None:
         "reshape_and_cache": partial(_write, "rocm"),
         "reshape_and_cache_flash": partial(_write, "nhd"),
         "concat_and_cache_mla": _write_latent,
+        "gather_and_maybe_dequant_cache": _gather_latents,
+        "merge_attn_states": _merge,
         "paged_attention_rocm": _decode,
     }
     for name, function in stand_ins.items():
@@ -69,6 +73,45 @@ def _write_latent(
 ) -> None:
     cache = _cache(kv_cache[:, :, None], kv_cache_dtype, "key", 1.0 if skip_scale else scale)
     cache.write(slot_mapping, torch.cat([kv_c, k_pe], -1)[:, None])
+
+
+def _gather_latents(
+    src_cache: Tensor,
+    dst: Tensor,
+    block_table: Tensor,
+    cu_seq_lens: Tensor,
+    token_to_seq: Tensor,
+    num_tokens: int,
+    kv_cache_dtype: str,
+    scale: Tensor,
+    seq_starts: Tensor | None = None,
+) -> None:
+    """Copy a stretch of each sequence's context from the cache into the first rows of `dst`."""
+    cache = _cache(src_cache[:, :, None], kv_cache_dtype, "key", scale)
+    seqs = token_to_seq[:num_tokens].long()
+    positions = torch.arange(num_tokens, device=dst.device) - cu_seq_lens[seqs]
+    if seq_starts is not None:
+        positions += seq_starts[seqs]
+    pages = block_table[seqs, positions // cache.page_size].long()
+    dst[:num_tokens] = cache.read(pages * cache.page_size + positions % cache.page_size)[:, 0]
+
+
+def _merge(
+    output: Tensor,
+    prefix_output: Tensor,
+    prefix_lse: Tensor,
+    suffix_output: Tensor,
+    suffix_lse: Tensor,
+    output_lse: Tensor | None = None,
+    prefill_tokens_with_context: int | None = None,
+    output_scale: Tensor | None = None,
+) -> None:
+    if prefill_tokens_with_context is not None or output_scale is not None:
+        raise CannotRun("kvgate has no stand-in for a merge of only some tokens, or into fp8")
+    merged, lse = merge_states(prefix_output, prefix_lse.T, suffix_output, suffix_lse.T)
+    output.copy_(merged)
+    if output_lse is not None:
+        output_lse.copy_(lse.T)
 
 
 def _decode(

@@ -3,6 +3,7 @@
 import inspect
 import sys
 from contextlib import AbstractContextManager, nullcontext
+from types import FrameType
 from typing import Any
 from unittest import mock
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from kvgate.core.errors import is_users
 from kvgate.engines.steps import one_projection
-from kvgate.engines.vllm import cache, layers, scheduler
+from kvgate.engines.vllm import cache, layers, mla, scheduler
 from kvgate.engines.vllm.layers import Capacity, Selection, Weights
 from kvgate.engines.vllm.metadata import MetadataBuilder
 from kvgate.engines.vllm.startup import VLLM
@@ -32,8 +33,9 @@ class Runner:
         self._layer = layer
         built = layers.make(selection, layer, weights, capacity, forced)
         self._config, self._attention = built.config, built.attention
+        self._lists = built.lists
         self.cache: cache.EngineCache | None = None
-        with self._configured():
+        with layers.as_a_worker(self._config):
             _finish_loading(built.attention, getattr(torch, layer.dtype))
             spec, impl = cache.spec_of(built, layer), built.attention.impl
             if layer.paged:
@@ -59,17 +61,16 @@ class Runner:
             slots[:tokens] = batch.slot_mapping[rows[:tokens]]
         key, value = (None if x is None else x[key_rows] for x in (batch.key, batch.value))
 
+        if self._lists is not None and batch.topk_indices is not None:
+            self._lists[: len(rows)] = batch.topk_indices[rows]
         self._load_scales(batch)
         layers.set_value_size(self._attention.attn_backend, self._layer)
         pages = self.cache.holding_pages(batch, page_layout) if self.cache else nullcontext()
-        with pages, self._configured(), tensors_on_the_posed_gpu():
+        with pages, layers.as_a_worker(self._config), tensors_on_the_posed_gpu():
             metadata = self._builder.build(batch, requests, slots)
             with self._forward_context(metadata, slots):
                 output = self._call(batch.query[rows], key, value)
         return output.view(len(rows), self._layer.heads, -1)[rows.argsort()]
-
-    def _configured(self) -> Any:
-        return VLLM.module("config").set_current_vllm_config(self._config)
 
     def _forward_context(self, metadata: Any, slots: Tensor) -> Any:
         context, name = VLLM.module("forward_context"), self._attention.layer_name
@@ -82,9 +83,7 @@ class Runner:
         layer = self._layer
         if layer.latent:
             assert key is not None
-            rank = layer.value_channels
-            shape = (len(query), layer.heads * rank)
-            return self._attention(query, key[:, 0, :rank], key[..., rank:], output_shape=shape)
+            return mla.call(self._attention, layer, query, key)
         if layer.shares_cache and not VLLM.is_before(0, 30):  # older models pass an unused K and V
             key = value = None
         if key is None or value is None or layer.attn_type == "encoder_decoder":
@@ -109,11 +108,19 @@ def tensors_on_the_posed_gpu() -> AbstractContextManager[object]:
 
     A backend may leave its own kernel for a fallback when a tensor is not on a GPU, and that
     kernel would then pass without having run. torch, Triton and kvgate still learn the truth.
+    `is_cpu` is false only for vLLM's launchers, since its other code also has tensors on the host.
     """
     if not VLLM.posed:
         return nullcontext()
-    is_cuda = property(lambda tensor: is_users(sys._getframe(1)))
-    return mock.patch.object(torch.Tensor, "is_cuda", is_cuda)
+    return mock.patch.multiple(
+        torch.Tensor,
+        is_cuda=property(lambda tensor: is_users(sys._getframe(1))),
+        is_cpu=property(lambda tensor: not _is_a_launcher(sys._getframe(1))),
+    )
+
+
+def _is_a_launcher(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("vllm.v1.attention.ops.")
 
 
 def _finish_loading(attention: Any, dtype: torch.dtype) -> None:

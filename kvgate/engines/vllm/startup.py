@@ -97,6 +97,7 @@ class Vllm(Engine):
             posing.pose_as(self.posed)
             # With no visible device, vLLM keeps Triton although no driver is active.
             os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
+            torch.accelerator.empty_cache = lambda: None  # vLLM calls it as its workspace grows
             os.environ["TORCHDYNAMO_DISABLE"] = "1"
             warnings.filterwarnings("ignore", "flex_attention called without torch.compile")
         self.is_built = not self.posed and _loads_compiled_operations(self.root)
