@@ -100,7 +100,9 @@ class GivenCall(NamedTuple):
 
 
 def write(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
-    write_atomically(path, serialised(tensors, metadata | {"kvgate_capture": str(VERSION)}))
+    """A capture may hold the activations of a server's users, so it is a private file."""
+    content = serialised(tensors, metadata | {"kvgate_capture": str(VERSION)})
+    write_atomically(path, content, is_private=True)
 
 
 def save_as_given(path: Path, arguments: Mapping[str, Any], reason: Exception) -> None:

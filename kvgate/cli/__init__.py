@@ -16,6 +16,7 @@ from kvgate.cli.compile import compile
 from kvgate.cli.fuzz import fuzz
 from kvgate.cli.model import model
 from kvgate.cli.packs import export, verify
+from kvgate.cli.watch import watch
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
@@ -36,7 +37,8 @@ def main(context: click.Context) -> None:
         context.default_map = settings.defaults(main.commands)
 
 
-for command in (check, replay, fuzz, compare, export, verify, compile, model, backends, bench):
+_COMMANDS = check, replay, fuzz, watch, compare, export, verify, compile, model, backends, bench
+for command in _COMMANDS:
     main.add_command(command)
 
 

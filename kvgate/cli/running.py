@@ -213,6 +213,7 @@ def report(
     out: Path,
     keep_failures: bool = False,
     searches: bool = False,
+    has_progress_bar: bool = True,
 ) -> NoReturn:
     """Lock the folder, run, save, print and exit. However the run ends, its findings are kept.
 
@@ -225,7 +226,7 @@ def report(
             result = conclude(Result(target=printable(target), stopped=UNFINISHED))
             folder.save(result)
             (out / traces.FILE).unlink(missing_ok=True)
-            with LiveProgress(folder) as progress:
+            with LiveProgress(folder, has_progress_bar) as progress:
                 try:
                     result = run(progress)
                 except (Exception, KeyboardInterrupt) as error:

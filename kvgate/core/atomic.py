@@ -8,10 +8,12 @@ from pathlib import Path
 from kvgate.core.errors import CannotRun
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+def write_atomically(path: Path, data: bytes, is_private: bool = False) -> None:
+    """With `is_private`, only the file's owner can read it."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        partial.touch(0o600 if is_private else 0o666)
         partial.write_bytes(data)
         partial.replace(path)
     except OSError as error:

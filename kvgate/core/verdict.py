@@ -27,6 +27,7 @@ SYMPTOMS = {
     "wrong-logits": "logits",
     "wrong-selection": "selection",
     "wrong-entry": "entry",
+    "wrong-address": "address",
     "wrong-input": "tokens",
     "wrong-answer": "answer",
     "stalled": "stalled",

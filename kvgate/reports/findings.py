@@ -6,7 +6,7 @@ import shlex
 from kvgate.core.plural import count
 from kvgate.core.verdict import SYMPTOMS, Failure
 from kvgate.properties.spec import casefile
-from kvgate.runner.result import Finding, Result
+from kvgate.runner.result import WATCH, Finding, Result
 from kvgate.runner.workers.protocol import DEFAULT_TIMEOUT
 
 _MOST_REFUSALS = 8
@@ -41,6 +41,8 @@ def left_out(result: Result) -> str:
 
 def lines(result: Result, finding: Finding) -> list[str]:
     """Describe a finding, and end with a line that says how to run it again."""
+    if result.profile == WATCH:  # Its remarks say which capture to replay, and on what.
+        return described(finding)
     if not finding.file:
         last = as_case_file(finding)
     elif result.profile == "verify" or SYMPTOMS[finding.failure.code] in ("compile", "shared"):

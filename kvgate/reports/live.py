@@ -23,7 +23,7 @@ UNFINISHED = "the run did not finish"
 
 
 class LiveProgress(Progress):
-    def __init__(self, folder: Folder | None) -> None:
+    def __init__(self, folder: Folder | None, has_bar: bool = True) -> None:
         """Without a folder, failures are neither printed nor saved."""
         self._console, self._lock, self._folder = console(stderr=True), threading.Lock(), folder
         self._bar = progress.Progress(
@@ -33,7 +33,7 @@ class LiveProgress(Progress):
             progress.TimeElapsedColumn(),
             console=self._console,
             transient=True,
-            disable=not self._console.is_terminal,
+            disable=not (has_bar and self._console.is_terminal),
         )
         self._task = self._bar.add_task("starting", total=None)
         self._failed, self._logged_at = 0, time.monotonic()

@@ -28,6 +28,7 @@ from kvgate.runner.known import Entry, require_known_codes
 
 VERSION = 4  # `load` reads every earlier version too.
 GATE_PROFILES = ("quick", "full", "fuzz")  # the profiles that draw the gate's own cases
+WATCH = "watch"  # the profile of a live server's result
 
 
 class Finding(msgspec.Struct):
@@ -164,7 +165,7 @@ class Result(msgspec.Struct, kw_only=True, dict=True):
             self.unchecked.append(what)
 
     def record(self, case: BaseCase, verdict: Verdict) -> None:
-        if self.profile != "fuzz":  # A fuzzing run has too many cases to list.
+        if self.profile not in ("fuzz", WATCH):  # Those have too many cases to list.
             self.note_outcome(case, verdict)
         self.caveats += [caveat for caveat in verdict.caveats if caveat not in self.caveats]
         if verdict.status in ("refused", "inconclusive"):

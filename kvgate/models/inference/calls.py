@@ -1,12 +1,11 @@
 """The attention calls of a model's run: which were judged, and whether that is enough to pass."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from kvgate.properties.ops.attention.case import Case
-from kvgate.properties.ops.attention.model_config import MODEL_FEATURES, in_words, numbered
+from kvgate.properties.ops.attention.model_config import MODEL_FEATURES, in_words, named_modules
 
 Outcome = Literal["judged", "refused", "inconclusive"]
 
@@ -38,7 +37,7 @@ def not_judged(calls: list[ModelCall]) -> Iterator[str]:
         if call.outcome != "judged":
             modules[call.outcome, call.reason].append(call.module)
     for (outcome, reason), paths in modules.items():
-        some = f"{len(paths)} of the {len(calls)} calls, in {_named(paths)}"
+        some = f"{len(paths)} of the {len(calls)} calls, in {named_modules(paths)}"
         how = "which went to the oracle" if outcome == "refused" else "which proved nothing"
         yield f"{some}, {how} ({reason})"
 
@@ -77,15 +76,3 @@ def _by_kind(calls: list[ModelCall]) -> dict[str, list[ModelCall]]:
     for call in calls:
         kinds[in_words(call.case)].append(call)
     return kinds
-
-
-def _named(paths: list[str]) -> str:
-    """Return a phrase such as "layers 0, 2 of model.layers.*.self_attn"."""
-    numbers, others = defaultdict(list), []
-    for path in dict.fromkeys(paths):
-        if match := re.fullmatch(r"(.*?\.)(\d+)(\..*)", path):
-            numbers[f"{match[1]}*{match[3]}"].append(int(match[2]))
-        else:
-            others.append(path)
-    stacks = (f"{numbered(each)} of {pattern}" for pattern, each in numbers.items())
-    return " and ".join([*stacks, *others])

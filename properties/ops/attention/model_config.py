@@ -1,6 +1,8 @@
 """Describe a model's attention layers as cases, and guess them from its config.json."""
 
 import dataclasses
+import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
@@ -180,3 +182,15 @@ def narrowed(c: Capabilities, layer: Case) -> Capabilities:
         requires={*c.requires, *layer.features},
         **(sizes if layer.value_size or layer.latent else {"head_sizes": [layer.head_size]}),
     )
+
+
+def named_modules(paths: list[str]) -> str:
+    """Return a phrase such as "layers 0, 2 of model.layers.*.self_attn"."""
+    numbers, others = defaultdict(list), []
+    for path in dict.fromkeys(paths):
+        if match := re.fullmatch(r"(.*?\.)(\d+)(\..*)", path):
+            numbers[f"{match[1]}*{match[3]}"].append(int(match[2]))
+        else:
+            others.append(path)
+    stacks = (f"{numbered(each)} of {pattern}" for pattern, each in numbers.items())
+    return " and ".join([*stacks, *others])

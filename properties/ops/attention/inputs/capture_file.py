@@ -26,10 +26,17 @@ from .arguments import Call, batch_from, checked_lse
 _OLD_FIELDS = ("index_topk", "compress_ratio", "compress_overlap", "norm_eps")
 
 
-def save(path: Path, call: Call, seqs: Iterable[int] | None = None, recorded: bool = True) -> Case:
+def save(
+    path: Path,
+    call: Call,
+    seqs: Iterable[int] | None = None,
+    recorded: bool = True,
+    label: str = "",
+) -> Case:
     """Write these sequences of a call, with only the pages that they use, and return their case.
 
     `recorded` is false if no kernel has run, so that the output gives only its shape and dtype.
+    `label` says where the call was made.
     """
     b, case = call.batch, given.case_of(call.batch)
     seqs = list(range(len(case.seqs)) if seqs is None else seqs)
@@ -58,6 +65,7 @@ def save(path: Path, call: Call, seqs: Iterable[int] | None = None, recorded: bo
     if call.lse is not None:
         tensors["lse"] = call.lse.cpu()[rows]
     metadata = {"kvgate_precision": msgspec.json.encode(call.precision).decode()}
+    metadata |= {"kvgate_label": label} if label else {}
     captures.write(path, tensors, metadata if recorded else {"kvgate_output": "none"})
     return kept
 
