@@ -89,12 +89,12 @@ def planted(name):
 
 
 def what_its_script_raises(script, folder):
-    """Run a script as it is, except that its engine gets the worker for a CPU."""
-    worker = "--worker-cls=kvgate.engines.vllm.whole.on_a_cpu.Worker"
+    """Run a script as it is, except that its engine gets the light worker."""
+    worker = "--worker-cls=kvgate.engines.vllm.whole.light_worker.Worker"
     path = folder / "script.py"
     path.write_text(script.replace("\nflags = [\n", f"\nflags = [{worker!r},\n"))
     try:
-        with importlib.import_module("kvgate.engines.vllm.whole.on_a_cpu").without_collecting():
+        with importlib.import_module("kvgate.engines.vllm.whole.light_worker").without_collecting():
             runpy.run_path(str(path))
     except AssertionError as error:
         return str(error)
@@ -181,7 +181,7 @@ def test_stock_vllm_passes_and_every_event_happens(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     result = result_in(tmp_path)
     assert result["passed"] and not result["inconclusive"]
-    assert len(result["coverage"]["events"]) == 11
+    assert len(result["coverage"]["events"]) == 12
 
 
 @pytest.mark.sweep

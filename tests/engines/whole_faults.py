@@ -34,6 +34,12 @@ KNOWN = {
         "RequestStatus.PREEMPTED\n        request.num_computed_tokens = 0",
         "RequestStatus.PREEMPTED",
     ),
+    "padding_gets_the_first_tokens_slot": Fault(
+        RUNNER / "model_runner.py",
+        "        return block_tables, slot_mappings\n\n    def prepare_dummy_attn",
+        "        slot_mappings[:, input_batch.num_tokens :] = slot_mappings[:, :1]\n"
+        "        return block_tables, slot_mappings\n\n    def prepare_dummy_attn",
+    ),
     "new_request_keeps_the_old_pages_of_its_row": Fault(
         RUNNER / "model_runner.py",
         "req_index, new_req_data.block_ids, overwrite=True",

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import msgspec
 from msgspec import Meta
@@ -19,7 +19,7 @@ from .parts import LAYER_FEATURES, MOST_TOKENS, Count, Layer, RequestPlan, Size
 
 HISTORY = "history"
 MOST_REQUESTS, MOST_LAYERS = 64, 16
-ENGINE_FEATURES = ("prefix_caching", "async_scheduling", "speculation")
+ENGINE_FEATURES = ("prefix_caching", "async_scheduling", "speculation", "cuda_graphs")
 
 
 class Case(BaseCase):
@@ -53,6 +53,7 @@ class Case(BaseCase):
     prefix_caching: bool = False
     async_scheduling: bool = False
     drafts: Annotated[int, Meta(ge=0, le=7)] = 0  # speculative tokens for each request in a step
+    cuda_graphs: Literal["decodes", "all"] | None = None  # the steps that replay a graph
 
     def problems(self) -> Iterator[str]:
         if not all(1 <= prompt <= tokens for prompt, tokens in self.seqs):
@@ -180,7 +181,8 @@ class Case(BaseCase):
 
     def step_words(self) -> list[str]:
         settings = [name for name in ("prefix_caching", "async_scheduling") if getattr(self, name)]
-        for name in ("drafts", "step_tokens", "chunk_tokens", "step_requests", "spare_length"):
+        limits = "step_tokens", "chunk_tokens", "step_requests", "spare_length"
+        for name in ("drafts", "cuda_graphs", *limits):
             if getattr(self, name) != self.DEFAULTS[name]:
                 settings.append(f"{name} {getattr(self, name)}")
         if self.spare_pages is not None:

@@ -86,7 +86,7 @@ def _some_features(choices: Choices) -> Iterator[str]:
     """Yield features, most often those under which the engine has the most to keep track of."""
     if not choices.sometimes(5):
         yield "prefix_caching"
-    one_in = {"async_scheduling": 2, "speculation": 3, "kv_sharing": 8}
+    one_in = {"async_scheduling": 2, "speculation": 3, "cuda_graphs": 3, "kv_sharing": 8}
     yield from (name for name, odds in one_in.items() if choices.sometimes(odds))
     mask = choices.pick((None, None, "window", "window", "window", "chunked_local"))
     if mask:
@@ -102,6 +102,8 @@ def _with_features(choices: Choices, case: Case, names: Iterable[str], c: Capabi
     case = case.but(**{name: name in names for name in ("prefix_caching", "async_scheduling")})
     if "speculation" in names:
         case = case.but(drafts=choices.pick((2, 1, 3, 5)))
+    if "cuda_graphs" in names and "chunked_local" not in names:
+        case = case.but(cuda_graphs=choices.pick(("decodes", "all")))
     if c.layers:
         chunk = _shortest_chunk(case.page_size)
         return case.but(layers=[replace(x, chunk=chunk) if x.chunk else x for x in c.layers])
@@ -170,6 +172,7 @@ def _stagings(page: int) -> dict[str, tuple[tuple[str, ...], dict[str, Any]]]:
         events.PREEMPTION: ((), crowded),
         events.EVICTION: (("prefix_caching",), crowded),
         events.PAGE_LEFT_WINDOW: (("window",), long_answer),
+        events.PADDED: (("cuda_graphs",), aborting),
         events.ACCEPTED: (("speculation",), long_answer),
         events.REJECTED: (("speculation",), long_answer),
     }

@@ -16,6 +16,7 @@ PAGE_LEFT_WINDOW = "a page freed as it left a window"
 NEXT_TURN = "a session's next turn"
 ACCEPTED = "an accepted draft"
 REJECTED = "a rejected draft"
+PADDED = "a padded CUDA graph"
 
 
 class Write(NamedTuple):
@@ -46,6 +47,7 @@ class Log:
             self._add_chunk(chunk)
             self._add_writes(number, step, chunk)
         in_prompt = {x.positions[0] < len(requests[x.request].prompt) for x in step.chunks}
+        self._note(PADDED, step.padding > 0)
         self._note(MIXED, len(in_prompt) == 2)
         for layer, call in zip(self._case.layers, step.layers, strict=False):
             lost_a_page = any(table[0] in (0, *call.free_pages) for table in call.tables)

@@ -53,6 +53,7 @@ class Step(NamedTuple):
     layers: list[LayerCall]
     preempted: list[int]  # the requests that lost their pages
     answers: dict[int, list[int]]  # the whole answer so far, of each request that got more of it
+    padding: int = 0  # the rows that were added to fit a CUDA graph
 
 
 class IdealModel:
@@ -86,7 +87,7 @@ class IdealModel:
             sizes = self.layers[layer]
             shape = (2 + sizes["gqa_ratio"]) * sizes["kv_heads"], sizes["head_size"]
             generator = torch.Generator().manual_seed(hash((layer, history)) % 2**32)
-            numbers = torch.randn(shape, generator=generator)
+            numbers = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
             # Every cache holds these numbers exactly, even one in fp8.
             self._numbers[layer, history] = numbers.to(torch.float8_e4m3fn).to(self.dtype)
         return self._numbers[layer, history]

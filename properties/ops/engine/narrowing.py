@@ -24,6 +24,8 @@ def for_model(c: Capabilities, model: Sequence[AttentionCase]) -> Capabilities:
         return c
     tiny = Case(layers=list(dict.fromkeys(layers)))
     features = {*ENGINE_FEATURES, *tiny.features} & {*c.features}
+    if "chunked_local" in features:  # Its batch is rebuilt on the host in every step.
+        features.discard("cuda_graphs")
     return dataclasses.replace(c, layers=tiny.layers, features=features)
 
 

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from .case import Case
 
 _SETTINGS = (
-    *("drafts", "async_scheduling", "prefix_caching", "spare_pages", "spare_length"),
-    *("step_tokens", "chunk_tokens", "step_requests"),
+    *("cuda_graphs", "drafts", "async_scheduling", "prefix_caching", "spare_pages"),
+    *("spare_length", "step_tokens", "chunk_tokens", "step_requests"),
 )
 # Each trait of the requests, with the words for a case without it and the fields of that case.
 _OF_REQUESTS: dict[str, tuple[str, dict[str, Any]]] = {

@@ -1,50 +1,32 @@
-"""Let vLLM's worker for GPUs run on a CPU that poses as a GPU. Importing this changes torch."""
+"""Let vLLM's model runner run on a CPU that poses as a GPU. Importing this changes torch."""
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import torch
 import vllm.v1.worker.cpu.shm  # noqa: F401 (vLLM's own stand-ins for streams and pinned memory)
+from vllm.config import CUDAGraphMode
 from vllm.platforms import current_platform
-from vllm.v1.engine.core import EngineCore
-from vllm.v1.worker import gpu_worker, worker_base, workspace
-from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 
+
+def _capture(manager: Any, create_forward: Callable[..., Any], *_: Any, **__: Any) -> None:
+    """Stand in for each CUDA graph by a call of the model on the metadata of its capture.
+
+    Like a real graph, it sees only what later steps put into the same tensors.
+    """
+    for shape in manager._capture_descs.get(CUDAGraphMode.FULL, ()):
+        forward = create_forward(shape)
+        forward(CUDAGraphMode.NONE)
+        manager.graphs[shape] = SimpleNamespace(replay=partial(forward, CUDAGraphMode.FULL))
+    manager._graphs_captured = True
+
+
+CudaGraphManager.capture = _capture
+type(current_platform).get_global_graph_pool = lambda self: None
 # These report on a GPU's memory.
 torch.cuda.memory.get_allocator_backend = lambda: "none"
 torch.accelerator.max_memory_allocated = lambda device_index=None: 0
 type(current_platform).get_current_memory_usage = classmethod(lambda cls, device=None: 0.0)
-# vLLM shuts an engine down when Python collects it, and destroys the process groups then. That
-# could happen while the next engine starts. A tiny engine holds nothing but memory.
-EngineCore.shutdown = lambda self: None
-
-
-class Worker(gpu_worker.Worker):  # type: ignore[misc]
-    """vLLM's worker, with no device to set up, no memory to measure and nothing to warm up."""
-
-    def init_device(self) -> None:
-        self.device = torch.device("cpu")
-        if not torch.distributed.is_initialized():  # vLLM's own store would leave a file behind.
-            store = torch.distributed.HashStore()  # type: ignore[attr-defined]
-            torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
-        gpu_worker.init_worker_distributed_environment(
-            self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
-        )
-        workspace.init_workspace_manager(self.device)
-        self.model_runner = GPUModelRunner(self.vllm_config, self.device)
-
-    def determine_available_memory(self) -> int:
-        return self.cache_config.kv_cache_memory_bytes
-
-    def compile_or_warm_up_model(self) -> Any:
-        return worker_base.CompilationTimes(0.0, 0.0)
-
-
-@contextmanager
-def without_collecting() -> Iterator[None]:
-    """Keep vLLM from collecting garbage, which would take most of a tiny engine's start."""
-    with mock.patch.object(gc, "collect", lambda *_: 0), mock.patch.object(gc, "freeze"):
-        yield

@@ -22,19 +22,22 @@ class Tap:
         self._model, self._numbers = runner.get_model(), numbers
         self._execute_model, runner.execute_model = runner.execute_model, self._executing
         self._prepare_attn, runner.prepare_attn = runner.prepare_attn, self._preparing
-        self._model.outputs = []  # A warm-up may have left some.
+        self._chunks: list[Chunk] = []
+        self._rows = self._padding = 0
         self._calls: list[LayerCall] = []
-        self._hidden: list[tuple[Tensor, Tensor]] = []  # each free page, and what it held
+        # Each cache as bytes, with its free pages and what they held.
+        self._hidden: list[tuple[Tensor, list[int], Tensor]] = []
         self._preempted: list[int] = []
 
     def _executing(self, scheduled: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._model.chunks:
+        if self._chunks:
             raise NotImplementedError("vLLM ran two batches in one step, and one would go unjudged")
         self._preempted += [self._numbers[name] for name in scheduled.preempted_req_ids or ()]
         result = self._execute_model(scheduled, *args, **kwargs)
         while self._hidden:
-            page, before = self._hidden.pop()
-            page.copy_(page.where(page != 0, before))  # A stray write into a free page stays.
+            cache, free, before = self._hidden.pop()
+            now = cache[free]
+            cache[free] = now.where(now != 0, before)  # A stray write into a free page stays.
         return result
 
     def _preparing(self, batch: Any) -> Any:
@@ -43,7 +46,12 @@ class Tap:
         for name, start, stop in zip(batch.req_ids, starts, starts[1:], strict=False):
             rows = slice(start, stop)
             tokens, positions = batch.input_ids[rows].tolist(), batch.positions[rows].tolist()
-            self._model.chunks.append(Chunk(self._numbers[name], rows, tokens, positions))
+            self._chunks.append(Chunk(self._numbers[name], rows, tokens, positions))
+        self._model.prepare(self._chunks)
+        self._rows, self._padding = (
+            batch.num_tokens,
+            batch.num_tokens_after_padding - batch.num_tokens,
+        )
         groups = self._runner.kv_cache_config.kv_cache_groups
         for owner in (layer["owner"] for layer in self._model.ideal.layers):
             group = next(n for n, x in enumerate(groups) if layer_name(owner) in x.layer_names)
@@ -60,14 +68,16 @@ class Tap:
             raise TypeError("the first axis of a layer's cache does not count its pages")
         blocks = (x.block_id for x in self._pool.blocks if not (x.ref_cnt or x.is_null))
         free = [block * split + part for block in blocks for part in range(split)]
-        for page in (cache[number].view(torch.uint8) for number in free):
-            self._hidden.append((page, page.clone()))
-            page.zero_()
+        cache = cache.view(torch.uint8)
+        self._hidden.append((cache, free, cache[free]))
+        cache[free] = 0
         return free
 
     def take_step(self, answers: dict[int, list[int]]) -> Step:
-        calls = zip(self._calls, self._model.outputs, strict=True)
-        layers = [call._replace(output=output) for call, output in calls]
-        step = Step(self._model.chunks, layers, self._preempted, answers)
-        self._model.chunks, self._model.outputs, self._calls, self._preempted = [], [], [], []
+        layers = [
+            call._replace(output=self._model.output_of(number, self._rows))
+            for number, call in enumerate(self._calls)
+        ]
+        step = Step(self._chunks, layers, self._preempted, answers, self._padding)
+        self._chunks, self._calls, self._preempted, self._padding = [], [], [], 0
         return step

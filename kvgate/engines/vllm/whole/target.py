@@ -10,8 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
 from typing import Any
 
+import torch
+
 from kvgate.core.errors import CannotRun, described
-from kvgate.core.gpus import GPUS
 from kvgate.engines.blanks import refusing_missing_libraries
 from kvgate.engines.vllm.runner import tensors_on_the_posed_gpu
 from kvgate.engines.vllm.startup import VLLM
@@ -23,18 +24,20 @@ from kvgate.properties.ops.engine.case import ENGINE_FEATURES, Case
 from kvgate.properties.ops.engine.model import Step
 from kvgate.properties.ops.engine.parts import LAYER_FEATURES
 
-_ON_A_CPU = "kvgate.engines.vllm.whole.on_a_cpu"
+_LIGHT_WORKER = f"{__package__}.light_worker"
 _FIXED = (
-    *("--load-format=dummy", "--skip-tokenizer-init", "--disable-log-stats", "--enforce-eager"),
+    *("--load-format=dummy", "--skip-tokenizer-init", "--disable-log-stats"),
     *("--distributed-executor-backend=uni", f"--kv-cache-memory-bytes={2**30}"),
-    '--compilation-config={"custom_ops": ["none"]}',
 )
+_GRAPH_MODES = {None: "NONE", "decodes": "FULL_DECODE_ONLY", "all": "FULL"}
+_TOKENS_OF_A_MIXED_GRAPH = 24
 # The settings of vLLM that a case decides, each with the way to narrow the search to one value.
 _VARIED = {
     "dtype": "--only dtype=bf16",
     "kv_cache_dtype": "--only kv_dtype=fp8",
     "block_size": "--only page_size=32",
     "enable_prefix_caching": "--only prefix_caching=true",
+    "enforce_eager": "--only cuda_graphs=none",
     "async_scheduling": "--only async_scheduling=false",
     **dict.fromkeys(("speculative_config", "spec_method", "spec_tokens"), "--only drafts=0"),
 }
@@ -44,18 +47,18 @@ class VllmEngine(Backend):
     slow_to_load = True
 
     def __init__(self, flags: list[str]) -> None:
-        if not VLLM.posed:
-            raise CannotRun("vllm/engine runs on a CPU that poses as a GPU: add --device cpu")
         if VLLM.is_before(0, 30):
             raise CannotRun(f"vllm/engine needs vLLM 0.30 or later, and this is {VLLM.label}")
         with VLLM.importing():
-            self._on_a_cpu = importlib.import_module(_ON_A_CPU)
+            if VLLM.posed:
+                importlib.import_module(f"{__package__}.on_a_cpu")
+            self._light_worker = importlib.import_module(_LIGHT_WORKER)
         parsed = _parsed(flags)
         if any(x > 1 for name, x in vars(parsed).items() if name.endswith("parallel_size")):
             raise CannotRun("vllm/engine runs in one process: for heads, use --tensor-parallel")
         name = parsed.attention_backend
-        if name is None:  # vLLM's first choice for most GPUs is compiled.
-            name = "ROCM_ATTN" if GPUS[VLLM.posed].backend == "hip" else "TRITON_ATTN"
+        if name is None:
+            name = _default_backend()
             flags = [*flags, f"--attention-backend={name}"]
         self._flags, self._layer_target = flags, VllmTarget(name)
         c = self._layer_target.capabilities
@@ -76,18 +79,28 @@ class VllmEngine(Backend):
         self.stand_ins = [
             *VLLM.replaced_parts(),
             "the model, by vLLM's attention layers with known numbers, short windows and few heads",
-            "the worker's warm-up and its measuring of memory; there are no CUDA graphs",
-            "vLLM's compiled cache writes and paged_attention_rocm if called, by the oracle",
+            "the worker's warm-up and its measuring of memory",
         ]
+        if VLLM.posed:
+            self.stand_ins.append("CUDA graphs, by calls of the model on their captures' metadata")
+        if not VLLM.is_built:
+            compiled = "vLLM's compiled cache writes and paged_attention_rocm"
+            self.stand_ins.append(f"{compiled} if called, by the oracle")
 
     def unsupported(self, case: Case) -> str | None:
+        if case.cuda_graphs and "chunked_local" in case.features:
+            return "vLLM captures no chunked layer in a CUDA graph"
         layers = map(case.attention_case, range(len(case.layers)))
         return next(filter(None, map(self._layer_target.unsupported, layers)), None)
 
     def serve(self, workload: Workload) -> Iterator[Step]:
-        flags = [*_flags_of(workload.case), *self._flags, f"--worker-cls={_ON_A_CPU}.Worker"]
+        flags = [*_flags_of(workload.case), *self._flags, f"--worker-cls={_LIGHT_WORKER}.Worker"]
         try:
-            with _within_the_engine(), self._on_a_cpu.without_collecting():
+            with (
+                _within_the_engine(),
+                self._light_worker.without_collecting(),
+                tensors_on_the_posed_gpu(),
+            ):
                 engine = driver.start(workload.model, flags)
         except (ValueError, NotImplementedError) as error:
             reason = " ".join(described(error).partition("[type=")[0].split())
@@ -107,6 +120,18 @@ class VllmEngine(Backend):
         return f"{definitions}\n\n{settings}\nsteps = serve(start(model, flags), model)\n"
 
 
+def _default_backend() -> str:
+    """Return vLLM's own first choice, or one in Triton if its compiled kernels cannot run."""
+    from vllm.config import VllmConfig, set_current_vllm_config
+    from vllm.platforms import current_platform
+    from vllm.v1.attention.selector import get_attn_backend
+
+    if not VLLM.is_built:
+        return "ROCM_ATTN" if current_platform.is_rocm() else "TRITON_ATTN"
+    with set_current_vllm_config(VllmConfig()):
+        return get_attn_backend(128, torch.bfloat16, "auto").get_name()
+
+
 @contextmanager
 def _within_the_engine() -> Iterator[None]:
     """Raise CannotRun if vLLM lacks a library here, or if kvgate's own driver cannot follow it."""
@@ -122,14 +147,26 @@ def _within_the_engine() -> Iterator[None]:
 
 
 def _flags_of(case: Case) -> list[str]:
+    # With room for one more request than the trace has, even a full batch is padded.
+    requests = len(case.seqs) + (1 if case.cuda_graphs else 0)
+    requests = case.step_requests or min(requests, case.step_tokens or requests)
+    tokens = case.step_tokens or len(case.seqs) * (case.model_length + 8)
+    compilation = {
+        "mode": 0,
+        "custom_ops": ["none"],
+        "cudagraph_mode": _GRAPH_MODES[case.cuda_graphs],
+    }
+    if case.cuda_graphs:
+        compilation["cudagraph_capture_sizes"] = _graph_sizes(case, requests, tokens)
     flags = {
+        "compilation-config": json.dumps(compilation),
         "dtype": case.dtype,
         "kv-cache-dtype": "auto" if case.kv_dtype == "auto" else "fp8",
         "block-size": case.page_size,
         "num-gpu-blocks-override": case.pool_pages,
         "max-model-len": case.model_length,
-        "max-num-seqs": case.step_requests or min(len(case.seqs), case.step_tokens or case.keys),
-        "max-num-batched-tokens": case.step_tokens or len(case.seqs) * (case.model_length + 8),
+        "max-num-seqs": requests,
+        "max-num-batched-tokens": tokens,
         "long-prefill-token-threshold": min(case.chunk_tokens or 0, case.model_length),
         "scheduling-policy": "priority" if any(x.priority for x in case.plans) else "fcfs",
     }
@@ -141,7 +178,18 @@ def _flags_of(case: Case) -> list[str]:
         *(f"--{name}={value}" for name, value in flags.items()),
         "--enable-prefix-caching" if case.prefix_caching else "--no-enable-prefix-caching",
         "--async-scheduling" if case.async_scheduling else "--no-async-scheduling",
+        "--no-enforce-eager" if case.cuda_graphs else "--enforce-eager",
     ]
+
+
+def _graph_sizes(case: Case, most_requests: int, most_tokens: int) -> list[int]:
+    """Return so few sizes that most steps are padded. A larger step runs without a graph."""
+    decode = 1 + case.drafts
+    requests = min(most_requests, most_tokens // decode)
+    sizes = {min(2, requests) * decode, requests * decode}
+    if case.cuda_graphs == "all":
+        sizes.add(min(_TOKENS_OF_A_MIXED_GRAPH, most_tokens))
+    return sorted(sizes)
 
 
 def _parsed(flags: list[str]) -> Any:
