@@ -1,19 +1,19 @@
-"""Mutate a PART of the Hopper kernels, and count how many mutants the gate kills on that GPU.
+"""Mutate the Hopper kernels, and count how many mutants the gate kills on that GPU.
 
 Each RESULT is the result.json of a passing `kvgate check` on that GPU, of `triton`, `triton-sparse`
-or a target of hopper_only.py. The mutants are tested on its cases that ran the part.
+or a target of hopper_only.py. A mutant is tested on the cases that ran its part of the kernels.
 
 Every mutant needs its own compilation for each layer, so each is first tested on only a few layers.
 The survivors are then combined into one kernel, which is tested on every layer. If that kernel
-fails a case, each survivor is tested on that case separately.
+fails a case, smaller and smaller groups of the survivors are tested on that case.
 """
 
 import importlib
-import itertools
 import linecache
 import sys
 import time
 import types
+from collections.abc import Collection
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -33,21 +33,22 @@ from tests.faults.edited import KERNELS
 
 
 class Part(NamedTuple):
-    files: list[str]
-    kernels: set[str]  # the kernels that run the code in those files
+    files: tuple[str, ...]
+    kernels: tuple[str, ...]  # the kernels that run the code in those files
 
 
 # Each file imports only those before it.
 PARTS = {
-    "shared": Part(["rings.py", "work.py", "rows.py", "softmax.py", "bulk.py"], {"attend_hopper"}),
-    "gathered": Part(["gathered.py"], {"attend_hopper", "attend_latent"}),
-    "prefill": Part(["feeders.py", "multiplier.py", "prefill.py"], {"attend_hopper"}),
-    "latent": Part(["latent_groups.py", "latent.py"], {"attend_latent"}),
-    "narrow": Part(["narrow.py"], {"attend_narrow"}),
+    "shared": Part(("rings.py", "work.py", "rows.py", "softmax.py", "bulk.py"), ("attend_hopper",)),
+    "gathered": Part(("gathered.py",), ("attend_hopper", "attend_latent")),
+    "prefill": Part(("feeders.py", "multiplier.py", "prefill.py"), ("attend_hopper",)),
+    "latent": Part(("latent_groups.py", "latent.py"), ("attend_latent",)),
+    "narrow": Part(("narrow.py",), ("attend_narrow",)),
 }
 _FILES = [file for part in PARTS.values() for file in part.files]
 _CLASSES = {"triton": "Triton", "triton-sparse": "TritonSparse"}
 _MOST_EFFORT, _MOST_CASES = 20_000, 30  # limits on each layer's cases in the first round
+_GROUP, _MOST_TELLING = 5, 4  # Survivors are tested in groups, on a few cases that all failed.
 
 
 class Layer(NamedTuple):
@@ -55,6 +56,7 @@ class Layer(NamedTuple):
 
     backend: str  # the name of a class in hopper_only.py
     cases: list[Case]
+    kernels: dict[Case, tuple[str, ...]]  # those that each case ran
 
 
 @cache
@@ -90,13 +92,23 @@ def _install(file: str, source: str) -> None:
     exec(compile(source, path, "exec"), vars(module))
 
 
-def _layers(result: Path, part: Part) -> list[Layer]:
+def _layers(result: Path) -> list[Layer]:
     side, by_layer = Side.of(load(result)), dict[object, list[Case]]()
-    for case, outcome in side.outcomes.items():
-        if part.kernels.intersection(outcome.kernels) and outcome.status == "passed":
-            by_layer.setdefault(case.layer, []).append(case)
+    passed = [case for case, outcome in side.outcomes.items() if outcome.status == "passed"]
+    for case in sorted(passed, key=lambda case: case.effort):
+        by_layer.setdefault(case.layer, []).append(case)
     backend = _CLASSES.get(side.result.target, side.result.target.rpartition(":")[2])
-    return [Layer(backend, sorted(x, key=lambda case: case.effort)) for x in by_layer.values()]
+    kernels = {case: side.outcomes[case].kernels for case in passed}
+    return [Layer(backend, cases, kernels) for cases in by_layer.values()]
+
+
+def _running(layers: list[Layer], kernels: Collection[str]) -> list[Layer]:
+    """Return the layers with only their cases that ran one of these kernels."""
+    found = []
+    for layer in layers:
+        if cases := [case for case in layer.cases if {*kernels} & {*layer.kernels[case]}]:
+            found.append(layer._replace(cases=cases))
+    return found
 
 
 def _varied_first(layers: list[Layer]) -> list[Layer]:
@@ -133,48 +145,75 @@ def _sample(layer: Layer) -> Layer:
     return layer._replace(cases=cheap[:: len(cheap) // _MOST_CASES + 1] + planned)
 
 
-def _first_failure(
-    worker: Worker, numbers: list[int], layers: list[Layer]
-) -> tuple[Layer, str] | None:
-    """Return the first case that these mutants fail, as a layer, and the failure's code."""
-    for backend, cases in layers:
-        name = "_".join(["benchmarks.hopper_mutants:mutated", backend, *map(str, numbers)])
-        for case in cases:
+class _Failed(NamedTuple):
+    index: int  # of the layer
+    only_case: Layer  # that layer, with only the case that failed
+    code: str
+
+
+def _first_failure(worker: Worker, numbers: list[int], layers: list[Layer]) -> _Failed | None:
+    """Return the first case that the kernels fail with all of these mutants."""
+    for index, layer in enumerate(layers):
+        name = "_".join(["benchmarks.hopper_mutants:mutated", layer.backend, *map(str, numbers)])
+        for case in layer.cases:
             for failure in worker.run(Target(name, timeout=4), case).verdict.failures:
                 compiles = failure.code != "raised" or "CUDA" in failure.message
-                return Layer(backend, [case]), failure.code if compiles else "does not compile"
+                code = failure.code if compiles else "does not compile"
+                return _Failed(index, layer._replace(cases=[case]), code)
     return None
 
 
-@click.command(help=__doc__)
-@click.argument("part", type=click.Choice(list(PARTS)), metavar="PART")
-@click.argument("results", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
-@click.option("--alone", default=5, show_default=True, help="Layers that each mutant meets alone.")
-@click.option("--seconds", default=3600.0, show_default=True)
-def main(part: str, results: list[Path], alone: int, seconds: float) -> None:
-    layers = _varied_first([x for result in results for x in _layers(result, PARTS[part])])
-    if not layers:
-        raise click.UsageError(f"no case of those results ran the part {part}")
-    numbers = [n for n, x in enumerate(every_mutant()) if _file_of(x) in PARTS[part].files]
-    first, fates = [_sample(layer) for layer in layers[:alone]], dict[int, str]()
+def _part_of(number: int) -> Part:
+    return next(part for part in PARTS.values() if _file_of(every_mutant()[number]) in part.files)
 
-    def meet(worker: Worker, job: tuple[int, list[Layer]]) -> None:
-        found = _first_failure(worker, [job[0]], job[1])
-        fates[job[0]] = found[1] if found else "survived"
-        click.echo(f"{job[0]} {fates[job[0]]}: {every_mutant()[job[0]].name}")
+
+@click.command(help=__doc__)
+@click.argument("results", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
+@click.option("--part", "names", type=click.Choice(list(PARTS)), multiple=True, default=list(PARTS))
+@click.option("--alone", default=3, show_default=True, help="Layers that each mutant meets alone.")
+@click.option("--seconds", default=3600.0, show_default=True)
+def main(results: list[Path], names: list[str], alone: int, seconds: float) -> None:
+    every_layer, first = [x for result in results for x in _layers(result)], {}
+    for name in names:
+        if not (own := _varied_first(_running(every_layer, PARTS[name].kernels))):
+            raise click.UsageError(f"no case of those results ran the part {name}")
+        first[PARTS[name]] = [_sample(layer) for layer in own[:alone]]
+    numbers = [n for n in range(len(every_mutant())) if _part_of(n) in first]
+    layers = _running(every_layer, {kernel for part in first for kernel in part.kernels})
+    fates: dict[int, str] = {}
+
+    def sift(worker: Worker, job: tuple[list[int], list[Layer]]) -> None:
+        """Test a group of mutants together. Where it fails a case, halve it to find which do."""
+        group, left = job
+        while group and (found := _first_failure(worker, group, left)):
+            if len(group) == 1:
+                fates[group[0]] = found.code
+                click.echo(f"{group[0]} {found.code}: {every_mutant()[group[0]].name}")
+                return
+            for half in (group[::2], group[1::2]):
+                sift(worker, (half, [found.only_case]))
+            group, left = [n for n in group if fates[n] == "survived"], left[found.index + 1 :]
+        fates.update({number: "survived" for number in group if number not in fates})
 
     with Pool("cuda") as pool, suppress(OutOfTime):
         pool.stop_at(time.monotonic() + seconds)
-        pool.map(meet, [(number, first) for number in numbers])
-        while layers and (alive := [n for n, fate in fates.items() if fate == "survived"]):
+        pool.map(sift, [([number], first[_part_of(number)]) for number in numbers])
+        while layers and (alive := [n for n in numbers if fates[n] == "survived"]):
             click.echo(f"{len(alive)} survivors meet {len(layers)} layers together")
             failed = pool.map(lambda worker, x: _first_failure(worker, alive, [x]), layers)
             layers = [layer for layer, found in zip(layers, failed, strict=True) if found]
-            telling = sorted((x[0] for x in failed if x), key=lambda x: x.cases[0].effort)
-            pool.map(meet, zip(alive if telling else [], itertools.repeat(telling[:3])))
+            telling = _varied_first([found.only_case for found in failed if found])
+            jobs = []
+            for part in first:
+                own = [number for number in alive if _part_of(number) == part]
+                cases = _running(telling, part.kernels)[:_MOST_TELLING]
+                jobs += [(own[n : n + _GROUP], cases) for n in range(0, len(own), _GROUP)]
+            pool.map(sift, jobs)
             if all(fates[number] == "survived" for number in alive):
-                break
-        click.echo(f"{len(layers)} layers fail only with several survivors together")
+                tried = {x.cases[0].layer for _, cases in jobs for x in cases}
+                click.echo(f"{len(tried)} layers fail only with several survivors together")
+                layers = [layer for layer in layers if layer.cases[0].layer not in tried]
+        click.echo("the survivors have met every layer")
     _summarise({every_mutant()[number].name: fate for number, fate in fates.items()}, len(numbers))
 
 
