@@ -43,11 +43,11 @@ def unified_attention(source: str | None) -> Any:
     return function
 
 
-def start_for_vllm(folder: Path) -> None:
-    """Give vLLM's backends AITER's Triton attention, from `folder` or from where it is installed.
+def start_for_an_engine(folder: Path) -> None:
+    """Give an engine AITER's Triton attention, from `folder` or from where it is installed.
 
     The rest of AITER is compiled, so a backend that calls it cannot run. Nothing is done if there
-    is no AITER, since most of vLLM's backends for AMD GPUs do not need it.
+    is no AITER, since most backends for AMD GPUs do not need it.
     """
     source = str(folder) if (folder / "aiter").is_dir() else None
     try:
@@ -55,7 +55,12 @@ def start_for_vllm(folder: Path) -> None:
     except CannotRun:
         return
     attend = unified_attention(source)
-    AITER.module("ops.triton.unified_attention").unified_attention = partial(AITER.call, attend)
+    module = AITER.module("ops.triton.unified_attention")
+    module.unified_attention = partial(AITER.call, attend)
+    sys.modules["aiter.ops.triton.attention.unified_attention"] = module  # its newer name
+    for name in ("aiter.mla", "aiter.ops.triton.utils._triton.kernel_repr"):
+        sys.modules.setdefault(name, BlankModule(name))
+    sys.modules["aiter.jit"] = None  # type: ignore[assignment]  # It would look for a compiler.
     # A builder allocates the compiled MLA kernel's six buffers, even if another kernel will run.
     formats = {"fp8": torch.uint8, "bf16": torch.bfloat16}
     vars(sys.modules["aiter"]).update(

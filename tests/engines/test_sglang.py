@@ -111,8 +111,8 @@ def test_each_finding_still_fails_and_is_on_its_page(process, name):
     ("name", "cause"),
     [
         ("tritn", "did you mean 'triton'"),
-        ("qsa", "needs a model or a KV pool of another kind"),
-        ("flashmla", "cannot be made for a plain decoder layer"),
+        ("dsv4", "for a plain decoder layer, AssertionError: DSV4"),
+        ("trtllm_mla", "can only be used with MLA models.*; for an MLA layer, "),
     ],
 )
 def test_a_backend_that_cannot_run_is_refused_with_the_cause(process, name, cause):

@@ -7,6 +7,8 @@ from sglang.srt.arg_groups.choices import DETERMINISTIC_ATTENTION_BACKEND_CHOICE
 from sglang.srt.model_executor.cuda_graph_config import Backend, CudaGraphConfig, PhaseConfig
 from sglang.srt.runtime_context import get_context
 
+from kvgate.engines.sglang.triton_paths import SERVER_ARGS
+
 DETERMINISTIC = "--enable-deterministic-inference"
 ONE_POOL = "--disable-hybrid-swa-memory"
 _TRITON_SPLITS = "--triton-attention-num-kv-splits 3"
@@ -39,5 +41,6 @@ def server_args(backend_name: str | None, variant: str | None, page_size: int) -
         chunked_prefill_size=-1,
         cuda_graph_config=CudaGraphConfig(decode=eager, prefill=eager),
         **_FIELDS[variant],
+        **SERVER_ARGS.get(backend_name, {}),
     ) as arguments:
         return arguments

@@ -10,7 +10,8 @@ import torch
 from sglang.srt.mem_cache.allocator.paged import PagedTokenToKVPoolAllocator
 from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
 from sglang.srt.mem_cache.allocator.token import TokenToKVPoolAllocator
-from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
+from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool, MHATokenToKVPool, MLATokenToKVPool
+from sglang.srt.mem_cache.qsa_kv_pool import QSATokenToKVPool
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -23,6 +24,8 @@ from kvgate.properties.ops.attention.batch import Batch
 from kvgate.properties.ops.attention.case import Case
 from kvgate.reference.cache import bits
 
+QSA_GROUP = 4  # QSA's indexer chooses keys in groups of this many.
+_INDEX_HEAD_SIZE = 128
 _LARGE = 2**25  # A pool with more elements than this is neither filled nor copied whole.
 
 
@@ -78,12 +81,38 @@ def make_pool_and_allocator(config: Case, sizes: PoolSizes) -> tuple[Any, Any]:
             size=full_slots, size_swa=page, page_size=page, kvcache=pool, need_sort=False, **common
         )
     with _LazyZeros():
-        pool = MHATokenToKVPool(size=slots, layer_num=1, **shape)
+        pool = _pool(config, slots, sizes.requests, shape)
     if page == 1:
         return pool, TokenToKVPoolAllocator(size=1, kvcache=pool, need_sort=False, **common)
     return pool, PagedTokenToKVPoolAllocator(
         size=page, page_size=page, kvcache=pool, need_sort=False, **common
     )
+
+
+def _pool(config: Case, slots: int, requests: int, shape: dict[str, Any]) -> Any:
+    """Return the kind of pool that a model with this layer has. Its indexer's part stays unused."""
+    common = {name: shape[name] for name in ("dtype", "device", "page_size")} | {"size": slots}
+    if config.latent:
+        rank, rotary = config.value_channels, config.head_size - config.value_channels
+        common |= {"kv_lora_rank": rank, "qk_rope_head_dim": rotary, "enable_memory_saver": False}
+        if config.topk:
+            sizes = {"index_head_dim": _INDEX_HEAD_SIZE, "kv_cache_dim": config.head_size}
+            return DSATokenToKVPool(layer_num=1, **sizes, **common)
+        return MLATokenToKVPool(layer_num=1, **common)
+    if config.topk:
+        return QSATokenToKVPool(
+            head_num=config.kv_heads,
+            head_dim=config.head_size,
+            full_attention_layer_ids=[LAYER_ID],
+            mamba_pool=None,
+            qsa_index_kv_heads=1,
+            qsa_index_head_dim=_INDEX_HEAD_SIZE,
+            qsa_compress_ratio=QSA_GROUP,
+            qsa_token_topk=config.topk // QSA_GROUP * QSA_GROUP,
+            num_request_slots=requests + 1,
+            **common,
+        )
+    return MHATokenToKVPool(size=slots, layer_num=1, **shape)
 
 
 @contextmanager
@@ -95,13 +124,10 @@ def holding_pages(pool: Any, batch: Batch) -> Iterator[None]:
     pages: Tensor | slice = slice(0, len(batch.key_cache))
     if batch.key_cache.numel() > _LARGE:
         pages = batch.block_table.long().unique()
-    pairs = [
-        (bits(cache), bits(buffer).unflatten(0, (-1, batch.page_size)))
-        for cache, buffer in (
-            (batch.key_cache, pool.get_key_buffer(LAYER_ID)),
-            (batch.value_cache, pool.get_value_buffer(LAYER_ID)),
-        )
-    ]
+    parts = [(batch.key_cache, pool.get_key_buffer(LAYER_ID))]
+    if not batch.latent:
+        parts.append((batch.value_cache, pool.get_value_buffer(LAYER_ID)))
+    pairs = [(bits(x), bits(buffer).unflatten(0, (-1, batch.page_size))) for x, buffer in parts]
     for cache, buffer in pairs:
         buffer[pages] = cache[pages]
     yield

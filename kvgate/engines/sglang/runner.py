@@ -7,7 +7,7 @@ from sglang.srt.configs.model_config import AttentionArch
 from sglang.srt.mem_cache.kv.alloc.runner_ids import RunnerIds
 from sglang.srt.mem_cache.kv_cache_dtype import TORCH_DTYPE_TO_KV_CACHE_STR
 from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
-from sglang.srt.runtime_context import get_context
+from sglang.srt.runtime_context import get_context, get_parallel
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from transformers import PretrainedConfig
 
@@ -23,7 +23,7 @@ class Runner:
 
     gpu_id = 0
     is_draft_worker = False
-    use_mla_backend = False
+    hisparse_coordinator = None
     init_new_workspace = False
     spec_algorithm = SpeculativeAlgorithm.NONE
 
@@ -38,7 +38,7 @@ class Runner:
         if config.quantized:
             self.kv_cache_dtype_str = TORCH_DTYPE_TO_KV_CACHE_STR[self.kv_cache_dtype]
 
-        self.model = make_layer(config)
+        self.model, self.use_mla_backend = make_layer(config), config.latent
         self.model_config = _model_config(config, sizes.columns * config.page_size)
         self.is_hybrid_swa = has_window_pool(config)
         self.attention_chunk_size = config.chunk
@@ -66,6 +66,7 @@ class Runner:
     def publish_flags(self) -> None:
         """Put this runner's flags in SGLang's global, which another runner may have set."""
         get_context().set_server_args(self.server_args)
+        get_parallel().override_permanently(attn_dcp_rank=0)
 
     def depends_on_model(self, part: object) -> bool:
         """Return whether `part` is an object that other kinds of model build differently."""
@@ -86,10 +87,18 @@ def _model_config(config: Case, context_len: int) -> SimpleNamespace:
         num_key_value_heads=config.kv_heads,
         head_dim=config.head_size,
     )
+    latent = {}
+    if config.latent:
+        rank, rotary = config.value_channels, config.head_size - config.value_channels
+        latent = {"kv_lora_rank": rank, "qk_nope_head_dim": rank, "qk_rope_head_dim": rotary}
+    if config.latent and config.topk:  # SGLang knows a sparse model by its architecture.
+        hf_config.update({"architectures": ["DeepseekV32ForCausalLM"], "index_topk": config.topk})
     return SimpleNamespace(
+        **latent,
+        scaling=config.softmax_scale,
         hf_config=hf_config,
         hf_text_config=hf_config,
-        attention_arch=AttentionArch.MHA,
+        attention_arch=AttentionArch.MLA if config.latent else AttentionArch.MHA,
         dtype=getattr(torch, config.dtype),
         context_len=context_len,
         num_attention_heads=config.heads,

@@ -9,10 +9,12 @@ from sglang.srt.model_executor.forward_context import ForwardContext, forward_co
 from torch import Tensor
 
 from kvgate.core.errors import CannotRun, located
+from kvgate.engines import trials
 from kvgate.engines.blanks import refusing_missing_libraries
-from kvgate.engines.sglang import graphs, scheduler, support
+from kvgate.engines.sglang import graphs, scheduler, support, triton_paths
 from kvgate.engines.sglang.layer import layer_config
 from kvgate.engines.sglang.pools import PoolSizes, holding_pages
+from kvgate.engines.sglang.posed_step import on_the_posed_gpu
 from kvgate.engines.sglang.runner import Runner
 from kvgate.engines.sglang.scheduler import Request
 from kvgate.engines.sglang.selection import select
@@ -31,15 +33,22 @@ class SglangTarget(Backend):
         self._runner: Runner | None = None
         self._backend: Any = None
         self._graphs: graphs.DecodeGraphs | None = None
-        self.capabilities = support.capabilities_of(self._selection)
+        chosen = triton_paths.choose(self._selection.name)
+        plain = support.plain_layer(self._selection)
+        self.capabilities = support.capabilities_of(self._selection, plain)
+        if SGLANG.posed and isinstance(class_or_name, str):
+            trials.leave_out_compiled_kernels(self, plain)
         declared = sorted(self.capabilities.attn_types)
-        refused = {name for name in declared if self._refuses_a_step(name)} - {"decoder"}
+        refused = {name for name in declared if name != "decoder" and self._refuses_a_step(name)}
         self.capabilities = replace(self.capabilities, attn_types={*declared} - refused)
         self.stand_ins = [
             *SGLANG.replaced_parts(),
             "the model runner and the scheduler; chunked prefill and prefills' graphs are off",
             "the CUDA graph of a decode, by calling the layer with the metadata of its capture",
+            *chosen,
         ]
+        if plain.topk:
+            self.stand_ins.append("the indexer, by the lists of the case")
         if SGLANG.posed:
             self.stand_ins.append("the compiled store_cache, by SGLang's own fallback in torch")
             self.stand_ins.append("torch.compile, by running eagerly")
@@ -61,7 +70,8 @@ class SglangTarget(Backend):
         with refusing_missing_libraries():
             runner = self._runner_for(config, needed)
             pages = holding_pages(runner.token_to_kv_pool, batch)
-            with nullcontext() if batch.attn_type == "encoder_only" else pages:
+            posed = on_the_posed_gpu(SGLANG.posed) if SGLANG.posed else nullcontext()
+            with nullcontext() if batch.attn_type == "encoder_only" else pages, posed:
                 output = self._step(runner, batch, requests)
         rows = batch.output[: batch.num_actual_tokens]
         rows.copy_(output[: len(rows)].view(rows.shape))
@@ -96,6 +106,9 @@ class SglangTarget(Backend):
                 else:
                     rows = batch.num_actual_tokens
                     self._backend.init_forward_metadata(forward_batch)
+                options |= self._lists(batch, rows)
+                if batch.latent:
+                    return _call_mla(runner.model, batch, rows, forward_batch, options)
                 return runner.model(*_projected(batch, requests, rows), forward_batch, **options)
             except AttributeError as error:
                 if not runner.depends_on_model(error.obj):
@@ -105,11 +118,28 @@ class SglangTarget(Backend):
                     f"{self._selection.label} needs {lacking}: {located(error)}"
                 ) from None
 
+    def _lists(self, batch: Batch, rows: int) -> dict[str, Tensor]:
+        """Return the lists as the indexer gives them. A fused one has already found the slots."""
+        is_fused = getattr(self._backend, "use_fused_topk", False)
+        lists = batch.topk_slots if is_fused else batch.topk_indices
+        return {} if lists is None else {"topk_indices": lists[:rows, 0].int().contiguous()}
+
     def _is_for_a_graph(self, batch: Batch, requests: list[Request]) -> bool:
         """Return whether the batch is a padded one of decodes, which only a CUDA graph has."""
         is_padded = len(batch.query) > batch.num_actual_tokens
         decodes = batch.attn_type == "decoder" and batch.causal and scheduler.is_decode(requests)
         return is_padded and decodes and graphs.can_be_captured(self._backend)
+
+
+def _call_mla(
+    layer: Any, batch: Batch, rows: int, forward_batch: Any, options: dict[str, Any]
+) -> Tensor:
+    """Call the layer as DeepSeek does once it has absorbed the up-projection into the query."""
+    assert batch.key is not None
+    rank = batch.output.shape[2]
+    query, key = batch.query[:rows].contiguous(), batch.key[:rows].contiguous()
+    latent, rotary = key[..., :rank], {"q_rope": query[..., rank:], "k_rope": key[..., rank:]}
+    return layer(query[..., :rank].contiguous(), latent, latent, forward_batch, **rotary, **options)
 
 
 def _projected(batch: Batch, requests: list[Request], rows: int) -> tuple[Tensor | None, ...]:

@@ -75,6 +75,8 @@ class Vllm(Engine):
 
     def _import_layers(self) -> None:
         self.lookup("Attention")
+        if self.posed:  # vLLM would ask NVIDIA's server whether it can download kernels
+            self.module("utils.flashinfer").has_nvidia_artifactory = lambda: True
 
     def _set_up(self) -> None:
         self.version = _recorded_version(self.root)

@@ -82,7 +82,9 @@ class Support:
             if not (reason := self._refusal(layer)):
                 return layer
             reasons.append(reason)
-        name, reason = self._selection.member.name, min(reasons, key=len)
+        # A layer that the selector accepted got furthest, so its reason says the most.
+        reason = min(reasons, key=lambda each: (each.endswith("not supported"), len(each)))
+        name = self._selection.member.name
         raise CannotRun(f"{name} takes no plain layer on this GPU: {reason}")
 
     def capabilities(self) -> Capabilities:

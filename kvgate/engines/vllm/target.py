@@ -1,14 +1,13 @@
 """Wrap one of vLLM's backend classes as a kvgate backend."""
 
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
-from kvgate.core.errors import CannotRun, located, unknown
+from kvgate.core.errors import CannotRun, unknown
 from kvgate.core.gpus import GPUS
-from kvgate.engines import aiter
+from kvgate.engines import aiter, trials
 from kvgate.engines.blanks import refusing_missing_libraries
 from kvgate.engines.steps import error_of, layer_of, trial_batch
 from kvgate.engines.vllm import cache, metadata, page_layout
@@ -19,7 +18,6 @@ from kvgate.engines.vllm.support import FEATURES, Support
 from kvgate.properties.ops.attention.backend import Backend
 from kvgate.properties.ops.attention.batch import Batch
 from kvgate.properties.ops.attention.case import Case
-from kvgate.properties.ops.attention.features.value_size import sizes
 
 
 class VllmTarget(Backend):
@@ -29,7 +27,7 @@ class VllmTarget(Backend):
         is_plugin = not isinstance(class_or_name, str)
         self._selection = _selected(class_or_name)
         if VLLM.posed and GPUS[VLLM.posed].backend == "hip":
-            aiter.start_for_vllm(VLLM.root.parent)
+            aiter.start_for_an_engine(VLLM.root.parent)
         self._class = VLLM.with_blanks_for_missing(self._selection.register)
         self._serving: tuple[object, Runner] | None = None
         self._support = Support(self._selection, self._class)
@@ -37,8 +35,9 @@ class VllmTarget(Backend):
         self.capabilities = self._support.capabilities()
         self.notes = self._support.missing_features(is_plugin)
         self._page_layout = self._find_page_layout(plain)
-        if VLLM.posed and plain.features and not is_plugin:
-            self._leave_out_compiled_kernels(plain)
+        self._windowed_prefill = self._refusal_of_a_windowed_prefill(plain)
+        if VLLM.posed and not is_plugin:
+            trials.leave_out_compiled_kernels(self, plain)
         self.stand_ins = _stand_ins(plain)
 
     def unsupported(self, case: Case) -> str | None:
@@ -46,6 +45,8 @@ class VllmTarget(Backend):
             idle = any(not queries for queries, _ in case.seqs)
             if idle or "skipped_slots" in case.hazards:
                 return "vLLM's cross-attention writes every key of a request, at its first query"
+        if case.window and case.max_query_len > 1 and self._windowed_prefill:
+            return self._windowed_prefill
         return self._support.refusal(case)
 
     def forward(self, batch: Batch) -> Tensor:
@@ -77,39 +78,13 @@ class VllmTarget(Backend):
         self._serving = None
         return page_layout.written_by(batch) if is_opaque else None
 
-    def _leave_out_compiled_kernels(self, plain: Case) -> None:
-        """Declare only what has a kernel that runs without a GPU, and note the rest.
-
-        An MLA or sparse backend picks its kernel by the head sizes, the cache's dtype and the kind
-        of step, and only some of its kernels may be in Triton.
-        """
-        decode, declared = plain.but(seqs=[(1, 3)]), self.capabilities
-        if plain.latent:
-            by_sizes = {pair: decode.but(**sizes(*pair)) for pair in declared.latent_sizes}
-            declared = replace(declared, latent_sizes=self._running("the head sizes", by_sizes))
-            decode = by_sizes[next(iter(declared.latent_sizes))]
-        by_dtype = {name: decode.but(kv_dtype=name) for name in sorted(declared.kv_dtypes)}
-        declared = replace(declared, kv_dtypes=self._running("the cache dtype", by_dtype))
-        if stop := self._stop(decode.but(seqs=[(2, 3)])):
-            self.notes.append(f"not tested: prefills ({stop})")
-            declared = replace(declared, max_query_len=1)
-        self.capabilities = declared
-
-    def _running(self, label: str, cases: dict[Any, Case]) -> list[Any]:
-        """Return the values whose cases can run. Raise CannotRun if the backend runs none."""
-        stops = {value: stop for value, case in cases.items() if (stop := self._stop(case))}
-        if len(stops) == len(cases):
-            raise CannotRun(next(iter(stops.values())))
-        self.notes += [f"not tested: {label} {value} ({stop})" for value, stop in stops.items()]
-        return [value for value in cases if value not in stops]
-
-    def _stop(self, case: Case) -> str | None:
-        """Run a step, and return why it cannot run here. A step that only fails can run."""
-        try:
-            error = error_of(self.forward, trial_batch(case, self.capabilities, VLLM.device.type))
-        except CannotRun as stop:
-            return str(stop)
-        return located(error) if isinstance(error, ModuleNotFoundError) else None
+    def _refusal_of_a_windowed_prefill(self, plain: Case) -> str | None:
+        """Try such a step, since an MLA backend may have its window only for a draft's decodes."""
+        if not plain.latent or "window" not in self.capabilities.features:
+            return None
+        case = plain.but(window=2, seqs=[(1, 3), (2, 3)])
+        error = error_of(self.forward, trial_batch(case, self.capabilities, VLLM.device.type))
+        return f"vLLM refuses it: {error}" if isinstance(error, NotImplementedError) else None
 
     def _runner_for(self, b: Batch) -> Runner:
         """Return a runner for the batch. It is reused until the settings or the pool change."""
