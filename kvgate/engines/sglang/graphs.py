@@ -3,11 +3,12 @@
 from copy import copy
 from typing import Any
 
+import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.model_executor.forward_mode import ForwardMode
 
 from kvgate.engines.sglang.runner import Runner
-from kvgate.engines.sglang.scheduler import make_batch
 
 # A server keeps these for each graph and refills them, so the graph reads their new contents.
 _REFILLED = ("positions", "req_pool_indices", "seq_lens", "seq_lens_cpu", "out_cache_loc")
@@ -31,8 +32,17 @@ class DecodeGraphs:
         backend = self._backend
         filler = backend.get_cuda_graph_seq_len_fill_value()
         zeros, runner = [0] * size, self._runner  # padding has the reserved row and slot
-        lengths, slots = [filler] * size, runner.tensor(zeros)
-        captured = make_batch(runner, ForwardMode.DECODE, zeros, lengths, zeros, slots)
+        captured = ForwardBatch(
+            forward_mode=ForwardMode.DECODE,
+            batch_size=size,
+            input_ids=runner.tensor(zeros),
+            positions=runner.tensor(zeros),
+            req_pool_indices=runner.tensor(zeros),
+            seq_lens=runner.tensor([filler] * size),
+            seq_lens_cpu=torch.tensor([filler] * size),
+            seq_lens_sum=filler * size,
+            out_cache_loc=runner.tensor(zeros),
+        )
         runner.runner_ids.bind_runner_slots(captured)
         backend.init_forward_metadata_out_graph(captured, in_capture=True)
         metadata = backend.forward_metadata

@@ -23,7 +23,8 @@ class Runner:
 
     gpu_id = 0
     is_draft_worker = False
-    hisparse_coordinator = None
+    hisparse_coordinator = lora_manager = None
+    ngram_embedding_manager = SimpleNamespace(enabled=False)
     init_new_workspace = False
     spec_algorithm = SpeculativeAlgorithm.NONE
 
@@ -107,6 +108,8 @@ def _model_config(config: Case, context_len: int) -> SimpleNamespace:
         swa_v_head_dim=config.value_channels,
         is_encoder_decoder=config.attn_type == "encoder_decoder",
         is_multimodal=False,
+        model_is_mrope=False,
+        requires_mm_token_modalities=False,
         is_hybrid_swa=has_window_pool(config),
         is_local_attention_model=config.chunk is not None,
         attention_chunk_size=config.chunk,

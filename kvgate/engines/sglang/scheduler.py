@@ -1,11 +1,13 @@
-"""Turn the gate's batch into the `ForwardBatch` that SGLang's scheduler would prepare."""
+"""Turn the gate's batch into the `ScheduleBatch` that SGLang's scheduler would prepare."""
 
-from itertools import accumulate
+from array import array
 from typing import Any, NamedTuple
 
 import torch
+from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.model_executor.forward_mode import ForwardMode
+from sglang.srt.sampling.sampling_params import SamplingParams
 from torch import Tensor
 
 from kvgate.engines.sglang.pools import PoolSizes
@@ -58,47 +60,43 @@ def is_decode(requests: list[Request]) -> bool:
 
 
 def schedule(runner: Runner, batch: Batch, requests: list[Request]) -> Any:
-    """Fill the runner's table from requests to slots, and return the `ForwardBatch`."""
+    """Fill the runner's table from requests to slots, and let SGLang make the `ForwardBatch`."""
     # Row 0 is for padding. The others are handed out in no particular order.
     rows = [runner.sizes.requests - index for index in range(len(requests))]
     table = runner.req_to_token_pool.req_to_token
     for row, request in zip(rows, requests, strict=True):
         _fill_row(runner, row, request)
 
-    lengths = [request.length for request in requests]
-    positions = [p for request in requests for p in range(request.prefix, request.length)]
     new_slots = [
         table[row, request.encoder_tokens :][request.prefix : request.length].long()
         for row, request in zip(rows, requests, strict=True)
     ]
-    mode = ForwardMode.DECODE if is_decode(requests) else ForwardMode.EXTEND
-    forward_batch = make_batch(runner, mode, rows, lengths, positions, torch.cat(new_slots))
+    slots, lengths = torch.cat(new_slots), [request.length for request in requests]
     if batch.attn_type == "decoder" and not batch.shares_cache:
         # A row that must not be written goes to the reserved slot, as SGLang's padding does.
-        forward_batch.out_cache_loc[batch.slot_mapping[: len(positions)] < 0] = 0
-    if not is_decode(requests):
-        _describe_extend(forward_batch, runner, requests)
-    if batch.attn_type == "encoder_decoder":
-        _describe_encoder(forward_batch, runner, batch, requests)
-    runner.runner_ids.bind_own_plan(forward_batch)
-    return forward_batch
-
-
-def make_batch(
-    runner: Runner, mode: Any, rows: list[int], lengths: list[int], positions: list[int], slots: Any
-) -> Any:
-    """Return a `ForwardBatch`. `rows` are the requests' rows in the runner's table."""
-    return ForwardBatch(
-        forward_mode=mode,
-        batch_size=len(rows),
-        input_ids=runner.tensor([0] * len(positions)),
-        positions=runner.tensor(positions),
+        slots[batch.slot_mapping[: len(slots)] < 0] = 0
+    scheduled = ScheduleBatch(
+        reqs=[_req(row, request) for row, request in zip(rows, requests, strict=True)],
+        forward_mode=ForwardMode.DECODE if is_decode(requests) else ForwardMode.EXTEND,
+        input_ids=torch.zeros_like(slots),
         req_pool_indices=runner.tensor(rows),
+        req_pool_indices_cpu=torch.tensor(rows),
         seq_lens=runner.tensor(lengths),
         seq_lens_cpu=torch.tensor(lengths),
-        seq_lens_sum=sum(lengths),
+        orig_seq_lens=runner.tensor(lengths, torch.int32),
         out_cache_loc=slots,
+        extend_lens=[request.queries for request in requests],
+        prefix_lens=[request.prefix for request in requests],
+        extend_num_tokens=len(slots),
+        spec_algorithm=runner.spec_algorithm,
     )
+    if batch.attn_type == "encoder_decoder":
+        _describe_encoder(scheduled, runner, batch, requests)
+    return ForwardBatch.init_new(scheduled, runner, return_hidden_states_before_norm=False)
+
+
+def _req(row: int, request: Request) -> Any:
+    return Req(str(row), "", array("q", [0] * request.length), SamplingParams())
 
 
 def _fill_row(runner: Runner, row: int, request: Request) -> None:
@@ -118,24 +116,13 @@ def _fill_row(runner: Runner, row: int, request: Request) -> None:
         table[row, request.encoder_tokens :][: request.length] = 0
 
 
-def _describe_extend(forward_batch: Any, runner: Runner, requests: list[Request]) -> None:
-    queries = [request.queries for request in requests]
-    prefixes = [request.prefix for request in requests]
-    forward_batch.extend_num_tokens = sum(queries)
-    forward_batch.extend_seq_lens = runner.tensor(queries, torch.int32)
-    forward_batch.extend_seq_lens_cpu = queries
-    forward_batch.extend_prefix_lens = runner.tensor(prefixes, torch.int32)
-    forward_batch.extend_prefix_lens_cpu = prefixes
-    forward_batch.extend_start_loc = runner.tensor([0, *accumulate(queries[:-1])], torch.int32)
-
-
 def _describe_encoder(
-    forward_batch: Any, runner: Runner, batch: Batch, requests: list[Request]
+    scheduled: Any, runner: Runner, batch: Batch, requests: list[Request]
 ) -> None:
     lengths = [request.encoder_tokens for request in requests]
     cached = batch.key is None
-    forward_batch.encoder_lens = runner.tensor(lengths)
-    forward_batch.encoder_lens_cpu = lengths
-    forward_batch.encoder_cached = [cached or length == 0 for length in lengths]
+    scheduled.encoder_lens = runner.tensor(lengths)
+    scheduled.encoder_lens_cpu = lengths
+    scheduled.encoder_cached = [cached or length == 0 for length in lengths]
     written = 0 if cached else sum(lengths)
-    forward_batch.encoder_out_cache_loc = batch.slot_mapping[:written].clamp(min=0)
+    scheduled.encoder_out_cache_loc = batch.slot_mapping[:written].clamp(min=0)

@@ -91,7 +91,6 @@ class SglangTarget(Backend):
 
     def _step(self, runner: Runner, batch: Batch, requests: list[Request]) -> Tensor:
         """Call the layer, which writes and attends."""
-        forward_batch = scheduler.schedule(runner, batch, requests)
         options: dict[str, Any] = {"save_kv_cache": not batch.shares_cache}
         if batch.sinks is not None:
             options["sinks"] = batch.sinks
@@ -99,6 +98,7 @@ class SglangTarget(Backend):
         stance = torch.compiler.set_stance("force_eager" if runner.device == "cpu" else "default")
         with stance, torch.no_grad(), forward_context(ForwardContext(attn_backend=self._backend)):
             try:
+                forward_batch = scheduler.schedule(runner, batch, requests)
                 if self._is_for_a_graph(batch, requests):
                     rows = len(batch.query)
                     self._graphs = self._graphs or graphs.DecodeGraphs(self._backend, runner)

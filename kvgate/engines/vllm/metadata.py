@@ -1,6 +1,5 @@
 """Call the backend's own metadata builder with the values that a server would give it."""
 
-import dataclasses
 import math
 from itertools import accumulate
 from typing import Any
@@ -9,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvgate.engines.vllm import scheduler
+from kvgate.engines.vllm import builders, scheduler
 from kvgate.engines.vllm.layers import Layer
 from kvgate.engines.vllm.scheduler import Request
 from kvgate.engines.vllm.startup import VLLM
@@ -31,24 +30,18 @@ def max_model_len(batch: Batch) -> int:
 
 
 class MetadataBuilder:
-    def __init__(self, built: Layer, layer: Case, spec: Any, graphs: bool) -> None:
-        """`spec` describes the blocks that the kernels see. `graphs` turns CUDA graphs on."""
+    def __init__(self, built: Layer, layer: Case, spec: Any, block_size: int, graphs: bool) -> None:
+        """The kernels see blocks of `block_size` tokens. `graphs` turns CUDA graphs on."""
         self._drafts = draft_tokens(layer.variant)
-        # Until vLLM 0.35, a server could use an older model runner.
-        self._has_older_runner = VLLM.has_module("v1.worker.gpu_model_runner")
+        self._has_older_runner = builders.has_older_runner()
         self._max_model_len = built.config.model_config.max_model_len
-        self._blocks_per_page = layer.page_size // spec.block_size
         self._columns = self._max_model_len // layer.page_size
         builder_class = built.attention.attn_backend.get_builder_cls()
         self._captures_decodes = graphs and self._can_capture(builder_class, built.config, spec)
         if graphs:
             self._turn_graphs_on(built.config)
-        options = {}
-        if getattr(builder_class, "requires_block_table_width", False):
-            options["block_table_width"] = self._columns * self._blocks_per_page
-        self._builder = builder_class(
-            spec, [built.attention.layer_name], built.config, VLLM.device, **options
-        )
+        kind = builders.ForOlderReleases if self._has_older_runner else builders.RunnersOwn
+        self._maker = kind(built, spec, block_size, self._columns)
 
     def _can_capture(self, builder_class: Any, config: Any, spec: Any) -> bool:
         """Return whether a server would put this backend inside the graphs of its decodes."""
@@ -67,7 +60,7 @@ class MetadataBuilder:
 
     def in_order(self, requests: list[Request]) -> list[Request]:
         if self._has_older_runner:
-            return scheduler.decodes_first(requests, self._builder.reorder_batch_threshold)
+            return scheduler.decodes_first(requests, self._maker.builder.reorder_batch_threshold)
         return scheduler.shortest_first(requests, self._drafts)
 
     def build(self, batch: Batch, requests: list[Request], slots: Tensor) -> Any:
@@ -80,8 +73,8 @@ class MetadataBuilder:
         if self._has_older_runner:
             slots = slots[: batch.num_actual_tokens]
         fields = self._fields(batch, requests, slots)
-        metadata = self._builder.build(0, self._common_metadata(fields))
-        if batch.prefix_ranges is not None and "mm_req_doc_ranges" not in self._known_fields():
+        metadata = self._maker.build(fields)
+        if batch.prefix_ranges is not None and "mm_req_doc_ranges" not in builders.known_fields():
             ranges = batch.prefix_ranges[[request.seq for request in requests]]
             _set_ranges(metadata, fields["mm_req_doc_ranges"], ranges)
         return metadata
@@ -96,13 +89,13 @@ class MetadataBuilder:
         at_capture = self._fields(batch, dummies, torch.full_like(slots, -1))
         at_capture["block_table_tensor"].zero_()
         at_capture["max_seq_len"] = self._max_model_len
-        captured = self._builder.build_for_cudagraph_capture(self._common_metadata(at_capture))
+        captured = self._maker.build(at_capture, for_capture=True)
 
         fields = self._fields(batch, requests, slots)
         fields["num_actual_tokens"] = len(batch.query)  # in a graph, vLLM counts the padding too
         for name in _REFILLED:
             fields[name] = at_capture[name].copy_(fields[name])
-        self._builder.build(0, self._common_metadata(fields))
+        self._maker.build(fields)
         return captured
 
     def _fields(self, batch: Batch, requests: list[Request], slots: Tensor) -> dict[str, Any]:
@@ -160,19 +153,11 @@ class MetadataBuilder:
         return request.length + self._drafts if is_decode else request.length
 
     def _block_table(self, batch: Batch, requests: list[Request]) -> Tensor:
-        """Return the table in kernel blocks. A request that only pads has page 0 throughout."""
+        """Return the table of pages. A request that only pads has page 0 throughout."""
         seqs = [request.seq for request in requests if request.queries]
         pages = batch.block_table.new_zeros(len(requests), self._columns)
         pages[: len(seqs), : batch.block_table.shape[1]] = batch.block_table[seqs]
-        within_a_page = torch.arange(self._blocks_per_page).to(pages)
-        return (pages[..., None] * self._blocks_per_page + within_a_page).flatten(1)
-
-    def _known_fields(self) -> set[str]:
-        return {x.name for x in dataclasses.fields(VLLM.lookup("CommonAttentionMetadata"))}
-
-    def _common_metadata(self, fields: dict[str, Any]) -> Any:
-        known = {name: fields[name] for name in self._known_fields() & fields.keys()}
-        return VLLM.lookup("CommonAttentionMetadata")(**known)
+        return pages
 
 
 def _set_ranges(

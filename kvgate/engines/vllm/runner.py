@@ -40,12 +40,12 @@ class Runner:
             spec, impl = cache.spec_of(built, layer), built.attention.impl
             if layer.paged:
                 self.cache = cache.EngineCache(built, layer, spec, capacity.pages)
-                spec = spec.copy_with_new_block_size(self.cache.block_size)
                 _bind(built.attention, self.cache.tensor)
                 # In some releases a server's warm-up sets every token's scale to one.
                 if layer.scaling == "token_head" and hasattr(impl, "_ensure_scale_caches"):
                     impl._ensure_scale_caches(self.cache.tensor)
-            self._builder = MetadataBuilder(built, layer, spec, capacity.graphs)
+            block_size = self.cache.block_size if self.cache else layer.page_size
+            self._builder = MetadataBuilder(built, layer, spec, block_size, capacity.graphs)
 
     def step(self, batch: Batch, page_layout: str | None) -> Tensor:
         """Call the layer, which writes and attends. Returns its output in the gate's order."""
