@@ -4,6 +4,7 @@ Both classes here take a step as the fields of `CommonAttentionMetadata`, with a
 """
 
 import dataclasses
+import inspect
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,21 +13,8 @@ import torch
 from kvgate.engines.vllm.layers import Layer
 from kvgate.engines.vllm.startup import VLLM
 
-# The fields that `build_attn_metadata` takes, and its names for those that it calls otherwise.
-_ARGUMENTS = {
-    "query_start_loc": "query_start_loc_gpu",
-    "num_actual_tokens": "num_tokens",
-    **{
-        name: name
-        for name in """num_reqs query_start_loc_cpu max_query_len seq_lens max_seq_len positions
-        seq_lens_cpu_upper_bound is_prefilling mm_req_doc_ranges causal req_idx""".split()
-    },
-}
-
-
-def has_older_runner() -> bool:
-    """Return whether a server of this release may use the model runner that 0.35 removed."""
-    return VLLM.has_module("v1.worker.gpu_model_runner")
+# `build_attn_metadata` has other names for these fields.
+_RENAMED = {"query_start_loc": "query_start_loc_gpu", "num_actual_tokens": "num_tokens"}
 
 
 def known_fields() -> set[str]:
@@ -50,7 +38,9 @@ class RunnersOwn:
 
     def build(self, fields: dict[str, Any], for_capture: bool = False) -> Any:
         encoder = {name: x for name, x in fields.items() if name.startswith("encoder_")}
-        by_layer = VLLM.module("v1.worker.gpu.attn_utils").build_attn_metadata(
+        build = VLLM.module("v1.worker.gpu.attn_utils").build_attn_metadata
+        renamed = {_RENAMED.get(name, name): x for name, x in fields.items()}
+        by_layer = build(
             attn_groups=[[self._group]],
             block_tables=[fields["block_table_tensor"]],
             slot_mappings=fields["slot_mapping"][None],
@@ -60,13 +50,15 @@ class RunnersOwn:
                 get_extra_common_attn_kwargs=lambda group, requests: dict(encoder),
                 get_extra_attn_kwargs=lambda builder, requests: {},
             ),
-            **{new: fields[name] for name, new in _ARGUMENTS.items() if name in fields},
+            **{
+                name: renamed[name] for name in inspect.signature(build).parameters & renamed.keys()
+            },
         )
         return by_layer[self._name]
 
 
 class ForOlderReleases:
-    """Does the same for the older model runner, which has that code among its own methods."""
+    """Does the same before vLLM 0.35, whose runners keep that code among their own methods."""
 
     def __init__(self, built: Layer, spec: Any, block_size: int, columns: int) -> None:
         self._within_a_page = torch.arange(spec.block_size // block_size, device=VLLM.device)

@@ -33,14 +33,15 @@ class MetadataBuilder:
     def __init__(self, built: Layer, layer: Case, spec: Any, block_size: int, graphs: bool) -> None:
         """The kernels see blocks of `block_size` tokens. `graphs` turns CUDA graphs on."""
         self._drafts = draft_tokens(layer.variant)
-        self._has_older_runner = builders.has_older_runner()
+        # Older releases have a model runner that sorts and pads a step in another way.
+        self._has_older_runner = VLLM.has_module("v1.worker.gpu_model_runner")
         self._max_model_len = built.config.model_config.max_model_len
         self._columns = self._max_model_len // layer.page_size
         builder_class = built.attention.attn_backend.get_builder_cls()
         self._captures_decodes = graphs and self._can_capture(builder_class, built.config, spec)
         if graphs:
             self._turn_graphs_on(built.config)
-        kind = builders.ForOlderReleases if self._has_older_runner else builders.RunnersOwn
+        kind = builders.ForOlderReleases if VLLM.is_before(0, 35) else builders.RunnersOwn
         self._maker = kind(built, spec, block_size, self._columns)
 
     def _can_capture(self, builder_class: Any, config: Any, spec: Any) -> bool:

@@ -15,13 +15,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvgate.core.errors import CannotRun
 from kvgate.engines.vllm.startup import VLLM
 from kvgate.properties.ops.attention.case import Case
 
 RANK = 512  # the channels of the latent in vLLM's cache
-SIZES = ((576, 512), (192, 128), (512, 512))  # of K and V in the gate. The last has no rotary part.
 _TORCH_PREFILL = "v1.attention.backends.mla.prefill.cpu_sdpa"
+
+
+def head_sizes(is_sparse: bool) -> list[tuple[int, int]]:
+    """Return the sizes of K and V in the gate. Some sparse models have no rotary channels."""
+    return [(576, 512), (192, 128), *([(512, 512)] if is_sparse else [])]
+
+
+def drives_prefills() -> bool:
+    """Return whether this release has a prefill in torch, for where no compiled one can run."""
+    return VLLM.has_module(_TORCH_PREFILL)
 
 
 def dimensions(layer: Case) -> dict[str, int]:
@@ -81,18 +89,16 @@ class _NoPrefill:
     def clone(self) -> "_NoPrefill":
         return self
 
-    def __getattr__(self, name: str) -> Any:
-        raise CannotRun(f"{VLLM.label} has no prefill in torch for MLA")
-
 
 def _prefill_options(kind: type, layer: Case) -> dict[str, Any]:
     """Leave the prefill's backend to vLLM where one of its kernels can run."""
-    has_a_kernel = not VLLM.posed and layer.value_channels < RANK
-    if has_a_kernel or "prefill_backend_cls" not in inspect.signature(kind).parameters:
+    if "prefill_backend_cls" not in inspect.signature(kind).parameters:
         return {}
-    if VLLM.has_module(_TORCH_PREFILL):
-        return {"prefill_backend_cls": VLLM.module(_TORCH_PREFILL).CPUSDPAMLAPrefillBackend}
-    return {"prefill_backend_cls": _NoPrefill}
+    if not drives_prefills():
+        return {"prefill_backend_cls": _NoPrefill}
+    if not VLLM.posed and layer.value_channels < RANK:
+        return {}
+    return {"prefill_backend_cls": VLLM.module(_TORCH_PREFILL).CPUSDPAMLAPrefillBackend}
 
 
 def attention(config: Any, layer: Case, scale: float, lists: Tensor | None, **names: Any) -> Any:

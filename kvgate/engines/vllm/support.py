@@ -46,6 +46,7 @@ class Support:
         self._selection, self._class = selection, backend
         self._refusal = lru_cache(maxsize=4096)(self._refusal_of)
         self.plain = self._plain_layer()
+        self._has_prefills = not self.plain.latent or mla.drives_prefills()
 
     def refusal(self, case: Case) -> str | None:
         """Return why vLLM builds no layer with the settings of this case, or None if it does."""
@@ -113,6 +114,7 @@ class Support:
             kv_dtypes={"auto", *(name for names in scalings.values() for name in names)},
             page_sizes=lambda size: _takes_page_size(backend, size),
             head_sizes=lambda size: bool(backend.supports_head_size(size)),
+            max_query_len=None if self._has_prefills else 1,
             features=features - {"uneven_heads"} if plain.latent else features,
             requires=plain.features,
             precision=Precision(
@@ -129,7 +131,8 @@ class Support:
     def _sizes_of_features(self) -> dict[str, Any]:
         plain, found = self.plain, dict[str, Any]()
         if plain.latent:
-            found["latent_sizes"] = [pair for pair in mla.SIZES if self._takes(**sizes(*pair))]
+            pairs = mla.head_sizes(is_sparse=plain.topk is not None)
+            found["latent_sizes"] = [pair for pair in pairs if self._takes(**sizes(*pair))]
         if plain.topk:
             tried = _KEYS_IN_A_LIST if plain.latent else _BLOCKS_IN_A_LIST
             found["topk_sizes"] = [k for k in tried if self._takes(topk=k)]
@@ -157,8 +160,10 @@ class Support:
 
     def _variants(self) -> list[str]:
         other_layouts = cache.layout_names(self._class)[1:]
-        found = [variants.NAMED_CACHE_DTYPE, variants.SPECULATION, variants.PROMPT_ENDS]
+        found = [variants.NAMED_CACHE_DTYPE, variants.SPECULATION]
         found += [variants.LAYOUT + name for name in other_layouts]
+        if self._has_prefills:
+            found.append(variants.PROMPT_ENDS)
         if self.plain.latent and self.plain.topk:
             found.append(variants.SPARSE_PREFILL)
         if cache.layouts_for_padding(self._class):
@@ -183,7 +188,7 @@ def _plain_layers(backend: Any) -> Iterator[Case]:
     kinds: list[dict[str, Any]] = [{"head_size": size} for size in (128, 256)]
     lists = {"topk": _BLOCKS_IN_A_LIST[0], "topk_block": block_sparse.BLOCK}
     if backend.is_mla():
-        kinds = [{"latent": True, **sizes(*pair)} for pair in mla.SIZES]
+        kinds = [{"latent": True, **sizes(*pair)} for pair in mla.head_sizes(backend.is_sparse())]
         lists = {"topk": _KEYS_IN_A_LIST[0]}
     for kind, page_size, dtype in product(kinds, (16, 64, 128, 32, 1), ("bfloat16", "float16")):
         layer = Case(page_size=page_size, dtype=dtype, gqa_ratio=16, **kind)

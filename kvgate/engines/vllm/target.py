@@ -10,7 +10,7 @@ from kvgate.core.gpus import GPUS
 from kvgate.engines import aiter, trials
 from kvgate.engines.blanks import refusing_missing_libraries
 from kvgate.engines.steps import error_of, layer_of, trial_batch
-from kvgate.engines.vllm import cache, metadata, page_layout
+from kvgate.engines.vllm import cache, metadata, mla, page_layout
 from kvgate.engines.vllm.layers import Capacity, Selection, Weights
 from kvgate.engines.vllm.runner import Runner
 from kvgate.engines.vllm.startup import VLLM
@@ -125,6 +125,7 @@ def _stand_ins(plain: Case) -> list[str]:
         parts.append("the padded pages of a hybrid model, by pages without padding")
     if plain.latent:
         parts.append("MLA's up-projection, by one that selects channels")
+    if plain.latent and mla.drives_prefills():
         where = "" if VLLM.posed else " for heads of 512"
         parts.append(f"MLA's prefill kernel{where}, by vLLM's own in torch")
     if plain.topk:
