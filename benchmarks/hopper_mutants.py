@@ -95,11 +95,16 @@ def _install(file: str, source: str) -> None:
 def _layers(result: Path) -> list[Layer]:
     side, by_layer = Side.of(load(result)), dict[object, list[Case]]()
     passed = [case for case, outcome in side.outcomes.items() if outcome.status == "passed"]
-    for case in sorted(passed, key=lambda case: case.effort):
+    for case in sorted(passed, key=lambda case: (_has_huge_pool(case), case.effort)):
         by_layer.setdefault(case.layer, []).append(case)
     backend = _CLASSES.get(side.result.target, side.result.target.rpartition(":")[2])
     kernels = {case: side.outcomes[case].kernels for case in passed}
     return [Layer(backend, cases, kernels) for cases in by_layer.values()]
+
+
+def _has_huge_pool(case: Case) -> bool:
+    """Workers take turns at such cases, so a mutant that compiles or hangs in one stops all."""
+    return case.has_hazard_of_kind("addresses")
 
 
 def _running(layers: list[Layer], kernels: Collection[str]) -> list[Layer]:
@@ -124,12 +129,11 @@ def _varied_first(layers: list[Layer]) -> list[Layer]:
     left, ordered, seen = list(layers), [], set[object]()
 
     def worth(layer: Layer) -> tuple[bool, int]:
-        """A causal decoder with a plan goes first, since it runs the most code."""
+        """A plain causal decoder goes first, since it compiles soonest and runs the most code."""
         first = layer.cases[0]
-        usual = first.causal and first.paged and not first.fp8_query
-        planned = any(case.property == "plan" for case in layer.cases)
+        is_plain = first.causal and first.paged and not first.quantized and first.head_size <= 128
         new = len(facts(first) - seen)
-        return usual and planned and not seen, (new + 1) * min(len(layer.cases), 12)
+        return is_plain and not seen, (new + 1) * min(len(layer.cases), 12)
 
     while left:
         best = max(left, key=worth)
@@ -140,7 +144,9 @@ def _varied_first(layers: list[Layer]) -> list[Layer]:
 
 
 def _sample(layer: Layer) -> Layer:
-    cheap = [case for case in layer.cases if case.effort <= _MOST_EFFORT]
+    cheap = [
+        case for case in layer.cases if case.effort <= _MOST_EFFORT and not _has_huge_pool(case)
+    ]
     planned = [case for case in layer.cases if case.property == "plan"]
     return layer._replace(cases=cheap[:: len(cheap) // _MOST_CASES + 1] + planned)
 

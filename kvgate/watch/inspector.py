@@ -147,8 +147,8 @@ class Inspector:
     def _with_source_of_nan(self, nan: Observation, tensors: Tensors) -> Observation:
         """Say whether attention made the NaN, or was given it."""
         rows = slice(nan.chunk.rows.start, nan.chunk.rows.stop)
-        inputs = {x: tensors.get(f"{nan.layer}.{x}") for x in ("key", "value")}
-        inputs = {part: x[rows] for part, x in inputs.items() if x is not None}
+        names = {part: f"{nan.layer}.{part}" for part in ("key", "value")}
+        inputs = {part: tensors[name][rows] for part, name in names.items() if name in tensors}
         inputs |= {"query": nan.sample.own["query"]} if nan.sample else {}
         broken = [part for part, x in inputs.items() if not x.float().isfinite().all()]
         if broken:

@@ -4,9 +4,10 @@ A worker sends one `Greeting`, and then a `Step` for each step that it records. 
 line of JSON, followed by the bytes of its tensors.
 """
 
+import math
 from io import BufferedIOBase
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import torch
@@ -16,6 +17,7 @@ M = TypeVar("M")
 Tensors = dict[str, Tensor]
 
 ORDERS_VARIABLE = "KVGATE_WATCH"
+_ALIGNMENT = 64  # bytes
 
 
 class Orders(msgspec.Struct):
@@ -81,11 +83,33 @@ class Step(msgspec.Struct):
     is_graph: bool  # whether the whole step was the replay of a CUDA graph
 
 
-def send(file: BufferedIOBase, message: Greeting | Step, tensors: Tensors) -> None:
-    forms = {name: (str(x.dtype).removeprefix("torch."), x.shape[:]) for name, x in tensors.items()}
-    file.write(msgspec.json.encode((message, forms), enc_hook=list) + b"\n")
-    for x in tensors.values():
-        file.write(_bytes_of(x.contiguous()))
+class Form(NamedTuple):
+    """Where a tensor lies among the bytes that follow a message."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    start: int
+    stop: int
+
+    def within(self, content: Tensor) -> Tensor:
+        return content[self.start : self.stop].view(getattr(torch, self.dtype)).view(self.shape)
+
+
+def forms_of(tensors: Tensors) -> tuple[dict[str, Form], int]:
+    """Lay tensors out one after the other, and return their forms and their bytes in all."""
+    forms, start = {}, 0
+    for name, x in tensors.items():
+        dtype = str(x.dtype).removeprefix("torch.")
+        forms[name] = Form(dtype, tuple(x.shape), start, start + x.nbytes)
+        start += math.ceil(x.nbytes / _ALIGNMENT) * _ALIGNMENT
+    return forms, start
+
+
+def send(
+    file: BufferedIOBase, message: Greeting | Step, forms: dict[str, Form], content: Tensor
+) -> None:
+    file.write(msgspec.json.encode((message, forms, len(content))) + b"\n")
+    file.write(content.numpy().data)
     file.flush()
 
 
@@ -93,14 +117,9 @@ def receive(file: BufferedIOBase, kind: type[M]) -> tuple[M, Tensors]:
     """Return the next message. Raise EOFError if the worker has gone before it was whole."""
     if not (line := file.readline()).endswith(b"\n"):
         raise EOFError
-    message, forms = msgspec.json.decode(line)
-    tensors = {}
-    for name, (dtype, shape) in forms.items():
-        x = tensors[name] = torch.empty(shape, dtype=getattr(torch, dtype))
-        if file.readinto(_bytes_of(x)) < x.nbytes:
-            raise EOFError
+    message, forms, size = msgspec.json.decode(line)
+    content = torch.empty(size, dtype=torch.uint8)
+    if file.readinto(content.numpy().data) < size:
+        raise EOFError
+    tensors = {name: Form(*form).within(content) for name, form in forms.items()}
     return msgspec.convert(message, kind), tensors
-
-
-def _bytes_of(x: Tensor) -> memoryview:
-    return x.view(-1).view(torch.uint8).numpy().data

@@ -40,8 +40,7 @@ class Settings(msgspec.Struct, frozen=True):
 def watch(command: Sequence[str], settings: Settings, progress: Progress) -> Result:
     if shutil.which(command[0]) is None:
         raise CannotRun(f"{command[0]}: there is no such command")
-    if settings.budget is not None:
-        torch.set_num_threads(1)  # The server has a use for the other cores.
+    torch.set_num_threads(1)  # The server has a use for the other cores.
     with tempfile.TemporaryDirectory(prefix="kvgate-") as folder:
         orders = messages.Orders(folder, settings.budget, settings.layers)
         summary, errors = Summary(orders, settings.out, progress), list[str]()

@@ -72,7 +72,10 @@ SCENES = {
     ),
     "chunks": (SHARING | {"layers": [{"chunk": 32}, {"softcap": 2.0}]}, nullcontext),
     "fp8": (SHARING | {"kv_dtype": "float8_e4m3fn", "dtype": "bfloat16"}, nullcontext),
-    "drafts": ({"seqs": [(35, 45)], "drafts": 2, "async_scheduling": True}, nullcontext),
+    "drafts": (
+        {"seqs": [(35, 45), (9, 12)], "drafts": 2, "async_scheduling": True, "cuda_graphs": "all"},
+        nullcontext,
+    ),
     "preemption": (CROWDED, nullcontext),
     "plain": (THREE_LAYERS, nullcontext),
     "resting": (CROWDED | {"seqs": [(14, 15)] * 3}, lambda: resting_in({2, 3})),

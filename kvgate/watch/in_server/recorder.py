@@ -24,7 +24,8 @@ class Recorder:
         self._pacer = None if orders.budget is None else Pacer(orders.budget)
         self._random = random.Random()  # The server's own generator is left as it is.
         self._steps, self._batch = 0, None
-        self._ended: list[str] = []
+        self._ended: list[str] = []  # since the last step
+        self._followed: set[str] = set()  # the requests all of whose steps were recorded
 
     def tap_layers(self) -> None:
         self._layers: dict[str, Any] = {}
@@ -72,7 +73,8 @@ class Recorder:
             # A later stage of a pipeline need not be told the tokens that were generated.
             sees_every_write=config.kv_transfer_config is None and runner.is_first_pp_rank,
         )
-        self._sender = Sender(self._orders, runner.device, self._guard)
+        step_bytes = sum(x.nbytes for x in self._taps.buffers.values())
+        self._sender = Sender(self._orders, runner.device, self._guard, step_bytes)
         self._sender.add(greeting, {})
 
     def note_batch(self, prepared: tuple[Any, Tensor], batch: Any) -> None:
@@ -81,7 +83,7 @@ class Recorder:
 
     @torch.inference_mode()
     def end_step(self, result: Any, scheduled: Any, *_: Any, **__: Any) -> None:
-        began, copied = time.monotonic(), 0
+        began, copied = time.thread_time(), 0
         batch, self._batch = self._batch, None
         self._ended += [*scheduled.finished_req_ids, *(scheduled.preempted_req_ids or ())]
         for _source, block in getattr(scheduled, "kv_cache_block_copies", None) or ():
@@ -89,7 +91,9 @@ class Recorder:
         if batch is None:  # The model did not run, or it ran on dummy inputs.
             return
         self._steps += 1
-        if self._pacer is None or self._pacer.may_record(self._sender.backlog):
+        self._followed.difference_update(self._ended)
+        is_of_use = bool(self._followed or scheduled.scheduled_new_reqs)
+        if self._pacer is None or (is_of_use and self._pacer.may_record(self._sender.backlog)):
             copied = self._record(batch, scheduled)
         else:
             self._miss_step(batch)
@@ -97,7 +101,7 @@ class Recorder:
         if self._pacer is None:
             self._sender.wait()
         elif copied:
-            self._pacer.charge(time.monotonic() - began, copied)
+            self._pacer.charge(time.thread_time() - began, copied)
 
     def _miss_block(self, block: int) -> None:
         for group, missed in self._missed.items():
@@ -110,14 +114,17 @@ class Recorder:
             slots = self._slots[group, : batch.num_tokens]
             missed.index_fill_(0, slots.clamp(-1, len(missed) - 1), True)
         self._has_missed = True
+        self._followed.clear()
 
     def _record(self, batch: Any, scheduled: Any) -> int:
         """Queue a step's record, and return its bytes."""
+        prompts = self._prompts(scheduled)
+        self._followed.update(prompts)
         rows, sampled = batch.num_tokens, self._sampled(batch)
         step = messages.Step(
             number=self._steps,
             requests=list(batch.req_ids),
-            prompts=self._prompts(scheduled),
+            prompts=prompts,
             ended=self._ended,
             sampled=(sampled.start, sampled.stop),
             first_sampled_row=int(batch.query_start_loc_np[sampled.start]),
@@ -156,7 +163,9 @@ class Recorder:
             return range(batch.num_reqs)
         if not self._pacer.may_sample(bool(batch.is_prefilling_np.any()), self._sender.backlog):
             return range(0)
-        (index,) = self._random.choices(range(batch.num_reqs), batch.num_scheduled_tokens.tolist())
+        if not (indices := [n for n, name in enumerate(batch.req_ids) if name in self._followed]):
+            return range(0)
+        (index,) = self._random.choices(indices, batch.num_scheduled_tokens[indices].tolist())
         return range(index, index + 1)
 
     def _sample(self, batch: Any, sampled: range) -> messages.Tensors:
