@@ -63,12 +63,13 @@ def names() -> dict[str, Named]:
 
 
 def is_solution(target: str) -> bool:
-    return target.lower().endswith(".json")
+    return target.lower().endswith(".json") and not is_whole_engine(target)
 
 
 def is_file(target: str) -> bool:
     """Return whether the target is a shared library or a solution, and not a Python object."""
-    return is_solution(target) or re.search(r"\.so(\.\d+)*$", target) is not None
+    is_library = re.search(r"\.so(\.\d+)*$", target) is not None and not is_whole_engine(target)
+    return is_solution(target) or is_library
 
 
 def is_whole_engine(target: str) -> bool:

@@ -37,7 +37,7 @@ _VARIED = {
     "kv_cache_dtype": "--only kv_dtype=fp8",
     "block_size": "--only page_size=32",
     "enable_prefix_caching": "--only prefix_caching=true",
-    "enforce_eager": "--only cuda_graphs=none",
+    "enforce_eager": "--only cuda_graphs=null",
     "async_scheduling": "--only async_scheduling=false",
     **dict.fromkeys(("speculative_config", "spec_method", "spec_tokens"), "--only drafts=0"),
 }
