@@ -73,8 +73,8 @@ def is_file(target: str) -> bool:
 
 
 def is_whole_engine(target: str) -> bool:
-    """Return whether the target is `vllm/engine`, which the engine's own flags may follow."""
-    return target.lower().split()[:1] == ["vllm/engine"]
+    """Return whether the target is one like `vllm/engine`, which its own flags may follow."""
+    return re.match(r"\s*(vllm|sglang)/engine(\s|$)", target.lower()) is not None
 
 
 def takes_source(target: str) -> bool:

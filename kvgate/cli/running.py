@@ -48,7 +48,7 @@ def _shard(context: click.Context, option: click.Parameter, text: str | None) ->
 def with_flags(target: str, flags: Sequence[str]) -> str:
     """Return the target's whole name, of which an engine's own flags are a part."""
     if flags and not registry.is_whole_engine(target):
-        raise click.UsageError(f"unexpected argument {flags[0]}: only vllm/engine takes flags")
+        raise click.UsageError(f"unexpected argument {flags[0]}: only an engine takes flags")
     return " ".join([target, *map(shlex.quote, flags)])
 
 

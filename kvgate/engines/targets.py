@@ -35,8 +35,9 @@ def by_name(target: str, source: str | None) -> Backend | None:
 
 
 def whole_engine(target: str, source: str | None) -> BaseBackend:
-    """Return the target `vllm/engine`, with the flags that follow that name."""
-    return _started("vllm", source, target).whole_engine(shlex.split(target)[1:])
+    """Return a target such as `vllm/engine`, with the flags that follow that name."""
+    name, *flags = shlex.split(target)
+    return _started(name.lower().partition("/")[0], source, target).whole_engine(flags)
 
 
 def by_class(candidate: Any, source: str | None) -> Backend | None:
