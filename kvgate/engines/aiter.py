@@ -62,7 +62,7 @@ def start_for_an_engine(folder: Path) -> None:
         sys.modules.setdefault(name, BlankModule(name))
     sys.modules["aiter.jit"] = None  # type: ignore[assignment]  # It would look for a compiler.
     # A builder allocates the compiled MLA kernel's six buffers, even if another kernel will run.
-    formats = {"fp8": torch.uint8, "bf16": torch.bfloat16}
+    formats = {"fp8": torch.uint8, "fp16": torch.float16, "bf16": torch.bfloat16}
     vars(sys.modules["aiter"]).update(
         __getattr__=BlankModule("aiter").__getattr__,
         dtypes=SimpleNamespace(**formats, d_dtypes=formats),

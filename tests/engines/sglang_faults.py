@@ -1,8 +1,10 @@
 """Subclasses of SGLang's backends, as a plugin would write them. Most have a fault in the glue."""
 
 from copy import copy
+from unittest import mock
 
 import torch
+from sglang.srt.layers.attention import qwen_sparse_attn_backend as qsa
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
 
@@ -96,3 +98,23 @@ class NoEncoderWrite(TorchNativeAttnBackend):
     def forward_extend(self, q, k, v, layer, forward_batch, save_kv_cache=True):
         save = save_kv_cache and not layer.is_cross_attention
         return super().forward_extend(q, k, v, layer, forward_batch, save)
+
+
+class OnlyForMla(TritonAttnBackend):
+    """This one is sound. Like the MLA backends, it takes the rotary channels apart."""
+
+    def __init__(self, runner):
+        assert runner.use_mla_backend
+        super().__init__(runner)
+
+    def forward(self, q, k, v, *args, q_rope, k_rope, **kwargs):
+        q, k = torch.cat([q, q_rope], -1), torch.cat([k, k_rope], -1)
+        return super().forward(q, k, v, *args, **kwargs)
+
+
+class QsaWithoutItsReference(qsa.QwenSparseAttnBackend):
+    """This one is sound where it runs its kernels."""
+
+    def forward(self, *args, **kwargs):
+        with mock.patch.object(qsa, "qsa_sparse_attention", None):
+            return super().forward(*args, **kwargs)

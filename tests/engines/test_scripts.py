@@ -38,6 +38,7 @@ SGLANG = {
 }
 VLLM_ON_NVIDIA = {
     "vllm_e5m2_assertion.py": "assert self.kv_cache_dtype in",
+    "vllm_mla_short_drafts.py": "is given one of 6",
     "vllm_token_scale_underflow.py": "are all 0.25 gives 0.18",
 }
 VLLM_ON_AMD = {

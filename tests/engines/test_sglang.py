@@ -51,6 +51,13 @@ ORDINARY = [
     EXTEND.but(property="write", hazards=["skipped_slots"]),
     Case(attn_type="encoder_only", seqs=[(5, 5), (1, 1)]),
 ]
+MLA = Case(latent=True, head_size=576, value_size=512, gqa_ratio=2)
+OF_OTHER_KINDS = {
+    "sglang/dsa": MLA.but(topk=128),
+    "sglang/qsa": Case(gqa_ratio=2, topk=19),
+    "sglang/aiter": Case(gqa_ratio=2),
+    "OnlyForMla": MLA,
+}
 
 
 @cache
@@ -81,6 +88,18 @@ def test_a_fault_in_the_glue_is_caught(process, fault):
 def test_ordinary_cases_pass(process, name):
     for case in ORDINARY:
         assert verdict(process, name, case).status == "passed", case
+
+
+@pytest.mark.parametrize("name", OF_OTHER_KINDS)
+def test_a_backend_gets_the_kind_of_layer_that_it_serves(process, name):
+    layer = OF_OTHER_KINDS[name].but(dtype="bfloat16", page_size=64, hazards=["shuffled_pages"])
+    for seqs, padding in (([(1, 200), (1, 7)], 0), ([(1, 200)], 1), ([(2, 142), (1, 9)], 0)):
+        assert verdict(process, name, layer.but(seqs=seqs, padding=padding)).status == "passed"
+
+
+def test_qsa_runs_its_kernels_and_not_its_reference(process):
+    case = OF_OTHER_KINDS["sglang/qsa"].but(dtype="bfloat16", page_size=64, seqs=[(2, 42)])
+    assert verdict(process, "QsaWithoutItsReference", case).status == "passed"
 
 
 def test_only_what_sglang_accepts_is_declared(process):

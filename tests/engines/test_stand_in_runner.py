@@ -74,3 +74,21 @@ def test_both_runners_give_the_same_metadata(process):
 
 def test_a_runner_that_keeps_the_order_of_the_case_would_be_noticed(process):
     assert "seq_lens" in process.submit(differences, True).result()
+
+
+def has_a_short_draft_with_too_large_a_bound():
+    engine = loading.load("vllm/engine", str(PEERS))
+    seqs = [(5, 11), (6, 12), (4, 10)]
+    trace = Case(property="history", seqs=seqs, step_tokens=10, drafts=3, async_scheduling=True)
+    with recording() as steps:
+        list(engine.serve(operations.of(trace).build(trace)))
+    return any(
+        step["query_start_loc"][1] == [0, 4, 8, 10]
+        and step["seq_lens_cpu_upper_bound"][1][2] > step["seq_lens"][1][2]
+        for step in steps
+    )
+
+
+def test_the_real_runner_also_overstates_a_request_whose_drafts_were_cut(process):
+    """The stand-in makes such steps, and a finding in TRITON_MLA rests on them."""
+    assert process.submit(has_a_short_draft_with_too_large_a_bound).result()

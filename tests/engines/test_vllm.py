@@ -8,6 +8,7 @@ import pytest
 
 from kvgate import Case
 from kvgate.adapters import loading
+from kvgate.core import posing
 from kvgate.core.errors import CannotRun
 from kvgate.engines.vllm import variants
 from kvgate.engines.vllm.startup import Vllm
@@ -19,6 +20,7 @@ from tests.helpers import ROOT, needs_triton
 
 PEERS = ROOT / ".venv/peers"
 FAULTS = ROOT / "tests/engines/vllm_faults.py"
+SPARSE_FAULTS = ROOT / "tests/engines/sparse_faults.py"
 FINDINGS = ROOT / "docs/findings"
 
 pytestmark = [
@@ -36,6 +38,18 @@ MLA = Case(latent=True, head_size=576, value_size=512, seqs=[(1, 40), (1, 3)], g
 IN_A_GRAPH = DECODE.but(padding=2)
 SPECULATIVE = MIXED.but(seqs=[(9, 40), (1, 9), (3, 20), (2, 2)], variant=variants.SPECULATION)
 PADDED_PAGES = MIXED.but(variant=variants.PADDED_PAGES)
+MLA_PREFILL = MLA.but(seqs=MIXED.seqs)
+DEEPSEEK = MLA_PREFILL.but(**DENSE, head_size=192, value_size=128)
+SPARSE_MLA = MLA.but(seqs=[(2, 200), (1, 9)], topk=128, hazards=["shuffled_pages"])
+BLOCK_SPARSE = DECODE.but(
+    seqs=[(5, 400), (1, 300)], head_size=128, page_size=128, kv_heads=2, topk=2, topk_block=128
+)
+IN_MLA = {
+    "PrefillIgnoresItsContext": (MLA_PREFILL, "wrong-output"),
+    "SwapsTwoQuartersOfTheLatent": (DEEPSEEK, "wrong-output"),
+    "WritesZeroInTheLastChannel": (DEEPSEEK, "stray-write"),
+    "ListsReadTheFirstRequest": (SPARSE_MLA, "wrong-output"),
+}
 
 PLANTED = {
     "NoEncoderGuard": ENCODER,
@@ -79,7 +93,16 @@ ORDINARY = {
     ],
     "TRITON_ATTN_DIFFKV": [MIXED, IN_A_GRAPH.but(head_size=192, value_size=128)],
     "FLEX_ATTENTION": [MIXED.but(window=7), ENCODER, IN_A_GRAPH],
-    "TRITON_MLA": [MLA, MLA.but(padding=1, variant=variants.SPECULATION), MLA.but(padding=1)],
+    "TRITON_MLA": [
+        MLA,
+        MLA.but(padding=1, variant=variants.SPECULATION),
+        MLA.but(padding=1),
+        MLA_PREFILL,
+        DEEPSEEK,
+        DEEPSEEK.but(kv_dtype="float8_e4m3fn", k_scale=0.125),
+    ],
+    "XPU_MLA_SPARSE": [SPARSE_MLA, SPARSE_MLA.but(head_size=192, value_size=128)],
+    "MINIMAX_M3_SPARSE": [BLOCK_SPARSE, BLOCK_SPARSE.but(seqs=[(1, 400), (1, 7)], padding=2)],
     "WritesInForward": [MIXED.but(padding=2), FP8],
     "NeedsDecodesFirst": [MIXED],
     "BlocksOf16": [IN_A_GRAPH.but(page_size=32), PADDED_PAGES.but(page_size=48)],
@@ -98,7 +121,8 @@ ON_AMD = {
 def loaded(name):
     if name.startswith("vllm-"):
         return loading.load(name, str(PEERS))
-    return loading.load(f"vllm/{name}" if name.isupper() else f"{FAULTS}:{name}", str(PEERS))
+    faults = SPARSE_FAULTS if name in IN_MLA else FAULTS
+    return loading.load(f"vllm/{name}" if name.isupper() else f"{faults}:{name}", str(PEERS))
 
 
 @cache
@@ -124,6 +148,14 @@ def test_only_what_vllm_accepts_is_declared(process):
     assert verdict(process, "TRITON_ATTN", DECODE.but(page_size=7)).status == "refused"
     assert verdict(process, "FLEX_ATTENTION", DECODE.but(softcap=30.0)).status == "refused"
     assert verdict(process, "TRITON_MLA", DECODE).status == "refused"
+    assert verdict(process, "TRITON_MLA", MLA.but(window=7)).status == "passed"
+    assert "Sliding-window" in verdict(process, "TRITON_MLA", MLA_PREFILL.but(window=7)).reason
+
+
+@pytest.mark.parametrize("fault", IN_MLA)
+def test_a_fault_in_an_mla_backend_is_caught(process, fault):
+    case, code = IN_MLA[fault]
+    assert code in codes(process, fault, case)
 
 
 def notes_of(name):
@@ -163,11 +195,33 @@ def test_an_amd_backend_runs_as_its_gpu_and_its_findings_still_fail(own_process,
     assert_each_finding_still_fails(own_process, name)
 
 
+def notes_as(gpu, name):
+    posing.ASKED.set(gpu)
+    return notes_of(name)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("name", "gpu", "case", "left_out"),
+    [
+        ("TRITON_MSA", "sm100", BLOCK_SPARSE.but(seqs=[(1, 600), (1, 7)], topk=4), "prefills"),
+        ("ROCM_AITER_MLA_SPARSE", "gfx942", SPARSE_MLA.but(head_size=512, value_size=None), "576"),
+    ],
+)
+def test_a_backend_runs_the_kernels_that_it_has_in_triton(own_process, name, gpu, case, left_out):
+    notes = own_process.submit(notes_as, gpu, name).result()
+    assert any(note.startswith("not tested") and left_out in note for note in notes), notes
+    assert verdict(own_process, name, case).status == "passed"
+
+
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
         ("TRITON_ATN", "did you mean"),
         ("FLASH_ATTN", "the compiled operation _vllm_fa3_C::"),
+        ("FLASH_ATTN_MLA_SPARSE", "the compiled operation _vllm_fa3_C::fwd"),
+        ("TRITON_MSA", "it picks MiniMaxM3SparseBackend; --arch poses as another GPU"),
+        ("CUSTOM", "only a placeholder"),
         ("FlashAttention", "the compiled operation _vllm_fa3_C::"),
         ("CallsABlankModule", "uses vllm._C.attend, from a module that is not installed"),
         ("CallsAGpuOperation", "needs a GPU"),

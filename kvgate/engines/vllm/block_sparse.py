@@ -78,12 +78,13 @@ def _implementation(backend: Any, layer: Case, cache_dtype: str) -> Any:
     )
     parts = "get_builder_cls", "get_impl_cls"
     if any(getattr(chosen, part)() is not getattr(backend, part)() for part in parts):
-        raise ValueError(f"the model gives this layer to {chosen.__name__}")
-    spelled = layer.dtype if cache_dtype == "auto" else cache_dtype
+        raise ValueError(
+            f"only MiniMax M3's sparse layer is driven, and it picks {chosen.__name__}"
+        )
     checks = {
         "head_size": backend.supports_head_size(layer.head_size),
         "dtype": backend.supports_dtype(getattr(torch, layer.dtype)),
-        "kv_cache_dtype": backend.supports_kv_cache_dtype(spelled),
+        "kv_cache_dtype": not layer.quantized or backend.supports_kv_cache_dtype(cache_dtype),
         "block_size": layer.page_size == layer.topk_block == BLOCK,
     }
     if lacking := [name for name, is_supported in checks.items() if not is_supported]:

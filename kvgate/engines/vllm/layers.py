@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 import typing
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -203,8 +204,8 @@ def make(
             if layer.shares_cache:
                 attention = build(prefix=_PREFIXES[1], kv_sharing_target_layer_name=_PREFIXES[0])
     except (ValueError, NotImplementedError, AssertionError) as error:
-        listed = str(error).rpartition("Reason: ")[2].strip("[]'")
-        reason = listed.replace("', '", "; ") or located(error)
+        listed = str(error).rpartition("Reason: ")[2].strip("[]'\"")
+        reason = re.sub(r"""['"], ['"]""", "; ", listed) or located(error)
         raise Refused(f"vLLM refuses it: {reason.splitlines()[0][:200]}") from None
     except TypeError as error:
         if "keyword argument" not in str(error):

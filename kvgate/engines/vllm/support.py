@@ -37,6 +37,7 @@ _PROMISES = {
     "alibi_sqrt": "supports_alibi_sqrt",
     "non_causal": "supports_non_causal",
 }
+_PAGE_SIZES = (16, 64, 128, 256, 32, 1)  # These are tried for the plain layer.
 # The lengths of lists that are tried. Sparse MLA's kernels read a list in tiles of 128 keys.
 _KEYS_IN_A_LIST, _BLOCKS_IN_A_LIST = (128, 256, 2048), (4, 2, 16)
 
@@ -86,7 +87,8 @@ class Support:
         # A layer that the selector accepted got furthest, so its reason says the most.
         reason = min(reasons, key=lambda each: (each.endswith("not supported"), len(each)))
         name = self._selection.member.name
-        raise CannotRun(f"{name} takes no plain layer on this GPU: {reason}")
+        advice = "; --arch poses as another GPU" if VLLM.posed and VLLM.is_guess else ""
+        raise CannotRun(f"{name} takes no plain layer on this GPU: {reason}{advice}")
 
     def capabilities(self) -> Capabilities:
         backend, plain, takes = self._class, self.plain, self._takes
@@ -190,7 +192,7 @@ def _plain_layers(backend: Any) -> Iterator[Case]:
     if backend.is_mla():
         kinds = [{"latent": True, **sizes(*pair)} for pair in mla.head_sizes(backend.is_sparse())]
         lists = {"topk": _KEYS_IN_A_LIST[0]}
-    for kind, page_size, dtype in product(kinds, (16, 64, 128, 32, 1), ("bfloat16", "float16")):
+    for kind, page_size, dtype in product(kinds, _PAGE_SIZES, ("bfloat16", "float16")):
         layer = Case(page_size=page_size, dtype=dtype, gqa_ratio=16, **kind)
         yield layer.but(**lists) if backend.is_sparse() else layer
 

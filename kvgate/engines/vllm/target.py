@@ -144,4 +144,6 @@ def _selected(class_or_name: Any) -> Selection:
     name = class_or_name.upper().replace("-", "_")
     if name not in members:
         raise CannotRun(unknown(f"backend of {VLLM.label}", name, members))
+    if not members[name].value:
+        raise CannotRun(f"{name} is only a placeholder in vLLM's registry, and has no class")
     return Selection(members[name], members[name].value)
