@@ -28,6 +28,7 @@ _LIGHT_WORKER = f"{__package__}.light_worker"
 _FIXED = (
     *("--load-format=dummy", "--skip-tokenizer-init", "--disable-log-stats"),
     *("--distributed-executor-backend=uni", f"--kv-cache-memory-bytes={2**30}"),
+    "--gpu-memory-utilization=0.01",  # A script then runs on a GPU that is in use.
 )
 _GRAPH_MODES = {None: "NONE", "decodes": "FULL_DECODE_ONLY", "all": "FULL"}
 _TOKENS_OF_A_MIXED_GRAPH = 24
