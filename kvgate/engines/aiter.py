@@ -1,7 +1,6 @@
 """Import the Triton unified attention of AMD's AITER, without the rest of AITER."""
 
 import sys
-from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -33,10 +32,14 @@ def _stand_ins(root: Path) -> StandIns:
 AITER = Peer("aiter", "AITER 0.1.7 and 0.1.20", _stand_ins)
 
 
+def _is_recent(source: str | None) -> bool:
+    return (AITER.locate(source) / "ops/triton/attention/unified_attention.py").exists()
+
+
 def unified_attention(source: str | None) -> Any:
     """Return the function. Like AITER's `__init__.py`, also give its module the older name."""
     module = "ops.triton.unified_attention"
-    if (AITER.locate(source) / "ops/triton/attention/unified_attention.py").exists():
+    if _is_recent(source):
         module = "ops.triton.attention.unified_attention"
     function = AITER.find(source, module, "unified_attention")
     sys.modules["aiter.ops.triton.unified_attention"] = AITER.module(module)
@@ -54,9 +57,15 @@ def start_for_an_engine(folder: Path) -> None:
         AITER.locate(source)
     except CannotRun:
         return
-    attend = unified_attention(source)
+    function, takes_an_fp8_query = unified_attention(source), _is_recent(source)
+
+    def attend(**arguments: Any) -> Any:
+        if arguments.get("q_descale") is not None and not takes_an_fp8_query:
+            raise CannotRun("this AITER is older than the engine needs, and takes no fp8 query")
+        return AITER.call(function, **arguments)
+
     module = AITER.module("ops.triton.unified_attention")
-    module.unified_attention = partial(AITER.call, attend)
+    module.unified_attention = attend
     sys.modules["aiter.ops.triton.attention.unified_attention"] = module  # its newer name
     for name in ("aiter.mla", "aiter.ops.triton.utils._triton.kernel_repr"):
         sys.modules.setdefault(name, BlankModule(name))

@@ -116,7 +116,7 @@ def test_a_windowed_decode_passes_once_it_is_given_one_more_key(process):
     assert verdict(process, "WiderDecodeWindow", case).status == "passed"
 
 
-@pytest.mark.parametrize("name", ["triton", "torch_native", "flex_attention"])
+@pytest.mark.parametrize("name", ["triton", "torch_native", "flex_attention", "aiter"])
 def test_each_finding_still_fails_and_is_on_its_page(process, name):
     paths = sorted(FINDINGS.glob(f"sglang-{name}-*.json"))
     assert paths

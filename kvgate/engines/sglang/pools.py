@@ -24,7 +24,6 @@ from kvgate.properties.ops.attention.batch import Batch
 from kvgate.properties.ops.attention.case import Case
 from kvgate.reference.cache import bits
 
-QSA_GROUP = 4  # QSA's indexer chooses keys in groups of this many.
 _INDEX_HEAD_SIZE = 128
 _LARGE = 2**25  # A pool with more elements than this is neither filled nor copied whole.
 
@@ -107,8 +106,8 @@ def _pool(config: Case, slots: int, requests: int, shape: dict[str, Any]) -> Any
             mamba_pool=None,
             qsa_index_kv_heads=1,
             qsa_index_head_dim=_INDEX_HEAD_SIZE,
-            qsa_compress_ratio=QSA_GROUP,
-            qsa_token_topk=config.topk // QSA_GROUP * QSA_GROUP,
+            qsa_compress_ratio=1,  # With larger groups, a prefill could resume only between two.
+            qsa_token_topk=config.topk,
             num_request_slots=requests + 1,
             **common,
         )

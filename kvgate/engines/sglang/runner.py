@@ -87,6 +87,7 @@ def _model_config(config: Case, context_len: int) -> SimpleNamespace:
         num_attention_heads=config.heads,
         num_key_value_heads=config.kv_heads,
         head_dim=config.head_size,
+        indexer_compress_ratio=1,  # as in QSA's pool
     )
     latent = {}
     if config.latent:

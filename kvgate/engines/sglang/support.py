@@ -8,7 +8,7 @@ from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 from kvgate.core.errors import CannotRun, located
 from kvgate.core.precision import Precision
 from kvgate.engines.sglang import flags
-from kvgate.engines.sglang.pools import QSA_GROUP, PoolSizes
+from kvgate.engines.sglang.pools import PoolSizes
 from kvgate.engines.sglang.runner import Runner
 from kvgate.engines.sglang.selection import Selection
 from kvgate.engines.sglang.startup import SGLANG
@@ -144,10 +144,6 @@ def never_scheduled(case: Case) -> str | None:
     writes_encoder_tokens = case.attn_type == "encoder_decoder" and not case.cached
     if writes_encoder_tokens and any(keys and not queries for queries, keys in case.seqs):
         return "SGLang writes a request's encoder tokens in the step of its first queries"
-    prefills = any(queries > 1 or queries == keys == 1 for queries, keys in case.seqs)
-    splits_a_group = any(queries and (keys - queries) % QSA_GROUP for queries, keys in case.seqs)
-    if case.topk and not case.latent and prefills and splits_a_group:
-        return f"SGLang resumes a prefill of QSA only after whole groups of {QSA_GROUP} keys"
     if case.variant == flags.ONE_POOL and _has_nan_behind_the_window(case):
         return f"with {flags.ONE_POOL}, a request keeps the pages behind its window"
     return None

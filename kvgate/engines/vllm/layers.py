@@ -215,7 +215,7 @@ def make(
         torch.set_default_dtype(dtype)
     if not isinstance(attention.impl, backend.get_impl_cls()):
         raise Refused(f"vLLM gives this layer to {type(attention.impl).__name__}")
-    if attention.kv_cache_dtype != cache_dtype_name(layer):
+    if layer.latent and attention.kv_cache_dtype != cache_dtype_name(layer):
         raise Refused(f"vLLM turns this cache into {attention.kv_cache_dtype}, which is not driven")
     if not forced:
         _check_as_a_server(attention.attn_backend, layer)
