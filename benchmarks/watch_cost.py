@@ -6,6 +6,7 @@ MODEL and FLAGS go to `vllm serve`. Both servers run at once, so give each under
 import json
 import random
 import signal
+import socket
 import statistics
 import subprocess
 import sys
@@ -19,8 +20,13 @@ from functools import partial
 import click
 
 _SERVE = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve"]
-_PORTS = {"plain": 8461, "watched": 8462}
 _SHARED_TOKENS = 100  # Every prompt begins alike, as with a system prompt.
+
+
+def _free_port() -> int:
+    """vLLM shares a port that is in use, and another server would then get the load."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 @contextmanager
@@ -71,21 +77,21 @@ def main(
     clients: int, requests: int, longest: int, rounds: int, model: str, flags: tuple[str, ...]
 ) -> None:
     serve, watch = [*_SERVE, model, *flags], [sys.executable, "-m", "kvgate", "watch", "--"]
-    ratios = []
+    ports, ratios = {"plain": _free_port(), "watched": _free_port()}, []
     with (
-        _serving(serve, _PORTS["plain"]) as plain,
-        _serving([*watch, *serve], _PORTS["watched"]) as watched,
+        _serving(serve, ports["plain"]) as plain,
+        _serving([*watch, *serve], ports["watched"]) as watched,
         ThreadPoolExecutor(clients) as pool,
     ):
-        _wait_for(plain, _PORTS["plain"])
-        _wait_for(watched, _PORTS["watched"])
+        _wait_for(plain, ports["plain"])
+        _wait_for(watched, ports["watched"])
         for seed in range(rounds + 1):
             load, speeds = _requests(seed, requests, longest), {}
-            for name in sorted(_PORTS, reverse=seed % 2 == 1):
+            for name in sorted(ports, reverse=seed % 2 == 1):
                 began = time.monotonic()
-                tokens = sum(pool.map(partial(_complete, _PORTS[name]), load))
+                tokens = sum(pool.map(partial(_complete, ports[name]), load))
                 speeds[name] = tokens / (time.monotonic() - began)
-            click.echo(", ".join(f"{name} {speeds[name]:,.0f} tokens a second" for name in _PORTS))
+            click.echo(", ".join(f"{name} {speeds[name]:,.0f} tokens a second" for name in ports))
             ratios.append(speeds["watched"] / speeds["plain"])
     click.echo(
         f"the watched server's throughput is {statistics.median(ratios[1:]):.3f} of the other's"

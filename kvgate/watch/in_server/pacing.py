@@ -2,7 +2,7 @@
 
 import time
 
-# Part of the budget is left for the taps, and for the thread that sends the records.
+# The rest of the budget is for the taps inside graphs, unrecorded steps and the sending thread.
 _SHARE_FOR_RECORDING = 0.4
 _BURST = 0.25  # Recording may run this many seconds ahead of its share.
 _COPY_SPEED = 20e9  # bytes a second, from a GPU to the host

@@ -79,7 +79,11 @@ class Recorder:
 
     def note_batch(self, prepared: tuple[Any, Tensor], batch: Any) -> None:
         self._batch, (self._tables, self._slots) = batch, prepared
-        self._taps.begin_step()
+        is_of_use = bool(self._followed or batch.is_prefilling_np.any())
+        self._is_recorded = self._pacer is None or (
+            is_of_use and self._pacer.may_record(self._sender.backlog)
+        )
+        self._taps.begin_step(self._is_recorded)
 
     @torch.inference_mode()
     def end_step(self, result: Any, scheduled: Any, *_: Any, **__: Any) -> None:
@@ -92,16 +96,16 @@ class Recorder:
             return
         self._steps += 1
         self._followed.difference_update(self._ended)
-        is_of_use = bool(self._followed or scheduled.scheduled_new_reqs)
-        if self._pacer is None or (is_of_use and self._pacer.may_record(self._sender.backlog)):
+        self._taps.end_step()
+        if self._is_recorded:
             copied = self._record(batch, scheduled)
         else:
             self._miss_step(batch)
         self._ended = []
         if self._pacer is None:
             self._sender.wait()
-        elif copied:
-            self._pacer.charge(time.thread_time() - began, copied)
+        elif self._is_recorded:
+            self._pacer.charge(time.thread_time() - began + self._taps.seconds, copied)
 
     def _miss_block(self, block: int) -> None:
         for group, missed in self._missed.items():
@@ -128,7 +132,7 @@ class Recorder:
             ended=self._ended,
             sampled=(sampled.start, sampled.stop),
             first_sampled_row=int(batch.query_start_loc_np[sampled.start]),
-            is_graph=self._taps.end_step(batch.num_tokens_after_padding),
+            is_graph=self._taps.were_in_a_graph(batch.num_tokens_after_padding),
         )
         tensors = {
             "starts": batch.query_start_loc[: batch.num_reqs + 1],
