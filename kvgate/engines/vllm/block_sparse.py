@@ -85,7 +85,7 @@ def _implementation(backend: Any, layer: Case, cache_dtype: str) -> Any:
         "head_size": backend.supports_head_size(layer.head_size),
         "dtype": backend.supports_dtype(getattr(torch, layer.dtype)),
         "kv_cache_dtype": not layer.quantized or backend.supports_kv_cache_dtype(cache_dtype),
-        "block_size": layer.page_size == layer.topk_block == BLOCK,
+        "block_size": backend.supports_block_size(layer.page_size) and layer.topk_block == BLOCK,
     }
     if lacking := [name for name, is_supported in checks.items() if not is_supported]:
         raise ValueError(f"{lacking[0]} not supported")
