@@ -11,12 +11,16 @@ from vllm.config import CUDAGraphMode
 from vllm.platforms import current_platform
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 
+from kvgate.engines.vllm.startup import VLLM
+
 
 def _capture(manager: Any, create_forward: Callable[..., Any], *_: Any, **__: Any) -> None:
     """Stand in for each CUDA graph by a call of the model on the metadata of its capture.
 
     Like a real graph, it sees only what later steps put into the same tensors.
     """
+    if VLLM.is_before(0, 35):
+        create_forward = partial(create_forward, warmup=False)
     for shape in manager._capture_descs.get(CUDAGraphMode.FULL, ()):
         forward = create_forward(shape)
         forward(CUDAGraphMode.NONE)
