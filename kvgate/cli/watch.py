@@ -17,7 +17,7 @@ from kvgate.runner.result import Result
     type=click.FloatRange(0, 100, min_open=True),
     default=5.0,
     metavar="PERCENT",
-    help="The most of the server's throughput that the watch may cost.",
+    help="The share of the server's time within which the watch paces itself.",
 )
 @click.option(
     "--everything",
