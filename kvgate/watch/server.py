@@ -26,7 +26,6 @@ from kvgate.watch.summary import Summary
 
 _PLUGIN = "kvgate_watch"
 _ENTRY_POINTS = f"[vllm.general_plugins]\n{_PLUGIN} = kvgate.watch.in_server.plugin:register\n"
-_RELAYED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
 class Settings(msgspec.Struct, frozen=True):
@@ -115,7 +114,10 @@ class _SignalRelay:
     def __enter__(self) -> Self:
         self.group: int | None = None
         self.has_relayed = False
-        self._earlier = {number: signal.signal(number, self._relay) for number in _RELAYED}
+        numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGQUIT]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, the server must go on.
+            numbers.append(signal.SIGHUP)
+        self._earlier = {number: signal.signal(number, self._relay) for number in numbers}
         return self
 
     def _relay(self, number: int, frame: object) -> None:
