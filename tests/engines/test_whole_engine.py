@@ -14,6 +14,7 @@ import pytest
 from kvgate import Case
 from kvgate.adapters import loading
 from kvgate.core.errors import CannotRun
+from kvgate.engines.driving import without_collecting
 from kvgate.properties import operations
 from kvgate.properties.checks.tested import BackendUnderTest
 from tests import helpers
@@ -94,7 +95,7 @@ def what_its_script_raises(script, folder):
     path = folder / "script.py"
     path.write_text(script.replace("\nflags = [\n", f"\nflags = [{worker!r},\n"))
     try:
-        with importlib.import_module("kvgate.engines.vllm.whole.light_worker").without_collecting():
+        with without_collecting():
             runpy.run_path(str(path))
     except AssertionError as error:
         return str(error)

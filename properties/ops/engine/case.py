@@ -1,6 +1,5 @@
 """A case of a whole engine: a tiny model, the engine's settings, and a trace of requests."""
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any, Literal, Self
 
@@ -114,7 +113,7 @@ class Case(BaseCase):
         fewer = self.but(seqs=[self.seqs[number] for number in numbers])
         return fewer.with_plans(self.plans[number] for number in numbers)
 
-    # The model and the pool.
+    # The model.
 
     def owner_of(self, layer: int) -> int | None:
         """Return the number of the layer whose keys this one reads, or None if there is none."""
@@ -132,16 +131,9 @@ class Case(BaseCase):
         return self.max_seq_len + 1 + self.spare_length
 
     @property
-    def pool_pages(self) -> int:
-        """The pool's size. Layers share page ids only if all are alike. Page 0 is reserved."""
-        pages = math.ceil(self.model_length / self.page_size)
-        owners = [layer for layer in self.layers if not layer.shares_cache]
-        groups = owners if len(set(owners)) > 1 else owners[:1]
-        # A window need not begin at the start of a page, so an engine may ask for one more.
-        for_one_request = sum(pages + 1 if layer.window else pages for layer in groups)
-        if self.spare_pages is None:
-            return 1 + for_one_request * len(self.seqs)
-        return 1 + for_one_request + self.spare_pages
+    def room_after_prompt(self) -> int:
+        """By how much the model's length exceeds the longest prompt."""
+        return self.model_length - self.max_query_len
 
     # The features.
 
@@ -186,7 +178,7 @@ class Case(BaseCase):
             if getattr(self, name) != self.DEFAULTS[name]:
                 settings.append(f"{name} {getattr(self, name)}")
         if self.spare_pages is not None:
-            settings.append(f"a pool of {count(self.pool_pages, 'page')}")
+            settings.append(count(self.spare_pages, "spare page"))
         requests = [self._request_text(number) for number in range(len(self.seqs))]
         return [*requests, *([", ".join(settings)] if settings else [])]
 

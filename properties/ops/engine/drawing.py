@@ -14,11 +14,13 @@ from kvgate.properties.search.drawing import Drawing, Template
 from . import edges, events, traffic
 from .backend import Capabilities
 from .case import Case
+from .fitting import fitted
 from .parts import LAYER_FEATURES, Layer
 
 SOFTCAP = 2.0  # The model's scores are near 1, so a real model's cap would change none of them.
 _SCORE_FEATURES = ("softcap", "alibi", "sinks")  # An engine's chunked layer takes none of these.
 _LONGEST_ANSWER = 24  # Each token of an answer costs a step of the engine.
+_SHORTEST_STRIDE = 16
 
 
 class TraceDrawing(Drawing):
@@ -38,10 +40,11 @@ class TraceDrawing(Drawing):
         layer = Layer(kv_heads=choices.pick((1, 1, 1, 2)), gqa_ratio=choices.pick((1, 1, 2, 4)))
         features = {*c.requires, *_some_features(choices)} & {*c.features}
         drawn = _with_features(choices, case.but(layers=[layer]), features, c)
+        drawn = fitted(drawn, c)
         return drawn if steps.declared(drawn, c) else case
 
     def step(self, choices: Choices, layer: Case, c: Any, property: str, effort: int) -> Case:
-        page, spare_pages = layer.page_size, choices.pick((0, 0, 1, 2, 3, 4))
+        page, spare_pages = _stride(layer), choices.pick((0, 0, 1, 2, 3, 4))
         if layer.prefix_caching and choices.sometimes(3):
             requests, spare_pages = traffic.churn(choices, page), choices.integer(1, 8)
         else:
@@ -50,7 +53,7 @@ class TraceDrawing(Drawing):
         case = layer.but(
             seqs=seqs,
             seed=choices.integer(0, 2**16),
-            spare_pages=None if choices.sometimes(8) else spare_pages,
+            spare_pages=None if choices.sometimes(8) else spare_pages * (page // layer.page_size),
             spare_length=choices.pick((8, 0, 0, 1)),
             step_tokens=choices.pick(
                 (None, page, page + 1, 2 * page, choices.integer(8, 5 * page))
@@ -58,20 +61,20 @@ class TraceDrawing(Drawing):
             chunk_tokens=choices.integer(5, 2 * page) if choices.sometimes(4) else None,
             step_requests=choices.pick((None, None, None, 2, 3)),
         )
-        return case.with_plans(plans).with_turn(case.seed)
+        return fitted(case.with_plans(plans), c).with_turn(case.seed)
 
     def edges(self, c: Capabilities, property: str, gpu: bool) -> Iterator[Template]:
         for layer in steps.simplest_layers(c):
-            for template in edges.edges(layer.page_size, has_own_layers=bool(c.layers)):
+            for template in edges.edges(_stride(layer), has_own_layers=bool(c.layers)):
                 yield {"property": property} | template
 
     def staged(self, c: Capabilities) -> dict[str, Case]:
         staged = {}
         for case in steps.simplest_layers(c):
-            for event, (features, changes) in _stagings(case.page_size).items():
+            for event, (features, changes) in _stagings(_stride(case), c).items():
                 if set(features) <= set(c.features):
                     settings = _with_features(SIMPLEST, case, {*c.requires, *features}, c)
-                    staged[event] = settings.but(**changes)
+                    staged[event] = fitted(settings.but(**changes), c)
         return staged
 
     def probes(self, c: Any, refuses: Any) -> dict[str, tuple[Any, bool]]:
@@ -79,7 +82,13 @@ class TraceDrawing(Drawing):
 
 
 def with_short_answers(choices: Choices, case: Case, c: Capabilities) -> Case:
-    return case.but(seqs=[(max(prompt, n - _LONGEST_ANSWER + 1), n) for prompt, n in case.seqs])
+    seqs = [(max(prompt, n - _LONGEST_ANSWER + 1), n) for prompt, n in case.seqs]
+    return fitted(case.but(seqs=seqs), c)
+
+
+def _stride(case: Case) -> int:
+    """Return the length near whose multiples requests end: a page, or several if they are tiny."""
+    return case.page_size * math.ceil(_SHORTEST_STRIDE / case.page_size)
 
 
 def _some_features(choices: Choices) -> Iterator[str]:
@@ -113,7 +122,7 @@ def _with_features(choices: Choices, case: Case, names: Iterable[str], c: Capabi
     plain = replace(plain, softcap=SOFTCAP if "softcap" in names else None)
     layers = []
     if "window" in names:
-        layers.append(replace(plain, window=traffic.near_an_edge(choices, case.page_size, pages=2)))
+        layers.append(replace(plain, window=traffic.near_an_edge(choices, _stride(case), pages=2)))
     if not layers and ("chunked_local" not in names or names & {*_SCORE_FEATURES}):
         layers.append(plain)
     if "chunked_local" in names:
@@ -122,7 +131,7 @@ def _with_features(choices: Choices, case: Case, names: Iterable[str], c: Capabi
     if choices.sometimes(4 if layers == [plain] else 2):
         layers.append(replace(plain, head_size=plain.head_size * choices.pick((1, 1, 2))))
         if "window" in names and choices.sometimes(2):  # With three kinds, hits limit each other.
-            layers.append(replace(plain, window=traffic.near_an_edge(choices, case.page_size, 3)))
+            layers.append(replace(plain, window=traffic.near_an_edge(choices, _stride(case), 3)))
     if "kv_sharing" in names:
         layers.append(replace(choices.pick(layers), shares_cache=True))
     return case.but(layers=layers)
@@ -136,7 +145,7 @@ def _shortest_chunk(page: int) -> int:
     return math.lcm(2 * page, 32)
 
 
-def _stagings(page: int) -> dict[str, tuple[tuple[str, ...], dict[str, Any]]]:
+def _stagings(page: int, c: Capabilities) -> dict[str, tuple[tuple[str, ...], dict[str, Any]]]:
     """Return, for each event, the features and the fields of a trace in which it happens."""
     prompt = 2 * page + 3
     sharing = {
@@ -168,7 +177,7 @@ def _stagings(page: int) -> dict[str, tuple[tuple[str, ...], dict[str, Any]]]:
         events.CHUNKED: ((), sharing),
         events.MIXED: ((), aborting),
         events.ABORT: ((), aborting),
-        events.NEXT_TURN: ((), session),
+        **({events.NEXT_TURN: ((), session)} if c.sessions else {}),
         events.PREEMPTION: ((), crowded),
         events.EVICTION: (("prefix_caching",), crowded),
         events.PAGE_LEFT_WINDOW: (("window",), long_answer),

@@ -35,6 +35,7 @@ class Log:
         self.answers: dict[int, list[int]] = {}  # each request's answer so far
         self._running: set[int] = set()  # the requests that hold pages
         self._preempted: set[int] = set()
+        self._ended: set[int] = set()  # An engine may run these again before it notices.
         self._pages: dict[tuple[int, ...], int] = {}  # a full page's history, by place and tokens
 
     def add(self, number: int, step: Step) -> None:
@@ -42,6 +43,7 @@ class Log:
         aborted = {n for n in self._running if requests[n].aborted == number}
         self._note(ABORT, bool(aborted))
         self._running -= {*aborted, *step.preempted}
+        self._ended |= aborted
         self._preempted.update(step.preempted)
         for chunk in step.chunks:
             self._add_chunk(chunk)
@@ -57,6 +59,7 @@ class Log:
             self.answers[request] = answer
             if answer == requests[request].answer:
                 self._running.discard(request)
+                self._ended.add(request)
 
     def _note(self, event: str, happened: bool) -> None:
         if happened:
@@ -66,7 +69,7 @@ class Log:
         request, page = self._model.requests[chunk.request], self._case.page_size
         first, end = chunk.positions[0], chunk.positions[-1] + 1
         text, histories = request.text(end), self._model.histories(chunk)
-        if chunk.request not in self._running:
+        if chunk.request not in self._running | self._ended:
             self._running.add(chunk.request)
             self._note(NEXT_TURN if request.resumes else PREFIX_HIT, first > 0)
             self._note(PREEMPTION, chunk.request in self._preempted)

@@ -14,6 +14,7 @@ from . import inputs, script
 from .backend import Workload
 from .case import HISTORY, Case
 from .drawing import TraceDrawing, with_short_answers
+from .leeway import leeway
 from .referee import Referee
 
 
@@ -33,7 +34,7 @@ class Serving(Operation[Case, Workload]):
 
     def _refereed(self, tested: BackendUnderTest, case: Case) -> Referee:
         workload = self.build(case)
-        referee = Referee(workload, tested.capabilities.precision)
+        referee = Referee(workload, tested.capabilities)
         steps = tested.backend.serve(workload)
         try:
             for number in itertools.count():
@@ -65,7 +66,8 @@ class Serving(Operation[Case, Workload]):
         workload = self.build(case)
         if failure.code == "out-of-bounds" or not (program := tested.backend.program(workload)):
             return None
-        return script.script(workload, program, self._refereed(tested, case).wrong_row)
+        wrong_row = self._refereed(tested, case).wrong_row
+        return script.script(workload, program, wrong_row, leeway(case, tested.capabilities))
 
     def batch_from(self, fields: Mapping[str, Any]) -> Workload:
         raise TypeError("an engine's serving is no single call: use `kvgate check vllm/engine`")

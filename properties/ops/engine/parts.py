@@ -1,5 +1,6 @@
 """The parts of an engine's case: the layers of its model, and the plans of its requests."""
 
+from collections.abc import Sequence
 from typing import Annotated
 
 import msgspec
@@ -37,11 +38,21 @@ class Layer(_Part, frozen=True):
     sinks: bool = False
     shares_cache: bool = False  # It reads the keys of the last layer like it, and writes none.
 
+    def pool_fields(self) -> dict[str, int | None]:
+        """Return the fields in which layers must agree if an engine keeps them in one pool."""
+        return {"window": self.window, "kv_heads": self.kv_heads, "head_size": self.head_size}
+
     def words(self) -> str:
         sizes = f"heads {self.kv_heads * self.gqa_ratio}/{self.kv_heads}/{self.head_size}"
         values = {field: getattr(self, field) for field in LAYER_FEATURES.values()}
         used = (field if x is True else f"{field} {x:g}" for field, x in values.items() if x)
         return ", ".join([sizes, *used])
+
+
+def fit_two_pools(layers: Sequence[Layer]) -> bool:
+    """Return whether one pool can hold all the full layers, and another all the windowed ones."""
+    shapes = {tuple(layer.pool_fields().values()) for layer in layers}
+    return len(shapes) == len({bool(layer.window) for layer in layers})
 
 
 class RequestPlan(_Part, frozen=True):

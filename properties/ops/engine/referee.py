@@ -4,12 +4,12 @@ Nothing that the cache holds is taken as true. So a wrong prefix hit, a lost wri
 was freed too soon all fail, as does a kernel that reads the right pages wrongly.
 """
 
+from collections import Counter
 from dataclasses import dataclass
 
 import torch
 from msgspec.structs import replace
 
-from kvgate.core.precision import Precision
 from kvgate.core.verdict import Diagnosis, Failure, Row
 from kvgate.properties.judge.judgement import Judgement
 from kvgate.reference.attention import Options
@@ -17,9 +17,10 @@ from kvgate.reference.layouts import PARTS
 
 from ..attention.judge.judge import Observed, judge
 from ..attention.problem import Problem, Sequence
-from .backend import Workload
+from .backend import Capabilities, Workload
 from .diagnosis import WrongRow
 from .events import Log
+from .leeway import leeway
 from .model import Chunk, Step
 
 _IDLE_STEPS = 20  # Even a pipelined engine runs the model, or answers, within this many steps.
@@ -34,8 +35,11 @@ class _OneRequest(Problem):
 class Referee:
     """Judges the steps that it is shown in turn, up to the first one that is wrong."""
 
-    def __init__(self, workload: Workload, precision: Precision) -> None:
-        self._case, self._model, self._precision = workload.case, workload.model, precision
+    def __init__(self, workload: Workload, capabilities: Capabilities) -> None:
+        self._case, self._model = workload.case, workload.model
+        self._precision = capabilities.precision
+        self._allowed = leeway(workload.case, capabilities)
+        self._runs_after_abort = Counter[int]()  # by request
         self._log = Log(workload)
         self._last_run = self._last_answer = 0  # the numbers of steps
         self.result = Judgement(events=self._log.events)
@@ -76,8 +80,10 @@ class Referee:
         request, first = self._model.requests[chunk.request], chunk.positions[0]
         end = first + len(chunk.tokens)
         if request.aborted is not None and step >= request.aborted:
+            self._runs_after_abort[chunk.request] += 1
+        if self._runs_after_abort[chunk.request] > self._allowed.runs_after_abort:
             return f"the model still ran for it, though it was aborted at step {request.aborted}"
-        if first < 0 or end > self._case.model_length or chunk.positions != [*range(first, end)]:
+        if first < 0 or end > self._allowed.length or chunk.positions != [*range(first, end)]:
             return f"the model was given the positions {chunk.positions}"
         # Any token may be a draft, except those of the prompt and the first of the chunk.
         certain = max(len(request.prompt), first + 1, end - self._case.drafts)

@@ -1,11 +1,14 @@
 """Write a failing trace as a program that needs only the engine."""
 
 import inspect
+import re
+from types import ModuleType
 
 from ..attention.judge.tolerance import row_tolerance
-from . import model
+from . import blanking, buffers, model
 from .backend import Workload
 from .diagnosis import WrongRow
+from .leeway import Leeway
 
 _INTRODUCTION = '''"""Serve requests with a tiny model, and compare each step with plain attention.
 
@@ -35,14 +38,16 @@ def attention(number, histories):
     return (weights @ value / (weights.sum(-1, keepdim=True) + sinks)).transpose(0, 1)
 
 
-answers = {}
+answers, runs_after_abort = {}, [0] * len(model.requests)
 for number, step in enumerate(steps):
     assert number < MOST_STEPS, "the engine has stalled"
     for chunk in step.chunks:
         request, first = model.requests[chunk.request], chunk.positions[0]
         place = f"step {number}, request {chunk.request}"
         print(f"{place}: positions {first} to {chunk.positions[-1]}")
-        assert request.aborted is None or number < request.aborted, f"{place}: it was aborted"
+        if request.aborted is not None and number >= request.aborted:
+            runs_after_abort[chunk.request] += 1
+        assert runs_after_abort[chunk.request] <= RUNS_AFTER_ABORT, f"{place}: it was aborted"
         end = first + len(chunk.tokens)
         assert chunk.positions == list(range(first, end)), f"{place}: wrong positions"
         certain = request.text(min(end, max(len(request.prompt), first + 1, end - DRAFTS)))[first:]
@@ -60,7 +65,20 @@ print("every token attended to its own history, and every answer is right")
 '''
 
 
-def script(workload: Workload, program: str, wrong: WrongRow | None) -> str | None:
+def definitions(*modules: ModuleType) -> str:
+    """Return the source of these modules as one text, without their imports from kvgate."""
+    sources = "\n\n".join(map(inspect.getsource, modules))
+    return re.sub(r"from kvgate\S* import (\([^)]*\)|.*)\n", "", sources)
+
+
+def program(source: str, engine: str, flags: list[str]) -> str:
+    """Return a backend's program, from source that defines `start` and `serve` for its engine."""
+    lines = "".join(f"    {flag!r},\n" for flag in flags)
+    settings = f"# Found in {engine}.\nflags = [\n{lines}]"
+    return f"{source}\n\n{settings}\nsteps = serve(start(model, flags), model)\n"
+
+
+def script(workload: Workload, program: str, wrong: WrongRow | None, allowed: Leeway) -> str | None:
     """Return the program, or None if the error is too slight for the program's plain tolerance."""
     case, ideal = workload.case, workload.model
     tolerance = row_tolerance(wrong.observed.roundoff) if wrong else 0.25
@@ -74,5 +92,7 @@ def script(workload: Workload, program: str, wrong: WrongRow | None) -> str | No
         f"layers = [\n{layers}]\nrequests = [\n{requests}]\n"
         f"model = IdealModel(layers, requests, {case.dtype!r}, seed={case.seed})\n"
         f"TOLERANCE, DRAFTS, MOST_STEPS = {tolerance:g}, {case.drafts}, {most_steps}\n"
+        f"RUNS_AFTER_ABORT = {allowed.runs_after_abort}\n"
     )
-    return "\n\n".join([_INTRODUCTION, inspect.getsource(model), trace, program]) + _CHECKS
+    shared = definitions(model, buffers, blanking)
+    return "\n\n".join([_INTRODUCTION, shared, trace, program]) + _CHECKS

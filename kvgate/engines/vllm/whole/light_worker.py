@@ -1,10 +1,6 @@
 """A worker for vLLM that starts in a moment, since every trace starts an engine of its own."""
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
 from vllm.v1.engine.core import EngineCore
@@ -43,10 +39,3 @@ class Worker(gpu_worker.Worker):  # type: ignore[misc]
         if not self.model_config.enforce_eager:
             self.model_runner.capture_model()
         return worker_base.CompilationTimes(0.0, 0.0)
-
-
-@contextmanager
-def without_collecting() -> Iterator[None]:
-    """Keep vLLM from collecting garbage, which would take most of a tiny engine's start."""
-    with mock.patch.object(gc, "collect", lambda *_: 0), mock.patch.object(gc, "freeze"):
-        yield

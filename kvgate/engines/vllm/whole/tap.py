@@ -6,15 +6,12 @@ import torch
 from torch import Tensor
 
 from kvgate.engines.vllm.whole.tiny_model import layer_name
+from kvgate.properties.ops.engine.blanking import Blanking
 from kvgate.properties.ops.engine.model import Chunk, LayerCall, Step
 
 
 class Tap:
-    """Watches vLLM's model runner, to tell the model whose tokens it is about to be given.
-
-    While the model runs, every page that no request holds is blank. In a busy server such a page
-    may have just gone to another request, so a token must not depend on it.
-    """
+    """Watches vLLM's model runner, to tell the model whose tokens it is about to be given."""
 
     def __init__(self, engine: Any, numbers: dict[str, int]) -> None:
         self._runner = runner = engine.model_executor.driver_worker.model_runner
@@ -25,8 +22,7 @@ class Tap:
         self._chunks: list[Chunk] = []
         self._rows = self._padding = 0
         self._calls: list[LayerCall] = []
-        # Each cache as bytes, with its free pages and what they held.
-        self._hidden: list[tuple[Tensor, list[int], Tensor]] = []
+        self._blanking = Blanking()
         self._preempted: list[int] = []
 
     def _executing(self, scheduled: Any, *args: Any, **kwargs: Any) -> Any:
@@ -34,10 +30,7 @@ class Tap:
             raise NotImplementedError("vLLM ran two batches in one step, and one would go unjudged")
         self._preempted += [self._numbers[name] for name in scheduled.preempted_req_ids or ()]
         result = self._execute_model(scheduled, *args, **kwargs)
-        while self._hidden:
-            cache, free, before = self._hidden.pop()
-            now = cache[free]
-            cache[free] = now.where(now != 0, before)  # A stray write into a free page stays.
+        self._blanking.restore()
         return result
 
     def _preparing(self, batch: Any) -> Any:
@@ -47,7 +40,7 @@ class Tap:
             rows = slice(start, stop)
             tokens, positions = batch.input_ids[rows].tolist(), batch.positions[rows].tolist()
             self._chunks.append(Chunk(self._numbers[name], rows, tokens, positions))
-        self._model.prepare(self._chunks)
+        self._model.step.prepare(self._chunks)
         self._rows, self._padding = (
             batch.num_tokens,
             batch.num_tokens_after_padding - batch.num_tokens,
@@ -68,14 +61,12 @@ class Tap:
             raise TypeError("the first axis of a layer's cache does not count its pages")
         blocks = (x.block_id for x in self._pool.blocks if not (x.ref_cnt or x.is_null))
         free = [block * split + part for block in blocks for part in range(split)]
-        cache = cache.view(torch.uint8)
-        self._hidden.append((cache, free, cache[free]))
-        cache[free] = 0
+        self._blanking.hide(cache, free)
         return free
 
     def take_step(self, answers: dict[int, list[int]]) -> Step:
         layers = [
-            call._replace(output=self._model.output_of(number, self._rows))
+            call._replace(output=self._model.step.output(number, self._rows))
             for number, call in enumerate(self._calls)
         ]
         step = Step(self._chunks, layers, self._preempted, answers, self._padding)

@@ -1,11 +1,10 @@
 """Wrap vLLM's whole engine as a target, and turn a case's settings into vLLM's flags."""
 
 import importlib
-import inspect
 import io
 import json
+import math
 import re
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
 from typing import Any
@@ -13,12 +12,13 @@ from typing import Any
 import torch
 
 from kvgate.core.errors import CannotRun, described
-from kvgate.engines.blanks import refusing_missing_libraries
+from kvgate.engines import driving
 from kvgate.engines.vllm.runner import tensors_on_the_posed_gpu
 from kvgate.engines.vllm.startup import VLLM
 from kvgate.engines.vllm.target import VllmTarget
 from kvgate.engines.vllm.whole import client, driver, tap, tiny_model
 from kvgate.properties.checks.tested import Inconclusive
+from kvgate.properties.ops.engine import script
 from kvgate.properties.ops.engine.backend import Backend, Capabilities, Workload
 from kvgate.properties.ops.engine.case import ENGINE_FEATURES, Case
 from kvgate.properties.ops.engine.model import Step
@@ -53,7 +53,7 @@ class VllmEngine(Backend):
         with VLLM.importing():
             if VLLM.posed:
                 importlib.import_module(f"{__package__}.on_a_cpu")
-            self._light_worker = importlib.import_module(_LIGHT_WORKER)
+            importlib.import_module(_LIGHT_WORKER)
         parsed = _parsed(flags)
         if any(x > 1 for name, x in vars(parsed).items() if name.endswith("parallel_size")):
             raise CannotRun("vllm/engine runs in one process: for heads, use --tensor-parallel")
@@ -97,28 +97,16 @@ class VllmEngine(Backend):
     def serve(self, workload: Workload) -> Iterator[Step]:
         flags = [*_flags_of(workload.case), *self._flags, f"--worker-cls={_LIGHT_WORKER}.Worker"]
         try:
-            with (
-                _within_the_engine(),
-                self._light_worker.without_collecting(),
-                tensors_on_the_posed_gpu(),
-            ):
+            with _within_the_engine(), driving.without_collecting():
                 engine = driver.start(workload.model, flags)
         except (ValueError, NotImplementedError) as error:
             reason = " ".join(described(error).partition("[type=")[0].split())
             raise Inconclusive(f"vLLM does not start with these settings: {reason}") from None
-        steps = driver.serve(engine, workload.model)
-        while True:
-            with _within_the_engine(), tensors_on_the_posed_gpu():
-                if (step := next(steps, None)) is None:
-                    return
-            yield step
+        yield from driving.each_within(_within_the_engine, driver.serve(engine, workload.model))
 
     def program(self, workload: Workload) -> str:
-        sources = "\n\n".join(map(inspect.getsource, (tiny_model, tap, client, driver)))
-        definitions = re.sub(r"from kvgate\S* import (\([^)]*\)|.*)\n", "", sources)
-        flags = "".join(f"    {flag!r},\n" for flag in [*_flags_of(workload.case), *self._flags])
-        settings = f"# Found in {VLLM.label}.\nflags = [\n{flags}]"
-        return f"{definitions}\n\n{settings}\nsteps = serve(start(model, flags), model)\n"
+        definitions = script.definitions(tiny_model, tap, client, driver)
+        return script.program(definitions, VLLM.label, [*_flags_of(workload.case), *self._flags])
 
 
 def _default_backend() -> str:
@@ -135,16 +123,8 @@ def _default_backend() -> str:
 
 @contextmanager
 def _within_the_engine() -> Iterator[None]:
-    """Raise CannotRun if vLLM lacks a library here, or if kvgate's own driver cannot follow it."""
-    try:
-        with refusing_missing_libraries():
-            yield
-    except (AttributeError, ImportError, NotImplementedError, TypeError) as error:
-        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-        if frame.f_globals.get("__package__") == __package__:
-            reason = f"{described(error)}; {VLLM.written_for}"
-            raise CannotRun(f"cannot drive the engine of {VLLM.label}: {reason}") from None
-        raise
+    with driving.refusing_what_cannot_be_driven(VLLM), tensors_on_the_posed_gpu():
+        yield
 
 
 def _flags_of(case: Case) -> list[str]:
@@ -164,7 +144,7 @@ def _flags_of(case: Case) -> list[str]:
         "dtype": case.dtype,
         "kv-cache-dtype": "auto" if case.kv_dtype == "auto" else "fp8",
         "block-size": case.page_size,
-        "num-gpu-blocks-override": case.pool_pages,
+        "num-gpu-blocks-override": _pool_pages(case),
         "max-model-len": case.model_length,
         "max-num-seqs": requests,
         "max-num-batched-tokens": tokens,
@@ -181,6 +161,18 @@ def _flags_of(case: Case) -> list[str]:
         "--async-scheduling" if case.async_scheduling else "--no-async-scheduling",
         "--no-enforce-eager" if case.cuda_graphs else "--enforce-eager",
     ]
+
+
+def _pool_pages(case: Case) -> int:
+    """Return the pool's size. Layers share page ids only if all are alike. Page 0 is reserved."""
+    pages = math.ceil(case.model_length / case.page_size)
+    owners = [layer for layer in case.layers if not layer.shares_cache]
+    groups = owners if len(set(owners)) > 1 else owners[:1]
+    # A window need not begin at the start of a page, so vLLM may ask for one more.
+    for_one_request = sum(pages + 1 if layer.window else pages for layer in groups)
+    if case.spare_pages is None:
+        return 1 + for_one_request * len(case.seqs)
+    return 1 + for_one_request + case.spare_pages
 
 
 def _graph_sizes(case: Case, most_requests: int, most_tokens: int) -> list[int]:

@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvgate.properties.ops.engine.model import VOCABULARY, Chunk, IdealModel
-
-_LOGIT = 30.0  # of the predicted token; all the others are 0
+from kvgate.properties.ops.engine.buffers import Buffers
+from kvgate.properties.ops.engine.model import VOCABULARY, IdealModel
 
 
 class TinyModel(torch.nn.Module):
@@ -19,11 +18,7 @@ class TinyModel(torch.nn.Module):
         super().__init__()
         numbers = range(len(self.ideal.layers))
         self.layers = torch.nn.ModuleList(self._attention(vllm_config, n) for n in numbers)
-        # A CUDA graph runs no Python, so each step's numbers are put into the same tensors.
-        rows = vllm_config.scheduler_config.max_num_batched_tokens
-        self._inputs = [[_repeated(x, rows) for x in self.ideal.project(n, [0])] for n in numbers]
-        self._outputs = [torch.zeros_like(query) for query, _, _ in self._inputs]
-        self._predicted = torch.zeros(rows, dtype=torch.int64)
+        self.step = Buffers(self.ideal, vllm_config.scheduler_config.max_num_batched_tokens)
 
     def _attention(self, vllm_config: Any, number: int) -> torch.nn.Module:
         from vllm.model_executor.layers import attention
@@ -51,26 +46,11 @@ class TinyModel(torch.nn.Module):
             **{name: value for name, value in options.items() if value is not None},
         )
 
-    def prepare(self, chunks: list[Chunk]) -> None:
-        """Set the numbers of a step's tokens. Padding keeps those of earlier steps."""
-        histories = [
-            x for chunk in chunks for x in self.ideal.histories(chunk)[-len(chunk.tokens) :]
-        ]
-        predicted = [token for chunk in chunks for token in self.ideal.next_tokens(chunk)]
-        self._predicted[: len(predicted)] = torch.tensor(predicted)
-        for number, inputs in enumerate(self._inputs):
-            for tensor, rows in zip(inputs, self.ideal.project(number, histories), strict=True):
-                tensor[: len(rows)] = rows
-
     def forward(self, input_ids: Tensor, positions: Tensor, **_: Any) -> Tensor:
         rows = len(input_ids)
-        for layer, inputs, output in zip(self.layers, self._inputs, self._outputs, strict=True):
-            output[:rows] = layer(*(x[:rows].flatten(1) for x in inputs)).view_as(output[:rows])
-        logits = torch.zeros(rows, VOCABULARY, dtype=self.ideal.dtype, device=input_ids.device)
-        return logits.scatter_(1, self._predicted[:rows, None], _LOGIT)
-
-    def output_of(self, layer: int, rows: int) -> Tensor:
-        return self._outputs[layer][:rows].to("cpu", copy=True)
+        for number, layer in enumerate(self.layers):
+            self.step.keep_output(number, layer(*self.step.inputs(number, rows)))
+        return self.step.logits(rows)
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         return hidden_states
@@ -80,11 +60,6 @@ class TinyModel(torch.nn.Module):
 
     def load_weights(self, weights: Any) -> set[str]:
         return set()
-
-
-def _repeated(row: Tensor, rows: int) -> Tensor:
-    """Return copies of a row, on the device on which vLLM is building the model."""
-    return torch.empty(rows, *row.shape[1:], dtype=row.dtype).copy_(row)
 
 
 def layer_name(layer: int) -> str:

@@ -1,0 +1,5 @@
+"""The target `sglang/engine`: SGLang's own scheduler, radix cache and model runner, unedited.
+
+A finding's script holds a copy of `tiny_model`, `tap`, `client` and `driver`. Of kvgate, those may
+therefore import only each other, and `model`, `buffers` and `blanking` of the operation.
+"""
