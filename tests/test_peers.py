@@ -107,7 +107,7 @@ def target(name, **options):
 def target_of(path):
     """The target that a finding's file is named for."""
     if engine := re.match(
-        r"(vllm)-([A-Z_]+)-|(sglang)-(triton|torch_native|flex_attention)-", path.name
+        r"(vllm)-([A-Z_]+)-|(sglang)-(triton|torch_native|flex_attention|aiter)-", path.name
     ):
         return "/".join(filter(None, engine.groups()))
     return max((name for name in registry.names() if path.name.startswith(f"{name}-")), key=len)
