@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from kvgate.core.sizes import Sizes
 from kvgate.properties.spec.backend import BaseBackend, placeholder
@@ -32,6 +32,10 @@ class Capabilities(BaseCapabilities):
     whole_page_chunks: bool = False  # Its limits on the tokens of a step must be whole pages.
     two_pools: bool = False  # It has one pool for all full layers, and one for all windowed ones.
     room_after_prompt: int = 1  # The model's length must exceed each prompt by this much.
+
+    # What it takes for an event to happen.
+    admits_with_headroom: bool = False  # It admits a request only if pages are left to grow into.
+    frees_behind_windows: Literal["always", "beside full layers", "never"] = "always"
 
     # The work that the engine may waste.
     late_aborts: bool = False  # An aborted request ends only when its next result is read.

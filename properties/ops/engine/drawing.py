@@ -45,15 +45,22 @@ class TraceDrawing(Drawing):
 
     def step(self, choices: Choices, layer: Case, c: Any, property: str, effort: int) -> Case:
         page, spare_pages = _stride(layer), choices.pick((0, 0, 1, 2, 3, 4))
-        if layer.prefix_caching and choices.sometimes(3):
-            requests, spare_pages = traffic.churn(choices, page), choices.integer(1, 8)
+        pages_in_a_stride = page // layer.page_size
+        if c.admits_with_headroom and choices.sometimes(3):  # Little else makes it preempt.
+            requests = traffic.stampede(choices, page)
+            spare_pages = traffic.room_for_prompts(requests, layer.page_size)
+            requests = traffic.with_repeats(choices, requests, page)
+        elif layer.prefix_caching and choices.sometimes(3):
+            requests = traffic.churn(choices, page)
+            spare_pages = choices.integer(1, 8) * pages_in_a_stride
         else:
             requests = traffic.requests(choices, page, is_crowded=choices.sometimes(2))
+            spare_pages *= pages_in_a_stride
         seqs, plans = zip(*requests, strict=True)
         case = layer.but(
             seqs=seqs,
             seed=choices.integer(0, 2**16),
-            spare_pages=None if choices.sometimes(8) else spare_pages * (page // layer.page_size),
+            spare_pages=None if choices.sometimes(8) else spare_pages,
             spare_length=choices.pick((8, 0, 0, 1)),
             step_tokens=choices.pick(
                 (None, page, page + 1, 2 * page, choices.integer(8, 5 * page))
@@ -65,7 +72,7 @@ class TraceDrawing(Drawing):
 
     def edges(self, c: Capabilities, property: str, gpu: bool) -> Iterator[Template]:
         for layer in steps.simplest_layers(c):
-            for template in edges.edges(_stride(layer), has_own_layers=bool(c.layers)):
+            for template in edges.edges(_stride(layer), c):
                 yield {"property": property} | template
 
     def staged(self, c: Capabilities) -> dict[str, Case]:
@@ -164,20 +171,20 @@ def _stagings(page: int, c: Capabilities) -> dict[str, tuple[tuple[str, ...], di
     crowded = {
         "seqs": [(2 * page - 2, 2 * page + 4)] * 5,
         "requests": [{"branch": number} for number in range(5)],
-        "spare_pages": 0,
+        "spare_pages": 4 if c.admits_with_headroom else 0,
     }
     session = {
         "seqs": [(prompt, prompt + 2), (prompt + 7, prompt + 9)],
         "requests": [{}, {"resumes": True}],
     }
     long_answer = {"seqs": [(prompt, prompt + _LONGEST_ANSWER - 1)]}
-    return {
+    stagings: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {
         events.PREFIX_HIT: (("prefix_caching",), sharing),
         events.NEAR_MISS: (("prefix_caching",), sharing),
         events.CHUNKED: ((), sharing),
         events.MIXED: ((), aborting),
         events.ABORT: ((), aborting),
-        **({events.NEXT_TURN: ((), session)} if c.sessions else {}),
+        events.NEXT_TURN: ((), session),
         events.PREEMPTION: ((), crowded),
         events.EVICTION: (("prefix_caching",), crowded),
         events.PAGE_LEFT_WINDOW: (("window",), long_answer),
@@ -185,3 +192,17 @@ def _stagings(page: int, c: Capabilities) -> dict[str, tuple[tuple[str, ...], di
         events.ACCEPTED: (("speculation",), long_answer),
         events.REJECTED: (("speculation",), long_answer),
     }
+    if not c.sessions:
+        del stagings[events.NEXT_TURN]
+    if not _frees_behind_windows(c):
+        del stagings[events.PAGE_LEFT_WINDOW]
+    elif c.frees_behind_windows == "beside full layers" and not c.layers:
+        both_kinds = {"layers": [Layer(window=page + 1), Layer()]}
+        stagings[events.PAGE_LEFT_WINDOW] = ("window",), long_answer | both_kinds
+    return stagings
+
+
+def _frees_behind_windows(c: Capabilities) -> bool:
+    if c.frees_behind_windows == "beside full layers":
+        return not c.layers or not all(layer.window for layer in c.layers)
+    return c.frees_behind_windows == "always"

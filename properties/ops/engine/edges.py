@@ -7,20 +7,21 @@ from msgspec.structs import replace
 
 from kvgate.properties.search.drawing import Template
 
+from .backend import Capabilities
 from .parts import Layer, RequestPlan
 from .traffic import Drawn
 
 
-def edges(page: int, has_own_layers: bool) -> Iterator[Template]:
+def edges(page: int, c: Capabilities) -> Iterator[Template]:
     """Yield the edge cases for pages of this size. A real model keeps its own layers in all."""
     for is_async, drafts in itertools.product((False, True), (0, 3)):
         settings = {"async_scheduling": is_async, "drafts": drafts}
         yield _trace(_every_ending(page)) | settings | {"prefix_caching": True}
-        for template in _every_resumption(page):
+        for template in _every_resumption(page, c.admits_with_headroom):
             yield template | settings
     for window, has_full_layer in ((page + 1, True), (2 * page, False), (3 * page, True)):
         layers = [Layer(window=window), Layer()] if has_full_layer else [Layer(window=window)]
-        model = {} if has_own_layers else {"layers": layers}
+        model = {} if c.layers else {"layers": layers}
         yield _trace(_every_length_of_a_hit(page)) | model | {"prefix_caching": True}
     for copies in (2, 3, 4):
         yield _evicting_one_copy(page, copies)
@@ -53,15 +54,18 @@ def _every_ending(page: int) -> list[Drawn]:
     return drawn + repeats
 
 
-def _every_resumption(page: int) -> Iterator[Template]:
+def _every_resumption(page: int, has_headroom: bool) -> Iterator[Template]:
     """Yield traces in which a request is preempted as it needs its third page, and later resumes.
 
     That page comes right after its prompt, or within its answer. The request then finds its first
     two pages in the prefix cache, or computes them again one at a time.
     """
-    older = Drawn((1, 9), RequestPlan(branch=1))
     for prompt in (2 * page, 2 * page - 2):
-        trace = _trace([older, Drawn((prompt, 2 * page + 2), RequestPlan())]) | {"spare_pages": 0}
+        older = [Drawn((1, 9), RequestPlan(branch=1))]
+        if has_headroom:  # Two other requests then need their second page, and take the headroom.
+            older = [Drawn((prompt - page, page + 8), RequestPlan(branch=x)) for x in (1, 2)]
+        trace = _trace([*older, Drawn((prompt, 2 * page + 2), RequestPlan())])
+        trace["spare_pages"] = len(older) if has_headroom else 0
         yield trace | {"prefix_caching": True}
         yield trace | {"chunk_tokens": page}
 

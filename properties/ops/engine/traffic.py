@@ -1,5 +1,7 @@
 """Draw the requests of a trace. Their lengths fall near the ends of pages, where engines err."""
 
+import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -46,6 +48,33 @@ def churn(choices: Choices, page: int) -> list[Drawn]:
         plan = replace(choices.pick(popular), arrives=step, aborted_after=None)
         drawn.append(Drawn((length, length), plan))
     return drawn
+
+
+def stampede(choices: Choices, page: int) -> list[Drawn]:
+    """Return requests that arrive together, share little, and all outgrow a page at about once."""
+    drawn, has_priorities = [], choices.sometimes(4)
+    for branch in range(1, choices.integer(3, 5) + 1):
+        end = page * choices.pick((1, 1, 2, 2, 3))
+        lengths = end - choices.integer(0, 2), end + choices.integer(2, 7)
+        plan = _plan(choices, 0, lengths[1], page)
+        priority = choices.integer(0, 3) if has_priorities else 0
+        branch_at = choices.pick((0, 0, 0, 3, page))
+        drawn.append(
+            Drawn(lengths, replace(plan, branch=branch, branch_at=branch_at, priority=priority))
+        )
+    return drawn
+
+
+def with_repeats(choices: Choices, drawn: list[Drawn], page: int) -> list[Drawn]:
+    """Return these requests, and up to two that repeat one of them with its answer."""
+    repeated = [choices.pick(drawn) for _ in range(choices.integer(0, 2))]
+    return drawn + [_repeating(choices, earlier, page) for earlier in repeated]
+
+
+def room_for_prompts(drawn: Iterable[Drawn], page_size: int) -> int:
+    """Return the spare pages with which all the prompts fit, but only the longest can grow."""
+    pages = sorted(math.ceil(each.lengths[0] / page_size) for each in drawn)
+    return sum(pages[:-1])
 
 
 def near_an_edge(choices: Choices, page: int, pages: int) -> int:

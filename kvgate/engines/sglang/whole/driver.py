@@ -31,8 +31,6 @@ os.environ.update(
     SGLANG_SWA_EVICTION_INTERVAL="2",
     SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION="1",
     SGLANG_HOST_IP="127.0.0.1",
-    GLOO_SOCKET_IFNAME="lo",
-    NCCL_SOCKET_IFNAME="lo",
 )
 
 
@@ -89,9 +87,6 @@ def scheduler_for(arguments: Any) -> Any:
     from sglang.srt.managers.scheduler_components.output_sender import SenderWrapper
     from sglang.srt.speculative import ngram_worker
 
-    if not torch.distributed.is_initialized():  # SGLang's own store would listen on a port.
-        store = torch.distributed.HashStore()  # type: ignore[attr-defined]
-        torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
     sender = SenderWrapper(Mailbox())
     channels = SchedulerIpcChannels(
         recv_from_tokenizer=None,
@@ -123,8 +118,29 @@ def pools_of_two_shapes() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def groups_of_one() -> Iterator[None]:
+    """Give SGLang process groups that send nothing. Real ones would listen on ports, in threads."""
+    from torch.testing._internal.distributed import fake_pg
+
+    if not torch.distributed.is_initialized():
+        torch.distributed.init_process_group(
+            "fake", store=fake_pg.FakeStore(), rank=0, world_size=1
+        )
+    new_group = torch.distributed.new_group
+
+    def silent_group(ranks: list[int], **_: Any) -> Any:
+        return new_group(ranks, backend="fake")
+
+    with (
+        mock.patch.object(torch.distributed, "new_group", silent_group),
+        mock.patch.object(torch.distributed, "monitored_barrier"),
+    ):
+        yield
+
+
 def start(model: IdealModel, flags: list[str]) -> Any:
-    with tempfile.TemporaryDirectory() as folder, pools_of_two_shapes():
+    with tempfile.TemporaryDirectory() as folder, pools_of_two_shapes(), groups_of_one():
         return scheduler_for(published(model, flags, folder))
 
 

@@ -51,6 +51,8 @@ class SglangEngine(Backend):
             whole_page_chunks=True,
             two_pools=True,
             room_after_prompt=7,
+            admits_with_headroom=True,
+            frees_behind_windows="never" if self._has_one_pool else "beside full layers",
             late_aborts=True,
             drafts_past_the_end=True,
         )
@@ -61,6 +63,7 @@ class SglangEngine(Backend):
             *SGLANG.replaced_parts(),
             "the model, by SGLang's attention layers with known numbers, short windows, few heads",
             "the tokenizer manager and the scheduler's sockets, by a client in the same process",
+            "the process groups, by groups of one that send nothing",
             "the compiled corpus of n-grams, by one that drafts a single chain",
             *(self._on_a_cpu.STAND_INS if SGLANG.posed else ()),
         ]
