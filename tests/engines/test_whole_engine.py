@@ -71,9 +71,9 @@ def functions_in(code):
 
 
 @contextmanager
-def planted(name):
-    """Give one function of the loaded vLLM its faulty code, which is faster than a new process."""
-    path, old, new = FAULTS[name]
+def planted(fault):
+    """Give one function of a loaded engine its faulty code, which is faster than a new process."""
+    path, old, new = fault
     text = (PEERS / path).read_text()
     line = text[: text.index(old)].count("\n") + 1
     edited = compile(text.replace(old, new), str(PEERS / path), "exec")
@@ -106,7 +106,7 @@ def outcome(name, is_planted, script, folder):
     """Return a trace's status, its cause, its script, and what that or the given script raises."""
     tested, case = engine(), Case(property="history", prefix_caching=True, **SHRUNK[name][1])
     operation, cause = operations.of(case), None
-    with planted(name) if is_planted else nullcontext():
+    with planted(FAULTS[name]) if is_planted else nullcontext():
         verdict = helpers.verdict(tested.backend, case)
         for failure in verdict.failures:
             cause = operation.explain(tested, case, failure, [], []).cause

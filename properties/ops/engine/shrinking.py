@@ -65,6 +65,14 @@ def _fewer_layers(case: Case, simplest: Simplest) -> Iterator[Case]:
     return (case.but(layers=layers) for layers in with_a_part_cut(case.layers))
 
 
+def _shorter_windows(case: Case, simplest: Simplest) -> Iterator[Case]:
+    """Shorten a window in all the layers that have it. A window of one key needs no cache."""
+    for window in dict.fromkeys(layer.window for layer in case.layers if layer.window):
+        for shorter in _smaller(window, least=2):
+            layers = [replace(x, window=shorter) if x.window == window else x for x in case.layers]
+            yield case.but(layers=layers)
+
+
 def _plainer_requests(case: Case, simplest: Simplest) -> Iterator[Case]:
     """Take each trait away from one request alone, and let each request arrive sooner."""
     for number, plan in enumerate(case.plans):
@@ -93,5 +101,5 @@ def _smaller(value: int, least: int) -> list[int]:
 
 MOVES: tuple[Move, ...] = (
     *(_fewer_requests, _fewer_layers, shrinking.fewer_traits),
-    *(_shorter_requests, _plainer_requests),
+    *(_shorter_windows, _shorter_requests, _plainer_requests),
 )

@@ -156,10 +156,10 @@ def serve(scheduler: Any, model: IdealModel) -> Iterator[Step]:
     for step in itertools.count():
         for message in client.messages(step):
             inbox.send_pyobj(message)
-        scheduler.gracefully_exit = False
+        scheduler.gracefully_exit, was_idle = False, scheduler.is_fully_idle()
         with mock.patch.object(type(scheduler.request_receiver), "_pull_raw_reqs", receive):
             scheduler.run_event_loop()
-        was_idle = scheduler.last_batch is None
         yield tap.take_step(client.receive(outbox.take()))
+        # In a turn with nothing to do, the scheduler checks that no page has leaked.
         if client.has_sent_all and was_idle and scheduler.is_fully_idle():
             return

@@ -57,8 +57,9 @@ class SglangEngine(Backend):
             drafts_past_the_end=True,
         )
         with SGLANG.importing():  # SGLang imports much of itself only as it first starts.
-            self._start(inputs.build(Case(seqs=[(1, 1)])))
-        self.notes = [f"the engine's attention backend is {name}"]
+            trial = self._start(inputs.build(Case(seqs=[(1, 1)], prefix_caching=True)))
+            tree = type(trial.tree_cache.tree_core).__name__
+        self.notes = [f"the engine's attention backend is {name}, and its radix tree is {tree}"]
         self.stand_ins = [
             *SGLANG.replaced_parts(),
             "the model, by SGLang's attention layers with known numbers, short windows, few heads",

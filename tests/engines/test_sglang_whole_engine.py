@@ -1,0 +1,169 @@
+"""SGLang's whole engine: stock, and with faults planted above its attention layer."""
+
+import json
+import runpy
+import shutil
+from contextlib import nullcontext
+from functools import cache
+from pathlib import Path
+
+import psutil
+import pytest
+
+from kvgate import Case
+from kvgate.adapters import loading
+from kvgate.core.errors import CannotRun
+from kvgate.engines.driving import without_collecting
+from kvgate.properties import operations
+from kvgate.properties.checks.tested import BackendUnderTest
+from tests import helpers
+from tests.engines.sglang_whole_faults import FAULTS, REPAIRS
+from tests.engines.test_whole_engine import planted
+from tests.helpers import ROOT, kvgate, needs_triton, result_in
+
+PEERS = ROOT / ".venv/peers"
+pytestmark = [
+    needs_triton,
+    pytest.mark.skipif(not (PEERS / "sglang").is_dir(), reason="SGLang is not unpacked"),
+]
+
+# For some faults: the cause that is named, and a small trace that shows the fault.
+SMALL = {
+    "request_keeps_its_freed_copy_of_a_prefix": ("foreign-key", {"seqs": [(16, 17), (16, 17)]}),
+    "radix_key_forgets_its_salt": (
+        "foreign-key",
+        {"seqs": [(17, 17), (17, 17)], "requests": [{}, {"salt": 1, "arrives": 2}]},
+    ),
+}
+
+
+@cache
+def engine(flags=""):
+    backend = loading.load(f"sglang/engine {flags}", str(PEERS))
+    return BackendUnderTest(backend, backend.capabilities)
+
+
+def verdict_of(fields, flags=""):
+    return helpers.verdict(engine(flags).backend, Case(property="history", **fields))
+
+
+def what_its_script_raises(script, folder):
+    """Run a script as it is, except that its engine is on the CPU that poses as a GPU."""
+    path = folder / "script.py"
+    path.write_text(script.replace("\nflags = [\n", "\nflags = ['--device=cpu',\n"))
+    try:
+        with engine().backend._within_the_engine(), without_collecting():
+            runpy.run_path(str(path))
+    except AssertionError as error:
+        return str(error)
+    return None
+
+
+def outcome(name, is_planted, script, folder):
+    """Return a trace's status, its cause, its script, and what that or the given script raises."""
+    tested, case = engine(), Case(property="history", prefix_caching=True, **SMALL[name][1])
+    operation, cause = operations.of(case), None
+    with planted(FAULTS[name]) if is_planted else nullcontext():
+        verdict = helpers.verdict(tested.backend, case)
+        for failure in verdict.failures:
+            cause = operation.explain(tested, case, failure, [], []).cause
+            script = operation.script(tested, case, failure, None)
+        return verdict.status, cause, script, what_its_script_raises(script, folder)
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_a_fault_is_named_and_its_script_fails_until_it_is_fixed(process, tmp_path, name):
+    status, cause, script, raised = process.submit(outcome, name, True, None, tmp_path).result()
+    assert (status, cause) == ("failed", SMALL[name][0])
+    assert raised and "import kvgate" not in script and "from kvgate" not in script
+    status, _, _, raised = process.submit(outcome, name, False, script, tmp_path).result()
+    assert (status, raised) == ("passed", None)
+
+
+def staged_verdicts():
+    """Serve the staged traces. A window's is given drafts, as stock SGLang's decode misreads it."""
+    tested = engine()
+    staged = operations.drawing_for(tested.capabilities).staged(tested.capabilities)
+    cases = {x.but(drafts=1) if "window" in x.features else x for x in staged.values()}
+    verdicts = [helpers.verdict(tested.backend, case) for case in cases]
+    return set(staged), verdicts, psutil.Process().net_connections()
+
+
+def test_every_required_event_happens_and_no_socket_is_opened(process):
+    required, verdicts, connections = process.submit(staged_verdicts).result()
+    assert {verdict.status for verdict in verdicts} == {"passed"}
+    assert {event for verdict in verdicts for event in verdict.events} == required
+    assert len(required) == 11 and connections == []
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_the_last_steps_of_an_aborted_request_are_neither_a_fault_nor_a_hit(process, is_async):
+    fields = {"seqs": [(5, 20)], "requests": [{"aborted_after": 2}], "async_scheduling": is_async}
+    verdict = process.submit(verdict_of, fields).result()
+    assert (verdict.status, verdict.events) == ("passed", ("an abort",))
+
+
+def test_the_decodes_short_window_is_found(process):
+    verdict = process.submit(verdict_of, {"seqs": [(4, 5)], "layers": [{"window": 4}]}).result()
+    assert verdict.failures[0].message.startswith("step 1, layer 0, request 0, token 4, head 0")
+
+
+def test_a_flag_reaches_the_engine(process):
+    trace = {"seqs": [(20, 30)], "layers": [{"window": 4}, {}], "drafts": 1, "page_size": 1}
+    freed = "a page freed as it left a window"
+    assert freed in process.submit(verdict_of, trace).result().events
+    verdict = process.submit(verdict_of, trace, "--disable-hybrid-swa-memory").result()
+    assert verdict.status == "passed" and freed not in verdict.events
+
+
+def refusal_of(flags):
+    with pytest.raises(CannotRun) as refusal:
+        engine(flags)
+    return str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--kv-cache-dtype=fp8_e4m3", "--only kv_dtype=fp8"),
+        ("--disable-radix-cache", "--only prefix_caching=false"),
+        ("--tp-size 2", "--tp-size cannot be passed on; only these can"),
+        ("--schedule-policy best", "invalid choice: 'best'"),
+        ("lpm", "unrecognized arguments: lpm"),
+    ],
+)
+def test_a_flag_that_cannot_take_effect_is_refused(process, flags, message):
+    assert message in process.submit(refusal_of, flags).result()
+
+
+def check_a_copy(folder, edits, *options):
+    """Run the gate on a copy of SGLang that has these edits."""
+    source = Path(folder, "source")
+    shutil.copytree(PEERS / "sglang", source / "sglang")
+    for path, old, new in edits:
+        text = (source / path).read_text()
+        assert text.count(old) == 1
+        (source / path).write_text(text.replace(old, new))
+    options = *options, "--device", "cpu", "--source", source
+    return kvgate("check", "sglang/engine", *options, cwd=folder)
+
+
+@pytest.mark.sweep
+@pytest.mark.outside_ci
+def test_sglang_passes_once_its_two_known_bugs_are_mended(tmp_path):
+    done = check_a_copy(tmp_path, REPAIRS, "-n", "1")
+    assert done.returncode == 0, done.stdout + done.stderr
+    result = result_in(tmp_path)
+    assert result["passed"] and not result["inconclusive"]
+    assert len(result["coverage"]["events"]) == 11
+
+
+@pytest.mark.sweep
+@pytest.mark.outside_ci
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_default_run_catches_a_planted_fault_and_shrinks_it(tmp_path, name):
+    done = check_a_copy(tmp_path, [*REPAIRS, FAULTS[name]], "-x", "-n", "1")
+    print(done.stdout)
+    assert done.returncode == 1, done.stdout + done.stderr
+    (case,) = (tmp_path / ".kvgate/failures").glob("*.json")
+    assert len(json.loads(case.read_text())["seqs"]) <= 4
