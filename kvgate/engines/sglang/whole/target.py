@@ -66,6 +66,7 @@ class SglangEngine(Backend):
             "the tokenizer manager and the scheduler's sockets, by a client in the same process",
             "the process groups, by groups of one that send nothing",
             "the compiled corpus of n-grams, by one that drafts a single chain",
+            "the thresholds for freeing behind a window and for reserving an answer, by short ones",
             *(self._on_a_cpu.STAND_INS if SGLANG.posed else ()),
         ]
 
