@@ -40,7 +40,7 @@ SPECULATIVE = MIXED.but(seqs=[(9, 40), (1, 9), (3, 20), (2, 2)], variant=variant
 PADDED_PAGES = MIXED.but(variant=variants.PADDED_PAGES)
 MLA_PREFILL = MLA.but(seqs=MIXED.seqs)
 DEEPSEEK = MLA_PREFILL.but(**DENSE, head_size=192, value_size=128)
-SPARSE_MLA = MLA.but(seqs=[(2, 200), (1, 9)], topk=128, hazards=["shuffled_pages"])
+SPARSE_MLA = MLA.but(dtype="bfloat16", seqs=[(2, 200), (1, 9)], topk=128, hazards=DECODE.hazards)
 BLOCK_SPARSE = DECODE.but(
     seqs=[(5, 400), (1, 300)], head_size=128, page_size=128, kv_heads=2, topk=2, topk_block=128
 )
@@ -176,7 +176,7 @@ def assert_each_finding_still_fails(process, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["TRITON_ATTN", "TRITON_ATTN_DIFFKV", "FLEX_ATTENTION", "TRITON_MLA"]
+    "name", ["TRITON_ATTN", "TRITON_ATTN_DIFFKV", "FLEX_ATTENTION", "TRITON_MLA", "XPU_MLA_SPARSE"]
 )
 def test_each_finding_still_fails(process, name):
     assert_each_finding_still_fails(process, name)
