@@ -1,9 +1,7 @@
 """SGLang's whole engine: stock, and with faults planted above its attention layer."""
 
 import json
-import runpy
 import shutil
-from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 
@@ -13,15 +11,13 @@ import pytest
 from kvgate import Case
 from kvgate.adapters import loading
 from kvgate.core.errors import CannotRun
-from kvgate.engines.driving import without_collecting
 from kvgate.properties import operations
 from kvgate.properties.checks.tested import BackendUnderTest
 from tests import helpers
+from tests.engines.planting import PEERS, before_and_after_a_fix, what_a_script_raises
 from tests.engines.sglang_whole_faults import FAULTS, REPAIRS
-from tests.engines.test_whole_engine import planted
-from tests.helpers import ROOT, kvgate, needs_triton, result_in
+from tests.helpers import kvgate, needs_triton, result_in
 
-PEERS = ROOT / ".venv/peers"
 pytestmark = [
     needs_triton,
     pytest.mark.skipif(not (PEERS / "sglang").is_dir(), reason="SGLang is not unpacked"),
@@ -47,37 +43,19 @@ def verdict_of(fields, flags=""):
     return helpers.verdict(engine(flags).backend, Case(property="history", **fields))
 
 
-def what_its_script_raises(script, folder):
-    """Run a script as it is, except that its engine is on the CPU that poses as a GPU."""
-    path = folder / "script.py"
-    path.write_text(script.replace("\nflags = [\n", "\nflags = ['--device=cpu',\n"))
-    try:
-        with engine().backend._within_the_engine(), without_collecting():
-            runpy.run_path(str(path))
-    except AssertionError as error:
-        return str(error)
-    return None
+def outcome(name, folder):
+    def run_script(script):
+        with engine().backend._within_the_engine():
+            return what_a_script_raises(script, "--device=cpu", folder)
 
-
-def outcome(name, is_planted, script, folder):
-    """Return a trace's status, its cause, its script, and what that or the given script raises."""
-    tested, case = engine(), Case(property="history", prefix_caching=True, **SMALL[name][1])
-    operation, cause = operations.of(case), None
-    with planted(FAULTS[name]) if is_planted else nullcontext():
-        verdict = helpers.verdict(tested.backend, case)
-        for failure in verdict.failures:
-            cause = operation.explain(tested, case, failure, [], []).cause
-            script = operation.script(tested, case, failure, None)
-        return verdict.status, cause, script, what_its_script_raises(script, folder)
+    case = Case(property="history", prefix_caching=True, **SMALL[name][1])
+    return before_and_after_a_fix(engine(), case, FAULTS[name], run_script)
 
 
 @pytest.mark.parametrize("name", SMALL)
 def test_a_fault_is_named_and_its_script_fails_until_it_is_fixed(process, tmp_path, name):
-    status, cause, script, raised = process.submit(outcome, name, True, None, tmp_path).result()
-    assert (status, cause) == ("failed", SMALL[name][0])
-    assert raised and "import kvgate" not in script and "from kvgate" not in script
-    status, _, _, raised = process.submit(outcome, name, False, script, tmp_path).result()
-    assert (status, raised) == ("passed", None)
+    before, after = process.submit(outcome, name, tmp_path).result()
+    assert before == ("failed", SMALL[name][0], True) and after == ("passed", None, False)
 
 
 def staged_verdicts():

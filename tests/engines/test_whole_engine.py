@@ -1,28 +1,20 @@
 """vLLM's whole engine: stock, and with faults planted above its attention layer."""
 
-import importlib
-import inspect
 import json
-import runpy
-from contextlib import contextmanager, nullcontext
-from functools import cache
-from operator import attrgetter
-from types import CodeType
+from functools import cache, partial
 
 import pytest
 
 from kvgate import Case
 from kvgate.adapters import loading
 from kvgate.core.errors import CannotRun
-from kvgate.engines.driving import without_collecting
-from kvgate.properties import operations
 from kvgate.properties.checks.tested import BackendUnderTest
 from tests import helpers
 from tests.engines.copies import edited_copy
+from tests.engines.planting import PEERS, before_and_after_a_fix, what_a_script_raises, with_fault
 from tests.engines.whole_faults import FAULTS
 from tests.helpers import ROOT, kvgate, needs_triton, result_in
 
-PEERS = ROOT / ".venv/peers"
 pytestmark = [
     needs_triton,
     pytest.mark.skipif(not (PEERS / "vllm").is_dir(), reason="vLLM is not unpacked"),
@@ -63,64 +55,21 @@ def engine():
     return BackendUnderTest(backend, backend.capabilities)
 
 
-def functions_in(code):
-    for each in code.co_consts:
-        if isinstance(each, CodeType):
-            yield each
-            yield from functions_in(each)
+def planted(name):
+    return with_fault(FAULTS[name])
 
 
-@contextmanager
-def planted(fault):
-    """Give one function of a loaded engine its faulty code, which is faster than a new process."""
-    path, old, new = fault
-    text = (PEERS / path).read_text()
-    line = text[: text.index(old)].count("\n") + 1
-    edited = compile(text.replace(old, new), str(PEERS / path), "exec")
-    earlier = (each for each in functions_in(edited) if each.co_firstlineno <= line)
-    code = [each for each in earlier if "<" not in each.co_qualname][-1]
-    module = importlib.import_module(".".join(path.with_suffix("").parts))
-    function = inspect.unwrap(attrgetter(code.co_qualname)(module))
-    function = getattr(function, "__func__", function)  # for a classmethod
-    sound, function.__code__ = function.__code__, code
-    try:
-        yield
-    finally:
-        function.__code__ = sound
-
-
-def what_its_script_raises(script, folder):
-    """Run a script as it is, except that its engine gets the light worker."""
+def outcome(name, folder):
     worker = "--worker-cls=kvgate.engines.vllm.whole.light_worker.Worker"
-    path = folder / "script.py"
-    path.write_text(script.replace("\nflags = [\n", f"\nflags = [{worker!r},\n"))
-    try:
-        with without_collecting():
-            runpy.run_path(str(path))
-    except AssertionError as error:
-        return str(error)
-    return None
-
-
-def outcome(name, is_planted, script, folder):
-    """Return a trace's status, its cause, its script, and what that or the given script raises."""
-    tested, case = engine(), Case(property="history", prefix_caching=True, **SHRUNK[name][1])
-    operation, cause = operations.of(case), None
-    with planted(FAULTS[name]) if is_planted else nullcontext():
-        verdict = helpers.verdict(tested.backend, case)
-        for failure in verdict.failures:
-            cause = operation.explain(tested, case, failure, [], []).cause
-            script = operation.script(tested, case, failure, None)
-        return verdict.status, cause, script, what_its_script_raises(script, folder)
+    case = Case(property="history", prefix_caching=True, **SHRUNK[name][1])
+    run_script = partial(what_a_script_raises, flag=worker, folder=folder)
+    return before_and_after_a_fix(engine(), case, FAULTS[name], run_script)
 
 
 @pytest.mark.parametrize("name", SHRUNK)
 def test_a_fault_is_named_and_its_script_fails_until_it_is_fixed(process, tmp_path, name):
-    status, cause, script, raised = process.submit(outcome, name, True, None, tmp_path).result()
-    assert (status, cause) == ("failed", SHRUNK[name][0])
-    assert raised and "import kvgate" not in script and "from kvgate" not in script
-    status, _, _, raised = process.submit(outcome, name, False, script, tmp_path).result()
-    assert (status, raised) == ("passed", None)
+    before, after = process.submit(outcome, name, tmp_path).result()
+    assert before == ("failed", SHRUNK[name][0], True) and after == ("passed", None, False)
 
 
 def refusal_of(flags):

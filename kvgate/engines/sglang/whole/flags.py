@@ -74,12 +74,15 @@ def of_case(case: Case) -> list[str]:
 
 
 def _pool_pages(case: Case) -> int:
+    """Return the pool's size. With less than it needs, SGLang would cut an answer short."""
     page = case.page_size
-    for_one_request = max(
-        math.ceil(prompt / page) + 1 + math.ceil((tokens - prompt + 2) / page)
+    # It wants room for a prompt's whole pages, for one more page, and for the answer and a token.
+    needs = [
+        math.ceil(prompt / page) * page + page + (tokens - prompt + 1) + 1
         for prompt, tokens in case.seqs
-    )
-    for_one_request = max(for_one_request, math.ceil(case.model_length / page))
+    ]
+    needs += [layer.window + page for layer in case.layers if layer.window]
+    for_one_request = math.ceil(max(case.model_length, *needs) / page)
     if case.spare_pages is None:
         return for_one_request * len(case.seqs)
     return for_one_request + case.spare_pages

@@ -50,7 +50,7 @@ class SglangEngine(Backend):
             graph_modes=("decodes",),
             whole_page_chunks=True,
             two_pools=True,
-            room_after_prompt=7,
+            room_after_prompt=7,  # SGLang rejects a prompt that leaves less.
             admits_with_headroom=True,
             frees_behind_windows="never" if self._has_one_pool else "beside full layers",
             late_aborts=True,
