@@ -1,11 +1,13 @@
 """`kvgate watch`."""
 
+import re
 from pathlib import Path
 
 import click
 
 from kvgate.cli import options, running
 from kvgate.cli.unused import refuse_given
+from kvgate.core.errors import CannotRun
 from kvgate.reports.live import LiveProgress
 from kvgate.runner.result import Result
 
@@ -57,13 +59,22 @@ def watch(
     """
 
     def ran(progress: LiveProgress) -> Result:
-        from kvgate.runner.workers.server import choose_device
         from kvgate.watch import server
 
         if everything:
             refuse_given("budget", "--everything takes whatever time it needs")
-        share, device = None if everything else budget / 100, choose_device(judge_on)
+        share, device = None if everything else budget / 100, _checked(judge_on)
         settings = server.Settings(share, list(layers), int(memory * 2**30), device, out)
         return server.watch(command, settings, progress)
 
     running.report(ran, "the server", out, has_progress_bar=False)
+
+
+def _checked(device: str) -> str:
+    import torch
+
+    if not (match := re.fullmatch(r"cpu|cuda(?::(\d+))?", device)):
+        raise CannotRun(f"--judge-on takes cpu, cuda or cuda:N, and not {device!r}")
+    if device != "cpu" and int(match[1] or 0) >= torch.cuda.device_count():
+        raise CannotRun(f"--judge-on {device}: torch sees {torch.cuda.device_count()} GPUs")
+    return device

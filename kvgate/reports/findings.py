@@ -41,8 +41,8 @@ def left_out(result: Result) -> str:
 
 def lines(result: Result, finding: Finding) -> list[str]:
     """Describe a finding, and end with a line that says how to run it again."""
-    if result.profile == WATCH:  # Its remarks say which capture to replay, and on what.
-        return described(finding)
+    if result.profile == WATCH:
+        return _in_a_server(finding)
     if not finding.file:
         last = as_case_file(finding)
     elif result.profile == "verify" or SYMPTOMS[finding.failure.code] in ("compile", "shared"):
@@ -74,8 +74,20 @@ def described(finding: Finding) -> list[str]:
     return [_headline(finding), *(f"  {printable(line)}" for line in body + finding.remarks)]
 
 
-def first_sight(finding: Finding) -> list[str]:
+def _in_a_server(finding: Finding) -> list[str]:
+    """Such a finding is known by its place. Its last remark says what became of its capture."""
+    failure, diagnosis = finding.failure, finding.diagnosis
+    body = [f"{failure.code}: {failure.message}", *diagnosis.lines]
+    if diagnosis.cause not in (None, failure.code):
+        body.append(f"cause: {diagnosis.cause}")
+    return [printable(failure.location), *(f"  {printable(x)}" for x in body + finding.remarks)]
+
+
+def first_sight(result: Result, finding: Finding) -> list[str]:
     """Describe a failure that was just seen. The lines hold its case, in case the run is killed."""
+    if result.profile == WATCH:
+        place, *details = _in_a_server(finding)
+        return [f"kvgate: failed in {place}", *details]
     message = printable(_message(finding.failure)[0])
     return [f"failed: {_headline(finding)}", f"  {message}", f"  {as_case_file(finding)}"]
 

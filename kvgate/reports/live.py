@@ -83,7 +83,7 @@ class LiveProgress(Progress):
         for finding in result.findings:
             if (symptom := SYMPTOMS[finding.failure.code]) not in self._printed_symptoms:
                 self._printed_symptoms.add(symptom)
-                lines = findings.first_sight(finding)
+                lines = findings.first_sight(result, finding)
                 self._console.print("\n".join(lines), style="red", soft_wrap=True)
 
     def __enter__(self) -> Self:

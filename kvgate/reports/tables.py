@@ -4,7 +4,7 @@ import re
 from collections import Counter
 
 from kvgate.reports.findings import printable
-from kvgate.runner.result import Finding, Result, Section
+from kvgate.runner.result import WATCH, Finding, Result, Section
 
 _MOST_VALUES = 22  # that are listed for one numeric setting
 _MOST_SWEEPS = 4
@@ -19,7 +19,8 @@ def overview(result: Result) -> Section:
         row = [str(number), finding.name, finding.case.property]
         if has_reach:
             row.append(_reached_by(finding))
-        row.append(finding.case.layer_text())
+        is_watched = result.profile == WATCH
+        row.append(finding.failure.location if is_watched else finding.case.layer_text())
         rows.append([printable(cell) for cell in row])
     return Section("Findings", headings, rows, fails=True)
 

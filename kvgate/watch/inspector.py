@@ -9,9 +9,8 @@ from msgspec.structs import replace
 from kvgate.core.verdict import Diagnosis, Failure, Verdict
 from kvgate.watch.ledger import Chunk, Entries, Ledger, Requests
 from kvgate.watch.messages import Greeting, Layer, Step, Tensors
-from kvgate.watch.sample import Sample
+from kvgate.watch.sample import NOT_RECORDED, Sample
 
-NOT_RECORDED = "some of the request's keys were computed while the watch rested, or were forgotten"
 FROM_ELSEWHERE = "some of the request's pages may have come from outside this worker"
 _SAMPLED_QUERIES = 16
 
@@ -43,7 +42,9 @@ class Inspector:
         for layer in self._worker.layers:
             for index in range(*step.sampled):
                 sample = self._sample(step, tensors, layer, index, chunks[index])
-                if nan and sample and (nan.layer, nan.chunk) == (layer.name, sample.chunk):
+                if sample and (reason := sample.why_unknown):
+                    yield Observation(layer.name, sample.chunk, _inconclusive(reason))
+                elif nan and sample and (nan.layer, nan.chunk) == (layer.name, sample.chunk):
                     nan = nan._replace(sample=sample)
                 elif sample:
                     yield self._observed(sample, tensors)
@@ -64,14 +65,14 @@ class Inspector:
             if owner not in self._ledgers:
                 self._ledgers[owner] = Ledger(layer.slots, entries, self._bytes_each)
             if (missed := tensors.get(f"missed.{layer.group}")) is not None:
-                self._ledgers[owner].forget(missed)
+                self._ledgers[owner].miss(missed)
             rows = slice(len(histories))
             self._ledgers[owner].write(tensors["slots"][layer.group, rows], entries.at(rows))
 
     def _sample(
         self, step: Step, tensors: Tensors, layer: Layer, index: int, chunk: Chunk
     ) -> Sample | None:
-        """Return None unless everything that the chunk depends on was recorded."""
+        """Return None unless the chunk's rows and all the steps of its request were recorded."""
         prefix, first = f"{layer.name}.", chunk.rows.start - step.first_sampled_row
         own = {x.removeprefix(prefix): tensors[x] for x in tensors if x.startswith(prefix)}
         for part in ("query", "output"):
@@ -80,8 +81,7 @@ class Inspector:
         if not (chunk.request and first >= 0 and 0 < len(chunk.rows) == len(own["query"])):
             return None
         table = tensors[f"table.{layer.group}"][index - step.sampled[0]]
-        sample = Sample(layer, chunk, own, table, self._ledgers[layer.owner], self._device)
-        return sample if sample.is_recorded else None
+        return Sample(layer, chunk, own, table, self._ledgers[layer.owner], self._device)
 
     def _observed(self, sample: Sample, tensors: Tensors) -> Observation:
         def ending(verdict: Verdict, diagnosis: Diagnosis | None = None) -> Observation:
@@ -152,7 +152,7 @@ class Inspector:
         inputs |= {"query": nan.sample.own["query"]} if nan.sample else {}
         broken = [part for part, x in inputs.items() if not x.float().isfinite().all()]
         if broken:
-            line = f"the layer was given a {broken[0]} that is not finite, so look before it"
+            line = f"its {broken[0]} was already not finite, so the source is before this attention"
             return nan._replace(diagnosis=Diagnosis("non-finite-input", (line,)))
         if nan.sample:
             line = "the step's queries, keys and values are all finite"

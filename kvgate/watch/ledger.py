@@ -9,7 +9,8 @@ from torch import Tensor
 from kvgate.watch.messages import Step, Tensors
 
 UNKNOWN_HISTORY = 0
-NEVER_WRITTEN, FORGOTTEN = -1, -2  # These stand in a ledger for the number of an entry.
+# In a ledger, these stand for the number of an entry that it does not have.
+NEVER_WRITTEN, MISSED, EVICTED = -1, -2, -3
 
 
 class Request:
@@ -105,8 +106,9 @@ class Ledger:
         self._entry_in = torch.full((slots,), NEVER_WRITTEN)
         self._count = 0  # of all entries so far; entry n is in the ring at n % capacity
 
-    def forget(self, slots: Tensor) -> None:
-        self._entry_in[slots] = FORGOTTEN
+    def miss(self, slots: Tensor) -> None:
+        """Note that these slots were written while nothing was recorded."""
+        self._entry_in[slots] = MISSED
 
     def write(self, slots: Tensor, entries: Entries) -> None:
         numbers = self._count + torch.arange(len(slots))
@@ -125,7 +127,7 @@ class Ledger:
         is_in_pool = self._is_in_pool(slots)
         numbers = self._entry_in[slots.where(is_in_pool, 0)].where(is_in_pool, NEVER_WRITTEN)
         age = self._count - numbers
-        numbers[(numbers >= 0) & (age > self._capacity)] = FORGOTTEN
+        numbers[(numbers >= 0) & (age > self._capacity)] = EVICTED
         entries = self._ring.at(numbers % self._capacity)
         is_old = (numbers >= 0) & (age > self._capacity // 2)
         if is_old.any() and len(slots) <= self._capacity // 4:

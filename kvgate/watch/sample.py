@@ -19,9 +19,11 @@ from kvgate.properties.ops.attention.inputs.arguments import Call, batch_from
 from kvgate.properties.ops.attention.judge.judge import Observed
 from kvgate.reference import fp8
 from kvgate.reference.cache import slots_of
-from kvgate.watch.ledger import FORGOTTEN, NEVER_WRITTEN, UNKNOWN_HISTORY, Chunk, Ledger
+from kvgate.watch.ledger import EVICTED, MISSED, NEVER_WRITTEN, UNKNOWN_HISTORY, Chunk, Ledger
 from kvgate.watch.messages import Layer, Tensors
 
+NOT_RECORDED = "the computing of some of a request's keys was not recorded"
+NO_ROOM_FOR_KEYS = "kvgate had no room to keep all of a request's keys: raise --memory"
 # Any backend may be watched, so this is the coarsest rounding that vLLM's own backends have.
 _PRECISION = Precision(operands="tfloat32", fp8_cache_operands="cache")
 _NUDGE = 2.0**-20  # A kernel's x / scale is off by less than this, so a tie may round either way.
@@ -48,10 +50,12 @@ class Sample:
     # Whether the block table leads to the request's own keys.
 
     @property
-    def is_recorded(self) -> bool:
-        """Whether the ledger still has everything that the block table leads to."""
+    def why_unknown(self) -> str | None:
+        """Why the ledger lacks something that the block table leads to, if it does."""
         has_no_history = (self._numbers >= 0) & (self._entries.history == UNKNOWN_HISTORY)
-        return not ((self._numbers == FORGOTTEN) | has_no_history).any()
+        if ((self._numbers == MISSED) | has_no_history).any():
+            return NOT_RECORDED
+        return NO_ROOM_FOR_KEYS if (self._numbers == EVICTED).any() else None
 
     def wrong_address(self) -> tuple[Failure, Diagnosis] | None:
         assert self.chunk.request is not None

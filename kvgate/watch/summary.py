@@ -3,7 +3,7 @@
 import shlex
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,8 +21,10 @@ from kvgate.runner.run import Progress
 from kvgate.watch.in_server.layers import number_of
 from kvgate.watch.inspector import Observation
 from kvgate.watch.messages import Greeting, Orders, Step
+from kvgate.watch.sample import NO_ROOM_FOR_KEYS
 
 _WITHOUT_TENSORS = BaseCase(property="accuracy", capture="")
+_PREFIX_HIT = "a prefix hit"
 
 
 class Summary:
@@ -36,6 +38,7 @@ class Summary:
         self._steps, self._recorded = Counter[int](), Counter[int]()  # by worker
         self._judged = Counter[tuple[int, str]]()  # by worker and layer
         self._findings: dict[str, Finding] = {}  # the first of each code
+        self._failing = defaultdict[str, set[str]](set)  # the layers in which each code was seen
 
     def add_worker(self, worker: Greeting) -> int:
         with self._lock:
@@ -44,6 +47,9 @@ class Summary:
             self.result.versions = {"vllm": worker.version}
             layers = _named([layer.name for layer in worker.layers])
             self._progress.stage(f"kvgate: watching worker {worker.rank}, in {layers}")
+            if len(self._workers) == worker.workers:
+                for problem in self._unknown_layers():
+                    self._progress.stage(f"kvgate: {problem}")
             return len(self._workers) - 1
 
     def add_step(self, worker: int, step: Step) -> None:
@@ -59,7 +65,9 @@ class Summary:
             self._judged[worker, seen.layer] += is_judged
             if not seen.verdict.failures:
                 return
-            if (code := seen.verdict.failures[0].code) in self._findings:
+            code = seen.verdict.failures[0].code
+            self._failing[code].add(seen.layer)
+            if code in self._findings:
                 self._findings[code].occurrences += 1
                 return
             self._findings[code] = self._finding(self._workers[worker], step, seen)
@@ -70,11 +78,13 @@ class Summary:
         place = f"step {step.number:,}, {seen.layer}, request {seen.chunk.name}"
         if worker.workers > 1:
             place = f"worker {worker.rank}, {place}"
-        failure = seen.verdict.failures[0]
-        failure = replace(failure, message=f"{place}: {failure.message}")
-        finding = Finding(_WITHOUT_TENSORS, failure, seen.diagnosis)
-        if step.is_graph:
-            finding.remarks.append("the step was the replay of a CUDA graph")
+        failure = replace(seen.verdict.failures[0], location=place)
+        batch = (
+            f"{count(len(step.requests), 'request')}{' in a CUDA graph' if step.is_graph else ''}"
+        )
+        sizes = f"{count(len(seen.chunk.rows), 'query')} on {count(seen.chunk.end, 'key')}"
+        remark = f"the request had {sizes}, in a step of {batch}"
+        finding = Finding(_WITHOUT_TENSORS, failure, seen.diagnosis, remarks=[remark])
         if seen.sample is None:
             return finding
         when = time.strftime("%Y%m%d-%H%M%S")
@@ -107,6 +117,12 @@ class Summary:
                 result.left_out.append(f"{_named(names)}, since {reason}")
             self._note_unjudged(number, worker)
         self._note_unwatched()
+        if _PREFIX_HIT not in result.coverage.get("events", ()):
+            result.caveats.append("no request that was judged had a prefix hit")
+        for code, finding in self._findings.items():
+            finding.remarks.insert(
+                0, f"this code was seen in {_named(sorted(self._failing[code]))}"
+            )
         result.left_out = list(dict.fromkeys(result.left_out))
         rows = [self._row(number, worker) for number, worker in enumerate(self._workers)]
         headings = ["worker", "steps", "recorded", "samples judged", "layers"]
@@ -126,17 +142,27 @@ class Summary:
     def _note_unwatched(self) -> None:
         result, workers = self.result, self._workers
         watched = {layer.name for worker in workers for layer in worker.layers}
-        for number in sorted({*self._orders.layers} - {*map(number_of, watched)}):
-            result.unchecked.insert(0, f"--layer {number} names no layer that can be judged")
-        tracked = dict.fromkeys(name for worker in workers for name in worker.tracked)
-        if others := [name for name in tracked if name not in watched]:
+        result.unchecked[:0] = self._unknown_layers()
+        if others := [name for name in self._tracked() if name not in watched]:
             result.left_out.append(f"{_named(others)}, except for NaN")
         if self._orders.budget is not None:
-            result.left_out.append("the steps and the queries that were not sampled")
+            result.left_out.append(
+                "the steps and the queries that were not sampled (see --everything)"
+            )
+        elif NO_ROOM_FOR_KEYS in result.inconclusive:
+            result.leave_unchecked(NO_ROOM_FOR_KEYS)
         elif unjudged := sum(result.inconclusive.values()):
             result.left_out.append(count(unjudged, "inconclusive sample"))
         if (absent := workers[0].workers - len(workers)) > 0:
             result.left_out.append(f"{count(absent, 'worker')} that never reported to this host")
+
+    def _tracked(self) -> list[str]:
+        return list(dict.fromkeys(name for worker in self._workers for name in worker.tracked))
+
+    def _unknown_layers(self) -> list[str]:
+        unknown = sorted({*self._orders.layers} - {*map(number_of, self._tracked())})
+        known = _named(self._tracked())
+        return [f"--layer {x} is not among those that can be judged: {known}" for x in unknown]
 
     def _row(self, number: int, worker: Greeting) -> list[str]:
         judged = sum(self._judged[number, layer.name] for layer in worker.layers)
@@ -151,7 +177,7 @@ def _with_events(step: Step, seen: Observation) -> Verdict:
     events = {
         "one query": len(chunk.rows) == 1,
         "several queries": len(chunk.rows) > 1,
-        "a prefix hit": bool(chunk.request and chunk.request.cached),
+        _PREFIX_HIT: bool(chunk.request and chunk.request.cached),
         "a CUDA graph": step.is_graph,
     }
     return replace(seen.verdict, events=tuple(name for name, did in events.items() if did))

@@ -47,7 +47,7 @@ def test_each_fault_is_placed_in_its_layer_and_captured_for_its_owner_alone(tmp_
     done = kvgate("watch", "--everything", "--", *SERVER, *scenes, cwd=tmp_path)
     assert done.returncode == 1, done.stdout + done.stderr
     found = {x.failure.code: x for x in load(tmp_path / ".kvgate/result.json").findings}
-    places = {code: x.failure.message.partition(", request")[0] for code, x in found.items()}
+    places = {code: x.failure.location.partition(", request")[0] for code, x in found.items()}
     assert places == {
         "wrong-output": "step 1, model.layers.2.attn",
         "non-finite-output": "step 1, model.layers.1.attn",
@@ -76,7 +76,7 @@ def test_a_sampled_watch_says_what_it_left_out_and_its_own_error_spares_the_serv
     assert "MemoryError: no room" in result.unchecked[0]
     assert "layer 1 of model.layers.*.attn, except for NaN" in result.left_out
     (finding,) = result.findings
-    assert "model.layers.1.attn" in finding.failure.message
+    assert "model.layers.1.attn" in finding.failure.location
     assert "--layer" in finding.diagnosis.lines[0]
 
 
@@ -86,6 +86,7 @@ def test_a_sampled_watch_says_what_it_left_out_and_its_own_error_spares_the_serv
         (["--", sys.executable, "-c", ""], "no worker of vLLM started"),
         (["--", sys.executable, "-c", "exit(3)"], "ended with the exit code 3"),
         (["--", "no-such-server"], "there is no such command"),
+        (["--judge-on", "gpu", "--", "true"], "--judge-on takes cpu, cuda or cuda:N"),
         (["--everything", "--budget", "1", "--", "true"], "--budget does not apply"),
     ],
 )

@@ -6,9 +6,13 @@ import pytest
 import torch
 
 from kvgate.reference import fp8
+from kvgate.runner.conclusion import conclude, exit_code
+from kvgate.runner.run import Progress
 from kvgate.watch.in_server.pacing import Pacer
-from kvgate.watch.inspector import FROM_ELSEWHERE, NOT_RECORDED, Inspector
-from kvgate.watch.messages import Greeting, Layer, Step
+from kvgate.watch.inspector import FROM_ELSEWHERE, Inspector
+from kvgate.watch.messages import Greeting, Layer, Orders, Step
+from kvgate.watch.sample import NO_ROOM_FOR_KEYS, NOT_RECORDED
+from kvgate.watch.summary import Summary
 
 PAGE, SLOTS, SIZE = 4, 400, 32
 SETTINGS = {"scale": SIZE**-0.5, "window": None, "chunk": None, "alibi_slopes": None}
@@ -19,8 +23,8 @@ class Server:
 
     def __init__(self, kv_dtype="auto", most_bytes=2**20, sees_every_write=True):
         layer = Layer("attn", "X", "attn", 0, PAGE, SLOTS, kv_dtype, SETTINGS)
-        greeting = Greeting("model", "0", "cpu", 0, 1, [layer], ["attn"], {}, sees_every_write)
-        self.inspector = Inspector(greeting, most_bytes, "cpu", everything=True)
+        self.greeting = Greeting("model", "0", "cpu", 0, 1, [layer], ["attn"], {}, sees_every_write)
+        self.inspector = Inspector(self.greeting, most_bytes, "cpu", everything=True)
         self.cache, self.steps, self.missed = torch.zeros(2, SLOTS, 1, SIZE), 0, []
         self.scale, self.store = torch.tensor(1.0), lambda rows: rows
         self.reads_new_rows_exactly = False
@@ -54,10 +58,10 @@ class Server:
         own = {"query": query, "key": new[0], "value": new[1], "output": output[:, None].bfloat16()}
         own |= dict.fromkeys(("k_scale", "v_scale"), self.scale)
         tensors |= {f"attn.{name}": x for name, x in own.items()}
-        step = Step(self.steps, ["r"], {"r": text} if is_new else {}, [], (0, 1), 0, False)
+        self.step = Step(self.steps, ["r"], {"r": text} if is_new else {}, [], (0, 1), 0, False)
         self.missed = []
-        (seen,) = self.inspector.see(step, tensors)
-        return seen.diagnosis.cause or seen.verdict.reason or seen.verdict.status
+        (self.seen,) = self.inspector.see(self.step, tensors)
+        return self.seen.diagnosis.cause or self.seen.verdict.reason or self.seen.verdict.status
 
 
 TEXT, OTHER = list(range(10)), list(range(50, 60))
@@ -101,7 +105,31 @@ def test_a_small_ledger_keeps_a_popular_prefix_and_forgets_the_rest():
     server.run(OTHER, 0, [4, 5, 6])
     server.run(TEXT, 0, [1, 2, 3])
     assert {server.run(TEXT, 8, [1, 2, 10 + n]) for n in range(60)} == {"passed"}
-    assert server.run(OTHER, 8, [4, 5, 7]) == NOT_RECORDED
+    assert server.run(OTHER, 8, [4, 5, 7]) == NO_ROOM_FOR_KEYS
+
+
+@pytest.mark.parametrize(
+    ("orders", "most_bytes", "code"),
+    [
+        ({"budget": None}, 2**20, 0),
+        ({"budget": None}, 2000, 2),
+        ({"budget": 0.05}, 2000, 0),
+        ({"budget": 0.05, "layers": [7]}, 2**20, 2),
+    ],
+)
+def test_a_watch_does_not_pass_without_what_it_was_asked_to_judge(
+    tmp_path, orders, most_bytes, code
+):
+    server, summary = (
+        Server(most_bytes=most_bytes),
+        Summary(Orders("", **orders), tmp_path, Progress()),
+    )
+    worker = summary.add_worker(server.greeting)
+    for text in (TEXT, TEXT * 3):
+        server.run(text, 0, range(1, 9))
+        summary.add_step(worker, server.step)
+        summary.add(worker, server.step, server.seen)
+    assert exit_code(conclude(summary.finish([]))) == code
 
 
 @pytest.mark.parametrize(
