@@ -14,7 +14,7 @@ from kvgate.properties.ops.attention.diagnosis.tokens import name_token
 from tests.faults import in_memory, in_numerics, in_visibility, in_writes
 from tests.faults.at_serving_sizes import ScaledFp8Weights
 from tests.faults.model import EVERYTHING, Model
-from tests.faults.sound import KeyByKey
+from tests.faults.sound import KeyByKey, RoundedPartials
 from tests.helpers import codes, verdict
 
 SHUFFLED = ("shuffled_pages",)
@@ -263,3 +263,18 @@ def test_a_missing_assembler_is_not_the_kernels_fault():
 
     with pytest.raises(CannotRun, match="Triton cannot compile here: Cannot find ptxas-absent"):
         verdict(NeedsAnAssembler(), Case())
+
+
+def test_rounded_splits_pass_where_a_shared_prefix_has_the_opposite_mean():
+    case = Case(
+        property="accuracy",
+        inputs="mean_v",
+        dtype="bfloat16",
+        seqs=[(1, 513), (1, 1024)],
+        hazards=["shared_prefix"],
+        gqa_ratio=7,
+        head_size=128,
+        page_size=128,
+    )
+    assert verdict(RoundedPartials(), case).status == "passed"
+    assert codes(in_numerics.SplitsMergedWithoutRescaling(), case)

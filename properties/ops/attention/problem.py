@@ -130,7 +130,7 @@ Data = Literal[
     "probe",  # They are made to have one clear answer, and their rounding errors are correlated.
     "random",  # They are drawn independently, and more can be drawn.
     "offset",  # They are random, but the values do not average out, so a bias in their sum shows.
-    "given",  # They are a user's, so nothing is known of them and no more can be drawn.
+    "given",  # Nothing is assumed of them, as of a user's, and no more are drawn.
 ]
 
 

@@ -75,6 +75,8 @@ def options_of(case: Case, seq: int) -> Options:
 def _data(case: Case) -> Data:
     if case.inputs not in vocabulary.DENSE_INPUTS:
         return "probe"
+    if "shared_prefix" in case.hazards and case.inputs == "mean_v":
+        return "given"  # The prefix has another sequence's mean, so two splits may nearly cancel.
     plain = not case.features and case.max_seq_len <= _LONGEST_UNBIASED_SUM
     return "offset" if case.inputs == "mean_v" and plain else "random"
 
