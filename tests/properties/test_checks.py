@@ -270,7 +270,7 @@ def test_rounded_splits_pass_where_a_shared_prefix_has_the_opposite_mean():
         property="accuracy",
         inputs="mean_v",
         dtype="bfloat16",
-        seqs=[(1, 513), (1, 1024)],
+        seqs=[(1, 769), (1, 1536)],
         hazards=["shared_prefix"],
         gqa_ratio=7,
         head_size=128,
