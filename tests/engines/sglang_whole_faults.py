@@ -7,7 +7,7 @@ from tests.engines.whole_faults import Fault
 MANAGERS, CACHE = Path("sglang/srt/managers"), Path("sglang/srt/mem_cache")
 _BACKEND = Path("sglang/srt/layers/attention/triton_backend.py")
 
-# These edits mend the two bugs of the Triton backend that a default run finds.
+# These edits mend the three bugs that the search finds in stock SGLang.
 REPAIRS = (
     Fault(
         _BACKEND,
@@ -16,6 +16,13 @@ REPAIRS = (
     ),
     Fault(_BACKEND, "k = k_buffer[cache_loc]\n", "k = k_buffer[cache_loc].to(q.dtype)\n"),
     Fault(_BACKEND, "v = v_buffer[cache_loc]\n", "v = v_buffer[cache_loc].to(q.dtype)\n"),
+    Fault(
+        MANAGERS / "req.py",
+        "            self.finished_reason = self.to_finish\n",
+        "            self.finished_reason = self.to_finish\n"
+        "            limit = self.sampling_params.max_new_tokens\n"
+        "            self.finished_len = min(len(self.output_ids), limit)\n",
+    ),
 )
 
 # These were written after the target was finished.

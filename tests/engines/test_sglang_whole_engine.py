@@ -81,6 +81,19 @@ def test_the_last_steps_of_an_aborted_request_are_neither_a_fault_nor_a_hit(proc
     assert (verdict.status, verdict.events) == ("passed", ("an abort",))
 
 
+def test_a_request_that_is_aborted_as_it_is_retracted_may_be_computed_again(process):
+    seqs, plans = [(62, 65), (30, 33), (62, 65), (63, 66)], [{}, {}, {}, {"aborted_after": 6}]
+    trace = {"seqs": seqs, "requests": plans, "page_size": 32, "spare_pages": 6, "chunk_tokens": 64}
+    verdict = process.submit(verdict_of, trace).result()
+    assert verdict.status == "passed" and "an abort" in verdict.events
+
+
+def test_the_answer_that_an_abort_makes_too_long_is_found(process):
+    trace = {"seqs": [(17, 18)], "requests": [{"aborted_after": 1}], "drafts": 5}
+    (failure,) = process.submit(verdict_of, trace).result().failures
+    assert failure.message == "step 1, request 0 was answered [3, 4, 126], not [3, 4]"
+
+
 def test_the_decodes_short_window_is_found(process):
     verdict = process.submit(verdict_of, {"seqs": [(4, 5)], "layers": [{"window": 4}]}).result()
     assert verdict.failures[0].message.startswith("step 1, layer 0, request 0, token 4, head 0")
@@ -128,7 +141,7 @@ def check_a_copy(folder, edits, *options):
 
 @pytest.mark.sweep
 @pytest.mark.outside_ci
-def test_sglang_passes_once_its_two_known_bugs_are_mended(tmp_path):
+def test_sglang_passes_once_its_known_bugs_are_mended(tmp_path):
     done = check_a_copy(tmp_path, REPAIRS, "-n", "1")
     assert done.returncode == 0, done.stdout + done.stderr
     result = result_in(tmp_path)

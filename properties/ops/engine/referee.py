@@ -79,7 +79,7 @@ class Referee:
     def _wrong_input(self, step: int, chunk: Chunk) -> str | None:
         request, first = self._model.requests[chunk.request], chunk.positions[0]
         end = first + len(chunk.tokens)
-        if request.aborted is not None and step >= request.aborted:
+        if request.aborted is not None and step >= request.aborted and self._counts(chunk):
             self._runs_after_abort[chunk.request] += 1
         if self._runs_after_abort[chunk.request] > self._allowed.runs_after_abort:
             return f"the model still ran for it, though it was aborted at step {request.aborted}"
@@ -92,6 +92,17 @@ class Referee:
             if given != right:
                 return f"the model was given {given} as token {position:,}, not {right}"
         return None
+
+    def _counts(self, chunk: Chunk) -> bool:
+        """Return whether a chunk uses up one of the runs that an aborted request is allowed.
+
+        A preempted request has no result to read until it has computed all its tokens again.
+        """
+        answer = self._log.answers.get(chunk.request)
+        if not (answer and self._allowed.runs_after_abort):
+            return True
+        last_known = len(self._model.requests[chunk.request].prompt) + len(answer) - 1
+        return chunk.positions[-1] >= last_known
 
     def _check_outputs(self, number: int, step: Step) -> None:
         for layer, call in enumerate(step.layers):

@@ -45,7 +45,10 @@ for number, step in enumerate(steps):
         request, first = model.requests[chunk.request], chunk.positions[0]
         place = f"step {number}, request {chunk.request}"
         print(f"{place}: positions {first} to {chunk.positions[-1]}")
-        if request.aborted is not None and number >= request.aborted:
+        answer = answers.get(chunk.request)
+        recomputes = answer and chunk.positions[-1] < len(request.prompt + answer) - 1
+        is_aborted = request.aborted is not None and number >= request.aborted
+        if is_aborted and not (recomputes and RUNS_AFTER_ABORT):
             runs_after_abort[chunk.request] += 1
         assert runs_after_abort[chunk.request] <= RUNS_AFTER_ABORT, f"{place}: it was aborted"
         end = first + len(chunk.tokens)

@@ -81,3 +81,16 @@ def test_an_aborted_request_may_run_only_until_its_result_is_read(
         referee.see(number, step)
     assert referee.result.failures[0].message.startswith(f"step {wrong_step}, request 0: the model")
     assert events.PREFIX_HIT not in referee.result.events
+
+
+@pytest.mark.parametrize(("late_aborts", "codes"), [(True, []), (False, ["wrong-input"])])
+def test_only_a_late_abort_lets_a_preempted_request_be_computed_again(late_aborts, codes):
+    case = Case(property="history", seqs=[(3, 9)], requests=[{"aborted_after": 2}])
+    workload = operations.of(case).build(case)
+    referee = Referee(workload, Capabilities(late_aborts=late_aborts))
+    prefill, decode, last, *_ = Toy().serve(workload)
+    again = [step._replace(answers={}) for step in (prefill, decode)]
+    for number, step in enumerate([prefill, decode, *again, last]):
+        if not referee.result.failures:
+            referee.see(number, step)
+    assert [failure.code for failure in referee.result.failures] == codes
