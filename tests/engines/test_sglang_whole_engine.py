@@ -107,6 +107,12 @@ def test_a_flag_reaches_the_engine(process):
     assert verdict.status == "passed" and freed not in verdict.events
 
 
+def test_a_setting_that_sglang_overrides_is_not_taken_for_tested(process):
+    trace = {"seqs": [(3, 5)], "cuda_graphs": "decodes"}
+    verdict = process.submit(verdict_of, trace, "--attention-backend torch_native").result()
+    assert verdict.status == "inconclusive" and "the case's cuda_graphs" in verdict.reason
+
+
 def refusal_of(flags):
     with pytest.raises(CannotRun) as refusal:
         engine(flags)

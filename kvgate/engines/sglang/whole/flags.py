@@ -5,6 +5,8 @@ import math
 from contextlib import redirect_stderr
 from typing import Any
 
+from sglang.srt.runtime_context import get_schedule
+
 from kvgate.core.errors import CannotRun
 from kvgate.engines.sglang.whole import driver
 from kvgate.properties.ops.engine.case import Case
@@ -33,7 +35,6 @@ PASSED_ON = (
     "--disable-hybrid-swa-memory",
     "--schedule-policy",
     "--schedule-conservativeness",
-    "--retraction-policy",
     "--radix-eviction-policy",
     "--prefill-max-requests",
 )
@@ -86,6 +87,18 @@ def _pool_pages(case: Case) -> int:
     if case.spare_pages is None:
         return for_one_request * len(case.seqs)
     return for_one_request + case.spare_pages
+
+
+def overridden(case: Case, scheduler: Any) -> list[str]:
+    """Return the fields of the case that SGLang has changed, as it does to suit some backends."""
+    has_graphs = scheduler.tp_worker.model_runner.decode_cuda_graph_runner is not None
+    is_kept = {
+        "page_size": scheduler.page_size == case.page_size,
+        "prefix_caching": scheduler.disable_radix_cache != case.prefix_caching,
+        "async_scheduling": get_schedule().launches_before_result == case.async_scheduling,
+        "cuda_graphs": has_graphs == bool(case.cuda_graphs),
+    }
+    return [field for field, kept in is_kept.items() if not kept]
 
 
 def parsed(flags: list[str]) -> Any:

@@ -81,6 +81,8 @@ class SglangEngine(Backend):
         except (ValueError, NotImplementedError) as error:
             reason = described(error)
             raise Inconclusive(f"SGLang does not start with these settings: {reason}") from None
+        if fields := flags.overridden(workload.case, scheduler):
+            raise Inconclusive(f"SGLang overrides the case's {fields[0]} for this backend")
         steps = driver.serve(scheduler, workload.model)
         yield from driving.each_within(self._within_the_engine, steps)
 
