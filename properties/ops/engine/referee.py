@@ -40,6 +40,7 @@ class Referee:
         self._precision = capabilities.precision
         self._allowed = leeway(workload.case, capabilities)
         self._runs_after_abort = Counter[int]()  # by request
+        self._preempted: set[int] = set()
         self._log = Log(workload)
         self._last_run = self._last_answer = 0  # the numbers of steps
         self.result = Judgement(events=self._log.events)
@@ -51,6 +52,7 @@ class Referee:
         return Diagnosis(self.result.failures[0].code) if self.result.failures else Diagnosis()
 
     def see(self, number: int, step: Step) -> None:
+        self._preempted.update(step.preempted)
         self._check_inputs(number, step)
         if self.result.failures:  # The log and the oracle need positions that make sense.
             return
@@ -98,9 +100,9 @@ class Referee:
 
         A preempted request has no result to read until it has computed all its tokens again.
         """
-        answer = self._log.answers.get(chunk.request)
-        if not (answer and self._allowed.runs_after_abort):
+        if not (chunk.request in self._preempted and self._allowed.runs_after_abort):
             return True
+        answer = self._log.answers.get(chunk.request, ())
         last_known = len(self._model.requests[chunk.request].prompt) + len(answer) - 1
         return chunk.positions[-1] >= last_known
 

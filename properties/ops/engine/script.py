@@ -38,15 +38,16 @@ def attention(number, histories):
     return (weights @ value / (weights.sum(-1, keepdim=True) + sinks)).transpose(0, 1)
 
 
-answers, runs_after_abort = {}, [0] * len(model.requests)
+answers, preempted, runs_after_abort = {}, set(), [0] * len(model.requests)
 for number, step in enumerate(steps):
     assert number < MOST_STEPS, "the engine has stalled"
+    preempted.update(step.preempted)
     for chunk in step.chunks:
         request, first = model.requests[chunk.request], chunk.positions[0]
         place = f"step {number}, request {chunk.request}"
         print(f"{place}: positions {first} to {chunk.positions[-1]}")
-        answer = answers.get(chunk.request)
-        recomputes = answer and chunk.positions[-1] < len(request.prompt + answer) - 1
+        last_known = len(request.prompt + answers.get(chunk.request, [])) - 1
+        recomputes = chunk.request in preempted and chunk.positions[-1] < last_known
         is_aborted = request.aborted is not None and number >= request.aborted
         if is_aborted and not (recomputes and RUNS_AFTER_ABORT):
             runs_after_abort[chunk.request] += 1

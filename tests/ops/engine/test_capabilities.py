@@ -89,7 +89,7 @@ def test_only_a_late_abort_lets_a_preempted_request_be_computed_again(late_abort
     workload = operations.of(case).build(case)
     referee = Referee(workload, Capabilities(late_aborts=late_aborts))
     prefill, decode, last, *_ = Toy().serve(workload)
-    again = [step._replace(answers={}) for step in (prefill, decode)]
+    again = [step._replace(answers={}, preempted=[0]) for step in (prefill, decode)]
     for number, step in enumerate([prefill, decode, *again, last]):
         if not referee.result.failures:
             referee.see(number, step)
