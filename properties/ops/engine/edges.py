@@ -19,6 +19,9 @@ def edges(page: int, c: Capabilities) -> Iterator[Template]:
         yield _trace(_every_ending(page)) | settings | {"prefix_caching": True}
         for template in _every_resumption(page, c.admits_with_headroom):
             yield template | settings
+        if drafts:
+            model = {} if c.layers else {"layers": [Layer(window=page + 1)]}
+            yield {"seqs": _leaving_each_page(page)} | model | settings
     for window, has_full_layer in ((page + 1, True), (2 * page, False), (3 * page, True)):
         layers = [Layer(window=window), Layer()] if has_full_layer else [Layer(window=window)]
         model = {} if c.layers else {"layers": layers}
@@ -68,6 +71,15 @@ def _every_resumption(page: int, has_headroom: bool) -> Iterator[Template]:
         trace["spare_pages"] = len(older) if has_headroom else 0
         yield trace | {"prefix_caching": True}
         yield trace | {"chunk_tokens": page}
+
+
+def _leaving_each_page(page: int) -> list[tuple[int, int]]:
+    """Return the lengths of answers that each cross the end of another page.
+
+    A rejected draft moves a window back, onto a page that it seemed to have left. Drafts are
+    rejected only at some places in the text, so several places are tried.
+    """
+    return [(end - lead, end + 3) for end in range(2 * page, 7 * page, page) for lead in (3, 6)]
 
 
 def _evicting_one_copy(page: int, copies: int) -> Template:
