@@ -63,8 +63,8 @@ class VllmEngine(Backend):
             flags = [*flags, f"--attention-backend={name}"]
         self._flags, self._layer_target = flags, VllmTarget(name)
         c = self._layer_target.capabilities
-        if "mla" in c.requires:
-            raise CannotRun(f"{name} is for MLA layers, which the tiny model does not have")
+        if c.requires:
+            raise CannotRun(f"{name} needs {min(c.requires)}, which the tiny model does not have")
         self.notes = [f"the engine's attention backend is {name}"]
         features = {*ENGINE_FEATURES, *LAYER_FEATURES.keys() & c.features}
         if not VLLM.has_module("v1.worker.gpu.spec_decode.ngram.speculator"):
