@@ -79,11 +79,10 @@ class Summary:
         if worker.workers > 1:
             place = f"worker {worker.rank}, {place}"
         failure = replace(seen.verdict.failures[0], location=place)
-        batch = (
-            f"{count(len(step.requests), 'request')}{' in a CUDA graph' if step.is_graph else ''}"
-        )
         sizes = f"{count(len(seen.chunk.rows), 'query')} on {count(seen.chunk.end, 'key')}"
-        remark = f"the request had {sizes}, in a step of {batch}"
+        remark = f"the request had {sizes}, in a step of {count(len(step.requests), 'request')}"
+        if step.is_graph:
+            remark += " that replayed a CUDA graph"
         finding = Finding(_WITHOUT_TENSORS, failure, seen.diagnosis, remarks=[remark])
         if seen.sample is None:
             return finding
@@ -120,9 +119,8 @@ class Summary:
         if _PREFIX_HIT not in result.coverage.get("events", ()):
             result.caveats.append("no request that was judged had a prefix hit")
         for code, finding in self._findings.items():
-            finding.remarks.insert(
-                0, f"this code was seen in {_named(sorted(self._failing[code]))}"
-            )
+            layers = _named(sorted(self._failing[code]))
+            finding.remarks.insert(0, f"this code was seen in {layers}")
         result.left_out = list(dict.fromkeys(result.left_out))
         rows = [self._row(number, worker) for number, worker in enumerate(self._workers)]
         headings = ["worker", "steps", "recorded", "samples judged", "layers"]

@@ -16,6 +16,8 @@ from kvgate.watch.messages import ORDERS_VARIABLE, Orders
 
 def register() -> None:
     """Arrange for every worker in this process to be recorded."""
+    if ORDERS_VARIABLE not in os.environ:  # A launcher such as Ray passes on only some variables.
+        return
     orders = msgspec.json.decode(os.environ[ORDERS_VARIABLE], type=Orders)
     Guard(orders).run(_follow_workers, orders)
 
@@ -41,7 +43,8 @@ def _attach(worker: Any, orders: Orders, guard: Guard) -> None:
     recorder, signature = Recorder(worker, orders, guard), inspect.signature(Attention.__init__)
 
     def keep_arguments(result: None, layer: Any, *args: Any, **kwargs: Any) -> None:
-        ARGUMENTS[layer] = signature.bind(layer, *args, **kwargs).arguments
+        # The layer itself is left out, so that it can be freed with its cache.
+        ARGUMENTS[layer] = signature.bind(None, *args, **kwargs).arguments
 
     def start(*_: Any) -> None:
         recorder.start()
