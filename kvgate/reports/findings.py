@@ -75,7 +75,7 @@ def described(finding: Finding) -> list[str]:
 
 
 def _in_a_server(finding: Finding) -> list[str]:
-    """Such a finding is known by its place. Its last remark says what became of its capture."""
+    """Describe a watched server's finding, with its step, layer and request as the headline."""
     failure, diagnosis = finding.failure, finding.diagnosis
     body = [f"{failure.code}: {failure.message}", *diagnosis.lines]
     if diagnosis.cause not in (None, failure.code):

@@ -47,9 +47,9 @@ class Scheduler:
                     self._unfinished.add(case)
                     by_key.setdefault(case.layer if self._compiles else case, []).append(case)
             jobs = sorted(by_key.values(), key=len, reverse=True)
-            for (
-                job
-            ) in jobs:  # Workers take turns at huge pools, so none should compile in its turn.
+            # Only one worker at a time may use a huge pool. Such cases go last in their job, so
+            # that the other workers do not wait while the layer compiles.
+            for job in jobs:
                 job.sort(key=lambda case: case.has_hazard_of_kind("addresses"))
             if first:
                 self._queue.extendleft(reversed(jobs))

@@ -14,7 +14,8 @@ from torch import Tensor
 from kvgate.core.vocabulary import spelled
 from kvgate.watch.messages import Layer
 
-ARGUMENTS: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()  # of each `Attention`
+# The arguments with which the model built each of its `Attention` layers.
+ARGUMENTS: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
 _PLAIN_CACHES = ("auto", "float16", "bfloat16")
 _FP8_CACHES = ("fp8", "fp8_e4m3", "fp8_e5m2")
 
@@ -41,11 +42,11 @@ def stateful_layers(runner: Any) -> dict[str, Any]:
     return {name: x for name, x in layers.items() if isinstance(x, AttentionLayerBase)}
 
 
-def why_not_judged(layer: Any, runner: Any) -> str | None:
+def why_not_judged(name: str, layer: Any, runner: Any) -> str | None:
     from vllm.model_executor.layers import attention
 
     config = runner.vllm_config
-    if name_of(layer) in getattr(runner.speculator, "draft_attn_layer_names", ()):
+    if name in getattr(runner.speculator, "draft_attn_layer_names", ()):
         return "they belong to the draft model"
     if type(layer) not in (attention.Attention, attention.ChunkedLocalAttention):
         return f"they are of the class {type(layer).__name__}"
@@ -64,10 +65,6 @@ def why_not_judged(layer: Any, runner: Any) -> str | None:
     if layer.use_direct_call and config.compilation_config.mode:
         return "this platform compiles them into the model, unless it is given --enforce-eager"
     return None
-
-
-def name_of(layer: Any) -> str:
-    return getattr(layer, "layer_name", "")
 
 
 def number_of(name: str) -> int | None:

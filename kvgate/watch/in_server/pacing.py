@@ -21,6 +21,7 @@ class Pacer:
         self._share = budget * _SHARE_FOR_RECORDING
         self._credit, self._credited_at = _BURST, time.monotonic()
         self._is_resting = False
+        # When a step was last sampled, by whether the step had a prefill.
         self._sampled_at = {True: -_BETWEEN_SAMPLES, False: -_BETWEEN_SAMPLES}
 
     def may_record(self, backlog: float) -> bool:

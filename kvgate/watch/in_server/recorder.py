@@ -31,7 +31,7 @@ class Recorder:
         self._layers: dict[str, Any] = {}
         self._left_out: dict[str, list[str]] = {}
         for name, layer in layers.stateful_layers(self._runner).items():
-            reason = layers.why_not_judged(layer, self._runner)
+            reason = layers.why_not_judged(name, layer, self._runner)
             if not reason and layer.kv_sharing_target_layer_name not in (None, *self._layers):
                 reason = "they read the cache of a layer that cannot be judged"
             if reason:

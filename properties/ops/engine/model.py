@@ -14,6 +14,7 @@ VOCABULARY = 128
 STOP = 125  # This token ends an answer.
 FILLER = 126  # The model predicts this after the end of an answer.
 NONSENSE = 127  # The model predicts this after a token that is not the request's, such as a draft.
+_SPARE_TOKENS = 8
 
 
 class Request(NamedTuple):
@@ -28,6 +29,14 @@ class Request(NamedTuple):
     def text(self, length: int) -> list[int]:
         """Return the request's first tokens."""
         return (self.prompt + self.answer + [FILLER] * length)[:length]
+
+    def token_limit(self, model_length: int) -> int:
+        """Return the limit on the answer's length that a client sends to the engine.
+
+        If a stop token or the model's length must end the answer, the limit is too high to do so.
+        """
+        ends_anyway = self.answer[-1] == STOP or len(self.prompt + self.answer) == model_length
+        return len(self.answer) + (_SPARE_TOKENS if ends_anyway else 0)
 
 
 class Chunk(NamedTuple):

@@ -24,7 +24,7 @@ def for_model(c: Capabilities, model: Sequence[AttentionCase]) -> Capabilities:
         return c
     tiny = Case(layers=list(dict.fromkeys(layers)))
     features = {*ENGINE_FEATURES, *tiny.features} & {*c.features}
-    if "chunked_local" in features:  # Its batch is rebuilt on the host in every step.
+    if "chunked_local" in features:  # An engine captures no chunked layer in a CUDA graph.
         features.discard("cuda_graphs")
     return dataclasses.replace(c, layers=tiny.layers, features=features)
 

@@ -5,8 +5,6 @@ from typing import Any
 
 from kvgate.properties.ops.engine.model import STOP, VOCABULARY, Request
 
-_SPARE_TOKENS = 8  # If something else must end an answer, `max_new_tokens` allows this many more.
-
 
 def name_of(number: int) -> str:
     """Return a request's id. All have one length, since an abort ends every id that it begins."""
@@ -42,10 +40,8 @@ class Client:
         from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
         from sglang.srt.sampling.sampling_params import SamplingParams
 
-        length = len(request.prompt + request.answer)
-        ends_anyway = request.answer[-1] == STOP or length == self._model_length
         sampling = SamplingParams(
-            max_new_tokens=len(request.answer) + (_SPARE_TOKENS if ends_anyway else 0),
+            max_new_tokens=request.token_limit(self._model_length),
             temperature=0,
             stop_token_ids=[STOP],
         )

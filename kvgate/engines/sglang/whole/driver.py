@@ -1,10 +1,10 @@
 """Start SGLang's scheduler in this process with the ideal model, and report each of its steps."""
 
 import argparse
+import copy
 import itertools
 import json
 import os
-import pickle
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -41,7 +41,7 @@ class Mailbox:
         self.messages: list[Any] = []
 
     def send_pyobj(self, message: Any, **_: Any) -> None:
-        self.messages.append(pickle.loads(pickle.dumps(message)))
+        self.messages.append(copy.deepcopy(message))
 
     def take(self) -> list[Any]:
         messages, self.messages = self.messages, []

@@ -29,7 +29,7 @@ class Tap:
         if self._step.chunks:
             raise NotImplementedError("SGLang ran two batches in a step, and one would go unjudged")
         model, rows, blanking = self._model, len(batch.input_ids), Blanking()
-        model.step.prepare(self._chunks(batch, batch.input_ids, batch.positions))
+        model.step_buffers.prepare(self._chunks(batch, batch.input_ids, batch.positions))
         calls = [self._addresses(batch, x["owner"], blanking) for x in model.ideal.layers]
         model.given.fill_(-1)
         result = self._forward(batch, *args, **kwargs)
@@ -37,7 +37,9 @@ class Tap:
         # A CUDA graph has copies of the inputs, so the model's own record is what is judged.
         self._step = Step(
             chunks=self._chunks(batch, *model.given),
-            layers=[x._replace(output=model.step.output(n, rows)) for n, x in enumerate(calls)],
+            layers=[
+                x._replace(output=model.step_buffers.output(n, rows)) for n, x in enumerate(calls)
+            ],
             preempted=self._retracted(),
             answers={},
             padding=int((model.given[0, rows:] >= 0).sum()) if result.can_run_graph else 0,

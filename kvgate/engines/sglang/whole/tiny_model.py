@@ -25,7 +25,7 @@ class TinyModel(torch.nn.Module):
         self.lm_head = torch.nn.Module()
         self.lm_head.weight = torch.eye(VOCABULARY, dtype=self.ideal.dtype)
         self.logits_processor = LogitsProcessor(config)
-        self.step = Buffers(self.ideal, config.most_rows)
+        self.step_buffers = Buffers(self.ideal, config.most_rows)
         # The tokens and the positions that the model was last given, even within a CUDA graph.
         self.given = torch.zeros(2, config.most_rows, dtype=torch.int64)
 
@@ -51,14 +51,16 @@ class TinyModel(torch.nn.Module):
         rows = len(input_ids)
         self.given[0, :rows], self.given[1, :rows] = input_ids, positions
         for number, (layer, sinks) in enumerate(zip(self.layers, self._sinks, strict=True)):
-            query, key, value = self.step.inputs(number, rows)
+            query, key, value = self.step_buffers.inputs(number, rows)
             options = {} if sinks is None else {"sinks": sinks}
             if self.ideal.layers[number]["shares_cache"]:
                 output = layer(query, None, None, forward_batch, save_kv_cache=False, **options)
             else:
                 output = layer(query, key, value, forward_batch, **options)
-            self.step.keep_output(number, output)
-        return self.logits_processor(input_ids, self.step.logits(rows), self.lm_head, forward_batch)
+            self.step_buffers.keep_output(number, output)
+        return self.logits_processor(
+            input_ids, self.step_buffers.logits(rows), self.lm_head, forward_batch
+        )
 
     def load_weights(self, weights: Any) -> None:
         """Load nothing, as the model has no weights."""

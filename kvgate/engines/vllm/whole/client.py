@@ -5,8 +5,6 @@ from typing import Any
 
 from kvgate.properties.ops.engine.model import STOP, Request
 
-_SPARE_TOKENS = 8  # If something else must end an answer, `max_tokens` allows this many more.
-
 
 class Client:
     """Plays the users of a server. A request's number is its index in `requests`."""
@@ -35,10 +33,8 @@ class Client:
     def _send(self, number: int, request: Request) -> str:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-        length, most = len(request.prompt + request.answer), self._engine.model_config.max_model_len
-        ends_anyway = request.answer[-1] == STOP or length == most
         sampling = SamplingParams(
-            max_tokens=len(request.answer) + (_SPARE_TOKENS if ends_anyway else 0),
+            max_tokens=request.token_limit(self._engine.model_config.max_model_len),
             temperature=0,
             stop_token_ids=[STOP],
             ignore_eos=True,

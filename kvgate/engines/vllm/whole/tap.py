@@ -40,11 +40,9 @@ class Tap:
             rows = slice(start, stop)
             tokens, positions = batch.input_ids[rows].tolist(), batch.positions[rows].tolist()
             self._chunks.append(Chunk(self._numbers[name], rows, tokens, positions))
-        self._model.step.prepare(self._chunks)
-        self._rows, self._padding = (
-            batch.num_tokens,
-            batch.num_tokens_after_padding - batch.num_tokens,
-        )
+        self._model.step_buffers.prepare(self._chunks)
+        self._rows = batch.num_tokens
+        self._padding = batch.num_tokens_after_padding - batch.num_tokens
         groups = self._runner.kv_cache_config.kv_cache_groups
         for owner in (layer["owner"] for layer in self._model.ideal.layers):
             group = next(n for n, x in enumerate(groups) if layer_name(owner) in x.layer_names)
@@ -66,7 +64,7 @@ class Tap:
 
     def take_step(self, answers: dict[int, list[int]]) -> Step:
         layers = [
-            call._replace(output=self._model.step.output(number, self._rows))
+            call._replace(output=self._model.step_buffers.output(number, self._rows))
             for number, call in enumerate(self._calls)
         ]
         step = Step(self._chunks, layers, self._preempted, answers, self._padding)

@@ -18,7 +18,7 @@ class TinyModel(torch.nn.Module):
         super().__init__()
         numbers = range(len(self.ideal.layers))
         self.layers = torch.nn.ModuleList(self._attention(vllm_config, n) for n in numbers)
-        self.step = Buffers(self.ideal, vllm_config.scheduler_config.max_num_batched_tokens)
+        self.step_buffers = Buffers(self.ideal, vllm_config.scheduler_config.max_num_batched_tokens)
 
     def _attention(self, vllm_config: Any, number: int) -> torch.nn.Module:
         from vllm.model_executor.layers import attention
@@ -49,8 +49,8 @@ class TinyModel(torch.nn.Module):
     def forward(self, input_ids: Tensor, positions: Tensor, **_: Any) -> Tensor:
         rows = len(input_ids)
         for number, layer in enumerate(self.layers):
-            self.step.keep_output(number, layer(*self.step.inputs(number, rows)))
-        return self.step.logits(rows)
+            self.step_buffers.keep_output(number, layer(*self.step_buffers.inputs(number, rows)))
+        return self.step_buffers.logits(rows)
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         return hidden_states
